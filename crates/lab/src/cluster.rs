@@ -1,0 +1,245 @@
+//! A cluster, as tests and xtask drive it. The process that starts one is its owner, and holds a
+//! pipe to its supervisor. However the owner ends, the pipe closes and the supervisor cleans up.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::ChildStdin;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::helper::{self, Role};
+use crate::network::MAX_NODES;
+use crate::state::{Spec, State};
+use crate::{Cmd, Node, base_images, files, tools, wait_for, workspace};
+
+/// Mountwright's image takes about 300 MiB on a node, packed and unpacked.
+const SMALLEST_DISK: u64 = 512 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// A program whose `main` begins with [`helper::dispatch`]. The tests of this crate have one
+    /// in `env!("CARGO_BIN_EXE_lab")`.
+    pub helper: PathBuf,
+    pub nodes: u8,
+    /// Gives each node a filesystem of this many bytes for /var/lib and /srv, and switches on
+    /// kubelet's disk eviction. Otherwise they are plain directories on the machine's disk.
+    pub disk: Option<u64>,
+    /// Once the cluster has started, leave it running until [`Cluster::down`].
+    pub keep: bool,
+}
+
+impl Options {
+    /// Two nodes with plain directories, which end with their owner.
+    pub fn new(helper: impl Into<PathBuf>) -> Self {
+        Self {
+            helper: helper.into(),
+            nodes: 2,
+            disk: None,
+            keep: false,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Cluster {
+    state: State,
+    /// Held only by an owner whose end is the cluster's end.
+    tether: Option<ChildStdin>,
+}
+
+impl Cluster {
+    /// Installs what is missing, starts a cluster, and waits until its nodes can run pods.
+    pub fn start(options: Options) -> Result<Self> {
+        ensure!(
+            (1..=MAX_NODES).contains(&options.nodes),
+            "a lab has 1 to {MAX_NODES} nodes"
+        );
+        ensure!(
+            options.disk.is_none_or(|size| size >= SMALLEST_DISK),
+            "a node's disk needs at least {} MiB",
+            SMALLEST_DISK >> 20
+        );
+        tools::ensure()?;
+        let state = State::create(Spec {
+            nodes: options.nodes,
+            disk: options.disk,
+            log_archive: workspace::target_dir().join("lab-logs"),
+        })?;
+        let tether = Cmd::new(&options.helper)
+            .args(&helper::command_line(&state, Role::Supervisor)[1..])
+            .log_to(state.log("supervisor"))
+            .spawn_tethered()
+            .inspect_err(|_| drop(files::remove_tree(&state.dir)))?;
+        let mut cluster = Self {
+            state,
+            tether: Some(tether),
+        };
+        let logs = cluster.saved_logs();
+        (cluster.boot())
+            .with_context(|| format!("the cluster did not start; see {}", logs.display()))?;
+        if options.keep {
+            files::write(&cluster.state.kept(), "")?;
+            cluster.tether = None;
+        }
+        Ok(cluster)
+    }
+
+    /// A cluster that another process started. Dropping the result leaves it running.
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self {
+            state: State::open(dir.as_ref())?,
+            tether: None,
+        })
+    }
+
+    /// Ends the cluster, and waits until nothing is left of it but its saved logs.
+    pub fn down(mut self) -> Result<()> {
+        self.end()
+    }
+
+    /// The state directory, for [`Self::open`].
+    pub fn dir(&self) -> &Path {
+        &self.state.dir
+    }
+
+    /// Where the logs of the components and the pods go when the cluster ends.
+    pub fn saved_logs(&self) -> PathBuf {
+        helper::saved_logs(&self.state)
+    }
+
+    /// The administrator's kubeconfig. Its server is only reachable through [`Self::command`].
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.state.kubeconfig("admin")
+    }
+
+    /// A command on the cluster's network, with `KUBECONFIG` and `PATH` set.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Cmd {
+        self.state.command(program)
+    }
+
+    pub fn kubectl(&self, args: &[&str]) -> Result<String> {
+        self.command("kubectl").args(args).run()
+    }
+
+    pub fn helm(&self, args: &[&str]) -> Result<String> {
+        self.command("helm").args(args).run()
+    }
+
+    pub fn apply(&self, manifest: &str) -> Result<()> {
+        let apply = self.command("kubectl").args(["apply", "-f", "-"]);
+        apply.stdin(manifest).run().map(drop)
+    }
+
+    /// `kubectl get ARGS -o json`; null if that prints nothing, as with `--ignore-not-found`.
+    pub fn get(&self, args: &[&str]) -> Result<Value> {
+        let json = self.kubectl(&[&["get", "-o", "json"], args].concat())?;
+        if json.is_empty() {
+            return Ok(Value::Null);
+        }
+        Ok(serde_json::from_str(&json)?)
+    }
+
+    /// Runs a shell script in a pod, and returns its stdout.
+    pub fn exec(&self, namespace: &str, pod: &str, script: &str) -> Result<String> {
+        self.kubectl(&["exec", "-n", namespace, pod, "--", "sh", "-c", script])
+    }
+
+    /// Loads an image archive on every node. A stopped node loads it when it starts.
+    pub fn import_image(&self, archive: impl AsRef<Path>) -> Result<()> {
+        let archive = archive.as_ref();
+        let _one_importer = files::lock(&self.dir().join("images.lock"))?;
+        let images = self.state.images();
+        let copy = images.join(format!("{:04}.tar", files::list(&images).len()));
+        let imported = fs::copy(archive, &copy).map_err(Into::into).and_then(|_| {
+            self.on_every_node(|node| match node.is_running() {
+                true => node.load_images(),
+                false => Ok(()),
+            })
+        });
+        // An archive that containerd refuses must not stop the next import or the next boot.
+        imported
+            .inspect_err(|_| drop(fs::remove_file(&copy)))
+            .with_context(|| format!("cannot import {}", archive.display()))
+    }
+
+    /// Installs or upgrades the chart with the image `mountwright:dev`, and waits for its pods.
+    /// The image must have been imported.
+    pub fn install(&self, extra_helm_args: &[&str]) -> Result<()> {
+        self.command("helm")
+            .args(["upgrade", "--install", "mountwright"])
+            .arg(workspace::chart())
+            .args(["-n", "mountwright", "--create-namespace", "--wait"])
+            .args(["--set", "image.repository=mountwright"])
+            .args(["--set", "image.tag=dev"])
+            .args(extra_helm_args)
+            .run()
+            .map(drop)
+    }
+
+    /// # Panics
+    /// If the cluster has no such node.
+    #[track_caller]
+    pub fn node(&self, name: &str) -> Node {
+        match self.try_node(name) {
+            Ok(node) => node,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    pub fn try_node(&self, name: &str) -> Result<Node> {
+        Ok(Node {
+            cluster: self.state.clone(),
+            own: self.state.node(name)?,
+        })
+    }
+
+    pub fn nodes(&self) -> Vec<Node> {
+        self.state.nodes().map(|n| self.node(&n.name)).collect()
+    }
+
+    fn boot(&self) -> Result<()> {
+        wait_for("the cluster's namespaces", || {
+            let failed = !self.dir().exists();
+            Ok((failed || self.state.init().is_ok()).then_some(()))
+        })?;
+        self.state.init()?;
+        fs::create_dir(self.state.images())?;
+        base_images::write_archive(&self.state.images().join("0000.tar"))?;
+        self.on_every_node(Node::start)?;
+        // Until this account exists, the API server refuses pods.
+        wait_for("the default service account", || {
+            self.get(&["serviceaccount", "default"]).map(|_| Some(()))
+        })
+    }
+
+    fn on_every_node(&self, action: impl Fn(&Node) -> Result<()> + Sync) -> Result<()> {
+        let nodes = self.nodes();
+        std::thread::scope(|scope| {
+            let threads: Vec<_> = nodes.iter().map(|n| scope.spawn(|| action(n))).collect();
+            threads.into_iter().try_for_each(|thread| {
+                (thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
+        })
+    }
+
+    fn end(&mut self) -> Result<()> {
+        self.tether = None;
+        helper::tear_down(&self.state)
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if self.tether.is_none() {
+            return;
+        }
+        if let Err(error) = self.end() {
+            eprintln!("cannot clean up {}: {error:#}", self.dir().display());
+        }
+        if std::thread::panicking() {
+            eprintln!("The cluster's logs: {}", self.saved_logs().display());
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! PID 1 of the cluster. It makes the network and the nodes' disks, and runs etcd, the API server,
+//! the controller manager and the scheduler. If one of them ends, so does the cluster.
+
+use std::fs::{self, File};
+use std::net::TcpStream;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+
+use super::MACHINE_PROC;
+use super::daemons::{self, mount_new};
+use crate::network::{self, API_ADDRESS, SERVICE_RANGE};
+use crate::process::Process;
+use crate::state::{NodeState, State};
+use crate::{Cmd, files, wait_for};
+
+pub(super) fn run(state: &State) -> Result<()> {
+    mount_new("tmpfs", "/run")?;
+    fs::create_dir(MACHINE_PROC)?;
+    rustix::mount::mount_bind_recursive("/proc", MACHINE_PROC)?;
+    mount_new("proc", "/proc")?;
+    network::set_up_bridge(state)?;
+    for node in state.nodes() {
+        make_disk(&node, state.spec.disk)?;
+    }
+
+    let mut running = Vec::new();
+    let mut start =
+        |name, daemon| daemons::start(state, name, daemon).map(|p| running.push((p, name)));
+    start("etcd", etcd()?)?;
+    wait_for("etcd", || Ok(Some(TcpStream::connect("127.0.0.1:2379")?)))?;
+    start("kube-apiserver", api_server(state))?;
+    Process::record_self(Path::new(MACHINE_PROC), &state.init_record())?;
+    wait_for("the API server", || ask_if_ready(state).map(Some))?;
+    files::write(&state.api_ready(), "")?;
+    start("kube-controller-manager", controller_manager(state))?;
+    start("kube-scheduler", api_client(state, "kube-scheduler"))?;
+
+    loop {
+        let ended = daemons::reap()?;
+        if let Some((_, name)) = running.iter().find(|(pid, _)| *pid == ended) {
+            bail!("{name} ended");
+        }
+    }
+}
+
+fn make_disk(node: &NodeState, size: Option<u64>) -> Result<()> {
+    fs::create_dir_all(node.disk())?;
+    let Some(size) = size else {
+        return Ok(());
+    };
+    let image = node.disk_image();
+    File::create(&image)?.set_len(size)?;
+    let format = Cmd::new("mkfs.ext4").args(["-q", "-T", "default", "-E", "lazy_journal_init"]);
+    format.arg(&image).run()?;
+    // A new sparse file reads as zeroes, so the inode tables need no initialising.
+    let mount = Cmd::new("mount").args(["-o", "loop,noinit_itable"]);
+    mount.args([image, node.disk()]).run().map(drop)
+}
+
+/// Its data is in memory, where an fsync costs nothing.
+fn etcd() -> Result<Cmd> {
+    Ok(Cmd::new("etcd")
+        .arg("--data-dir=/run/etcd")
+        // A lone member still waits out an election, 1 s by default.
+        .args(["--heartbeat-interval=20", "--election-timeout=100"])
+        // etcd 3.4 wants this on arm64, and ignores it on amd64.
+        .env("ETCD_UNSUPPORTED_ARCH", crate::tools::architecture()?))
+}
+
+fn api_server(state: &State) -> Cmd {
+    let files = [
+        ("--client-ca-file", "ca.crt"),
+        ("--tls-cert-file", "api.crt"),
+        ("--tls-private-key-file", "api.key"),
+        ("--kubelet-client-certificate", "admin.crt"),
+        ("--kubelet-client-key", "admin.key"),
+        ("--service-account-key-file", "tokens.key"),
+        ("--service-account-signing-key-file", "tokens.key"),
+    ];
+    Cmd::new("kube-apiserver")
+        .args(files.map(|(flag, file)| format!("{flag}={}", state.pki(file))))
+        .args(["--advertise-address", API_ADDRESS])
+        .args(["--service-cluster-ip-range", SERVICE_RANGE])
+        .args([
+            "--etcd-servers=http://127.0.0.1:2379",
+            "--allow-privileged",
+            "--authorization-mode=Node,RBAC",
+            "--enable-admission-plugins=NodeRestriction",
+            "--kubelet-preferred-address-types=InternalIP",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            // Streaming lists depend on progress reports that Debian's etcd 3.4 cannot give.
+            "--feature-gates=WatchList=false",
+        ])
+}
+
+/// With curl, because starting kubectl this often would slow the API server's own start.
+fn ask_if_ready(state: &State) -> Result<String> {
+    Cmd::new("curl")
+        .args(["-fsS", "-m", "5", "--noproxy", "*"])
+        .args(["--cacert", &state.pki("ca.crt")])
+        .args(["--cert", &state.pki("admin.crt")])
+        .args(["--key", &state.pki("admin.key")])
+        .arg(format!("https://{API_ADDRESS}:6443/readyz"))
+        .run()
+}
+
+fn controller_manager(state: &State) -> Cmd {
+    api_client(state, "kube-controller-manager")
+        .args(["--root-ca-file", &state.pki("ca.crt")])
+        .arg("--service-account-private-key-file")
+        .arg(state.pki("tokens.key"))
+        // At the default of 20 requests a second, a burst of claims would only measure that limit.
+        .args(["--kube-api-qps=500", "--kube-api-burst=1000"])
+        // Otherwise it creates a directory under the machine's /usr.
+        .arg("--flex-volume-plugin-dir=/run/flex-volumes")
+}
+
+fn api_client(state: &State, program: &str) -> Cmd {
+    Cmd::new(program)
+        .args(["--leader-elect=false", "--secure-port=0", "--kubeconfig"])
+        .arg(state.kubeconfig("admin"))
+}

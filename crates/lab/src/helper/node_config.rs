@@ -1,0 +1,117 @@
+//! How a node's daemons are configured. The files live in the node's /run, so each boot writes
+//! them anew. Cgroups are off throughout, because they belong to the machine.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use crate::base_images::PAUSE;
+use crate::state::{NodeState, State};
+use crate::{Cmd, network, tools};
+
+const CONTAINERD: &str = "/run/lab/containerd.toml";
+const KUBELET: &str = "/run/lab/kubelet.json";
+const CNI: &str = "/run/lab/cni";
+const RUNTIME: &str = "/run/lab/crun-without-cgroups";
+
+pub(super) fn write(state: &State, node: &NodeState) -> Result<()> {
+    let script = "#!/bin/sh\nexec crun --cgroup-manager=disabled \"$@\"\n";
+    fs::write(RUNTIME, script)?;
+    fs::set_permissions(RUNTIME, Permissions::from_mode(0o755))?;
+    fs::create_dir(CNI)?;
+    fs::write(format!("{CNI}/lab.conflist"), pod_network(node).to_string())?;
+    fs::write(CONTAINERD, containerd()?)?;
+    Ok(fs::write(KUBELET, kubelet(state).to_string())?)
+}
+
+pub(super) fn daemon(state: &State, node: &NodeState, name: &str) -> Cmd {
+    let daemon = Cmd::new(name);
+    match name {
+        "containerd" => daemon.args(["--config", CONTAINERD]),
+        "kubelet" => daemon
+            .args(["--config", KUBELET, "--node-ip", &network::address(node)])
+            .arg("--kubeconfig")
+            .arg(state.kubeconfig(&node.name)),
+        _ => daemon
+            .args(["--cluster-cidr", network::POD_RANGE, "--oom-score-adj=0"])
+            // Any other value would resize the machine's connection table.
+            .arg("--conntrack-max-per-core=0")
+            .arg("--kubeconfig")
+            .arg(state.kubeconfig("admin")),
+    }
+}
+
+fn pod_network(node: &NodeState) -> Value {
+    json!({
+        "cniVersion": "1.0.0",
+        "name": "lab",
+        "plugins": [{
+            "type": "bridge",
+            "isDefaultGateway": true,
+            "hairpinMode": true,
+            "ipam": {
+                "type": "host-local",
+                "subnet": network::pod_range(node),
+                "dataDir": "/run/lab/addresses",
+            },
+        }],
+    })
+}
+
+fn containerd() -> Result<String> {
+    let plugins = tools::cni_dir().context("the CNI plugins are missing")?;
+    Ok(format!(
+        r#"version = 2
+# This plugin would create /opt/containerd on the machine.
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{PAUSE}"
+disable_apparmor = true
+disable_cgroup = true
+restrict_oom_score_adj = true
+cni = {{ bin_dir = {plugins:?}, conf_dir = "{CNI}" }}
+
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+options = {{ BinaryName = "{RUNTIME}" }}
+"#
+    ))
+}
+
+fn kubelet(state: &State) -> Value {
+    let eviction = match state.spec.disk {
+        // Kubelet's defaults on Linux.
+        Some(_) => json!({
+            "memory.available": "100Mi",
+            "nodefs.available": "10%",
+            "nodefs.inodesFree": "5%",
+            "imagefs.available": "15%",
+            "imagefs.inodesFree": "5%",
+        }),
+        // How full the machine's own disk is must not decide a test.
+        None => json!({"memory.available": "100Mi"}),
+    };
+    json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "authentication": {"x509": {"clientCAFile": state.pki("ca.crt")}},
+        "cgroupsPerQOS": false,
+        "enforceNodeAllocatable": [],
+        "failSwapOn": false,
+        "oomScoreAdj": 0,
+        "resolvConf": "",
+        // Room for a burst of 100 claims on one node, beside other tests.
+        "maxPods": 250,
+        "evictionHard": eviction,
+        // By default a node reports pressure for five minutes after it has ended.
+        "evictionPressureTransitionPeriod": "10s",
+        // With no registry, a collected image would be gone for good.
+        "imageGCHighThresholdPercent": 100,
+        "imageMinimumGCAge": "8760h",
+        // The default is under the machine's /usr.
+        "volumePluginDir": "/run/lab/flex-volumes",
+    })
+}

@@ -1,0 +1,117 @@
+//! PID 1 of a node. It covers the machine's /var/lib, /var/log, /srv and /run with the node's own,
+//! then runs containerd, kubelet and kube-proxy, and restarts whichever of them ends.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rustix::mount::{
+    MountPropagationFlags, UnmountFlags, mount_bind, mount_bind_recursive, mount_change,
+    mount_move, unmount,
+};
+use rustix::process::Pid;
+
+use super::daemons::{self, RESTART_PAUSE, mount_new};
+use super::{MACHINE_PROC, node_config};
+use crate::process::Process;
+use crate::state::{NodeState, State};
+use crate::{files, network, wait_for};
+
+pub(crate) const KUBELET_PID_FILE: &str = "/run/lab/kubelet.pid";
+pub(crate) const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
+
+/// Kubelet writes these for the whole machine, unless it reads the values that it wants. They are
+/// in `setupKernelTunables` of its container manager.
+const KUBELET_SYSCTLS: [(&str, &str); 6] = [
+    ("kernel/keys/root_maxbytes", "25000000"),
+    ("kernel/keys/root_maxkeys", "1000000"),
+    ("kernel/panic", "10"),
+    ("kernel/panic_on_oops", "1"),
+    ("vm/overcommit_memory", "1"),
+    ("vm/panic_on_oom", "0"),
+];
+
+pub(super) fn run(state: &State, node: &NodeState) -> Result<()> {
+    // The node's /run is about to hide the machine's /proc, but a working directory stays.
+    std::env::set_current_dir(MACHINE_PROC)?;
+    mount_kernel_filesystems()?;
+    mount_disk(node)?;
+    // Bidirectional volume mounts need this. The peer groups are new, so nothing leaves the node.
+    let shared = MountPropagationFlags::SHARED | MountPropagationFlags::REC;
+    mount_change("/", shared)?;
+    rustix::system::sethostname(node.name.as_bytes())?;
+    node_config::write(state, node)?;
+    // Commands can enter the node from here on, so its own directories must be in place.
+    Process::record_self(Path::new("."), &node.init_record())?;
+    std::env::set_current_dir("/")?;
+
+    wait_for_path("/sys/class/net/eth0")?;
+    network::set_up_node(state, node)?;
+
+    let containerd = start(state, node, "containerd")?;
+    wait_for_path(CONTAINERD_SOCKET)?;
+    // Started any earlier, kubelet would back off from the API server, and be ready later.
+    wait_for_path(state.api_ready())?;
+    let mut running = [
+        (containerd, "containerd"),
+        (start(state, node, "kubelet")?, "kubelet"),
+        (start(state, node, "kube-proxy")?, "kube-proxy"),
+    ];
+    loop {
+        let ended = daemons::reap()?;
+        if let Some((pid, name)) = running.iter_mut().find(|(pid, _)| *pid == ended) {
+            eprintln!("{name} ended; restarting it");
+            std::thread::sleep(RESTART_PAUSE);
+            *pid = start(state, node, name)?;
+        }
+    }
+}
+
+fn start(state: &State, node: &NodeState, name: &str) -> Result<Pid> {
+    let daemon = node_config::daemon(state, node, name);
+    let pid = daemons::start(state, &format!("{}-{name}", node.name), daemon)?;
+    let record = format!("/run/lab/{name}.pid");
+    files::write(Path::new(&record), pid.as_raw_nonzero().to_string())?;
+    Ok(pid)
+}
+
+fn wait_for_path(path: impl AsRef<Path>) -> Result<()> {
+    let path = path.as_ref();
+    wait_for(&path.to_string_lossy(), || Ok(path.exists().then_some(())))
+}
+
+fn mount_kernel_filesystems() -> Result<()> {
+    mount_new("proc", "/proc")?;
+    mount_new("tmpfs", "/run")?;
+
+    // Only a new sysfs shows this namespace's links. Kubelet still needs the machine's cgroups.
+    fs::create_dir_all("/run/lab/sys")?;
+    mount_new("sysfs", "/run/lab/sys")?;
+    mount_bind_recursive("/sys/fs", "/run/lab/sys/fs")?;
+    mount_move("/run/lab/sys", "/sys")?;
+    // crun refuses a machine that mounts both versions of cgroups.
+    let second_version = Path::new("/sys/fs/cgroup/unified");
+    if second_version.join("cgroup.controllers").exists() {
+        unmount(second_version, UnmountFlags::DETACH)?;
+    }
+
+    for (name, value) in KUBELET_SYSCTLS {
+        let stand_in = Path::new("/run/lab/sysctl").join(name);
+        files::write(&stand_in, value)?;
+        mount_bind(&stand_in, format!("/proc/sys/{name}"))
+            .with_context(|| format!("cannot cover the sysctl {name}"))?;
+    }
+    Ok(())
+}
+
+fn mount_disk(node: &NodeState) -> Result<()> {
+    for (source, target) in [
+        (node.disk().join("var/lib"), "/var/lib"),
+        (node.disk().join("srv"), "/srv"),
+        (node.var_log(), "/var/log"),
+    ] {
+        fs::create_dir_all(&source)?;
+        mount_bind(&source, target).with_context(|| format!("cannot mount the node's {target}"))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,27 @@
+//! A real Kubernetes cluster on one Linux machine, with no Docker and no image registry.
+//! The API is synchronous, and parallel tests can share one [`Cluster`].
+//! docs/development.md tells how the lab works and where it differs from real machines.
+
+mod base_images;
+mod cluster;
+mod command;
+mod files;
+pub mod helper;
+pub mod image;
+mod loops;
+mod mounts;
+mod network;
+mod node;
+mod pki;
+mod process;
+mod state;
+pub mod tools;
+mod wait;
+pub mod workspace;
+
+pub use cluster::{Cluster, Options};
+pub use command::{Child, Cmd, LONG_DEADLINE, Output};
+pub use loops::LoopDevice;
+pub use mounts::Mount;
+pub use node::Node;
+pub use wait::{wait_for, wait_within};

@@ -1,0 +1,208 @@
+//! Which loop devices are a node's. Loop devices belong to the machine, and nodes use the same
+//! paths, so only the backing file's device and inode tell. On a disk image the device is enough.
+//! In a plain directory we look for the inode, and note the answer for when the file is deleted.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::fs::makedev;
+use serde::Deserialize;
+
+use crate::state::{NodeState, State};
+use crate::{Cmd, files, wait_for};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LoopDevice {
+    /// Such as /dev/loop3.
+    pub device: PathBuf,
+    /// The path as the process that attached the device saw it. Once that process's container is
+    /// gone, the kernel only knows the part below the container's mount point.
+    pub backing_file: PathBuf,
+    pub deleted: bool,
+    pub direct_io: bool,
+}
+
+/// A row of `losetup --list`.
+#[derive(Deserialize)]
+struct Attached {
+    name: PathBuf,
+    #[serde(rename = "back-file")]
+    file: Option<String>,
+    #[serde(rename = "back-ino")]
+    inode: Option<u64>,
+    #[serde(rename = "back-maj:min")]
+    filesystem: Option<String>,
+    dio: bool,
+}
+
+/// The device and inode numbers of a file.
+type FileId = (u64, u64);
+
+impl Attached {
+    fn list(only: Option<&Path>) -> Result<Vec<Self>> {
+        #[derive(Deserialize)]
+        struct Table {
+            loopdevices: Vec<Attached>,
+        }
+        let json = Cmd::new("losetup")
+            .args(["--list", "--json", "--output"])
+            .arg("NAME,BACK-FILE,BACK-INO,BACK-MAJ:MIN,DIO")
+            .args(only)
+            .run()?;
+        if json.trim().is_empty() {
+            return Ok(Vec::new());
+        }
+        let table: Table = serde_json::from_str(&json).context("cannot parse losetup's list")?;
+        Ok(table.loopdevices)
+    }
+
+    /// None if the device was detached while losetup looked at it.
+    fn backing(&self) -> Option<FileId> {
+        let (major, minor) = self.filesystem.as_ref()?.trim().split_once(':')?;
+        let device = makedev(major.parse().ok()?, minor.parse().ok()?);
+        Some((device, self.inode?))
+    }
+
+    /// The file whose existence says that this attachment is the node's.
+    fn note(&self, node: &NodeState) -> Option<PathBuf> {
+        let name = format!("{}-{}", attachment(&self.name)?, self.inode?);
+        Some(node.dir.join("loops").join(name))
+    }
+}
+
+/// Names one attachment of a device: `diskseq` never repeats while the machine runs.
+fn attachment(device: &Path) -> Option<String> {
+    let name = device.file_name()?.to_str()?;
+    let sys = Path::new("/sys/block").join(name);
+    sys.join("loop").exists().then_some(())?;
+    let sequence = fs::read_to_string(sys.join("diskseq")).ok()?;
+    Some(format!("{name}-{}", sequence.trim()))
+}
+
+fn file_id(path: &Path) -> Option<FileId> {
+    let metadata = fs::symlink_metadata(path).ok()?;
+    Some((metadata.dev(), metadata.ino()))
+}
+
+/// The loop device that is the node's disk.
+fn disk(node: &NodeState) -> Result<Vec<Attached>> {
+    let Some(image) = file_id(&node.disk_image()) else {
+        return Ok(Vec::new());
+    };
+    let mut devices = Attached::list(None)?;
+    devices.retain(|device| device.backing() == Some(image));
+    Ok(devices)
+}
+
+/// Those of `devices` that are backed by a file on the node's disk.
+fn on_disk(node: &NodeState, mut devices: Vec<Attached>) -> Result<Vec<Attached>> {
+    if devices.is_empty() {
+        return Ok(devices);
+    }
+    if node.disk_image().exists() {
+        let Some(disk) = disk(node)?.pop() else {
+            return Ok(Vec::new());
+        };
+        let filesystem = fs::metadata(disk.name)?.rdev();
+        devices.retain(|device| device.backing().is_some_and(|id| id.0 == filesystem));
+        return Ok(devices);
+    }
+    let mut present = HashSet::new();
+    collect_files(&node.disk(), &mut present);
+    let mut ours = Vec::new();
+    for device in devices {
+        let note = device.note(node);
+        if note.as_ref().is_some_and(|note| note.exists()) {
+            ours.push(device);
+        } else if device.backing().is_some_and(|id| present.contains(&id)) {
+            note.map_or(Ok(()), |note| files::write(&note, ""))?;
+            ours.push(device);
+        }
+    }
+    Ok(ours)
+}
+
+fn collect_files(dir: &Path, found: &mut HashSet<FileId>) {
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        let path = entry.path();
+        if !entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            found.extend(file_id(&path));
+        } else if !path.ends_with("var/lib/containerd") {
+            // Image layers are most of a node's files, and none of them backs a loop device.
+            collect_files(&path, found);
+        }
+    }
+}
+
+pub(crate) fn of_node(node: &NodeState) -> Result<Vec<LoopDevice>> {
+    let describe = |attached: Attached| {
+        let file = attached.file.unwrap_or_default();
+        let former = file.strip_suffix(" (deleted)");
+        LoopDevice {
+            device: attached.name,
+            backing_file: former.unwrap_or(&file).into(),
+            deleted: former.is_some(),
+            direct_io: attached.dio,
+        }
+    };
+    let devices = on_disk(node, Attached::list(None)?)?;
+    Ok(devices.into_iter().map(describe).collect())
+}
+
+/// Detaches the devices that are backed by files on the node's disk.
+pub(crate) fn release(node: &NodeState) -> Result<()> {
+    detach_all(node, || on_disk(node, Attached::list(None)?))
+}
+
+/// Detaches the device that is the node's disk. Call [`release`] first.
+pub(crate) fn release_disk(node: &NodeState) -> Result<()> {
+    detach_all(node, || disk(node))
+}
+
+fn detach_all(node: &NodeState, list: impl Fn() -> Result<Vec<Attached>>) -> Result<()> {
+    wait_for(&format!("{}'s loop devices to detach", node.name), || {
+        let devices = list()?;
+        for device in &devices {
+            // The device may have been freed and given to someone else since we listed it. That
+            // cannot happen while we hold it open, so look once more under that protection.
+            let _held = File::open(&device.name)?;
+            let now = Attached::list(Some(&device.name))?.pop();
+            if now.is_some_and(|now| now.backing() == device.backing()) {
+                let detach = Cmd::new("losetup").arg("--detach");
+                detach.arg(&device.name).run()?;
+            }
+        }
+        Ok(devices.is_empty().then_some(()))
+    })
+}
+
+/// Notes the owner of each new attachment while its file can still be found.
+#[derive(Default)]
+pub(crate) struct Watcher {
+    /// The kernel's count of device events, which every attachment raises.
+    events: String,
+    seen: HashSet<String>,
+}
+
+impl Watcher {
+    pub fn catch_up(&mut self, state: &State) -> Result<()> {
+        let events = fs::read_to_string("/sys/kernel/uevent_seqnum")?;
+        if std::mem::replace(&mut self.events, events) == self.events {
+            return Ok(());
+        }
+        for entry in files::list(Path::new("/sys/block")) {
+            let device = Path::new("/dev").join(entry.file_name().unwrap_or_default());
+            if attachment(&device).is_some_and(|name| self.seen.insert(name)) {
+                for node in state.nodes() {
+                    if !on_disk(&node, Attached::list(Some(&device))?)?.is_empty() {
+                        break;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

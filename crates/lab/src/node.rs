@@ -1,0 +1,146 @@
+//! A node, as its cluster's owner drives it. A node is a set of namespaces on this machine's
+//! kernel; `power_on`, `stop` and `command` are the only methods here that rely on that.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::helper::{self, KUBELET_PID_FILE, Role};
+use crate::network::BRIDGE;
+use crate::state::{NodeState, State};
+use crate::{Cmd, LoopDevice, Mount, files, loops, mounts, wait_for};
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub(crate) cluster: State,
+    pub(crate) own: NodeState,
+}
+
+impl Node {
+    pub fn name(&self) -> &str {
+        &self.own.name
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.own.init().is_ok()
+    }
+
+    /// A command on the node, run from its root directory, with the administrator's kubeconfig.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Cmd {
+        let init = self.own.init().map(|init| init.pid);
+        let command = Cmd::inside(init, Path::new("/"), program);
+        self.cluster.as_admin(command)
+    }
+
+    /// Runs a program and its arguments on the node, and returns its stdout.
+    pub fn run(&self, command: &[&str]) -> Result<String> {
+        let (program, args) = command.split_first().context("no program to run")?;
+        self.command(program).args(args).run()
+    }
+
+    /// Cuts the power: the node's processes, mounts and loop devices go, and its disk stays.
+    pub fn stop(&self) -> Result<()> {
+        if let Ok(init) = self.own.init() {
+            init.kill()?;
+        }
+        loops::release(&self.own)
+    }
+
+    /// Boots a stopped node, and waits until it can run pods.
+    pub fn start(&self) -> Result<()> {
+        self.power_on()?;
+        self.load_images()?;
+        self.wait_until_ready()
+    }
+
+    /// Kills kubelet and waits until its successor serves. Pods keep running.
+    pub fn restart_kubelet(&self) -> Result<()> {
+        let current = || self.run(&["cat", KUBELET_PID_FILE]);
+        let old = current()?;
+        self.run(&["sh", "-c", &format!("kill -KILL {old}")])?;
+        wait_for("a new kubelet", || Ok((current()? != old).then_some(())))?;
+        self.wait_until_ready()
+    }
+
+    /// The loop devices that are backed by files on this node's disk, deleted files included.
+    pub fn loop_devices(&self) -> Result<Vec<LoopDevice>> {
+        loops::of_node(&self.own)
+    }
+
+    /// The node's mount table, as kubelet sees it. A stopped node has no mounts.
+    pub fn mounts(&self) -> Result<Vec<Mount>> {
+        let Ok(init) = self.own.init() else {
+            return Ok(Vec::new());
+        };
+        let path = format!("/proc/{}/mountinfo", init.pid.as_raw_nonzero());
+        mounts::parse(&fs::read_to_string(path)?)
+    }
+
+    pub(crate) fn power_on(&self) -> Result<()> {
+        let name = self.name();
+        ensure!(!self.is_running(), "{name} is already running");
+        // setsid leaves the node to the cluster's PID 1, so it does not depend on this process.
+        (self.cluster.command("setsid"))
+            .args(["--fork", "unshare"])
+            .args(helper::NEW_NAMESPACES)
+            .args(helper::command_line(&self.cluster, Role::Node))
+            .arg(name)
+            .log_to(self.cluster.log(name))
+            .run()?;
+        let init = wait_for(&format!("{name} to boot"), || self.own.init().map(Some))?;
+
+        // The kernel takes its time to remove the link of the node's previous life.
+        let ip = || self.cluster.command("ip").arg("link");
+        ip().args(["delete", name]).output()?;
+        ip().args(["add", name, "master", BRIDGE, "up", "type", "veth"])
+            .args(["peer", "name", "eth0", "netns"])
+            .arg(helper::network_namespace(init.pid))
+            .run()
+            .map(drop)
+    }
+
+    /// Imports the cluster's image archives that this node has not seen yet.
+    pub(crate) fn load_images(&self) -> Result<()> {
+        self.wait_for("containerd", || {
+            self.run(&["test", "-S", helper::CONTAINERD_SOCKET])
+        })?;
+        for archive in files::list(&self.cluster.images()) {
+            let name = archive.file_name().context("an archive has a name")?;
+            let loaded = self.own.dir.join("loaded").join(name);
+            if !loaded.exists() {
+                let import = ["--namespace=k8s.io", "images", "import"];
+                self.command("ctr").args(import).arg(&archive).run()?;
+                files::write(&loaded, "")?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn wait_until_ready(&self) -> Result<()> {
+        // After a reboot the Node's condition may be stale, so first ask the daemons themselves.
+        for (daemon, port) in [("kubelet", 10248), ("kube-proxy", 10256)] {
+            let url = format!("http://127.0.0.1:{port}/healthz");
+            self.wait_for(daemon, || self.run(&["curl", "-fsS", "-m", "5", &url]))?;
+        }
+        let query = r#"jsonpath={.status.conditions[?(@.type=="Ready")].status} {.spec.taints}"#;
+        self.wait_for("Ready condition", || {
+            let kubectl = self.cluster.command("kubectl");
+            let answer = kubectl.args(["get", "node", self.name(), "-o", query]);
+            let answer = answer.run()?;
+            let tainted = answer.contains("/not-ready") || answer.contains("/unreachable");
+            ensure!(answer.starts_with("True") && !tainted, "Ready is {answer}");
+            Ok(answer)
+        })
+    }
+
+    /// Waits until `probe` succeeds, but not for a node that has died.
+    fn wait_for(&self, what: &str, probe: impl Fn() -> Result<String>) -> Result<()> {
+        let what = format!("{}'s {what}", self.name());
+        wait_for(&what, || match self.own.init() {
+            Ok(_) => probe().map(|_| Some(Ok(()))),
+            Err(error) => Ok(Some(Err(error))),
+        })?
+    }
+}

@@ -1,0 +1,79 @@
+//! Set-up: finds the programs that the lab runs, and installs those that are missing. Whatever
+//! is not a system package goes into a cache that all clones on the machine share.
+
+mod debian;
+mod kubernetes;
+mod release;
+
+use std::env;
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::files;
+
+pub(crate) use debian::cni_dir;
+
+/// Outside /var/lib, /var/log, /srv and /run, because each node covers those with its own.
+const CACHE: &str = "/var/cache/mountwright-lab";
+
+/// Checks that the lab can run here, and installs what is missing.
+pub fn ensure() -> Result<()> {
+    ensure!(
+        cfg!(target_os = "linux"),
+        "the lab needs Linux: it runs Kubernetes in Linux namespaces"
+    );
+    ensure!(
+        rustix::process::geteuid().is_root(),
+        "the lab needs root: it installs packages and makes namespaces, mounts and loop devices. \
+         Try: sudo -E env \"PATH=$PATH\" cargo xtask ..."
+    );
+    fs::create_dir_all(bin_dir()).with_context(|| format!("cannot create {CACHE}"))?;
+    let _one_installer = files::lock(&cache_dir().join("install.lock"))?;
+    debian::ensure()?;
+    kubernetes::ensure()
+}
+
+pub fn cache_dir() -> &'static Path {
+    Path::new(CACHE)
+}
+
+fn bin_dir() -> PathBuf {
+    cache_dir().join("bin")
+}
+
+/// The `PATH` of every command: the cache, the caller's own, then the administrator's programs.
+pub(crate) fn search_path() -> OsString {
+    let mut path = bin_dir().into_os_string();
+    path.push(":");
+    path.push(env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into()));
+    path.push(":/usr/sbin:/sbin");
+    path
+}
+
+pub(crate) fn find(program: &str) -> Option<PathBuf> {
+    env::split_paths(&search_path())
+        .map(|dir| dir.join(program))
+        .find(|path| path.is_file())
+}
+
+/// Puts a program from elsewhere in the cache on the lab's `PATH`.
+fn expose(program: &Path) -> Result<()> {
+    ensure!(program.is_file(), "{} is missing", program.display());
+    let link = bin_dir().join(program.file_name().context("a program has a name")?);
+    if link.is_symlink() || link.exists() {
+        fs::remove_file(&link)?;
+    }
+    Ok(std::os::unix::fs::symlink(program, link)?)
+}
+
+/// This machine's architecture, as Debian, Go and image manifests all spell it.
+pub(crate) fn architecture() -> Result<&'static str> {
+    match env::consts::ARCH {
+        "x86_64" => Ok("amd64"),
+        "aarch64" => Ok("arm64"),
+        other => bail!("the lab runs on amd64 and arm64, not on {other}"),
+    }
+}

@@ -1,0 +1,33 @@
+//! The clone that this code was built from: where its files are, and how to run cargo in it.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use crate::{Cmd, LONG_DEADLINE};
+
+pub fn root() -> &'static Path {
+    let this_crate = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let root = this_crate.ancestors().nth(2);
+    root.expect("this crate is crates/lab in the workspace")
+}
+
+pub fn target_dir() -> PathBuf {
+    root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
+pub fn chart() -> PathBuf {
+    root().join("charts/mountwright")
+}
+
+/// Cargo, at the root of the workspace.
+pub fn cargo() -> Cmd {
+    let cargo = Cmd::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    // Cargo describes the running package in these variables. Some build scripts watch them, so
+    // passing them on would rebuild those crates whenever the caller changes.
+    env::vars_os()
+        .filter_map(|(name, _)| name.into_string().ok())
+        .filter(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+        .fold(cargo, Cmd::env_remove)
+        .current_dir(root())
+        .deadline(LONG_DEADLINE)
+}

@@ -1,0 +1,67 @@
+//! Mountwright's development commands, run as `cargo xtask`. Each installs what it needs.
+//! This program also serves as the lab's background processes.
+
+mod demo;
+mod kept;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use lab::{Cmd, tools, workspace};
+
+/// Mountwright's development commands. They need Linux and root.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Start a cluster, install Mountwright and walk through a claim
+    Demo {
+        /// Leave the cluster running
+        #[arg(long)]
+        keep: bool,
+    },
+    /// Build target/dist/mountwright-image.tar, tagged mountwright:dev
+    Image,
+    /// Work with a cluster that stays up between commands
+    #[command(subcommand)]
+    Lab(kept::Task),
+    /// Check the shell scripts and the chart
+    Lint,
+    /// Build the image and run every test
+    Test {
+        /// Passed on to `cargo test`
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<String>,
+    },
+}
+
+fn main() -> Result<ExitCode> {
+    lab::helper::dispatch();
+    match Task::parse() {
+        Task::Demo { keep } => demo::run(keep)?,
+        Task::Image => println!("{}", lab::image::build()?.display()),
+        Task::Lab(task) => return kept::run(task),
+        Task::Lint => lint()?,
+        Task::Test { args } => test(&args)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn lint() -> Result<()> {
+    tools::ensure()?;
+    let script = workspace::root().join(".ci/run");
+    Cmd::new("shellcheck").arg(script).show()?;
+    let helm = Cmd::new("helm").args(["lint", "--strict"]);
+    helm.arg(workspace::chart()).show()
+}
+
+fn test(args: &[String]) -> Result<()> {
+    lab::image::build()?;
+    // clap swallows a leading `--`, but cargo needs it before the test harness's own options.
+    let separated = std::env::args().nth(2).is_some_and(|first| first == "--");
+    workspace::cargo()
+        .args(["test", "--workspace", "--locked"])
+        .args(separated.then_some("--"))
+        .args(args)
+        .show()
+}
