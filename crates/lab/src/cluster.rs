@@ -14,8 +14,8 @@ use crate::network::MAX_NODES;
 use crate::state::{Spec, State};
 use crate::{Cmd, Node, base_images, files, tools, wait_for, workspace};
 
-/// Mountwright's image takes about 300 MiB on a node, packed and unpacked.
-const SMALLEST_DISK: u64 = 512 << 20;
+/// Mountwright's image takes 420 MiB on a node, packed and unpacked, and kubelet wants 15% free.
+const SMALLEST_DISK: u64 = 1 << 30;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -202,7 +202,7 @@ impl Cluster {
     fn boot(&self) -> Result<()> {
         wait_for("the cluster's namespaces", || {
             let failed = !self.dir().exists();
-            Ok((failed || self.state.init().is_ok()).then_some(()))
+            Ok((failed || self.state.open_to_nodes().exists()).then_some(()))
         })?;
         self.state.init()?;
         fs::create_dir(self.state.images())?;

@@ -66,6 +66,19 @@ impl Attached {
         Some((device, self.inode?))
     }
 
+    /// Whether the backing file is among the node's files, or was when we last looked.
+    fn claim(&self, node: &NodeState, present: &HashSet<FileId>) -> Result<bool> {
+        let note = self.note(node);
+        if note.as_ref().is_some_and(|note| note.exists()) {
+            return Ok(true);
+        }
+        let ours = self.backing().is_some_and(|id| present.contains(&id));
+        if ours && let Some(note) = note {
+            files::write(&note, "")?;
+        }
+        Ok(ours)
+    }
+
     /// The file whose existence says that this attachment is the node's.
     fn note(&self, node: &NodeState) -> Option<PathBuf> {
         let name = format!("{}-{}", attachment(&self.name)?, self.inode?);
@@ -110,19 +123,20 @@ fn on_disk(node: &NodeState, mut devices: Vec<Attached>) -> Result<Vec<Attached>
         devices.retain(|device| device.backing().is_some_and(|id| id.0 == filesystem));
         return Ok(devices);
     }
-    let mut present = HashSet::new();
-    collect_files(&node.disk(), &mut present);
+    let present = files_of(node);
     let mut ours = Vec::new();
     for device in devices {
-        let note = device.note(node);
-        if note.as_ref().is_some_and(|note| note.exists()) {
-            ours.push(device);
-        } else if device.backing().is_some_and(|id| present.contains(&id)) {
-            note.map_or(Ok(()), |note| files::write(&note, ""))?;
+        if device.claim(node, &present)? {
             ours.push(device);
         }
     }
     Ok(ours)
+}
+
+fn files_of(node: &NodeState) -> HashSet<FileId> {
+    let mut found = HashSet::new();
+    collect_files(&node.disk(), &mut found);
+    found
 }
 
 fn collect_files(dir: &Path, found: &mut HashSet<FileId>) {
@@ -193,13 +207,20 @@ impl Watcher {
         if std::mem::replace(&mut self.events, events) == self.events {
             return Ok(());
         }
-        for entry in files::list(Path::new("/sys/block")) {
-            let device = Path::new("/dev").join(entry.file_name().unwrap_or_default());
-            if attachment(&device).is_some_and(|name| self.seen.insert(name)) {
-                for node in state.nodes() {
-                    if !on_disk(&node, Attached::list(Some(&device))?)?.is_empty() {
-                        break;
-                    }
+        let fresh: Vec<_> = files::list(Path::new("/sys/block"))
+            .iter()
+            .filter_map(|entry| Some(Path::new("/dev").join(entry.file_name()?)))
+            .filter(|device| attachment(device).is_some_and(|name| self.seen.insert(name)))
+            .collect();
+        if fresh.is_empty() {
+            return Ok(());
+        }
+        // The files come first: they can vanish, and losetup takes longer to start.
+        let disks: Vec<_> = state.nodes().map(|node| (files_of(&node), node)).collect();
+        for device in fresh {
+            for attached in Attached::list(Some(&device))? {
+                for (present, node) in &disks {
+                    attached.claim(node, present)?;
                 }
             }
         }

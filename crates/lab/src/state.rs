@@ -84,6 +84,11 @@ impl State {
         self.dir.join("images")
     }
 
+    /// Exists once the bridge and the disks are there.
+    pub fn open_to_nodes(&self) -> PathBuf {
+        self.dir.join("open-to-nodes")
+    }
+
     /// Exists once the API server is ready.
     pub fn api_ready(&self) -> PathBuf {
         self.dir.join("api-ready")

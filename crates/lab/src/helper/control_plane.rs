@@ -15,6 +15,8 @@ use crate::state::{NodeState, State};
 use crate::{Cmd, files, wait_for};
 
 pub(super) fn run(state: &State) -> Result<()> {
+    // First of all, so that whoever ends the cluster can end all that follows.
+    Process::record_self(Path::new("/proc"), &state.init_record())?;
     mount_new("tmpfs", "/run")?;
     fs::create_dir(MACHINE_PROC)?;
     rustix::mount::mount_bind_recursive("/proc", MACHINE_PROC)?;
@@ -24,13 +26,14 @@ pub(super) fn run(state: &State) -> Result<()> {
         make_disk(&node, state.spec.disk)?;
     }
 
+    files::write(&state.open_to_nodes(), "")?;
+
     let mut running = Vec::new();
     let mut start =
         |name, daemon| daemons::start(state, name, daemon).map(|p| running.push((p, name)));
     start("etcd", etcd()?)?;
     wait_for("etcd", || Ok(Some(TcpStream::connect("127.0.0.1:2379")?)))?;
     start("kube-apiserver", api_server(state))?;
-    Process::record_self(Path::new(MACHINE_PROC), &state.init_record())?;
     wait_for("the API server", || ask_if_ready(state).map(Some))?;
     files::write(&state.api_ready(), "")?;
     start("kube-controller-manager", controller_manager(state))?;

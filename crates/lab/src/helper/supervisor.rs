@@ -10,10 +10,10 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{NEW_NAMESPACES, Role, command_line};
 use crate::state::State;
-use crate::{Cmd, files, loops, pki};
+use crate::{Cmd, files, loops, pki, wait_for};
 
-/// Far less than it takes to format and mount a volume, so we see its file before it is deleted.
-const WATCH_INTERVAL: Duration = Duration::from_millis(10);
+/// Less than mkfs takes, so we see a volume's file before it is deleted. A look reads one file.
+const WATCH_INTERVAL: Duration = Duration::from_millis(5);
 
 /// Enough for every cluster of a few test runs.
 const SAVED_CLUSTERS: usize = 20;
@@ -36,6 +36,11 @@ fn supervise(state: &State) -> Result<()> {
         .args(command_line(state, Role::ControlPlane))
         .log_to(state.log("control-plane"))
         .spawn()?;
+
+    // Until PID 1 has recorded itself, there is no sure way to end it.
+    wait_for("the cluster's PID 1", || {
+        Ok((state.init().is_ok() || !namespaces.is_running()).then_some(()))
+    })?;
 
     let mut watcher = loops::Watcher::default();
     let mut tethered = true;
