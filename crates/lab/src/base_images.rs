@@ -25,10 +25,9 @@ pub(crate) fn write_archive(archive: &Path) -> Result<()> {
     let digest = format!("sha256:{}", files::sha256(&layer)?);
 
     let mut manifest = Vec::new();
-    for (file, tags, command) in [
-        ("busybox.json", &BUSYBOX[..], &["/bin/sh"][..]),
-        ("pause.json", &[PAUSE][..], &["/bin/sleep", "inf"][..]),
-    ] {
+    for (file, tags, command) in
+        [("busybox.json", &BUSYBOX[..], &["/bin/sh"][..]), ("pause.json", &[PAUSE][..], &["/bin/sleep", "inf"][..])]
+    {
         let config = json!({
             "os": "linux",
             "architecture": tools::architecture()?,

@@ -33,12 +33,7 @@ pub struct Options {
 impl Options {
     /// Two nodes with plain directories, which end with their owner.
     pub fn new(helper: impl Into<PathBuf>) -> Self {
-        Self {
-            helper: helper.into(),
-            nodes: 2,
-            disk: None,
-            keep: false,
-        }
+        Self { helper: helper.into(), nodes: 2, disk: None, keep: false }
     }
 }
 
@@ -52,10 +47,7 @@ pub struct Cluster {
 impl Cluster {
     /// Installs what is missing, starts a cluster, and waits until its nodes can run pods.
     pub fn start(options: Options) -> Result<Self> {
-        ensure!(
-            (1..=MAX_NODES).contains(&options.nodes),
-            "a lab has 1 to {MAX_NODES} nodes"
-        );
+        ensure!((1..=MAX_NODES).contains(&options.nodes), "a lab has 1 to {MAX_NODES} nodes");
         ensure!(
             options.disk.is_none_or(|size| size >= SMALLEST_DISK),
             "a node's disk needs at least {} MiB",
@@ -72,13 +64,9 @@ impl Cluster {
             .log_to(state.log("supervisor"))
             .spawn_tethered()
             .inspect_err(|_| drop(files::remove_tree(&state.dir)))?;
-        let mut cluster = Self {
-            state,
-            tether: Some(tether),
-        };
+        let mut cluster = Self { state, tether: Some(tether) };
         let logs = cluster.saved_logs();
-        (cluster.boot())
-            .with_context(|| format!("the cluster did not start; see {}", logs.display()))?;
+        (cluster.boot()).with_context(|| format!("the cluster did not start; see {}", logs.display()))?;
         if options.keep {
             files::write(&cluster.state.kept(), "")?;
             cluster.tether = None;
@@ -88,10 +76,7 @@ impl Cluster {
 
     /// A cluster that another process started. Dropping the result leaves it running.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self {
-            state: State::open(dir.as_ref())?,
-            tether: None,
-        })
+        Ok(Self { state: State::open(dir.as_ref())?, tether: None })
     }
 
     /// Ends the cluster, and waits until nothing is left of it but its saved logs.
@@ -189,10 +174,7 @@ impl Cluster {
     }
 
     pub fn try_node(&self, name: &str) -> Result<Node> {
-        Ok(Node {
-            cluster: self.state.clone(),
-            own: self.state.node(name)?,
-        })
+        Ok(Node { cluster: self.state.clone(), own: self.state.node(name)? })
     }
 
     pub fn nodes(&self) -> Vec<Node> {
@@ -209,18 +191,16 @@ impl Cluster {
         base_images::write_archive(&self.state.images().join("0000.tar"))?;
         self.on_every_node(Node::start)?;
         // Until this account exists, the API server refuses pods.
-        wait_for("the default service account", || {
-            self.get(&["serviceaccount", "default"]).map(|_| Some(()))
-        })
+        wait_for("the default service account", || self.get(&["serviceaccount", "default"]).map(|_| Some(())))
     }
 
     fn on_every_node(&self, action: impl Fn(&Node) -> Result<()> + Sync) -> Result<()> {
         let nodes = self.nodes();
         std::thread::scope(|scope| {
             let threads: Vec<_> = nodes.iter().map(|n| scope.spawn(|| action(n))).collect();
-            threads.into_iter().try_for_each(|thread| {
-                (thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            })
+            threads
+                .into_iter()
+                .try_for_each(|thread| (thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         })
     }
 

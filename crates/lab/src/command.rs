@@ -244,11 +244,7 @@ impl Child {
                 bail!("`{}` ran past {deadline:?}: {}", self.label, stderr.trim());
             }
         }
-        Ok(Output {
-            status: self.inner.wait()?,
-            stdout: self.stdout()?,
-            stderr: self.stderr()?,
-        })
+        Ok(Output { status: self.inner.wait()?, stdout: self.stdout()?, stderr: self.stderr()? })
     }
 
     fn read(&self, stream: usize) -> Result<String> {
@@ -282,28 +278,13 @@ mod tests {
 
     #[test]
     fn a_failure_carries_stderr() {
-        let error = Cmd::new("sh")
-            .args(["-c", "cat >&2; exit 3"])
-            .stdin("no luck");
-        assert!(
-            error
-                .run()
-                .unwrap_err()
-                .to_string()
-                .ends_with("3): no luck")
-        );
+        let error = Cmd::new("sh").args(["-c", "cat >&2; exit 3"]).stdin("no luck");
+        assert!(error.run().unwrap_err().to_string().ends_with("3): no luck"));
     }
 
     #[test]
     fn a_command_ends_at_its_deadline() {
-        let slow = Cmd::new("sleep")
-            .arg("60")
-            .deadline(Duration::from_millis(50));
-        assert!(
-            slow.run()
-                .unwrap_err()
-                .to_string()
-                .contains("ran past 50ms")
-        );
+        let slow = Cmd::new("sleep").arg("60").deadline(Duration::from_millis(50));
+        assert!(slow.run().unwrap_err().to_string().contains("ran past 50ms"));
     }
 }

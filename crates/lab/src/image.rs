@@ -21,7 +21,7 @@ const BUILT_BINARY: &str = "out/mountwright";
 /// Builds the image, and returns the path of its docker-archive.
 pub fn build() -> Result<PathBuf> {
     tools::ensure()?;
-    let binary = build_binary()?;
+    let binary = binary()?;
     let dist = workspace::target_dir().join("dist");
     let (archive, stamp) = (dist.join("mountwright-image.tar"), dist.join(".inputs"));
     let containerfile = workspace::root().join("Containerfile");
@@ -59,8 +59,8 @@ pub fn build() -> Result<PathBuf> {
     Ok(archive)
 }
 
-/// The same command as in the Containerfile. A static binary needs no particular glibc.
-fn build_binary() -> Result<PathBuf> {
+/// Builds the program with the Containerfile's command. A static binary needs no particular glibc.
+pub fn binary() -> Result<PathBuf> {
     workspace::cargo()
         .args(["rustc", "--release", "--locked"])
         .args(["--package=mountwright", "--bin=mountwright", "--target-dir"])

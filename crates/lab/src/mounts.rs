@@ -27,10 +27,7 @@ fn parse_line(line: &str) -> Option<Mount> {
         target: unescape(mount.nth(4)?)?.into(),
         fs_type: filesystem.next()?.to_owned(),
         source: unescape(filesystem.next()?)?.into_string().ok()?,
-        options: (mount.next()?.split(','))
-            .chain(filesystem.next()?.split(','))
-            .map(str::to_owned)
-            .collect(),
+        options: (mount.next()?.split(',')).chain(filesystem.next()?.split(',')).map(str::to_owned).collect(),
     })
 }
 

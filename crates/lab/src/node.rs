@@ -103,9 +103,7 @@ impl Node {
 
     /// Imports the cluster's image archives that this node has not seen yet.
     pub(crate) fn load_images(&self) -> Result<()> {
-        self.wait_for("containerd", || {
-            self.run(&["test", "-S", helper::CONTAINERD_SOCKET])
-        })?;
+        self.wait_for("containerd", || self.run(&["test", "-S", helper::CONTAINERD_SOCKET]))?;
         for archive in files::list(&self.cluster.images()) {
             let name = archive.file_name().context("an archive has a name")?;
             let loaded = self.own.dir.join("loaded").join(name);

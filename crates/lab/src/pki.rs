@@ -19,9 +19,7 @@ pub(crate) fn create(state: &State) -> Result<()> {
         .run()?;
 
     let names = format!("IP:{API_ADDRESS},IP:{API_SERVICE_ADDRESS},DNS:kubernetes.default.svc");
-    signed(state, "api", "/CN=api")
-        .args(["-addext", &format!("subjectAltName={names}")])
-        .run()?;
+    signed(state, "api", "/CN=api").args(["-addext", &format!("subjectAltName={names}")]).run()?;
 
     user(state, "admin", "/O=system:masters/CN=admin")?;
     state.nodes().try_for_each(|node| {

@@ -43,10 +43,7 @@ impl State {
     pub fn open(dir: &Path) -> Result<Self> {
         let spec = fs::read(dir.join("lab.json"));
         let spec = spec.with_context(|| format!("there is no cluster in {}", dir.display()))?;
-        Ok(Self {
-            dir: dir.canonicalize()?,
-            spec: serde_json::from_slice(&spec)?,
-        })
+        Ok(Self { dir: dir.canonicalize()?, spec: serde_json::from_slice(&spec)? })
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = NodeState> {

@@ -18,11 +18,7 @@ pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Result<Option<T>>) -> Resu
 }
 
 /// Polls `probe` for up to `limit`, until it returns a value.
-pub fn wait_within<T>(
-    limit: Duration,
-    what: &str,
-    mut probe: impl FnMut() -> Result<Option<T>>,
-) -> Result<T> {
+pub fn wait_within<T>(limit: Duration, what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let start = Instant::now();
     let mut pause = FIRST_PAUSE;
     let mut last_error = None;

@@ -55,8 +55,7 @@ fn live_and_die(disk: Option<u64>) -> Result<()> {
     let mount = "mkfs.ext4 -q $(losetup -nO NAME -j /srv/kept.img) && mkdir /srv/mounted \
                  && mount $(losetup -nO NAME -j /srv/kept.img) /srv/mounted";
     node.run(&["sh", "-c", mount])?;
-    let mounted =
-        || Ok::<_, anyhow::Error>(node.mounts()?.iter().any(|m| m.target == *"/srv/mounted"));
+    let mounted = || Ok::<_, anyhow::Error>(node.mounts()?.iter().any(|m| m.target == *"/srv/mounted"));
     assert!(mounted()?);
     node.stop()?;
     assert_eq!(node.loop_devices()?, []);
@@ -75,12 +74,8 @@ fn live_and_die(disk: Option<u64>) -> Result<()> {
     let mut background = cluster.command("sleep").arg("inf").spawn()?;
 
     drop(owner); // SIGKILL
-    wait_for("the directory to go", || {
-        Ok((!cluster.dir().exists()).then_some(()))
-    })?;
-    wait_for("every process to end", || {
-        Ok((!background.is_running() && !any_process_names(&dir)?).then_some(()))
-    })?;
+    wait_for("the directory to go", || Ok((!cluster.dir().exists()).then_some(())))?;
+    wait_for("every process to end", || Ok((!background.is_running() && !any_process_names(&dir)?).then_some(())))?;
     assert_ne!(backing_inode(&device.device)?, inode);
     assert!(!Cmd::new("losetup").run()?.contains(&dir));
     assert!(!fs::read_to_string("/proc/self/mountinfo")?.contains(&dir));
@@ -91,11 +86,7 @@ fn live_and_die(disk: Option<u64>) -> Result<()> {
 }
 
 fn own_a_cluster(disk: Option<u64>, report: &Path) -> Result<()> {
-    let cluster = Cluster::start(Options {
-        nodes: 1,
-        disk,
-        ..Options::new(env!("CARGO_BIN_EXE_lab"))
-    })?;
+    let cluster = Cluster::start(Options { nodes: 1, disk, ..Options::new(env!("CARGO_BIN_EXE_lab")) })?;
     fs::write(report, cluster.dir().as_os_str().as_encoded_bytes())?;
     // The report goes when the test ends. If the test is killed itself, the deadline ends us.
     wait_for("the test to end", || Ok((!report.exists()).then_some(())))

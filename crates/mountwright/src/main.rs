@@ -1,12 +1,69 @@
-//! The `mountwright` program.
+//! The `mountwright` program: one binary for every process that the chart runs.
 
+mod cli;
+
+use std::{io::Write, process::ExitCode};
+
+use anyhow::{Context, Result};
 use clap::Parser;
+use runtime::{Client, probes::Readiness};
+use tokio::signal::unix::{SignalKind, signal};
 
-/// Storage for Kubernetes on your own machines.
-#[derive(Parser)]
-#[command(version)]
-struct Cli {}
+use crate::cli::{Cli, Command, Connection};
 
-fn main() {
-    Cli::parse();
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    tracing_subscriber::fmt().with_max_level(cli.log_level).with_target(false).with_writer(std::io::stderr).init();
+    match run(cli.command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    // One thread is plenty for waiting on sockets; whatever blocks gets a thread of its own.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        let stop = stop_signal()?;
+        match command {
+            Command::Controller(args) => {
+                let (client, readiness) = connect(&args.connection).await?;
+                controller::run(args.into_config(), client, readiness, stop).await?;
+            }
+            Command::Agent(args) => {
+                let (client, readiness) = connect(&args.connection).await?;
+                agent::run(args.into_config(), client, readiness, stop).await?;
+            }
+            Command::Crds => {
+                let list = serde_json::json!({"apiVersion": "v1", "kind": "List", "items": api::definitions()});
+                writeln!(std::io::stdout(), "{list:#}")?;
+            }
+        }
+        Ok(())
+    });
+    // Every job survives being cut short, so there is no need to wait for one on a hung disk.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn connect(connection: &Connection) -> Result<(Client, Readiness)> {
+    let readiness = Readiness::default();
+    if let Some(address) = connection.health_address {
+        readiness.serve(address).await.with_context(|| format!("cannot serve health probes on {address}"))?;
+    }
+    Ok((Client::connect(connection.kubeconfig.as_deref()).await?, readiness))
+}
+
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("stopping");
+    })
 }

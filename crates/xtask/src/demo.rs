@@ -34,10 +34,7 @@ pub fn run(keep: bool) -> Result<()> {
         kept::ensure_none()?;
     }
     let began = Instant::now();
-    let mut progress = Progress {
-        done: 0,
-        total: PREPARATIONS + WALK.len() + usize::from(!keep),
-    };
+    let mut progress = Progress { done: 0, total: PREPARATIONS + WALK.len() + usize::from(!keep) };
     progress.step("Install what the lab needs", tools::ensure)?;
     let image = progress.step("Build the image", lab::image::build)?;
     let cluster = progress.step("Start a cluster of two nodes", || match keep {
@@ -50,9 +47,8 @@ pub fn run(keep: bool) -> Result<()> {
         cluster.install(&[])?;
         show(&cluster, &["get", "pods", "-n", "mountwright"])
     });
-    let walked = installed.and_then(|()| {
-        (WALK.iter()).try_for_each(|(title, step)| progress.step(title, || step(&cluster)))
-    });
+    let walked =
+        installed.and_then(|()| (WALK.iter()).try_for_each(|(title, step)| progress.step(title, || step(&cluster))));
 
     if keep {
         println!("\nThe cluster is still running:");
@@ -85,12 +81,7 @@ fn start_pod(cluster: &Cluster) -> Result<()> {
     let example = std::fs::read_to_string(workspace::root().join(EXAMPLE));
     cluster.apply(&example.with_context(|| format!("cannot read {EXAMPLE}"))?)?;
     print_command(&format!("kubectl apply -f {EXAMPLE}"), "");
-    let ready = [
-        "wait",
-        "--for=condition=Ready",
-        "pod/writer",
-        "--timeout=2m",
-    ];
+    let ready = ["wait", "--for=condition=Ready", "pod/writer", "--timeout=2m"];
     cluster.kubectl(&ready).with_context(|| {
         let events = cluster.kubectl(&["events"]).unwrap_or_default();
         format!("the pod did not start:\n{events}")

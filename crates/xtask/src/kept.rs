@@ -63,10 +63,7 @@ pub fn run(task: Task) -> Result<ExitCode> {
 }
 
 pub fn ensure_none() -> Result<()> {
-    ensure!(
-        !link().exists(),
-        "this clone already has a cluster; end it with `cargo xtask lab down`"
-    );
+    ensure!(!link().exists(), "this clone already has a cluster; end it with `cargo xtask lab down`");
     Ok(())
 }
 
@@ -75,14 +72,9 @@ pub fn start(nodes: u8, disk: Option<u64>) -> Result<Cluster> {
     if link().is_symlink() {
         fs::remove_file(link())?;
     }
-    let cluster = Cluster::start(Options {
-        nodes,
-        disk,
-        keep: true,
-        ..Options::new(std::env::current_exe()?)
-    })?;
-    let linked = fs::create_dir_all(workspace::target_dir())
-        .and_then(|()| std::os::unix::fs::symlink(cluster.dir(), link()));
+    let cluster = Cluster::start(Options { nodes, disk, keep: true, ..Options::new(std::env::current_exe()?) })?;
+    let linked =
+        fs::create_dir_all(workspace::target_dir()).and_then(|()| std::os::unix::fs::symlink(cluster.dir(), link()));
     if let Err(error) = linked {
         cluster.down()?;
         bail!("cannot create {}: {error}", link().display());

@@ -2,6 +2,7 @@
 //! This program also serves as the lab's background processes.
 
 mod demo;
+mod generate;
 mod kept;
 
 use std::process::ExitCode;
@@ -19,6 +20,12 @@ enum Task {
         /// Leave the cluster running
         #[arg(long)]
         keep: bool,
+    },
+    /// Write the chart's CRDs and the API reference
+    Generate {
+        /// Fail if they are out of date, and write nothing
+        #[arg(long)]
+        check: bool,
     },
     /// Build target/dist/mountwright-image.tar, tagged mountwright:dev
     Image,
@@ -46,6 +53,7 @@ fn main() -> ExitCode {
 fn run(task: Task) -> Result<ExitCode> {
     match task {
         Task::Demo { keep } => demo::run(keep)?,
+        Task::Generate { check } => generate::run(check)?,
         Task::Image => println!("{}", lab::image::build()?.display()),
         Task::Lab(task) => return kept::run(task),
         Task::Lint => lint()?,
@@ -66,9 +74,5 @@ fn test(args: &[String]) -> Result<()> {
     lab::image::build()?;
     // clap swallows a leading `--`, but cargo needs it before the test harness's own options.
     let separated = std::env::args().nth(2).is_some_and(|first| first == "--");
-    workspace::cargo()
-        .args(["test", "--workspace", "--locked"])
-        .args(separated.then_some("--"))
-        .args(args)
-        .show()
+    workspace::cargo().args(["test", "--workspace", "--locked"]).args(separated.then_some("--")).args(args).show()
 }

@@ -29,8 +29,7 @@ pub(super) fn run(state: &State) -> Result<()> {
     files::write(&state.open_to_nodes(), "")?;
 
     let mut running = Vec::new();
-    let mut start =
-        |name, daemon| daemons::start(state, name, daemon).map(|p| running.push((p, name)));
+    let mut start = |name, daemon| daemons::start(state, name, daemon).map(|p| running.push((p, name)));
     start("etcd", etcd()?)?;
     wait_for("etcd", || Ok(Some(TcpStream::connect("127.0.0.1:2379")?)))?;
     start("kube-apiserver", api_server(state))?;
@@ -120,7 +119,5 @@ fn controller_manager(state: &State) -> Cmd {
 }
 
 fn api_client(state: &State, program: &str) -> Cmd {
-    Cmd::new(program)
-        .args(["--leader-elect=false", "--secure-port=0", "--kubeconfig"])
-        .arg(state.kubeconfig("admin"))
+    Cmd::new(program).args(["--leader-elect=false", "--secure-port=0", "--kubeconfig"]).arg(state.kubeconfig("admin"))
 }

@@ -25,15 +25,7 @@ const MARKER: &str = "--lab-helper";
 const MACHINE_PROC: &str = "/run/machine-proc";
 
 /// Arguments of unshare(1). It also makes the new mount table private.
-pub(crate) const NEW_NAMESPACES: [&str; 7] = [
-    "--net",
-    "--mount",
-    "--uts",
-    "--ipc",
-    "--pid",
-    "--fork",
-    "--kill-child",
-];
+pub(crate) const NEW_NAMESPACES: [&str; 7] = ["--net", "--mount", "--uts", "--ipc", "--pid", "--fork", "--kill-child"];
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Role {

@@ -6,8 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::mount::{
-    MountPropagationFlags, UnmountFlags, mount_bind, mount_bind_recursive, mount_change,
-    mount_move, unmount,
+    MountPropagationFlags, UnmountFlags, mount_bind, mount_bind_recursive, mount_change, mount_move, unmount,
 };
 use rustix::process::Pid;
 
@@ -105,11 +104,9 @@ fn mount_kernel_filesystems() -> Result<()> {
 }
 
 fn mount_disk(node: &NodeState) -> Result<()> {
-    for (source, target) in [
-        (node.disk().join("var/lib"), "/var/lib"),
-        (node.disk().join("srv"), "/srv"),
-        (node.var_log(), "/var/log"),
-    ] {
+    for (source, target) in
+        [(node.disk().join("var/lib"), "/var/lib"), (node.disk().join("srv"), "/srv"), (node.var_log(), "/var/log")]
+    {
         fs::create_dir_all(&source)?;
         mount_bind(&source, target).with_context(|| format!("cannot mount the node's {target}"))?;
     }

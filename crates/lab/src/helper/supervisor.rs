@@ -38,9 +38,7 @@ fn supervise(state: &State) -> Result<()> {
         .spawn()?;
 
     // Until PID 1 has recorded itself, there is no sure way to end it.
-    wait_for("the cluster's PID 1", || {
-        Ok((state.init().is_ok() || !namespaces.is_running()).then_some(()))
-    })?;
+    wait_for("the cluster's PID 1", || Ok((state.init().is_ok() || !namespaces.is_running()).then_some(())))?;
 
     let mut watcher = loops::Watcher::default();
     let mut tethered = true;

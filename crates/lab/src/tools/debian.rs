@@ -77,10 +77,7 @@ pub(super) fn ensure() -> Result<()> {
     if !install.is_empty() {
         let packages = packages(&install);
         eprintln!("Installing {}", packages.join(", "));
-        apt_get("install")
-            .args(["--no-install-recommends", "--no-remove"])
-            .args(packages)
-            .run()?;
+        apt_get("install").args(["--no-install-recommends", "--no-remove"]).args(packages).run()?;
     }
     if !unpack.is_empty() {
         unpack_into_cache(&unpack)?;

@@ -15,15 +15,8 @@ const MINOR: &str = "1.34";
 const KUBERNETES_RELEASE: &str = "https://dl.k8s.io/release/v1.34.1/bin/linux";
 const HELM_RELEASE: &str = "https://get.helm.sh/helm-v3.19.0-linux";
 
-const PROGRAMS: [&str; 7] = [
-    "helm",
-    "kube-apiserver",
-    "kube-controller-manager",
-    "kube-proxy",
-    "kube-scheduler",
-    "kubectl",
-    "kubelet",
-];
+const PROGRAMS: [&str; 7] =
+    ["helm", "kube-apiserver", "kube-controller-manager", "kube-proxy", "kube-scheduler", "kubectl", "kubelet"];
 
 pub(super) fn ensure() -> Result<()> {
     let missing: Vec<_> = PROGRAMS.into_iter().filter(|p| !usable(p)).collect();

@@ -21,10 +21,7 @@ const CACHE: &str = "/var/cache/mountwright-lab";
 
 /// Checks that the lab can run here, and installs what is missing.
 pub fn ensure() -> Result<()> {
-    ensure!(
-        cfg!(target_os = "linux"),
-        "the lab needs Linux: it runs Kubernetes in Linux namespaces"
-    );
+    ensure!(cfg!(target_os = "linux"), "the lab needs Linux: it runs Kubernetes in Linux namespaces");
     ensure!(
         rustix::process::geteuid().is_root(),
         "the lab needs root: it installs packages and makes namespaces, mounts and loop devices. \
@@ -54,9 +51,7 @@ pub(crate) fn search_path() -> OsString {
 }
 
 pub(crate) fn find(program: &str) -> Option<PathBuf> {
-    env::split_paths(&search_path())
-        .map(|dir| dir.join(program))
-        .find(|path| path.is_file())
+    env::split_paths(&search_path()).map(|dir| dir.join(program)).find(|path| path.is_file())
 }
 
 /// Puts a program from elsewhere in the cache on the lab's `PATH`.

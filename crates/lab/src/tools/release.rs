@@ -32,10 +32,7 @@ fn download_beside(url: &str, destination: &Path) -> Result<TempDir> {
     let published = published.split_whitespace().next().unwrap_or_default();
     curl(url).arg("--output").arg(&file).run()?;
     let actual = files::sha256(&file)?;
-    ensure!(
-        actual == published,
-        "{url} has the checksum {actual}, but its publisher gives {published:?}"
-    );
+    ensure!(actual == published, "{url} has the checksum {actual}, but its publisher gives {published:?}");
     Ok(scratch)
 }
 

@@ -1,0 +1,37 @@
+{{/* Names are fixed, because a cluster has one driver of this name and so one release. */}}
+
+{{- define "mountwright.labels" -}}
+app.kubernetes.io/name: mountwright
+app.kubernetes.io/instance: {{ .Release.Name }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "mountwright.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* Where and how a component's pod runs. Takes the root and the component's values. */}}
+{{- define "mountwright.placement" -}}
+{{- $root := index . 0 }}{{ $component := index . 1 -}}
+nodeSelector:
+  {{- merge (dict) ($component.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") | toYaml | nindent 2 }}
+{{- with $component.priorityClassName }}
+priorityClassName: {{ . | quote }}
+{{- end }}
+{{- with $component.tolerations }}
+tolerations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with $component.affinity }}
+affinity: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with $root.Values.image.pullSecrets }}
+imagePullSecrets: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* A size as text. Helm holds a plain number as a float, which it would print with an exponent. */}}
+{{- define "mountwright.size" -}}
+{{ kindIs "string" . | ternary . (int64 .) }}
+{{- end }}

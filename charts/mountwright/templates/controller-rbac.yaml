@@ -1,0 +1,95 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: mountwright-controller
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "mountwright.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: mountwright-controller
+  labels: {{- include "mountwright.labels" . | nindent 4 }}
+rules:
+  # Find the claims that wait, and send one back to the scheduler when its node has no room.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [list, watch, patch]
+  # Make volumes, keep their finalizer, confirm a release before erasing, and remove them after.
+  - apiGroups: [""]
+    resources: [persistentvolumes]
+    verbs: [get, list, watch, create, patch, delete]
+  # Match nodes and namespaces against pools' selectors. Pods show which claims belong together.
+  - apiGroups: [""]
+    resources: [nodes, namespaces, pods]
+    verbs: [list, watch]
+  # Tell users what became of a claim or a volume.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  # Read a claim's parameters.
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses]
+    verbs: [list, watch]
+  # Resolve pools for each node, and report on them.
+  - apiGroups: [mountwright.dev]
+    resources: [storagepools]
+    verbs: [list, watch]
+  - apiGroups: [mountwright.dev]
+    resources: [storagepools/status]
+    verbs: [patch]
+  # Give the agents their orders.
+  - apiGroups: [mountwright.dev]
+    resources: [storagenodes]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [mountwright.dev]
+    resources: [localvolumes]
+    verbs: [get, list, watch, create, patch, delete]
+  # Notice that one of our CRDs was deleted.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    verbs: [list, watch]
+  # Apply our own CRDs, which Helm never upgrades.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [storagepools.mountwright.dev, storagenodes.mountwright.dev, localvolumes.mountwright.dev]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: mountwright-controller
+  labels: {{- include "mountwright.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: mountwright-controller}
+subjects:
+  - {kind: ServiceAccount, name: mountwright-controller, namespace: {{ .Release.Namespace }}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: mountwright-controller
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "mountwright.labels" . | nindent 4 }}
+rules:
+  # Elect one leader. RBAC cannot limit a plain create by name.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [mountwright-controller]
+    verbs: [get, patch]
+  # Tell the scheduler how much room each node has.
+  - apiGroups: [storage.k8s.io]
+    resources: [csistoragecapacities]
+    verbs: [list, watch, create, patch, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: mountwright-controller
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "mountwright.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: mountwright-controller}
+subjects:
+  - {kind: ServiceAccount, name: mountwright-controller, namespace: {{ .Release.Namespace }}}

@@ -1,0 +1,58 @@
+image:
+  # Build the image from the Containerfile, and put it where your nodes can pull it.
+  repository: mountwright
+  # Empty: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Kubelet's --root-dir, as a real path with no link in it.
+#   k0s:      /var/lib/k0s/kubelet
+#   MicroK8s: /var/snap/microk8s/common/var/lib/kubelet
+kubeletDir: /var/lib/kubelet
+
+# error, warn, info, debug or trace.
+logLevel: info
+
+# The StoragePool `default`: a file pool on every node.
+defaultPool:
+  enabled: true
+  path: /var/lib/mountwright/pools/default
+  # Space that volumes leave free: a size, or a share of the filesystem. Empty: 20%.
+  reserve: ""
+  # The most that volumes on one node may add up to. Empty: no limit.
+  limit: ""
+
+# The StorageClass `mountwright`, on that pool.
+defaultClass:
+  enabled: true
+  # Serve claims that name no class.
+  clusterDefault: false
+  # Kubernetes lets no class change this; delete the class before you upgrade with another value.
+  reclaimPolicy: Delete
+
+controller:
+  # One leads, and the others stand by.
+  replicas: 1
+  # How long a released volume waits for its deleted Node before its objects are dropped.
+  departedNodeGrace: 1h
+  priorityClassName: system-cluster-critical
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+
+agent:
+  # Probes are served on this port of each node's loopback address.
+  healthPort: 9847
+  priorityClassName: system-node-critical
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+  # The default pool follows this. Keep your own pools off the nodes that it leaves out.
+  nodeSelector: {}
+  # Tainted nodes have volumes too.
+  tolerations:
+    - operator: Exists
+  podAnnotations: {}

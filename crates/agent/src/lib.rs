@@ -1,0 +1,181 @@
+//! The agent acts on one node: it makes and erases volumes as LocalVolumes order, reports on its
+//! pools, and mounts volumes for kubelet. Mounting needs nothing from the API server.
+
+mod csi;
+mod node_report;
+pub mod volumes;
+
+use std::{
+    collections::HashMap,
+    fs::{DirBuilder, File, TryLockError},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use api::{
+    LocalVolume, NodeName, StorageNode, VolumeId,
+    local_volume::Location,
+    names::{DRIVER, NODE_LABEL},
+};
+use host::Context;
+use kube::{ResourceExt, runtime::watcher};
+use parking_lot::Mutex;
+use runtime::{ApiError, Cache, Client, Queue, cache::Whole, probes::Readiness, queue::Failure};
+
+use crate::{csi::Registration, volumes::Engine};
+
+/// Enough to keep a disk busy. Each job holds a thread, and perhaps a mkfs.
+const PARALLEL_JOBS: usize = 8;
+
+pub struct Config {
+    pub node: NodeName,
+    /// Kubelet's `--root-dir`. The agent must see it at the same path as kubelet does.
+    pub kubelet_dir: PathBuf,
+    /// Where the agent finds the node's `/`.
+    pub host_root: PathBuf,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("another agent is using {0}; stop it first")]
+    AlreadyRunning(PathBuf),
+    #[error(transparent)]
+    Host(#[from] host::Error),
+    #[error("the socket for kubelet failed: {0}")]
+    Serve(#[from] tonic::transport::Error),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Job {
+    /// Carry out a LocalVolume's order.
+    Volume(VolumeId),
+    /// Examine one pool's place.
+    Survey(Location),
+    /// Write the StorageNode's status.
+    Report,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum JobError {
+    #[error(transparent)]
+    Api(#[from] ApiError),
+    #[error(transparent)]
+    Volume(#[from] volumes::Error),
+}
+
+impl Failure for JobError {
+    fn is_expected(&self) -> bool {
+        match self {
+            Self::Api(error) => error.is_stale(),
+            Self::Volume(error) => matches!(error, volumes::Error::InUse { .. } | volumes::Error::NoSpace { .. }),
+        }
+    }
+}
+
+struct Agent {
+    config: Config,
+    client: Client,
+    engine: Engine,
+    queue: Queue<Job>,
+    readiness: Readiness,
+    /// Holds this node's object, or nothing.
+    storage_node: Cache<Whole<StorageNode>>,
+    volumes: Cache<Whole<LocalVolume>>,
+    registration: Mutex<Registration>,
+    surveys: Mutex<HashMap<Location, volumes::survey::Findings>>,
+    /// What the last look at each mounted volume found wrong.
+    faults: Mutex<HashMap<VolumeId, String>>,
+}
+
+/// Runs the agent until `stop` completes. Mounts and loop devices stay as they are.
+pub async fn run(
+    config: Config,
+    client: Client,
+    readiness: Readiness,
+    stop: impl Future<Output = ()>,
+) -> Result<(), Error> {
+    let home = config.kubelet_dir.join("plugins").join(DRIVER);
+    let _only_agent = take_home(&home)?;
+    let agent = Arc::new(Agent {
+        engine: Engine::new(&config.host_root, &home)?,
+        config,
+        client,
+        readiness,
+        queue: Queue::default(),
+        storage_node: Cache::default(),
+        volumes: Cache::default(),
+        registration: Mutex::default(),
+        surveys: Mutex::default(),
+        faults: Mutex::default(),
+    });
+    tracing::info!(node = %agent.config.node, "the agent has started");
+    tokio::select! {
+        outcome = csi::serve(agent.clone(), &home) => outcome,
+        () = agent.watch() => Ok(()),
+        () = agent.work() => Ok(()),
+        () = stop => Ok(()),
+    }?;
+    node_report::sign_off(&agent).await;
+    Ok(())
+}
+
+/// The engine's locks live in one process, so there must be no second one.
+fn take_home(home: &Path) -> Result<File, Error> {
+    let step = || format!("use {}", home.display());
+    DirBuilder::new().recursive(true).mode(0o700).create(home).context(step)?;
+    let lock = File::open(home).context(step)?;
+    match lock.try_lock() {
+        Ok(()) => Ok(lock),
+        Err(TryLockError::WouldBlock) => Err(Error::AlreadyRunning(home.to_owned())),
+        Err(TryLockError::Error(error)) => Err(host::Error::new(step(), error).into()),
+    }
+}
+
+impl Agent {
+    async fn watch(&self) {
+        let node = &self.config.node;
+        let by_name = watcher::Config::default().fields(&format!("metadata.name={node}"));
+        let by_label = watcher::Config::default().labels(&format!("{NODE_LABEL}={}", node.label()));
+        tokio::join!(
+            self.storage_node.follow(self.client.all(), by_name, |node| {
+                self.queue.add(Job::Report);
+                for pool in &node.spec.pools {
+                    self.queue.add(Job::Survey(pool.location.clone()));
+                }
+            }),
+            self.volumes.follow(self.client.all(), by_label, |volume| {
+                if let Ok(id) = volume.name_any().parse() {
+                    self.queue.add(Job::Volume(id));
+                }
+                self.queue.add_within(Job::Survey(volume.spec.location.clone()), volumes::survey::AFTER_A_CHANGE);
+            }),
+        );
+    }
+
+    async fn work(self: &Arc<Self>) {
+        tokio::join!(self.storage_node.filled(), self.volumes.filled());
+        let start = |job| {
+            let agent = self.clone();
+            async move {
+                match job {
+                    Job::Volume(id) => volumes::orders::carry_out(&agent, id).await,
+                    Job::Survey(location) => volumes::survey::run(&agent, location).await,
+                    Job::Report => node_report::write(&agent).await,
+                }
+            }
+        };
+        self.queue.run(PARALLEL_JOBS, start).await;
+    }
+
+    fn storage_node(&self) -> Option<Arc<Whole<StorageNode>>> {
+        self.storage_node.get(self.config.node.as_str())
+    }
+
+    /// Runs `work` on a thread. It runs to its end even if the caller stops waiting.
+    async fn on_disk<T: Send + 'static>(self: &Arc<Self>, work: impl FnOnce(&Engine) -> T + Send + 'static) -> T {
+        let agent = self.clone();
+        let thread = tokio::task::spawn_blocking(move || work(&agent.engine));
+        thread.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+    }
+}

@@ -1,0 +1,112 @@
+//! What a pool's disk says about itself, as docs/volumes.md describes it. These types are the
+//! stored format: they borrow nothing from the API, so that it cannot change by accident.
+
+use api::{Bytes, VolumeId, local_volume::LocalVolumeSpec};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+pub(super) const MARKER: &str = "mountwright-pool.json";
+const FORMAT: u32 = 1;
+
+/// Says that a directory is a pool, and not the bare place where a pool's disk belongs.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Marker {
+    format: u32,
+    /// The name that the pool had when it was made. A pool of another name may take it over.
+    pool: String,
+}
+
+impl Marker {
+    pub(super) fn new(pool: &str) -> Self {
+        Self { format: FORMAT, pool: pool.into() }
+    }
+}
+
+/// Lies beside an image, with enough to write its PersistentVolume again.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Record {
+    format: u32,
+    id: String,
+    pool: String,
+    size: u64,
+    pub(super) filesystem: String,
+    pub(super) claim: Option<Claim>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Claim {
+    pub(super) namespace: String,
+    pub(super) name: String,
+    uid: String,
+    storage_class_name: String,
+}
+
+impl Record {
+    pub(super) fn new(id: &VolumeId, spec: &LocalVolumeSpec, size: Bytes) -> Self {
+        Self {
+            format: FORMAT,
+            id: id.to_string(),
+            pool: spec.pool.clone(),
+            size: size.0,
+            filesystem: spec.filesystem.name().into(),
+            claim: spec.claim.clone().map(|claim| Claim {
+                namespace: claim.namespace,
+                name: claim.name,
+                uid: claim.uid,
+                storage_class_name: claim.storage_class_name,
+            }),
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(super) enum DecodeError {
+    #[error("a later Mountwright wrote it, in format {0}; upgrade this one")]
+    LaterFormat(u32),
+    #[error("it is damaged ({0}); empty the file, and it is written again")]
+    Damaged(String),
+}
+
+pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
+    let mut text = serde_json::to_vec_pretty(value).expect("strings and numbers always encode");
+    text.push(b'\n');
+    text
+}
+
+pub(super) fn decode<T: DeserializeOwned>(text: &[u8]) -> Result<T, DecodeError> {
+    #[derive(Deserialize)]
+    struct Header {
+        format: u32,
+    }
+    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+    let damaged = |error: serde_json::Error| DecodeError::Damaged(error.to_string());
+    match serde_json::from_slice::<Header>(text).map_err(damaged)?.format {
+        ..=FORMAT => serde_json::from_slice(text).map_err(damaged),
+        later => Err(DecodeError::LaterFormat(later)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Disks hold this. Never edit it; add the next format beside it.
+    const RECORD_1: &str = r#"{"format": 1, "id": "pvc-1", "pool": "fast", "size": 67108864, "filesystem": "xfs",
+        "claim": {"namespace": "team", "name": "data", "uid": "1", "storageClassName": "quick"}}"#;
+
+    #[test]
+    fn format_1_is_read_and_written() {
+        let record: Record = decode(RECORD_1.as_bytes()).unwrap();
+        let as_json = |text: &[u8]| serde_json::from_slice::<serde_json::Value>(text).unwrap();
+        assert_eq!(as_json(&encode(&record)), as_json(RECORD_1.as_bytes()));
+        assert_eq!(decode(br#"{"format": 1, "pool": "fast"}"#), Ok(Marker::new("fast")));
+    }
+
+    #[test]
+    fn a_later_format_is_told_from_damage() {
+        assert_eq!(decode::<Record>(br#"{"format": 2}"#), Err(DecodeError::LaterFormat(2)));
+        for cut in 0..RECORD_1.len() {
+            assert!(matches!(decode::<Record>(&RECORD_1.as_bytes()[..cut]), Err(DecodeError::Damaged(_))));
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! A PersistentVolume's `volumeAttributes`. They say where the volume is, so that kubelet can
+//! mount it, and its LocalVolume can be rebuilt, when every object of ours is gone.
+
+use std::collections::BTreeMap;
+
+use crate::{NodeName, local_volume::Location};
+
+const NODE: &str = "node";
+const POOL: &str = "pool";
+const DIRECTORY: &str = "directory";
+const VOLUME_GROUP: &str = "volumeGroup";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attributes {
+    pub node: NodeName,
+    pub pool: String,
+    pub location: Location,
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum InvalidAttributes {
+    #[error("the PersistentVolume lacks spec.csi.volumeAttributes.{0}; create it again with that attribute")]
+    Missing(&'static str),
+    #[error("the PersistentVolume's attribute directory is {0:?}; create it again with an absolute path")]
+    RelativeDirectory(String),
+}
+
+impl Attributes {
+    /// Other keys are ignored: kubelet adds its own.
+    pub fn parse(map: &BTreeMap<String, String>) -> Result<Self, InvalidAttributes> {
+        let get = |key| map.get(key).filter(|v| !v.is_empty()).cloned().ok_or(InvalidAttributes::Missing(key));
+        let location = match get(VOLUME_GROUP) {
+            Ok(name) => Location::VolumeGroup(name),
+            Err(_) => match get(DIRECTORY)? {
+                path if path.starts_with('/') => Location::directory(&path),
+                path => return Err(InvalidAttributes::RelativeDirectory(path)),
+            },
+        };
+        Ok(Self { node: NodeName(get(NODE)?), pool: get(POOL)?, location })
+    }
+
+    pub fn to_map(&self) -> BTreeMap<String, String> {
+        let location = match &self.location {
+            Location::Directory(path) => (DIRECTORY, path),
+            Location::VolumeGroup(name) => (VOLUME_GROUP, name),
+        };
+        let pairs = [(NODE, &self.node.0), (POOL, &self.pool), location];
+        pairs.into_iter().map(|(key, value)| (key.to_owned(), value.clone())).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn stored_attributes_keep_their_meaning() {
+        let map = from_value(json!({"node": "n1", "pool": "fast", "directory": "/srv/p"})).unwrap();
+        let parsed = Attributes::parse(&map).unwrap();
+        assert_eq!(parsed.location, Location::Directory("/srv/p".into()));
+        assert_eq!(parsed.to_map(), map);
+    }
+
+    #[test]
+    fn a_missing_attribute_is_named() {
+        let map = from_value(json!({"node": "n1", "directory": "/srv/p"})).unwrap();
+        assert_eq!(Attributes::parse(&map), Err(InvalidAttributes::Missing("pool")));
+    }
+}

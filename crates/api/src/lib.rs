@@ -1,0 +1,39 @@
+//! Mountwright's custom resources, and the names and small types that both sides agree on.
+//! Doc comments on resource fields become the descriptions in the CRDs and in docs/api.md.
+
+pub mod attributes;
+pub mod bytes;
+pub mod condition;
+pub mod local_volume;
+pub mod names;
+pub mod selector;
+pub mod storage_node;
+pub mod storage_pool;
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
+
+pub use bytes::Bytes;
+pub use local_volume::LocalVolume;
+pub use names::{NodeName, VolumeId};
+pub use storage_node::StorageNode;
+pub use storage_pool::StoragePool;
+
+/// The definition of every kind, those that users write first.
+pub fn definitions() -> Vec<CustomResourceDefinition> {
+    let mut definitions = vec![StoragePool::crd(), StorageNode::crd(), LocalVolume::crd()];
+    for definition in &mut definitions {
+        definition.metadata.labels = Some([names::PRODUCT_LABEL.map(String::from).into()].into());
+    }
+    definitions
+}
+
+/// Property tests run the same cases every time, so a failure repeats.
+#[cfg(test)]
+pub(crate) fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

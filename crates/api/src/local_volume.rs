@@ -1,0 +1,196 @@
+//! `LocalVolume`: the controller's order for one volume, and the agent's answer. Only `spec.state`
+//! gives an order. Deleting the object orders nothing.
+
+use std::{fmt, str::FromStr};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, NodeName, condition};
+
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[kube(
+    group = "mountwright.dev",
+    version = "v1alpha1",
+    kind = "LocalVolume",
+    status = "LocalVolumeStatus",
+    category = "mountwright",
+    derive = "PartialEq",
+    doc = "One volume on one node, named by its id. Read it; Mountwright writes it.",
+    printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[0].status"}"#,
+    printcolumn = r#"{"name": "State", "type": "string", "jsonPath": ".spec.state"}"#,
+    printcolumn = r#"{"name": "Node", "type": "string", "jsonPath": ".spec.node"}"#,
+    printcolumn = r#"{"name": "Pool", "type": "string", "jsonPath": ".spec.pool"}"#,
+    printcolumn = r#"{"name": "Size", "type": "string", "jsonPath": ".spec.size"}"#,
+    printcolumn = r#"{"name": "Namespace", "type": "string", "jsonPath": ".spec.claim.namespace"}"#,
+    printcolumn = r#"{"name": "Claim", "type": "string", "jsonPath": ".spec.claim.name"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name": "Message", "type": "string", "priority": 1, "jsonPath": ".status.conditions[0].message"}"#
+)]
+#[x_kube(
+    validation = Rule::new("self.state == oldSelf.state || self.state == 'Erase' || oldSelf.state == 'Provisioning'")
+        .message("state moves one way: Provisioning, Committed, Erase"),
+    validation = Rule::new("self.node == oldSelf.node && self.location == oldSelf.location")
+        .message("a volume cannot move: node and location are fixed")
+)]
+#[serde(rename_all = "camelCase")]
+/// What the controller ordered.
+pub struct LocalVolumeSpec {
+    /// `Provisioning`: make it; it holds no data yet. `Committed`: keep it; it is never made or
+    /// formatted again. `Erase`: destroy it. The state moves only in that order.
+    pub state: State,
+    /// The node that holds it.
+    pub node: NodeName,
+    /// The StoragePool that it was made from. The volume outlives the pool.
+    pub pool: String,
+    /// Where it is on the node.
+    pub location: Location,
+    /// Its real size.
+    pub size: Bytes,
+    /// Its filesystem.
+    pub filesystem: Filesystem,
+    /// The owner and mode that its root directory starts with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root: Option<RootDirectory>,
+    /// The claim that has it, or last had it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claim: Option<ClaimRef>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum State {
+    Provisioning,
+    Committed,
+    Erase,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum Location {
+    /// The directory of a file pool.
+    Directory(String),
+    /// An LVM volume group.
+    VolumeGroup(String),
+}
+
+impl Location {
+    /// The directory at an absolute `path`, in one spelling, so that equal places compare equal.
+    pub fn directory(path: &str) -> Self {
+        let parts = path.split('/').filter(|part| !part.is_empty());
+        Self::Directory(parts.flat_map(|part| ["/", part]).collect())
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Directory(path) => f.write_str(path),
+            Self::VolumeGroup(name) => write!(f, "volume group {name}"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Filesystem {
+    #[default]
+    Ext4,
+    Xfs,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("filesystem {0:?} is not supported; use ext4 or xfs")]
+pub struct UnknownFilesystem(pub String);
+
+impl Filesystem {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ext4 => "ext4",
+            Self::Xfs => "xfs",
+        }
+    }
+
+    pub fn minimum_size(self) -> Bytes {
+        match self {
+            // The smallest journal takes 4 MiB, and mke2fs makes none on less than 8 MiB.
+            Self::Ext4 => Bytes::mib(16),
+            // mkfs.xfs refuses less since 5.19.
+            Self::Xfs => Bytes::mib(300),
+        }
+    }
+}
+
+impl FromStr for Filesystem {
+    type Err = UnknownFilesystem;
+
+    fn from_str(name: &str) -> Result<Self, UnknownFilesystem> {
+        let known = [Self::Ext4, Self::Xfs].into_iter().find(|f| f.name().eq_ignore_ascii_case(name));
+        known.ok_or_else(|| UnknownFilesystem(name.to_owned()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RootDirectory {
+    /// The owner.
+    #[schemars(with = "i64", range(min = 0, max = 4_294_967_294u32))]
+    pub uid: u32,
+    /// The group.
+    #[schemars(with = "i64", range(min = 0, max = 4_294_967_294u32))]
+    pub gid: u32,
+    /// The permission bits, as a decimal number.
+    #[schemars(with = "i32", range(min = 0, max = 0o7777))]
+    pub mode: u32,
+}
+
+impl Default for RootDirectory {
+    /// As with an emptyDir, any user of the pod can write. The node's users cannot reach it.
+    fn default() -> Self {
+        Self { uid: 0, gid: 0, mode: 0o777 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ClaimRef {
+    /// The claim's namespace.
+    pub namespace: String,
+    /// The claim's name.
+    pub name: String,
+    /// The claim's UID.
+    pub uid: String,
+    /// The claim's storage class.
+    #[serde(default)]
+    pub storage_class_name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+/// What the node's agent did.
+pub struct LocalVolumeStatus {
+    /// `Ready` is true when the volume was last seen whole on its disk.
+    #[serde(default)]
+    pub conditions: Vec<Condition>,
+}
+
+/// The reasons of a LocalVolume's `Ready` condition. The controller acts on them.
+pub mod reason {
+    pub const AVAILABLE: &str = "Available";
+    pub const ERASED: &str = "Erased";
+    pub const NO_SPACE: &str = "NoSpace";
+    pub const POOL_UNAVAILABLE: &str = "PoolUnavailable";
+    pub const MISSING: &str = "Missing";
+    pub const IN_USE: &str = "InUse";
+    pub const FAILED: &str = "Failed";
+}
+
+impl LocalVolume {
+    pub fn conditions(&self) -> &[Condition] {
+        self.status.as_ref().map_or(&[], |status| &status.conditions)
+    }
+
+    /// The agent's answer to the spec as it stands now.
+    pub fn answer(&self) -> Option<&Condition> {
+        condition::ready(self.conditions()).filter(|c| c.observed_generation == self.metadata.generation)
+    }
+}

@@ -1,0 +1,112 @@
+//! `StorageNode`: the controller writes what a node should offer, and its agent what it found.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, local_volume::Location, storage_pool::Reserve};
+
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "mountwright.dev",
+    version = "v1alpha1",
+    kind = "StorageNode",
+    status = "StorageNodeStatus",
+    category = "mountwright",
+    derive = "PartialEq",
+    doc = "Mountwright's view of the Node of the same name. Read it; Mountwright writes it.",
+    printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[0].status"}"#,
+    printcolumn = r#"{"name": "Reason", "type": "string", "jsonPath": ".status.conditions[0].reason"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name": "Message", "type": "string", "priority": 1, "jsonPath": ".status.conditions[0].message"}"#
+)]
+/// What the controller resolved for this node.
+pub struct StorageNodeSpec {
+    /// One entry for each place where a pool keeps volumes on this node.
+    #[serde(default)]
+    pub pools: Vec<NodePool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NodePool {
+    /// The StoragePool.
+    pub name: String,
+    /// Where its volumes go.
+    pub location: Location,
+    /// Space that volumes leave free there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reserve: Option<Reserve>,
+    /// The most that volumes there may add up to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limit: Option<Bytes>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+/// What the node's agent found.
+pub struct StorageNodeStatus {
+    /// `Ready` is true when kubelet has accepted the driver and every pool works.
+    #[serde(default)]
+    pub conditions: Vec<Condition>,
+    /// One entry for each entry of `spec.pools` that has been examined.
+    #[serde(default)]
+    pub pools: Vec<PoolReport>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PoolReport {
+    /// The StoragePool.
+    pub name: String,
+    /// The place that was examined.
+    pub location: Location,
+    /// Why no volume can be made there, and the cure. Absent: it works.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+    /// What volumes there can add up to, those that exist included.
+    #[serde(default)]
+    pub capacity: Bytes,
+    /// How many volumes there no LocalVolume claims. They are never erased unasked.
+    #[serde(default)]
+    pub orphan_count: u32,
+    /// The space that they take.
+    #[serde(default)]
+    pub orphan_size: Bytes,
+    /// The largest 100 of them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub orphans: Vec<Orphan>,
+}
+
+/// Keeps a StorageNode far below etcd's limit on an object's size.
+pub const LISTED_ORPHANS: usize = 100;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Orphan {
+    /// The volume's id, which was its PersistentVolume's handle.
+    pub id: String,
+    /// Its size.
+    pub size: Bytes,
+    /// The claim that last had it, as `namespace/name`. Absent: its record cannot be read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claim: Option<String>,
+}
+
+/// The reasons of a StorageNode's `Ready` condition.
+pub mod reason {
+    pub const SERVING: &str = "Serving";
+    pub const POOL_UNAVAILABLE: &str = "PoolUnavailable";
+    pub const NOT_REGISTERED: &str = "NotRegistered";
+    pub const STOPPED: &str = "Stopped";
+}
+
+impl StorageNode {
+    pub fn conditions(&self) -> &[Condition] {
+        self.status.as_ref().map_or(&[], |status| &status.conditions)
+    }
+
+    /// The agent's report on `pool`, if it has examined the place that the spec names.
+    pub fn report_on(&self, pool: &NodePool) -> Option<&PoolReport> {
+        let reports = &self.status.as_ref()?.pools;
+        reports.iter().find(|report| report.name == pool.name && report.location == pool.location)
+    }
+}

@@ -1,0 +1,208 @@
+//! `StoragePool`: the operator's word on where volumes may be made.
+
+use std::borrow::Cow;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::{CustomResource, KubeSchema};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    bytes::{self, Bytes, InvalidSize, Written},
+    selector::{Labels, Selector},
+};
+
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "mountwright.dev",
+    version = "v1alpha1",
+    kind = "StoragePool",
+    status = "StoragePoolStatus",
+    category = "mountwright",
+    derive = "PartialEq",
+    doc = "Storage on the nodes' own disks, from which a storage class makes volumes.",
+    printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[0].status"}"#,
+    printcolumn = r#"{"name": "Nodes", "type": "integer", "jsonPath": ".status.readyNodes"}"#,
+    printcolumn = r#"{"name": "Capacity", "type": "string", "jsonPath": ".status.capacity"}"#,
+    printcolumn = r#"{"name": "Available", "type": "string", "jsonPath": ".status.available"}"#,
+    printcolumn = r#"{"name": "Volumes", "type": "integer", "jsonPath": ".status.volumes"}"#,
+    printcolumn = r#"{"name": "Orphans", "type": "integer", "jsonPath": ".status.orphans"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name": "Message", "type": "string", "priority": 1, "jsonPath": ".status.conditions[0].message"}"#
+)]
+#[serde(rename_all = "camelCase")]
+/// Where the pool lives on each node, and who may use it.
+pub struct StoragePoolSpec {
+    /// The namespaces whose claims may use the pool. Absent: all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allowed_namespaces: Option<Selector>,
+    /// Each node takes the first entry that matches it.
+    #[schemars(length(min = 1, max = 1024))]
+    pub nodes: Vec<NodeEntry>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("!(has(self.file) && has(self.lvm))")
+    .message("an entry names one kind of storage: keep either file or lvm"))]
+pub struct NodeEntry {
+    /// The nodes that this entry is for. Absent: any. An entry that names no storage keeps the
+    /// pool off its nodes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub selector: Option<Selector>,
+    /// Keep each volume as a preallocated image file in a directory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<FileStorage>,
+    /// Keep each volume as an LVM logical volume.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lvm: Option<LvmStorage>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct FileStorage {
+    /// The directory on the node. It is made if it does not exist.
+    #[schemars(length(max = 1024))]
+    #[x_kube(
+        validation = Rule::new("self.startsWith('/')").message("must be an absolute path, such as /var/lib/mountwright/pools/fast"),
+        validation = Rule::new("!self.matches('^/+$')").message("must not be /: give the pool a directory of its own"),
+        validation = Rule::new("!self.matches('/[.][.]?(/|$)')").message("must not contain . or .. as a component")
+    )]
+    pub path: String,
+    /// Space on the directory's filesystem that volumes leave free: a size, or a percentage of the
+    /// filesystem. Absent: 20%, which stays clear of kubelet's eviction thresholds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reserve: Option<Reserve>,
+    /// The most that the pool's volumes on one node may add up to. Absent: no limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limit: Option<Bytes>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct LvmStorage {
+    /// The volume groups to use.
+    #[schemars(length(min = 1, max = 64))]
+    pub volume_groups: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+/// The sum of what the nodes' agents found.
+pub struct StoragePoolStatus {
+    /// `Ready` is true when the pool works on every node that it selects.
+    #[serde(default)]
+    pub conditions: Vec<Condition>,
+    /// How many nodes the pool selects.
+    #[serde(default)]
+    pub nodes: u32,
+    /// On how many of them it works.
+    #[serde(default)]
+    pub ready_nodes: u32,
+    /// What those nodes can hold in all, rounded down.
+    #[serde(default)]
+    pub capacity: Bytes,
+    /// What is left for new volumes, rounded down. One volume must fit on one node.
+    #[serde(default)]
+    pub available: Bytes,
+    /// How many volumes were made from the pool.
+    #[serde(default)]
+    pub volumes: u32,
+    /// How many volumes on its disks no object claims. Each StorageNode lists its own.
+    #[serde(default)]
+    pub orphans: u32,
+}
+
+impl StoragePoolSpec {
+    pub fn entry_for(&self, node_labels: &Labels) -> Option<&NodeEntry> {
+        self.nodes.iter().find(|entry| entry.selector.as_ref().is_none_or(|s| s.matches(node_labels)))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Written", into = "String")]
+pub enum Reserve {
+    Percent(u8),
+    Size(Bytes),
+}
+
+impl Default for Reserve {
+    /// Kubelet evicts pods below 15% free (`imagefs.available`), and images and logs need room
+    /// to grow before they get there.
+    fn default() -> Self {
+        Self::Percent(20)
+    }
+}
+
+impl Reserve {
+    pub fn of(self, filesystem: Bytes) -> Bytes {
+        match self {
+            Self::Percent(percent) => Bytes(filesystem.0.div_ceil(100).saturating_mul(percent.into())),
+            Self::Size(size) => size,
+        }
+    }
+}
+
+impl TryFrom<Written> for Reserve {
+    type Error = InvalidSize;
+
+    fn try_from(written: Written) -> Result<Self, InvalidSize> {
+        if let Written::Text(text) = &written
+            && let Some(Ok(percent @ ..=100)) = text.strip_suffix('%').map(str::parse)
+        {
+            return Ok(Self::Percent(percent));
+        }
+        written.try_into().map(Self::Size)
+    }
+}
+
+impl From<Reserve> for String {
+    fn from(reserve: Reserve) -> Self {
+        match reserve {
+            Reserve::Percent(percent) => format!("{percent}%"),
+            Reserve::Size(size) => size.to_string(),
+        }
+    }
+}
+
+impl JsonSchema for Reserve {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        "Reserve".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        let pattern = format!("^((100|[0-9]{{1,2}})%|{})$", bytes::PATTERN);
+        json_schema!({"x-kubernetes-int-or-string": true, "minimum": 0, "pattern": pattern})
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+    use crate::local_volume::Location;
+
+    #[test]
+    fn a_node_takes_the_first_entry_that_matches() {
+        let spec: StoragePoolSpec = from_value(json!({"nodes": [
+            {"selector": {"matchLabels": {"role": "gateway"}}},
+            {"file": {"path": "//srv//pool/"}},
+        ]}))
+        .unwrap();
+        let gateway = from_value(json!({"role": "gateway"})).unwrap();
+        assert_eq!(spec.entry_for(&gateway).unwrap().file, None);
+        let file = spec.entry_for(&Labels::new()).unwrap().file.as_ref().unwrap();
+        assert_eq!(Location::directory(&file.path).to_string(), "/srv/pool");
+    }
+
+    #[test]
+    fn a_reserve_is_a_share_or_a_size() {
+        for (written, bytes) in [(json!("15%"), 150), (json!("0%"), 0), (json!("1Ki"), 1024), (json!(7), 7)] {
+            assert_eq!(from_value::<Reserve>(written).unwrap().of(Bytes(1000)), Bytes(bytes));
+        }
+        assert!(from_value::<Reserve>(json!("101%")).is_err());
+    }
+}

@@ -1,0 +1,118 @@
+//! The controller decides. It resolves pools into StorageNodes, turns claims into LocalVolumes and
+//! PersistentVolumes, and orders erasure. It never touches a disk.
+
+mod definitions;
+mod leader;
+mod nodes;
+mod observed;
+mod volumes;
+mod watches;
+
+use std::{sync::Arc, time::Duration};
+
+use api::{NodeName, VolumeId};
+use parking_lot::Mutex;
+use runtime::{Client, Queue, events::Recorder, probes::Readiness};
+
+pub use crate::leader::LeaseLost;
+use crate::{leader::Election, observed::Observed};
+
+/// Jobs only wait for the API server, whose fairness rules pace us.
+const PARALLEL_JOBS: usize = 32;
+
+pub struct Config {
+    /// Holds the Lease and the CSIStorageCapacity objects.
+    pub namespace: String,
+    /// This controller's name in the Lease. No two running controllers may share one.
+    pub identity: String,
+    /// How long a released volume waits for its deleted Node to come back and erase it.
+    pub departed_node_grace: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Job {
+    /// Move one volume on, from its claim to its erasure. One key covers every object of a volume,
+    /// so making it and erasing it can never race.
+    Volume(VolumeId),
+    /// Look again at every claim that waits.
+    Claims,
+    /// Write a node's StorageNode.
+    Node(NodeName),
+    /// Tell the scheduler how much room a node has.
+    Capacity(NodeName),
+    /// Write a StoragePool's status.
+    Pool(String),
+}
+
+struct Controller {
+    config: Config,
+    client: Client,
+    events: Arc<Recorder>,
+    queue: Queue<Job>,
+    observed: Observed,
+    memory: Mutex<volumes::Memory>,
+}
+
+/// Waits for the Lease, then runs until `stop` completes. After [`LeaseLost`] the process must exit,
+/// because its jobs would go on beside the new leader's.
+pub async fn run(
+    config: Config,
+    client: Client,
+    readiness: Readiness,
+    stop: impl Future<Output = ()>,
+) -> Result<(), LeaseLost> {
+    let election = Election::new(&client, &config);
+    let controller = Arc::new(Controller {
+        events: Arc::new(Recorder::new(client.clone(), api::names::DRIVER)),
+        config,
+        client,
+        queue: Queue::default(),
+        observed: Observed::default(),
+        memory: Mutex::default(),
+    });
+    let lead = async {
+        // A standby is ready, or a rolling update could never replace the leader.
+        let since = election.win(|| readiness.set(true)).await;
+        tokio::select! {
+            lost = election.keep(since) => Err(lost),
+            () = definitions::keep_applied(&controller.client) => Ok(()),
+            () = watches::follow(&controller) => Ok(()),
+            () = controller.work(&readiness) => Ok(()),
+        }
+    };
+    tokio::select! {
+        outcome = lead => outcome?,
+        () = stop => {}
+    }
+    election.resign().await;
+    Ok(())
+}
+
+impl Controller {
+    async fn work(self: &Arc<Self>, readiness: &Readiness) {
+        self.observed.filled().await;
+        readiness.set(true);
+        tracing::info!("the controller has started");
+        let start = |job| {
+            let controller = self.clone();
+            async move {
+                match job {
+                    Job::Volume(id) => volumes::advance(&controller, &id).await,
+                    Job::Node(node) => nodes::write(&controller, &node).await,
+                    Job::Capacity(node) => volumes::capacity::publish(&controller, &node).await,
+                    Job::Pool(name) => volumes::pool_status::write(&controller, &name).await,
+                    Job::Claims => {
+                        controller
+                            .observed
+                            .claims
+                            .all()
+                            .iter()
+                            .for_each(|claim| controller.queue.add(Job::Volume(claim.volume.clone())));
+                        Ok(())
+                    }
+                }
+            }
+        };
+        self.queue.run(PARALLEL_JOBS, start).await;
+    }
+}

@@ -1,0 +1,103 @@
+//! Claims that wait for a volume, and the pods that wait for them. Bound claims and scheduled pods
+//! are not kept.
+
+use api::{NodeName, VolumeId, local_volume::ClaimRef};
+use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolumeClaim, PersistentVolumeClaimSpec, Pod};
+use runtime::{Cached, client::Revision};
+
+/// Set by the scheduler. Removing it asks the scheduler to choose again.
+pub(crate) const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+/// Set by Kubernetes once it has found no existing volume for the claim.
+const PROVISIONER: [&str; 2] =
+    ["volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner"];
+/// Deprecated, but Kubernetes still lets it override `spec.storageClassName`.
+const BETA_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
+
+/// Found by the id that its volume will have.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Claim {
+    pub(crate) revision: Revision,
+    pub(crate) namespace: String,
+    pub(crate) volume: VolumeId,
+    pub(crate) class: String,
+    pub(crate) provisioner: Option<String>,
+    pub(crate) selected_node: Option<NodeName>,
+    pub(crate) spec: PersistentVolumeClaimSpec,
+}
+
+impl Cached for Claim {
+    type Source = PersistentVolumeClaim;
+
+    fn from_source(claim: PersistentVolumeClaim) -> Option<Self> {
+        let (meta, spec) = (claim.metadata, claim.spec?);
+        if meta.deletion_timestamp.is_some() || spec.volume_name.as_ref().is_some_and(|name| !name.is_empty()) {
+            return None;
+        }
+        let annotation = |key: &str| meta.annotations.as_ref()?.get(key).filter(|value| !value.is_empty()).cloned();
+        Some(Self {
+            revision: (&meta).into(),
+            namespace: meta.namespace.clone()?,
+            volume: VolumeId::for_claim(meta.uid.as_ref()?).ok()?,
+            class: annotation(BETA_CLASS).or_else(|| spec.storage_class_name.clone())?,
+            provisioner: PROVISIONER.into_iter().find_map(annotation),
+            selected_node: annotation(SELECTED_NODE).map(NodeName),
+            spec,
+        })
+    }
+
+    fn terms(&self) -> Vec<String> {
+        vec![self.volume.to_string()]
+    }
+}
+
+impl Claim {
+    pub(crate) fn key(&self) -> String {
+        format!("{}/{}", self.namespace, self.revision.name)
+    }
+
+    pub(crate) fn to_ref(&self) -> ClaimRef {
+        ClaimRef {
+            namespace: self.namespace.clone(),
+            name: self.revision.name.clone(),
+            uid: self.revision.uid.clone(),
+            storage_class_name: self.class.clone(),
+        }
+    }
+}
+
+pub(crate) fn claim_reference(claim: &ClaimRef) -> ObjectReference {
+    ObjectReference {
+        api_version: Some("v1".into()),
+        kind: Some("PersistentVolumeClaim".into()),
+        namespace: Some(claim.namespace.clone()),
+        name: Some(claim.name.clone()),
+        uid: Some(claim.uid.clone()),
+        ..Default::default()
+    }
+}
+
+/// A pod with several claims and no node yet, found by each claim's key.
+#[derive(Debug, PartialEq)]
+pub(crate) struct WaitingPod {
+    pub(crate) claims: Vec<String>,
+}
+
+impl Cached for WaitingPod {
+    type Source = Pod;
+
+    fn from_source(pod: Pod) -> Option<Self> {
+        let (namespace, name) = (pod.metadata.namespace?, pod.metadata.name?);
+        let claim_of =
+            |volume: k8s_openapi::api::core::v1::Volume| match (volume.persistent_volume_claim, volume.ephemeral) {
+                (Some(source), _) => Some(format!("{namespace}/{}", source.claim_name)),
+                (_, Some(_)) => Some(format!("{namespace}/{name}-{}", volume.name)),
+                _ => None,
+            };
+        let claims: Vec<String> = pod.spec?.volumes?.into_iter().filter_map(claim_of).collect();
+        (claims.len() > 1 && pod.metadata.deletion_timestamp.is_none()).then_some(Self { claims })
+    }
+
+    fn terms(&self) -> Vec<String> {
+        self.claims.clone()
+    }
+}

@@ -1,0 +1,121 @@
+//! The surroundings of a claim: classes, namespaces, nodes and published capacity.
+
+use std::collections::BTreeMap;
+
+use api::{
+    Bytes, NodeName,
+    names::{DRIVER, NODE_LABEL},
+    selector::Labels,
+};
+use k8s_openapi::{
+    api::{
+        core::v1::{self as core, TopologySelectorTerm},
+        storage::v1::{CSIStorageCapacity, StorageClass},
+    },
+    apimachinery::pkg::api::resource::Quantity,
+};
+use runtime::{Cached, client::Revision};
+
+/// A storage class of our driver.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Class {
+    pub(crate) name: String,
+    pub(crate) uid: String,
+    pub(crate) parameters: BTreeMap<String, String>,
+    pub(crate) waits_for_consumer: bool,
+    pub(crate) reclaim_policy: Option<String>,
+    pub(crate) mount_options: Option<Vec<String>>,
+    pub(crate) allowed_topologies: Vec<TopologySelectorTerm>,
+}
+
+impl Cached for Class {
+    type Source = StorageClass;
+
+    fn from_source(class: StorageClass) -> Option<Self> {
+        (class.provisioner == DRIVER).then_some(Self {
+            name: class.metadata.name?,
+            uid: class.metadata.uid?,
+            parameters: class.parameters.unwrap_or_default(),
+            waits_for_consumer: class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer"),
+            reclaim_policy: class.reclaim_policy,
+            mount_options: class.mount_options,
+            allowed_topologies: class.allowed_topologies.unwrap_or_default(),
+        })
+    }
+}
+
+impl Class {
+    pub(crate) fn allows(&self, node: &Node) -> bool {
+        let matches = |term: &TopologySelectorTerm| {
+            let mut requirements = term.match_label_expressions.iter().flatten();
+            requirements.all(|wanted| node.labels.get(&wanted.key).is_some_and(|value| wanted.values.contains(value)))
+        };
+        self.allowed_topologies.is_empty() || self.allowed_topologies.iter().any(matches)
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Namespace {
+    pub(crate) labels: Labels,
+}
+
+impl Cached for Namespace {
+    type Source = core::Namespace;
+
+    fn from_source(namespace: core::Namespace) -> Option<Self> {
+        Some(Self { labels: namespace.metadata.labels.unwrap_or_default() })
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Node {
+    pub(crate) name: NodeName,
+    pub(crate) labels: Labels,
+    /// Its `Ready` condition is False or Unknown.
+    pub(crate) down: bool,
+    pub(crate) cordoned: bool,
+    /// A taint keeps ordinary pods away.
+    pub(crate) tainted: bool,
+}
+
+impl Cached for Node {
+    type Source = core::Node;
+
+    fn from_source(node: core::Node) -> Option<Self> {
+        let (spec, conditions) = (node.spec.unwrap_or_default(), node.status.and_then(|status| status.conditions));
+        Some(Self {
+            name: NodeName(node.metadata.name?),
+            labels: node.metadata.labels.unwrap_or_default(),
+            down: conditions.iter().flatten().any(|condition| condition.type_ == "Ready" && condition.status != "True"),
+            cordoned: spec.unschedulable.unwrap_or_default(),
+            tainted: spec.taints.iter().flatten().any(|taint| taint.effect != "PreferNoSchedule"),
+        })
+    }
+}
+
+/// A CSIStorageCapacity of ours, found by its node's name.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Capacity {
+    pub(crate) revision: Revision,
+    pub(crate) node: NodeName,
+    pub(crate) total: Option<Bytes>,
+    pub(crate) largest: Option<Bytes>,
+}
+
+impl Cached for Capacity {
+    type Source = CSIStorageCapacity;
+
+    fn from_source(capacity: CSIStorageCapacity) -> Option<Self> {
+        let bytes = |quantity: Option<Quantity>| quantity?.0.parse().ok();
+        Some(Self {
+            revision: (&capacity.metadata).into(),
+            node: NodeName(capacity.metadata.annotations?.remove(NODE_LABEL)?),
+            total: bytes(capacity.capacity),
+            largest: bytes(capacity.maximum_volume_size),
+        })
+    }
+
+    fn terms(&self) -> Vec<String> {
+        vec![self.node.to_string()]
+    }
+}

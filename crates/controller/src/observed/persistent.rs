@@ -1,0 +1,115 @@
+//! The PersistentVolumes of our driver, whoever wrote them.
+
+use api::{
+    Bytes, VolumeId,
+    attributes::{Attributes, InvalidAttributes},
+    local_volume::{ClaimRef, Filesystem, LocalVolumeSpec, State},
+    names::DRIVER,
+};
+use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume};
+use runtime::{Cached, client::Revision};
+
+/// Keeps a PersistentVolume until its storage is erased.
+pub(crate) const FINALIZER: &str = "mountwright.dev/volume";
+/// Tells Kubernetes that a driver, and not Kubernetes itself, will delete the volume.
+pub(crate) const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+
+/// Found by its handle, which need not be its name.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Persistent {
+    pub(crate) revision: Revision,
+    pub(crate) id: VolumeId,
+    pub(crate) attributes: Result<Attributes, InvalidAttributes>,
+    pub(crate) size: Bytes,
+    pub(crate) filesystem: Filesystem,
+    /// Only a claim that it is or was bound to; not one that it is set aside for.
+    pub(crate) claim: Option<ClaimRef>,
+    pub(crate) phase: Phase,
+    /// Its policy is Delete, and it names us as its provisioner.
+    pub(crate) ours_to_delete: bool,
+    pub(crate) terminating: bool,
+    pub(crate) finalizers: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Phase {
+    Bound,
+    Released,
+    Other,
+}
+
+impl Cached for Persistent {
+    type Source = PersistentVolume;
+
+    fn from_source(volume: PersistentVolume) -> Option<Self> {
+        let (meta, spec) = (volume.metadata, volume.spec?);
+        let csi = spec.csi.filter(|csi| csi.driver == DRIVER)?;
+        let provisioner = meta.annotations.as_ref().and_then(|annotations| annotations.get(PROVISIONED_BY));
+        let claim = |claim: ObjectReference| {
+            Some(ClaimRef {
+                namespace: claim.namespace?,
+                name: claim.name?,
+                uid: claim.uid.filter(|uid| !uid.is_empty())?,
+                storage_class_name: spec.storage_class_name.unwrap_or_default(),
+            })
+        };
+        Some(Self {
+            revision: (&meta).into(),
+            id: csi.volume_handle.parse().ok()?,
+            attributes: Attributes::parse(&csi.volume_attributes.unwrap_or_default()),
+            size: spec.capacity?.get("storage")?.0.parse().ok()?,
+            filesystem: csi.fs_type.and_then(|name| name.parse().ok()).unwrap_or_default(),
+            claim: spec.claim_ref.and_then(claim),
+            phase: match volume.status.and_then(|status| status.phase).as_deref() {
+                Some("Bound") => Phase::Bound,
+                Some("Released") => Phase::Released,
+                _ => Phase::Other,
+            },
+            ours_to_delete: spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete")
+                && provisioner.is_some_and(|name| name == DRIVER),
+            terminating: meta.deletion_timestamp.is_some(),
+            finalizers: meta.finalizers.unwrap_or_default(),
+        })
+    }
+
+    fn terms(&self) -> Vec<String> {
+        vec![self.id.to_string()]
+    }
+}
+
+impl Persistent {
+    pub(crate) fn has_finalizer(&self) -> bool {
+        self.finalizers.iter().any(|finalizer| finalizer == FINALIZER)
+    }
+
+    /// Whether its user has asked for the data to go. An operator who deletes the object and strips
+    /// our finalizer has asked only for the object to go.
+    pub(crate) fn asks_for_erasure(&self) -> bool {
+        self.ours_to_delete
+            && self.phase == Phase::Released
+            && self.claim.is_some()
+            && (!self.terminating || self.has_finalizer())
+    }
+
+    /// Whether it is about the very storage that `local` is about.
+    pub(crate) fn describes(&self, local: &LocalVolumeSpec) -> bool {
+        self.attributes.as_ref().is_ok_and(|found| found.node == local.node && found.location == local.location)
+    }
+
+    /// Its LocalVolume, if its attributes say where it is.
+    pub(crate) fn to_spec(&self) -> Option<LocalVolumeSpec> {
+        let Attributes { node, pool, location } = self.attributes.clone().ok()?;
+        let (size, filesystem, claim) = (self.size, self.filesystem, self.claim.clone());
+        Some(LocalVolumeSpec { state: State::Committed, node, pool, location, size, filesystem, root: None, claim })
+    }
+
+    pub(crate) fn reference(&self) -> ObjectReference {
+        ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("PersistentVolume".into()),
+            name: Some(self.revision.name.clone()),
+            uid: Some(self.revision.uid.clone()),
+            ..Default::default()
+        }
+    }
+}

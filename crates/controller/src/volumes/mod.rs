@@ -1,0 +1,76 @@
+//! Local volumes, from a claim to their erasure. `plan` picks a volume's next step from its
+//! objects; `provision` takes the steps up to its PersistentVolume, and `upkeep` those after.
+
+pub(crate) mod capacity;
+mod group;
+mod memory;
+mod objects;
+mod parameters;
+mod placement;
+mod plan;
+pub(crate) mod pool_status;
+mod provision;
+mod request;
+mod room;
+mod upkeep;
+
+use std::time::Duration;
+
+use api::VolumeId;
+use runtime::{
+    ApiError,
+    events::{Notice, REPEAT_AFTER},
+};
+
+pub(crate) use self::memory::Memory;
+use self::plan::{Objects, Step};
+use crate::{Controller, Job};
+
+/// How often a lasting problem is looked at, so that its Event is renewed before it expires.
+const RESTATE: Duration = Duration::from_secs(REPEAT_AFTER.as_secs() / 3);
+
+pub(crate) async fn advance(controller: &Controller, id: &VolumeId) -> Result<(), ApiError> {
+    let observed = &controller.observed;
+    let (local, claim) = (observed.locals.get(id.as_str()), observed.claims.find(id.as_str()).pop());
+    let holders = observed.persistents.find(id.as_str());
+    if claim.is_none() {
+        let freed = controller.memory.lock().forget_claim(id);
+        freed.iter().for_each(|node| controller.room_changed(node));
+    }
+    let objects = Objects {
+        local: local.as_deref(),
+        claim: claim.as_deref(),
+        holders: holders.iter().map(AsRef::as_ref).collect(),
+    };
+    match plan::next(&objects) {
+        Step::Rest => Ok(()),
+        Step::Admit(claim) => provision::admit(controller, claim).await,
+        Step::Await(local, claim) => provision::await_agent(controller, local, claim).await,
+        Step::Relocate(local, claim, answer) => provision::relocate(controller, local, claim, answer).await,
+        Step::Commit(local, claim) => provision::commit(controller, local, claim).await,
+        Step::Abandon(local) => provision::abandon(controller, local).await,
+        Step::Publish(local) => provision::resume_publishing(controller, local).await,
+        Step::Adopt(local) => upkeep::adopt(controller, local).await,
+        Step::Rebuild(holder) => upkeep::rebuild(controller, holder).await,
+        Step::Forget(local) => upkeep::forget(controller, local, &objects.holders).await,
+        Step::Tend(local) => upkeep::tend(controller, local, &objects.holders).await,
+        Step::Dismiss(holder) => upkeep::dismiss(controller, holder).await,
+        Step::Erase(local) => upkeep::order_erasure(controller, local, &objects.holders).await,
+        Step::AwaitErasure(local) => upkeep::await_erasure(controller, local, &objects).await,
+        Step::Finish(local) => upkeep::finish(controller, local, &objects.holders).await,
+    }
+}
+
+impl Controller {
+    /// Reports a problem of volume `id` that lasts until someone acts.
+    fn complain(
+        &self,
+        id: &VolumeId,
+        about: k8s_openapi::api::core::v1::ObjectReference,
+        reason: &'static str,
+        message: String,
+    ) {
+        self.events.record(about, Notice::warning(reason, message));
+        self.queue.add_within(Job::Volume(id.clone()), RESTATE);
+    }
+}

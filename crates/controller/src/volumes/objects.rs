@@ -1,0 +1,110 @@
+//! The objects that we write for a volume.
+
+use api::{
+    LocalVolume, VolumeId,
+    attributes::Attributes,
+    local_volume::LocalVolumeSpec,
+    names::{DRIVER, NODE_LABEL},
+};
+use k8s_openapi::api::core::v1::{
+    CSIPersistentVolumeSource, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PersistentVolume,
+    PersistentVolumeSpec, VolumeNodeAffinity,
+};
+use kube::{ResourceExt, api::ObjectMeta};
+use serde::{Deserialize, Serialize};
+
+use crate::observed::{FINALIZER, PROVISIONED_BY, claim_reference};
+
+/// On a LocalVolume until its PersistentVolume is made. It tells a volume that has not had one yet
+/// from a volume whose PersistentVolume was deleted, which must not come back.
+pub(super) const TERMS: &str = "mountwright.dev/pending-volume";
+
+/// What the PersistentVolume takes from the claim and the class, which may be gone by then.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Terms {
+    pub(super) access_modes: Vec<String>,
+    pub(super) reclaim_policy: Option<String>,
+    pub(super) mount_options: Option<Vec<String>>,
+}
+
+impl Terms {
+    pub(super) fn of(local: &LocalVolume) -> Option<Self> {
+        serde_json::from_str(local.annotations().get(TERMS)?).ok()
+    }
+}
+
+pub(super) fn local_volume(id: &VolumeId, spec: LocalVolumeSpec, terms: Option<Terms>) -> LocalVolume {
+    let mut local = LocalVolume::new(id.as_str(), spec);
+    local.metadata.labels = Some([(NODE_LABEL.into(), local.spec.node.label())].into());
+    local.metadata.annotations = terms.map(|terms| [(TERMS.into(), serde_json::json!(terms).to_string())].into());
+    local
+}
+
+pub(super) fn persistent_volume(local: &LocalVolume, terms: Terms) -> PersistentVolume {
+    let LocalVolumeSpec { node, pool, location, size, filesystem, claim, .. } = local.spec.clone();
+    let on_node =
+        NodeSelectorRequirement { key: NODE_LABEL.into(), operator: "In".into(), values: Some(vec![node.label()]) };
+    let term = NodeSelectorTerm { match_expressions: Some(vec![on_node]), match_fields: None };
+    PersistentVolume {
+        metadata: ObjectMeta {
+            name: Some(local.name_any()),
+            annotations: Some([(PROVISIONED_BY.into(), DRIVER.into())].into()),
+            // Under Retain too, until the LocalVolume has lost its `TERMS`.
+            finalizers: Some(vec![FINALIZER.into()]),
+            ..Default::default()
+        },
+        spec: Some(PersistentVolumeSpec {
+            access_modes: Some(terms.access_modes),
+            capacity: Some([("storage".into(), size.into())].into()),
+            claim_ref: claim.as_ref().map(claim_reference),
+            csi: Some(CSIPersistentVolumeSource {
+                driver: DRIVER.into(),
+                volume_handle: local.name_any(),
+                // Kubelet applies fsGroup only if this is set.
+                fs_type: Some(filesystem.name().into()),
+                volume_attributes: Some(Attributes { node, pool, location }.to_map()),
+                ..Default::default()
+            }),
+            mount_options: terms.mount_options,
+            node_affinity: Some(VolumeNodeAffinity {
+                required: Some(NodeSelector { node_selector_terms: vec![term] }),
+            }),
+            persistent_volume_reclaim_policy: terms.reclaim_policy,
+            storage_class_name: claim.map(|claim| claim.storage_class_name),
+            volume_mode: Some("Filesystem".into()),
+            ..Default::default()
+        }),
+        status: None,
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use proptest::test_runner::{Config, RngSeed};
+    use runtime::Cached;
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+    use crate::observed::{Claim, Persistent};
+
+    pub(in crate::volumes) fn seeded() -> Config {
+        Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 1000, ..Default::default() }
+    }
+
+    pub(in crate::volumes) fn claim(mut spec: Value) -> Claim {
+        spec["storageClassName"] = json!("class");
+        let object = json!({"metadata": {"namespace": "n", "name": "c", "uid": "1"}, "spec": spec});
+        Claim::from_source(from_value(object).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn a_persistent_volume_holds_enough_to_rebuild_its_local_volume() {
+        let spec = json!({"state": "Committed", "node": "n1", "pool": "p", "location": {"directory": "/p"}, "size": "300Mi",
+            "filesystem": "xfs", "claim": claim(json!({})).to_ref()});
+        let terms = Terms { access_modes: vec![], reclaim_policy: Some("Delete".into()), mount_options: None };
+        let local = local_volume(&"pvc-1".parse().unwrap(), from_value(spec).unwrap(), Some(terms));
+        let holder = Persistent::from_source(persistent_volume(&local, Terms::of(&local).unwrap())).unwrap();
+        assert_eq!(holder.to_spec(), Some(local.spec));
+    }
+}

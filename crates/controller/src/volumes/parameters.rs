@@ -1,0 +1,102 @@
+//! A storage class's parameters. One that we do not know is an error, because a misspelt `pool`
+//! would otherwise put data on the wrong disk.
+
+use std::collections::BTreeMap;
+
+use api::local_volume::{Filesystem, RootDirectory, UnknownFilesystem};
+
+const POOL: &str = "pool";
+const FILESYSTEM: &str = "csi.storage.k8s.io/fstype";
+const KNOWN: [&str; 5] = [POOL, FILESYSTEM, "uid", "gid", "mode"];
+/// The pool that the chart brings.
+const DEFAULT_POOL: &str = "default";
+/// A class that names an owner means to keep other users out.
+const OWNED_MODE: u32 = 0o770;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Parameters {
+    pub(super) pool: String,
+    pub(super) filesystem: Filesystem,
+    pub(super) root: RootDirectory,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(super) enum InvalidParameter {
+    #[error("parameter {0:?} is unknown (the known ones are {known})", known = KNOWN.join(", "))]
+    Unknown(String),
+    #[error("parameter {0} is {1:?}, not a number from 0 to 4294967294")]
+    Id(&'static str, String),
+    #[error("parameter mode is {0:?}, not an octal mode such as \"0750\"")]
+    Mode(String),
+    #[error(transparent)]
+    Filesystem(#[from] UnknownFilesystem),
+}
+
+impl Parameters {
+    pub(super) fn parse(map: &BTreeMap<String, String>) -> Result<Self, InvalidParameter> {
+        if let Some(unknown) = map.keys().find(|key| !KNOWN.contains(&key.as_str())) {
+            return Err(InvalidParameter::Unknown(unknown.clone()));
+        }
+        let id = |key| {
+            // The largest number means "leave it as it is" to chown.
+            let parse = |text: &String| {
+                text.parse().ok().filter(|id| *id != u32::MAX).ok_or_else(|| InvalidParameter::Id(key, text.clone()))
+            };
+            map.get(key).map(parse).transpose()
+        };
+        let (uid, gid) = (id("uid")?, id("gid")?);
+        let mode = match map.get("mode") {
+            Some(text) => u32::from_str_radix(text, 8)
+                .ok()
+                .filter(|mode| *mode <= 0o7777)
+                .ok_or_else(|| InvalidParameter::Mode(text.clone()))?,
+            None if uid.or(gid).is_some() => OWNED_MODE,
+            None => RootDirectory::default().mode,
+        };
+        Ok(Self {
+            pool: map.get(POOL).map_or(DEFAULT_POOL, String::as_str).into(),
+            filesystem: map.get(FILESYSTEM).map(|name| name.parse()).transpose()?.unwrap_or_default(),
+            root: RootDirectory { uid: uid.unwrap_or(0), gid: gid.unwrap_or(0), mode },
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(pairs: &[(&str, &str)]) -> Result<Parameters, String> {
+        let map = pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+        Parameters::parse(&map).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn no_parameters_give_a_volume_that_anyone_can_write() {
+        let root = RootDirectory { uid: 0, gid: 0, mode: 0o777 };
+        assert_eq!(parse(&[]), Ok(Parameters { pool: "default".into(), filesystem: Filesystem::Ext4, root }));
+    }
+
+    #[test]
+    fn an_owner_closes_the_root_unless_a_mode_is_given() {
+        assert_eq!(parse(&[("uid", "999")]).unwrap().root, RootDirectory { uid: 999, gid: 0, mode: 0o770 });
+        assert_eq!(
+            parse(&[("gid", "5"), ("mode", "2775")]).unwrap().root,
+            RootDirectory { uid: 0, gid: 5, mode: 0o2775 }
+        );
+    }
+
+    #[test]
+    fn an_error_quotes_what_is_wrong() {
+        for (key, value) in [
+            ("uid", "-1"),
+            ("gid", "4294967295"),
+            ("uid", "bob"),
+            ("mode", "0999"),
+            ("mode", "17777"),
+            (FILESYSTEM, "zfs"),
+        ] {
+            assert!(parse(&[(key, value)]).unwrap_err().contains(&format!("{value:?}")), "{key}");
+        }
+        assert!(parse(&[("Pool", "fast")]).unwrap_err().contains("\"Pool\" is unknown"));
+    }
+}

@@ -1,0 +1,241 @@
+//! A volume's steps from its claim to its PersistentVolume. The order is written down before a disk
+//! is touched, so a claim that is deleted at any moment leaves nothing behind.
+
+use std::time::Duration;
+
+use api::{
+    LocalVolume, NodeName,
+    local_volume::{LocalVolumeSpec, State, reason},
+};
+use k8s_openapi::{
+    api::core::v1::{PersistentVolume, PersistentVolumeClaim},
+    apimachinery::pkg::apis::meta::v1::Condition,
+};
+use kube::ResourceExt;
+use runtime::{ApiError, events::Notice};
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::{
+    group::{self, Group, Obstacle},
+    objects::{self, TERMS, Terms},
+    placement::Misfit,
+    request::Request,
+    room::{self, Absence},
+};
+use crate::{
+    Controller, Job,
+    observed::{Claim, Local, SELECTED_NODE, claim_reference},
+};
+
+/// An agent that restarts is back well within this.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// Between attempts at a claim that the scheduler does not pace.
+const COOL_DOWN: Duration = Duration::from_secs(5);
+
+fn refuse(controller: &Controller, claim: &Claim, message: String) {
+    controller.complain(&claim.volume, claim_reference(&claim.to_ref()), "ProvisioningFailed", message);
+}
+
+fn group_of(controller: &Controller, claim: &Claim) -> Option<Group> {
+    Some(Group::around(Request::of(claim, &controller.observed)?.ok()?, claim, &controller.observed))
+}
+
+pub(super) async fn admit(controller: &Controller, claim: &Claim) -> Result<(), ApiError> {
+    let group = match Request::of(claim, &controller.observed) {
+        Some(Ok(request)) => Group::around(request, claim, &controller.observed),
+        Some(Err(refusal)) => return Ok(refuse(controller, claim, refusal.to_string())),
+        None => return Ok(()),
+    };
+    let Some(node) = node_for(controller, claim, &group) else { return Ok(()) };
+    let location = match group.reserve(controller, &node) {
+        Ok(Some(location)) => location,
+        Ok(None) => return Ok(()),
+        // It will be back in a moment, and its report wakes us.
+        Err(obstacle @ Obstacle::Absent(Absence::Unreported | Absence::Stopped)) => {
+            return Ok(refuse(controller, claim, format!("waiting for node {node}: {obstacle}")));
+        }
+        Err(obstacle) => {
+            // For one claim, the capacity that we publish says all that the scheduler needs.
+            if group.is_several() {
+                group.divert(controller, &node);
+            }
+            let together = group.is_several() && matches!(obstacle, Obstacle::Misfit(Misfit::Full { .. }));
+            let cause =
+                if together { format!("{obstacle} for the pod's claims together") } else { obstacle.to_string() };
+            return send_back(controller, claim, &node, &cause).await;
+        }
+    };
+
+    let Request { class, parameters, size, .. } = group.first().clone();
+    let terms = Terms {
+        access_modes: claim.spec.access_modes.clone().unwrap_or_default(),
+        reclaim_policy: class.reclaim_policy.clone(),
+        mount_options: class.mount_options.clone(),
+    };
+    let spec = LocalVolumeSpec {
+        state: State::Provisioning,
+        node,
+        pool: parameters.pool,
+        location,
+        size,
+        filesystem: parameters.filesystem,
+        root: Some(parameters.root),
+        claim: Some(claim.to_ref()),
+    };
+    let created = controller.client.all().create(&objects::local_volume(&claim.volume, spec, Some(terms))).await;
+    if let Err(error) = &created
+        && !error.is_stale()
+    {
+        refuse(controller, claim, error.to_string());
+    }
+    created.map(drop)
+}
+
+/// The node to make the volume on now, if there is one.
+fn node_for(controller: &Controller, claim: &Claim, group: &Group) -> Option<NodeName> {
+    if claim.selected_node.is_some() {
+        return claim.selected_node.clone();
+    }
+    // The scheduler says nothing on a claim that fits nowhere, so that is for us to say.
+    let node = group.choose_node(controller).map_err(|why| refuse(controller, claim, why)).ok()?;
+    if group.first().class.waits_for_consumer {
+        return None;
+    }
+    let failed = controller.memory.lock().failures.get(&claim.volume).copied();
+    match failed.and_then(|at| COOL_DOWN.checked_sub(at.elapsed())) {
+        Some(wait) => {
+            controller.queue.add_within(Job::Volume(claim.volume.clone()), wait);
+            None
+        }
+        None => Some(node),
+    }
+}
+
+/// Tells the user, and asks the scheduler to choose again.
+async fn send_back(controller: &Controller, claim: &Claim, node: &NodeName, cause: &str) -> Result<(), ApiError> {
+    refuse(controller, claim, format!("node {node} cannot take the volume: {cause}. Looking for another node"));
+    let reserved_on = {
+        let mut memory = controller.memory.lock();
+        memory.failures.insert(claim.volume.clone(), Instant::now());
+        memory.release(&claim.volume)
+    };
+    reserved_on.iter().for_each(|node| controller.room_changed(node));
+    if claim.selected_node.is_some() {
+        let claims = controller.client.within::<PersistentVolumeClaim>(&claim.namespace);
+        claims.patch(&claim.revision, json!({"metadata": {"annotations": {SELECTED_NODE: null}}})).await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn await_agent(controller: &Controller, local: &Local, claim: &Claim) -> Result<(), ApiError> {
+    let age =
+        local.creation_timestamp().and_then(|created| jiff::Timestamp::now().duration_since(created.0).try_into().ok());
+    if let Some(left) = PATIENCE.checked_sub(age.unwrap_or_default()) {
+        controller.queue.add_within(Job::Volume(local.id.clone()), left);
+        return Ok(());
+    }
+    let node = &local.spec.node;
+    match room::absence(&controller.observed, node) {
+        Some(absence) if absence != Absence::Unreported => {
+            give_up(controller, local, claim, &absence.to_string()).await
+        }
+        _ => Ok(refuse(
+            controller,
+            claim,
+            format!("the agent on node {node} has not made the volume yet; check its pod, and the disk"),
+        )),
+    }
+}
+
+pub(super) async fn relocate(
+    controller: &Controller,
+    local: &Local,
+    claim: &Claim,
+    answer: &Condition,
+) -> Result<(), ApiError> {
+    if let Some(group) =
+        group_of(controller, claim).filter(|group| group.is_several() || answer.reason != reason::NO_SPACE)
+    {
+        group.divert(controller, &local.spec.node);
+    }
+    give_up(controller, local, claim, &answer.message).await
+}
+
+async fn give_up(controller: &Controller, local: &Local, claim: &Claim, cause: &str) -> Result<(), ApiError> {
+    abandon(controller, local).await?;
+    send_back(controller, claim, &local.spec.node, cause).await
+}
+
+pub(super) async fn abandon(controller: &Controller, local: &Local) -> Result<(), ApiError> {
+    // If the cache is behind, the volume may have a PersistentVolume, and so hold data.
+    if controller.client.all::<PersistentVolume>().get(local.id.as_str()).await?.is_none() {
+        set_state(controller, local, State::Erase).await?;
+    }
+    Ok(())
+}
+
+/// Commits the volume once its pod's other volumes are made too. Until then all can go elsewhere.
+pub(super) async fn commit(controller: &Controller, local: &Local, claim: &Claim) -> Result<(), ApiError> {
+    let (observed, node) = (&controller.observed, &local.spec.node);
+    if let Some(group) = group_of(controller, claim).filter(Group::is_several) {
+        let mut waiting = false;
+        for (sibling, _) in group::siblings(claim, observed) {
+            let wanted_here = sibling.selected_node.as_ref() == Some(node);
+            match observed.locals.get(sibling.volume.as_str()).filter(|other| other.spec.node == *node) {
+                Some(other) if other.spec.state == State::Erase && !wanted_here => {
+                    return give_up(
+                        controller,
+                        local,
+                        claim,
+                        &format!("claim {} of the same pod failed there", sibling.revision.name),
+                    )
+                    .await;
+                }
+                Some(other) => waiting |= other.answer().is_none_or(|answer| answer.reason != reason::AVAILABLE),
+                None => waiting |= wanted_here,
+            }
+        }
+        if waiting {
+            return Ok(());
+        }
+        if let Err(Obstacle::Misfit(misfit)) = group.reserve(controller, node) {
+            group.divert(controller, node);
+            return give_up(controller, local, claim, &format!("{misfit} for the pod's other claims")).await;
+        }
+    }
+    publish(controller, &set_state(controller, local, State::Committed).await?).await
+}
+
+pub(super) async fn resume_publishing(controller: &Controller, local: &Local) -> Result<(), ApiError> {
+    // The cache may be behind, and a PersistentVolume that was deleted must not come back.
+    match controller.client.all::<LocalVolume>().get(local.id.as_str()).await? {
+        Some(live) if live.spec.state == State::Committed => publish(controller, &live).await,
+        _ => Ok(()),
+    }
+}
+
+async fn publish(controller: &Controller, local: &LocalVolume) -> Result<(), ApiError> {
+    let Some(terms) = Terms::of(local) else { return Ok(()) };
+    let LocalVolumeSpec { size, pool, node, claim, .. } = &local.spec;
+    let tell = |notice: Notice| {
+        claim.iter().for_each(|claim| controller.events.record(claim_reference(claim), notice.clone()))
+    };
+    match controller.client.all().create(&objects::persistent_volume(local, terms)).await {
+        Ok(_) => tell(Notice::normal(
+            "ProvisioningSucceeded",
+            format!("made a volume of {size} in pool {pool} on node {node}"),
+        )),
+        Err(error) if error.is_stale() => {}
+        Err(error) => {
+            tell(Notice::warning("ProvisioningFailed", error.to_string()));
+            return Err(error);
+        }
+    }
+    let published = json!({"metadata": {"annotations": {TERMS: null}}});
+    controller.client.all::<LocalVolume>().patch_regardless(&local.name_any(), published).await.map(drop)
+}
+
+pub(super) async fn set_state(controller: &Controller, local: &Local, state: State) -> Result<LocalVolume, ApiError> {
+    controller.client.all().patch(&(&local.metadata).into(), json!({"spec": {"state": state}})).await
+}

@@ -1,0 +1,189 @@
+//! A volume's steps once it may hold data. The cache proposes each of them; one that cannot be
+//! undone is confirmed by reading from the API server.
+
+use api::{
+    LocalVolume,
+    local_volume::{State, reason},
+};
+use k8s_openapi::api::core::v1::PersistentVolume;
+use runtime::{ApiError, Cached, client::Revision, events::Notice};
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::{
+    objects::{self, TERMS},
+    plan::Objects,
+    provision::set_state,
+    room::{self, Absence},
+};
+use crate::{
+    Controller, Job,
+    observed::{FINALIZER, Local, Persistent, Phase, claim_reference},
+};
+
+const NOT_DELETED: &str = "VolumeFailedDelete";
+
+async fn read_live(controller: &Controller, name: &str) -> Result<Option<Persistent>, ApiError> {
+    Ok(controller.client.all::<PersistentVolume>().get(name).await?.and_then(Persistent::from_source))
+}
+
+pub(super) async fn adopt(controller: &Controller, local: &Local) -> Result<(), ApiError> {
+    let patch = json!({"metadata": {"annotations": {TERMS: null}}, "spec": {"state": State::Committed}});
+    controller.client.all::<LocalVolume>().patch(&(&local.metadata).into(), patch).await.map(drop)
+}
+
+pub(super) async fn rebuild(controller: &Controller, holder: &Persistent) -> Result<(), ApiError> {
+    // After an erasure, the cache can lose the LocalVolume before it loses the PersistentVolume.
+    let live = read_live(controller, &holder.revision.name).await?.filter(|live| live == holder);
+    if let Some(spec) = live.and_then(|live| live.to_spec()) {
+        controller.client.all().create(&objects::local_volume(&holder.id, spec, None)).await?;
+        tracing::info!(volume = %holder.id, "rebuilt a LocalVolume from its PersistentVolume");
+    }
+    Ok(())
+}
+
+pub(super) async fn forget(controller: &Controller, local: &Local, holders: &[&Persistent]) -> Result<(), ApiError> {
+    // The PersistentVolume that we have just made may not be in the cache yet.
+    if holders.is_empty() && read_live(controller, local.id.as_str()).await?.is_some() {
+        return Ok(());
+    }
+    remove_local(controller, local).await?;
+    let (node, location) = (&local.spec.node, &local.spec.location);
+    tracing::info!(volume = %local.id, %node, %location, "no PersistentVolume claims this storage; what is there stays, as an orphan");
+    Ok(())
+}
+
+pub(super) async fn tend(
+    controller: &Controller,
+    local: Option<&Local>,
+    holders: &[&Persistent],
+) -> Result<(), ApiError> {
+    for holder in holders {
+        let wanted = holder.ours_to_delete && holder.claim.is_some() && holder.attributes.is_ok();
+        // A terminating object takes no new finalizer.
+        if wanted != holder.has_finalizer() && !(wanted && holder.terminating) {
+            set_finalizer(controller, holder, wanted).await?;
+        }
+        if let Err(problem) = &holder.attributes {
+            controller.complain(&holder.id, holder.reference(), "InvalidAttributes", problem.to_string());
+        }
+    }
+    let Some(local) = local else { return Ok(()) };
+    let bound = holders.iter().find(|holder| holder.phase == Phase::Bound && holder.describes(&local.spec));
+    let claim = bound.and_then(|holder| holder.claim.as_ref());
+    if let Some(answer) = local.answer().filter(|answer| answer.reason != reason::AVAILABLE)
+        && let Some(about) = claim.map(claim_reference).or(holders.first().map(|holder| holder.reference()))
+    {
+        controller.complain(
+            &local.id,
+            about,
+            "VolumeUnhealthy",
+            format!("on node {}: {}", local.spec.node, answer.message),
+        );
+    }
+    if claim.is_some() && claim != local.spec.claim.as_ref() {
+        controller
+            .client
+            .all::<LocalVolume>()
+            .patch(&(&local.metadata).into(), json!({"spec": {"claim": claim}}))
+            .await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn dismiss(controller: &Controller, holder: &Persistent) -> Result<(), ApiError> {
+    remove_persistent(controller, holder).await?;
+    let message = format!("the data stays, because another PersistentVolume has the handle {}", holder.id);
+    controller.events.record(holder.reference(), Notice::normal("VolumeKept", message));
+    Ok(())
+}
+
+pub(super) async fn order_erasure(
+    controller: &Controller,
+    local: &Local,
+    holders: &[&Persistent],
+) -> Result<(), ApiError> {
+    for holder in holders {
+        let live = read_live(controller, &holder.revision.name).await?;
+        if !live.is_some_and(|live| live.revision.uid == holder.revision.uid && live.asks_for_erasure()) {
+            return Ok(());
+        }
+    }
+    // A second holder may have appeared while we were reading.
+    if controller.observed.persistents.find(local.id.as_str()).len() == holders.len() {
+        set_state(controller, local, State::Erase).await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn await_erasure(
+    controller: &Controller,
+    local: &Local,
+    objects: &Objects<'_>,
+) -> Result<(), ApiError> {
+    let (node, holders) = (&local.spec.node, &objects.holders);
+    let absence = room::absence(&controller.observed, node).filter(|absence| *absence != Absence::Unreported);
+    let failure = local.answer().map(|answer| answer.message.clone());
+    if holders.is_empty() {
+        // The claim needs this object's name before it can try another node.
+        let in_the_way = objects.claim.is_some() && (absence.is_some() || failure.is_some());
+        return if in_the_way || absence == Some(Absence::Departed) {
+            forget(controller, local, holders).await
+        } else {
+            Ok(())
+        };
+    }
+
+    let mut cause = absence.map(|absence| absence.to_string()).or(failure);
+    if absence == Some(Absence::Departed) {
+        let grace = controller.config.departed_node_grace;
+        let since = *controller.memory.lock().stranded.entry(local.id.clone()).or_insert_with(Instant::now);
+        let Some(left) = grace.checked_sub(since.elapsed()) else {
+            tracing::warn!(volume = %local.id, %node, "giving up on a volume of a departed node; its data is still on that disk");
+            return finish(controller, local, holders).await;
+        };
+        controller.queue.add_within(Job::Volume(local.id.clone()), left);
+        cause = Some(format!(
+            "it is not in the cluster. Unless it returns within {grace:?}, this object goes and the data stays on its disk"
+        ));
+    } else {
+        controller.memory.lock().stranded.remove(&local.id);
+    }
+    if let Some(cause) = cause {
+        for holder in holders {
+            controller.complain(
+                &local.id,
+                holder.reference(),
+                NOT_DELETED,
+                format!("node {node} has not erased the volume: {cause}"),
+            );
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn finish(controller: &Controller, local: &Local, holders: &[&Persistent]) -> Result<(), ApiError> {
+    for holder in holders.iter().filter(|holder| holder.asks_for_erasure()) {
+        remove_persistent(controller, holder).await?;
+    }
+    remove_local(controller, local).await
+}
+
+async fn remove_local(controller: &Controller, local: &Local) -> Result<(), ApiError> {
+    controller.memory.lock().stranded.remove(&local.id);
+    controller.client.all::<LocalVolume>().delete(&(&local.metadata).into()).await
+}
+
+/// Finalizer first: after a crash in between, the object is still there and still asks for this.
+async fn remove_persistent(controller: &Controller, holder: &Persistent) -> Result<(), ApiError> {
+    let revision =
+        if holder.has_finalizer() { set_finalizer(controller, holder, false).await? } else { holder.revision.clone() };
+    if holder.terminating { Ok(()) } else { controller.client.all::<PersistentVolume>().delete(&revision).await }
+}
+
+async fn set_finalizer(controller: &Controller, holder: &Persistent, present: bool) -> Result<Revision, ApiError> {
+    let others = holder.finalizers.iter().map(String::as_str).filter(|finalizer| *finalizer != FINALIZER);
+    let finalizers: Vec<&str> = others.chain(present.then_some(FINALIZER)).collect();
+    let patch = json!({"metadata": {"finalizers": finalizers}});
+    Ok((&controller.client.all::<PersistentVolume>().patch(&holder.revision, patch).await?.metadata).into())
+}

@@ -1,0 +1,93 @@
+//! Which jobs each change in the cluster calls for.
+
+use std::time::Duration;
+
+use api::{NodeName, local_volume::State, names::DRIVER};
+use kube::{ResourceExt, runtime::watcher::Config};
+
+use crate::{Controller, Job, observed::Local, volumes::capacity::DRIVER_LABEL};
+
+/// Lets a burst of changes share one run. The scheduler takes a second to try a pod again.
+const SOON: Duration = Duration::from_millis(100);
+/// For statuses that only people read.
+const UNHURRIED: Duration = Duration::from_secs(1);
+
+pub(crate) async fn follow(controller: &Controller) {
+    let Controller { observed, client, queue, config, .. } = controller;
+    let every = Config::default;
+    tokio::join!(
+        observed.claims.follow(client.all(), every(), |claim| {
+            queue.add(Job::Volume(claim.volume.clone()));
+            controller.wake_siblings(&claim.key());
+        }),
+        observed.pods.follow(client.all(), every().fields("spec.nodeName="), |pod| {
+            let claims = pod.claims.iter().filter_map(|key| observed.claims.get(key));
+            claims.for_each(|claim| queue.add(Job::Volume(claim.volume.clone())));
+        }),
+        observed.persistents.follow(client.all(), every(), |volume| queue.add(Job::Volume(volume.id.clone()))),
+        observed.locals.follow(client.all(), every(), |local| controller.local_changed(local)),
+        observed.namespaces.follow(client.all(), every(), |_| queue.add_within(Job::Claims, SOON)),
+        observed.classes.follow(client.all(), every(), |_| {
+            queue.add_within(Job::Claims, SOON);
+            observed.nodes.all().iter().for_each(|node| controller.room_changed(&node.name));
+        }),
+        observed.pools.follow(client.all(), every(), |pool| {
+            queue.add_within(Job::Claims, SOON);
+            queue.add_within(Job::Pool(pool.name_any()), UNHURRIED);
+            observed.nodes.all().iter().for_each(|node| queue.add(Job::Node(node.name.clone())));
+        }),
+        observed.nodes.follow(client.all(), every(), |node| controller.node_changed(&node.name)),
+        observed
+            .storage_nodes
+            .follow(client.all(), every(), |node| controller.node_changed(&NodeName(node.name_any()))),
+        observed.capacities.follow(
+            client.within(&config.namespace),
+            every().labels(&format!("{DRIVER_LABEL}={DRIVER}")),
+            |capacity| {
+                controller.room_changed(&capacity.node);
+            }
+        ),
+    );
+}
+
+impl Controller {
+    pub(crate) fn room_changed(&self, node: &NodeName) {
+        self.queue.add_within(Job::Capacity(node.clone()), SOON);
+    }
+
+    fn wake_siblings(&self, claim: &str) {
+        self.observed.siblings(claim).iter().for_each(|sibling| self.queue.add(Job::Volume(sibling.volume.clone())));
+    }
+
+    fn local_changed(&self, local: &Local) {
+        self.queue.add(Job::Volume(local.id.clone()));
+        self.queue.add_within(Job::Pool(local.spec.pool.clone()), UNHURRIED);
+        self.room_changed(&local.spec.node);
+        if let Some(claim) = &local.spec.claim {
+            self.wake_siblings(&format!("{}/{}", claim.namespace, claim.name));
+        }
+        match self.observed.locals.get(local.id.as_str()) {
+            // From here on the volume counts for itself.
+            Some(current) if current.spec.state != State::Erase => self.memory.lock().release(&local.id),
+            Some(_) => None,
+            None => {
+                self.queue.add_within(Job::Claims, SOON);
+                None
+            }
+        };
+    }
+
+    fn node_changed(&self, node: &NodeName) {
+        self.queue.add(Job::Node(node.clone()));
+        self.queue.add_within(Job::Claims, SOON);
+        self.room_changed(node);
+        for pool in self.observed.pools.all() {
+            self.queue.add_within(Job::Pool(pool.name_any()), UNHURRIED);
+        }
+        for local in
+            self.observed.locals.find(node.as_str()).iter().filter(|local| local.spec.state != State::Committed)
+        {
+            self.queue.add(Job::Volume(local.id.clone()));
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Linux, as Mountwright needs it: commands, directories, loop devices, filesystems and mounts.
+//! Every function here may block. Nothing here knows Kubernetes.
+
+pub mod command;
+pub mod dir;
+mod error;
+pub mod filesystem;
+pub mod loop_device;
+pub mod mount;
+pub mod mount_options;
+pub mod mountinfo;
+mod sys;
+
+use std::fmt;
+
+pub use error::{Context, Error, Result};
+
+/// The number of a block device, or of the filesystem on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct DeviceNumber {
+    pub major: u32,
+    pub minor: u32,
+}
+
+impl DeviceNumber {
+    pub fn from_raw(device: u64) -> Self {
+        Self { major: rustix::fs::major(device), minor: rustix::fs::minor(device) }
+    }
+
+    /// The kernel's name for the block device, such as `loop3`.
+    pub fn kernel_name(self) -> Result<String> {
+        let link = std::fs::read_link(format!("/sys/dev/block/{self}")).context(|| format!("find device {self}"))?;
+        Ok(link.file_name().unwrap_or_default().to_string_lossy().into_owned())
+    }
+}
+
+impl fmt::Display for DeviceNumber {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.major, self.minor)
+    }
+}

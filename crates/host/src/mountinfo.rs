@@ -1,0 +1,124 @@
+//! The kernel's table of mounts. Asking it, unlike `stat`, works on a filesystem that has failed.
+
+use std::{
+    ffi::OsString,
+    io,
+    os::unix::ffi::OsStringExt,
+    path::{Path, PathBuf},
+};
+
+use crate::{Context, DeviceNumber, Result, error::if_present};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mount {
+    pub device: DeviceNumber,
+    pub point: PathBuf,
+    /// Of this mount, not of its filesystem.
+    pub read_only: bool,
+    pub filesystem: String,
+    pub filesystem_options: Vec<String>,
+}
+
+pub fn read() -> Result<Vec<Mount>> {
+    std::fs::read("/proc/self/mountinfo").and_then(|text| parse(&text)).context(|| "read the table of mounts")
+}
+
+/// The topmost mount at exactly `path`. A link in the last component is not followed.
+pub fn at(path: &Path) -> Result<Option<Mount>> {
+    let Some((parent, name)) = path.parent().zip(path.file_name()) else {
+        return Ok(None);
+    };
+    let parent = if_present(parent.canonicalize()).context(|| format!("resolve {}", parent.display()))?;
+    let Some(point) = parent.map(|parent| parent.join(name)) else {
+        return Ok(None);
+    };
+    Ok(read()?.into_iter().rfind(|mount| mount.point == point))
+}
+
+/// Parses the format of proc_pid_mountinfo(5).
+pub fn parse(text: &[u8]) -> io::Result<Vec<Mount>> {
+    let lines = text.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
+    let malformed = |line| io::Error::other(format!("malformed line {:?}", String::from_utf8_lossy(line)));
+    lines.map(|line| parse_line(line).ok_or_else(|| malformed(line))).collect()
+}
+
+fn parse_line(line: &[u8]) -> Option<Mount> {
+    let fields: Vec<&[u8]> = line.split(|byte| *byte == b' ').collect();
+    let [_id, _parent, device, _root, point, options, rest @ ..] = &fields[..] else {
+        return None;
+    };
+    let separator = rest.iter().position(|field| *field == b"-")?;
+    let [filesystem, _source, filesystem_options, ..] = &rest[separator + 1..] else {
+        return None;
+    };
+    let (major, minor) = str::from_utf8(device).ok()?.split_once(':')?;
+    Some(Mount {
+        device: DeviceNumber { major: major.parse().ok()?, minor: minor.parse().ok()? },
+        point: OsString::from_vec(unescape(point)).into(),
+        read_only: options.split(|byte| *byte == b',').any(|option| option == b"ro"),
+        filesystem: String::from_utf8_lossy(filesystem).into_owned(),
+        filesystem_options: String::from_utf8_lossy(filesystem_options).split(',').map(Into::into).collect(),
+    })
+}
+
+/// The kernel writes a space, tab, newline or backslash as a backslash and three octal digits.
+fn unescape(mut text: &[u8]) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(text.len());
+    loop {
+        let (byte, rest) = match text {
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
+                ((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'), rest)
+            }
+            [byte, rest @ ..] => (*byte, rest),
+            [] => return bytes,
+        };
+        bytes.push(byte);
+        text = rest;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::ffi::OsStrExt;
+
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    #[test]
+    fn a_line_with_optional_fields_and_no_source_is_read() {
+        let mounts =
+            parse(b"36 35 7:12 / /a\\040b ro,noatime shared:1 master:2 - ext4  rw,errors=remount-ro\n").unwrap();
+        let expected = Mount {
+            device: DeviceNumber { major: 7, minor: 12 },
+            point: "/a b".into(),
+            read_only: true,
+            filesystem: "ext4".into(),
+            filesystem_options: vec!["rw".into(), "errors=remount-ro".into()],
+        };
+        assert_eq!(mounts, [expected]);
+    }
+
+    #[test]
+    fn a_cut_line_is_an_error_not_a_missing_mount() {
+        assert!(parse(b"36 35 7:12 / /a rw shared:1").is_err());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn any_path_survives_the_kernels_escaping(path in prop::collection::vec(prop::sample::select(b" \t\n\\-040a\xff".to_vec()), 1..20)) {
+            let mut line = b"1 0 8:1 / ".to_vec();
+            for byte in &path {
+                match byte {
+                    b' ' | b'\t' | b'\n' | b'\\' => line.extend(format!("\\{byte:03o}").bytes()),
+                    _ => line.push(*byte),
+                }
+            }
+            line.extend(b" rw - xfs /dev/sda1 rw\n");
+            let mounts = parse(&line).unwrap();
+            prop_assert_eq!(mounts[0].point.as_os_str().as_bytes(), path);
+        }
+    }
+}

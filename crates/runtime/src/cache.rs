@@ -1,0 +1,227 @@
+//! A watched collection, cut down to what we use of each object. A change to anything else wakes
+//! nobody, and costs no memory.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::StreamExt;
+use kube::{
+    Api, Resource,
+    core::DeserializeGuard,
+    runtime::watcher::{Config, Event, watcher},
+};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::client::{Object, Objects};
+
+/// Small pages keep the peak of memory low while a large collection is listed.
+const PAGE_SIZE: u32 = 100;
+const FIRST_RETRY: Duration = Duration::from_millis(200);
+const LAST_RETRY: Duration = Duration::from_secs(5);
+
+/// What a cache keeps of an object.
+pub trait Cached: PartialEq + Send + Sync + Sized + 'static {
+    type Source: Object;
+
+    /// `None` leaves the object out of the cache.
+    fn from_source(source: Self::Source) -> Option<Self>;
+
+    /// The terms under which [`Cache::find`] returns it.
+    fn terms(&self) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+/// Keyed by `name`, or by `namespace/name`.
+pub struct Cache<T> {
+    state: Mutex<State<T>>,
+    filled: watch::Sender<bool>,
+}
+
+struct State<T> {
+    items: BTreeMap<String, Arc<T>>,
+    /// Pairs of a term and a key.
+    index: BTreeSet<(String, String)>,
+}
+
+impl<T> Default for Cache<T> {
+    fn default() -> Self {
+        let state = State { items: BTreeMap::new(), index: BTreeSet::new() };
+        Self { state: Mutex::new(state), filled: watch::Sender::new(false) }
+    }
+}
+
+impl<T: Cached> Cache<T> {
+    pub fn get(&self, key: &str) -> Option<Arc<T>> {
+        self.state.lock().items.get(key).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<T>> {
+        self.state.lock().items.values().cloned().collect()
+    }
+
+    pub fn find(&self, term: &str) -> Vec<Arc<T>> {
+        let state = self.state.lock();
+        let entries = state.index.range((term.to_owned(), String::new())..).take_while(|(found, _)| found == term);
+        entries.filter_map(|(_, key)| state.items.get(key).cloned()).collect()
+    }
+
+    /// Waits for the first complete list. Until then, absence from the cache means nothing.
+    pub async fn filled(&self) {
+        let _ = self.filled.subscribe().wait_for(|filled| *filled).await;
+    }
+
+    /// Keeps the cache current, for ever. After each change, `changed` is called with the old value
+    /// and with the new, where there is one.
+    pub async fn follow(&self, objects: Objects<T::Source>, filter: Config, changed: impl Fn(&T)) {
+        let kind = T::Source::kind(&());
+        let api: Api<DeserializeGuard<T::Source>> = objects.guarded();
+        let mut events = pin!(watcher(api, filter.page_size(PAGE_SIZE)));
+        let mut listing = BTreeMap::new();
+        let mut retry = FIRST_RETRY;
+        while let Some(event) = events.next().await {
+            let touched = match event {
+                Ok(Event::Init) => {
+                    listing.clear();
+                    continue;
+                }
+                Ok(Event::InitApply(object)) => {
+                    let key = key_of(&object);
+                    listing.extend(project(object).map(|value| (key, value)));
+                    continue;
+                }
+                Ok(Event::InitDone) => self.replace_all(std::mem::take(&mut listing)),
+                Ok(Event::Apply(object)) => self.state.lock().set(key_of(&object), project(object)),
+                Ok(Event::Delete(object)) => self.state.lock().set(key_of(&object), None),
+                Err(error) => {
+                    // One failure is routine: a watch expired, or a CRD is a moment late.
+                    if retry > FIRST_RETRY {
+                        tracing::warn!(%kind, %error, "cannot watch; trying again");
+                    }
+                    tokio::time::sleep(retry).await;
+                    retry = LAST_RETRY.min(retry * 2);
+                    continue;
+                }
+            };
+            retry = FIRST_RETRY;
+            touched.iter().for_each(|value| changed(value));
+        }
+    }
+
+    /// Takes a new list in one step, so that no reader sees half of it.
+    fn replace_all(&self, listing: BTreeMap<String, T>) -> Vec<Arc<T>> {
+        let mut state = self.state.lock();
+        let gone: Vec<String> = state.items.keys().filter(|key| !listing.contains_key(*key)).cloned().collect();
+        let changes =
+            gone.into_iter().map(|key| (key, None)).chain(listing.into_iter().map(|(key, value)| (key, Some(value))));
+        let touched = changes.flat_map(|(key, value)| state.set(key, value)).collect();
+        self.filled.send_replace(true);
+        touched
+    }
+}
+
+impl<T: Cached> State<T> {
+    /// Returns the old value and the new, or nothing if they are equal.
+    fn set(&mut self, key: String, new: Option<T>) -> Vec<Arc<T>> {
+        if self.items.get(&key).map(Arc::as_ref) == new.as_ref() {
+            return Vec::new();
+        }
+        let (old, new) = (self.items.remove(&key), new.map(Arc::new));
+        for term in old.iter().flat_map(|old| old.terms()) {
+            self.index.remove(&(term, key.clone()));
+        }
+        if let Some(new) = &new {
+            self.index.extend(new.terms().into_iter().map(|term| (term, key.clone())));
+            self.items.insert(key, new.clone());
+        }
+        old.into_iter().chain(new).collect()
+    }
+}
+
+fn key_of(object: &impl Resource) -> String {
+    let (meta, name) = (object.meta(), object.meta().name.as_deref().unwrap_or_default());
+    meta.namespace.as_ref().map_or_else(|| name.to_owned(), |namespace| format!("{namespace}/{name}"))
+}
+
+/// One object that we cannot read must not hide all the others.
+fn project<T: Cached>(object: DeserializeGuard<T::Source>) -> Option<T> {
+    match object.0 {
+        Ok(mut source) => {
+            source.meta_mut().managed_fields = None;
+            T::from_source(source)
+        }
+        Err(invalid) => {
+            let (kind, name) = (T::Source::kind(&()), invalid.metadata.name.unwrap_or_default());
+            tracing::warn!(%kind, name, error = invalid.error, "ignoring an object that cannot be read");
+            None
+        }
+    }
+}
+
+/// Keeps the whole object.
+#[derive(Debug, PartialEq)]
+pub struct Whole<K>(pub K);
+
+impl<K: Object + PartialEq> Cached for Whole<K> {
+    type Source = K;
+
+    fn from_source(source: K) -> Option<Self> {
+        Some(Self(source))
+    }
+}
+
+impl<K> std::ops::Deref for Whole<K> {
+    type Target = K;
+
+    fn deref(&self) -> &K {
+        &self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Namespace;
+
+    use super::*;
+
+    #[derive(Debug, PartialEq)]
+    struct Colour(&'static str);
+
+    impl Cached for Colour {
+        type Source = Namespace;
+
+        fn from_source(_: Namespace) -> Option<Self> {
+            None
+        }
+
+        fn terms(&self) -> Vec<String> {
+            vec![self.0.into()]
+        }
+    }
+
+    fn list(cache: &Cache<Colour>, items: &[(&str, &'static str)]) -> Vec<&'static str> {
+        let listing = items.iter().map(|(key, colour)| (key.to_string(), Colour(colour))).collect();
+        cache.replace_all(listing).iter().map(|colour| colour.0).collect()
+    }
+
+    #[test]
+    fn a_new_list_reports_only_what_went_changed_or_came() {
+        let cache = Cache::default();
+        list(&cache, &[("a", "red"), ("b", "green"), ("c", "blue")]);
+        assert_eq!(list(&cache, &[("b", "green"), ("c", "cyan"), ("d", "grey")]), ["red", "blue", "cyan", "grey"]);
+    }
+
+    #[test]
+    fn the_index_follows_changes() {
+        let cache = Cache::default();
+        list(&cache, &[("a", "red"), ("b", "red"), ("c", "reddish")]);
+        assert_eq!(cache.find("red").len(), 2);
+        list(&cache, &[("a", "green"), ("c", "reddish")]);
+        assert_eq!((cache.find("red").len(), cache.find("green").len()), (0, 1));
+    }
+}

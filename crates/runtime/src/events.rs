@@ -1,0 +1,112 @@
+//! Events, for the object that a user looks at. A job may say the same thing on every run; it is
+//! written once, and again before the API server lets it expire.
+
+use std::{collections::HashMap, time::Duration};
+
+use k8s_openapi::{
+    api::core::v1::{Event, EventSource, ObjectReference},
+    apimachinery::pkg::apis::meta::v1::Time,
+};
+use kube::api::ObjectMeta;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::Client;
+
+/// The API server keeps an Event for an hour by default.
+pub const REPEAT_AFTER: Duration = Duration::from_secs(30 * 60);
+/// The API's limit on an Event's note.
+const MESSAGE_BYTES: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Notice {
+    pub warning: bool,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Notice {
+    pub fn normal(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { warning: false, reason, message: message.into() }
+    }
+
+    pub fn warning(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { warning: true, reason, message: message.into() }
+    }
+
+    /// The message less its sizes, which drift without saying anything new.
+    fn gist(&self) -> String {
+        let words = self.message.split(' ').filter(|word| !word.starts_with(|c: char| c.is_ascii_digit()));
+        words.chain([self.reason]).collect()
+    }
+}
+
+pub struct Recorder {
+    client: Client,
+    component: &'static str,
+    /// When each warning was last written, by the object's UID and the warning's gist.
+    warned: Mutex<HashMap<(Option<String>, String), Instant>>,
+}
+
+impl Recorder {
+    pub fn new(client: Client, component: &'static str) -> Self {
+        Self { client, component, warned: Mutex::default() }
+    }
+
+    /// Writes the Event in the background: no job waits for one, or fails with it.
+    pub fn record(self: &std::sync::Arc<Self>, about: ObjectReference, mut notice: Notice) {
+        let key = (about.uid.clone(), notice.gist());
+        if notice.warning {
+            let mut warned = self.warned.lock();
+            warned.retain(|_, at| at.elapsed() < REPEAT_AFTER);
+            if warned.contains_key(&key) {
+                return;
+            }
+            warned.insert(key.clone(), Instant::now());
+        }
+        let name = about.name.clone().unwrap_or_default();
+        tracing::info!(
+            kind = about.kind,
+            namespace = about.namespace,
+            name,
+            reason = notice.reason,
+            "{}",
+            notice.message
+        );
+
+        notice.message.truncate(notice.message.floor_char_boundary(MESSAGE_BYTES));
+        let events = self.client.within::<Event>(about.namespace.as_deref().unwrap_or("default"));
+        let now = Time(jiff::Timestamp::now());
+        let event = Event {
+            metadata: ObjectMeta { generate_name: Some(format!("{name}-")), ..Default::default() },
+            involved_object: about,
+            type_: Some(if notice.warning { "Warning" } else { "Normal" }.into()),
+            reason: Some(notice.reason.into()),
+            message: Some(notice.message),
+            source: Some(EventSource { component: Some(self.component.into()), host: None }),
+            count: Some(1),
+            first_timestamp: Some(now.clone()),
+            last_timestamp: Some(now),
+            ..Default::default()
+        };
+        let recorder = self.clone();
+        tokio::spawn(async move {
+            if let Err(error) = events.create(&event).await {
+                recorder.warned.lock().remove(&key);
+                tracing::debug!(%error, "an Event was lost");
+            }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_size_is_not_news_but_a_new_node_is() {
+        let gist = |message| Notice::warning("Full", message).gist();
+        assert_eq!(gist("node1 has 20Mi free"), gist("node1 has 1Gi free"));
+        assert_ne!(gist("node1 has 20Mi free"), gist("node2 has 20Mi free"));
+    }
+}

@@ -1,0 +1,84 @@
+//! Kubelet's probes: `/healthz` answers while the event loop turns, and `/readyz` once the
+//! process can do its job.
+
+use std::{
+    convert::Infallible,
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use http_body_util::Full;
+use hyper::{Response, StatusCode, body::Bytes, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+
+/// A client that says nothing must not hold a connection for ever.
+const CONNECTION_DEADLINE: Duration = Duration::from_secs(10);
+/// Accepting fails when descriptors run out; do not spin meanwhile.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Default)]
+pub struct Readiness(Arc<AtomicBool>);
+
+impl Readiness {
+    pub fn set(&self, ready: bool) {
+        self.0.store(ready, Ordering::Relaxed);
+    }
+
+    /// Answers probes on `address` in the background.
+    pub async fn serve(&self, address: SocketAddr) -> io::Result<()> {
+        let listener = match TcpListener::bind(address).await {
+            // `[::]` means every address, also on a kernel without IPv6.
+            Err(_) if address.ip() == Ipv6Addr::UNSPECIFIED => {
+                TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await?
+            }
+            outcome => outcome?,
+        };
+        let readiness = self.clone();
+        tokio::spawn(async move {
+            loop {
+                let Ok((stream, _)) = listener.accept().await else {
+                    tokio::time::sleep(ACCEPT_RETRY).await;
+                    continue;
+                };
+                let readiness = readiness.clone();
+                let service = service_fn(move |request| {
+                    std::future::ready(Ok::<_, Infallible>(readiness.answer(request.uri().path())))
+                });
+                let connection = http1::Builder::new().serve_connection(TokioIo::new(stream), service);
+                tokio::spawn(tokio::time::timeout(CONNECTION_DEADLINE, connection));
+            }
+        });
+        Ok(())
+    }
+
+    fn answer(&self, path: &str) -> Response<Full<Bytes>> {
+        let (status, body) = match path {
+            "/readyz" if !self.0.load(Ordering::Relaxed) => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
+            "/readyz" | "/healthz" => (StatusCode::OK, "ok\n"),
+            _ => (StatusCode::NOT_FOUND, "not found\n"),
+        };
+        let mut response = Response::new(body.into());
+        *response.status_mut() = status;
+        response
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_is_alive_before_it_is_ready() {
+        let readiness = Readiness::default();
+        let statuses = || ["/healthz", "/readyz", "/"].map(|path| readiness.answer(path).status().as_u16());
+        assert_eq!(statuses(), [200, 503, 404]);
+        readiness.set(true);
+        assert_eq!(statuses(), [200, 200, 404]);
+    }
+}
