@@ -8,6 +8,7 @@ mod command;
 mod files;
 pub mod helper;
 pub mod image;
+mod isolate;
 mod loops;
 mod mounts;
 mod network;
@@ -21,6 +22,7 @@ pub mod workspace;
 
 pub use cluster::{Cluster, Options};
 pub use command::{Child, Cmd, LONG_DEADLINE, Output};
+pub use isolate::isolated;
 pub use loops::LoopDevice;
 pub use mounts::Mount;
 pub use node::Node;

@@ -74,5 +74,12 @@ fn test(args: &[String]) -> Result<()> {
     lab::image::build()?;
     // clap swallows a leading `--`, but cargo needs it before the test harness's own options.
     let separated = std::env::args().nth(2).is_some_and(|first| first == "--");
-    workspace::cargo().args(["test", "--workspace", "--locked"]).args(separated.then_some("--")).args(args).show()
+    // The cluster tests mostly wait, so more of them than cores can run at once.
+    let threads = std::env::var("RUST_TEST_THREADS").unwrap_or_else(|_| "6".into());
+    workspace::cargo()
+        .env("RUST_TEST_THREADS", threads)
+        .args(["test", "--workspace", "--locked"])
+        .args(separated.then_some("--"))
+        .args(args)
+        .show()
 }

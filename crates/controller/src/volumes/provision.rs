@@ -44,7 +44,10 @@ fn group_of(controller: &Controller, claim: &Claim) -> Option<Group> {
 pub(super) async fn admit(controller: &Controller, claim: &Claim) -> Result<(), ApiError> {
     let group = match Request::of(claim, &controller.observed) {
         Some(Ok(request)) => Group::around(request, claim, &controller.observed),
-        Some(Err(refusal)) => return Ok(refuse(controller, claim, refusal.to_string())),
+        Some(Err(refusal)) => {
+            refuse(controller, claim, refusal.to_string());
+            return Ok(());
+        }
         None => return Ok(()),
     };
     let Some(node) = node_for(controller, claim, &group) else { return Ok(()) };
@@ -53,7 +56,8 @@ pub(super) async fn admit(controller: &Controller, claim: &Claim) -> Result<(), 
         Ok(None) => return Ok(()),
         // It will be back in a moment, and its report wakes us.
         Err(obstacle @ Obstacle::Absent(Absence::Unreported | Absence::Stopped)) => {
-            return Ok(refuse(controller, claim, format!("waiting for node {node}: {obstacle}")));
+            refuse(controller, claim, format!("waiting for node {node}: {obstacle}"));
+            return Ok(());
         }
         Err(obstacle) => {
             // For one claim, the capacity that we publish says all that the scheduler needs.
@@ -140,11 +144,11 @@ pub(super) async fn await_agent(controller: &Controller, local: &Local, claim: &
         Some(absence) if absence != Absence::Unreported => {
             give_up(controller, local, claim, &absence.to_string()).await
         }
-        _ => Ok(refuse(
-            controller,
-            claim,
-            format!("the agent on node {node} has not made the volume yet; check its pod, and the disk"),
-        )),
+        _ => {
+            let message = format!("the agent on node {node} has not made the volume yet; check its pod, and the disk");
+            refuse(controller, claim, message);
+            Ok(())
+        }
     }
 }
 

@@ -1,0 +1,101 @@
+//! The engine on the real kernel: loop devices, ext4 and XFS. Each test has its own mount namespace
+//! and its own disk.
+
+mod mounts;
+mod storage;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use api::{
+    Bytes, VolumeId,
+    local_volume::{LocalVolumeSpec, Location},
+    storage_node::NodePool,
+    storage_pool::Reserve,
+};
+use host::mount_options::MountOptions;
+use lab::Cmd;
+use mountwright_agent::volumes::{Engine, Error, Staging};
+use serde_json::{from_value, json};
+
+fn sh(script: &str) -> String {
+    Cmd::new("sh").args(["-ec", script]).run().unwrap().trim().to_owned()
+}
+
+fn id(name: &str) -> VolumeId {
+    name.parse().unwrap()
+}
+
+/// A node whose pool lies on a disk of 1 GiB.
+struct Bench {
+    dir: PathBuf,
+    engine: Engine,
+    pool: NodePool,
+}
+
+impl Bench {
+    fn new(dir: &Path) -> Self {
+        Self::with_sectors(dir, 512)
+    }
+
+    fn with_sectors(dir: &Path, sector: u32) -> Self {
+        // Once it is mounted, detaching makes the device go with the mount.
+        sh(&format!(
+            "cd {}; mkdir disk kubelet; truncate -s 1G disk.raw; mkfs.ext4 -q -m0 -b4096 disk.raw
+             device=$(losetup --find --show --sector-size {sector} disk.raw)
+             trap 'losetup -d $device' EXIT; mount $device disk",
+            dir.display()
+        ));
+        let location = Location::Directory(format!("{}/disk/pool", dir.display()));
+        let pool = NodePool { name: "p".into(), location, reserve: Some(Reserve::Percent(0)), limit: None };
+        let engine = Engine::new(Path::new("/"), &dir.join("home")).unwrap();
+        engine.survey(&pool, false).unwrap();
+        Self { dir: dir.into(), engine, pool }
+    }
+
+    fn spec(&self, filesystem: &str, mib: u64) -> LocalVolumeSpec {
+        let claim = json!({"namespace": "team", "name": "data", "uid": "1"});
+        from_value(json!({"state": "Provisioning", "node": "n", "pool": "p", "location": self.pool.location,
+            "size": Bytes::mib(mib), "filesystem": filesystem, "claim": claim}))
+        .unwrap()
+    }
+
+    fn create(&self, name: &str, filesystem: &str, mib: u64) -> Result<bool, Error> {
+        self.engine.create(&id(name), &self.spec(filesystem, mib), &self.pool)
+    }
+
+    fn staging(&self, name: &str, options: &[&str]) -> Staging {
+        let (location, point) = (self.pool.location.clone(), self.dir.join("kubelet").join(name));
+        Staging { id: id(name), location, filesystem: None, options: MountOptions::parse(options), point }
+    }
+
+    /// Makes a volume, stages it, and writes the file `kept` to it.
+    fn volume_with_data(&self, name: &str) -> Staging {
+        self.create(name, "ext4", 32).unwrap();
+        let staging = self.staging(name, &[]);
+        self.engine.stage(&staging).unwrap();
+        fs::write(staging.point.join("kept"), name).unwrap();
+        staging
+    }
+
+    fn unstage(&self, staging: &Staging) {
+        self.engine.unstage(&staging.id, &staging.point).unwrap();
+        lab::wait_for("the loop device to go", || Ok(self.loop_devices(staging.id.as_str()).is_empty().then_some(())))
+            .unwrap();
+    }
+
+    fn file(&self, name: &str) -> PathBuf {
+        self.dir.join("disk/pool/volumes").join(name)
+    }
+
+    fn files(&self) -> String {
+        sh(&format!("ls -A {} | xargs", self.file("").display()))
+    }
+
+    /// For each of the volume's loop devices: whether it uses direct I/O, and its sector size.
+    fn loop_devices(&self, name: &str) -> String {
+        sh(&format!("losetup -nO DIO,LOG-SEC -j {}.img | xargs", self.file(name).display()))
+    }
+}

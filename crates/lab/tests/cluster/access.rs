@@ -1,0 +1,55 @@
+//! What an agent's token may do.
+
+use serde_json::json;
+
+use crate::scene::Scene;
+
+#[test]
+fn an_agent_can_only_report_on_its_own_node() {
+    let scene = Scene::shared("access");
+    scene.put_all([
+        scene.claim_on("node1", "own", "16Mi", json!({})),
+        scene.claim_on("node2", "other", "16Mi", json!({})),
+    ]);
+    let (own, other) = (scene.volume_of("own"), scene.volume_of("other"));
+    let pod = scene.run("-n mountwright get pods -l app.kubernetes.io/component=agent --field-selector=spec.nodeName=node1 -o jsonpath={.items[0].metadata.name}");
+    let token = scene.exec("mountwright", &pod, "cat /var/run/secrets/kubernetes.io/serviceaccount/token").unwrap();
+    let nodeless = scene.run("-n mountwright create token mountwright-agent");
+    let server = scene.run("config view -o jsonpath={.clusters[0].cluster.server}");
+    let with = |token: &str, line: &str| {
+        let identity =
+            ["--kubeconfig=/dev/null", "--insecure-skip-tls-verify", "--server", &server, "--token", token.trim()];
+        scene.command("kubectl").args(identity).args(line.split(' ')).run().map_err(|error| format!("{error:#}"))
+    };
+    let report = |object: &str| {
+        format!(
+            r#"patch {object} --subresource=status --type=merge --dry-run=server -p {{"status":{{"conditions":[]}}}}"#
+        )
+    };
+
+    for object in ["storagenode/node1", &format!("localvolume/{own}")] {
+        with(&token, &report(object)).unwrap();
+        assert!(with(&nodeless, &report(object)).unwrap_err().contains("its own node"));
+    }
+    for object in ["storagenode/node2", &format!("localvolume/{other}")] {
+        assert!(with(&token, &report(object)).unwrap_err().contains("belongs to node2"));
+    }
+    for line in [
+        &format!(r#"patch localvolume/{own} --type=merge -p {{"spec":{{"state":"Erase"}}}}"#),
+        &format!("delete localvolume/{other}"),
+        &format!("delete pv/{other}"),
+        &report("storagepool/access"),
+        "label storagenode/node2 a=b",
+        "label node/node2 a=b",
+        "get secrets -n mountwright",
+        "run intruder --image=busybox:lab -n mountwright",
+    ] {
+        assert!(with(&token, line).unwrap_err().contains("forbidden"), "{line}");
+    }
+
+    // Not even an administrator can have a committed volume made again.
+    let back =
+        scene.try_run(&format!(r#"patch localvolume/{own} --type=merge -p {{"spec":{{"state":"Provisioning"}}}}"#));
+    assert!(format!("{:#}", back.unwrap_err()).contains("moves one way"));
+    scene.clear();
+}

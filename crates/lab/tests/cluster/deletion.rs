@@ -1,0 +1,168 @@
+//! Deleting a claim, under each reclaim policy.
+
+use anyhow::{Context, ensure};
+use serde_json::{Value, json};
+
+use crate::scene::{Scene, eventually};
+
+fn orders(scene: &Scene) -> anyhow::Result<Vec<Value>> {
+    Ok(scene.list("localvolumes")?.into_iter().filter(|local| local["spec"]["pool"] == scene.name).collect())
+}
+
+/// A PersistentVolume for the same storage, as an operator would write it.
+fn copy_of(scene: &Scene, volume: &str, name: &str) -> Value {
+    let mut spec = scene.object(&format!("pv/{volume}")).unwrap()["spec"].take();
+    spec["claimRef"] = Value::Null;
+    spec["persistentVolumeReclaimPolicy"] = json!("Retain");
+    json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec})
+}
+
+/// Hands a volume that was written by hand back to Mountwright, to be erased with its claim.
+fn hand_back(scene: &Scene, volume: &str) {
+    scene.run(&format!("annotate pv {volume} pv.kubernetes.io/provisioned-by=csi.mountwright.dev"));
+    scene.run(&format!(r#"patch pv {volume} -p {{"spec":{{"persistentVolumeReclaimPolicy":"Delete"}}}}"#));
+}
+
+#[test]
+fn claims_deleted_at_any_moment_leave_nothing() {
+    let scene = Scene::alone("churn");
+    let claims = |round: &str| {
+        (0..15)
+            .map(|n| scene.claim_on(["node1", "node2"][n % 2], &format!("{round}{n}"), "16Mi", json!({})))
+            .collect::<Vec<_>>()
+    };
+    let await_orders = |state: &str| {
+        eventually(state, || {
+            (orders(&scene)?.iter().filter(|local| local["spec"]["state"] == state).count() == 15)
+                .then_some(())
+                .context("not all")
+        });
+    };
+
+    // Ordered, and deleted before an agent has looked.
+    scene.signal("agent", "STOP");
+    scene.put_all(claims("a"));
+    await_orders("Provisioning");
+    scene.run("delete pvc --all");
+    await_orders("Erase");
+    scene.signal("agent", "CONT");
+    scene.clear();
+
+    // Made on disk, and deleted while there is no controller to commit them.
+    scene.signal("agent", "STOP");
+    scene.put_all(claims("b"));
+    await_orders("Provisioning");
+    scene.signal("controller", "STOP");
+    scene.signal("agent", "CONT");
+    eventually("an image", || {
+        scene.files("node1")?.iter().find(|file| file.ends_with(".img")).map(drop).context("none")
+    });
+    scene.run("delete pvc --all --wait=false");
+    scene.signal("controller", "KILL");
+    scene.clear();
+
+    // Deleted as they come, with both programs killed in the thick of it.
+    std::thread::scope(|threads| {
+        let (cluster, batch): (&lab::Cluster, _) = (&scene, [claims("c"), claims("d"), claims("e")].concat());
+        let creator = threads.spawn(move || {
+            cluster.apply(&json!({"apiVersion": "v1", "kind": "List", "items": batch}).to_string()).unwrap()
+        });
+        eventually("a file", || scene.files("node1")?.pop().map(drop).context("none"));
+        scene.signal("agent", "KILL");
+        scene.signal("controller", "KILL");
+        while !creator.is_finished() {
+            scene.run("delete pvc --all --wait=false");
+        }
+    });
+    scene.restart_mountwright();
+    scene.clear();
+}
+
+#[test]
+fn a_retained_volume_is_bound_again_with_its_data() {
+    let scene = Scene::shared("retain");
+    scene.class("retain-kept", json!({"reclaimPolicy": "Retain"}));
+    let pod = scene.app_with_data(json!({"storageClassName": "retain-kept"}));
+    let volume = scene.volume_of("data");
+    let claim =
+        |volume: &str| scene.claim("data", "32Mi", json!({"storageClassName": "retain-kept", "volumeName": volume}));
+    scene.run("delete pod/app pvc/data");
+    scene.run(&format!("wait --for=jsonpath={{.status.phase}}=Released pv/{volume}"));
+    scene.run(&format!(r#"patch pv {volume} -p {{"spec":{{"claimRef":null}}}}"#));
+    scene.put(claim(&volume));
+    scene.recreate_and_read(&pod);
+    let uid = scene.run("get pvc data -o jsonpath={.metadata.uid}");
+    eventually("the record to name the new claim", || {
+        let record = scene.node("node2").run(&["cat", &format!("{}/volumes/{volume}.json", scene.directory())])?;
+        record.contains(&uid).then_some(()).context(record)
+    });
+
+    // Without its PersistentVolume it is an orphan, until someone writes another.
+    let by_hand = copy_of(&scene, &volume, "retain-by-hand");
+    scene.run(&format!("delete pod/app pvc/data pv/{volume}"));
+    let orphans = || Ok::<_, anyhow::Error>(scene.object("storagepool/retain")?["status"]["orphans"].take());
+    eventually("an orphan", || (orphans()? == 1).then_some(()).context("none"));
+    let listed = scene.run(r#"get storagenode node2 -o jsonpath={.status.pools[?(@.name=="retain")].orphans}"#);
+    assert_eq!(
+        serde_json::from_str::<Value>(&listed).unwrap(),
+        json!([{"id": volume, "size": "32Mi", "claim": "retain/data"}])
+    );
+    scene.put_all([by_hand, claim("retain-by-hand")]);
+    scene.recreate_and_read(&pod);
+    eventually("no orphan", || (orphans()? == 0).then_some(()).context("one"));
+
+    hand_back(&scene, "retain-by-hand");
+    scene.clear();
+}
+
+#[test]
+fn data_stays_while_a_second_persistent_volume_has_its_handle() {
+    let scene = Scene::shared("twin");
+    let pod = scene.app_with_data(json!({}));
+    let volume = scene.volume_of("data");
+    scene.put(copy_of(&scene, &volume, "twin"));
+    scene.run("delete pod/app pvc/data");
+    scene.run(&format!("wait --for=delete --timeout=3m pv/{volume}"));
+    scene.put(scene.claim("data", "32Mi", json!({"volumeName": "twin"})));
+    scene.recreate_and_read(&pod);
+    hand_back(&scene, "twin");
+    scene.clear();
+}
+
+#[test]
+fn a_persistent_volume_deleted_before_its_claim_is_still_erased() {
+    let scene = Scene::shared("pv-first");
+    let pod = scene.app_with_data(json!({}));
+    scene.run(&format!("delete --wait=false pv/{}", scene.volume_of("data")));
+    scene.recreate_and_read(&pod);
+    scene.clear();
+}
+
+#[test]
+fn the_objects_of_a_departed_node_go_after_a_grace_and_its_data_stays() {
+    let scene = Scene::alone("departed");
+    scene
+        .install(&[
+            "--set=controller.departedNodeGrace=5s",
+            "--set-json",
+            r#"controller.nodeSelector={"kubernetes.io/hostname":"node1"}"#,
+        ])
+        .unwrap();
+    scene.put(scene.claim_on("node2", "data", "16Mi", json!({})));
+    let (volume, node) = (scene.volume_of("data"), scene.node("node2"));
+    node.stop().unwrap();
+    scene.run("delete node/node2 pvc/data");
+    scene.await_warning(&volume, &["node2", "not in the cluster"]);
+    eventually("the objects to go", || {
+        ensure!(orders(&scene)?.is_empty() && scene.run(&format!("get --ignore-not-found pv/{volume}")).is_empty());
+        Ok(())
+    });
+
+    node.start().unwrap();
+    scene.install(&["--reset-values"]).unwrap();
+    scene.await_mountwright();
+    eventually("an orphan", || {
+        (scene.object("storagepool/departed")?["status"]["orphans"] == 1).then_some(()).context("none")
+    });
+    assert_eq!(scene.files("node2").unwrap(), [format!("{volume}.img"), format!("{volume}.json")]);
+}

@@ -1,0 +1,289 @@
+//! A test's corner of the shared cluster.
+
+use std::{
+    ops::Deref,
+    sync::{LazyLock, PoisonError, RwLock},
+};
+
+use anyhow::{Result, ensure};
+use lab::{Cluster, Node, Options, wait_for};
+use serde_json::{Value, json};
+
+/// Small enough for a test to fill.
+pub const DISK: u64 = 6 << 30;
+
+static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
+    let image = lab::image::build().unwrap();
+    let cluster = Cluster::start(Options { disk: Some(DISK), ..Options::new(env!("CARGO_BIN_EXE_lab")) }).unwrap();
+    cluster.import_image(image).unwrap();
+    cluster.install(&[]).unwrap();
+    cluster
+});
+static STAGE: RwLock<()> = RwLock::new(());
+
+/// Waits until `check` stops failing.
+#[track_caller]
+pub fn eventually(what: &str, mut check: impl FnMut() -> Result<()>) {
+    wait_for(what, || check().map(Some)).unwrap();
+}
+
+/// Merges `extra` into `base`. Objects merge, and anything else replaces.
+pub fn merged(mut base: Value, extra: Value) -> Value {
+    match extra {
+        Value::Object(fields) if base.is_object() => {
+            for (key, value) in fields {
+                base[&key] = merged(base[&key].take(), value);
+            }
+            base
+        }
+        other => other,
+    }
+}
+
+/// A namespace, a pool and a class, all called `name`.
+pub struct Scene {
+    pub name: &'static str,
+    _turn: Box<dyn std::any::Any>,
+}
+
+impl Deref for Scene {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        &CLUSTER
+    }
+}
+
+impl Scene {
+    pub fn shared(name: &'static str) -> Self {
+        Self { name, _turn: Box::new(STAGE.read().unwrap_or_else(PoisonError::into_inner)) }.set_up()
+    }
+
+    pub fn alone(name: &'static str) -> Self {
+        Self { name, _turn: Box::new(STAGE.write().unwrap_or_else(PoisonError::into_inner)) }.set_up()
+    }
+
+    fn set_up(self) -> Self {
+        self.put(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.name}}));
+        self.class(self.name, json!({}));
+        self.pool(json!({}));
+        eventually("the service account", || self.object("serviceaccount/default").map(drop));
+        self
+    }
+
+    #[track_caller]
+    pub fn put(&self, object: Value) {
+        self.apply(&object.to_string()).unwrap();
+    }
+
+    #[track_caller]
+    pub fn put_all(&self, objects: impl IntoIterator<Item = Value>) {
+        self.put(json!({"apiVersion": "v1", "kind": "List", "items": objects.into_iter().collect::<Vec<_>>()}));
+    }
+
+    /// Runs kubectl in the namespace. `line` is split at spaces.
+    pub fn try_run(&self, line: &str) -> Result<String> {
+        self.kubectl(&["-n", self.name].into_iter().chain(line.split(' ')).collect::<Vec<_>>())
+    }
+
+    #[track_caller]
+    pub fn run(&self, line: &str) -> String {
+        self.try_run(line).unwrap()
+    }
+
+    pub fn object(&self, what: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.try_run(&format!("get -o json {what}"))?)?)
+    }
+
+    pub fn list(&self, what: &str) -> Result<Vec<Value>> {
+        Ok(serde_json::from_value(self.object(what)?["items"].take())?)
+    }
+
+    #[track_caller]
+    pub fn sh(&self, pod: &str, script: &str) -> String {
+        self.exec(self.name, pod, script).unwrap().trim().to_owned()
+    }
+
+    pub fn directory(&self) -> String {
+        format!("/var/lib/mountwright/pools/{}", self.name)
+    }
+
+    /// Applies the pool, and waits until it works.
+    pub fn pool(&self, extra: Value) {
+        let spec = merged(json!({"nodes": [{"file": {"path": self.directory()}}]}), extra);
+        self.put(json!({"apiVersion": "mountwright.dev/v1alpha1", "kind": "StoragePool", "metadata": {"name": self.name}, "spec": spec}));
+        self.await_pool(self.name);
+    }
+
+    pub fn await_pool(&self, name: &str) {
+        eventually("the pool to be Ready", || {
+            let pool = self.object(&format!("storagepool/{name}"))?;
+            let ready = &pool["status"]["conditions"][0];
+            ensure!(
+                ready["status"] == "True" && ready["observedGeneration"] == pool["metadata"]["generation"],
+                "{ready}"
+            );
+            Ok(())
+        });
+    }
+
+    /// Gives the pool a limit on node1 and another on node2.
+    pub fn limit(&self, limits: [&str; 2]) {
+        let entry = |node, limit| json!({"selector": {"matchLabels": {"kubernetes.io/hostname": node}}, "file": {"path": self.directory(), "limit": limit}});
+        self.pool(json!({"nodes": [entry("node1", limits[0]), entry("node2", limits[1])]}));
+    }
+
+    pub fn class(&self, name: &str, extra: Value) {
+        let class = json!({"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": name},
+            "provisioner": "csi.mountwright.dev", "volumeBindingMode": "WaitForFirstConsumer", "parameters": {"pool": self.name}});
+        self.put(merged(class, extra));
+    }
+
+    pub fn claim(&self, name: &str, size: &str, extra_spec: Value) -> Value {
+        let spec = json!({"storageClassName": self.name, "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}});
+        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"namespace": self.name, "name": name}, "spec": merged(spec, extra_spec)})
+    }
+
+    /// A claim as the scheduler leaves it after choosing `node`.
+    pub fn claim_on(&self, node: &str, name: &str, size: &str, extra_spec: Value) -> Value {
+        merged(
+            self.claim(name, size, extra_spec),
+            json!({"metadata": {"annotations": {"volume.kubernetes.io/selected-node": node}}}),
+        )
+    }
+
+    /// A pod of user 1000 that has each claim at `/CLAIM`.
+    pub fn pod(&self, name: &str, claims: &[&str], extra_spec: Value) -> Value {
+        let mounts: Vec<_> =
+            claims.iter().map(|claim| json!({"name": claim, "mountPath": format!("/{claim}")})).collect();
+        let volumes: Vec<_> =
+            claims.iter().map(|claim| json!({"name": claim, "persistentVolumeClaim": {"claimName": claim}})).collect();
+        let command = ["sh", "-c", "trap exit TERM; sleep inf & wait"];
+        let spec = json!({"securityContext": {"runAsUser": 1000, "runAsGroup": 1000}, "volumes": volumes,
+            "containers": [{"name": "main", "image": "busybox:lab", "command": command, "volumeMounts": mounts}]});
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": self.name, "name": name}, "spec": merged(spec, extra_spec)})
+    }
+
+    /// Applies the pod, and waits until it runs.
+    pub fn start(&self, pod: &Value) {
+        self.put(pod.clone());
+        self.await_pod(pod["metadata"]["name"].as_str().unwrap());
+    }
+
+    pub fn await_pod(&self, name: &str) {
+        if let Err(error) = self.try_run(&format!("wait --for=condition=Ready --timeout=3m pod/{name}")) {
+            panic!("{error}\n{}", self.run("events"));
+        }
+    }
+
+    /// Makes the claim `data` and the pod `app`, which writes the file `/data/kept`.
+    pub fn app_with_data(&self, extra_claim_spec: Value) -> Value {
+        let pod = self.pod("app", &["data"], json!({"nodeSelector": {"kubernetes.io/hostname": "node2"}}));
+        self.put(self.claim("data", "32Mi", extra_claim_spec));
+        self.start(&pod);
+        self.sh("app", "echo precious > /data/kept && sync /data/kept");
+        pod
+    }
+
+    #[track_caller]
+    pub fn recreate_and_read(&self, pod: &Value) {
+        self.run("delete pod app --ignore-not-found");
+        self.start(pod);
+        assert_eq!(self.sh("app", "cat /data/kept"), "precious");
+    }
+
+    /// The claim's PersistentVolume, once it is bound.
+    pub fn volume_of(&self, claim: &str) -> String {
+        let bound = || {
+            let claim = self.object(&format!("pvc/{claim}"))?;
+            ensure!(claim["status"]["phase"] == "Bound", "{}", self.try_run("events")?);
+            Ok(claim["spec"]["volumeName"].as_str().map(String::from))
+        };
+        wait_for("the claim to be bound", bound).unwrap()
+    }
+
+    /// Waits for a warning on the object that holds every one of `words`.
+    #[track_caller]
+    pub fn await_warning(&self, object: &str, words: &[&str]) {
+        eventually(&format!("a warning on {object} with {words:?}"), || {
+            let events = self.list(&format!("events -A --field-selector=type=Warning,involvedObject.name={object}"))?;
+            let ours = events.iter().filter(|event| {
+                event["involvedObject"]["namespace"].as_str().is_none_or(|namespace| namespace == self.name)
+            });
+            let messages: Vec<_> = ours.filter_map(|event| event["message"].as_str()).collect();
+            ensure!(messages.iter().any(|message| words.iter().all(|word| message.contains(word))), "{messages:#?}");
+            Ok(())
+        });
+    }
+
+    /// The files in the pool's directory on the node.
+    pub fn files(&self, node: &str) -> Result<Vec<String>> {
+        let listing = self.node(node).run(&["ls", "-A", &format!("{}/volumes", self.directory())])?;
+        Ok(listing.lines().map(String::from).collect())
+    }
+
+    /// Deletes every pod and claim, and waits until no file, loop device, mount or object is left.
+    #[track_caller]
+    pub fn clear(&self) {
+        self.run("delete pods,pvc --all --wait=false");
+        eventually("everything to go", || {
+            for object in self.list("pv,localvolumes")? {
+                let owner =
+                    [&object["spec"]["claimRef"], &object["spec"]["claim"]].map(|claim| claim["namespace"].as_str());
+                ensure!(!owner.contains(&Some(self.name)), "{object}");
+            }
+            ensure!(self.list("pods,pvc")?.is_empty(), "pods or claims are left");
+            for node in self.nodes() {
+                let (files, mounts) = (self.files(node.name())?, node.mounts()?);
+                ensure!(files.is_empty(), "{} has {files:?}", node.name());
+                let devices = node.loop_devices()?;
+                let ours = |device: &&lab::LoopDevice| {
+                    device.deleted || format!("{:?}", device.backing_file).contains(&format!("{}/", self.directory()))
+                };
+                ensure!(!devices.iter().any(|device| ours(&device)), "{devices:?}");
+                let stray = |mount: &&lab::Mount| {
+                    format!("{:?}", mount.target).contains("kubernetes.io")
+                        && mount.source.starts_with("/dev/loop")
+                        && !devices.iter().any(|device| format!("{:?}", device.device) == format!("{:?}", mount.source))
+                };
+                ensure!(!mounts.iter().any(|mount| stray(&mount)), "{mounts:?}");
+            }
+            Ok(())
+        });
+    }
+
+    /// The id of the `agent` or `controller` process on the node, if it runs there.
+    pub fn process(&self, node: &Node, role: &str) -> Option<String> {
+        let found = node.run(&["pgrep", "-f", &format!("^/usr/local/bin/mountwright {role}")]).ok()?;
+        found.lines().next().map(String::from)
+    }
+
+    /// Sends the signal to each process of that role on the lab's nodes.
+    pub fn signal(&self, role: &str, signal: &str) {
+        let processes: Vec<_> =
+            self.nodes().into_iter().filter_map(|node| Some((self.process(&node, role)?, node))).collect();
+        assert!(!processes.is_empty(), "no {role} runs");
+        for (id, node) in processes {
+            node.run(&["kill", "-s", signal, &id]).unwrap();
+        }
+    }
+
+    /// Replaces Mountwright's pods, which also spares them kubelet's back-off after a crash.
+    pub fn restart_mountwright(&self) {
+        self.kubectl(&["-n", "mountwright", "delete", "pods", "--all"]).unwrap();
+        self.await_mountwright();
+    }
+
+    /// Waits until the controller and both agents answer.
+    pub fn await_mountwright(&self) {
+        eventually("Mountwright's pods", || {
+            let pods = self.kubectl(&["-n", "mountwright", "get", "pods", "--no-headers"])?;
+            ensure!(
+                pods.lines().count() == 3 && pods.lines().all(|line| line.contains("1/1") && line.contains("Running")),
+                "{pods}"
+            );
+            Ok(())
+        });
+        self.await_pool("default");
+    }
+}
