@@ -18,7 +18,8 @@ logLevel: info
 defaultPool:
   enabled: true
   path: /var/lib/mountwright/pools/default
-  # Space that volumes leave free: a size, or a share of the filesystem. Empty: 20%.
+  # Space that volumes leave free: a size, or a share of the filesystem.
+  # Empty: enough to stay clear of kubelet's eviction.
   reserve: ""
   # The most that volumes on one node may add up to. Empty: no limit.
   limit: ""

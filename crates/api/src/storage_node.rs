@@ -34,7 +34,7 @@ pub struct NodePool {
     pub name: String,
     /// Where its volumes go.
     pub location: Location,
-    /// Space that volumes leave free there.
+    /// Space that volumes leave free there. Absent: the default.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reserve: Option<Reserve>,
     /// The most that volumes there may add up to.

@@ -68,7 +68,7 @@ pub struct FileStorage {
     )]
     pub path: String,
     /// Space on the directory's filesystem that volumes leave free: a size, or a percentage of the
-    /// filesystem. Absent: 20%, which stays clear of kubelet's eviction thresholds.
+    /// filesystem. Absent: the 15% at which kubelet evicts pods, plus 5% or 5Gi, whichever is less.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reserve: Option<Reserve>,
     /// The most that the pool's volumes on one node may add up to. Absent: no limit.
@@ -124,15 +124,13 @@ pub enum Reserve {
     Size(Bytes),
 }
 
-impl Default for Reserve {
-    /// Kubelet evicts pods below 15% free (`imagefs.available`), and images and logs need room
-    /// to grow before they get there.
-    fn default() -> Self {
-        Self::Percent(20)
-    }
-}
-
 impl Reserve {
+    /// For a pool that names none. Kubelet evicts pods below 15% free (`imagefs.available`), and
+    /// images and logs need room to grow before they get there.
+    pub fn default_for(filesystem: Bytes) -> Bytes {
+        Self::Percent(15).of(filesystem) + Self::Percent(5).of(filesystem).min(Bytes::mib(5 << 10))
+    }
+
     pub fn of(self, filesystem: Bytes) -> Bytes {
         match self {
             Self::Percent(percent) => Bytes(filesystem.0.div_ceil(100).saturating_mul(percent.into())),
@@ -196,6 +194,15 @@ mod tests {
         assert_eq!(spec.entry_for(&gateway).unwrap().file, None);
         let file = spec.entry_for(&Labels::new()).unwrap().file.as_ref().unwrap();
         assert_eq!(Location::directory(&file.path).to_string(), "/srv/pool");
+    }
+
+    #[test]
+    fn the_default_reserve_has_headroom_that_stops_growing() {
+        let gib = |count: u64| Bytes::mib(count << 10);
+        assert_eq!(
+            [gib(50), gib(1000)].map(Reserve::default_for).map(|reserve| reserve.round_down(gib(1))),
+            [gib(10), gib(155)]
+        );
     }
 
     #[test]

@@ -44,7 +44,7 @@ pub(crate) fn places(pool: &StoragePool, labels: &Labels) -> Vec<NodePool> {
     let Some(entry) = pool.spec.entry_for(labels) else { return Vec::new() };
     let at = |location| NodePool { name: pool.name_any(), location, reserve: None, limit: None };
     let file = entry.file.iter().map(|file| NodePool {
-        reserve: Some(file.reserve.unwrap_or_default()),
+        reserve: file.reserve,
         limit: file.limit,
         ..at(Location::directory(&file.path))
     });

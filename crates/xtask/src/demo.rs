@@ -13,6 +13,9 @@ const EXAMPLE: &str = "examples/first-claim.yaml";
 /// The size of the example's claim.
 const CLAIM_MIB: u64 = 64;
 
+/// Each node gets a sparse disk, so the pool has room however full this machine is.
+const DISK: u64 = 20 << 30;
+
 const GREETING: &str = "Hello from Mountwright";
 
 type Step = (&'static str, fn(&Cluster) -> Result<()>);
@@ -38,8 +41,8 @@ pub fn run(keep: bool) -> Result<()> {
     progress.step("Install what the lab needs", tools::ensure)?;
     let image = progress.step("Build the image", lab::image::build)?;
     let cluster = progress.step("Start a cluster of two nodes", || match keep {
-        true => kept::start(2, None),
-        false => Cluster::start(Options::new(std::env::current_exe()?)),
+        true => kept::start(2, Some(DISK)),
+        false => Cluster::start(Options { disk: Some(DISK), ..Options::new(std::env::current_exe()?) }),
     })?;
 
     let installed = progress.step("Install Mountwright", || {

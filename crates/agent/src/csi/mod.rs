@@ -1,5 +1,6 @@
 //! The two sockets that kubelet uses: the CSI plugin, and the registration that points to it.
 
+mod authority;
 mod identity;
 mod node;
 mod registration;
@@ -11,6 +12,7 @@ mod proto {
 
 use std::{
     fs::{self, Permissions},
+    io,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -18,8 +20,8 @@ use std::{
 
 use host::Context;
 pub(crate) use registration::Registration;
-use tokio::net::UnixListener;
-use tokio_stream::wrappers::UnixListenerStream;
+use tokio::{io::DuplexStream, net::UnixListener};
+use tokio_stream::{Stream, StreamExt, wrappers::UnixListenerStream};
 use tonic::transport::Server;
 
 use self::proto::{identity_server::IdentityServer, node_server::NodeServer};
@@ -42,13 +44,13 @@ pub(crate) async fn serve(agent: Arc<Agent>, home: &Path) -> Result<(), Error> {
 struct Socket(PathBuf);
 
 impl Socket {
-    fn bind(path: PathBuf) -> host::Result<(Self, UnixListenerStream)> {
+    fn bind(path: PathBuf) -> host::Result<(Self, impl Stream<Item = io::Result<DuplexStream>>)> {
         // What a killed agent left. If it cannot go, binding says why.
         let _ = fs::remove_file(&path);
         let step = || format!("listen on {}", path.display());
         let listener = UnixListener::bind(&path).context(step)?;
         fs::set_permissions(&path, Permissions::from_mode(0o600)).context(step)?;
-        Ok((Self(path), UnixListenerStream::new(listener)))
+        Ok((Self(path), UnixListenerStream::new(listener).map(|accepted| accepted.map(authority::without_authority))))
     }
 }
 

@@ -7,6 +7,7 @@ use api::{
     Bytes, VolumeId,
     local_volume::{Filesystem, LocalVolumeSpec, Location},
     storage_node::NodePool,
+    storage_pool::Reserve,
 };
 use host::{DeviceNumber, dir::Dir, filesystem, loop_device::LoopDevice, mount::Detached, mount_options::MountOptions};
 
@@ -88,7 +89,9 @@ impl FilePool {
         // A hole in an image adds to the disk's free space and takes as much from `allocated`, so
         // it is never promised twice.
         let disk = self.volumes.usage()?.bytes;
-        let on_disk = Bytes(disk.available) + allocated - terms.reserve.unwrap_or_default().of(Bytes(disk.total));
+        let total = Bytes(disk.total);
+        let reserve = terms.reserve.map_or(Reserve::default_for(total), |reserve| reserve.of(total));
+        let on_disk = Bytes(disk.available) + allocated - reserve;
         Ok(Inventory {
             capacity: terms.limit.map_or(on_disk, |limit| limit.min(on_disk)).round_down(Bytes::MIB),
             volumes,

@@ -1,0 +1,215 @@
+# Generated from crates/api by `cargo xtask generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    app.kubernetes.io/name: mountwright
+  name: storagenodes.mountwright.dev
+spec:
+  group: mountwright.dev
+  names:
+    categories:
+    - mountwright
+    kind: StorageNode
+    plural: storagenodes
+    singular: storagenode
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[0].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[0].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[0].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Mountwright's view of the Node of the same name. Read it; Mountwright writes it.
+        properties:
+          spec:
+            description: What the controller resolved for this node.
+            properties:
+              pools:
+                default: []
+                description: One entry for each place where a pool keeps volumes on this node.
+                items:
+                  properties:
+                    limit:
+                      description: The most that volumes there may add up to.
+                      minimum: 0.0
+                      nullable: true
+                      pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
+                      x-kubernetes-int-or-string: true
+                    location:
+                      description: Where its volumes go.
+                      oneOf:
+                      - required:
+                        - directory
+                      - required:
+                        - volumeGroup
+                      properties:
+                        directory:
+                          description: The directory of a file pool.
+                          type: string
+                        volumeGroup:
+                          description: An LVM volume group.
+                          type: string
+                      type: object
+                    name:
+                      description: The StoragePool.
+                      type: string
+                    reserve:
+                      description: "Space that volumes leave free there. Absent: the default."
+                      minimum: 0.0
+                      nullable: true
+                      pattern: ^((100|[0-9]{1,2})%|[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?)$
+                      x-kubernetes-int-or-string: true
+                  required:
+                  - location
+                  - name
+                  type: object
+                type: array
+            type: object
+          status:
+            description: What the node's agent found.
+            nullable: true
+            properties:
+              conditions:
+                default: []
+                description: "`Ready` is true when kubelet has accepted the driver and every pool works."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              pools:
+                default: []
+                description: One entry for each entry of `spec.pools` that has been examined.
+                items:
+                  properties:
+                    capacity:
+                      default: "0"
+                      description: What volumes there can add up to, those that exist included.
+                      minimum: 0.0
+                      nullable: true
+                      pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
+                      x-kubernetes-int-or-string: true
+                    location:
+                      description: The place that was examined.
+                      oneOf:
+                      - required:
+                        - directory
+                      - required:
+                        - volumeGroup
+                      properties:
+                        directory:
+                          description: The directory of a file pool.
+                          type: string
+                        volumeGroup:
+                          description: An LVM volume group.
+                          type: string
+                      type: object
+                    name:
+                      description: The StoragePool.
+                      type: string
+                    orphanCount:
+                      default: 0
+                      description: How many volumes there no LocalVolume claims. They are never erased unasked.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    orphanSize:
+                      default: "0"
+                      description: The space that they take.
+                      minimum: 0.0
+                      nullable: true
+                      pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
+                      x-kubernetes-int-or-string: true
+                    orphans:
+                      description: The largest 100 of them.
+                      items:
+                        properties:
+                          claim:
+                            description: "The claim that last had it, as `namespace/name`. Absent: its record cannot be read."
+                            nullable: true
+                            type: string
+                          id:
+                            description: The volume's id, which was its PersistentVolume's handle.
+                            type: string
+                          size:
+                            description: Its size.
+                            minimum: 0.0
+                            pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
+                            x-kubernetes-int-or-string: true
+                        required:
+                        - id
+                        - size
+                        type: object
+                      type: array
+                    problem:
+                      description: "Why no volume can be made there, and the cure. Absent: it works."
+                      nullable: true
+                      type: string
+                  required:
+                  - location
+                  - name
+                  type: object
+                type: array
+            type: object
+        required:
+        - spec
+        title: StorageNode
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
