@@ -6,7 +6,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# Kubelet's --root-dir, as a real path with no link in it.
+# Kubelet's --root-dir, spelt exactly as kubelet has it.
 #   k0s:      /var/lib/k0s/kubelet
 #   MicroK8s: /var/snap/microk8s/common/var/lib/kubelet
 kubeletDir: /var/lib/kubelet

@@ -11,10 +11,10 @@ metadata:
   name: mountwright-agent
   labels: {{- include "mountwright.labels" . | nindent 4 }}
 rules:
-  # Receive this node's pools and orders.
+  # Receive this node's pools and orders, and confirm an order to erase.
   - apiGroups: [mountwright.dev]
     resources: [storagenodes, localvolumes]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
   # Answer them. RBAC cannot say "of its own node", so the policy below does.
   - apiGroups: [mountwright.dev]
     resources: [storagenodes/status, localvolumes/status]

@@ -19,7 +19,8 @@ rules:
   - apiGroups: [""]
     resources: [persistentvolumes]
     verbs: [get, list, watch, create, patch, delete]
-  # Match nodes and namespaces against pools' selectors. Pods show which claims belong together.
+  # Match nodes and namespaces against pools' selectors. Pods show which claims belong together,
+  # and which agents run.
   - apiGroups: [""]
     resources: [nodes, namespaces, pods]
     verbs: [list, watch]

@@ -140,9 +140,14 @@ impl Agent {
         tokio::join!(
             self.storage_node.follow(self.client.all(), by_name, |node| {
                 self.queue.add(Job::Report);
-                for pool in &node.spec.pools {
-                    self.queue.add(Job::Survey(pool.location.clone()));
-                }
+                let surveys = self.surveys.lock();
+                // Our own report changes the object too, and must not cause another survey.
+                let news = node
+                    .spec
+                    .pools
+                    .iter()
+                    .filter(|pool| surveys.get(&pool.location).is_none_or(|last| last.report_on(pool).is_none()));
+                news.for_each(|pool| self.queue.add(Job::Survey(pool.location.clone())));
             }),
             self.volumes.follow(self.client.all(), by_label, |volume| {
                 if let Ok(id) = volume.name_any().parse() {

@@ -173,6 +173,10 @@ pub struct LocalVolumeStatus {
     pub conditions: Vec<Condition>,
 }
 
+/// An annotation that a LocalVolume has until its PersistentVolume is made. It tells a volume that
+/// has never been given to anyone from one whose PersistentVolume was deleted.
+pub const PENDING: &str = "mountwright.dev/pending-volume";
+
 /// The reasons of a LocalVolume's `Ready` condition. The controller acts on them.
 pub mod reason {
     pub const AVAILABLE: &str = "Available";

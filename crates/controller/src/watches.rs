@@ -12,6 +12,9 @@ const SOON: Duration = Duration::from_millis(100);
 /// For statuses that only people read.
 const UNHURRIED: Duration = Duration::from_secs(1);
 
+/// The chart's labels on an agent's pod.
+const AGENTS: &str = "app.kubernetes.io/name=mountwright,app.kubernetes.io/component=agent";
+
 pub(crate) async fn follow(controller: &Controller) {
     let Controller { observed, client, queue, config, .. } = controller;
     let every = Config::default;
@@ -37,6 +40,9 @@ pub(crate) async fn follow(controller: &Controller) {
             observed.nodes.all().iter().for_each(|node| queue.add(Job::Node(node.name.clone())));
         }),
         observed.nodes.follow(client.all(), every(), |node| controller.node_changed(&node.name)),
+        observed
+            .agents
+            .follow(client.within(&config.namespace), every().labels(AGENTS), |pod| controller.node_changed(&pod.node)),
         observed
             .storage_nodes
             .follow(client.all(), every(), |node| controller.node_changed(&NodeName(node.name_any()))),

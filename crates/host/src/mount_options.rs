@@ -28,6 +28,12 @@ impl MountOptions {
         self.attributes.contains(Attr::MOUNT_ATTR_RDONLY)
     }
 
+    /// These options, less a parameter of the filesystem.
+    pub fn without(&self, parameter: &str) -> Self {
+        let parameters = self.parameters.iter().filter(|(key, _)| key != parameter).cloned().collect();
+        Self { attributes: self.attributes, parameters }
+    }
+
     fn add(&mut self, option: &str) {
         let (mask, on) = match option {
             "ro" | "rw" => (Attr::MOUNT_ATTR_RDONLY, option == "ro"),

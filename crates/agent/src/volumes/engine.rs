@@ -65,10 +65,11 @@ impl Engine {
         opened.inventory(pool, &self.disks)
     }
 
-    /// Makes and formats the volume, unless that is done. Returns whether it was not.
-    pub fn create(&self, id: &VolumeId, spec: &LocalVolumeSpec, pool: &NodePool) -> Result<bool, Error> {
+    /// Makes and formats the volume, unless that is done. Returns whether it was not. `order` is a
+    /// name for this one attempt to give a claim its volume.
+    pub fn create(&self, id: &VolumeId, order: &str, spec: &LocalVolumeSpec, pool: &NodePool) -> Result<bool, Error> {
         let _volume = self.volumes.lock(id)?;
-        self.pool(&spec.location)?.create(id, spec, pool, &self.disks)
+        self.pool(&spec.location)?.create(id, order, spec, pool, &self.disks)
     }
 
     /// Checks that a committed volume is there. Never makes one.
@@ -80,7 +81,14 @@ impl Engine {
     /// Destroys the volume, unless it is in use. Returns whether there was anything of it.
     pub fn erase(&self, id: &VolumeId, location: &Location) -> Result<bool, Error> {
         let _volume = self.volumes.lock(id)?;
-        self.pool(location)?.erase(id)
+        self.pool(location)?.erase(id, None)
+    }
+
+    /// Destroys what `order` made. A volume that it found may hold data, as after etcd is restored
+    /// to a time when the claim still waited, so that stays.
+    pub fn undo(&self, id: &VolumeId, order: &str, location: &Location) -> Result<bool, Error> {
+        let _volume = self.volumes.lock(id)?;
+        self.pool(location)?.erase(id, Some(order))
     }
 
     /// The claim that last had the volume, as `namespace/name`, if its record can be read.

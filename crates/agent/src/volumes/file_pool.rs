@@ -1,7 +1,7 @@
 //! A file pool's directory. A volume is built as `ID.partial` and becomes `ID.img` by one rename,
 //! so an image is always whole, and nothing here ever formats a file of that name.
 
-use std::{collections::BTreeMap, fs::File, path::Path};
+use std::{collections::BTreeMap, path::Path};
 
 use api::{
     Bytes, VolumeId,
@@ -102,6 +102,7 @@ impl FilePool {
     pub(super) fn create(
         &self,
         id: &VolumeId,
+        order: &str,
         spec: &LocalVolumeSpec,
         terms: &NodePool,
         disks: &Locks<DeviceNumber>,
@@ -114,7 +115,7 @@ impl FilePool {
         }
         // Start afresh: an earlier attempt's mkfs may still be writing to its file.
         self.remove_files(id, &[PARTIAL])?;
-        self.build(id, spec, terms, disks).inspect_err(|_| {
+        self.build(id, order, spec, terms, disks).inspect_err(|_| {
             if let Err(error) = self.volumes.remove_file(&name(id, PARTIAL)) {
                 tracing::warn!(volume = %id, %error, "a failed attempt left its file");
             }
@@ -125,6 +126,7 @@ impl FilePool {
     fn build(
         &self,
         id: &VolumeId,
+        order: &str,
         spec: &LocalVolumeSpec,
         terms: &NodePool,
         disks: &Locks<DeviceNumber>,
@@ -146,7 +148,7 @@ impl FilePool {
         filesystem::prepare_root(&mount, root.uid, root.gid, root.mode)?;
         drop((mount, device));
 
-        self.volumes.replace(&name(id, RECORD), &records::encode(&Record::new(id, spec, spec.size)))?;
+        self.volumes.replace(&name(id, RECORD), &records::encode(&Record::new(id, spec, spec.size, order)))?;
         self.volumes.rename(&name(id, PARTIAL), &name(id, IMAGE))?;
         Ok(self.volumes.sync()?)
     }
@@ -158,7 +160,11 @@ impl FilePool {
         if found < spec.size {
             return Err(Error::Truncated { size: spec.size, found });
         }
-        let (stored, mut wanted) = (self.record(id)?, Record::new(id, spec, found));
+        if size.allocated < size.length {
+            self.refill(id, size.length);
+        }
+        let stored = self.record(id)?;
+        let mut wanted = Record::new(id, spec, found, stored.as_ref().map_or("", |stored| &stored.order));
         // The disk knows its filesystem better than a PersistentVolume that was written by hand.
         if let Some(stored) = &stored {
             wanted.filesystem.clone_from(&stored.filesystem);
@@ -197,26 +203,29 @@ impl FilePool {
         if !device.uses_direct_io()? {
             tracing::warn!(volume = %id, "{} cannot do direct I/O, so the volume's data is cached twice", self.location);
         }
-        // Neither is a reason to keep a pod from its data.
-        if let Err(error) = device.allow_discards(false).and_then(|()| self.refill(&image, &file)) {
-            tracing::warn!(volume = %id, %error, "the volume's space may not stay reserved");
+        // This is no reason to keep a pod from its data.
+        if let Err(error) = device.allow_discards(false) {
+            tracing::warn!(volume = %id, %error, "a trim would give the volume's reserved space away");
         }
         Ok(device)
     }
 
-    /// Takes back the space of any holes, such as those in an image restored from a backup.
-    fn refill(&self, image: &File, file: &str) -> host::Result<()> {
-        match self.volumes.size_of(file)? {
-            Some(size) if size.allocated < size.length => filesystem::allocate(image, size.length),
-            _ => Ok(()),
+    /// Takes back the space of holes, such as those of an image that was restored from a backup.
+    fn refill(&self, id: &VolumeId, length: u64) {
+        let image = self.volumes.open_file(&name(id, IMAGE));
+        if let Err(error) = image.and_then(|image| image.map_or(Ok(()), |image| filesystem::allocate(&image, length))) {
+            tracing::warn!(volume = %id, %error, "the volume's space is not all reserved");
         }
     }
 
     /// Returns whether there was anything to remove.
-    pub(super) fn erase(&self, id: &VolumeId) -> Result<bool, Error> {
-        // A later format may keep more than this version knows to remove.
-        self.record(id)?;
+    pub(super) fn erase(&self, id: &VolumeId, only_of: Option<&str>) -> Result<bool, Error> {
+        // This fails on a later format, which may keep more than we know to remove.
+        let made_by = self.record(id)?.map(|record| record.order);
         let file = name(id, IMAGE);
+        if only_of.is_some() && only_of != made_by.as_deref() && self.volumes.size_of(&file)?.is_some() {
+            return Ok(false);
+        }
         if let Some(image) = self.volumes.open_file(&file)?
             && let Some(device) = LoopDevice::find(&image, &file)?
         {

@@ -52,7 +52,9 @@ impl Engine {
             Some(_) => Err(Error::Occupied(staging.point.clone())),
             None => {
                 mount::make_point(&staging.point)?;
-                Detached::filesystem(&device.path(), kind_of(filesystem), &staging.options)?.attach(&staging.point)?;
+                // Before Linux 5.19, discards get through a loop device even when they are switched off.
+                let options = staging.options.without("discard");
+                Detached::filesystem(&device.path(), kind_of(filesystem), &options)?.attach(&staging.point)?;
                 Ok((number, true))
             }
         }

@@ -6,10 +6,12 @@ use std::{sync::Arc, time::Duration};
 use api::{
     LocalVolume, VolumeId,
     condition::Verdict,
-    local_volume::{LocalVolumeStatus, State, reason},
+    local_volume::{LocalVolumeStatus, PENDING, State, reason},
 };
 
-use super::Error;
+use kube::ResourceExt;
+
+use super::{Engine, Error};
 use crate::{Agent, Job, JobError};
 
 /// Surveys notice a missing volume sooner, but only where its pool still exists.
@@ -26,7 +28,14 @@ pub(crate) async fn carry_out(agent: &Arc<Agent>, id: VolumeId) -> Result<(), Jo
         // The next move is the controller's.
         _ if settled => return Ok(()),
         State::Provisioning => create(agent, &id, &volume).await,
-        State::Erase => erase(agent, &id, &volume).await,
+        State::Erase => {
+            // The order may have been called off while we could not hear.
+            let live = agent.client.all::<LocalVolume>().get(id.as_str()).await?;
+            if live.is_none_or(|live| live.uid() != volume.uid()) {
+                return Ok(());
+            }
+            erase(agent, &id, &volume).await
+        }
     };
     let verdict = match &outcome {
         Ok(verdict) => verdict.clone(),
@@ -54,7 +63,7 @@ fn available() -> Verdict {
 }
 
 async fn create(agent: &Arc<Agent>, id: &VolumeId, volume: &LocalVolume) -> Result<Verdict, Error> {
-    let (volume_id, spec) = (id.clone(), volume.spec.clone());
+    let (volume_id, order, spec) = (id.clone(), volume.uid().unwrap_or_default(), volume.spec.clone());
     let offered = agent
         .storage_node()
         .and_then(|node| node.spec.pools.iter().find(|pool| pool.location == spec.location).cloned());
@@ -64,7 +73,7 @@ async fn create(agent: &Arc<Agent>, id: &VolumeId, volume: &LocalVolume) -> Resu
             format!("pool {} no longer uses {}", spec.pool, spec.location),
         ));
     };
-    if agent.on_disk(move |engine| engine.create(&volume_id, &spec, &pool)).await? {
+    if agent.on_disk(move |engine| engine.create(&volume_id, &order, &spec, &pool)).await? {
         tracing::info!(volume = %id, pool = volume.spec.pool, size = %volume.spec.size, "made a volume");
     }
     Ok(available())
@@ -82,8 +91,13 @@ async fn check(agent: &Arc<Agent>, id: &VolumeId, volume: &LocalVolume) -> Resul
 
 async fn erase(agent: &Arc<Agent>, id: &VolumeId, volume: &LocalVolume) -> Result<Verdict, Error> {
     let (volume_id, location) = (id.clone(), volume.spec.location.clone());
-    if agent.on_disk(move |engine| engine.erase(&volume_id, &location)).await? {
+    let abandoned = volume.annotations().contains_key(PENDING).then(|| volume.uid().unwrap_or_default());
+    let work = move |engine: &Engine| match abandoned {
+        Some(order) => engine.undo(&volume_id, &order, &location),
+        None => engine.erase(&volume_id, &location),
+    };
+    if agent.on_disk(work).await? {
         tracing::info!(volume = %id, "erased a volume");
     }
-    Ok(Verdict::not_ready(reason::ERASED, "the volume has been erased"))
+    Ok(Verdict::not_ready(reason::ERASED, "nothing is left of this order"))
 }

@@ -30,6 +30,9 @@ pub(super) struct Record {
     size: u64,
     pub(super) filesystem: String,
     pub(super) claim: Option<Claim>,
+    /// The UID of the LocalVolume that had the volume made.
+    #[serde(default)]
+    pub(super) order: String,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -42,12 +45,13 @@ pub(super) struct Claim {
 }
 
 impl Record {
-    pub(super) fn new(id: &VolumeId, spec: &LocalVolumeSpec, size: Bytes) -> Self {
+    pub(super) fn new(id: &VolumeId, spec: &LocalVolumeSpec, size: Bytes, order: &str) -> Self {
         Self {
             format: FORMAT,
             id: id.to_string(),
             pool: spec.pool.clone(),
             size: size.0,
+            order: order.into(),
             filesystem: spec.filesystem.name().into(),
             claim: spec.claim.clone().map(|claim| Claim {
                 namespace: claim.namespace,
@@ -91,7 +95,7 @@ mod tests {
     use super::*;
 
     /// Disks hold this. Never edit it; add the next format beside it.
-    const RECORD_1: &str = r#"{"format": 1, "id": "pvc-1", "pool": "fast", "size": 67108864, "filesystem": "xfs",
+    const RECORD_1: &str = r#"{"format": 1, "id": "pvc-1", "pool": "fast", "size": 67108864, "filesystem": "xfs", "order": "2",
         "claim": {"namespace": "team", "name": "data", "uid": "1", "storageClassName": "quick"}}"#;
 
     #[test]

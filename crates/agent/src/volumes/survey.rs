@@ -67,13 +67,18 @@ async fn examine(agent: &Arc<Agent>, pool: &NodePool) -> Result<PoolReport, Erro
     let here = || agent.volumes.all().into_iter().filter(|volume| volume.spec.location == pool.location);
     let mut claimed: BTreeSet<String> = here().map(|volume| volume.name_any()).collect();
     let (terms, has_volumes) = (pool.clone(), here().any(|volume| volume.spec.state != State::Provisioning));
-    let inventory = agent.on_disk(move |engine| engine.survey(&terms, has_volumes)).await?;
+    let mut inventory = agent.on_disk(move |engine| engine.survey(&terms, has_volumes)).await?;
     // A volume that came or went during the survey is no orphan.
     claimed.extend(here().map(|volume| volume.name_any()));
     recheck_volumes(agent, &pool.location, |id| inventory.volumes.contains_key(id));
 
     let mut orphans: Vec<(VolumeId, Bytes)> =
         inventory.volumes.clone().into_iter().filter(|(id, _)| !claimed.contains(id.as_str())).collect();
+    // Ours, but known by another path to this place. They only take room.
+    let aliased: Bytes =
+        orphans.extract_if(.., |(id, _)| agent.volumes.get(id.as_str()).is_some()).map(|(_, size)| size).sum();
+    inventory.capacity = inventory.capacity - aliased;
+    inventory.volumes.retain(|id, _| claimed.contains(id.as_str()) || agent.volumes.get(id.as_str()).is_none());
     orphans.sort_by_key(|(_, size)| Reverse(*size));
     let published = agent.surveys.lock().get(&pool.location).and_then(|findings| findings.report_on(pool));
     let mut report = PoolReport {

@@ -63,7 +63,7 @@ impl Bench {
     }
 
     fn create(&self, name: &str, filesystem: &str, mib: u64) -> Result<bool, Error> {
-        self.engine.create(&id(name), &self.spec(filesystem, mib), &self.pool)
+        self.engine.create(&id(name), "first", &self.spec(filesystem, mib), &self.pool)
     }
 
     fn staging(&self, name: &str, options: &[&str]) -> Staging {

@@ -16,7 +16,7 @@ fn a_new_volume_is_empty_owned_as_asked_and_private_on_the_node() {
         for (filesystem, mib) in [("ext4", 16), ("xfs", 300)] {
             let mut spec = bench.spec(filesystem, mib);
             spec.root = Some(RootDirectory { uid: 3_000_000_000, gid: 7, mode: 0o3750 });
-            assert!(bench.engine.create(&id(filesystem), &spec, &bench.pool).unwrap());
+            assert!(bench.engine.create(&id(filesystem), "first", &spec, &bench.pool).unwrap());
             let staging = bench.staging(filesystem, &[]);
             bench.engine.stage(&staging).unwrap();
             let point = staging.point.display();
@@ -90,6 +90,8 @@ fn the_reserve_stays_free_and_a_hole_is_not_promised_twice() {
         assert!(host::filesystem::usage(&dir.join("disk")).unwrap().bytes.available > Bytes::mib(799).0);
         sh(&format!("fallocate --punch-hole -o 32M -l 64M {}; sync -f {0}", bench.file("a.img").display()));
         assert_eq!(room(), Bytes::ZERO);
+        bench.engine.check(&id("a"), &bench.spec("ext4", mib)).unwrap();
+        assert!(fs::metadata(bench.file("a.img")).unwrap().blocks() * 512 >= mib << 20);
     });
 }
 
@@ -132,6 +134,19 @@ fn a_new_volume_shows_nothing_of_an_erased_one() {
         sh(&format!("sync -f {}", bench.file("").display()));
         bench.create("new", "ext4", 900).unwrap();
         assert_eq!(secrets("new.img"), "0");
+    });
+}
+
+#[test]
+fn an_order_that_is_undone_takes_only_what_it_made() {
+    isolated(|dir| {
+        let bench = Bench::new(dir);
+        bench.create("a", "ext4", 16).unwrap();
+        assert!(!bench.engine.create(&id("a"), "second", &bench.spec("ext4", 16), &bench.pool).unwrap());
+        assert!(!bench.engine.undo(&id("a"), "second", &bench.pool.location).unwrap());
+        assert_eq!(bench.files(), "a.img a.json");
+        assert!(bench.engine.undo(&id("a"), "first", &bench.pool.location).unwrap());
+        assert_eq!(bench.files(), "");
     });
 }
 

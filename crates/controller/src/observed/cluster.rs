@@ -93,6 +93,28 @@ impl Cached for Node {
     }
 }
 
+/// An agent's pod, found by its node's name.
+#[derive(Debug, PartialEq)]
+pub(crate) struct AgentPod {
+    pub(crate) node: NodeName,
+    pub(crate) running: bool,
+}
+
+impl Cached for AgentPod {
+    type Source = core::Pod;
+
+    fn from_source(pod: core::Pod) -> Option<Self> {
+        let containers = pod.status.and_then(|status| status.container_statuses).unwrap_or_default();
+        let running =
+            containers.into_iter().any(|container| container.state.is_some_and(|state| state.running.is_some()));
+        Some(Self { node: NodeName(pod.spec?.node_name?), running })
+    }
+
+    fn terms(&self) -> Vec<String> {
+        vec![self.node.to_string()]
+    }
+}
+
 /// A CSIStorageCapacity of ours, found by its node's name.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Capacity {

@@ -10,7 +10,7 @@ use runtime::{Cache, Cached, cache::Whole};
 
 pub(crate) use self::{
     claim::{Claim, SELECTED_NODE, WaitingPod, claim_reference},
-    cluster::{Capacity, Class, Namespace, Node},
+    cluster::{AgentPod, Capacity, Class, Namespace, Node},
     persistent::{FINALIZER, PROVISIONED_BY, Persistent, Phase},
 };
 
@@ -22,6 +22,7 @@ pub(crate) struct Observed {
     pub(crate) classes: Cache<Class>,
     pub(crate) namespaces: Cache<Namespace>,
     pub(crate) nodes: Cache<Node>,
+    pub(crate) agents: Cache<AgentPod>,
     pub(crate) capacities: Cache<Capacity>,
     pub(crate) pools: Cache<Whole<StoragePool>>,
     pub(crate) storage_nodes: Cache<Whole<StorageNode>>,
@@ -38,6 +39,7 @@ impl Observed {
             self.classes.filled(),
             self.namespaces.filled(),
             self.nodes.filled(),
+            self.agents.filled(),
             self.capacities.filled(),
             self.pools.filled(),
             self.storage_nodes.filled(),

@@ -62,7 +62,8 @@ impl Cached for Persistent {
             claim: spec.claim_ref.and_then(claim),
             phase: match volume.status.and_then(|status| status.phase).as_deref() {
                 Some("Bound") => Phase::Bound,
-                Some("Released") => Phase::Released,
+                // Kubernetes says Failed of a released volume that it did not know who would delete.
+                Some("Released" | "Failed") => Phase::Released,
                 _ => Phase::Other,
             },
             ours_to_delete: spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete")

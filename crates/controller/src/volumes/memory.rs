@@ -18,8 +18,10 @@ pub(crate) struct Memory {
     detours: HashMap<VolumeId, Detour>,
     /// When each claim's last attempt failed.
     pub(super) failures: HashMap<VolumeId, Instant>,
-    /// Since when each volume has waited to be erased by a node that is not in the cluster.
-    pub(super) stranded: HashMap<VolumeId, Instant>,
+    /// Claims that must leave a node, because another claim of their pod has.
+    pub(super) recalls: HashMap<VolumeId, NodeName>,
+    /// What each volume last waited for, and since when.
+    waits: HashMap<VolumeId, (String, Instant)>,
 }
 
 #[derive(Clone)]
@@ -73,9 +75,21 @@ impl Memory {
         self.detours.iter().filter(move |(_, detour)| detour.until > now && detour.nodes.contains(node))
     }
 
+    /// How long the volume has been waiting for `what`. Waiting for anything else starts afresh.
+    pub(super) fn waited(&mut self, id: &VolumeId, what: String) -> Duration {
+        let since = self.waits.get(id).filter(|(last, _)| *last == what).map_or_else(Instant::now, |(_, since)| *since);
+        self.waits.insert(id.clone(), (what, since));
+        since.elapsed()
+    }
+
+    pub(super) fn stop_waiting(&mut self, id: &VolumeId) {
+        self.waits.remove(id);
+    }
+
     /// Drops all about a claim that no longer waits, and returns the nodes that gain room by it.
     pub(super) fn forget_claim(&mut self, id: &VolumeId) -> Vec<NodeName> {
         self.failures.remove(id);
+        self.recalls.remove(id);
         self.detours.remove(id).into_iter().flat_map(|detour| detour.nodes).chain(self.release(id)).collect()
     }
 }

@@ -29,6 +29,9 @@ use crate::{Controller, Job};
 /// How often a lasting problem is looked at, so that its Event is renewed before it expires.
 const RESTATE: Duration = Duration::from_secs(REPEAT_AFTER.as_secs() / 3);
 
+/// An agent that restarts is back well within this.
+const PATIENCE: Duration = Duration::from_secs(30);
+
 pub(crate) async fn advance(controller: &Controller, id: &VolumeId) -> Result<(), ApiError> {
     let observed = &controller.observed;
     let (local, claim) = (observed.locals.get(id.as_str()), observed.claims.find(id.as_str()).pop());
@@ -42,11 +45,15 @@ pub(crate) async fn advance(controller: &Controller, id: &VolumeId) -> Result<()
         claim: claim.as_deref(),
         holders: holders.iter().map(AsRef::as_ref).collect(),
     };
-    match plan::next(&objects) {
+    let step = plan::next(&objects);
+    if matches!(step, Step::Rest | Step::Tend(_)) {
+        controller.memory.lock().stop_waiting(id);
+    }
+    match step {
         Step::Rest => Ok(()),
         Step::Admit(claim) => provision::admit(controller, claim).await,
         Step::Await(local, claim) => provision::await_agent(controller, local, claim).await,
-        Step::Relocate(local, claim, answer) => provision::relocate(controller, local, claim, answer).await,
+        Step::Relocate(local, claim, cause) => provision::relocate(controller, local, claim, cause).await,
         Step::Commit(local, claim) => provision::commit(controller, local, claim).await,
         Step::Abandon(local) => provision::abandon(controller, local).await,
         Step::Publish(local) => provision::resume_publishing(controller, local).await,
@@ -62,6 +69,15 @@ pub(crate) async fn advance(controller: &Controller, id: &VolumeId) -> Result<()
 }
 
 impl Controller {
+    /// Whether volume `id` has waited for `what` as long as `limit`. If not, its job runs again then.
+    fn overdue(&self, id: &VolumeId, what: String, limit: Duration) -> bool {
+        let left = limit.saturating_sub(self.memory.lock().waited(id, what));
+        if !left.is_zero() {
+            self.queue.add_within(Job::Volume(id.clone()), left);
+        }
+        left.is_zero()
+    }
+
     /// Reports a problem of volume `id` that lasts until someone acts.
     fn complain(
         &self,

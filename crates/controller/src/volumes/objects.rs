@@ -3,7 +3,7 @@
 use api::{
     LocalVolume, VolumeId,
     attributes::Attributes,
-    local_volume::LocalVolumeSpec,
+    local_volume::{LocalVolumeSpec, PENDING},
     names::{DRIVER, NODE_LABEL},
 };
 use k8s_openapi::api::core::v1::{
@@ -14,10 +14,6 @@ use kube::{ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Serialize};
 
 use crate::observed::{FINALIZER, PROVISIONED_BY, claim_reference};
-
-/// On a LocalVolume until its PersistentVolume is made. It tells a volume that has not had one yet
-/// from a volume whose PersistentVolume was deleted, which must not come back.
-pub(super) const TERMS: &str = "mountwright.dev/pending-volume";
 
 /// What the PersistentVolume takes from the claim and the class, which may be gone by then.
 #[derive(Debug, Serialize, Deserialize)]
@@ -30,14 +26,14 @@ pub(super) struct Terms {
 
 impl Terms {
     pub(super) fn of(local: &LocalVolume) -> Option<Self> {
-        serde_json::from_str(local.annotations().get(TERMS)?).ok()
+        serde_json::from_str(local.annotations().get(PENDING)?).ok()
     }
 }
 
 pub(super) fn local_volume(id: &VolumeId, spec: LocalVolumeSpec, terms: Option<Terms>) -> LocalVolume {
     let mut local = LocalVolume::new(id.as_str(), spec);
     local.metadata.labels = Some([(NODE_LABEL.into(), local.spec.node.label())].into());
-    local.metadata.annotations = terms.map(|terms| [(TERMS.into(), serde_json::json!(terms).to_string())].into());
+    local.metadata.annotations = terms.map(|terms| [(PENDING.into(), serde_json::json!(terms).to_string())].into());
     local
 }
 
@@ -50,7 +46,7 @@ pub(super) fn persistent_volume(local: &LocalVolume, terms: Terms) -> Persistent
         metadata: ObjectMeta {
             name: Some(local.name_any()),
             annotations: Some([(PROVISIONED_BY.into(), DRIVER.into())].into()),
-            // Under Retain too, until the LocalVolume has lost its `TERMS`.
+            // Under Retain too, until the LocalVolume has lost its `PENDING`.
             finalizers: Some(vec![FINALIZER.into()]),
             ..Default::default()
         },

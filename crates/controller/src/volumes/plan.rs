@@ -2,7 +2,6 @@
 //! of a volume that never had a PersistentVolume, and `Erase`, which each of them must ask for.
 
 use api::local_volume::{State, reason};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
 use super::objects::Terms;
 use crate::observed::{Claim, Local, Persistent, Phase};
@@ -23,7 +22,7 @@ pub(super) enum Step<'a> {
     /// The agent has not answered the order yet.
     Await(&'a Local, &'a Claim),
     /// The agent could not make the volume: try elsewhere.
-    Relocate(&'a Local, &'a Claim, &'a Condition),
+    Relocate(&'a Local, &'a Claim, &'a str),
     /// The volume is made: commit it, and make its PersistentVolume.
     Commit(&'a Local, &'a Claim),
     /// Nobody wants the uncommitted volume any more.
@@ -68,7 +67,7 @@ pub(super) fn next<'a>(objects: &Objects<'a>) -> Step<'a> {
                 Some(claim) => match local.answer() {
                     None => Step::Await(local, claim),
                     Some(answer) if answer.reason == reason::AVAILABLE => Step::Commit(local, claim),
-                    Some(answer) => Step::Relocate(local, claim, answer),
+                    Some(answer) => Step::Relocate(local, claim, &answer.message),
                 },
             }
         }
@@ -83,6 +82,8 @@ pub(super) fn next<'a>(objects: &Objects<'a>) -> Step<'a> {
             .map_or(Step::Tend(Some(local)), |holder| Step::Dismiss(holder)),
         State::Erase => match local.answer().map(|answer| answer.reason.as_str()) {
             Some(reason::ERASED) => Step::Finish(local),
+            // The operator has had second thoughts. The LocalVolume comes back as `Committed`.
+            _ if holders.iter().any(|holder| !holder.asks_for_erasure()) => Step::Forget(local),
             // Its claim must not wait for a disk that is away. Anything there becomes an orphan.
             Some(reason::POOL_UNAVAILABLE) if holders.is_empty() => Step::Forget(local),
             _ => Step::AwaitErasure(local),
@@ -97,17 +98,15 @@ mod tests {
     use serde_json::{Value, from_value, json};
 
     use super::*;
-    use crate::{
-        observed::FINALIZER,
-        volumes::objects::{TERMS, tests::claim},
-    };
+    use crate::{observed::FINALIZER, volumes::objects::tests::claim};
 
     fn local(state: &str, answer: Option<&str>, unpublished: bool) -> Local {
         let condition = |reason| {
             json!({"type": "Ready", "status": "True", "reason": reason, "message": "",
             "observedGeneration": 1, "lastTransitionTime": "2026-01-01T00:00:00Z"})
         };
-        let annotations = if unpublished { json!({TERMS: r#"{"accessModes": []}"#}) } else { json!({}) };
+        let annotations =
+            if unpublished { json!({api::local_volume::PENDING: r#"{"accessModes": []}"#}) } else { json!({}) };
         let object = json!({
             "metadata": {"name": "pvc-1", "generation": 1, "annotations": annotations},
             "spec": {"state": state, "node": "n1", "pool": "p", "location": {"directory": "/p"}, "size": "1Gi", "filesystem": "ext4"},
@@ -168,6 +167,11 @@ mod tests {
         }
         let shared = [holder("Released", "Delete", |_| ()), holder("Bound", "Retain", |_| ())];
         assert_eq!(step(Some(&committed), None, &shared), "Dismiss");
+    }
+
+    #[test]
+    fn an_erasure_that_has_not_happened_yet_can_be_called_off() {
+        assert_eq!(step(Some(&local("Erase", None, false)), None, &[holder("Released", "Retain", |_| ())]), "Forget");
     }
 
     #[test]

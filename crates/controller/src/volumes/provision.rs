@@ -5,20 +5,18 @@ use std::time::Duration;
 
 use api::{
     LocalVolume, NodeName,
-    local_volume::{LocalVolumeSpec, State, reason},
+    local_volume::{LocalVolumeSpec, PENDING, State, reason},
 };
-use k8s_openapi::{
-    api::core::v1::{PersistentVolume, PersistentVolumeClaim},
-    apimachinery::pkg::apis::meta::v1::Condition,
-};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::ResourceExt;
 use runtime::{ApiError, events::Notice};
 use serde_json::json;
 use tokio::time::Instant;
 
 use super::{
+    PATIENCE,
     group::{self, Group, Obstacle},
-    objects::{self, TERMS, Terms},
+    objects::{self, Terms},
     placement::Misfit,
     request::Request,
     room::{self, Absence},
@@ -28,8 +26,8 @@ use crate::{
     observed::{Claim, Local, SELECTED_NODE, claim_reference},
 };
 
-/// An agent that restarts is back well within this.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// An agent that runs but has made no volume in this time is taken to be stuck.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(120);
 /// Between attempts at a claim that the scheduler does not pace.
 const COOL_DOWN: Duration = Duration::from_secs(5);
 
@@ -55,7 +53,9 @@ pub(super) async fn admit(controller: &Controller, claim: &Claim) -> Result<(), 
         Ok(Some(location)) => location,
         Ok(None) => return Ok(()),
         // It will be back in a moment, and its report wakes us.
-        Err(obstacle @ Obstacle::Absent(Absence::Unreported | Absence::Stopped)) => {
+        Err(obstacle @ Obstacle::Absent(Absence::Unreported | Absence::Stopped))
+            if !controller.overdue(&claim.volume, format!("an agent for {}", claim.revision.version), PATIENCE) =>
+        {
             refuse(controller, claim, format!("waiting for node {node}: {obstacle}"));
             return Ok(());
         }
@@ -71,6 +71,7 @@ pub(super) async fn admit(controller: &Controller, claim: &Claim) -> Result<(), 
         }
     };
 
+    controller.memory.lock().recalls.remove(&claim.volume);
     let Request { class, parameters, size, .. } = group.first().clone();
     let terms = Terms {
         access_modes: claim.spec.access_modes.clone().unwrap_or_default(),
@@ -125,6 +126,13 @@ async fn send_back(controller: &Controller, claim: &Claim, node: &NodeName, caus
         memory.release(&claim.volume)
     };
     reserved_on.iter().for_each(|node| controller.room_changed(node));
+    for (sibling, _) in group::siblings(claim, &controller.observed) {
+        let local = controller.observed.locals.get(sibling.volume.as_str());
+        if local.is_some_and(|local| local.spec.node == *node && local.spec.state == State::Provisioning) {
+            controller.memory.lock().recalls.insert(sibling.volume.clone(), node.clone());
+            controller.queue.add(Job::Volume(sibling.volume.clone()));
+        }
+    }
     if claim.selected_node.is_some() {
         let claims = controller.client.within::<PersistentVolumeClaim>(&claim.namespace);
         claims.patch(&claim.revision, json!({"metadata": {"annotations": {SELECTED_NODE: null}}})).await?;
@@ -133,37 +141,33 @@ async fn send_back(controller: &Controller, claim: &Claim, node: &NodeName, caus
 }
 
 pub(super) async fn await_agent(controller: &Controller, local: &Local, claim: &Claim) -> Result<(), ApiError> {
-    let age =
-        local.creation_timestamp().and_then(|created| jiff::Timestamp::now().duration_since(created.0).try_into().ok());
-    if let Some(left) = PATIENCE.checked_sub(age.unwrap_or_default()) {
-        controller.queue.add_within(Job::Volume(local.id.clone()), left);
+    let overdue = |limit| controller.overdue(&local.id, format!("the making of {:?}", local.uid()), limit);
+    if !overdue(PATIENCE) {
         return Ok(());
     }
     let node = &local.spec.node;
-    match room::absence(&controller.observed, node) {
-        Some(absence) if absence != Absence::Unreported => {
-            give_up(controller, local, claim, &absence.to_string()).await
-        }
-        _ => {
-            let message = format!("the agent on node {node} has not made the volume yet; check its pod, and the disk");
-            refuse(controller, claim, message);
+    let silence = "its agent has not made the volume; check the agent's pod there, and the disk";
+    match room::absence(&controller.observed, node).filter(|absence| *absence != Absence::Unreported) {
+        Some(absence) => relocate(controller, local, claim, &absence.to_string()).await,
+        None if overdue(GIVE_UP_AFTER) => relocate(controller, local, claim, silence).await,
+        None => {
+            refuse(controller, claim, format!("waiting for node {node}: {silence}"));
             Ok(())
         }
     }
 }
 
+/// The node failed for a cause that its published capacity does not show, so steer the claim away.
 pub(super) async fn relocate(
     controller: &Controller,
     local: &Local,
     claim: &Claim,
-    answer: &Condition,
+    cause: &str,
 ) -> Result<(), ApiError> {
-    if let Some(group) =
-        group_of(controller, claim).filter(|group| group.is_several() || answer.reason != reason::NO_SPACE)
-    {
+    if let Some(group) = group_of(controller, claim) {
         group.divert(controller, &local.spec.node);
     }
-    give_up(controller, local, claim, &answer.message).await
+    give_up(controller, local, claim, cause).await
 }
 
 async fn give_up(controller: &Controller, local: &Local, claim: &Claim, cause: &str) -> Result<(), ApiError> {
@@ -182,30 +186,23 @@ pub(super) async fn abandon(controller: &Controller, local: &Local) -> Result<()
 /// Commits the volume once its pod's other volumes are made too. Until then all can go elsewhere.
 pub(super) async fn commit(controller: &Controller, local: &Local, claim: &Claim) -> Result<(), ApiError> {
     let (observed, node) = (&controller.observed, &local.spec.node);
-    if let Some(group) = group_of(controller, claim).filter(Group::is_several) {
-        let mut waiting = false;
-        for (sibling, _) in group::siblings(claim, observed) {
-            let wanted_here = sibling.selected_node.as_ref() == Some(node);
-            match observed.locals.get(sibling.volume.as_str()).filter(|other| other.spec.node == *node) {
-                Some(other) if other.spec.state == State::Erase && !wanted_here => {
-                    return give_up(
-                        controller,
-                        local,
-                        claim,
-                        &format!("claim {} of the same pod failed there", sibling.revision.name),
-                    )
-                    .await;
-                }
-                Some(other) => waiting |= other.answer().is_none_or(|answer| answer.reason != reason::AVAILABLE),
-                None => waiting |= wanted_here,
-            }
-        }
-        if waiting {
+    if controller.memory.lock().recalls.get(&claim.volume) == Some(node) {
+        return give_up(controller, local, claim, "another claim of the same pod failed there").await;
+    }
+    let made = |sibling: &Claim| {
+        let other = observed.locals.get(sibling.volume.as_str()).filter(|other| other.spec.node == *node);
+        other.is_some_and(|other| other.answer().is_some_and(|answer| answer.reason == reason::AVAILABLE))
+    };
+    let siblings = group::siblings(claim, observed);
+    let unmade: Vec<_> = siblings.iter().map(|(sibling, _)| sibling).filter(|sibling| !made(sibling)).collect();
+    if let Some(group) = group_of(controller, claim).filter(|group| group.is_several() && !unmade.is_empty()) {
+        // One that is on its way here has deadlines of its own. The scheduler may never send the others.
+        let coming = unmade.iter().any(|sibling| sibling.selected_node.as_ref() == Some(node));
+        if coming || !controller.overdue(&local.id, format!("the siblings of {:?}", local.uid()), PATIENCE) {
             return Ok(());
         }
-        if let Err(Obstacle::Misfit(misfit)) = group.reserve(controller, node) {
-            group.divert(controller, node);
-            return give_up(controller, local, claim, &format!("{misfit} for the pod's other claims")).await;
+        if let Err(obstacle) = group.reserve(controller, node) {
+            return relocate(controller, local, claim, &format!("for the pod's other claims, {obstacle}")).await;
         }
     }
     publish(controller, &set_state(controller, local, State::Committed).await?).await
@@ -236,7 +233,7 @@ async fn publish(controller: &Controller, local: &LocalVolume) -> Result<(), Api
             return Err(error);
         }
     }
-    let published = json!({"metadata": {"annotations": {TERMS: null}}});
+    let published = json!({"metadata": {"annotations": {PENDING: null}}});
     controller.client.all::<LocalVolume>().patch_regardless(&local.name_any(), published).await.map(drop)
 }
 

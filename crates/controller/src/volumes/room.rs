@@ -22,7 +22,7 @@ pub(super) enum Absence {
     Departed,
     #[error("it is not Ready")]
     Down,
-    #[error("its agent has stopped; check the agent's pod there")]
+    #[error("its agent is not running; check the agent's pod there")]
     Stopped,
     #[error("its agent has not reported yet; if this lasts, check the agent's pod there")]
     Unreported,
@@ -33,6 +33,11 @@ pub(super) fn absence(observed: &Observed, name: &NodeName) -> Option<Absence> {
     let Some(node) = observed.nodes.get(name.as_str()) else { return Some(Absence::Departed) };
     if node.down {
         return Some(Absence::Down);
+    }
+    // An agent that crashes cannot say so. One that runs as a plain process has no pod.
+    let pods = observed.agents.find(name.as_str());
+    if !pods.is_empty() && pods.iter().all(|pod| !pod.running) {
+        return Some(Absence::Stopped);
     }
     let Some(storage) = observed.storage_nodes.get(name.as_str()) else { return Some(Absence::Unreported) };
     match condition::ready(storage.conditions()) {

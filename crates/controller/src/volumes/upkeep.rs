@@ -3,21 +3,20 @@
 
 use api::{
     LocalVolume,
-    local_volume::{State, reason},
+    local_volume::{PENDING, State, reason},
 };
 use k8s_openapi::api::core::v1::PersistentVolume;
 use runtime::{ApiError, Cached, client::Revision, events::Notice};
 use serde_json::json;
-use tokio::time::Instant;
 
 use super::{
-    objects::{self, TERMS},
+    PATIENCE, objects,
     plan::Objects,
     provision::set_state,
     room::{self, Absence},
 };
 use crate::{
-    Controller, Job,
+    Controller,
     observed::{FINALIZER, Local, Persistent, Phase, claim_reference},
 };
 
@@ -28,7 +27,7 @@ async fn read_live(controller: &Controller, name: &str) -> Result<Option<Persist
 }
 
 pub(super) async fn adopt(controller: &Controller, local: &Local) -> Result<(), ApiError> {
-    let patch = json!({"metadata": {"annotations": {TERMS: null}}, "spec": {"state": State::Committed}});
+    let patch = json!({"metadata": {"annotations": {PENDING: null}}, "spec": {"state": State::Committed}});
     controller.client.all::<LocalVolume>().patch(&(&local.metadata).into(), patch).await.map(drop)
 }
 
@@ -124,31 +123,26 @@ pub(super) async fn await_erasure(
     let (node, holders) = (&local.spec.node, &objects.holders);
     let absence = room::absence(&controller.observed, node).filter(|absence| *absence != Absence::Unreported);
     let failure = local.answer().map(|answer| answer.message.clone());
+    let departed = absence == Some(Absence::Departed);
+    let overdue =
+        |limit| controller.overdue(&local.id, format!("the erasure of {:?}, {departed}", local.metadata.uid), limit);
     if holders.is_empty() {
-        // The claim needs this object's name before it can try another node.
-        let in_the_way = objects.claim.is_some() && (absence.is_some() || failure.is_some());
-        return if in_the_way || absence == Some(Absence::Departed) {
-            forget(controller, local, holders).await
-        } else {
-            Ok(())
-        };
+        // A claim needs this object's name before it can try another node.
+        let hopeless = departed || (objects.claim.is_some() && overdue(PATIENCE));
+        return if hopeless { forget(controller, local, holders).await } else { Ok(()) };
     }
 
-    let mut cause = absence.map(|absence| absence.to_string()).or(failure);
-    if absence == Some(Absence::Departed) {
-        let grace = controller.config.departed_node_grace;
-        let since = *controller.memory.lock().stranded.entry(local.id.clone()).or_insert_with(Instant::now);
-        let Some(left) = grace.checked_sub(since.elapsed()) else {
-            tracing::warn!(volume = %local.id, %node, "giving up on a volume of a departed node; its data is still on that disk");
-            return finish(controller, local, holders).await;
-        };
-        controller.queue.add_within(Job::Volume(local.id.clone()), left);
-        cause = Some(format!(
-            "it is not in the cluster. Unless it returns within {grace:?}, this object goes and the data stays on its disk"
-        ));
-    } else {
-        controller.memory.lock().stranded.remove(&local.id);
+    let grace = controller.config.departed_node_grace;
+    if overdue(grace) && departed {
+        tracing::warn!(volume = %local.id, %node, "giving up on a volume of a departed node; its data is still on that disk");
+        return finish(controller, local, holders).await;
     }
+    let cause = match absence {
+        Some(Absence::Departed) => Some(format!(
+            "it is not in the cluster. Unless it returns within {grace:?}, this object goes and the data stays on its disk"
+        )),
+        _ => absence.map(|absence| absence.to_string()).or(failure),
+    };
     if let Some(cause) = cause {
         for holder in holders {
             controller.complain(
@@ -170,7 +164,6 @@ pub(super) async fn finish(controller: &Controller, local: &Local, holders: &[&P
 }
 
 async fn remove_local(controller: &Controller, local: &Local) -> Result<(), ApiError> {
-    controller.memory.lock().stranded.remove(&local.id);
     controller.client.all::<LocalVolume>().delete(&(&local.metadata).into()).await
 }
 

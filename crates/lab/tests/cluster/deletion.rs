@@ -19,7 +19,7 @@ fn copy_of(scene: &Scene, volume: &str, name: &str) -> Value {
 
 /// Hands a volume that was written by hand back to Mountwright, to be erased with its claim.
 fn hand_back(scene: &Scene, volume: &str) {
-    scene.run(&format!("annotate pv {volume} pv.kubernetes.io/provisioned-by=csi.mountwright.dev"));
+    scene.run(&format!("annotate --overwrite pv {volume} pv.kubernetes.io/provisioned-by=csi.mountwright.dev"));
     scene.run(&format!(r#"patch pv {volume} -p {{"spec":{{"persistentVolumeReclaimPolicy":"Delete"}}}}"#));
 }
 
@@ -135,6 +135,31 @@ fn a_persistent_volume_deleted_before_its_claim_is_still_erased() {
     let pod = scene.app_with_data(json!({}));
     scene.run(&format!("delete --wait=false pv/{}", scene.volume_of("data")));
     scene.recreate_and_read(&pod);
+    scene.clear();
+}
+
+#[test]
+fn an_erasure_that_waits_is_called_off_by_retain() {
+    let scene = Scene::shared("second-thoughts");
+    let pod = scene.app_with_data(json!({}));
+    let (volume, node) = (scene.volume_of("data"), scene.node("node2"));
+    // Holding the volume's loop device keeps the agent from erasing it.
+    let device = scene.sh("app", "awk '$2 == \"/data\" { print $1 }' /proc/mounts");
+    let hold = "/run/second-thoughts";
+    node.run(&["mount", "--mkdir", &device, hold]).unwrap();
+    scene.run("delete pod/app pvc/data");
+    scene.await_warning(&volume, &["still attached", &device]);
+
+    scene.run(&format!(
+        r#"patch pv {volume} -p {{"spec":{{"persistentVolumeReclaimPolicy":"Retain","claimRef":null}}}}"#
+    ));
+    eventually("the order to be withdrawn", || {
+        (orders(&scene)?.pop().context("none")?["spec"]["state"] == "Committed").then_some(()).context("it stands")
+    });
+    node.run(&["umount", hold]).unwrap();
+    scene.put(scene.claim("data", "32Mi", json!({"volumeName": volume})));
+    scene.recreate_and_read(&pod);
+    hand_back(&scene, &volume);
     scene.clear();
 }
 

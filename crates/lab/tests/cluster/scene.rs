@@ -225,28 +225,29 @@ impl Scene {
     /// Deletes every pod and claim, and waits until no file, loop device, mount or object is left.
     #[track_caller]
     pub fn clear(&self) {
+        let ours = |object: &Value| {
+            [&object["spec"]["claimRef"], &object["spec"]["claim"]].iter().any(|claim| claim["namespace"] == self.name)
+        };
+        let volumes = self.list("pv,localvolumes").unwrap().into_iter().filter(ours);
+        let names: Vec<String> = volumes.map(|volume| volume["metadata"]["name"].as_str().unwrap().into()).collect();
         self.run("delete pods,pvc --all --wait=false");
         eventually("everything to go", || {
-            for object in self.list("pv,localvolumes")? {
-                let owner =
-                    [&object["spec"]["claimRef"], &object["spec"]["claim"]].map(|claim| claim["namespace"].as_str());
-                ensure!(!owner.contains(&Some(self.name)), "{object}");
-            }
             ensure!(self.list("pods,pvc")?.is_empty(), "pods or claims are left");
+            let left: Vec<_> = self.list("pv,localvolumes")?.into_iter().filter(ours).collect();
+            ensure!(left.is_empty(), "{left:#?}");
             for node in self.nodes() {
-                let (files, mounts) = (self.files(node.name())?, node.mounts()?);
+                let files = self.files(node.name())?;
                 ensure!(files.is_empty(), "{} has {files:?}", node.name());
+                // A mount keeps its loop device, so no device means no mount either.
                 let devices = node.loop_devices()?;
-                let ours = |device: &&lab::LoopDevice| {
-                    device.deleted || format!("{:?}", device.backing_file).contains(&format!("{}/", self.directory()))
-                };
-                ensure!(!devices.iter().any(|device| ours(&device)), "{devices:?}");
-                let stray = |mount: &&lab::Mount| {
-                    format!("{:?}", mount.target).contains("kubernetes.io")
-                        && mount.source.starts_with("/dev/loop")
-                        && !devices.iter().any(|device| format!("{:?}", device.device) == format!("{:?}", mount.source))
-                };
-                ensure!(!mounts.iter().any(|mount| stray(&mount)), "{mounts:?}");
+                ensure!(!devices.iter().any(|device| device.deleted), "{devices:?}");
+                let paths = node
+                    .command("find")
+                    .args(["/var/lib/mountwright", "/var/lib/kubelet/pods", "-xdev", "-maxdepth", "4"])
+                    .output()?
+                    .stdout;
+                let traces = format!("{paths}{devices:?}");
+                ensure!(!names.iter().any(|name| traces.contains(name)), "{traces}");
             }
             Ok(())
         });
