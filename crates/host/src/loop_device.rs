@@ -119,8 +119,14 @@ impl LoopDevice {
     /// outlives the attachment, so switch it on again for the device's next user.
     pub fn allow_discards(&self, allow: bool) -> Result<()> {
         let queue = Path::new("/sys/block").join(&self.name).join("queue");
-        let limit = if allow { fs::read(queue.join("discard_max_hw_bytes")) } else { Ok(b"0".to_vec()) };
-        let written = limit.and_then(|limit| fs::write(queue.join("discard_max_bytes"), limit));
+        let number = |name| fs::read_to_string(queue.join(name))?.trim().parse::<u64>().map_err(io::Error::other);
+        // The kernel takes only whole units, although its own maximum is not one.
+        let most = || {
+            let (most, unit) = (number("discard_max_hw_bytes")?, number("discard_granularity")?.max(1));
+            io::Result::Ok(most / unit * unit)
+        };
+        let limit = if allow { most() } else { Ok(0) };
+        let written = limit.and_then(|limit| fs::write(queue.join("discard_max_bytes"), limit.to_string()));
         written.context(|| format!("set the discard limit of /dev/{}", self.name))
     }
 }
