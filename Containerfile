@@ -12,7 +12,7 @@ RUN cargo rustc --release --locked --package=mountwright --bin=mountwright \
 
 FROM debian:bookworm-slim
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends e2fsprogs xfsprogs \
+    && apt-get install --yes --no-install-recommends e2fsprogs lvm2 thin-provisioning-tools xfsprogs \
     && apt-get clean \
     && rm -rf /var/lib/apt/lists/*
 LABEL org.opencontainers.image.title="Mountwright" \

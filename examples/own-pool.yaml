@@ -22,6 +22,7 @@ metadata:
   name: fast
 provisioner: csi.mountwright.dev
 volumeBindingMode: WaitForFirstConsumer
+allowVolumeExpansion: true
 reclaimPolicy: Retain
 mountOptions: [noatime]
 parameters:

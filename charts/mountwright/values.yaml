@@ -57,3 +57,12 @@ agent:
   tolerations:
     - operator: Exists
   podAnnotations: {}
+
+replace:
+  # Take local-lvm-provisioner's place. Stop it first: see docs/local-lvm.md.
+  localLvm:
+    enabled: false
+    # The provisioner in its storage classes, and where its ConfigMap is.
+    provisioner: mein.io/local-lvm
+    namespace: local-lvm-storage
+    configMap: local-lvm-config

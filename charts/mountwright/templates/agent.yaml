@@ -62,7 +62,7 @@ spec:
           volumeMounts:
             # One mount for all of kubelet's directory: nested ones would double its mounts at each start.
             - {name: kubelet, mountPath: {{ $kubeletDir | quote }}, mountPropagation: Bidirectional}
-            # Loop devices appear after the container has started.
+            # Loop devices and logical volumes appear after the container has started.
             - {name: dev, mountPath: /dev}
       volumes:
         - name: kubelet

@@ -15,6 +15,10 @@ rules:
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [list, watch, patch]
+  # Say how a claim's growth is going, and give it its new capacity.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims/status]
+    verbs: [patch]
   # Make volumes, keep their finalizer, confirm a release before erasing, and remove them after.
   - apiGroups: [""]
     resources: [persistentvolumes]
@@ -55,6 +59,21 @@ rules:
     resources: [customresourcedefinitions]
     resourceNames: [storagepools.mountwright.dev, storagenodes.mountwright.dev, localvolumes.mountwright.dev]
     verbs: [create, patch]
+  {{- if .Values.replace.localLvm.enabled }}
+  # Follow local-lvm-provisioner's ConfigMap. A Role would fail the install if its namespace is gone.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ .Values.replace.localLvm.configMap | quote }}]
+    verbs: [list, watch]
+  # Write the pool that stands for it. RBAC cannot limit a plain create by name.
+  - apiGroups: [mountwright.dev]
+    resources: [storagepools]
+    verbs: [create]
+  - apiGroups: [mountwright.dev]
+    resources: [storagepools]
+    resourceNames: [local-lvm]
+    verbs: [patch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -38,6 +38,14 @@ spec:
             - --log-level={{ .Values.logLevel }}
             - --health-address=[::]:8080
             - --departed-node-grace={{ .Values.controller.departedNodeGrace }}
+            {{- with .Values.replace.localLvm }}
+            {{- if .enabled }}
+            - --replace-local-lvm
+            - --local-lvm-provisioner={{ .provisioner }}
+            - --local-lvm-namespace={{ .namespace }}
+            - --local-lvm-config-map={{ .configMap }}
+            {{- end }}
+            {{- end }}
           env:
             - name: POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}

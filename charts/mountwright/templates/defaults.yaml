@@ -34,6 +34,7 @@ metadata:
   {{- end }}
 provisioner: csi.mountwright.dev
 volumeBindingMode: WaitForFirstConsumer
+allowVolumeExpansion: true
 reclaimPolicy: {{ .Values.defaultClass.reclaimPolicy }}
 parameters:
   pool: default

@@ -17,12 +17,14 @@ use api::{
     LocalVolume, NodeName, StorageNode, VolumeId,
     local_volume::Location,
     names::{DRIVER, NODE_LABEL},
+    storage_node::NodePool,
 };
 use host::Context;
 use kube::{ResourceExt, runtime::watcher};
 use parking_lot::Mutex;
 use runtime::{ApiError, Cache, Client, Queue, cache::Whole, probes::Readiness, queue::Failure};
 
+pub use crate::csi::Standalone;
 use crate::{csi::Registration, volumes::Engine};
 
 /// Enough to keep a disk busy. Each job holds a thread, and perhaps a mkfs.
@@ -38,11 +40,13 @@ pub struct Config {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("another agent is using {0}; stop it first")]
+    #[error("another agent or plugin is using {0}; stop it first")]
     AlreadyRunning(PathBuf),
     #[error(transparent)]
     Host(#[from] host::Error),
-    #[error("the socket for kubelet failed: {0}")]
+    #[error(transparent)]
+    Pool(#[from] volumes::Error),
+    #[error("the socket failed: {0}")]
     Serve(#[from] tonic::transport::Error),
 }
 
@@ -50,6 +54,8 @@ pub enum Error {
 enum Job {
     /// Carry out a LocalVolume's order.
     Volume(VolumeId),
+    /// Finish wiping a volume whose order is gone.
+    Scrub(VolumeId, Location),
     /// Examine one pool's place.
     Survey(Location),
     /// Write the StorageNode's status.
@@ -76,7 +82,7 @@ impl Failure for JobError {
 struct Agent {
     config: Config,
     client: Client,
-    engine: Engine,
+    engine: Arc<Engine>,
     queue: Queue<Job>,
     readiness: Readiness,
     /// Holds this node's object, or nothing.
@@ -98,7 +104,7 @@ pub async fn run(
     let home = config.kubelet_dir.join("plugins").join(DRIVER);
     let _only_agent = take_home(&home)?;
     let agent = Arc::new(Agent {
-        engine: Engine::new(&config.host_root, &home)?,
+        engine: Arc::new(Engine::new(&config.host_root, &home)?),
         config,
         client,
         readiness,
@@ -166,6 +172,13 @@ impl Agent {
                 match job {
                     Job::Volume(id) => volumes::orders::carry_out(&agent, id).await,
                     Job::Survey(location) => volumes::survey::run(&agent, location).await,
+                    Job::Scrub(id, location) => {
+                        let job = Job::Scrub(id.clone(), location.clone());
+                        agent.continue_if_unfinished(
+                            job,
+                            agent.on_disk(move |engine| engine.scrub(&id, &location)).await,
+                        )
+                    }
                     Job::Report => node_report::write(&agent).await,
                 }
             }
@@ -177,10 +190,27 @@ impl Agent {
         self.storage_node.get(self.config.node.as_str())
     }
 
-    /// Runs `work` on a thread. It runs to its end even if the caller stops waiting.
-    async fn on_disk<T: Send + 'static>(self: &Arc<Self>, work: impl FnOnce(&Engine) -> T + Send + 'static) -> T {
-        let agent = self.clone();
-        let thread = tokio::task::spawn_blocking(move || work(&agent.engine));
-        thread.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+    /// The terms of the pool that uses this place.
+    fn terms_at(&self, location: &Location) -> Option<NodePool> {
+        self.storage_node()?.spec.pools.iter().find(|pool| pool.location == *location).cloned()
     }
+
+    /// Long work comes in slices, and other jobs get their turn between two.
+    fn continue_if_unfinished(&self, job: Job, outcome: Result<(), volumes::Error>) -> Result<(), JobError> {
+        match outcome {
+            Err(volumes::Error::Unfinished { .. }) => self.queue.add(job),
+            outcome => outcome?,
+        }
+        Ok(())
+    }
+
+    async fn on_disk<T: Send + 'static>(&self, work: impl FnOnce(&Engine) -> T + Send + 'static) -> T {
+        on_thread(self.engine.clone(), work).await
+    }
+}
+
+/// Runs `work` on a thread. It runs to its end even if the caller stops waiting.
+async fn on_thread<T: Send + 'static>(engine: Arc<Engine>, work: impl FnOnce(&Engine) -> T + Send + 'static) -> T {
+    let thread = tokio::task::spawn_blocking(move || work(&engine));
+    thread.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }

@@ -9,6 +9,7 @@ const NODE: &str = "node";
 const POOL: &str = "pool";
 const DIRECTORY: &str = "directory";
 const VOLUME_GROUP: &str = "volumeGroup";
+const THIN_POOL: &str = "thinPool";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attributes {
@@ -30,7 +31,10 @@ impl Attributes {
     pub fn parse(map: &BTreeMap<String, String>) -> Result<Self, InvalidAttributes> {
         let get = |key| map.get(key).filter(|v| !v.is_empty()).cloned().ok_or(InvalidAttributes::Missing(key));
         let location = match get(VOLUME_GROUP) {
-            Ok(name) => Location::VolumeGroup(name),
+            Ok(group) => get(THIN_POOL).map_or_else(
+                |_| Location::VolumeGroup(group.clone()),
+                |pool| Location::ThinPool(format!("{group}/{pool}")),
+            ),
             Err(_) => match get(DIRECTORY)? {
                 path if path.starts_with('/') => Location::directory(&path),
                 path => return Err(InvalidAttributes::RelativeDirectory(path)),
@@ -40,12 +44,15 @@ impl Attributes {
     }
 
     pub fn to_map(&self) -> BTreeMap<String, String> {
-        let location = match &self.location {
-            Location::Directory(path) => (DIRECTORY, path),
-            Location::VolumeGroup(name) => (VOLUME_GROUP, name),
-        };
-        let pairs = [(NODE, &self.node.0), (POOL, &self.pool), location];
-        pairs.into_iter().map(|(key, value)| (key.to_owned(), value.clone())).collect()
+        let mut pairs = vec![(NODE, self.node.as_str()), (POOL, &self.pool)];
+        match &self.location {
+            Location::Directory(path) => pairs.push((DIRECTORY, path)),
+            Location::VolumeGroup(name) => pairs.push((VOLUME_GROUP, name)),
+            Location::ThinPool(name) => pairs.extend([VOLUME_GROUP, THIN_POOL].into_iter().zip(name.split('/'))),
+            // Its PersistentVolume is not of our driver, and has no attributes.
+            Location::HostPath(_) => {}
+        }
+        pairs.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
     }
 }
 
@@ -57,10 +64,16 @@ mod tests {
 
     #[test]
     fn stored_attributes_keep_their_meaning() {
-        let map = from_value(json!({"node": "n1", "pool": "fast", "directory": "/srv/p"})).unwrap();
-        let parsed = Attributes::parse(&map).unwrap();
-        assert_eq!(parsed.location, Location::Directory("/srv/p".into()));
-        assert_eq!(parsed.to_map(), map);
+        for (mut stored, location) in [
+            (json!({"directory": "/srv/p"}), Location::Directory("/srv/p".into())),
+            (json!({"volumeGroup": "vg"}), Location::VolumeGroup("vg".into())),
+            (json!({"volumeGroup": "vg", "thinPool": "thin"}), Location::ThinPool("vg/thin".into())),
+        ] {
+            (stored["node"], stored["pool"]) = (json!("n1"), json!("fast"));
+            let map = from_value(stored).unwrap();
+            let parsed = Attributes::parse(&map).unwrap();
+            assert_eq!((&parsed.location, parsed.to_map()), (&location, map));
+        }
     }
 
     #[test]

@@ -6,6 +6,7 @@ pub mod bytes;
 pub mod condition;
 pub mod local_volume;
 pub mod names;
+pub mod parameters;
 pub mod selector;
 pub mod storage_node;
 pub mod storage_pool;

@@ -32,7 +32,7 @@ use crate::{Bytes, NodeName, condition};
 #[x_kube(
     validation = Rule::new("self.state == oldSelf.state || self.state == 'Erase' || oldSelf.state == 'Provisioning'")
         .message("state moves one way: Provisioning, Committed, Erase"),
-    validation = Rule::new("self.node == oldSelf.node && self.location == oldSelf.location")
+    validation = Rule::new("self.node == oldSelf.node && (self.location == oldSelf.location || oldSelf.state == 'Provisioning')")
         .message("a volume cannot move: node and location are fixed")
 )]
 #[serde(rename_all = "camelCase")]
@@ -47,9 +47,9 @@ pub struct LocalVolumeSpec {
     pub pool: String,
     /// Where it is on the node.
     pub location: Location,
-    /// Its real size.
+    /// The size that it should have. A larger one orders it to grow.
     pub size: Bytes,
-    /// Its filesystem.
+    /// Its filesystem; `none` for a raw block volume.
     pub filesystem: Filesystem,
     /// The owner and mode that its root directory starts with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -57,6 +57,9 @@ pub struct LocalVolumeSpec {
     /// The claim that has it, or last had it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim: Option<ClaimRef>,
+    /// For a volume at a `hostPath`: keep it mounted there.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub mounted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -73,6 +76,10 @@ pub enum Location {
     Directory(String),
     /// An LVM volume group.
     VolumeGroup(String),
+    /// An LVM thin pool, as `group/pool`.
+    ThinPool(String),
+    /// Where a volume of local-lvm-provisioner is mounted. It may be in any volume group.
+    HostPath(String),
 }
 
 impl Location {
@@ -86,7 +93,8 @@ impl Location {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Directory(path) => f.write_str(path),
+            Self::Directory(path) | Self::HostPath(path) => f.write_str(path),
+            Self::ThinPool(name) => write!(f, "thin pool {name}"),
             Self::VolumeGroup(name) => write!(f, "volume group {name}"),
         }
     }
@@ -98,6 +106,8 @@ pub enum Filesystem {
     #[default]
     Ext4,
     Xfs,
+    #[serde(rename = "none")]
+    Raw,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -109,6 +119,7 @@ impl Filesystem {
         match self {
             Self::Ext4 => "ext4",
             Self::Xfs => "xfs",
+            Self::Raw => "none",
         }
     }
 
@@ -118,6 +129,7 @@ impl Filesystem {
             Self::Ext4 => Bytes::mib(16),
             // mkfs.xfs refuses less since 5.19.
             Self::Xfs => Bytes::mib(300),
+            Self::Raw => Bytes::MIB,
         }
     }
 }
@@ -166,11 +178,21 @@ pub struct ClaimRef {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 /// What the node's agent did.
 pub struct LocalVolumeStatus {
     /// `Ready` is true when the volume was last seen whole on its disk.
     #[serde(default)]
     pub conditions: Vec<Condition>,
+    /// The size that it has, filesystem included.
+    #[serde(default)]
+    pub size: Option<Bytes>,
+    /// Why it has not grown to `spec.size`.
+    #[serde(default)]
+    pub growth_problem: Option<String>,
+    /// Where an earlier attempt left it, if that is not `spec.location`.
+    #[serde(default)]
+    pub found_in: Option<String>,
 }
 
 /// An annotation that a LocalVolume has until its PersistentVolume is made. It tells a volume that
@@ -180,6 +202,8 @@ pub const PENDING: &str = "mountwright.dev/pending-volume";
 /// The reasons of a LocalVolume's `Ready` condition. The controller acts on them.
 pub mod reason {
     pub const AVAILABLE: &str = "Available";
+    /// It is being zeroed, which can take hours.
+    pub const WORKING: &str = "Working";
     pub const ERASED: &str = "Erased";
     pub const NO_SPACE: &str = "NoSpace";
     pub const POOL_UNAVAILABLE: &str = "PoolUnavailable";

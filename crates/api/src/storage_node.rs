@@ -29,6 +29,7 @@ pub struct StorageNodeSpec {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct NodePool {
     /// The StoragePool.
     pub name: String,
@@ -40,6 +41,12 @@ pub struct NodePool {
     /// The most that volumes there may add up to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub limit: Option<Bytes>,
+    /// The disks to make the volume group from.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub devices: Vec<String>,
+    /// What volumes may add up to, as a percentage of the thin pool. Absent: 100.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overcommit_percent: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -66,6 +73,9 @@ pub struct PoolReport {
     /// What volumes there can add up to, those that exist included.
     #[serde(default)]
     pub capacity: Bytes,
+    /// Volumes there have a multiple of this size, such as a volume group's extent. Absent: 1Mi.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unit: Option<Bytes>,
     /// How many volumes there no LocalVolume claims. They are never erased unasked.
     #[serde(default)]
     pub orphan_count: u32,
@@ -97,6 +107,12 @@ pub mod reason {
     pub const POOL_UNAVAILABLE: &str = "PoolUnavailable";
     pub const NOT_REGISTERED: &str = "NotRegistered";
     pub const STOPPED: &str = "Stopped";
+}
+
+impl NodePool {
+    pub fn new(name: &str, location: Location) -> Self {
+        Self { name: name.into(), location, reserve: None, limit: None, devices: Vec::new(), overcommit_percent: None }
+    }
 }
 
 impl StorageNode {

@@ -8,6 +8,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    NodeName,
     bytes::{self, Bytes, InvalidSize, Written},
     selector::{Labels, Selector},
 };
@@ -44,7 +45,11 @@ pub struct StoragePoolSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[x_kube(validation = Rule::new("!(has(self.file) && has(self.lvm))")
     .message("an entry names one kind of storage: keep either file or lvm"))]
+#[serde(rename_all = "camelCase")]
 pub struct NodeEntry {
+    /// The nodes that this entry is for, by name. They must match `selector` too. Absent: any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub node_names: Vec<NodeName>,
     /// The nodes that this entry is for. Absent: any. An entry that names no storage keeps the
     /// pool off its nodes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -76,12 +81,43 @@ pub struct FileStorage {
     pub limit: Option<Bytes>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("!has(self.devices) || size(self.devices) == 0 || size(self.volumeGroups) == 1")
+    .message("devices make one volume group: name exactly one"))]
 #[serde(rename_all = "camelCase")]
 pub struct LvmStorage {
-    /// The volume groups to use.
-    #[schemars(length(min = 1, max = 64))]
+    /// The volume groups to use. Each volume goes to the one with the most room.
+    #[schemars(length(min = 1, max = 64), inner(pattern(LVM_NAME)), extend("x-kubernetes-list-type" = "set"))]
     pub volume_groups: Vec<String>,
+    /// Blank disks to make the group from, and to add to it later. One that bears any signature
+    /// is refused. Prefer names under /dev/disk/by-id, which do not change.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(pattern(r"^/dev/[A-Za-z0-9_.:+@=/-]+$")), extend("x-kubernetes-list-type" = "set"))]
+    pub devices: Vec<String>,
+    /// Make thin volumes, which take space only as they are written. Absent: thick ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub thin: Option<ThinStorage>,
+}
+
+/// The names that lvm(8) allows for groups and volumes.
+const LVM_NAME: &str = "^[A-Za-z0-9+_][A-Za-z0-9+_.-]{0,126}$";
+
+/// The same test as [`LVM_NAME`].
+pub fn is_lvm_name(name: &str) -> bool {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"+_.-".contains(&byte);
+    (1..=127).contains(&name.len()) && name.bytes().all(allowed) && !name.starts_with(['.', '-'])
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ThinStorage {
+    /// The thin pool in each group. It is made in a group that was made from `devices`.
+    #[schemars(pattern(LVM_NAME))]
+    pub pool: String,
+    /// What the volumes' sizes may add up to, as a percentage of the thin pool's. Absent: 100.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>", range(min = 1, max = 100_000))]
+    pub overcommit_percent: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -112,8 +148,9 @@ pub struct StoragePoolStatus {
 }
 
 impl StoragePoolSpec {
-    pub fn entry_for(&self, node_labels: &Labels) -> Option<&NodeEntry> {
-        self.nodes.iter().find(|entry| entry.selector.as_ref().is_none_or(|s| s.matches(node_labels)))
+    pub fn entry_for(&self, node: &NodeName, labels: &Labels) -> Option<&NodeEntry> {
+        let named = self.nodes.iter().filter(|entry| entry.node_names.is_empty() || entry.node_names.contains(node));
+        named.into_iter().find(|entry| entry.selector.as_ref().is_none_or(|selector| selector.matches(labels)))
     }
 }
 
@@ -187,12 +224,14 @@ mod tests {
     fn a_node_takes_the_first_entry_that_matches() {
         let spec: StoragePoolSpec = from_value(json!({"nodes": [
             {"selector": {"matchLabels": {"role": "gateway"}}},
+            {"nodeNames": ["b"]},
             {"file": {"path": "//srv//pool/"}},
         ]}))
         .unwrap();
         let gateway = from_value(json!({"role": "gateway"})).unwrap();
-        assert_eq!(spec.entry_for(&gateway).unwrap().file, None);
-        let file = spec.entry_for(&Labels::new()).unwrap().file.as_ref().unwrap();
+        assert_eq!(spec.entry_for(&"a".into(), &gateway).unwrap().file, None);
+        assert_eq!(spec.entry_for(&"b".into(), &Labels::new()).unwrap().file, None);
+        let file = spec.entry_for(&"a".into(), &Labels::new()).unwrap().file.as_ref().unwrap();
         assert_eq!(Location::directory(&file.path).to_string(), "/srv/pool");
     }
 

@@ -3,6 +3,7 @@
 
 mod definitions;
 mod leader;
+mod local_lvm;
 mod nodes;
 mod observed;
 mod volumes;
@@ -14,8 +15,8 @@ use api::{NodeName, VolumeId};
 use parking_lot::Mutex;
 use runtime::{Client, Queue, events::Recorder, probes::Readiness};
 
-pub use crate::leader::LeaseLost;
 use crate::{leader::Election, observed::Observed};
+pub use crate::{leader::LeaseLost, local_lvm::LocalLvm};
 
 /// Jobs only wait for the API server, whose fairness rules pace us.
 const PARALLEL_JOBS: usize = 32;
@@ -27,6 +28,8 @@ pub struct Config {
     pub identity: String,
     /// How long a released volume waits for its deleted Node to come back and erase it.
     pub departed_node_grace: Duration,
+    /// Take local-lvm-provisioner's place.
+    pub local_lvm: Option<LocalLvm>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -34,7 +37,7 @@ enum Job {
     /// Move one volume on, from its claim to its erasure. One key covers every object of a volume,
     /// so making it and erasing it can never race.
     Volume(VolumeId),
-    /// Look again at every claim that waits.
+    /// Look again at every claim that waits for a volume or for more room.
     Claims,
     /// Write a node's StorageNode.
     Node(NodeName),
@@ -42,6 +45,8 @@ enum Job {
     Capacity(NodeName),
     /// Write a StoragePool's status.
     Pool(String),
+    /// Write the pool that stands for local-lvm-provisioner's ConfigMap.
+    LocalLvm,
 }
 
 struct Controller {
@@ -64,10 +69,11 @@ pub async fn run(
     let election = Election::new(&client, &config);
     let controller = Arc::new(Controller {
         events: Arc::new(Recorder::new(client.clone(), api::names::DRIVER)),
+        observed: Observed::new(config.local_lvm.as_ref().map(|old| old.provisioner.clone())),
         config,
         client,
         queue: Queue::default(),
-        observed: Observed::default(),
+
         memory: Mutex::default(),
     });
     let lead = async {
@@ -91,6 +97,10 @@ pub async fn run(
 impl Controller {
     async fn work(self: &Arc<Self>, readiness: &Readiness) {
         self.observed.filled().await;
+        if self.config.local_lvm.is_some() {
+            self.observed.local_lvm_config.filled().await;
+            self.queue.add(Job::LocalLvm);
+        }
         readiness.set(true);
         tracing::info!("the controller has started");
         let start = |job| {
@@ -101,13 +111,9 @@ impl Controller {
                     Job::Node(node) => nodes::write(&controller, &node).await,
                     Job::Capacity(node) => volumes::capacity::publish(&controller, &node).await,
                     Job::Pool(name) => volumes::pool_status::write(&controller, &name).await,
+                    Job::LocalLvm => local_lvm::write_pool(&controller).await,
                     Job::Claims => {
-                        controller
-                            .observed
-                            .claims
-                            .all()
-                            .iter()
-                            .for_each(|claim| controller.queue.add(Job::Volume(claim.volume.clone())));
+                        controller.wake_claims();
                         Ok(())
                     }
                 }

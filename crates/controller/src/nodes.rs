@@ -3,18 +3,21 @@
 use api::{
     NodeName, StorageNode, StoragePool,
     local_volume::Location,
-    selector::Labels,
     storage_node::{NodePool, StorageNodeSpec},
+    storage_pool::LvmStorage,
 };
 use kube::ResourceExt;
 use runtime::ApiError;
 use serde_json::json;
 
-use crate::{Controller, observed::Observed};
+use crate::{
+    Controller,
+    observed::{Node, Observed},
+};
 
 pub(crate) async fn write(controller: &Controller, name: &NodeName) -> Result<(), ApiError> {
     let Controller { observed, client, .. } = controller;
-    let wanted = observed.nodes.get(name.as_str()).map(|node| spec_for(observed, &node.labels));
+    let wanted = observed.nodes.get(name.as_str()).map(|node| spec_for(observed, &node));
     let storage_nodes = client.all::<StorageNode>();
     match (observed.storage_nodes.get(name.as_str()), wanted) {
         (None, Some(spec)) => storage_nodes.create(&StorageNode::new(name.as_str(), spec)).await.map(drop),
@@ -27,11 +30,11 @@ pub(crate) async fn write(controller: &Controller, name: &NodeName) -> Result<()
 }
 
 /// Where two pools name one place, the older keeps it.
-pub(crate) fn spec_for(observed: &Observed, labels: &Labels) -> StorageNodeSpec {
+pub(crate) fn spec_for(observed: &Observed, node: &Node) -> StorageNodeSpec {
     let mut pools = observed.pools.all();
     pools.sort_by_key(|pool| pool.creation_timestamp());
     let mut spec = StorageNodeSpec::default();
-    for place in pools.iter().flat_map(|pool| places(pool, labels)) {
+    for place in pools.iter().flat_map(|pool| places(pool, node)) {
         if spec.pools.iter().all(|taken| taken.location != place.location) {
             spec.pools.push(place);
         }
@@ -39,16 +42,22 @@ pub(crate) fn spec_for(observed: &Observed, labels: &Labels) -> StorageNodeSpec 
     spec
 }
 
-/// The places that `pool` asks for on a node with these labels.
-pub(crate) fn places(pool: &StoragePool, labels: &Labels) -> Vec<NodePool> {
-    let Some(entry) = pool.spec.entry_for(labels) else { return Vec::new() };
-    let at = |location| NodePool { name: pool.name_any(), location, reserve: None, limit: None };
+/// The places that `pool` asks for on this node.
+pub(crate) fn places(pool: &StoragePool, node: &Node) -> Vec<NodePool> {
+    let Some(entry) = pool.spec.entry_for(&node.name, &node.labels) else { return Vec::new() };
+    let at = |location| NodePool::new(&pool.name_any(), location);
     let file = entry.file.iter().map(|file| NodePool {
         reserve: file.reserve,
         limit: file.limit,
         ..at(Location::directory(&file.path))
     });
-    let groups =
-        entry.lvm.iter().flat_map(|lvm| &lvm.volume_groups).map(|group| at(Location::VolumeGroup(group.clone())));
-    file.chain(groups).collect()
+    let in_group = |lvm: &LvmStorage, group: &String| NodePool {
+        devices: lvm.devices.clone(),
+        overcommit_percent: lvm.thin.as_ref().and_then(|thin| thin.overcommit_percent),
+        ..at(lvm.thin.as_ref().map_or_else(
+            || Location::VolumeGroup(group.clone()),
+            |thin| Location::ThinPool(format!("{group}/{}", thin.pool)),
+        ))
+    };
+    file.chain(entry.lvm.iter().flat_map(|lvm| lvm.volume_groups.iter().map(|group| in_group(lvm, group)))).collect()
 }

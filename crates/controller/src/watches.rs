@@ -5,7 +5,11 @@ use std::time::Duration;
 use api::{NodeName, local_volume::State, names::DRIVER};
 use kube::{ResourceExt, runtime::watcher::Config};
 
-use crate::{Controller, Job, observed::Local, volumes::capacity::DRIVER_LABEL};
+use crate::{
+    Controller, Job,
+    observed::{GrowingClaim, Local},
+    volumes::capacity::DRIVER_LABEL,
+};
 
 /// Lets a burst of changes share one run. The scheduler takes a second to try a pod again.
 const SOON: Duration = Duration::from_millis(100);
@@ -27,14 +31,27 @@ pub(crate) async fn follow(controller: &Controller) {
             let claims = pod.claims.iter().filter_map(|key| observed.claims.get(key));
             claims.for_each(|claim| queue.add(Job::Volume(claim.volume.clone())));
         }),
-        observed.persistents.follow(client.all(), every(), |volume| queue.add(Job::Volume(volume.id.clone()))),
+        observed.persistents.follow(client.all(), every(), |volume| {
+            let affected = observed.rivals(volume).into_iter().map(|rival| rival.id.clone()).chain([volume.id.clone()]);
+            affected.for_each(|id| queue.add(Job::Volume(id)));
+        }),
         observed.locals.follow(client.all(), every(), |local| controller.local_changed(local)),
+        observed.growing_claims.follow(client.all(), every(), |claim| controller.wake_growing(claim)),
+        async {
+            let Some(old) = &config.local_lvm else { return };
+            let by_name = every().fields(&format!("metadata.name={}", old.config_map));
+            observed
+                .local_lvm_config
+                .follow(client.within(&old.namespace), by_name, |_| queue.add(Job::LocalLvm))
+                .await;
+        },
         observed.namespaces.follow(client.all(), every(), |_| queue.add_within(Job::Claims, SOON)),
         observed.classes.follow(client.all(), every(), |_| {
             queue.add_within(Job::Claims, SOON);
             observed.nodes.all().iter().for_each(|node| controller.room_changed(&node.name));
         }),
         observed.pools.follow(client.all(), every(), |pool| {
+            queue.add(Job::LocalLvm);
             queue.add_within(Job::Claims, SOON);
             queue.add_within(Job::Pool(pool.name_any()), UNHURRIED);
             observed.nodes.all().iter().for_each(|node| queue.add(Job::Node(node.name.clone())));
@@ -59,6 +76,17 @@ pub(crate) async fn follow(controller: &Controller) {
 impl Controller {
     pub(crate) fn room_changed(&self, node: &NodeName) {
         self.queue.add_within(Job::Capacity(node.clone()), SOON);
+    }
+
+    pub(crate) fn wake_claims(&self) {
+        self.observed.claims.all().iter().for_each(|claim| self.queue.add(Job::Volume(claim.volume.clone())));
+        self.observed.growing_claims.all().iter().for_each(|claim| self.wake_growing(claim));
+    }
+
+    fn wake_growing(&self, claim: &GrowingClaim) {
+        if let Some(holder) = self.observed.persistents.get(&claim.persistent_volume) {
+            self.queue.add(Job::Volume(holder.id.clone()));
+        }
     }
 
     fn wake_siblings(&self, claim: &str) {

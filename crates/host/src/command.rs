@@ -3,8 +3,10 @@
 
 use std::{
     fs::File,
-    io::{self, Read, Seek},
-    process::{Child, Command, ExitStatus, Stdio},
+    io::{self, PipeReader, Read, Seek, Write},
+    os::fd::{AsFd, AsRawFd},
+    path::Path,
+    process::{Child, ChildStdin, Command, ExitStatus, Stdio},
     time::{Duration, Instant},
 };
 
@@ -15,65 +17,153 @@ use rustix::{
     process::{Pid, PidfdFlags, pidfd_open},
 };
 
-use crate::{Context, Result};
+use crate::{Context, Result, sys};
 
 /// The path by which a program opens the file given to [`run`]. Unlike a path on disk, it cannot
 /// come to mean another file, even if the program outlives us.
 pub const GIVEN_FILE: &str = "/proc/self/fd/0";
 
+type Environment<'a> = &'a [(&'a str, &'a Path)];
+
 /// Runs `program` to its end and returns its standard output.
 pub fn run(program: &str, args: &[&str], given: Option<&File>, deadline: Duration) -> Result<String> {
-    try_run(program, args, given, deadline).context(|| format!("run {program}"))
+    run_with(program, args, &[], given, deadline)
 }
 
-fn try_run(program: &str, args: &[&str], given: Option<&File>, deadline: Duration) -> io::Result<String> {
-    // Files in memory, unlike pipes, never fill up and need no thread to drain them.
-    let capture = || memfd_create(program, MemfdFlags::CLOEXEC).map(File::from);
-    let (stdout, stderr) = (capture()?, capture()?);
-    #[expect(clippy::disallowed_methods, reason = "this is the gateway")]
-    let mut child = Command::new(program)
-        .args(args)
-        .env("LC_ALL", "C")
-        .stdin(given.map(File::try_clone).transpose()?.map_or_else(Stdio::null, Stdio::from))
-        .stdout(stdout.try_clone()?)
-        .stderr(stderr.try_clone()?)
-        .spawn()?;
+pub(crate) fn run_with(
+    program: &str,
+    args: &[&str],
+    environment: Environment<'_>,
+    given: Option<&File>,
+    deadline: Duration,
+) -> Result<String> {
+    let run = || {
+        let (mut stdout, mut stderr) = (capture()?, capture()?);
+        let stdin = given.map(File::try_clone).transpose()?.map_or_else(Stdio::null, Stdio::from);
+        let mut command = command(program, environment);
+        let mut process =
+            Process::start(command.args(args).stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?))?;
+        let status = process.wait(Instant::now() + deadline)?;
+        if status.success() {
+            take_text(&mut stdout)
+        } else {
+            Err(io::Error::other(format!("{} ({status})", take_words(&mut stderr)?)))
+        }
+    };
+    run().context(|| format!("run {program}"))
+}
 
-    let status = wait(&mut child, deadline).inspect_err(|_| abandon(child))?;
-    if status.success() {
-        return text_of(stdout);
+/// A program that stays, and answers each line on a descriptor apart from its other output.
+pub(crate) struct Dialogue {
+    process: Process,
+    questions: ChildStdin,
+    answers: PipeReader,
+    errors: File,
+}
+
+/// Reads an answer, until a deadline.
+pub(crate) struct Answer<'a>(&'a PipeReader, Instant);
+
+impl Dialogue {
+    /// The program finds the descriptor's number in the variable `answers_to`.
+    pub(crate) fn start(program: &str, environment: Environment<'_>, answers_to: &str) -> io::Result<Self> {
+        let ((answers, its_answers), errors) = (io::pipe()?, capture()?);
+        let mut command = command(program, environment);
+        command.env(answers_to, its_answers.as_raw_fd().to_string());
+        sys::bequeath(&mut command, its_answers.as_fd());
+        let mut process =
+            Process::start(command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(errors.try_clone()?))?;
+        let questions = process.child().stdin.take().ok_or(io::ErrorKind::BrokenPipe)?;
+        Ok(Self { process, questions, answers, errors })
     }
-    let words = text_of(stderr)?.split_whitespace().collect::<Vec<_>>().join(" ");
-    Err(io::Error::other(format!("{words} ({status})")))
+
+    pub(crate) fn is_running(&mut self) -> bool {
+        matches!(self.process.child().try_wait(), Ok(None))
+    }
+
+    pub(crate) fn say(&mut self, line: &str, deadline: Duration) -> io::Result<Answer<'_>> {
+        self.questions.write_all(format!("{line}\n").as_bytes())?;
+        Ok(Answer(&self.answers, Instant::now() + deadline))
+    }
+
+    /// What the program has written to its standard error since the last call.
+    pub(crate) fn take_errors(&mut self) -> io::Result<String> {
+        take_words(&mut self.errors)
+    }
 }
 
-fn wait(child: &mut Child, deadline: Duration) -> io::Result<ExitStatus> {
-    let process = pidfd_open(Pid::from_child(child), PidfdFlags::empty())?;
-    let end = Instant::now() + deadline;
+impl Read for Answer<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        await_readable(self.0, self.1)?;
+        self.0.read(buffer)
+    }
+}
+
+fn command(program: &str, environment: Environment<'_>) -> Command {
+    #[expect(clippy::disallowed_methods, reason = "this is the gateway")]
+    let mut command = Command::new(program);
+    command.env("LC_ALL", "C").envs(environment.iter().copied());
+    command
+}
+
+/// A child that is killed when it is dropped. It is `None` only during that.
+struct Process(Option<Child>);
+
+impl Process {
+    fn start(command: &mut Command) -> io::Result<Self> {
+        command.spawn().map(|child| Self(Some(child)))
+    }
+
+    fn child(&mut self) -> &mut Child {
+        self.0.as_mut().expect("only dropping takes the child")
+    }
+
+    fn wait(&mut self, end: Instant) -> io::Result<ExitStatus> {
+        await_readable(pidfd_open(Pid::from_child(self.child()), PidfdFlags::empty())?, end)?;
+        self.child().wait()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if let Some(mut child) = self.0.take()
+            && !matches!(child.try_wait(), Ok(Some(_)))
+        {
+            let _ = child.kill();
+            // One that is stuck on a dead disk does not die, so do not wait for it here.
+            std::thread::spawn(move || child.wait());
+        }
+    }
+}
+
+fn await_readable(fd: impl AsFd, end: Instant) -> io::Result<()> {
     loop {
         let left = Timespec::try_from(end.saturating_duration_since(Instant::now())).map_err(io::Error::other)?;
-        match poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&left)) {
-            Ok(0) => {
-                return Err(io::Error::new(io::ErrorKind::TimedOut, format!("it did not finish in {deadline:?}")));
-            }
-            Ok(_) => return child.wait(),
+        match poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&left)) {
+            Ok(0) => return Err(io::Error::new(io::ErrorKind::TimedOut, "it did not finish in time")),
+            Ok(_) => return Ok(()),
             Err(Errno::INTR) => {}
             Err(other) => return Err(other.into()),
         }
     }
 }
 
-/// Kills the child without waiting for it: one that is stuck on a dead disk does not die.
-fn abandon(mut child: Child) {
-    let _ = child.kill();
-    std::thread::spawn(move || child.wait());
+/// Files in memory, unlike pipes, never fill up and need no thread to drain them.
+fn capture() -> io::Result<File> {
+    Ok(memfd_create("output", MemfdFlags::CLOEXEC)?.into())
 }
 
-fn text_of(mut file: File) -> io::Result<String> {
+fn take_text(file: &mut File) -> io::Result<String> {
     let mut bytes = Vec::new();
     file.rewind()?;
     file.read_to_end(&mut bytes)?;
+    file.set_len(0)?;
+    file.rewind()?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+fn take_words(file: &mut File) -> io::Result<String> {
+    Ok(take_text(file)?.split_whitespace().collect::<Vec<_>>().join(" "))
 }
 
 #[cfg(test)]

@@ -4,7 +4,10 @@
 use std::{
     fs::File,
     io::{Read, Write},
-    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
     path::{Path, PathBuf},
 };
 
@@ -142,6 +145,11 @@ impl Dir {
     pub fn remove_file(&self, name: &str) -> Result<bool> {
         let removed = if_present(fs::unlinkat(&self.fd, name, AtFlags::empty()));
         Ok(removed.context(|| self.step("remove", name))?.is_some())
+    }
+
+    /// Its path with no link in it, as the processes of its own mount namespace know it.
+    pub fn real_path(&self) -> Result<PathBuf> {
+        std::fs::read_link(format!("/proc/self/fd/{}", self.fd.as_raw_fd())).context(|| self.step("resolve", ""))
     }
 
     pub fn sync(&self) -> Result<()> {

@@ -8,12 +8,13 @@ use rustix::{
 };
 
 use crate::{
-    Context, Result,
+    Context, DeviceNumber, Result,
     command::{self, GIVEN_FILE},
     error::if_present,
     loop_device::LARGE_BLOCK,
     mount::Detached,
     mountinfo::Mount,
+    sys,
 };
 
 /// mkfs writes a few megabytes; only a dying disk takes this long.
@@ -58,19 +59,38 @@ pub fn allocate(file: &File, length: u64) -> Result<()> {
     }
 }
 
-/// Makes a filesystem on `target`, which must read as zeros throughout. Nothing is discarded,
-/// because that would punch holes in an image.
-pub fn format(target: &File, kind: Kind) -> Result<()> {
+/// Makes a filesystem on `target`, over whatever is there. `zeroed` says that it reads as zeros
+/// throughout. Nothing is discarded, because that would punch holes in an image.
+pub fn format(target: &File, kind: Kind, zeroed: bool) -> Result<()> {
     let (block, sector) = (LARGE_BLOCK.to_string(), format!("size={LARGE_BLOCK}"));
+    // Unless told of the zeros, the kernel writes them after the first mount, and a loop device does
+    // that by punching holes too.
+    let extended = format!("nodiscard,assume_storage_prezeroed={}", u8::from(zeroed));
     let args: &[&str] = match kind {
-        // No blocks are kept for root. Unless told of the zeros, the kernel would write them after
-        // the first mount, and a loop device does that by punching holes too.
-        Kind::Ext4 => {
-            &["-qF", "-b", &block, "-m0", "-e", "remount-ro", "-E", "nodiscard,assume_storage_prezeroed=1", GIVEN_FILE]
-        }
-        Kind::Xfs => &["-qK", "-s", &sector, GIVEN_FILE],
+        // No blocks are kept for root.
+        Kind::Ext4 => &["-qF", "-b", &block, "-m0", "-e", "remount-ro", "-E", &extended, GIVEN_FILE],
+        Kind::Xfs => &["-qfK", "-s", &sector, GIVEN_FILE],
     };
     command::run(&format!("mkfs.{kind}"), args, Some(target), MKFS_DEADLINE).map(drop)
+}
+
+/// Grows a mounted filesystem to `size` bytes. The kernel journals this, so a crash does no harm.
+pub fn grow(mount: &Detached, device: DeviceNumber, kind: Kind, size: u64) -> Result<()> {
+    let grow = || {
+        let root = fs::openat(mount.as_fd(), ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        if DeviceNumber::from_raw(fs::fstat(&root)?.st_dev) != device {
+            return Err(std::io::Error::other("it has just been unmounted"));
+        }
+        let blocks = size / fs::fstatvfs(&root)?.f_frsize;
+        match kind {
+            Kind::Ext4 => sys::ext4_resize(root.as_fd(), blocks)?,
+            Kind::Xfs => sys::xfs_grow(root.as_fd(), blocks)?,
+        }
+        std::io::Result::Ok(fs::syncfs(&root)?)
+    };
+    let needs =
+        if kind == Kind::Ext4 { " (which takes CAP_SYS_RESOURCE, and a filesystem without errors)" } else { "" };
+    grow().context(|| format!("grow {kind}{needs}"))
 }
 
 /// Leaves the root of a new filesystem empty, with this owner and mode, and flushes it.

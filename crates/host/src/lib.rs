@@ -1,17 +1,21 @@
-//! Linux, as Mountwright needs it: commands, directories, loop devices, filesystems and mounts.
+//! Linux, as Mountwright needs it: commands, directories, loop devices, LVM, filesystems, mounts.
 //! Every function here may block. Nothing here knows Kubernetes.
 
+pub mod bare;
+pub mod block;
 pub mod command;
 pub mod dir;
 mod error;
 pub mod filesystem;
 pub mod loop_device;
+pub mod lvm;
 pub mod mount;
 pub mod mount_options;
 pub mod mountinfo;
+pub mod namespace;
 mod sys;
 
-use std::fmt;
+use std::{fmt, path::PathBuf};
 
 pub use error::{Context, Error, Result};
 
@@ -25,6 +29,11 @@ pub struct DeviceNumber {
 impl DeviceNumber {
     pub fn from_raw(device: u64) -> Self {
         Self { major: rustix::fs::major(device), minor: rustix::fs::minor(device) }
+    }
+
+    /// The node that the kernel itself makes for the block device.
+    pub fn node(self) -> Result<PathBuf> {
+        Ok(PathBuf::from("/dev").join(self.kernel_name()?))
     }
 
     /// The kernel's name for the block device, such as `loop3`.

@@ -1,4 +1,4 @@
-//! Loop devices with direct I/O. A device detaches itself when its last mount and its last
+//! Loop devices with direct I/O. Unless it is told to persist, a device detaches itself when its last mount and its last
 //! descriptor are gone, so no crash can leak one.
 
 use std::{
@@ -16,9 +16,10 @@ use rustix::{
 
 use crate::{Context, DeviceNumber, Result, error::if_present, sys};
 
+const CONTROL: &str = "/dev/loop-control";
 /// `LOOP_MAJOR` in linux/major.h.
 const LOOP_MAJOR: u32 = 7;
-/// Another process can take a free device between the kernel's naming it and our using it.
+/// Another process can take or remove a free device between the kernel's naming it and our using it.
 const ATTEMPTS: usize = 64;
 const SMALL_BLOCK: u32 = 512;
 /// The sector size of the filesystems that we make. They mount on either size of block.
@@ -36,8 +37,7 @@ impl LoopDevice {
     /// Attaches `image` to a free device. Two devices on one image corrupt it: ask
     /// [`LoopDevice::find`] first.
     pub fn attach(image: &File) -> Result<Self> {
-        let control =
-            File::open("/dev/loop-control").context(|| "open /dev/loop-control (is the kernel module loop loaded?)")?;
+        let control = File::open(CONTROL).context(|| "open /dev/loop-control (is the kernel module loop loaded?)")?;
         let flags = LO_FLAGS_AUTOCLEAR as u32 | LO_FLAGS_DIRECT_IO as u32;
         let block_size = block_size_for(image);
         let attempt = || {
@@ -47,7 +47,8 @@ impl LoopDevice {
             sys::loop_configure(writable.as_fd(), image.as_fd(), block_size, flags)?;
             Ok(Self { name, fd: File::open(&path)? })
         };
-        let lost_race = |error: &io::Error| matches!(Errno::from_io_error(error), Some(Errno::BUSY | Errno::NXIO));
+        let lost_race =
+            |error: &io::Error| matches!(Errno::from_io_error(error), Some(Errno::BUSY | Errno::NXIO | Errno::NOENT));
         let mut outcome = attempt();
         for _ in 1..ATTEMPTS {
             if outcome.as_ref().is_err_and(lost_race) {
@@ -62,17 +63,13 @@ impl LoopDevice {
     pub fn find(image: &File, file_name: &str) -> Result<Option<Self>> {
         let search = || {
             let image = image.metadata()?;
-            for entry in fs::read_dir("/sys/block")? {
-                let name = entry?.file_name().to_string_lossy().into_owned();
-                if !name.starts_with("loop") || backing_file(&name)?.is_none_or(|path| !path.ends_with(file_name)) {
-                    continue;
-                }
+            for (name, _) in attached()?.into_iter().filter(|(_, file)| file.ends_with(file_name)) {
                 let opened = File::open(Path::new("/dev").join(&name));
                 match opened.and_then(|fd| Ok((sys::loop_status(fd.as_fd())?, fd))) {
                     Ok((status, fd)) if (status.lo_device, status.lo_inode) == (image.dev(), image.ino()) => {
                         return Ok(Some(Self { name, fd }));
                     }
-                    Err(error) if Errno::from_io_error(&error) != Some(Errno::NXIO) => {
+                    Err(error) if !matches!(Errno::from_io_error(&error), Some(Errno::NXIO | Errno::NOENT)) => {
                         return Err(error);
                     }
                     // Another file of that name, or a device that detached just now.
@@ -109,26 +106,65 @@ impl LoopDevice {
         Ok(status.lo_flags & LO_FLAGS_DIRECT_IO as u32 != 0)
     }
 
+    /// Whether the device stays attached when nothing holds it, as a raw volume's must.
+    pub fn persist(&self, persist: bool) -> Result<()> {
+        let set = || {
+            let flags = sys::loop_status(self.fd.as_fd())?.lo_flags;
+            let wanted = if persist { flags & !(LO_FLAGS_AUTOCLEAR as u32) } else { flags | LO_FLAGS_AUTOCLEAR as u32 };
+            if wanted == flags { Ok(()) } else { sys::loop_set_flags(self.fd.as_fd(), wanted) }
+        };
+        set().context(|| format!("set the flags of /dev/{}", self.name))
+    }
+
+    /// Makes the device as large as its image has become.
+    pub fn follow_growth(&self) -> Result<()> {
+        sys::loop_set_capacity(self.fd.as_fd()).context(|| format!("enlarge /dev/{}", self.name))
+    }
+
+    /// Whether its image has this name, or had it until it was deleted.
+    pub fn serves(&self, file_name: &str) -> Result<bool> {
+        let path = backing_file(&self.name).context(|| format!("examine /dev/{}", self.name))?;
+        Ok(path
+            .is_some_and(|path| Path::new(path.to_string_lossy().trim_end_matches(" (deleted)")).ends_with(file_name)))
+    }
+
     /// Whether the image has been deleted from under the device.
     pub fn lost_its_file(&self) -> Result<bool> {
         let path = backing_file(&self.name).context(|| format!("examine /dev/{}", self.name))?;
         Ok(path.is_some_and(|path| path.to_string_lossy().ends_with(" (deleted)")))
     }
 
-    /// A discard punches a hole in the image, which gives its reserved space away. The setting
-    /// outlives the attachment, so switch it on again for the device's next user.
-    pub fn allow_discards(&self, allow: bool) -> Result<()> {
-        let queue = Path::new("/sys/block").join(&self.name).join("queue");
-        let number = |name| fs::read_to_string(queue.join(name))?.trim().parse::<u64>().map_err(io::Error::other);
-        // The kernel takes only whole units, although its own maximum is not one.
-        let most = || {
-            let (most, unit) = (number("discard_max_hw_bytes")?, number("discard_granularity")?.max(1));
-            io::Result::Ok(most / unit * unit)
-        };
-        let limit = if allow { most() } else { Ok(0) };
-        let written = limit.and_then(|limit| fs::write(queue.join("discard_max_bytes"), limit.to_string()));
-        written.context(|| format!("set the discard limit of /dev/{}", self.name))
+    /// A discard punches a hole in the image, which gives its reserved space away. On recent kernels
+    /// this setting outlives the attachment and cannot be undone, so [`LoopDevice::retire`] after it.
+    pub fn forbid_discards(&self) -> Result<()> {
+        let limit = format!("/sys/block/{}/queue/discard_max_bytes", self.name);
+        fs::write(limit, "0").context(|| format!("switch off discards on /dev/{}", self.name))
     }
+
+    /// Lets go of the device and has the kernel forget it, so that its number's next user gets a new
+    /// one. The kernel refuses while anyone still uses it.
+    pub fn retire(self) -> Result<()> {
+        let Self { name, fd } = self;
+        let retire = || {
+            let (index, control) = (sys::loop_status(fd.as_fd())?.lo_number, File::open(CONTROL)?);
+            drop(fd);
+            sys::loop_remove(control.as_fd(), index)
+        };
+        retire().context(|| format!("remove /dev/{name}"))
+    }
+}
+
+/// Each loop device that has a file, by name.
+pub(crate) fn attached() -> io::Result<Vec<(String, PathBuf)>> {
+    let mut devices = Vec::new();
+    for entry in fs::read_dir("/sys/block")? {
+        let name = entry?.file_name().to_string_lossy().into_owned();
+        if name.starts_with("loop") {
+            devices.extend(backing_file(&name)?.map(|file| (name, file)));
+        }
+    }
+    devices.sort();
+    Ok(devices)
 }
 
 fn backing_file(device: &str) -> io::Result<Option<PathBuf>> {

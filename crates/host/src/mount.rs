@@ -6,7 +6,7 @@ use std::{
     io,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
-        unix::fs::DirBuilderExt,
+        unix::fs::{DirBuilderExt, OpenOptionsExt},
     },
     path::Path,
 };
@@ -90,9 +90,25 @@ pub fn make_point(point: &Path) -> Result<()> {
     }
 }
 
+/// Makes an empty file to bind a device's node on, if it is missing.
+pub fn make_file_point(point: &Path) -> Result<()> {
+    match std::fs::File::options().write(true).create_new(true).mode(0o000).open(point) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        result => result.map(drop).context(|| format!("make {}", point.display())),
+    }
+}
+
 /// Removes a bare, empty mount point. Anything inside it stays, and is an error.
 pub fn remove_point(point: &Path) -> Result<()> {
-    if_present(std::fs::remove_dir(point)).map(drop).context(|| format!("remove {}", point.display()))
+    let is_empty_file = point.symlink_metadata().is_ok_and(|found| found.is_file() && found.len() == 0);
+    if_present(if is_empty_file { std::fs::remove_file(point) } else { std::fs::remove_dir(point) })
+        .map(drop)
+        .context(|| format!("remove {}", point.display()))
+}
+
+/// Unmounts the topmost mount at `point`.
+pub fn unmount_top(point: &Path) -> Result<()> {
+    sys_mount::unmount(point, UnmountFlags::NOFOLLOW).context(|| format!("unmount {}", point.display()))
 }
 
 /// Unmounts all that is stacked at `point`, and returns whether there was anything.

@@ -12,6 +12,8 @@ use crate::{Context, DeviceNumber, Result, error::if_present};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mount {
     pub device: DeviceNumber,
+    /// The part of the filesystem that is mounted.
+    pub root: PathBuf,
     pub point: PathBuf,
     /// Of this mount, not of its filesystem.
     pub read_only: bool,
@@ -20,7 +22,7 @@ pub struct Mount {
 }
 
 pub fn read() -> Result<Vec<Mount>> {
-    std::fs::read("/proc/self/mountinfo").and_then(|text| parse(&text)).context(|| "read the table of mounts")
+    std::fs::read("/proc/thread-self/mountinfo").and_then(|text| parse(&text)).context(|| "read the table of mounts")
 }
 
 /// The topmost mount at exactly `path`. A link in the last component is not followed.
@@ -44,7 +46,7 @@ pub fn parse(text: &[u8]) -> io::Result<Vec<Mount>> {
 
 fn parse_line(line: &[u8]) -> Option<Mount> {
     let fields: Vec<&[u8]> = line.split(|byte| *byte == b' ').collect();
-    let [_id, _parent, device, _root, point, options, rest @ ..] = &fields[..] else {
+    let [_id, _parent, device, root, point, options, rest @ ..] = &fields[..] else {
         return None;
     };
     let separator = rest.iter().position(|field| *field == b"-")?;
@@ -54,6 +56,7 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
     let (major, minor) = str::from_utf8(device).ok()?.split_once(':')?;
     Some(Mount {
         device: DeviceNumber { major: major.parse().ok()?, minor: minor.parse().ok()? },
+        root: OsString::from_vec(unescape(root)).into(),
         point: OsString::from_vec(unescape(point)).into(),
         read_only: options.split(|byte| *byte == b',').any(|option| option == b"ro"),
         filesystem: String::from_utf8_lossy(filesystem).into_owned(),
@@ -91,6 +94,7 @@ mod tests {
             parse(b"36 35 7:12 / /a\\040b ro,noatime shared:1 master:2 - ext4  rw,errors=remount-ro\n").unwrap();
         let expected = Mount {
             device: DeviceNumber { major: 7, minor: 12 },
+            root: "/".into(),
             point: "/a b".into(),
             read_only: true,
             filesystem: "ext4".into(),

@@ -4,11 +4,21 @@
 use std::{
     ffi::c_void,
     io,
-    os::fd::{AsRawFd, BorrowedFd},
+    ops::Range,
+    os::{
+        fd::{AsRawFd, BorrowedFd},
+        unix::process::CommandExt,
+    },
+    process::Command,
     ptr,
 };
 
-use linux_raw_sys::{general::mount_attr, loop_device as raw};
+use linux_raw_sys::{
+    general::mount_attr,
+    ioctl::{BLKZEROOUT, EXT4_IOC_RESIZE_FS},
+    loop_device as raw,
+};
+use rustix::ioctl::opcode;
 
 fn check(result: i64) -> io::Result<u32> {
     u32::try_from(result).map_err(|_| io::Error::last_os_error())
@@ -25,6 +35,11 @@ unsafe fn ioctl(fd: BorrowedFd<'_>, request: u32, argument: *mut c_void) -> io::
 pub(crate) fn loop_get_free(control: BorrowedFd<'_>) -> io::Result<u32> {
     // SAFETY: LOOP_CTL_GET_FREE takes no argument.
     unsafe { ioctl(control, raw::LOOP_CTL_GET_FREE, ptr::null_mut()) }
+}
+
+pub(crate) fn loop_remove(control: BorrowedFd<'_>, index: u32) -> io::Result<()> {
+    // SAFETY: LOOP_CTL_REMOVE takes a number.
+    unsafe { ioctl(control, raw::LOOP_CTL_REMOVE, ptr::without_provenance_mut(index as usize)) }.map(drop)
 }
 
 pub(crate) fn loop_configure(
@@ -58,4 +73,67 @@ pub(crate) fn mount_setattr(mount: BorrowedFd<'_>, set: u32) -> io::Result<()> {
     let result =
         unsafe { libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), libc::AT_EMPTY_PATH, &raw const attr, size) };
     check(result).map(drop)
+}
+
+/// Sets the flags that can change on an attached loop device.
+pub(crate) fn loop_set_flags(device: BorrowedFd<'_>, flags: u32) -> io::Result<()> {
+    let mut info = raw::loop_info64 { lo_flags: flags, ..loop_status(device)? };
+    // SAFETY: LOOP_SET_STATUS64 reads one loop_info64, which outlives the call.
+    unsafe { ioctl(device, raw::LOOP_SET_STATUS64, (&raw mut info).cast()) }.map(drop)
+}
+
+/// Makes a loop device as large as its file is now.
+pub(crate) fn loop_set_capacity(device: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: LOOP_SET_CAPACITY takes no argument.
+    unsafe { ioctl(device, raw::LOOP_SET_CAPACITY, ptr::null_mut()) }.map(drop)
+}
+
+pub(crate) fn zero_out(device: BorrowedFd<'_>, range: Range<u64>) -> io::Result<()> {
+    let mut start_and_length = [range.start, range.end - range.start];
+    // SAFETY: BLKZEROOUT reads two 64-bit numbers, which outlive the call.
+    unsafe { ioctl(device, BLKZEROOUT, (&raw mut start_and_length).cast()) }.map(drop)
+}
+
+pub(crate) fn ext4_resize(root: BorrowedFd<'_>, mut blocks: u64) -> io::Result<()> {
+    // SAFETY: EXT4_IOC_RESIZE_FS reads one 64-bit number, which outlives the call.
+    unsafe { ioctl(root, EXT4_IOC_RESIZE_FS, (&raw mut blocks).cast()) }.map(drop)
+}
+
+/// The requests and their structures are those of xfs/libxfs/xfs_fs.h, on a 64-bit machine.
+pub(crate) fn xfs_grow(root: BorrowedFd<'_>, blocks: u64) -> io::Result<()> {
+    /// `xfs_fsop_geom_v1`.
+    #[repr(C)]
+    #[derive(Default)]
+    struct Geometry {
+        _sizes: [u32; 7],
+        inode_percent: u32,
+        data_blocks: u64,
+        _rest: [u64; 9],
+    }
+    /// `xfs_growfs_data`.
+    #[repr(C)]
+    struct Growth {
+        blocks: u64,
+        inode_percent: u32,
+    }
+    let mut geometry = Geometry::default();
+    // SAFETY: XFS_IOC_FSGEOMETRY_V1 writes one Geometry, whose size is part of the request.
+    unsafe { ioctl(root, opcode::read::<Geometry>(b'X', 100), (&raw mut geometry).cast()) }?;
+    // Fewer blocks would shrink it.
+    let mut growth = Growth { blocks: blocks.max(geometry.data_blocks), inode_percent: geometry.inode_percent };
+    // SAFETY: XFS_IOC_FSGROWFSDATA reads one Growth, whose size is part of the request.
+    unsafe { ioctl(root, opcode::write::<Growth>(b'X', 110), (&raw mut growth).cast()) }.map(drop)
+}
+
+/// Gives the calling thread a root and a working directory of its own, as `setns` requires.
+pub(crate) fn unshare_directories() -> io::Result<()> {
+    // SAFETY: only sharing descriptors is unsafe to end, and that goes on.
+    Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) }?)
+}
+
+/// Lets the program inherit `fd`, which must stay open until the program has started.
+pub(crate) fn bequeath(command: &mut Command, fd: BorrowedFd<'_>) {
+    let fd = fd.as_raw_fd();
+    // SAFETY: between fork and exec, the closure makes one system call and allocates nothing.
+    unsafe { command.pre_exec(move || check(libc::fcntl(fd, libc::F_SETFD, 0).into()).map(drop)) };
 }

@@ -7,8 +7,8 @@ use std::{
     time::Duration,
 };
 
-use api::NodeName;
-use clap::{Args, Parser, Subcommand, builder::NonEmptyStringValueParser};
+use api::{Bytes, NodeName, local_volume::Location, storage_node::NodePool, storage_pool::Reserve};
+use clap::{ArgGroup, Args, Parser, Subcommand, builder::NonEmptyStringValueParser};
 
 /// Storage for Kubernetes on your own machines.
 #[derive(Parser)]
@@ -27,6 +27,8 @@ pub enum Command {
     Controller(ControllerArgs),
     /// Make, mount and erase volumes on this node; needs root
     Agent(AgentArgs),
+    /// Serve one pool of this machine as a CSI plugin, with no Kubernetes; needs root
+    Csi(CsiArgs),
     /// Print the custom resource definitions, as a list for `kubectl apply --server-side`
     Crds,
 }
@@ -54,6 +56,64 @@ pub struct ControllerArgs {
     /// How long a released volume waits for its deleted Node before its objects are dropped
     #[arg(long, default_value = "1h", value_parser = duration, value_name = "DURATION")]
     departed_node_grace: Duration,
+    /// Take local-lvm-provisioner's place: serve its classes, its volumes and its ConfigMap
+    #[arg(long)]
+    replace_local_lvm: bool,
+    /// The name that local-lvm-provisioner had in storage classes
+    #[arg(long, default_value = "mein.io/local-lvm", value_name = "NAME")]
+    local_lvm_provisioner: String,
+    /// The namespace of its ConfigMap
+    #[arg(long, default_value = "local-lvm-storage", value_name = "NAME")]
+    local_lvm_namespace: String,
+    /// The name of its ConfigMap
+    #[arg(long, default_value = "local-lvm-config", value_name = "NAME")]
+    local_lvm_config_map: String,
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("pool").required(true))]
+pub struct CsiArgs {
+    /// The Unix socket to serve on
+    #[arg(long, value_parser = socket, value_name = "PATH")]
+    socket: PathBuf,
+    /// Keep volumes as image files in this directory
+    #[arg(long, group = "pool", value_parser = pool_directory, value_name = "DIR")]
+    file_pool: Option<Location>,
+    /// Keep volumes in this LVM volume group
+    #[arg(long, group = "pool", value_parser = lvm_name, value_name = "NAME")]
+    volume_group: Option<String>,
+    /// Make thin volumes in this thin pool of the group
+    #[arg(long, conflicts_with = "file_pool", value_parser = lvm_name, value_name = "NAME")]
+    thin_pool: Option<String>,
+    /// What thin volumes may add up to, as a percentage of the thin pool [default: 100]
+    #[arg(long, requires = "thin_pool", value_name = "PERCENT")]
+    overcommit_percent: Option<u32>,
+    /// Space that image files leave free on their filesystem
+    #[arg(long, conflicts_with = "volume_group", value_name = "SIZE")]
+    reserve: Option<Bytes>,
+    /// This machine's name in topologies
+    #[arg(long, default_value = "localhost", value_parser = NonEmptyStringValueParser::new())]
+    node_name: String,
+    /// A directory for the plugin's own notes [default: the socket's path, plus .state]
+    #[arg(long, value_parser = absolute, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+}
+
+impl CsiArgs {
+    pub fn into_plugin(self) -> agent::Standalone {
+        let group = self.volume_group.unwrap_or_default();
+        let in_lvm = self
+            .thin_pool
+            .map_or_else(|| Location::VolumeGroup(group.clone()), |thin| Location::ThinPool(format!("{group}/{thin}")));
+        let pool = NodePool {
+            // No kubelet needs room here.
+            reserve: Some(Reserve::Size(self.reserve.unwrap_or_default())),
+            overcommit_percent: self.overcommit_percent,
+            ..NodePool::new("default", self.file_pool.unwrap_or(in_lvm))
+        };
+        let state_dir = self.state_dir.unwrap_or_else(|| self.socket.with_added_extension("state"));
+        agent::Standalone { socket: self.socket, state_dir, node: NodeName(self.node_name), pool }
+    }
 }
 
 #[derive(Args)]
@@ -76,7 +136,17 @@ impl ControllerArgs {
         let identity = self
             .identity
             .unwrap_or_else(|| format!("mountwright-{:016x}", RandomState::new().hash_one(std::process::id())));
-        controller::Config { namespace: self.namespace, identity, departed_node_grace: self.departed_node_grace }
+        let local_lvm = self.replace_local_lvm.then_some(controller::LocalLvm {
+            provisioner: self.local_lvm_provisioner,
+            namespace: self.local_lvm_namespace,
+            config_map: self.local_lvm_config_map,
+        });
+        controller::Config {
+            namespace: self.namespace,
+            identity,
+            departed_node_grace: self.departed_node_grace,
+            local_lvm,
+        }
     }
 }
 
@@ -95,4 +165,25 @@ fn absolute(text: &str) -> Result<PathBuf, &'static str> {
     let path = PathBuf::from(text);
     let plain = path.is_absolute() && path.components().all(|part| part != Component::ParentDir);
     if plain { Ok(path) } else { Err("give an absolute path with no ..") }
+}
+
+/// Takes the `unix://` form too, which CSI's tools use.
+fn socket(text: &str) -> std::io::Result<PathBuf> {
+    std::path::absolute(text.strip_prefix("unix://").unwrap_or(text))
+}
+
+fn pool_directory(text: &str) -> Result<Location, &'static str> {
+    let path = std::path::absolute(text)
+        .ok()
+        .filter(|path| path.parent().is_some())
+        .ok_or("give the pool a directory of its own, not /")?;
+    Ok(Location::directory(&absolute(&path.to_string_lossy())?.to_string_lossy()))
+}
+
+fn lvm_name(text: &str) -> Result<String, &'static str> {
+    if api::storage_pool::is_lvm_name(text) {
+        Ok(text.into())
+    } else {
+        Err("LVM allows only letters, digits and +_.- in a name")
+    }
 }

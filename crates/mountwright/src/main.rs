@@ -37,6 +37,7 @@ fn run(command: Command) -> Result<()> {
                 let (client, readiness) = connect(&args.connection).await?;
                 agent::run(args.into_config(), client, readiness, stop).await?;
             }
+            Command::Csi(args) => args.into_plugin().run(stop).await?,
             Command::Crds => {
                 let list = serde_json::json!({"apiVersion": "v1", "kind": "List", "items": api::definitions()});
                 writeln!(std::io::stdout(), "{list:#}")?;

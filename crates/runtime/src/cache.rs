@@ -41,6 +41,7 @@ pub trait Cached: PartialEq + Send + Sync + Sized + 'static {
 pub struct Cache<T> {
     state: Mutex<State<T>>,
     filled: watch::Sender<bool>,
+    admits: Box<dyn Fn(&T) -> bool + Send + Sync>,
 }
 
 struct State<T> {
@@ -52,11 +53,21 @@ struct State<T> {
 impl<T> Default for Cache<T> {
     fn default() -> Self {
         let state = State { items: BTreeMap::new(), index: BTreeSet::new() };
-        Self { state: Mutex::new(state), filled: watch::Sender::new(false) }
+        Self { state: Mutex::new(state), filled: watch::Sender::new(false), admits: Box::new(|_| true) }
     }
 }
 
 impl<T: Cached> Cache<T> {
+    /// A cache that leaves out what `admits` refuses.
+    pub fn admitting(admits: impl Fn(&T) -> bool + Send + Sync + 'static) -> Self {
+        Self { admits: Box::new(admits), ..Self::default() }
+    }
+
+    /// What the cache would keep of this object.
+    pub fn view_of(&self, source: T::Source) -> Option<T> {
+        T::from_source(source).filter(&self.admits)
+    }
+
     pub fn get(&self, key: &str) -> Option<Arc<T>> {
         self.state.lock().items.get(key).cloned()
     }
@@ -92,11 +103,13 @@ impl<T: Cached> Cache<T> {
                 }
                 Ok(Event::InitApply(object)) => {
                     let key = key_of(&object);
-                    listing.extend(project(object).map(|value| (key, value)));
+                    listing.extend(readable(object).and_then(|object| self.view_of(object)).map(|value| (key, value)));
                     continue;
                 }
                 Ok(Event::InitDone) => self.replace_all(std::mem::take(&mut listing)),
-                Ok(Event::Apply(object)) => self.state.lock().set(key_of(&object), project(object)),
+                Ok(Event::Apply(object)) => {
+                    self.state.lock().set(key_of(&object), readable(object).and_then(|object| self.view_of(object)))
+                }
                 Ok(Event::Delete(object)) => self.state.lock().set(key_of(&object), None),
                 Err(error) => {
                     // One failure is routine: a watch expired, or a CRD is a moment late.
@@ -149,14 +162,14 @@ fn key_of(object: &impl Resource) -> String {
 }
 
 /// One object that we cannot read must not hide all the others.
-fn project<T: Cached>(object: DeserializeGuard<T::Source>) -> Option<T> {
+fn readable<K: Object>(object: DeserializeGuard<K>) -> Option<K> {
     match object.0 {
         Ok(mut source) => {
             source.meta_mut().managed_fields = None;
-            T::from_source(source)
+            Some(source)
         }
         Err(invalid) => {
-            let (kind, name) = (T::Source::kind(&()), invalid.metadata.name.unwrap_or_default());
+            let (kind, name) = (K::kind(&()), invalid.metadata.name.unwrap_or_default());
             tracing::warn!(%kind, name, error = invalid.error, "ignoring an object that cannot be read");
             None
         }

@@ -1,44 +1,78 @@
 //! CSI's Node service. A volume is mounted once at its staging path, and bound from there into
 //! each pod. Everything needed comes with the request.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
-use api::{VolumeId, local_volume::State, names::NODE_LABEL};
+use api::{
+    VolumeId,
+    attributes::Attributes,
+    local_volume::{Filesystem, State},
+};
 use host::filesystem::Amounts;
 use tonic::{Request, Response, Result, Status};
 
 use super::{
-    proto::{node_server::Node, node_service_capability::rpc::Type, volume_usage::Unit, *},
-    request,
+    Plugin, Role,
+    proto::{
+        node_server::Node, node_service_capability::rpc::Type, volume_capability::access_mode::Mode,
+        volume_usage::Unit, *,
+    },
+    request::{self, invalid},
 };
-use crate::{Agent, Job, volumes::Staging};
+use crate::{Job, volumes::Staging};
 
-pub(super) struct Service(pub(super) Arc<Agent>);
+pub(super) struct Service(pub(super) Arc<Plugin>);
 
 impl Service {
     fn path(&self, field: &str, text: &str) -> Result<PathBuf> {
-        request::path_under(&self.0.config.kubelet_dir, field, text)
-    }
-
-    /// A pod must not start on a volume that would be erased when it stops.
-    fn refuse_if_doomed(&self, staging: &Staging) -> Result<()> {
-        match self.0.volumes.get(staging.id.as_str()) {
-            Some(volume) if volume.spec.state == State::Erase => Err(Status::failed_precondition(format!(
-                "volume {} is being erased, because its claim was deleted under the reclaim policy Delete",
-                staging.id
-            ))),
-            _ => Ok(()),
+        match &self.0.role {
+            Role::Agent(agent) => request::path_under(&agent.config.kubelet_dir, field, text),
+            Role::Standalone(_) => request::required(field, text).map(PathBuf::from),
         }
     }
 
-    fn note_fault(&self, id: VolumeId, fault: Option<String>) {
-        let mut faults = self.0.faults.lock();
-        if faults.get(&id) != fault.as_ref() {
+    fn staging(
+        &self,
+        id: &str,
+        point: &str,
+        capability: Option<&VolumeCapability>,
+        context: HashMap<String, String>,
+    ) -> Result<Staging> {
+        let point = self.path("staging_target_path", point)?;
+        let capability = capability.ok_or_else(|| invalid("volume_capability is missing"))?;
+        let id = request::volume_id(id)?;
+        let location = match &self.0.role {
+            Role::Standalone(location) => location.clone(),
+            // A pod must not start on a volume that would be erased when it stops.
+            Role::Agent(agent)
+                if agent.volumes.get(id.as_str()).is_some_and(|volume| volume.spec.state == State::Erase) =>
+            {
+                let message = format!(
+                    "volume {id} is being erased, because its claim was deleted under the reclaim policy Delete"
+                );
+                return Err(Status::failed_precondition(message));
+            }
+            Role::Agent(_) => Attributes::parse(&context.into_iter().collect()).map_err(invalid)?.location,
+        };
+        Ok(Staging {
+            id,
+            location,
+            filesystem: capability.filesystem(Filesystem::default())?,
+            options: capability.options(),
+            point,
+        })
+    }
+
+    /// Tells the volume's job what is wrong with its mount, if that is news or if `wake`.
+    fn report(&self, id: VolumeId, fault: Option<String>, wake: bool) {
+        let Role::Agent(agent) = &self.0.role else { return };
+        let mut faults = agent.faults.lock();
+        if wake || faults.get(&id) != fault.as_ref() {
             match fault {
                 Some(fault) => faults.insert(id.clone(), fault),
                 None => faults.remove(&id),
             };
-            self.0.queue.add(Job::Volume(id));
+            agent.queue.add(Job::Volume(id));
         }
     }
 }
@@ -63,14 +97,18 @@ fn answer(
 #[tonic::async_trait]
 impl Node for Service {
     async fn node_get_info(&self, _: Request<Empty>) -> Result<Response<NodeGetInfoResponse>> {
-        let node = &self.0.config.node;
-        let topology = Topology { segments: [(NODE_LABEL.into(), node.label())].into() };
-        Ok(NodeGetInfoResponse { node_id: node.to_string(), accessible_topology: Some(topology) }.into())
+        Ok(NodeGetInfoResponse { node_id: self.0.node.to_string(), accessible_topology: Some(self.0.topology()) }
+            .into())
     }
 
     async fn node_get_capabilities(&self, _: Request<Empty>) -> Result<Response<NodeGetCapabilitiesResponse>> {
-        let kinds =
-            [Type::StageUnstageVolume, Type::GetVolumeStats, Type::VolumeCondition, Type::SingleNodeMultiWriter];
+        let kinds = [
+            Type::StageUnstageVolume,
+            Type::GetVolumeStats,
+            Type::ExpandVolume,
+            Type::VolumeCondition,
+            Type::SingleNodeMultiWriter,
+        ];
         let capability =
             |kind: Type| NodeServiceCapability { rpc: Some(node_service_capability::Rpc { r#type: kind.into() }) };
         Ok(NodeGetCapabilitiesResponse { capabilities: kinds.map(capability).into() }.into())
@@ -78,10 +116,12 @@ impl Node for Service {
 
     async fn node_stage_volume(&self, request: Request<NodeStageVolumeRequest>) -> Result<Response<Empty>> {
         let request = request.into_inner();
-        let point = self.path("staging_target_path", &request.staging_target_path)?;
-        let (staging, _) =
-            request::staging(&request.volume_id, point, request.volume_capability, request.volume_context)?;
-        self.refuse_if_doomed(&staging)?;
+        let staging = self.staging(
+            &request.volume_id,
+            &request.staging_target_path,
+            request.volume_capability.as_ref(),
+            request.volume_context,
+        )?;
         let id = staging.id.clone();
         answer("stage", &id, self.0.on_disk(move |engine| engine.stage(&staging)).await)
     }
@@ -91,19 +131,19 @@ impl Node for Service {
         let id = request::volume_id(&request.volume_id)?;
         let (volume, point) = (id.clone(), self.path("staging_target_path", &request.staging_target_path)?);
         let response = answer("unstage", &id, self.0.on_disk(move |engine| engine.unstage(&volume, &point)).await)?;
-        self.note_fault(id.clone(), None);
         // An erase may have been waiting for this.
-        self.0.queue.add(Job::Volume(id));
+        self.report(id, None, true);
         Ok(response)
     }
 
     async fn node_publish_volume(&self, request: Request<NodePublishVolumeRequest>) -> Result<Response<Empty>> {
         let request = request.into_inner();
         let target = self.path("target_path", &request.target_path)?;
-        let point = self.path("staging_target_path", &request.staging_target_path)?;
-        let (staging, reader) =
-            request::staging(&request.volume_id, point, request.volume_capability, request.volume_context)?;
-        self.refuse_if_doomed(&staging)?;
+        let capability = request.volume_capability.as_ref();
+        let staging =
+            self.staging(&request.volume_id, &request.staging_target_path, capability, request.volume_context)?;
+        let reader = capability
+            .is_some_and(|found| matches!(found.mode(), Mode::SingleNodeReaderOnly | Mode::MultiNodeReaderOnly));
         let (id, read_only) = (staging.id.clone(), request.readonly || reader);
         answer("publish", &id, self.0.on_disk(move |engine| engine.publish(&staging, &target, read_only)).await)
     }
@@ -115,6 +155,20 @@ impl Node for Service {
         answer("unpublish", &id, self.0.on_disk(move |engine| engine.unpublish(&volume, &target)).await)
     }
 
+    /// Growth is done before kubelet hears of it, so this seldom has anything left to do.
+    async fn node_expand_volume(
+        &self,
+        request: Request<NodeExpandVolumeRequest>,
+    ) -> Result<Response<NodeExpandVolumeResponse>> {
+        let request = request.into_inner();
+        let (path, id) = (self.path("volume_path", &request.volume_path)?, request::volume_id(&request.volume_id)?);
+        let size = self.0.on_disk(move |engine| engine.fill(&id, &path)).await?.try_into().unwrap_or(i64::MAX);
+        if size < request.capacity_range.unwrap_or_default().required_bytes {
+            return Err(Status::failed_precondition(format!("the volume's device has only {size} bytes so far")));
+        }
+        Ok(NodeExpandVolumeResponse { capacity_bytes: size }.into())
+    }
+
     async fn node_get_volume_stats(
         &self,
         request: Request<NodeGetVolumeStatsRequest>,
@@ -123,7 +177,7 @@ impl Node for Service {
         let id = request::volume_id(&request.volume_id)?;
         let (volume, path) = (id.clone(), self.path("volume_path", &request.volume_path)?);
         let health = self.0.on_disk(move |engine| engine.inspect(&volume, &path)).await?;
-        self.note_fault(id, health.fault.clone());
+        self.report(id, health.fault.clone(), false);
 
         let signed = |amount: u64| amount.try_into().unwrap_or(i64::MAX);
         let usage = |amounts: Amounts, unit: Unit| VolumeUsage {
@@ -137,6 +191,7 @@ impl Node for Service {
                 .usage
                 .iter()
                 .flat_map(|found| [usage(found.bytes, Unit::Bytes), usage(found.inodes, Unit::Inodes)])
+                .chain(health.device_size.map(|total| usage(Amounts { total, used: 0, available: 0 }, Unit::Bytes)))
                 .collect(),
             volume_condition: Some(VolumeCondition {
                 abnormal: health.fault.is_some(),

@@ -1,11 +1,8 @@
 //! Turns the fields of a CSI request into the engine's types, and the engine's errors into codes.
 
-use std::{
-    collections::HashMap,
-    path::{Component, Path, PathBuf},
-};
+use std::path::{Component, Path, PathBuf};
 
-use api::{VolumeId, attributes::Attributes};
+use api::{VolumeId, local_volume::Filesystem, names::InvalidVolumeId};
 use host::mount_options::MountOptions;
 use tonic::{Code, Result, Status};
 
@@ -13,16 +10,16 @@ use super::proto::{
     VolumeCapability,
     volume_capability::{AccessType, access_mode::Mode},
 };
-use crate::volumes::{Error, Staging};
+use crate::volumes::Error;
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let code = match &error {
-            Error::Missing { .. } | Error::NothingAt(_) => Code::NotFound,
+            Error::Missing(_) | Error::Elsewhere(_) | Error::NothingAt(_) => Code::NotFound,
             Error::Occupied(_) => Code::AlreadyExists,
-            Error::Busy => Code::Aborted,
+            Error::Busy | Error::Unfinished { .. } => Code::Aborted,
             Error::NoSpace { .. } => Code::ResourceExhausted,
-            Error::Unmarked(_) | Error::Unreadable { .. } | Error::InUse { .. } | Error::Unsupported(_) => {
+            Error::Unmarked(_) | Error::Unreadable { .. } | Error::InUse { .. } | Error::Unusable(_) => {
                 Code::FailedPrecondition
             }
             Error::Truncated { .. } => Code::DataLoss,
@@ -32,21 +29,23 @@ impl From<Error> for Status {
     }
 }
 
-fn invalid(problem: impl ToString) -> Status {
+pub(super) fn invalid(problem: impl ToString) -> Status {
     Status::invalid_argument(problem.to_string())
 }
 
+pub(super) fn required<'a>(field: &str, text: &'a str) -> Result<&'a str> {
+    if text.is_empty() { Err(invalid(format!("{field} is missing"))) } else { Ok(text) }
+}
+
+/// No volume has an id that is not valid.
 pub(super) fn volume_id(text: &str) -> Result<VolumeId> {
-    text.parse().map_err(invalid)
+    required("volume_id", text)?.parse().map_err(|error: InvalidVolumeId| Status::not_found(error.to_string()))
 }
 
 /// A mount outside the directory that we share with kubelet would never reach the pod, which
 /// would then write to the bare directory.
 pub(super) fn path_under(kubelet_dir: &Path, field: &str, text: &str) -> Result<PathBuf> {
-    let path = PathBuf::from(text);
-    if text.is_empty() {
-        return Err(invalid(format!("{field} is missing")));
-    }
+    let path = PathBuf::from(required(field, text)?);
     if !path.starts_with(kubelet_dir) || path.components().any(|part| part == Component::ParentDir) {
         let root = kubelet_dir.display();
         return Err(invalid(format!(
@@ -56,27 +55,41 @@ pub(super) fn path_under(kubelet_dir: &Path, field: &str, text: &str) -> Result<
     Ok(path)
 }
 
-/// Also returns whether the access mode forbids writing.
-pub(super) fn staging(
-    id: &str,
-    point: PathBuf,
-    capability: Option<VolumeCapability>,
-    context: HashMap<String, String>,
-) -> Result<(Staging, bool)> {
-    let id = volume_id(id)?;
-    let capability = capability.ok_or_else(|| invalid("volume_capability is missing"))?;
-    let Some(AccessType::Mount(mount)) = capability.access_type else {
-        return Err(invalid("only volumeMode Filesystem is supported"));
-    };
-    let mode = capability.access_mode.unwrap_or_default().mode();
-    let staging = Staging {
-        id,
-        location: Attributes::parse(&context.into_iter().collect()).map_err(invalid)?.location,
-        filesystem: (!mount.fs_type.is_empty()).then(|| mount.fs_type.parse()).transpose().map_err(invalid)?,
-        options: MountOptions::parse(&mount.mount_flags),
-        point,
-    };
-    Ok((staging, matches!(mode, Mode::SingleNodeReaderOnly | Mode::MultiNodeReaderOnly)))
+impl VolumeCapability {
+    pub(super) fn mode(&self) -> Mode {
+        self.access_mode.unwrap_or_default().mode()
+    }
+
+    /// The filesystem that it asks for, or `default` if it leaves that open.
+    pub(super) fn filesystem(&self, default: Filesystem) -> Result<Filesystem> {
+        match &self.access_type {
+            Some(AccessType::Block(_)) => Ok(Filesystem::Raw),
+            Some(AccessType::Mount(mount)) if mount.fs_type.is_empty() => Ok(default),
+            Some(AccessType::Mount(mount)) => mount.fs_type.parse().map_err(invalid),
+            None => Err(invalid("a volume capability has no access type")),
+        }
+    }
+
+    /// The same, but refuses what a volume on one node cannot give.
+    pub(super) fn local_filesystem(&self, default: Filesystem) -> Result<Filesystem> {
+        match self.mode() {
+            Mode::SingleNodeWriter
+            | Mode::SingleNodeReaderOnly
+            | Mode::SingleNodeSingleWriter
+            | Mode::SingleNodeMultiWriter => self.filesystem(default),
+            other => Err(invalid(format!(
+                "access mode {} is not supported, because a volume is on one node",
+                other.as_str_name()
+            ))),
+        }
+    }
+
+    pub(super) fn options(&self) -> MountOptions {
+        match &self.access_type {
+            Some(AccessType::Mount(mount)) => MountOptions::parse(&mount.mount_flags),
+            _ => MountOptions::default(),
+        }
+    }
 }
 
 #[cfg(test)]

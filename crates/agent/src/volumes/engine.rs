@@ -1,110 +1,212 @@
 //! The engine's operations on storage. Each blocks, may be repeated, converges after a crash at any
-//! line, and holds no lock but its volume's and, while it allocates, its disk's.
+//! line, and holds no lock but its volume's and, while it takes space, its disk's or group's.
 
-use std::{collections::BTreeMap, path::Path};
+use std::path::{Path, PathBuf};
 
 use api::{
     Bytes, VolumeId,
-    local_volume::{LocalVolumeSpec, Location},
+    local_volume::{Filesystem, LocalVolumeSpec, Location},
     names::digest,
     storage_node::NodePool,
 };
-use host::{DeviceNumber, dir::Dir};
+use host::{DeviceNumber, dir::Dir, lvm::Lvm};
 
-use super::{Error, file_pool::FilePool, locks::Locks};
+use super::{
+    Error,
+    file_pool::FilePool,
+    locks::Locks,
+    lvm_pool::{LvmPool, wipe},
+    mounts,
+    records::Record,
+    store::{Blueprint, Inventory, Store, Stored, kind_of},
+};
 
 pub struct Engine {
-    /// The node's `/`.
+    /// Where we find the node's `/`, and that directory.
+    pub(super) host_root: PathBuf,
     root: Dir,
     /// A file for each directory that has held a pool. It lies apart from the pools, so it still
     /// knows of one whose disk is not mounted.
     known_pools: Dir,
+    pub(super) lvm: Lvm,
     pub(super) volumes: Locks<VolumeId>,
     /// Apart from `volumes`, so that a look at a hung filesystem does not block unmounting it.
     pub(super) inspections: Locks<VolumeId>,
-    /// By filesystem, because pools can share one.
+    scrubs: Locks<VolumeId>,
     disks: Locks<DeviceNumber>,
+    groups: Locks<String>,
 }
 
-/// What a pool's place holds and can hold.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Inventory {
-    /// What volumes can add up to, those that exist included.
-    pub capacity: Bytes,
-    pub volumes: BTreeMap<VolumeId, Bytes>,
-}
-
-impl Inventory {
-    pub fn room(&self) -> Bytes {
-        self.capacity - self.volumes.values().copied().sum()
-    }
+/// What a finished volume's record says.
+#[derive(Debug, PartialEq)]
+pub struct Description {
+    pub size: Bytes,
+    pub filesystem: Option<Filesystem>,
+    /// The claim that last had it, as `namespace/name`.
+    pub claim: Option<String>,
 }
 
 impl Engine {
     /// `home` is a directory for the engine's own notes.
     pub fn new(host_root: &Path, home: &Path) -> host::Result<Self> {
         Ok(Self {
+            host_root: host_root.into(),
             root: Dir::root(host_root)?,
             known_pools: Dir::root(Path::new("/"))?.resolve_or_create(&home.join("known-pools"))?,
+            lvm: Lvm::new(host_root, &home.join("lvm")),
             volumes: Locks::default(),
             inspections: Locks::default(),
+            scrubs: Locks::default(),
             disks: Locks::default(),
+            groups: Locks::default(),
         })
+    }
+
+    pub fn lvm_processes_started(&self) -> u64 {
+        self.lvm.processes_started()
     }
 
     /// Measures a pool, after starting it if it is new. `has_volumes` says that it is not.
     pub fn survey(&self, pool: &NodePool, has_volumes: bool) -> Result<Inventory, Error> {
-        let path = directory_of(&pool.location)?;
-        let note = digest(path);
-        let known = self.known_pools.size_of(&note)?.is_some();
-        let opened = FilePool::open_or_start(&self.root, path, &pool.name, !known && !has_volumes)?;
-        if !known {
-            self.known_pools.replace(&note, format!("{path}\n").as_bytes())?;
-            self.known_pools.sync()?;
+        match &pool.location {
+            Location::Directory(path) => {
+                let note = digest(path);
+                let known = self.known_pools.size_of(&note)?.is_some();
+                FilePool::start(&self.root, path, &pool.name, !known && !has_volumes)?;
+                if !known {
+                    self.known_pools.replace(&note, format!("{path}\n").as_bytes())?;
+                    self.known_pools.sync()?;
+                }
+            }
+            Location::VolumeGroup(name) | Location::ThinPool(name) => {
+                LvmPool::new(&self.lvm, &self.groups, &pool.location, name).set_up(pool)?
+            }
+            Location::HostPath(_) => {}
         }
-        opened.inventory(pool, &self.disks)
+        self.store(&pool.location)?.inventory(pool)
     }
 
     /// Makes and formats the volume, unless that is done. Returns whether it was not. `order` is a
     /// name for this one attempt to give a claim its volume.
     pub fn create(&self, id: &VolumeId, order: &str, spec: &LocalVolumeSpec, pool: &NodePool) -> Result<bool, Error> {
         let _volume = self.volumes.lock(id)?;
-        self.pool(&spec.location)?.create(id, order, spec, pool, &self.disks)
+        let store = self.store(&spec.location)?;
+        if let Some(stored) = store.find(id)? {
+            // The last attempt may have died before its work was durable.
+            store.write_record(id, &Record::updated(id, spec, &stored))?;
+            return Ok(false);
+        }
+        let record = Record::new(id, spec, spec.size, order);
+        store.build(
+            &Blueprint {
+                id,
+                size: spec.size,
+                filesystem: spec.filesystem,
+                root: spec.root.unwrap_or_default(),
+                record,
+            },
+            pool,
+        )?;
+        Ok(true)
     }
 
-    /// Checks that a committed volume is there. Never makes one.
-    pub fn check(&self, id: &VolumeId, spec: &LocalVolumeSpec) -> Result<(), Error> {
+    /// Checks that a committed volume is there, and returns its size. Never makes one.
+    pub fn check(&self, id: &VolumeId, spec: &LocalVolumeSpec) -> Result<Bytes, Error> {
         let _volume = self.volumes.lock(id)?;
-        self.pool(&spec.location)?.check(id, spec)
+        let (store, stored) = self.existing(id, &spec.location)?;
+        let record = Record::updated(id, spec, &stored);
+        if stored.size.0 < record.size {
+            return Err(Error::Truncated { size: Bytes(record.size), found: stored.size });
+        }
+        store.keep_reserved(id);
+        if stored.record.as_ref() != Some(&record) {
+            store.write_record(id, &record)?;
+        }
+        Ok(Bytes(record.size))
+    }
+
+    /// Grows the device to `spec.size`, then the filesystem, then the record, and returns the size.
+    pub fn grow(&self, id: &VolumeId, spec: &LocalVolumeSpec, pool: &NodePool) -> Result<Bytes, Error> {
+        let _volume = self.volumes.lock(id)?;
+        let (store, stored) = self.existing(id, &spec.location)?;
+        let mut record = Record::updated(id, spec, &stored);
+        // A pod that has the device may have put anything on it.
+        let kind = kind_of(spec.filesystem).and(record.filesystem().and_then(kind_of));
+        if stored.record.is_none() {
+            // Its size must be on record first, or a crash would hide that the filesystem lags.
+            store.write_record(id, &record)?;
+        }
+        if stored.size < spec.size {
+            store.extend(id, spec.size, kind.is_none(), pool)?;
+        }
+        record.size = mounts::fill_device(&store.device(id)?, kind)?;
+        store.write_record(id, &record)?;
+        Ok(Bytes(record.size))
     }
 
     /// Destroys the volume, unless it is in use. Returns whether there was anything of it.
     pub fn erase(&self, id: &VolumeId, location: &Location) -> Result<bool, Error> {
-        let _volume = self.volumes.lock(id)?;
-        self.pool(location)?.erase(id, None)
+        let changed = match location {
+            Location::HostPath(path) => self.volumes.lock(id).and_then(|_volume| self.erase_host_path(id, path))?,
+            _ => self.remove(id, location, None)?,
+        };
+        self.scrub(id, location).map(|()| changed)
     }
 
     /// Destroys what `order` made. A volume that it found may hold data, as after etcd is restored
     /// to a time when the claim still waited, so that stays.
     pub fn undo(&self, id: &VolumeId, order: &str, location: &Location) -> Result<bool, Error> {
+        self.remove(id, location, Some(order))
+    }
+
+    /// Goes on wiping what an erasure has ended. It touches no other volume, so it needs no order.
+    pub fn scrub(&self, id: &VolumeId, location: &Location) -> Result<(), Error> {
+        let _scrub = self.scrubs.lock(id)?;
+        match location {
+            Location::Directory(_) => Ok(()),
+            _ => wipe::scrub(&self.lvm, id),
+        }
+    }
+
+    pub fn describe(&self, id: &VolumeId, location: &Location) -> Result<Option<Description>, Error> {
+        let describe = |Stored { size, record }| Description {
+            size: record.as_ref().map_or(size, |record| Bytes(record.size)),
+            filesystem: record.as_ref().and_then(Record::filesystem),
+            claim: record.and_then(|record| record.claim).map(|claim| format!("{}/{}", claim.namespace, claim.name)),
+        };
+        Ok(self.store(location)?.find(id)?.map(describe))
+    }
+
+    fn remove(&self, id: &VolumeId, location: &Location, only_of: Option<&str>) -> Result<bool, Error> {
         let _volume = self.volumes.lock(id)?;
-        self.pool(location)?.erase(id, Some(order))
+        let store = self.store(location)?;
+        // This fails on a later format, which may keep more than we know to remove.
+        let stored = match store.find(id) {
+            Err(Error::Elsewhere(_)) if only_of.is_some() => return Ok(false),
+            found => found?,
+        };
+        let made_by = |stored: Stored| stored.record.map(|record| record.order);
+        if only_of.is_some() && stored.is_some_and(|stored| made_by(stored).as_deref() != only_of) {
+            return Ok(false);
+        }
+        store.remove(id, only_of.is_none())
     }
 
-    /// The claim that last had the volume, as `namespace/name`, if its record can be read.
-    pub fn last_claim(&self, id: &VolumeId, location: &Location) -> Option<String> {
-        let claim = self.pool(location).ok()?.record(id).ok()??.claim?;
-        Some(format!("{}/{}", claim.namespace, claim.name))
+    pub(super) fn existing(&self, id: &VolumeId, location: &Location) -> Result<(Box<dyn Store + '_>, Stored), Error> {
+        let store = self.store(location)?;
+        let stored = store.find(id)?.ok_or_else(|| Error::Missing(location.clone()))?;
+        Ok((store, stored))
     }
 
-    pub(super) fn pool(&self, location: &Location) -> Result<FilePool, Error> {
-        FilePool::open(&self.root, directory_of(location)?)
-    }
-}
-
-fn directory_of(location: &Location) -> Result<&str, Error> {
-    match location {
-        Location::Directory(path) => Ok(path),
-        Location::VolumeGroup(_) => Err(Error::Unsupported(location.clone())),
+    fn store(&self, location: &Location) -> Result<Box<dyn Store + '_>, Error> {
+        match location {
+            Location::Directory(path) => Ok(Box::new(FilePool::open(&self.root, path, &self.disks)?)),
+            Location::VolumeGroup(name) | Location::ThinPool(name) => {
+                Ok(Box::new(LvmPool::new(&self.lvm, &self.groups, location, name)))
+            }
+            Location::HostPath(path) => Err(Error::Unusable(format!(
+                "{path} is a volume of local-lvm-provisioner, which is only mounted and erased"
+            ))),
+        }
     }
 }

@@ -4,19 +4,16 @@
 mod engine;
 mod error;
 mod file_pool;
+mod host_path;
 mod locks;
+mod lvm_pool;
 mod mounts;
 pub(crate) mod orders;
 mod records;
+mod store;
 pub(crate) mod survey;
 
-pub use engine::{Engine, Inventory};
+pub use engine::{Description, Engine};
 pub use error::Error;
 pub use mounts::{Health, Staging};
-
-fn kind_of(filesystem: api::local_volume::Filesystem) -> host::filesystem::Kind {
-    match filesystem {
-        api::local_volume::Filesystem::Ext4 => host::filesystem::Kind::Ext4,
-        api::local_volume::Filesystem::Xfs => host::filesystem::Kind::Xfs,
-    }
-}
+pub use store::Inventory;

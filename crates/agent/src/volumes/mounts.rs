@@ -8,31 +8,56 @@ use api::{
     local_volume::{Filesystem, Location},
 };
 use host::{
-    filesystem::{self, Usage},
+    DeviceNumber, block,
+    filesystem::{self, Kind, Usage},
     loop_device::LoopDevice,
     mount::{self, Detached},
     mount_options::MountOptions,
-    mountinfo::{self, Mount},
+    mountinfo,
 };
 
-use super::{Engine, Error, kind_of};
+use super::{
+    Engine, Error,
+    file_pool::image_name,
+    records::Record,
+    store::{Device, Hold, kind_of},
+};
 
-/// A volume's one mount of its filesystem, from which pods get theirs.
+/// In a raw volume's staging directory, its device's node is bound on this file.
+const NODE: &str = "device";
+
+/// A volume's one mount of its filesystem or its device, from which pods get theirs.
 #[derive(Clone, Debug)]
 pub struct Staging {
     pub id: VolumeId,
     pub location: Location,
-    /// Used only if the volume's record is lost.
-    pub filesystem: Option<Filesystem>,
+    /// `Raw` asks for the device. Any other counts only if the volume's record names none.
+    pub filesystem: Filesystem,
     pub options: MountOptions,
     pub point: PathBuf,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Health {
     pub usage: Option<Usage>,
+    /// Of a raw volume, which has no usage.
+    pub device_size: Option<u64>,
     /// What is wrong, and the cure.
     pub fault: Option<String>,
+}
+
+/// What is mounted at a path: a filesystem on a device, or a device's node.
+struct Attachment {
+    device: DeviceNumber,
+    raw: bool,
+    mount: mountinfo::Mount,
+}
+
+fn attachment(point: &Path) -> host::Result<Option<Attachment>> {
+    let Some(mount) = mountinfo::at(point)? else { return Ok(None) };
+    // A filesystem of ours has a real device. Do not touch it: it may have failed.
+    let node = if mount.device.major == 0 { block::at(point)? } else { None };
+    Ok(Some(Attachment { device: node.unwrap_or(mount.device), raw: node.is_some(), mount }))
 }
 
 /// The methods that return a `bool` say whether they changed anything.
@@ -42,34 +67,48 @@ impl Engine {
         self.ensure_staged(staging).map(|(_, changed)| changed)
     }
 
-    fn ensure_staged(&self, staging: &Staging) -> Result<(host::DeviceNumber, bool), Error> {
-        let pool = self.pool(&staging.location)?;
-        let filesystem = pool.filesystem_of(&staging.id)?.or(staging.filesystem).unwrap_or_default();
-        let device = pool.device(&staging.id)?;
-        let number = device.number()?;
-        match mountinfo::at(&staging.point)? {
-            Some(mounted) if mounted.device == number => Ok((number, false)),
-            Some(_) => Err(Error::Occupied(staging.point.clone())),
-            None => {
+    fn ensure_staged(&self, staging: &Staging) -> Result<(DeviceNumber, bool), Error> {
+        let (store, stored) = self.existing(&staging.id, &staging.location)?;
+        let recorded = stored.record.as_ref().and_then(Record::filesystem).and_then(kind_of);
+        let kind = kind_of(staging.filesystem).map(|asked| recorded.unwrap_or(asked));
+        let (device, source) = (store.device(&staging.id)?, staging.source());
+        let changed = match attachment(&source)? {
+            Some(found) if found.device == device.number => false,
+            Some(found) if !found.raw => return Err(Error::Occupied(source)),
+            // A node may have lost its device, in a crash or when its group was deactivated.
+            _ => {
+                mount::unmount(&source)?;
                 mount::make_point(&staging.point)?;
-                // Before Linux 5.19, discards get through a loop device even when they are switched off.
-                let options = staging.options.without("discard");
-                Detached::filesystem(&device.path(), kind_of(filesystem), &options)?.attach(&staging.point)?;
-                Ok((number, true))
+                mount_device(&device, kind, staging)?.attach(&source)?;
+                true
             }
+        };
+        // Only now that `unstage` can find the device may it stay by itself.
+        if let (None, Hold::Loop(held)) = (kind, &device.hold) {
+            held.persist(true)?;
         }
+        Ok((device.number, changed))
     }
 
-    /// Unmounts the volume. Its loop device goes with its last mount.
+    /// Unmounts the volume, and frees its loop device if it has one.
     pub fn unstage(&self, id: &VolumeId, point: &Path) -> Result<bool, Error> {
         let _volume = self.volumes.lock(id)?;
-        let Some(mounted) = mountinfo::at(point)? else { return Ok(false) };
-        let device = LoopDevice::open(mounted.device)?;
-        mount::unmount(point)?;
-        if let Some(Err(error)) = device.map(|device| device.allow_discards(true)) {
-            tracing::warn!(volume = %id, %error, "the loop device's next user gets no discards");
+        let (source, found) = match attachment(point)? {
+            Some(found) => (point.to_owned(), Some(found)),
+            None => (point.join(NODE), attachment(&point.join(NODE))?),
+        };
+        // A stale node can lead to a loop device that is now somebody else's, or to none.
+        let device = found.as_ref().and_then(|found| LoopDevice::open(found.device).ok().flatten());
+        let device = device.filter(|device| device.serves(&image_name(id)).unwrap_or(false));
+        device.as_ref().map(|device| device.persist(false)).transpose()?;
+        let changed = mount::unmount(&source)?;
+        if source != point {
+            mount::remove_point(&source)?;
         }
-        Ok(true)
+        if let Some(Err(error)) = device.map(LoopDevice::retire) {
+            tracing::debug!(volume = %id, %error, "the loop device stays, with its discards off");
+        }
+        Ok(changed)
     }
 
     /// Binds the volume to `target`. It is staged first if need be, because kubelet's belief that
@@ -78,15 +117,14 @@ impl Engine {
         let _volume = self.volumes.lock(&staging.id)?;
         let (device, staged) = self.ensure_staged(staging)?;
         let read_only = read_only || staging.options.read_only();
-        match mountinfo::at(target)? {
-            Some(mounted) if (mounted.device, mounted.read_only) == (device, read_only) => Ok(staged),
-            Some(_) => Err(Error::Occupied(target.to_owned())),
-            None => {
-                mount::make_point(target)?;
-                Detached::bind(&staging.point, read_only)?.attach(target)?;
-                Ok(true)
-            }
-        }
+        match attachment(target)? {
+            Some(found) if (found.device, found.mount.read_only) == (device, read_only) => return Ok(staged),
+            Some(found) if !found.raw || found.device == device => return Err(Error::Occupied(target.to_owned())),
+            _ => mount::unmount(target)?,
+        };
+        if staging.filesystem == Filesystem::Raw { mount::make_file_point(target) } else { mount::make_point(target) }?;
+        Detached::bind(&staging.source(), read_only)?.attach(target)?;
+        Ok(true)
     }
 
     pub fn unpublish(&self, id: &VolumeId, target: &Path) -> Result<bool, Error> {
@@ -98,23 +136,85 @@ impl Engine {
 
     pub fn inspect(&self, id: &VolumeId, point: &Path) -> Result<Health, Error> {
         let _inspection = self.inspections.lock(id)?;
-        match mountinfo::at(point)? {
-            Some(mounted) => Ok(Health { usage: filesystem::usage(point).ok(), fault: fault_of(&mounted)? }),
-            None if point.exists() => Ok(Health {
-                usage: None,
-                fault: Some(format!("the volume has been unmounted from {}; recreate the pod", point.display())),
-            }),
-            None => Err(Error::NothingAt(point.to_owned())),
+        let Some(found) = attachment(point)? else {
+            let fault = format!("the volume has been unmounted from {}; recreate the pod", point.display());
+            return if point.exists() {
+                Ok(Health { fault: Some(fault), ..Health::default() })
+            } else {
+                Err(Error::NothingAt(point.to_owned()))
+            };
+        };
+        let mut health = if found.raw {
+            Health { device_size: Some(block::size(found.device)?), ..Health::default() }
+        } else {
+            let cure = "read the node's kernel log, stop the pods that use the volume, and repair it";
+            let fault = filesystem::fault(&found.mount).map(|fault| format!("the filesystem {fault}; {cure}"));
+            Health { usage: filesystem::usage(point).ok(), device_size: None, fault }
+        };
+        if let Some(device) = LoopDevice::open(found.device)?
+            && device.lost_its_file()?
+        {
+            health.fault =
+                Some("the volume's image has been deleted; copy the data out now, before the pod stops".into());
         }
+        Ok(health)
+    }
+
+    /// Makes the filesystem at `point` fill its device, and returns the device's size.
+    pub fn fill(&self, id: &VolumeId, point: &Path) -> Result<u64, Error> {
+        let _volume = self.volumes.lock(id)?;
+        let found = attachment(point)?.ok_or_else(|| Error::NothingAt(point.to_owned()))?;
+        let kind = [Kind::Ext4, Kind::Xfs].into_iter().find(|kind| kind.name() == found.mount.filesystem);
+        let hold = LoopDevice::open(found.device)?.map_or(Hold::Mounted, Hold::Loop);
+        fill_device(&Device { number: found.device, hold }, kind)
     }
 }
 
-fn fault_of(mounted: &Mount) -> Result<Option<String>, Error> {
-    if let Some(device) = LoopDevice::open(mounted.device)?
-        && device.lost_its_file()?
-    {
-        return Ok(Some("the volume's image has been deleted; copy the data out now, before the pod stops".into()));
+impl Staging {
+    /// What pods' mounts are bound from.
+    fn source(&self) -> PathBuf {
+        if self.filesystem == Filesystem::Raw { self.point.join(NODE) } else { self.point.clone() }
     }
-    let cure = "read the node's kernel log, stop the pods that use the volume, and repair it";
-    Ok(filesystem::fault(mounted).map(|fault| format!("the filesystem {fault}; {cure}")))
+}
+
+fn mount_device(device: &Device, kind: Option<Kind>, staging: &Staging) -> Result<Detached, Error> {
+    let mut options = staging.options.clone();
+    if let Hold::Loop(held) = &device.hold {
+        if !held.uses_direct_io()? {
+            tracing::warn!(volume = %staging.id, "{} cannot do direct I/O, so the volume's data is cached twice", staging.location);
+        }
+        // This is no reason to keep a pod from its data.
+        if let Err(error) = held.forbid_discards() {
+            tracing::warn!(volume = %staging.id, %error, "a trim would give the volume's reserved space away");
+        }
+        // Before Linux 5.19, discards get through a loop device even when they are switched off.
+        options = options.without("discard");
+    }
+    Ok(match kind {
+        Some(kind) => Detached::filesystem(&device.number.node()?, kind, &options)?,
+        None => {
+            mount::make_file_point(&staging.source())?;
+            Detached::bind(&device.number.node()?, false)?
+        }
+    })
+}
+
+/// Lets a device, and the filesystem on it, take up space that was added. Returns the device's size.
+pub(super) fn fill_device(device: &Device, kind: Option<Kind>) -> Result<u64, Error> {
+    if let Hold::Loop(held) = &device.hold {
+        held.follow_growth()?;
+    }
+    let size = block::size(device.number)?;
+    if let Some(kind) = kind {
+        // A filesystem grows safely only while it is mounted, so mount one that is not.
+        let mount = match mountinfo::read()?
+            .into_iter()
+            .find(|mount| mount.device == device.number && !mount.read_only && mount.root == Path::new("/"))
+        {
+            Some(mounted) => Detached::bind(&mounted.point, false)?,
+            None => Detached::filesystem(&device.number.node()?, kind, &MountOptions::default())?,
+        };
+        filesystem::grow(&mount, device.number, kind, size)?;
+    }
+    Ok(size)
 }

@@ -1,103 +1,166 @@
-//! Carries out a LocalVolume's order and writes the answer. Only `spec.state` is an order: a
-//! volume whose object is terminating or gone is left as it is.
+//! Carries out a LocalVolume's order and writes the answer. Only its spec is an order: a volume
+//! whose object is terminating or gone is left as it is.
 
 use std::{sync::Arc, time::Duration};
 
 use api::{
     LocalVolume, VolumeId,
     condition::Verdict,
-    local_volume::{LocalVolumeStatus, PENDING, State, reason},
+    local_volume::{LocalVolumeStatus, Location, PENDING, State, reason},
 };
-
 use kube::ResourceExt;
 
-use super::{Engine, Error};
+use super::Error;
 use crate::{Agent, Job, JobError};
 
 /// Surveys notice a missing volume sooner, but only where its pool still exists.
 const RECHECK: Duration = Duration::from_secs(300);
+/// A container that was being created while we mounted its volume has shown itself by then.
+const SECOND_LOOK: Duration = Duration::from_secs(5);
+
+/// One run of a volume's job.
+struct Order<'a> {
+    agent: &'a Arc<Agent>,
+    id: VolumeId,
+    volume: &'a LocalVolume,
+    /// The answer, as far as it is known.
+    status: LocalVolumeStatus,
+}
 
 pub(crate) async fn carry_out(agent: &Arc<Agent>, id: VolumeId) -> Result<(), JobError> {
     let Some(volume) = agent.volumes.get(id.as_str()).filter(|volume| volume.spec.node == agent.config.node) else {
         return Ok(());
     };
+    let status =
+        LocalVolumeStatus { size: volume.status.as_ref().and_then(|status| status.size), ..Default::default() };
+    let mut order = Order { agent, id, volume: &volume, status };
     let settled =
         volume.answer().is_some_and(|answer| [reason::AVAILABLE, reason::ERASED].contains(&answer.reason.as_str()));
     let outcome = match volume.spec.state {
-        State::Committed => check(agent, &id, &volume).await,
+        State::Committed => order.check().await,
         // The next move is the controller's.
         _ if settled => return Ok(()),
-        State::Provisioning => create(agent, &id, &volume).await,
+        State::Provisioning => order.create().await,
         State::Erase => {
             // The order may have been called off while we could not hear.
-            let live = agent.client.all::<LocalVolume>().get(id.as_str()).await?;
+            let live = agent.client.all::<LocalVolume>().get(order.id.as_str()).await?;
             if live.is_none_or(|live| live.uid() != volume.uid()) {
                 return Ok(());
             }
-            erase(agent, &id, &volume).await
+            order.erase().await
         }
     };
-    let verdict = match &outcome {
-        Ok(verdict) => verdict.clone(),
-        Err(error) => Verdict::not_ready(error.reason(), error.to_string()),
+    let (verdict, growth) = match &outcome {
+        Ok(verdict) if volume.spec.state == State::Committed && verdict.ready => (verdict.clone(), order.grow().await),
+        Ok(verdict) => (verdict.clone(), Ok(())),
+        Err(error) => (Verdict::not_ready(error.reason(), error.to_string()), Ok(())),
     };
-    if verdict.reason == reason::NO_SPACE {
-        // The capacity that we published was too high, if only by a little.
-        agent.surveys.lock().remove(&volume.spec.location);
-        agent.queue.add(Job::Survey(volume.spec.location.clone()));
-    }
-    let conditions = verdict.into_conditions(volume.metadata.generation, volume.conditions());
-    if conditions != volume.conditions() {
-        agent
-            .client
-            .all::<LocalVolume>()
-            .set_status(&(&volume.metadata).into(), LocalVolumeStatus { conditions })
-            .await?;
-    }
-    outcome?;
-    Ok(())
+    order.answer(verdict, outcome.and(growth)).await
 }
 
 fn available() -> Verdict {
     Verdict::ready(reason::AVAILABLE, "the volume is on its disk")
 }
 
-async fn create(agent: &Arc<Agent>, id: &VolumeId, volume: &LocalVolume) -> Result<Verdict, Error> {
-    let (volume_id, order, spec) = (id.clone(), volume.uid().unwrap_or_default(), volume.spec.clone());
-    let offered = agent
-        .storage_node()
-        .and_then(|node| node.spec.pools.iter().find(|pool| pool.location == spec.location).cloned());
-    let Some(pool) = offered else {
-        return Ok(Verdict::not_ready(
-            reason::POOL_UNAVAILABLE,
-            format!("pool {} no longer uses {}", spec.pool, spec.location),
-        ));
-    };
-    if agent.on_disk(move |engine| engine.create(&volume_id, &order, &spec, &pool)).await? {
-        tracing::info!(volume = %id, pool = volume.spec.pool, size = %volume.spec.size, "made a volume");
+impl Order<'_> {
+    async fn create(&mut self) -> Result<Verdict, Error> {
+        let (id, order, spec) = (self.id.clone(), self.volume.uid().unwrap_or_default(), self.volume.spec.clone());
+        let pool = self.terms()?;
+        if self.agent.on_disk(move |engine| engine.create(&id, &order, &spec, &pool)).await? {
+            tracing::info!(volume = %self.id, pool = self.volume.spec.pool, size = %self.volume.spec.size, "made a volume");
+        }
+        Ok(available())
     }
-    Ok(available())
-}
 
-async fn check(agent: &Arc<Agent>, id: &VolumeId, volume: &LocalVolume) -> Result<Verdict, Error> {
-    agent.queue.add_within(Job::Volume(id.clone()), RECHECK);
-    if let Some(fault) = agent.faults.lock().get(id) {
-        return Ok(Verdict::not_ready(reason::FAILED, fault));
+    async fn check(&mut self) -> Result<Verdict, Error> {
+        self.again_within(RECHECK);
+        if let Some(fault) = self.agent.faults.lock().get(&self.id) {
+            return Ok(Verdict::not_ready(reason::FAILED, fault));
+        }
+        let (id, spec) = (self.id.clone(), self.volume.spec.clone());
+        if let Location::HostPath(path) = spec.location {
+            if self.agent.on_disk(move |engine| engine.tend_host_path(&id, &path, spec.mounted)).await? {
+                self.again_within(SECOND_LOOK);
+            }
+        } else {
+            self.status.size = Some(self.agent.on_disk(move |engine| engine.check(&id, &spec)).await?);
+        }
+        Ok(available())
     }
-    let (id, spec) = (id.clone(), volume.spec.clone());
-    agent.on_disk(move |engine| engine.check(&id, &spec)).await?;
-    Ok(available())
-}
 
-async fn erase(agent: &Arc<Agent>, id: &VolumeId, volume: &LocalVolume) -> Result<Verdict, Error> {
-    let (volume_id, location) = (id.clone(), volume.spec.location.clone());
-    let abandoned = volume.annotations().contains_key(PENDING).then(|| volume.uid().unwrap_or_default());
-    let work = move |engine: &Engine| match abandoned {
-        Some(order) => engine.undo(&volume_id, &order, &location),
-        None => engine.erase(&volume_id, &location),
-    };
-    if agent.on_disk(work).await? {
-        tracing::info!(volume = %id, "erased a volume");
+    /// A volume that cannot grow is still Ready, so its problem has a field of its own.
+    async fn grow(&mut self) -> Result<(), Error> {
+        let (id, spec) = (self.id.clone(), self.volume.spec.clone());
+        if self.status.size.is_none_or(|size| size >= spec.size) {
+            return Ok(());
+        }
+        let grown = match self.terms() {
+            Ok(pool) => self.agent.on_disk(move |engine| engine.grow(&id, &spec, &pool)).await,
+            Err(error) => Err(error),
+        };
+        match &grown {
+            Ok(size) => {
+                tracing::info!(volume = %self.id, %size, "grew a volume");
+                self.status.size = Some(*size);
+            }
+            Err(Error::Unfinished { .. }) => {}
+            Err(error) => self.status.growth_problem = Some(error.to_string()),
+        }
+        grown.map(drop)
     }
-    Ok(Verdict::not_ready(reason::ERASED, "nothing is left of this order"))
+
+    async fn erase(&mut self) -> Result<Verdict, Error> {
+        let (id, location) = (self.id.clone(), self.volume.spec.location.clone());
+        let abandoned = self.volume.annotations().contains_key(PENDING).then(|| self.volume.uid().unwrap_or_default());
+        let shared = self
+            .agent
+            .volumes
+            .all()
+            .iter()
+            .any(|other| other.spec.location == location && other.spec.state != State::Erase);
+        let erased = self.agent.on_disk(move |engine| {
+            let erased = match abandoned {
+                Some(order) => engine.undo(&id, &order, &location)?,
+                None => engine.erase(&id, &location)?,
+            };
+            match &location {
+                Location::HostPath(path) if !shared => engine.release_host_path(path).map(|()| erased),
+                _ => Ok(erased),
+            }
+        });
+        if erased.await? {
+            tracing::info!(volume = %self.id, "erased a volume");
+        }
+        Ok(Verdict::not_ready(reason::ERASED, "nothing is left of this order"))
+    }
+
+    async fn answer(mut self, verdict: Verdict, outcome: Result<(), Error>) -> Result<(), JobError> {
+        let Self { agent, volume, .. } = self;
+        let location = &volume.spec.location;
+        match &outcome {
+            Err(Error::Elsewhere(other)) => self.status.found_in = Some(other.to_string()),
+            // What we published of the pool was too hopeful, if only by a little.
+            Err(Error::NoSpace { .. } | Error::Unusable(_)) if volume.spec.state == State::Provisioning => {
+                agent.surveys.lock().remove(location);
+                agent.queue.add(Job::Survey(location.clone()));
+            }
+            _ => {}
+        }
+        self.status.conditions = verdict.into_conditions(volume.metadata.generation, volume.conditions());
+        if volume.status.as_ref() != Some(&self.status) {
+            agent.client.all::<LocalVolume>().set_status(&(&volume.metadata).into(), &self.status).await?;
+        }
+        agent.continue_if_unfinished(Job::Volume(self.id), outcome)
+    }
+
+    fn terms(&self) -> Result<api::storage_node::NodePool, Error> {
+        let spec = &self.volume.spec;
+        self.agent.terms_at(&spec.location).ok_or_else(|| {
+            Error::Unusable(format!("no pool uses {} any more; bring pool {} back", spec.location, spec.pool))
+        })
+    }
+
+    fn again_within(&self, delay: Duration) {
+        self.agent.queue.add_within(Job::Volume(self.id.clone()), delay);
+    }
 }

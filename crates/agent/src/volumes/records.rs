@@ -1,11 +1,16 @@
 //! What a pool's disk says about itself, as docs/volumes.md describes it. These types are the
 //! stored format: they borrow nothing from the API, so that it cannot change by accident.
 
-use api::{Bytes, VolumeId, local_volume::LocalVolumeSpec};
+use api::{
+    Bytes, VolumeId,
+    local_volume::{Filesystem, LocalVolumeSpec},
+};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+use super::store::Stored;
+
 pub(super) const MARKER: &str = "mountwright-pool.json";
-const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 1;
 
 /// Says that a directory is a pool, and not the bare place where a pool's disk belongs.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -21,13 +26,14 @@ impl Marker {
     }
 }
 
-/// Lies beside an image, with enough to write its PersistentVolume again.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+/// Lies beside an image or in tags, with enough to write its PersistentVolume again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Record {
-    format: u32,
-    id: String,
-    pool: String,
-    size: u64,
+    pub(super) format: u32,
+    pub(super) id: String,
+    pub(super) pool: String,
+    /// What its user has been given. The device is larger while the volume grows.
+    pub(super) size: u64,
     pub(super) filesystem: String,
     pub(super) claim: Option<Claim>,
     /// The UID of the LocalVolume that had the volume made.
@@ -35,16 +41,30 @@ pub(super) struct Record {
     pub(super) order: String,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Claim {
     pub(super) namespace: String,
     pub(super) name: String,
-    uid: String,
-    storage_class_name: String,
+    pub(super) uid: String,
+    pub(super) storage_class_name: String,
 }
 
 impl Record {
+    /// What is on disk, with the claim that `spec` names. The disk knows the rest better than a
+    /// PersistentVolume that was written by hand.
+    pub(super) fn updated(id: &VolumeId, spec: &LocalVolumeSpec, stored: &Stored) -> Self {
+        let fresh = Self::new(id, spec, stored.size, "");
+        match stored.record.clone() {
+            Some(old) => Self { claim: fresh.claim.or(old.claim), ..old },
+            None => fresh,
+        }
+    }
+
+    pub(super) fn filesystem(&self) -> Option<Filesystem> {
+        serde_json::from_value(self.filesystem.as_str().into()).ok()
+    }
+
     pub(super) fn new(id: &VolumeId, spec: &LocalVolumeSpec, size: Bytes, order: &str) -> Self {
         Self {
             format: FORMAT,

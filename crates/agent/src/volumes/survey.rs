@@ -34,9 +34,7 @@ impl Findings {
 }
 
 pub(crate) async fn run(agent: &Arc<Agent>, location: Location) -> Result<(), JobError> {
-    let offered =
-        agent.storage_node().and_then(|node| node.spec.pools.iter().find(|pool| pool.location == location).cloned());
-    let Some(pool) = offered else {
+    let Some(pool) = agent.terms_at(&location) else {
         agent.surveys.lock().remove(&location);
         return Ok(());
     };
@@ -74,15 +72,26 @@ async fn examine(agent: &Arc<Agent>, pool: &NodePool) -> Result<PoolReport, Erro
 
     let mut orphans: Vec<(VolumeId, Bytes)> =
         inventory.volumes.clone().into_iter().filter(|(id, _)| !claimed.contains(id.as_str())).collect();
-    // Ours, but known by another path to this place. They only take room.
-    let aliased: Bytes =
-        orphans.extract_if(.., |(id, _)| agent.volumes.get(id.as_str()).is_some()).map(|(_, size)| size).sum();
-    inventory.capacity = inventory.capacity - aliased;
-    inventory.volumes.retain(|id, _| claimed.contains(id.as_str()) || agent.volumes.get(id.as_str()).is_none());
+    // One that is being wiped, or that we know by another path to this place, only takes room.
+    for (id, size) in
+        orphans.extract_if(.., |(id, _)| inventory.ended.contains(id) || agent.volumes.get(id.as_str()).is_some())
+    {
+        inventory.capacity = inventory.capacity - size;
+        inventory.volumes.remove(&id);
+    }
+    for id in inventory
+        .ended
+        .iter()
+        .filter(|id| agent.volumes.get(id.as_str()).is_none_or(|volume| volume.spec.state != State::Erase))
+    {
+        agent.queue.add(Job::Scrub(id.clone(), pool.location.clone()));
+    }
     orphans.sort_by_key(|(_, size)| Reverse(*size));
     let published = agent.surveys.lock().get(&pool.location).and_then(|findings| findings.report_on(pool));
     let mut report = PoolReport {
         capacity: steady_capacity(&inventory, published.map(|report| report.capacity)),
+        unit: Some(inventory.unit),
+        problem: inventory.closed,
         orphan_count: orphans.len() as u32,
         orphan_size: orphans.iter().map(|(_, size)| *size).sum(),
         ..blank_report(pool)
@@ -91,7 +100,7 @@ async fn examine(agent: &Arc<Agent>, pool: &NodePool) -> Result<PoolReport, Erro
     report.orphans = agent
         .on_disk(move |engine| {
             let describe = |(id, size): (VolumeId, Bytes)| Orphan {
-                claim: engine.last_claim(&id, &location),
+                claim: engine.describe(&id, &location).ok().flatten().and_then(|found| found.claim),
                 id: id.to_string(),
                 size,
             };
@@ -125,6 +134,7 @@ fn blank_report(pool: &NodePool) -> PoolReport {
         location: pool.location.clone(),
         problem: None,
         capacity: Bytes::ZERO,
+        unit: None,
         orphan_count: 0,
         orphan_size: Bytes::ZERO,
         orphans: Vec::new(),
@@ -142,8 +152,13 @@ mod tests {
 
     #[test]
     fn drift_is_ignored_while_there_is_room_and_reported_when_there_is_not() {
-        let holding =
-            |mib| Inventory { capacity: Bytes::mib(10_000), volumes: [("a".parse().unwrap(), Bytes::mib(mib))].into() };
+        let holding = |mib| Inventory {
+            capacity: Bytes::mib(10_000),
+            unit: Bytes::MIB,
+            ended: BTreeSet::new(),
+            closed: None,
+            volumes: [("a".parse().unwrap(), Bytes::mib(mib))].into(),
+        };
         let published = Some(Bytes::mib(10_020));
         assert_eq!(steady_capacity(&holding(1_000), published), Bytes::mib(10_020));
         assert_eq!(steady_capacity(&holding(9_000), published), Bytes::mib(10_000));

@@ -49,7 +49,7 @@ impl Bench {
             dir.display()
         ));
         let location = Location::Directory(format!("{}/disk/pool", dir.display()));
-        let pool = NodePool { name: "p".into(), location, reserve: Some(Reserve::Percent(0)), limit: None };
+        let pool = NodePool { reserve: Some(Reserve::Percent(0)), ..NodePool::new("p", location) };
         let engine = Engine::new(Path::new("/"), &dir.join("home")).unwrap();
         engine.survey(&pool, false).unwrap();
         Self { dir: dir.into(), engine, pool }
@@ -68,7 +68,7 @@ impl Bench {
 
     fn staging(&self, name: &str, options: &[&str]) -> Staging {
         let (location, point) = (self.pool.location.clone(), self.dir.join("kubelet").join(name));
-        Staging { id: id(name), location, filesystem: None, options: MountOptions::parse(options), point }
+        Staging { id: id(name), location, filesystem: Default::default(), options: MountOptions::parse(options), point }
     }
 
     /// Makes a volume, stages it, and writes the file `kept` to it.

@@ -39,21 +39,6 @@ fn direct_io_holds_on_both_sizes_of_sector() {
 }
 
 #[test]
-fn unstaging_gives_the_loop_device_its_discards_back() {
-    isolated(|dir| {
-        let bench = Bench::new(dir);
-        let staging = bench.volume_with_data("a");
-        let device = sh(&format!("findmnt -no SOURCE {}", staging.point.display()));
-        // Held open, so that no other test gets it meanwhile.
-        let _held = fs::File::open(&device).unwrap();
-        let limit = || sh(&format!("cat /sys/block/$(basename {device})/queue/discard_max_bytes"));
-        assert_eq!(limit(), "0");
-        bench.engine.unstage(&staging.id, &staging.point).unwrap();
-        assert_ne!(limit(), "0");
-    });
-}
-
-#[test]
 fn a_read_only_pod_shares_a_volume_with_a_writer() {
     isolated(|dir| {
         let bench = Bench::new(dir);

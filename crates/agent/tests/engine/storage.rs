@@ -39,7 +39,10 @@ fn creating_a_volume_again_does_not_format_it() {
         assert!(!bench.create("a", "ext4", 32).unwrap());
         bench.engine.stage(&staging).unwrap();
         assert_eq!(fs::read_to_string(staging.point.join("kept")).unwrap(), "a");
-        assert_eq!(bench.engine.last_claim(&id("a"), &bench.pool.location).as_deref(), Some("team/data"));
+        assert_eq!(
+            bench.engine.describe(&id("a"), &bench.pool.location).unwrap().unwrap().claim.as_deref(),
+            Some("team/data")
+        );
     });
 }
 

@@ -1,8 +1,10 @@
-//! Claims that wait for a volume, and the pods that wait for them. Bound claims and scheduled pods
-//! are not kept.
+//! Claims that wait for a volume or for more room, and the pods that wait for them. Other claims
+//! and scheduled pods are not kept.
 
-use api::{NodeName, VolumeId, local_volume::ClaimRef};
-use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolumeClaim, PersistentVolumeClaimSpec, Pod};
+use api::{Bytes, NodeName, VolumeId, local_volume::ClaimRef};
+use k8s_openapi::api::core::v1::{
+    ObjectReference, PersistentVolumeClaim, PersistentVolumeClaimCondition, PersistentVolumeClaimSpec, Pod,
+};
 use runtime::{Cached, client::Revision};
 
 /// Set by the scheduler. Removing it asks the scheduler to choose again.
@@ -73,6 +75,35 @@ pub(crate) fn claim_reference(claim: &ClaimRef) -> ObjectReference {
         name: Some(claim.name.clone()),
         uid: Some(claim.uid.clone()),
         ..Default::default()
+    }
+}
+
+/// The conditions that a claim has while it grows.
+pub(crate) const RESIZE_CONDITIONS: [&str; 4] =
+    ["Resizing", "ControllerResizeError", "FileSystemResizePending", "NodeResizeError"];
+
+/// A bound claim that asks for more than it has, or still says that it does.
+#[derive(Debug, PartialEq)]
+pub(crate) struct GrowingClaim {
+    pub(crate) revision: Revision,
+    pub(crate) namespace: String,
+    pub(crate) persistent_volume: String,
+    pub(crate) asked: Bytes,
+    pub(crate) conditions: Vec<PersistentVolumeClaimCondition>,
+}
+
+impl Cached for GrowingClaim {
+    type Source = PersistentVolumeClaim;
+
+    fn from_source(claim: PersistentVolumeClaim) -> Option<Self> {
+        let (spec, status) = (claim.spec?, claim.status?);
+        let asked: Bytes = spec.resources?.requests?.get("storage")?.0.parse().ok()?;
+        let has: Bytes = status.capacity?.get("storage")?.0.parse().ok()?;
+        let conditions = status.conditions.unwrap_or_default();
+        let unsettled =
+            asked > has || conditions.iter().any(|condition| RESIZE_CONDITIONS.contains(&condition.type_.as_str()));
+        let (revision, namespace) = ((&claim.metadata).into(), claim.metadata.namespace?);
+        unsettled.then_some(Self { revision, namespace, persistent_volume: spec.volume_name?, asked, conditions })
     }
 }
 

@@ -16,11 +16,12 @@ use k8s_openapi::{
 };
 use runtime::{Cached, client::Revision};
 
-/// A storage class of our driver.
+/// A storage class. Only those that we serve are kept.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Class {
     pub(crate) name: String,
     pub(crate) uid: String,
+    pub(crate) provisioner: String,
     pub(crate) parameters: BTreeMap<String, String>,
     pub(crate) waits_for_consumer: bool,
     pub(crate) reclaim_policy: Option<String>,
@@ -32,13 +33,20 @@ impl Cached for Class {
     type Source = StorageClass;
 
     fn from_source(class: StorageClass) -> Option<Self> {
-        (class.provisioner == DRIVER).then_some(Self {
+        // local-lvm-provisioner ignored parameters and mount options, so its classes may hold anything.
+        let (parameters, mount_options) = if class.provisioner == DRIVER {
+            (class.parameters.unwrap_or_default(), class.mount_options)
+        } else {
+            ([("pool".into(), crate::local_lvm::POOL.into())].into(), None)
+        };
+        Some(Self {
             name: class.metadata.name?,
             uid: class.metadata.uid?,
-            parameters: class.parameters.unwrap_or_default(),
+            provisioner: class.provisioner,
+            parameters,
             waits_for_consumer: class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer"),
             reclaim_policy: class.reclaim_policy,
-            mount_options: class.mount_options,
+            mount_options,
             allowed_topologies: class.allowed_topologies.unwrap_or_default(),
         })
     }

@@ -4,19 +4,23 @@ mod claim;
 mod cluster;
 mod persistent;
 
-use api::{LocalVolume, StorageNode, StoragePool, VolumeId};
+use std::{collections::BTreeSet, sync::Arc};
+
+use api::{LocalVolume, StorageNode, StoragePool, VolumeId, names::DRIVER};
 use kube::ResourceExt;
 use runtime::{Cache, Cached, cache::Whole};
 
 pub(crate) use self::{
-    claim::{Claim, SELECTED_NODE, WaitingPod, claim_reference},
+    claim::{Claim, GrowingClaim, RESIZE_CONDITIONS, SELECTED_NODE, WaitingPod, claim_reference},
     cluster::{AgentPod, Capacity, Class, Namespace, Node},
     persistent::{FINALIZER, PROVISIONED_BY, Persistent, Phase},
 };
+use crate::local_lvm::ConfigFile;
 
 #[derive(Default)]
 pub(crate) struct Observed {
     pub(crate) claims: Cache<Claim>,
+    pub(crate) growing_claims: Cache<GrowingClaim>,
     pub(crate) pods: Cache<WaitingPod>,
     pub(crate) persistents: Cache<Persistent>,
     pub(crate) classes: Cache<Class>,
@@ -27,13 +31,41 @@ pub(crate) struct Observed {
     pub(crate) pools: Cache<Whole<StoragePool>>,
     pub(crate) storage_nodes: Cache<Whole<StorageNode>>,
     pub(crate) locals: Cache<Local>,
+    pub(crate) local_lvm_config: Cache<ConfigFile>,
 }
 
 impl Observed {
+    /// With `replaced`, that provisioner's classes and hostPath volumes are ours too.
+    pub(crate) fn new(replaced: Option<String>) -> Self {
+        let also = replaced.clone();
+        Self {
+            classes: Cache::admitting(move |class: &Class| {
+                class.provisioner == DRIVER || Some(&class.provisioner) == also.as_ref()
+            }),
+            persistents: Cache::admitting(move |volume: &Persistent| {
+                volume.inherited_from.is_none() || volume.inherited_from == replaced
+            }),
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn may_use(&self, namespace: &str, pool: &str) -> bool {
+        let (namespace, pool) = (self.namespaces.get(namespace), self.pools.get(pool));
+        let allowed = pool.as_ref().and_then(|pool| pool.spec.allowed_namespaces.as_ref());
+        allowed.is_none_or(|allowed| namespace.is_some_and(|namespace| allowed.matches(&namespace.labels)))
+    }
+
+    /// The other PersistentVolumes that have this one's hostPath on its node.
+    pub(crate) fn rivals(&self, volume: &Persistent) -> Vec<Arc<Persistent>> {
+        let sharing = volume.host_path().into_iter().flat_map(|place| self.persistents.find(&place));
+        sharing.filter(|other| other.id != volume.id).collect()
+    }
+
     /// No job may run sooner: it would take a cache that is still filling for the truth.
     pub(crate) async fn filled(&self) {
         tokio::join!(
             self.claims.filled(),
+            self.growing_claims.filled(),
             self.pods.filled(),
             self.persistents.filled(),
             self.classes.filled(),
@@ -48,10 +80,9 @@ impl Observed {
     }
 
     /// The other waiting claims of the unscheduled pods that use the claim with this key.
-    pub(crate) fn siblings(&self, key: &str) -> Vec<std::sync::Arc<Claim>> {
+    pub(crate) fn siblings(&self, key: &str) -> Vec<Arc<Claim>> {
         let pods = self.pods.find(key);
-        let keys: std::collections::BTreeSet<_> =
-            pods.iter().flat_map(|pod| &pod.claims).filter(|other| *other != key).collect();
+        let keys: BTreeSet<_> = pods.iter().flat_map(|pod| &pod.claims).filter(|other| *other != key).collect();
         keys.into_iter().filter_map(|other| self.claims.get(other)).collect()
     }
 }

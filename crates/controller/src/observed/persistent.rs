@@ -1,12 +1,12 @@
-//! The PersistentVolumes of our driver, whoever wrote them.
+//! The PersistentVolumes of our driver, whoever wrote them, and those that local-lvm-provisioner made.
 
 use api::{
     Bytes, VolumeId,
     attributes::{Attributes, InvalidAttributes},
-    local_volume::{ClaimRef, Filesystem, LocalVolumeSpec, State},
+    local_volume::{ClaimRef, Filesystem, LocalVolumeSpec, Location, State},
     names::DRIVER,
 };
-use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume};
+use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeSpec};
 use runtime::{Cached, client::Revision};
 
 /// Keeps a PersistentVolume until its storage is erased.
@@ -20,6 +20,8 @@ pub(crate) struct Persistent {
     pub(crate) revision: Revision,
     pub(crate) id: VolumeId,
     pub(crate) attributes: Result<Attributes, InvalidAttributes>,
+    /// The provisioner that made it, if it is a hostPath volume.
+    pub(crate) inherited_from: Option<String>,
     pub(crate) size: Bytes,
     pub(crate) filesystem: Filesystem,
     /// Only a claim that it is or was bound to; not one that it is set aside for.
@@ -43,8 +45,21 @@ impl Cached for Persistent {
 
     fn from_source(volume: PersistentVolume) -> Option<Self> {
         let (meta, spec) = (volume.metadata, volume.spec?);
-        let csi = spec.csi.filter(|csi| csi.driver == DRIVER)?;
+
         let provisioner = meta.annotations.as_ref().and_then(|annotations| annotations.get(PROVISIONED_BY));
+        let (id, attributes, filesystem, inherited_from) = match &spec.csi {
+            Some(csi) if csi.driver == DRIVER => {
+                let filesystem = csi.fs_type.as_ref().and_then(|name| name.parse().ok()).unwrap_or_default();
+                (
+                    &csi.volume_handle,
+                    Attributes::parse(&csi.volume_attributes.clone().unwrap_or_default()),
+                    filesystem,
+                    None,
+                )
+            }
+            _ => (meta.name.as_ref()?, Ok(host_path_attributes(&spec)?), Filesystem::Ext4, Some(provisioner?.clone())),
+        };
+        let (id, raw) = (id.parse().ok()?, spec.volume_mode.as_deref() == Some("Block"));
         let claim = |claim: ObjectReference| {
             Some(ClaimRef {
                 namespace: claim.namespace?,
@@ -55,10 +70,10 @@ impl Cached for Persistent {
         };
         Some(Self {
             revision: (&meta).into(),
-            id: csi.volume_handle.parse().ok()?,
-            attributes: Attributes::parse(&csi.volume_attributes.unwrap_or_default()),
+            id,
+            attributes,
             size: spec.capacity?.get("storage")?.0.parse().ok()?,
-            filesystem: csi.fs_type.and_then(|name| name.parse().ok()).unwrap_or_default(),
+            filesystem: if raw { Filesystem::Raw } else { filesystem },
             claim: spec.claim_ref.and_then(claim),
             phase: match volume.status.and_then(|status| status.phase).as_deref() {
                 Some("Bound") => Phase::Bound,
@@ -67,18 +82,42 @@ impl Cached for Persistent {
                 _ => Phase::Other,
             },
             ours_to_delete: spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete")
-                && provisioner.is_some_and(|name| name == DRIVER),
+                && provisioner.is_some_and(|name| name == DRIVER || inherited_from.is_some()),
+            inherited_from,
             terminating: meta.deletion_timestamp.is_some(),
             finalizers: meta.finalizers.unwrap_or_default(),
         })
     }
 
     fn terms(&self) -> Vec<String> {
-        vec![self.id.to_string()]
+        self.host_path().into_iter().chain([self.id.to_string()]).collect()
     }
 }
 
+/// The old tool wrote the node's name as the value of its hostname label.
+fn host_path_attributes(spec: &PersistentVolumeSpec) -> Option<Attributes> {
+    let path = &spec.host_path.as_ref()?.path;
+    let terms = &spec.node_affinity.as_ref()?.required.as_ref()?.node_selector_terms;
+    let mut requirements = terms.iter().flat_map(|term| term.match_expressions.iter().flatten());
+    let on_node = requirements.find(|found| found.key == "kubernetes.io/hostname" && found.operator == "In")?;
+    let [node] = on_node.values.as_deref()? else { return None };
+    // Its paths are a directory and a name below that.
+    let parts: Vec<&str> = path.split('/').filter(|part| !["", "."].contains(part)).collect();
+    let location = Location::HostPath(format!("/{}", parts.join("/")));
+    (path.starts_with('/') && parts.len() >= 2).then(|| Attributes {
+        node: node.as_str().into(),
+        pool: crate::local_lvm::POOL.into(),
+        location,
+    })
+}
+
 impl Persistent {
+    /// `node:path`, for an inherited volume.
+    pub(super) fn host_path(&self) -> Option<String> {
+        let attributes = self.attributes.as_ref().ok().filter(|_| self.inherited_from.is_some())?;
+        Some(format!("{}:{}", attributes.node, attributes.location))
+    }
+
     pub(crate) fn has_finalizer(&self) -> bool {
         self.finalizers.iter().any(|finalizer| finalizer == FINALIZER)
     }
@@ -101,7 +140,17 @@ impl Persistent {
     pub(crate) fn to_spec(&self) -> Option<LocalVolumeSpec> {
         let Attributes { node, pool, location } = self.attributes.clone().ok()?;
         let (size, filesystem, claim) = (self.size, self.filesystem, self.claim.clone());
-        Some(LocalVolumeSpec { state: State::Committed, node, pool, location, size, filesystem, root: None, claim })
+        Some(LocalVolumeSpec {
+            state: State::Committed,
+            node,
+            pool,
+            location,
+            size,
+            filesystem,
+            root: None,
+            claim,
+            mounted: false,
+        })
     }
 
     pub(crate) fn reference(&self) -> ObjectReference {

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use api::{
     Bytes, NodeName,
     names::{DRIVER, NODE_LABEL, digest},
+    parameters::Parameters,
 };
 use k8s_openapi::{
     api::storage::v1::CSIStorageCapacity,
@@ -16,7 +17,7 @@ use runtime::ApiError;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::{parameters::Parameters, room};
+use super::room;
 use crate::{Controller, Job, observed::Class};
 
 pub(crate) const DRIVER_LABEL: &str = "csi.storage.k8s.io/drivername";
@@ -60,7 +61,10 @@ fn offers(controller: &Controller, node: &NodeName) -> BTreeMap<String, Offer> {
 
     let rooms = room::on_node(&controller.observed, &memory, node, &[]).unwrap_or_default();
     let offer = |class: std::sync::Arc<Class>| {
-        let parameters = Parameters::parse(&class.parameters).ok().filter(|_| class.waits_for_consumer)?;
+        // The scheduler reads capacity only for a provisioner that is a CSI driver.
+        let parameters = Parameters::parse(&class.parameters)
+            .ok()
+            .filter(|_| class.waits_for_consumer && class.provisioner == DRIVER)?;
         let free = room::free_in(&rooms, &parameters.pool);
         // The scheduler compares the claim's own figure, and does not know that we round it up.
         let largest =

@@ -30,6 +30,9 @@ pub(super) enum Obstacle {
     Misfit(#[from] Misfit),
 }
 
+/// Where a volume goes, and its real size there.
+type Place = (Location, Bytes);
+
 /// A claim's request first, then those of its pod's other claims that are not committed yet.
 pub(super) struct Group(Vec<Request>);
 
@@ -49,11 +52,11 @@ impl Group {
 
     /// Reserves room on `node` for every member that has no volume there yet, or for none. Returns
     /// the first such member's place.
-    pub(super) fn reserve(&self, controller: &Controller, node: &NodeName) -> Result<Option<Location>, Obstacle> {
+    pub(super) fn reserve(&self, controller: &Controller, node: &NodeName) -> Result<Option<Place>, Obstacle> {
         let mut memory = controller.memory.lock();
         let (members, locations) = self.fit(&controller.observed, &memory, node)?;
-        for (request, location) in members.iter().zip(&locations) {
-            memory.reserve(request.volume.clone(), node.clone(), location.clone(), request.size);
+        for (request, (location, size)) in members.iter().zip(&locations) {
+            memory.reserve(request.volume.clone(), node.clone(), location.clone(), *size);
         }
         controller.room_changed(node);
         Ok(locations.into_iter().next())
@@ -68,7 +71,7 @@ impl Group {
         observed: &Observed,
         memory: &Memory,
         node: &NodeName,
-    ) -> Result<(Vec<&Request>, Vec<Location>), Obstacle> {
+    ) -> Result<(Vec<&Request>, Vec<Place>), Obstacle> {
         let ordered = |request: &&Request| {
             observed
                 .locals

@@ -3,9 +3,10 @@
 
 pub(crate) mod capacity;
 mod group;
+mod growth;
 mod memory;
 mod objects;
-mod parameters;
+
 mod placement;
 mod plan;
 pub(crate) mod pool_status;
@@ -27,7 +28,7 @@ use self::plan::{Objects, Step};
 use crate::{Controller, Job};
 
 /// How often a lasting problem is looked at, so that its Event is renewed before it expires.
-const RESTATE: Duration = Duration::from_secs(REPEAT_AFTER.as_secs() / 3);
+pub(crate) const RESTATE: Duration = Duration::from_secs(REPEAT_AFTER.as_secs() / 3);
 
 /// An agent that restarts is back well within this.
 const PATIENCE: Duration = Duration::from_secs(30);

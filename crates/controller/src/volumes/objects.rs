@@ -3,7 +3,7 @@
 use api::{
     LocalVolume, VolumeId,
     attributes::Attributes,
-    local_volume::{LocalVolumeSpec, PENDING},
+    local_volume::{Filesystem, LocalVolumeSpec, PENDING},
     names::{DRIVER, NODE_LABEL},
 };
 use k8s_openapi::api::core::v1::{
@@ -58,7 +58,7 @@ pub(super) fn persistent_volume(local: &LocalVolume, terms: Terms) -> Persistent
                 driver: DRIVER.into(),
                 volume_handle: local.name_any(),
                 // Kubelet applies fsGroup only if this is set.
-                fs_type: Some(filesystem.name().into()),
+                fs_type: (filesystem != Filesystem::Raw).then(|| filesystem.name().into()),
                 volume_attributes: Some(Attributes { node, pool, location }.to_map()),
                 ..Default::default()
             }),
@@ -68,7 +68,7 @@ pub(super) fn persistent_volume(local: &LocalVolume, terms: Terms) -> Persistent
             }),
             persistent_volume_reclaim_policy: terms.reclaim_policy,
             storage_class_name: claim.map(|claim| claim.storage_class_name),
-            volume_mode: Some("Filesystem".into()),
+            volume_mode: Some(if filesystem == Filesystem::Raw { "Block" } else { "Filesystem" }.into()),
             ..Default::default()
         }),
         status: None,

@@ -23,8 +23,8 @@ pub(super) enum Misfit {
     Full { pool: String, free: Bytes, needed: Bytes },
 }
 
-/// Returns a place for each demand, in order. The largest goes first, to the place with most room.
-pub(super) fn fit(demands: &[Demand<'_>], rooms: &[Room]) -> Result<Vec<Location>, Misfit> {
+/// Returns a place and a real size for each demand, in order. The largest goes first, to the place with most room.
+pub(super) fn fit(demands: &[Demand<'_>], rooms: &[Room]) -> Result<Vec<(Location, Bytes)>, Misfit> {
     let mut left: Vec<(&Room, Bytes)> =
         rooms.iter().filter_map(|room| Some((room, *room.free.as_ref().ok()?))).collect();
     let mut order: Vec<(usize, &Demand<'_>)> = demands.iter().enumerate().collect();
@@ -32,14 +32,15 @@ pub(super) fn fit(demands: &[Demand<'_>], rooms: &[Room]) -> Result<Vec<Location
     let mut placed = Vec::new();
     for (index, demand) in order {
         let best = left.iter_mut().filter(|(room, _)| room.pool == demand.pool).max_by_key(|(_, free)| *free);
-        let Some((room, free)) = best.filter(|(_, free)| *free >= demand.size) else {
+        let Some((room, free)) = best.filter(|(room, free)| *free >= demand.size.round_up(room.unit)) else {
             return Err(explain(demand.pool, demands, rooms));
         };
-        *free = *free - demand.size;
-        placed.push((index, room.location.clone()));
+        let size = demand.size.round_up(room.unit);
+        *free = *free - size;
+        placed.push((index, (room.location.clone(), size)));
     }
     placed.sort();
-    Ok(placed.into_iter().map(|(_, location)| location).collect())
+    Ok(placed.into_iter().map(|(_, place)| place).collect())
 }
 
 fn explain(pool: &str, demands: &[Demand<'_>], rooms: &[Room]) -> Misfit {
@@ -60,7 +61,7 @@ mod tests {
 
     fn room(pool: &str, place: usize, free: Result<u64, &str>) -> Room {
         let (location, free) = (Location::Directory(format!("/{place}")), free.map(Bytes::mib).map_err(Into::into));
-        Room { pool: pool.into(), location, capacity: Bytes::ZERO, free }
+        Room { pool: pool.into(), location, capacity: Bytes::ZERO, unit: Bytes::MIB, free }
     }
 
     #[test]
@@ -71,6 +72,15 @@ mod tests {
             fit(&[demand, demand], &rooms).unwrap_err().to_string(),
             "pool p has 100Mi free there, and 120Mi is needed"
         );
+    }
+
+    #[test]
+    fn each_volume_takes_whole_extents_in_the_group_with_most_room() {
+        let rooms = [room("p", 0, Ok(12)), room("p", 1, Ok(16))].map(|room| Room { unit: Bytes::mib(4), ..room });
+        let demand = Demand { pool: "p", size: Bytes::mib(5) };
+        let at = |place: &str| (Location::Directory(place.into()), Bytes::mib(8));
+        assert_eq!(fit(&[demand; 3], &rooms), Ok(vec![at("/1"), at("/0"), at("/1")]));
+        assert!(fit(&[demand; 4], &rooms).is_err());
     }
 
     #[test]
@@ -95,7 +105,7 @@ mod tests {
             let demands: Vec<_> = wanted.iter().map(|(pool, size)| Demand { pool, size: Bytes::mib(*size) }).collect();
             match fit(&demands, &rooms) {
                 Ok(locations) => for room in &rooms {
-                    let here: Vec<_> = demands.iter().zip(&locations).filter(|(_, at)| **at == room.location).map(|pair| pair.0).collect();
+                    let here: Vec<_> = demands.iter().zip(&locations).filter(|(_, at)| at.0 == room.location).map(|pair| pair.0).collect();
                     prop_assert!(here.iter().all(|demand| demand.pool == room.pool));
                     prop_assert!(here.iter().map(|demand| demand.size).sum::<Bytes>() <= room.free.clone().unwrap());
                 },

@@ -19,7 +19,7 @@ pub(super) enum Step<'a> {
     Rest,
     /// Find room for the claim, and order its volume.
     Admit(&'a Claim),
-    /// The agent has not answered the order yet.
+    /// The agent has not carried out the order yet.
     Await(&'a Local, &'a Claim),
     /// The agent could not make the volume: try elsewhere.
     Relocate(&'a Local, &'a Claim, &'a str),
@@ -67,6 +67,7 @@ pub(super) fn next<'a>(objects: &Objects<'a>) -> Step<'a> {
                 Some(claim) => match local.answer() {
                     None => Step::Await(local, claim),
                     Some(answer) if answer.reason == reason::AVAILABLE => Step::Commit(local, claim),
+                    Some(answer) if answer.reason == reason::WORKING => Step::Await(local, claim),
                     Some(answer) => Step::Relocate(local, claim, &answer.message),
                 },
             }

@@ -20,7 +20,7 @@ pub(crate) async fn write(controller: &Controller, name: &str) -> Result<(), Api
     let mut status = StoragePoolStatus::default();
     let mut problems = Vec::new();
     for node in observed.nodes.all() {
-        let places = nodes::places(&pool, &node.labels);
+        let places = nodes::places(&pool, &node);
         if places.is_empty() {
             continue;
         }

@@ -49,8 +49,8 @@ pub(super) async fn admit(controller: &Controller, claim: &Claim) -> Result<(), 
         None => return Ok(()),
     };
     let Some(node) = node_for(controller, claim, &group) else { return Ok(()) };
-    let location = match group.reserve(controller, &node) {
-        Ok(Some(location)) => location,
+    let (location, size) = match group.reserve(controller, &node) {
+        Ok(Some(place)) => place,
         Ok(None) => return Ok(()),
         // It will be back in a moment, and its report wakes us.
         Err(obstacle @ Obstacle::Absent(Absence::Unreported | Absence::Stopped))
@@ -72,7 +72,7 @@ pub(super) async fn admit(controller: &Controller, claim: &Claim) -> Result<(), 
     };
 
     controller.memory.lock().recalls.remove(&claim.volume);
-    let Request { class, parameters, size, .. } = group.first().clone();
+    let Request { class, parameters, .. } = group.first().clone();
     let terms = Terms {
         access_modes: claim.spec.access_modes.clone().unwrap_or_default(),
         reclaim_policy: class.reclaim_policy.clone(),
@@ -87,6 +87,7 @@ pub(super) async fn admit(controller: &Controller, claim: &Claim) -> Result<(), 
         filesystem: parameters.filesystem,
         root: Some(parameters.root),
         claim: Some(claim.to_ref()),
+        mounted: false,
     };
     let created = controller.client.all().create(&objects::local_volume(&claim.volume, spec, Some(terms))).await;
     if let Err(error) = &created
@@ -149,6 +150,10 @@ pub(super) async fn await_agent(controller: &Controller, local: &Local, claim: &
     let silence = "its agent has not made the volume; check the agent's pod there, and the disk";
     match room::absence(&controller.observed, node).filter(|absence| *absence != Absence::Unreported) {
         Some(absence) => relocate(controller, local, claim, &absence.to_string()).await,
+        None if local.answer().is_some() => {
+            refuse(controller, claim, format!("waiting for node {node}, which is zeroing the volume"));
+            Ok(())
+        }
         None if overdue(GIVE_UP_AFTER) => relocate(controller, local, claim, silence).await,
         None => {
             refuse(controller, claim, format!("waiting for node {node}: {silence}"));
@@ -164,6 +169,20 @@ pub(super) async fn relocate(
     claim: &Claim,
     cause: &str,
 ) -> Result<(), ApiError> {
+    // An earlier attempt's volume is in another of the pool's groups: take that one.
+    let storage = controller.observed.storage_nodes.get(local.spec.node.as_str());
+    let found_in = local.status.as_ref().and_then(|status| status.found_in.as_ref());
+    let mut places = storage.iter().flat_map(|node| &node.spec.pools).filter(|place| place.name == local.spec.pool);
+    if let Some(place) =
+        places.find(|place| Some(&place.location.to_string()) == found_in && place.location != local.spec.location)
+    {
+        return controller
+            .client
+            .all::<LocalVolume>()
+            .patch(&(&local.metadata).into(), json!({"spec": {"location": place.location}}))
+            .await
+            .map(drop);
+    }
     if let Some(group) = group_of(controller, claim) {
         group.divert(controller, &local.spec.node);
     }

@@ -3,10 +3,14 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use api::{Bytes, bytes::InvalidSize, names::DRIVER};
+use api::{
+    Bytes,
+    bytes::InvalidSize,
+    local_volume::Filesystem,
+    parameters::{InvalidParameter, Parameters},
+};
 use k8s_openapi::{api::core::v1::PersistentVolumeClaimSpec, apimachinery::pkg::api::resource::Quantity};
 
-use super::parameters::{InvalidParameter, Parameters};
 use crate::observed::{Claim, Class, Observed};
 
 const ACCESS_MODES: [&str; 2] = ["ReadWriteOnce", "ReadWriteOncePod"];
@@ -18,7 +22,7 @@ pub(super) struct Request {
     pub(super) parameters: Parameters,
     /// As the claim wrote it, which is what the scheduler compares.
     pub(super) asked: Bytes,
-    /// What the volume will really have.
+    /// The least that the volume will really have.
     pub(super) size: Bytes,
 }
 
@@ -30,8 +34,7 @@ pub(super) enum Refusal {
         "access mode {0} is not supported, because a local volume is on one node; use ReadWriteOnce or ReadWriteOncePod"
     )]
     AccessMode(String),
-    #[error("volumeMode Block is not supported; use Filesystem")]
-    Block,
+
     #[error("a {0} as data source is not supported; create the claim again without dataSource, and copy the data in")]
     DataSource(String),
     #[error(
@@ -61,28 +64,28 @@ impl Request {
     pub(super) fn of(claim: &Claim, observed: &Observed) -> Option<Result<Self, Refusal>> {
         let class = observed.classes.get(&claim.class)?;
         let ours = match &claim.provisioner {
-            Some(provisioner) => provisioner == DRIVER,
+            Some(provisioner) => *provisioner == class.provisioner,
             // With immediate binding, Kubernetes may still find an existing volume for it.
             None => class.waits_for_consumer,
         };
         // A namespace that we have not seen yet is about to wake us.
-        let namespace = observed.namespaces.get(&claim.namespace).filter(|_| ours)?;
-        Some(Self::new(claim, class).and_then(|request| {
-            let name = request.parameters.pool.clone();
-            let pool = observed.pools.get(&name).ok_or_else(|| Refusal::UnknownPool(name.clone()))?;
-            match &pool.spec.allowed_namespaces {
-                Some(allowed) if !allowed.matches(&namespace.labels) => {
-                    Err(Refusal::Forbidden { namespace: claim.namespace.clone(), pool: name })
-                }
-                _ => Ok(request),
+        observed.namespaces.get(&claim.namespace).filter(|_| ours)?;
+        Some(Self::new(claim, class).and_then(|request| match request.parameters.pool.clone() {
+            pool if observed.pools.get(&pool).is_none() => Err(Refusal::UnknownPool(pool)),
+            pool if !observed.may_use(&claim.namespace, &pool) => {
+                Err(Refusal::Forbidden { namespace: claim.namespace.clone(), pool })
             }
+            _ => Ok(request),
         }))
     }
 
     fn new(claim: &Claim, class: Arc<Class>) -> Result<Self, Refusal> {
         check_features(&claim.spec)?;
-        let parameters =
+        let mut parameters =
             Parameters::parse(&class.parameters).map_err(|error| Refusal::Parameter(class.name.clone(), error))?;
+        if claim.spec.volume_mode.as_deref() == Some("Block") {
+            parameters.filesystem = Filesystem::Raw;
+        }
         let resources = claim.spec.resources.clone().unwrap_or_default();
         let storage = |amounts: Option<BTreeMap<String, Quantity>>| {
             amounts?.get("storage").map(|quantity| quantity.0.parse::<Bytes>())
@@ -107,8 +110,6 @@ fn check_features(spec: &PersistentVolumeClaimSpec) -> Result<(), Refusal> {
         Err(Refusal::Selector)
     } else if let Some(mode) = spec.access_modes.iter().flatten().find(|mode| !ACCESS_MODES.contains(&mode.as_str())) {
         Err(Refusal::AccessMode(mode.clone()))
-    } else if spec.volume_mode.as_deref() == Some("Block") {
-        Err(Refusal::Block)
     } else if let Some(kind) = source.cloned() {
         let built_in = ["PersistentVolumeClaim", "VolumeSnapshot"].contains(&kind.as_str());
         Err(if built_in { Refusal::DataSource(kind) } else { Refusal::Populator(kind) })

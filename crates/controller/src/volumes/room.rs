@@ -12,6 +12,8 @@ pub(super) struct Room {
     pub(super) pool: String,
     pub(super) location: Location,
     pub(super) capacity: Bytes,
+    /// A volume's size is a multiple of this.
+    pub(super) unit: Bytes,
     /// Or why the place does not work.
     pub(super) free: Result<Bytes, String>,
 }
@@ -44,7 +46,7 @@ pub(super) fn absence(observed: &Observed, name: &NodeName) -> Option<Absence> {
         Some(ready) if ready.reason == reason::STOPPED => Some(Absence::Stopped),
         Some(ready)
             if ready.observed_generation == storage.metadata.generation
-                && storage.spec == nodes::spec_for(observed, &node.labels) =>
+                && storage.spec == nodes::spec_for(observed, &node) =>
         {
             None
         }
@@ -73,11 +75,13 @@ pub(super) fn on_node(
     let room = |pool| {
         let report = storage.report_on(pool).ok_or(Absence::Unreported)?;
         let used = taken.iter().filter(|(location, _)| **location == report.location).map(|(_, size)| *size).sum();
-        let free = (report.capacity - report.orphan_size - used).round_down(Bytes::MIB);
+        let unit = report.unit.unwrap_or_default().max(Bytes::MIB);
+        let free = (report.capacity - report.orphan_size - used).round_down(unit);
         Ok(Room {
             pool: report.name.clone(),
             location: report.location.clone(),
             capacity: report.capacity,
+            unit,
             free: report.problem.clone().map_or(Ok(free), Err),
         })
     };

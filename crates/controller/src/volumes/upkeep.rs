@@ -6,11 +6,11 @@ use api::{
     local_volume::{PENDING, State, reason},
 };
 use k8s_openapi::api::core::v1::PersistentVolume;
-use runtime::{ApiError, Cached, client::Revision, events::Notice};
+use runtime::{ApiError, client::Revision, events::Notice};
 use serde_json::json;
 
 use super::{
-    PATIENCE, objects,
+    PATIENCE, growth, objects,
     plan::Objects,
     provision::set_state,
     room::{self, Absence},
@@ -23,7 +23,12 @@ use crate::{
 const NOT_DELETED: &str = "VolumeFailedDelete";
 
 async fn read_live(controller: &Controller, name: &str) -> Result<Option<Persistent>, ApiError> {
-    Ok(controller.client.all::<PersistentVolume>().get(name).await?.and_then(Persistent::from_source))
+    Ok(controller
+        .client
+        .all::<PersistentVolume>()
+        .get(name)
+        .await?
+        .and_then(|live| controller.observed.persistents.view_of(live)))
 }
 
 pub(super) async fn adopt(controller: &Controller, local: &Local) -> Result<(), ApiError> {
@@ -58,7 +63,11 @@ pub(super) async fn tend(
     holders: &[&Persistent],
 ) -> Result<(), ApiError> {
     for holder in holders {
-        let wanted = holder.ours_to_delete && holder.claim.is_some() && holder.attributes.is_ok();
+        // An inherited volume gets no finalizer, which would block the way back to the old tool.
+        let wanted = holder.ours_to_delete
+            && holder.claim.is_some()
+            && holder.attributes.is_ok()
+            && holder.inherited_from.is_none();
         // A terminating object takes no new finalizer.
         if wanted != holder.has_finalizer() && !(wanted && holder.terminating) {
             set_finalizer(controller, holder, wanted).await?;
@@ -80,14 +89,29 @@ pub(super) async fn tend(
             format!("on node {}: {}", local.spec.node, answer.message),
         );
     }
-    if claim.is_some() && claim != local.spec.claim.as_ref() {
-        controller
-            .client
-            .all::<LocalVolume>()
-            .patch(&(&local.metadata).into(), json!({"spec": {"claim": claim}}))
-            .await?;
+    let mounted = bound.is_some_and(|holder| holder.inherited_from.is_some() && has_its_path_alone(controller, holder));
+    if (claim.is_some() && claim != local.spec.claim.as_ref()) || mounted != local.spec.mounted {
+        let patch = json!({"spec": {"claim": claim.or(local.spec.claim.as_ref()), "mounted": mounted}});
+        return controller.client.all::<LocalVolume>().patch(&(&local.metadata).into(), patch).await.map(drop);
     }
-    Ok(())
+    match bound {
+        Some(holder) => growth::advance(controller, local, holder).await,
+        None => Ok(()),
+    }
+}
+
+/// The old tool gave the claims `a-b/c` and `a/b-c` one path. Mounting either would show its data to
+/// the other's pods.
+fn has_its_path_alone(controller: &Controller, holder: &Persistent) -> bool {
+    let rival = controller.observed.rivals(holder).into_iter().find(|rival| rival.phase == Phase::Bound);
+    if let Some((rival, claim)) = rival.as_ref().zip(holder.claim.as_ref()) {
+        let message = format!(
+            "PersistentVolume {} has the same hostPath, so neither will be mounted again; create one of them again with another path",
+            rival.revision.name
+        );
+        controller.complain(&holder.id, claim_reference(claim), "VolumeUnhealthy", message);
+    }
+    rival.is_none()
 }
 
 pub(super) async fn dismiss(controller: &Controller, holder: &Persistent) -> Result<(), ApiError> {
@@ -122,7 +146,7 @@ pub(super) async fn await_erasure(
 ) -> Result<(), ApiError> {
     let (node, holders) = (&local.spec.node, &objects.holders);
     let absence = room::absence(&controller.observed, node).filter(|absence| *absence != Absence::Unreported);
-    let failure = local.answer().map(|answer| answer.message.clone());
+    let failure = local.answer().filter(|answer| answer.reason != reason::WORKING).map(|answer| answer.message.clone());
     let departed = absence == Some(Absence::Departed);
     let overdue =
         |limit| controller.overdue(&local.id, format!("the erasure of {:?}, {departed}", local.metadata.uid), limit);

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use api::local_volume::{Filesystem, RootDirectory, UnknownFilesystem};
+use crate::local_volume::{Filesystem, RootDirectory, UnknownFilesystem};
 
 const POOL: &str = "pool";
 const FILESYSTEM: &str = "csi.storage.k8s.io/fstype";
@@ -14,14 +14,14 @@ const DEFAULT_POOL: &str = "default";
 const OWNED_MODE: u32 = 0o770;
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Parameters {
-    pub(super) pool: String,
-    pub(super) filesystem: Filesystem,
-    pub(super) root: RootDirectory,
+pub struct Parameters {
+    pub pool: String,
+    pub filesystem: Filesystem,
+    pub root: RootDirectory,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub(super) enum InvalidParameter {
+pub enum InvalidParameter {
     #[error("parameter {0:?} is unknown (the known ones are {known})", known = KNOWN.join(", "))]
     Unknown(String),
     #[error("parameter {0} is {1:?}, not a number from 0 to 4294967294")]
@@ -33,7 +33,7 @@ pub(super) enum InvalidParameter {
 }
 
 impl Parameters {
-    pub(super) fn parse(map: &BTreeMap<String, String>) -> Result<Self, InvalidParameter> {
+    pub fn parse(map: &BTreeMap<String, String>) -> Result<Self, InvalidParameter> {
         if let Some(unknown) = map.keys().find(|key| !KNOWN.contains(&key.as_str())) {
             return Err(InvalidParameter::Unknown(unknown.clone()));
         }

@@ -1,0 +1,135 @@
+//! Volumes that local-lvm-provisioner made. Pods reach them by a hostPath, so kubelet starts those
+//! pods whether or not the volume is mounted. We mount it, and make the bare directory harmless.
+
+use std::path::Path;
+
+use api::{VolumeId, local_volume::Location};
+use host::{
+    Context, DeviceNumber,
+    bare::BareDirectory,
+    filesystem::{self, Kind},
+    lvm::LogicalVolume,
+    mount::{self, Detached},
+    mount_options::MountOptions,
+    mountinfo, namespace,
+};
+
+use super::{Engine, Error, lvm_pool::wipe};
+
+/// On every logical volume of the old tool.
+pub(super) const TAG: &str = "local-lvm-provisioner";
+
+impl Engine {
+    /// Guards the volume's directory and, if it should be `mounted`, mounts it and restarts the
+    /// containers that started without it. Returns whether it mounted or restarted anything.
+    pub fn tend_host_path(&self, id: &VolumeId, path: &str, mounted: bool) -> Result<bool, Error> {
+        let _volume = self.volumes.lock(id)?;
+        let point = Path::new(path);
+        // The guard comes first, so that pods are kept off the directory even if LVM fails.
+        let guarded = self.on_host(|| {
+            std::fs::create_dir_all(point).context(|| format!("make {path}"))?;
+            BareDirectory::under(point)?.set_immutable(true)
+        })?;
+        let volume = self.old_volume(id, path)?.ok_or_else(|| Error::Missing(Location::HostPath(path.into())))?;
+        let mut changed = false;
+        if mounted {
+            let (_held, device) = self.lvm.active(&volume)?.open()?;
+            changed = self.on_host(|| Ok::<_, Error>(mount_on(point, device)? | restart_strays(point)?))??;
+        }
+        Ok(guarded.map(|()| changed)?)
+    }
+
+    pub(super) fn erase_host_path(&self, id: &VolumeId, path: &str) -> Result<bool, Error> {
+        let (point, volume) = (Path::new(path), self.old_volume(id, path)?);
+        self.on_host(|| {
+            // Two claims can share a path, so unmount only what is really this volume.
+            while mountinfo::at(point)?
+                .is_some_and(|top| volume.as_ref().and_then(LogicalVolume::device) == Some(top.device))
+            {
+                mount::unmount_top(point)?;
+            }
+            host::Result::Ok(())
+        })??;
+        if let Some(volume) = &volume {
+            wipe::end(&self.lvm, &self.lvm.volume(&volume.full_name())?, id)?;
+        }
+        Ok(volume.is_some())
+    }
+
+    /// Removes a bare directory that no volume needs any more. One that holds files stays.
+    pub fn release_host_path(&self, path: &str) -> Result<(), Error> {
+        let point = Path::new(path);
+        Ok(self.on_host(|| {
+            if point.is_dir() && mountinfo::at(point)?.is_none() {
+                BareDirectory::under(point)?.set_immutable(false)?;
+                mount::remove_point(point)
+                    .unwrap_or_else(|error| tracing::warn!(%error, "leaving a directory that is not empty"));
+            }
+            host::Result::Ok(())
+        })??)
+    }
+
+    /// The old tool's logical volume for this PersistentVolume, which does not record its group.
+    fn old_volume(&self, id: &VolumeId, path: &str) -> Result<Option<LogicalVolume>, Error> {
+        let mut named = self.lvm.volumes_tagged(TAG)?.into_iter().filter(|volume| volume.name == id.as_str());
+        let Some(volume) = named.next() else { return Ok(None) };
+        if let Some(other) = named.next() {
+            let (one, other) = (volume.full_name(), other.full_name());
+            return Err(Error::Unusable(format!(
+                "both {one} and {other} could be this volume; take the tag {TAG} off the one without its data"
+            )));
+        }
+        let value = |key: &str| volume.tags.iter().find_map(|tag| tag.strip_prefix(key)).map(Path::new);
+        // The oldest volumes have no `mount` tag.
+        let agrees = value("pvname=").is_none_or(|name| Path::new(path).ends_with(name))
+            && value("mount=").is_none_or(|parent| Path::new(path).parent() == Some(parent));
+        if !agrees {
+            return Err(Error::Unusable(format!(
+                "the tags of {} name another directory than {path}; correct them with lvchange",
+                volume.full_name()
+            )));
+        }
+        Ok(Some(volume))
+    }
+
+    /// Runs `work` where the node's own processes see its mounts.
+    fn on_host<T: Send>(&self, work: impl FnOnce() -> T + Send) -> host::Result<T> {
+        if self.host_root == Path::new("/") {
+            Ok(work())
+        } else {
+            namespace::within(&self.host_root.join("proc/1/ns/mnt"), work)
+        }
+    }
+}
+
+fn mount_on(point: &Path, device: DeviceNumber) -> Result<bool, Error> {
+    match mountinfo::at(point)? {
+        Some(top) if top.device != device => Err(Error::Occupied(point.into())),
+        Some(top) => filesystem::fault(&top).map_or(Ok(false), |fault| {
+            Err(Error::Unusable(format!("the filesystem {fault}; stop its pods and repair it")))
+        }),
+        None => {
+            Detached::filesystem(&device.node()?, Kind::Ext4, &MountOptions::default())?.attach(point)?;
+            tracing::info!(path = %point.display(), "mounted a volume of local-lvm-provisioner");
+            Ok(true)
+        }
+    }
+}
+
+/// Kills the containers that have the bare directory in place of the volume. Kubelet starts them again.
+fn restart_strays(point: &Path) -> host::Result<bool> {
+    let bare = BareDirectory::under(point)?;
+    // Kubelet gives each container of a pod a file from the pod's directory `containers`.
+    let of_a_pod = |mount: &mountinfo::Mount| {
+        let parts: Vec<_> = mount.root.iter().collect();
+        parts.windows(3).any(|parts| parts[0] == "pods" && parts[2] == "containers")
+    };
+    let namespaces = namespace::others()?.into_iter();
+    let strays: Vec<_> =
+        namespaces.filter(|found| bare.is_exposed_in(&found.mounts) && found.mounts.iter().any(of_a_pod)).collect();
+    for stray in &strays {
+        tracing::warn!(path = %point.display(), "restarting a container that started before its volume was mounted");
+        stray.kill();
+    }
+    Ok(!strays.is_empty())
+}

@@ -1,0 +1,66 @@
+//! Makes a pool's volume group and thin pool from blank disks. A group that we did not make is
+//! never extended or given a thin pool.
+
+use std::path::Path;
+
+use api::storage_node::NodePool;
+use host::block;
+
+use super::LvmPool;
+use crate::volumes::Error;
+
+/// On a volume group that was made from a pool's `devices`.
+const MADE_HERE: &str = "mountwright/made";
+/// The rest stays free, so that the thin pool's metadata can be enlarged.
+const THIN_POOL_SHARE: &str = "--extents=95%FREE";
+
+impl LvmPool<'_> {
+    pub(in crate::volumes) fn set_up(&self, terms: &NodePool) -> Result<(), Error> {
+        if terms.devices.is_empty() {
+            return Ok(());
+        }
+        let _group = self.groups.lock(&self.group)?;
+        let (lvm, group) = (self.lvm, self.group.as_str());
+        let found = lvm.group(group)?;
+        let members = if found.is_some() { lvm.disks_of(group)? } else { Vec::new() };
+        let ours = found.as_ref().is_none_or(|found| found.tags.iter().any(|tag| tag == MADE_HERE));
+
+        // Every disk is examined before any is written.
+        let mut new_disks = Vec::new();
+        for path in &terms.devices {
+            let refuse = |why: &str| Error::Unusable(format!("{path} {why}"));
+            let number = block::at(Path::new(path))?
+                .ok_or_else(|| refuse("is not a block device; correct the pool's devices"))?;
+            if members.contains(&number) {
+                continue;
+            }
+            if !ours {
+                return Err(refuse(&format!(
+                    "is not in volume group {group}, which Mountwright did not make; run vgextend, or drop the pool's devices"
+                )));
+            }
+            let signatures = block::signatures(Path::new(path))?;
+            if !signatures.is_empty() {
+                return Err(refuse(&format!(
+                    "is not blank: it bears {}. Name another disk or, if nothing on it is needed, clear it with wipefs",
+                    signatures.join(", ")
+                )));
+            }
+            new_disks.push(path.as_str());
+        }
+        if !new_disks.is_empty() {
+            let mark = format!("--addtag={MADE_HERE}");
+            let command: &[&str] = if found.is_some() { &["vgextend", group] } else { &["vgcreate", &mark, group] };
+            lvm.claim_disks(&[command, &new_disks].concat())?;
+            tracing::info!(group, disks = ?new_disks, "put blank disks into a volume group");
+        }
+
+        if let Some(thin) = self.thin.as_deref().filter(|_| ours)
+            && lvm.volumes_in(group)?.iter().all(|volume| volume.name != thin)
+        {
+            lvm.run(&["lvcreate", "--yes", "--type=thin-pool", "--zero=y", THIN_POOL_SHARE, "--name", thin, group])?;
+            tracing::info!(group, thin, "made a thin pool");
+        }
+        Ok(())
+    }
+}

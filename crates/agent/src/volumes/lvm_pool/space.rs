@@ -1,0 +1,129 @@
+//! What a volume group or a thin pool can hold, as a pure function of LVM's reports.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use api::Bytes;
+use host::lvm::{LogicalVolume, VolumeGroup};
+
+use super::{tags, wipe};
+use crate::volumes::{Error, store::Inventory};
+
+/// A thin pool that fills up stalls every volume in it, and those that exist go on writing. So stop
+/// adding to it while there is time to extend it. LVM's own warnings begin at the same mark.
+const THIN_LIMIT_PERCENT: f64 = 80.0;
+
+pub(super) fn thick(name: &str, group: &VolumeGroup, volumes: &[LogicalVolume]) -> Inventory {
+    let mut inventory = ours(name, group, volumes.iter().filter(|volume| volume.thin_pool.is_empty()));
+    inventory.capacity = Bytes(group.free) + inventory.volumes.values().copied().sum();
+    inventory
+}
+
+pub(super) fn thin(
+    name: &str,
+    group: &VolumeGroup,
+    volumes: &[LogicalVolume],
+    thin: &str,
+    overcommit_percent: u32,
+) -> Result<Inventory, Error> {
+    let pool = volumes.iter().find(|volume| volume.name == thin && volume.is_thin_pool());
+    let pool = pool.ok_or_else(|| {
+        Error::Unusable(format!(
+            "volume group {name} has no thin pool {thin}; make it with lvcreate, or correct the pool"
+        ))
+    })?;
+    let inside = volumes.iter().filter(|volume| volume.thin_pool == thin);
+    let others: Bytes =
+        inside.clone().filter(|volume| tags::owner(volume).is_none()).map(|volume| Bytes(volume.size)).sum();
+    let mut inventory = ours(name, group, inside);
+    let allowed = u128::from(pool.size) * u128::from(overcommit_percent) / 100;
+    inventory.capacity = (Bytes(allowed.try_into().unwrap_or(u64::MAX)) - others).round_down(inventory.unit);
+    inventory.closed = inventory.closed.or_else(|| thin_pool_problem(pool));
+    Ok(inventory)
+}
+
+fn thin_pool_problem(pool: &LogicalVolume) -> Option<String> {
+    let name = pool.full_name();
+    let filled =
+        [("data", pool.data_percent, "lvextend"), ("metadata", pool.metadata_percent, "lvextend --poolmetadatasize")];
+    let too_full = filled.into_iter().find_map(|(part, percent, cure)| {
+        Some((part, percent.filter(|percent| *percent >= THIN_LIMIT_PERCENT)?, cure))
+    });
+    if let Some((part, percent, cure)) = too_full {
+        Some(format!(
+            "thin pool {name} has used {percent:.0}% of its {part} space, and takes nothing new from {THIN_LIMIT_PERCENT}%; enlarge it with {cure}, or delete data"
+        ))
+    } else if !pool.ailment.is_empty() {
+        Some(format!("thin pool {name} reports {}; see lvmthin(7) for its repair", pool.ailment))
+    } else if !pool.zeroes_new_blocks() {
+        Some(format!(
+            "thin pool {name} does not zero new blocks, so a volume could read another's old data; run lvchange --zero y {name}"
+        ))
+    } else {
+        None
+    }
+}
+
+fn ours<'a>(name: &str, group: &VolumeGroup, volumes: impl Iterator<Item = &'a LogicalVolume>) -> Inventory {
+    let (mut sizes, mut ended) = (BTreeMap::new(), BTreeSet::new());
+    for (id, volume) in volumes.filter_map(|volume| Some((tags::owner(volume)?, volume))) {
+        if wipe::is_ended(volume) {
+            ended.insert(id.clone());
+        }
+        let size: &mut Bytes = sizes.entry(id).or_default();
+        *size = *size + Bytes(volume.size);
+    }
+    let closed = (group.missing_disks > 0)
+        .then(|| format!("volume group {name} lacks {} of its disks; bring them back", group.missing_disks));
+    Inventory { capacity: Bytes::ZERO, unit: Bytes(group.extent).max(Bytes::MIB), volumes: sizes, ended, closed }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    fn volume(name: &str, mib: u64, id: Option<&str>, pool: &str, attributes: &str, used: [&str; 2]) -> LogicalVolume {
+        let tags = id.map(|id| tags::identity(&id.parse().unwrap()).join(",")).unwrap_or_default();
+        from_value(json!({"vg_name": "vg", "lv_name": name, "lv_size": (mib << 20).to_string(), "lv_tags": tags, "pool_lv": pool,
+            "data_percent": used[0], "metadata_percent": used[1], "lv_health_status": "", "lv_attr": attributes,
+            "vg_uuid": "", "lv_uuid": "", "lv_kernel_major": "-1", "lv_kernel_minor": "-1"}))
+        .unwrap()
+    }
+
+    fn group() -> VolumeGroup {
+        VolumeGroup { free: 100 << 20, extent: 4 << 20, tags: Vec::new(), missing_disks: 0 }
+    }
+
+    #[test]
+    fn a_volume_that_waits_to_be_wiped_still_takes_its_space() {
+        let plain = |name, mib, id| volume(name, mib, id, "", "-wi-a-----", ["", ""]);
+        let inventory = thick(
+            "vg",
+            &group(),
+            &[plain("root", 500, None), plain("a", 20, Some("a")), plain("mountwright-erasing-x", 40, Some("b"))],
+        );
+        assert_eq!((inventory.capacity, inventory.room()), (Bytes::mib(160), Bytes::mib(100)));
+        assert_eq!(inventory.ended, ["b".parse().unwrap()].into());
+    }
+
+    #[test]
+    fn a_thin_pool_is_limited_by_its_ratio_and_by_its_real_use() {
+        let with = |attributes, used| {
+            let inside = |name, mib, id| volume(name, mib, id, "t", "Vwi-a-tz--", ["", ""]);
+            thin(
+                "vg",
+                &group(),
+                &[volume("t", 100, None, "", attributes, used), inside("theirs", 40, None), inside("a", 60, Some("a"))],
+                "t",
+                200,
+            )
+            .unwrap()
+        };
+        let sound = with("twi-aotz--", ["79.9", "10"]);
+        assert_eq!((sound.room(), sound.closed), (Bytes::mib(100), None));
+        assert!(with("twi-aotz--", ["80.00", "10"]).closed.unwrap().contains("80% of its data"));
+        assert!(with("twi-aotz--", ["1", "91.2"]).closed.unwrap().contains("91% of its metadata"));
+        assert!(with("twi-aot---", ["1", "1"]).closed.unwrap().contains("does not zero"));
+    }
+}

@@ -1,0 +1,125 @@
+//! A logical volume's tags: its record, and how far along it is. docs/lvm.md describes the format.
+//! A logical volume without the tags `format` and `id` is not ours.
+
+use api::VolumeId;
+use host::lvm::LogicalVolume;
+
+use crate::volumes::records::{Claim, FORMAT, Record};
+
+const PREFIX: &str = "mountwright/";
+const RECORD_KEYS: [&str; 7] = ["format", "id", "pool", "size", "filesystem", "claim", "order"];
+/// Present until the volume is finished.
+pub(super) const PARTIAL: &str = "mountwright/partial";
+/// How many bytes from the start are known to be zeros.
+pub(super) const ZEROED: &str = "zeroed";
+
+pub(super) fn tag(key: &str, value: impl std::fmt::Display) -> String {
+    // LVM allows few other characters. No name that Kubernetes accepts has any.
+    let allowed = |c: &char| c.is_ascii_alphanumeric() || "._-+/".contains(*c);
+    format!("{PREFIX}{key}={}", value.to_string().chars().filter(allowed).collect::<String>())
+}
+
+pub(super) fn value<'a>(tags: &'a [String], key: &str) -> Option<&'a str> {
+    tags.iter().find_map(|tag| tag.strip_prefix(PREFIX)?.strip_prefix(key)?.strip_prefix('='))
+}
+
+/// The tags that make a logical volume ours.
+pub(super) fn identity(id: &VolumeId) -> [String; 2] {
+    [tag("format", FORMAT), tag("id", id)]
+}
+
+pub(super) fn owner(volume: &LogicalVolume) -> Option<VolumeId> {
+    value(&volume.tags, "format").and(value(&volume.tags, "id"))?.parse().ok()
+}
+
+/// The format, if it is one that we do not know.
+pub(super) fn later_format(volume: &LogicalVolume) -> Option<u32> {
+    value(&volume.tags, "format")?.parse().ok().filter(|format| *format > FORMAT)
+}
+
+pub(super) fn encode(record: &Record) -> Vec<String> {
+    let claim = record.claim.iter().map(|claim| {
+        [&claim.namespace, &claim.name, &claim.uid, &claim.storage_class_name].map(String::as_str).join("/")
+    });
+    let fields = [
+        tag("format", record.format),
+        tag("id", &record.id),
+        tag("pool", &record.pool),
+        tag("size", record.size),
+        tag("filesystem", &record.filesystem),
+        tag("order", &record.order),
+    ];
+    fields.into_iter().chain(claim.map(|claim| tag("claim", claim))).collect()
+}
+
+pub(super) fn decode(tags: &[String]) -> Option<Record> {
+    let claim = |text: &str| {
+        let parts: Vec<String> = text.split('/').map(String::from).collect();
+        let [namespace, name, uid, storage_class_name] = parts.try_into().ok()?;
+        Some(Claim { namespace, name, uid, storage_class_name })
+    };
+    Some(Record {
+        format: value(tags, "format")?.parse().ok()?,
+        id: value(tags, "id")?.into(),
+        pool: value(tags, "pool")?.into(),
+        size: value(tags, "size")?.parse().ok()?,
+        filesystem: value(tags, "filesystem")?.into(),
+        claim: value(tags, "claim").and_then(claim),
+        order: value(tags, "order").unwrap_or_default().into(),
+    })
+}
+
+/// The options of `lvchange` that replace the record in `tags` by this one.
+pub(super) fn changes(tags: &[String], record: &Record) -> Vec<String> {
+    let wanted = encode(record);
+    let of_record = |tag: &&String| RECORD_KEYS.iter().any(|key| value(std::slice::from_ref(tag), key).is_some());
+    let removed =
+        tags.iter().filter(of_record).filter(|tag| !wanted.contains(tag)).map(|tag| format!("--deltag={tag}"));
+    removed.chain(wanted.iter().filter(|tag| !tags.contains(tag)).map(|tag| format!("--addtag={tag}"))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    /// Disks hold this. Never edit it; add the next format beside it.
+    fn format_1() -> Vec<String> {
+        let tags = [
+            "format=1",
+            "id=pvc-1",
+            "pool=fast",
+            "size=4194304",
+            "filesystem=none",
+            "order=2",
+            "claim=team/data/1/quick",
+        ];
+        tags.map(|tag| format!("mountwright/{tag}")).into()
+    }
+
+    #[test]
+    fn format_1_is_read_and_written() {
+        let record = decode(&format_1()).unwrap();
+        assert_eq!((record.size, record.claim.as_ref().unwrap().name.as_str()), (4 << 20, "data"));
+        assert_eq!(encode(&record), format_1());
+    }
+
+    #[test]
+    fn a_change_leaves_other_tags_alone() {
+        let tags = [format_1(), vec!["backup".into(), PARTIAL.into()]].concat();
+        let grown = Record { size: 8 << 20, ..decode(&tags).unwrap() };
+        assert_eq!(changes(&tags, &grown), ["--deltag=mountwright/size=4194304", "--addtag=mountwright/size=8388608"]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn any_claim_survives_the_tags(names in prop::array::uniform4("[a-z0-9.-]{0,12}")) {
+            let [namespace, name, uid, storage_class_name] = names;
+            let record = Record { claim: Some(Claim { namespace, name, uid, storage_class_name }), ..decode(&format_1()).unwrap() };
+            prop_assert_eq!(decode(&encode(&record)), Some(record));
+        }
+    }
+}

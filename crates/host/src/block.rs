@@ -1,0 +1,73 @@
+//! Block devices: their size, zeroing them, and telling whether one is blank.
+
+use std::{
+    fs::File,
+    io,
+    ops::Range,
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt},
+    },
+    path::Path,
+    time::Duration,
+};
+
+use crate::{
+    Context, DeviceNumber, Result,
+    command::{self, GIVEN_FILE},
+    sys,
+};
+
+/// The unit of sysfs's `size`, whatever the device's sectors.
+const SECTOR: u64 = 512;
+/// A probe reads a few blocks at each end.
+const PROBE_DEADLINE: Duration = Duration::from_secs(60);
+
+/// The device that the node at `path` stands for, or `None` for any other kind of file.
+pub fn at(path: &Path) -> Result<Option<DeviceNumber>> {
+    let metadata = std::fs::metadata(path).context(|| format!("examine {}", path.display()))?;
+    Ok(metadata.file_type().is_block_device().then(|| DeviceNumber::from_raw(metadata.rdev())))
+}
+
+pub fn size(device: DeviceNumber) -> Result<u64> {
+    let text = std::fs::read_to_string(format!("/sys/dev/block/{device}/size"));
+    let sectors = text.and_then(|text| text.trim().parse::<u64>().map_err(io::Error::other));
+    Ok(sectors.context(|| format!("measure device {device}"))? * SECTOR)
+}
+
+/// A device that is open for writing, and that nothing has mounted or can mount meanwhile.
+pub struct Exclusive(File);
+
+impl Exclusive {
+    pub fn new(device: &File) -> Result<Self> {
+        let path = format!("/proc/self/fd/{}", device.as_raw_fd());
+        File::options()
+            .write(true)
+            .custom_flags(libc::O_EXCL)
+            .open(path)
+            .map(Self)
+            .context(|| "take the device for writing")
+    }
+
+    /// Makes the range read as zeros. The disk does the work itself if it can.
+    pub fn zero(&self, range: Range<u64>) -> Result<()> {
+        sys::zero_out(self.0.as_fd(), range).context(|| "write zeros")
+    }
+
+    pub fn flush(&self) -> Result<()> {
+        self.0.sync_all().context(|| "flush the device")
+    }
+}
+
+/// The filesystems, partition tables, RAID and LVM labels that the device bears. A device that is
+/// in use or cannot be read is an error, never blank.
+pub fn signatures(path: &Path) -> Result<Vec<String>> {
+    let step = || format!("examine {}", path.display());
+    let open = File::options().read(true).custom_flags(libc::O_EXCL).open(path).context(step)?;
+    std::os::unix::fs::FileExt::read_exact_at(&open, &mut [0; 4096], 0).context(step)?;
+    let args = ["--no-act", "--noheadings", "--output=TYPE", GIVEN_FILE];
+    let mut found: Vec<String> =
+        command::run("wipefs", &args, Some(&open), PROBE_DEADLINE)?.split_whitespace().map(Into::into).collect();
+    found.dedup();
+    Ok(found)
+}

@@ -1,0 +1,148 @@
+//! The one gateway to LVM. Commands go to long-lived shells, because starting `lvm` costs several
+//! times what a command does. A shell serves one caller at a time.
+
+mod config;
+mod report;
+mod shell;
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, de::DeserializeOwned};
+
+pub use self::report::{LogicalVolume, VolumeGroup};
+use self::{config::NodeSettings, shell::Shell};
+use crate::{Context, DeviceNumber, Result};
+
+/// A shell is replaced after this many commands, in case it leaks: every eight hours of idle surveys.
+const SHELL_LIFE: u32 = 2000;
+
+pub struct Lvm {
+    host_root: PathBuf,
+    home: PathBuf,
+    state: Mutex<State>,
+    started: AtomicU64,
+}
+
+#[derive(Default)]
+struct State {
+    settings: Option<NodeSettings>,
+    /// Those that the written configuration lets a shell scan.
+    loops: Option<Vec<String>>,
+    idle: Vec<Shell>,
+}
+
+impl Lvm {
+    /// Starts nothing yet. `home` is a directory for our configuration.
+    pub fn new(host_root: &Path, home: &Path) -> Self {
+        Self { host_root: host_root.into(), home: home.into(), state: Mutex::default(), started: AtomicU64::new(0) }
+    }
+
+    /// How many `lvm` processes have been started.
+    pub fn processes_started(&self) -> u64 {
+        self.started.load(Ordering::Relaxed)
+    }
+
+    /// Runs one command. Any question that it asks is answered with no.
+    pub fn run(&self, words: &[&str]) -> Result<()> {
+        self.rows::<serde::de::IgnoredAny>(&[words, &["-qq"]].concat()).map(drop)
+    }
+
+    pub fn group(&self, name: &str) -> Result<Option<VolumeGroup>> {
+        Ok(self.rows(&["vgs", "-o", VolumeGroup::FIELDS, "-S", &format!("vg_name={name}")])?.pop())
+    }
+
+    pub fn volumes_in(&self, group: &str) -> Result<Vec<LogicalVolume>> {
+        self.rows(&["lvs", "-o", LogicalVolume::FIELDS, group])
+    }
+
+    /// From every group.
+    pub fn volumes_tagged(&self, tag: &str) -> Result<Vec<LogicalVolume>> {
+        self.rows(&["lvs", "-o", LogicalVolume::FIELDS, &format!("@{tag}")])
+    }
+
+    /// Activates the volume if need be, as after a reboot, and returns it as it is then.
+    pub fn active(&self, volume: &LogicalVolume) -> Result<LogicalVolume> {
+        if volume.device().is_some() {
+            return Ok(volume.clone());
+        }
+        self.run(&["lvchange", "--activate=y", &volume.full_name()])?;
+        self.volume(&volume.full_name())
+    }
+
+    pub fn volume(&self, full_name: &str) -> Result<LogicalVolume> {
+        let found = self.rows(&["lvs", "-o", LogicalVolume::FIELDS, full_name])?.pop();
+        found.ok_or(io::ErrorKind::NotFound).context(|| format!("find {full_name}"))
+    }
+
+    /// Where a linear volume lies, as ranges such as `/dev/sdb:10-19` that `lvextend` takes.
+    pub fn extents_of(&self, volume: &LogicalVolume) -> Result<Vec<String>> {
+        #[derive(Deserialize)]
+        struct Segment {
+            seg_pe_ranges: String,
+        }
+        let segments: Vec<Segment> = self.rows(&["lvs", "--segments", "-o", "seg_pe_ranges", &volume.full_name()])?;
+        Ok(segments.into_iter().map(|segment| segment.seg_pe_ranges).collect())
+    }
+
+    /// The disks of a group that are present.
+    pub fn disks_of(&self, group: &str) -> Result<Vec<DeviceNumber>> {
+        #[derive(Deserialize)]
+        struct Disk {
+            pv_major: String,
+            pv_minor: String,
+        }
+        let disks: Vec<Disk> = self.rows(&["pvs", "-o", "pv_major,pv_minor", "-S", &format!("vg_name={group}")])?;
+        let number =
+            |disk: Disk| Some(DeviceNumber { major: disk.pv_major.parse().ok()?, minor: disk.pv_minor.parse().ok()? });
+        Ok(disks.into_iter().filter_map(number).collect())
+    }
+
+    /// Runs a command that turns disks into physical volumes.
+    pub fn claim_disks(&self, words: &[&str]) -> Result<()> {
+        self.run(words)?;
+        config::outdate_hints(&self.host_root)
+    }
+
+    fn rows<T: DeserializeOwned>(&self, words: &[&str]) -> Result<Vec<T>> {
+        let step = || format!("run {}", words.first().unwrap_or(&"lvm"));
+        let (mut shell, loops) = self.take_shell()?;
+        let answer = shell.run(words).context(step)?;
+        let mut state = self.state.lock();
+        if shell.commands < SHELL_LIFE && state.loops.as_ref() == Some(&loops) {
+            state.idle.push(shell);
+        }
+        drop(state);
+        let rows = answer.map_err(io::Error::other).context(step)?;
+        rows.into_iter().map(serde_json::from_value).collect::<serde_json::Result<_>>().context(step)
+    }
+
+    fn take_shell(&self) -> Result<(Shell, Vec<String>)> {
+        let loops = config::operators_loops()?;
+        let mut state = self.state.lock();
+        if state.loops.as_ref() != Some(&loops) {
+            let settings = match state.settings.take() {
+                Some(settings) => settings,
+                None => NodeSettings::read(&self.host_root, || self.count_process())?,
+            };
+            state.settings.insert(settings).write(&self.home, &self.host_root, &loops)?;
+            state.idle.clear();
+            state.loops = Some(loops.clone());
+        }
+        while let Some(mut shell) = state.idle.pop() {
+            if shell.is_running() {
+                return Ok((shell, loops));
+            }
+        }
+        self.count_process();
+        Ok((Shell::start(&self.home).context(|| "start lvm")?, loops))
+    }
+
+    fn count_process(&self) {
+        self.started.fetch_add(1, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,100 @@
+//! One long-lived `lvm` process. It reads a command from each line, and answers each with one JSON
+//! document on a descriptor of its own.
+
+use std::{
+    io::{self, BufReader},
+    path::Path,
+    time::Duration,
+};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::command::Dialogue;
+
+/// A command waits for the group's lock, scans the disks and writes a little metadata.
+const DEADLINE: Duration = Duration::from_secs(120);
+
+pub(super) struct Shell {
+    dialogue: Dialogue,
+    pub(super) commands: u32,
+}
+
+#[derive(Deserialize)]
+struct Answer {
+    /// Each report is an object whose one field holds the rows.
+    #[serde(default)]
+    report: Vec<std::collections::HashMap<String, Vec<Value>>>,
+    log: Vec<LogLine>,
+}
+
+#[derive(Deserialize)]
+struct LogLine {
+    log_type: String,
+    log_object_type: String,
+    log_message: String,
+}
+
+impl Shell {
+    /// `config` is a directory with an lvm.conf that asks for JSON and a command log.
+    pub(super) fn start(config: &Path) -> io::Result<Self> {
+        let environment = [("LVM_SYSTEM_DIR", config), ("HOME", config), ("LVM_SUPPRESS_FD_WARNINGS", Path::new("1"))];
+        Ok(Self { dialogue: Dialogue::start("lvm", &environment, "LVM_REPORT_FD")?, commands: 0 })
+    }
+
+    pub(super) fn is_running(&mut self) -> bool {
+        self.dialogue.is_running()
+    }
+
+    /// Returns the report's rows, or LVM's words on why it refused. After an `io::Error` the shell
+    /// is of no further use.
+    pub(super) fn run(&mut self, words: &[&str]) -> io::Result<Result<Vec<Value>, String>> {
+        if let Some(word) = words.iter().find(|word| !is_one_word(word)) {
+            return Ok(Err(format!("{word:?} cannot be part of an LVM command")));
+        }
+        self.commands += 1;
+        let reply = self.dialogue.say(&words.join(" "), DEADLINE)?;
+        // Nothing follows a document until the next command, so the buffer can go with it.
+        let answer = Answer::deserialize(&mut serde_json::Deserializer::from_reader(BufReader::new(reply)));
+        let noise = self.dialogue.take_errors()?;
+        Ok(answer.map_err(|error| io::Error::other(format!("{error} {noise}")))?.into_rows(&noise))
+    }
+}
+
+/// LVM splits a line at white space, and gives quotes and `#` a meaning.
+fn is_one_word(word: &str) -> bool {
+    !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_graphic() && !b"'\"#\\".contains(&byte))
+}
+
+impl Answer {
+    fn into_rows(self, noise: &str) -> Result<Vec<Value>, String> {
+        let status = self.log.last().filter(|line| line.log_type == "status" && line.log_object_type == "cmd");
+        if status.is_some_and(|status| status.log_message == "success") {
+            return Ok(self.report.into_iter().flat_map(|report| report.into_values()).flatten().collect());
+        }
+        let errors = self.log.iter().filter(|line| line.log_type == "error").map(|line| line.log_message.as_str());
+        Err(errors.chain([noise]).collect::<Vec<_>>().join(" ").trim().to_owned())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn no_text_can_become_a_second_word_or_command() {
+        assert!(is_one_word("/dev/disk/by-id/nvme-A_1:0-9"));
+        assert!(["", "a b", "a\nlvremove", "#a", "'a", "a\"", "a\t", "é"].iter().all(|word| !is_one_word(word)));
+    }
+
+    #[test]
+    fn only_the_commands_own_status_counts_as_success() {
+        let line = |kind, object, message| json!({"log_type": kind, "log_object_type": object, "log_message": message});
+        let rows = |log| from_value::<Answer>(json!({"report": [{"vg": [{}]}], "log": log})).unwrap().into_rows("");
+        assert_eq!(rows(json!([line("warn", "vg", "hm"), line("status", "cmd", "success")])), Ok(vec![json!({})]));
+        assert_eq!(rows(json!([line("error", "vg", "No."), line("status", "cmd", "failure")])), Err("No.".into()));
+        assert!(rows(json!([line("status", "vg", "success")])).is_err());
+    }
+}
