@@ -6,6 +6,7 @@ mod base_images;
 mod cluster;
 mod command;
 mod files;
+pub mod guest;
 pub mod helper;
 pub mod image;
 mod isolate;
@@ -22,6 +23,7 @@ pub mod workspace;
 
 pub use cluster::{Cluster, Options};
 pub use command::{Child, Cmd, LONG_DEADLINE, Output};
+pub use guest::in_guest;
 pub use isolate::isolated;
 pub use loops::LoopDevice;
 pub use mounts::Mount;

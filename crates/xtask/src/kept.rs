@@ -1,10 +1,10 @@
 //! `cargo xtask lab`: a cluster that stays up between commands. Each clone has at most one, and
 //! finds it through the link target/lab.
 
-use std::fs;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Subcommand;
@@ -34,6 +34,11 @@ pub enum Task {
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<String>,
     },
+    /// Run a command in a fresh guest, which has LVM and blank disks; needs no cluster
+    Guest {
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<String>,
+    },
     /// Rebuild the image, install the chart and restart its pods
     Install,
     /// Stop the cluster and delete its state
@@ -52,6 +57,10 @@ pub fn run(task: Task) -> Result<ExitCode> {
         Task::On { node, command } => {
             let node = open()?.try_node(&node)?;
             return hand_over(node.command(&command[0]), &command[1..]);
+        }
+        Task::Guest { command } => {
+            let status = lab::guest::run(&command, INTERACTIVE_DEADLINE, &mut io::stdout(), &mut io::stderr())?;
+            return Ok(status.into());
         }
         Task::Install => install(&open()?)?,
         Task::Down => {

@@ -64,8 +64,8 @@ fn run(task: Task) -> Result<ExitCode> {
 
 fn lint() -> Result<()> {
     tools::ensure()?;
-    let script = workspace::root().join(".ci/run");
-    Cmd::new("shellcheck").arg(script).show()?;
+    let scripts = [".ci/run", "crates/lab/src/guest/init.sh"].map(|script| workspace::root().join(script));
+    Cmd::new("shellcheck").args(scripts).show()?;
     let helm = Cmd::new("helm").args(["lint", "--strict"]);
     helm.arg(workspace::chart()).show()
 }

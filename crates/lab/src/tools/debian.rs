@@ -24,7 +24,9 @@ const INSTALLED: &[Need] = &[
     ("mmdebstrap", "mmdebstrap"),
     ("nsenter", "util-linux"),
     ("openssl", "openssl"),
+    ("setpriv", "util-linux"),
     ("shellcheck", "shellcheck"),
+    ("xz", "xz-utils"),
 ];
 
 const UNPACKED: &[Need] = &[
@@ -70,10 +72,7 @@ pub(super) fn ensure() -> Result<()> {
     if install.is_empty() && unpack.is_empty() {
         return Ok(());
     }
-    // One unreachable source fails the update, though the others may have all that we need.
-    if let Err(error) = apt_get("update").run() {
-        eprintln!("warning: {error:#}");
-    }
+    refresh_lists();
     if !install.is_empty() {
         let packages = packages(&install);
         eprintln!("Installing {}", packages.join(", "));
@@ -109,7 +108,14 @@ fn packages(needs: &[Need]) -> Vec<&'static str> {
     packages
 }
 
-fn apt_get(action: &str) -> Cmd {
+pub(super) fn refresh_lists() {
+    // One unreachable source fails the update, though the others may have all that we need.
+    if let Err(error) = apt_get("update").run() {
+        eprintln!("warning: {error:#}");
+    }
+}
+
+pub(super) fn apt_get(action: &str) -> Cmd {
     Cmd::new("apt-get")
         .args([action, "--quiet", "--yes", "-o", "DPkg::Lock::Timeout=300"])
         .env("DEBIAN_FRONTEND", "noninteractive")

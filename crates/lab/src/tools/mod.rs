@@ -2,6 +2,7 @@
 //! is not a system package goes into a cache that all clones on the machine share.
 
 mod debian;
+mod guest;
 mod kubernetes;
 mod release;
 
@@ -15,12 +16,19 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::files;
 
 pub(crate) use debian::cni_dir;
+pub(crate) use guest::Kit;
 
 /// Outside /var/lib, /var/log, /srv and /run, because each node covers those with its own.
 const CACHE: &str = "/var/cache/mountwright-lab";
 
 /// Checks that the lab can run here, and installs what is missing.
 pub fn ensure() -> Result<()> {
+    let _one_installer = ensure_debian()?;
+    kubernetes::ensure()
+}
+
+/// The part of [`ensure`] that a guest needs. Returns the lock that keeps other installers out.
+fn ensure_debian() -> Result<fs::File> {
     ensure!(cfg!(target_os = "linux"), "the lab needs Linux: it runs Kubernetes in Linux namespaces");
     ensure!(
         rustix::process::geteuid().is_root(),
@@ -28,9 +36,9 @@ pub fn ensure() -> Result<()> {
          Try: sudo -E env \"PATH=$PATH\" cargo xtask ..."
     );
     fs::create_dir_all(bin_dir()).with_context(|| format!("cannot create {CACHE}"))?;
-    let _one_installer = files::lock(&cache_dir().join("install.lock"))?;
+    let lock = files::lock(&cache_dir().join("install.lock"))?;
     debian::ensure()?;
-    kubernetes::ensure()
+    Ok(lock)
 }
 
 pub fn cache_dir() -> &'static Path {
