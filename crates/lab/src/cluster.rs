@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::helper::{self, Role};
 use crate::network::MAX_NODES;
 use crate::state::{Spec, State};
-use crate::{Cmd, Node, base_images, files, tools, wait_for, workspace};
+use crate::{Cmd, Node, base_images, files, guest, pki, tools, wait_for, workspace};
 
 /// Mountwright's image takes 420 MiB on a node, packed and unpacked, and kubelet wants 15% free.
 const SMALLEST_DISK: u64 = 1 << 30;
@@ -136,7 +136,14 @@ impl Cluster {
         let archive = archive.as_ref();
         let _one_importer = files::lock(&self.dir().join("images.lock"))?;
         let images = self.state.images();
-        let copy = images.join(format!("{:04}.tar", files::list(&images).len()));
+        let earlier = files::list(&images);
+        // A repeat would change nothing, and would keep a guest busy for long.
+        if let Some(last) = earlier.last()
+            && Cmd::new("cmp").arg("--silent").args([last, archive]).output()?.status.success()
+        {
+            return Ok(());
+        }
+        let copy = images.join(format!("{:04}.tar", earlier.len()));
         let imported = fs::copy(archive, &copy).map_err(Into::into).and_then(|_| {
             self.on_every_node(|node| match node.is_running() {
                 true => node.load_images(),
@@ -161,6 +168,23 @@ impl Cluster {
             .args(extra_helm_args)
             .run()
             .map(drop)
+    }
+
+    /// Adds a guest as the next node, and waits until it can run pods. Import images first: the
+    /// machine unpacks those for the guest, which is slow at unpacking later ones itself.
+    pub fn add_guest(&self) -> Result<Node> {
+        tools::Kit::ensure()?;
+        let _no_importer = files::lock(&self.dir().join("images.lock"))?;
+        let own = self.state.possible_nodes().nth(self.state.nodes().count());
+        let own = own.with_context(|| format!("a lab has at most {MAX_NODES} nodes"))?;
+        // An earlier attempt may have left half a node.
+        files::remove_tree(&own.dir)?;
+        pki::admit(&self.state, &own)?;
+        guest::node::create(&self.state, &own)?;
+        files::write(&own.joined(), "")?;
+        let node = self.try_node(&own.name)?;
+        node.start().with_context(|| format!("the guest did not start; see {}", self.saved_logs().display()))?;
+        Ok(node)
     }
 
     /// # Panics

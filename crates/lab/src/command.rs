@@ -4,7 +4,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{Seek, Write};
+use std::io::{PipeReader, Seek, Write};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -78,6 +78,13 @@ impl Cmd {
         cmd.label = program.as_ref().to_string_lossy().into_owned();
         cmd.wrapped = true;
         cmd
+    }
+
+    /// Makes what has been built so far a mere launcher of `program`.
+    pub(crate) fn launching(mut self, program: impl AsRef<OsStr>) -> Self {
+        self.label = program.as_ref().to_string_lossy().into_owned();
+        self.inner.arg(program);
+        self
     }
 
     pub fn arg(mut self, arg: impl AsRef<OsStr>) -> Self {
@@ -178,6 +185,13 @@ impl Cmd {
         let tether = child.stdin.take().context("the child has no stdin")?;
         std::thread::spawn(move || child.wait());
         Ok(tether)
+    }
+
+    /// Starts a process in a group of its own, with a pipe on stdin. Returns its stdout and stderr.
+    pub(crate) fn spawn_piped(mut self) -> Result<(process::Child, [PipeReader; 2])> {
+        let (stdout, stderr) = (std::io::pipe()?, std::io::pipe()?);
+        let child = self.inner.process_group(0).stdin(Stdio::piped()).stdout(stdout.1).stderr(stderr.1).spawn();
+        Ok((child.with_context(|| format!("cannot start `{}`", self.label))?, [stdout.0, stderr.0]))
     }
 
     fn redirect(&mut self) -> Result<Option<[File; 2]>> {

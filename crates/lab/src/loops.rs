@@ -43,11 +43,15 @@ type FileId = (u64, u64);
 
 impl Attached {
     fn list(only: Option<&Path>) -> Result<Vec<Self>> {
+        Self::ask(Cmd::new("losetup"), only)
+    }
+
+    fn ask(losetup: Cmd, only: Option<&Path>) -> Result<Vec<Self>> {
         #[derive(Deserialize)]
         struct Table {
             loopdevices: Vec<Attached>,
         }
-        let json = Cmd::new("losetup")
+        let json = losetup
             .args(["--list", "--json", "--output"])
             .arg("NAME,BACK-FILE,BACK-INO,BACK-MAJ:MIN,DIO")
             .args(only)
@@ -152,18 +156,23 @@ fn collect_files(dir: &Path, found: &mut HashSet<FileId>) {
 }
 
 pub(crate) fn of_node(node: &NodeState) -> Result<Vec<LoopDevice>> {
-    let describe = |attached: Attached| {
-        let file = attached.file.unwrap_or_default();
-        let former = file.strip_suffix(" (deleted)");
-        LoopDevice {
-            device: attached.name,
-            backing_file: former.unwrap_or(&file).into(),
-            deleted: former.is_some(),
-            direct_io: attached.dio,
-        }
-    };
-    let devices = on_disk(node, Attached::list(None)?)?;
-    Ok(devices.into_iter().map(describe).collect())
+    Ok(on_disk(node, Attached::list(None)?)?.into_iter().map(describe).collect())
+}
+
+/// For a guest, whose loop devices are all its own.
+pub(crate) fn all_seen_by(losetup: Cmd) -> Result<Vec<LoopDevice>> {
+    Ok(Attached::ask(losetup, None)?.into_iter().map(describe).collect())
+}
+
+fn describe(attached: Attached) -> LoopDevice {
+    let file = attached.file.unwrap_or_default();
+    let former = file.strip_suffix(" (deleted)");
+    LoopDevice {
+        device: attached.name,
+        backing_file: former.unwrap_or(&file).into(),
+        deleted: former.is_some(),
+        direct_io: attached.dio,
+    }
 }
 
 /// Detaches the devices that are backed by files on the node's disk.

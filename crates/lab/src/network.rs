@@ -34,7 +34,7 @@ pub(crate) fn set_up_bridge(state: &State) -> Result<()> {
          address add {API_ADDRESS}/24 dev {BRIDGE}
          link set {BRIDGE} up
          {}",
-        pod_routes(state.nodes())
+        pod_routes(state.possible_nodes())
     ))
 }
 
@@ -49,7 +49,7 @@ pub(crate) fn set_up_node(state: &State, node: &NodeState) -> Result<()> {
          {}",
         address(node),
         node.number,
-        pod_routes(state.nodes().filter(|peer| peer.number != node.number))
+        pod_routes(state.possible_nodes().filter(|peer| peer.number != node.number))
     ))?;
     // This setting belongs to the network namespace, not to the machine.
     Ok(std::fs::write("/proc/sys/net/ipv4/ip_forward", "1")?)

@@ -1,5 +1,5 @@
 //! A node, as its cluster's owner drives it. A node is a set of namespaces on this machine's
-//! kernel; `power_on`, `stop` and `command` are the only methods here that rely on that.
+//! kernel, or a guest. Either way it has a PID 1 on the machine, and it runs as long as that does.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use crate::helper::{self, KUBELET_PID_FILE, Role};
 use crate::network::BRIDGE;
 use crate::state::{NodeState, State};
-use crate::{Cmd, LoopDevice, Mount, files, loops, mounts, wait_for};
+use crate::{Cmd, LoopDevice, Mount, loops, mounts, wait_for};
 
 #[derive(Clone, Debug)]
 pub struct Node {
@@ -30,7 +30,12 @@ impl Node {
     /// A command on the node, run from its root directory, with the administrator's kubeconfig.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Cmd {
         let init = self.own.init().map(|init| init.pid);
-        let command = Cmd::inside(init, Path::new("/"), program);
+        let command = if self.own.guest {
+            let [helper, role @ ..] = helper::command_line(&self.cluster, Role::RemoteClient);
+            Cmd::inside(init, Path::new("/"), helper).args(role).arg(self.name()).launching(program)
+        } else {
+            Cmd::inside(init, Path::new("/"), program)
+        };
         self.cluster.as_admin(command)
     }
 
@@ -41,6 +46,7 @@ impl Node {
     }
 
     /// Cuts the power: the node's processes, mounts and loop devices go, and its disk stays.
+    /// A guest also loses what it had not yet written to its disks.
     pub fn stop(&self) -> Result<()> {
         if let Ok(init) = self.own.init() {
             init.kill()?;
@@ -66,6 +72,9 @@ impl Node {
 
     /// The loop devices that are backed by files on this node's disk, deleted files included.
     pub fn loop_devices(&self) -> Result<Vec<LoopDevice>> {
+        if self.own.guest && self.is_running() {
+            return loops::all_seen_by(self.command("losetup"));
+        }
         loops::of_node(&self.own)
     }
 
@@ -74,6 +83,9 @@ impl Node {
         let Ok(init) = self.own.init() else {
             return Ok(Vec::new());
         };
+        if self.own.guest {
+            return mounts::parse(&self.run(&["cat", "/proc/1/mountinfo"])?);
+        }
         let path = format!("/proc/{}/mountinfo", init.pid.as_raw_nonzero());
         mounts::parse(&fs::read_to_string(path)?)
     }
@@ -81,15 +93,21 @@ impl Node {
     pub(crate) fn power_on(&self) -> Result<()> {
         let name = self.name();
         ensure!(!self.is_running(), "{name} is already running");
+        // qemu stays on the cluster's network, where its port on the bridge is.
+        let namespaces = helper::NEW_NAMESPACES.into_iter().filter(|flag| !(self.own.guest && *flag == "--net"));
+        let role = if self.own.guest { Role::Emulator } else { Role::Node };
         // setsid leaves the node to the cluster's PID 1, so it does not depend on this process.
         (self.cluster.command("setsid"))
             .args(["--fork", "unshare"])
-            .args(helper::NEW_NAMESPACES)
-            .args(helper::command_line(&self.cluster, Role::Node))
+            .args(namespaces)
+            .args(helper::command_line(&self.cluster, role))
             .arg(name)
             .log_to(self.cluster.log(name))
             .run()?;
         let init = wait_for(&format!("{name} to boot"), || self.own.init().map(Some))?;
+        if self.own.guest {
+            return Ok(());
+        }
 
         // The kernel takes its time to remove the link of the node's previous life.
         let ip = || self.cluster.command("ip").arg("link");
@@ -104,23 +122,15 @@ impl Node {
     /// Imports the cluster's image archives that this node has not seen yet.
     pub(crate) fn load_images(&self) -> Result<()> {
         self.wait_for("containerd", || self.run(&["test", "-S", helper::CONTAINERD_SOCKET]))?;
-        for archive in files::list(&self.cluster.images()) {
-            let name = archive.file_name().context("an archive has a name")?;
-            let loaded = self.own.dir.join("loaded").join(name);
-            if !loaded.exists() {
-                let import = ["--namespace=k8s.io", "images", "import"];
-                self.command("ctr").args(import).arg(&archive).run()?;
-                files::write(&loaded, "")?;
-            }
-        }
-        Ok(())
+        self.own.load_images(&self.cluster, || self.command("ctr"))
     }
 
     pub(crate) fn wait_until_ready(&self) -> Result<()> {
         // After a reboot the Node's condition may be stale, so first ask the daemons themselves.
         for (daemon, port) in [("kubelet", 10248), ("kube-proxy", 10256)] {
             let url = format!("http://127.0.0.1:{port}/healthz");
-            self.wait_for(daemon, || self.run(&["curl", "-fsS", "-m", "5", &url]))?;
+            // Unlike curl, busybox starts quickly in a guest.
+            self.wait_for(daemon, || self.run(&["busybox", "timeout", "5", "busybox", "wget", "-qO-", "-Yoff", &url]))?;
         }
         let query = r#"jsonpath={.status.conditions[?(@.type=="Ready")].status} {.spec.taints}"#;
         self.wait_for("Ready condition", || {

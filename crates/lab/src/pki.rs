@@ -5,7 +5,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::network::{API_ADDRESS, API_SERVICE_ADDRESS};
-use crate::state::State;
+use crate::state::{NodeState, State};
 use crate::{Cmd, files};
 
 const CURVE: [&str; 2] = ["-pkeyopt", "ec_paramgen_curve:P-256"];
@@ -22,10 +22,11 @@ pub(crate) fn create(state: &State) -> Result<()> {
     signed(state, "api", "/CN=api").args(["-addext", &format!("subjectAltName={names}")]).run()?;
 
     user(state, "admin", "/O=system:masters/CN=admin")?;
-    state.nodes().try_for_each(|node| {
-        let subject = format!("/O=system:nodes/CN=system:node:{}", node.name);
-        user(state, &node.name, &subject)
-    })
+    state.nodes().try_for_each(|node| admit(state, &node))
+}
+
+pub(crate) fn admit(state: &State, node: &NodeState) -> Result<()> {
+    user(state, &node.name, &format!("/O=system:nodes/CN=system:node:{}", node.name))
 }
 
 fn certificate(state: &State, name: &str, subject: &str) -> Cmd {

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::network::MAX_NODES;
 use crate::process::Process;
 use crate::{Cmd, files};
 
@@ -46,17 +47,24 @@ impl State {
         Ok(Self { dir: dir.canonicalize()?, spec: serde_json::from_slice(&spec)? })
     }
 
+    /// The nodes that the cluster started with, then the guests that it has gained.
     pub fn nodes(&self) -> impl Iterator<Item = NodeState> {
-        (1..=self.spec.nodes).map(|number| NodeState {
+        self.possible_nodes().take_while(|node| !node.guest || node.joined().exists())
+    }
+
+    /// The nodes that exist, then the guests that could follow them.
+    pub fn possible_nodes(&self) -> impl Iterator<Item = NodeState> {
+        (1..=MAX_NODES).map(|number| NodeState {
             number,
             name: format!("node{number}"),
             dir: self.dir.join(format!("node{number}")),
+            guest: number > self.spec.nodes,
         })
     }
 
     pub fn node(&self, name: &str) -> Result<NodeState> {
         let node = self.nodes().find(|node| node.name == name);
-        node.with_context(|| format!("no node {name:?}: the last is node{}", self.spec.nodes))
+        node.with_context(|| format!("no node {name:?}: the last is node{}", self.nodes().count()))
     }
 
     /// The cluster's own copy of the helper program, which a rebuild cannot change under it.
@@ -125,11 +133,31 @@ pub(crate) struct NodeState {
     pub number: u8,
     pub name: String,
     pub dir: PathBuf,
+    /// A virtual machine, and not a set of namespaces on the machine's kernel.
+    pub guest: bool,
 }
 
 impl NodeState {
+    /// Exists once a guest has all that it needs to boot.
+    pub fn joined(&self) -> PathBuf {
+        self.dir.join("joined")
+    }
+
+    /// Gives `ctr` the cluster's image archives that this node has not seen yet.
+    pub fn load_images(&self, cluster: &State, ctr: impl Fn() -> Cmd) -> Result<()> {
+        for archive in files::list(&cluster.images()) {
+            let name = archive.file_name().context("an archive has a name")?;
+            let loaded = self.dir.join("loaded").join(name);
+            if !loaded.exists() {
+                ctr().args(["--namespace=k8s.io", "images", "import"]).arg(&archive).run()?;
+                files::write(&loaded, "")?;
+            }
+        }
+        Ok(())
+    }
+
     /// Holds the node's /var/lib and /srv. A disk of fixed size is mounted here, but only inside
-    /// the cluster's namespaces.
+    /// the cluster's namespaces. A guest has this directory only until its own disk is made of it.
     pub fn disk(&self) -> PathBuf {
         self.dir.join("disk")
     }

@@ -22,6 +22,9 @@ pub enum Task {
         /// Give each node a disk of this size, such as 4Gi, and switch on disk eviction
         #[arg(long, value_name = "SIZE", value_parser = parse_size)]
         disk: Option<u64>,
+        /// Add one more node, a guest with LVM and blank disks; builds and imports the image first
+        #[arg(long)]
+        guest: bool,
     },
     /// Run a command on the cluster's network, with kubectl and helm set up
     Run {
@@ -47,9 +50,15 @@ pub enum Task {
 
 pub fn run(task: Task) -> Result<ExitCode> {
     match task {
-        Task::Up { nodes, disk } => {
+        Task::Up { nodes, disk, guest } => {
+            let image = guest.then(lab::image::build).transpose()?;
             let began = Instant::now();
-            start(nodes, disk)?;
+            let cluster = start(nodes, disk)?;
+            if let Some(image) = image {
+                let added = cluster.import_image(image).and_then(|()| cluster.add_guest());
+                let node = added.context("the cluster stays up until `cargo xtask lab down`")?;
+                println!("{} is a guest.", node.name());
+            }
             println!("The cluster is ready after {:.1?}.", began.elapsed());
             print_usage();
         }

@@ -3,14 +3,15 @@
 # A guest's first process. It builds the root filesystem, then hands PID 1 to the job that qemu
 # carries. If a step fails, the kernel panics and qemu exits.
 set -eu
-/busybox mkdir -p /bin /proc /sys /machine /layer /changes /new
+/busybox mkdir -p /bin /dev /proc /machine /layer /changes /new
 /busybox mount -t proc proc /proc
+/busybox mount -t devtmpfs devtmpfs /dev
 /busybox --install -s /bin
 export PATH=/bin
 
 for module in /module-*; do
   # A driver for a processor feature refuses to load where the feature is missing.
-  insmod "$module" || true
+  insmod "$module" 2>/dev/null || true
 done
 
 over_9p() { # TAG TARGET OPTIONS
@@ -42,7 +43,7 @@ for disk in sys/block/vd*; do
   ln "dev/${disk##*/}" "dev/$(cat "$disk/serial")"
 done
 # A new sparse file reads as zeroes, so the inode tables need no initialising.
-mount -t ext4 -o noinit_itable dev/system mnt/guest-disk
+mount -t ext4 -o noinit_itable /dev/system mnt/guest-disk
 
 from_qemu=sys/firmware/qemu_fw_cfg/by_name/opt/lab
 if [ -e $from_qemu/shared ]; then

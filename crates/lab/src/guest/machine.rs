@@ -80,6 +80,12 @@ impl Machine {
     }
 }
 
+/// Arguments that let the guest write to one of the machine's directories, at the same path.
+pub(crate) fn share(dir: &Path) -> impl Iterator<Item = String> {
+    let announce = ["-fw_cfg".into(), format!("name=opt/lab/shared,string={}", escape(dir))];
+    export("shared", dir, "off").into_iter().chain(announce)
+}
+
 /// Arguments that define the character device `id`, which appends to a file.
 pub(super) fn output_file(id: &str, file: &Path) -> [String; 2] {
     ["-chardev".into(), format!("file,id={id},append=on,path={}", escape(file))]

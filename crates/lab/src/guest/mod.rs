@@ -4,6 +4,7 @@
 
 mod alone;
 pub(crate) mod machine;
+pub(crate) mod node;
 
 use std::path::Path;
 use std::time::Duration;

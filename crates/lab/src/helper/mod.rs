@@ -1,18 +1,22 @@
-//! The lab's background processes: the supervisor, and the PID 1 of the control plane and of each
-//! node. They are roles of one program, which can be any that calls [`dispatch`] first.
+//! The lab's background processes: the supervisor, the PID 1 of the control plane and of each node,
+//! and both ends of a command on a guest. They are roles of one program, which can be any that
+//! calls [`dispatch`] first.
 
 mod control_plane;
 mod daemons;
 mod node_config;
 mod node_init;
+mod remote;
 mod supervisor;
 
 use std::ffi::OsString;
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use rustix::process::Pid;
 
+use crate::guest;
+use crate::process::Process;
 use crate::state::State;
 
 pub(crate) use node_init::{CONTAINERD_SOCKET, KUBELET_PID_FILE};
@@ -32,6 +36,12 @@ pub(crate) enum Role {
     Supervisor,
     ControlPlane,
     Node,
+    /// A guest node's PID 1 on the machine, which runs qemu.
+    Emulator,
+    /// A guest node's PID 1 in the guest.
+    GuestNode,
+    RemoteClient,
+    RemoteServer,
 }
 
 /// If the lab started this process as a helper, plays that role and exits. Otherwise returns.
@@ -40,30 +50,38 @@ pub fn dispatch() {
     if args.next().is_none_or(|first| first != MARKER) {
         return;
     }
-    let args: Vec<_> = args.map(|a| a.to_string_lossy().into_owned()).collect();
-    let result = play(&args.iter().map(String::as_str).collect::<Vec<_>>());
-    if let Err(error) = &result {
+    let status = play(&args.collect::<Vec<_>>()).unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
-    }
-    std::process::exit(i32::from(result.is_err()));
+        1
+    });
+    std::process::exit(status.into());
 }
 
-fn play(args: &[&str]) -> Result<()> {
-    let open = |dir| State::open(Path::new(dir));
-    if let ["Supervisor", dir] = args {
-        return supervisor::run(&open(dir)?);
-    }
-    // The other roles mount over /run and /var/lib, which must never happen to the machine.
-    let in_namespaces = rustix::process::getpid().is_init();
-    ensure!(in_namespaces, "this role only runs as a namespace's PID 1");
-    match args {
-        ["ControlPlane", dir] => control_plane::run(&open(dir)?),
-        ["Node", dir, name] => {
-            let state = open(dir)?;
-            node_init::run(&state, &state.node(name)?)
+/// Returns the exit status.
+fn play(args: &[OsString]) -> Result<u8> {
+    let [role, dir, rest @ ..] = args else {
+        bail!("a role needs a cluster: {args:?}");
+    };
+    let state = State::open(Path::new(dir))?;
+    let node = || state.node(&rest.first().context("this role needs a node")?.to_string_lossy());
+    match &*role.to_string_lossy() {
+        "Supervisor" => supervisor::run(&state),
+        "RemoteClient" => return remote::client::run(&node()?, rest[1..].to_vec()),
+        "RemoteServer" | "GuestNode" if !guest::is_inside() => bail!("this role only runs in a guest"),
+        "RemoteServer" => remote::server::run(),
+        // The other roles mount over /run and /var/lib, which must never happen to the machine.
+        _ if !rustix::process::getpid().is_init() => bail!("this role only runs as a namespace's PID 1"),
+        "ControlPlane" => control_plane::run(&state),
+        "Node" => node_init::run(&state, &node()?),
+        "GuestNode" => node_init::run_in_guest(&state, &node()?),
+        "Emulator" => {
+            let node = node()?;
+            Process::record_self(Path::new(MACHINE_PROC), &node.init_record())?;
+            guest::node::run(&state, &node)
         }
         _ => bail!("unknown role {args:?}"),
-    }
+    }?;
+    Ok(0)
 }
 
 /// The program and arguments that start a role.

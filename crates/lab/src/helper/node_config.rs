@@ -7,6 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
+use super::{Role, command_line};
 use crate::base_images::PAUSE;
 use crate::state::{NodeState, State};
 use crate::{Cmd, network, tools};
@@ -15,6 +16,9 @@ const CONTAINERD: &str = "/run/lab/containerd.toml";
 const KUBELET: &str = "/run/lab/kubelet.json";
 const CNI: &str = "/run/lab/cni";
 const RUNTIME: &str = "/run/lab/crun-without-cgroups";
+
+/// The daemon that only a guest has.
+pub(super) const COMMAND_SERVER: &str = "commands";
 
 pub(super) fn write(state: &State, node: &NodeState) -> Result<()> {
     let script = "#!/bin/sh\nexec crun --cgroup-manager=disabled \"$@\"\n";
@@ -29,6 +33,10 @@ pub(super) fn write(state: &State, node: &NodeState) -> Result<()> {
 pub(super) fn daemon(state: &State, node: &NodeState, name: &str) -> Cmd {
     let daemon = Cmd::new(name);
     match name {
+        COMMAND_SERVER => {
+            let [helper, role @ ..] = command_line(state, Role::RemoteServer);
+            Cmd::new(helper).args(role)
+        }
         "containerd" => daemon.args(["--config", CONTAINERD]),
         "kubelet" => daemon
             .args(["--config", KUBELET, "--node-ip", &network::address(node)])

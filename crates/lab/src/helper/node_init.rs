@@ -12,9 +12,10 @@ use rustix::process::Pid;
 
 use super::daemons::{self, RESTART_PAUSE, mount_new};
 use super::{MACHINE_PROC, node_config};
+use crate::guest::machine::SYSTEM_MOUNT;
 use crate::process::Process;
 use crate::state::{NodeState, State};
-use crate::{files, network, wait_for};
+use crate::{Cmd, files, network, wait_for};
 
 pub(crate) const KUBELET_PID_FILE: &str = "/run/lab/kubelet.pid";
 pub(crate) const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
@@ -34,7 +35,7 @@ pub(super) fn run(state: &State, node: &NodeState) -> Result<()> {
     // The node's /run is about to hide the machine's /proc, but a working directory stays.
     std::env::set_current_dir(MACHINE_PROC)?;
     mount_kernel_filesystems()?;
-    mount_disk(node)?;
+    mount_disk(node, &node.disk())?;
     // Bidirectional volume mounts need this. The peer groups are new, so nothing leaves the node.
     let shared = MountPropagationFlags::SHARED | MountPropagationFlags::REC;
     mount_change("/", shared)?;
@@ -43,19 +44,37 @@ pub(super) fn run(state: &State, node: &NodeState) -> Result<()> {
     // Commands can enter the node from here on, so its own directories must be in place.
     Process::record_self(Path::new("."), &node.init_record())?;
     std::env::set_current_dir("/")?;
+    serve(state, node)
+}
 
+/// A guest comes with the kernel's filesystems, shared mounts and settings of its own.
+pub(super) fn run_in_guest(state: &State, node: &NodeState) -> Result<()> {
+    mount_disk(node, Path::new(SYSTEM_MOUNT))?;
+    // Otherwise each mount below /var/lib would appear a second time, there.
+    unmount(SYSTEM_MOUNT, UnmountFlags::empty())?;
+    // kube-proxy exits if connection tracking is not there when it starts.
+    Cmd::new("modprobe").args(["--all", "virtio_net", "br_netfilter", "nf_conntrack"]).run()?;
+    rustix::system::sethostname(node.name.as_bytes())?;
+    fs::create_dir("/run/lab")?;
+    node_config::write(state, node)?;
+    serve(state, node)
+}
+
+fn serve(state: &State, node: &NodeState) -> Result<()> {
     wait_for_path("/sys/class/net/eth0")?;
     network::set_up_node(state, node)?;
 
-    let containerd = start(state, node, "containerd")?;
+    let mut running = Vec::new();
+    let mut launch = |name| start(state, node, name).map(|pid| running.push((pid, name)));
+    if node.guest {
+        launch(node_config::COMMAND_SERVER)?;
+    }
+    launch("containerd")?;
     wait_for_path(CONTAINERD_SOCKET)?;
     // Started any earlier, kubelet would back off from the API server, and be ready later.
     wait_for_path(state.api_ready())?;
-    let mut running = [
-        (containerd, "containerd"),
-        (start(state, node, "kubelet")?, "kubelet"),
-        (start(state, node, "kube-proxy")?, "kube-proxy"),
-    ];
+    launch("kubelet")?;
+    launch("kube-proxy")?;
     loop {
         let ended = daemons::reap()?;
         if let Some((pid, name)) = running.iter_mut().find(|(pid, _)| *pid == ended) {
@@ -103,9 +122,9 @@ fn mount_kernel_filesystems() -> Result<()> {
     Ok(())
 }
 
-fn mount_disk(node: &NodeState) -> Result<()> {
+fn mount_disk(node: &NodeState, disk: &Path) -> Result<()> {
     for (source, target) in
-        [(node.disk().join("var/lib"), "/var/lib"), (node.disk().join("srv"), "/srv"), (node.var_log(), "/var/log")]
+        [(disk.join("var/lib"), "/var/lib"), (disk.join("srv"), "/srv"), (node.var_log(), "/var/log")]
     {
         fs::create_dir_all(&source)?;
         mount_bind(&source, target).with_context(|| format!("cannot mount the node's {target}"))?;
