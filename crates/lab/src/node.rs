@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use crate::helper::{self, KUBELET_PID_FILE, Role};
-use crate::network::BRIDGE;
+use crate::network::{API_SERVICE_ADDRESS, BRIDGE};
 use crate::state::{NodeState, State};
 use crate::{Cmd, LoopDevice, Mount, loops, mounts, wait_for};
 
@@ -131,6 +131,11 @@ impl Node {
             let url = format!("http://127.0.0.1:{port}/healthz");
             // Unlike curl, busybox starts quickly in a guest.
             self.wait_for(daemon, || self.run(&["busybox", "timeout", "5", "busybox", "wget", "-qO-", "-Yoff", &url]))?;
+        }
+        if self.own.guest {
+            // kube-proxy is healthy before its first rules are in place, which takes a guest long.
+            // A pod that connects in that gap hangs until its own timeout.
+            self.wait_for("Services", || self.run(&["busybox", "nc", "-w", "1", API_SERVICE_ADDRESS, "443"]))?;
         }
         let query = r#"jsonpath={.status.conditions[?(@.type=="Ready")].status} {.spec.taints}"#;
         self.wait_for("Ready condition", || {
