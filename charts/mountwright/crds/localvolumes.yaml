@@ -75,10 +75,11 @@ spec:
                 - uid
                 type: object
               filesystem:
-                description: Its filesystem.
+                description: Its filesystem; `none` for a raw block volume.
                 enum:
                 - ext4
                 - xfs
+                - none
                 type: string
               location:
                 description: Where it is on the node.
@@ -87,14 +88,29 @@ spec:
                   - directory
                 - required:
                   - volumeGroup
+                - required:
+                  - thinPool
+                - required:
+                  - hostPath
                 properties:
                   directory:
                     description: The directory of a file pool.
+                    type: string
+                  hostPath:
+                    description: >-
+                      Where a volume of local-lvm-provisioner is mounted. It may be in any volume
+                      group.
+                    type: string
+                  thinPool:
+                    description: An LVM thin pool, as `group/pool`.
                     type: string
                   volumeGroup:
                     description: An LVM volume group.
                     type: string
                 type: object
+              mounted:
+                description: "For a volume at a `hostPath`: keep it mounted there."
+                type: boolean
               node:
                 description: The node that holds it.
                 type: string
@@ -129,7 +145,7 @@ spec:
                 - uid
                 type: object
               size:
-                description: Its real size.
+                description: The size that it should have. A larger one orders it to grow.
                 minimum: 0.0
                 pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
                 x-kubernetes-int-or-string: true
@@ -156,7 +172,9 @@ spec:
                 self.state == oldSelf.state || self.state == 'Erase' || oldSelf.state ==
                 'Provisioning'
             - message: "a volume cannot move: node and location are fixed"
-              rule: self.node == oldSelf.node && self.location == oldSelf.location
+              rule: >-
+                self.node == oldSelf.node && (self.location == oldSelf.location ||
+                oldSelf.state == 'Provisioning')
           status:
             description: What the node's agent did.
             nullable: true
@@ -210,6 +228,20 @@ spec:
                   - type
                   type: object
                 type: array
+              foundIn:
+                description: Where an earlier attempt left it, if that is not `spec.location`.
+                nullable: true
+                type: string
+              growthProblem:
+                description: Why it has not grown to `spec.size`.
+                nullable: true
+                type: string
+              size:
+                description: The size that it has, filesystem included.
+                minimum: 0.0
+                nullable: true
+                pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
+                x-kubernetes-int-or-string: true
             type: object
         required:
         - spec

@@ -42,6 +42,11 @@ spec:
                 description: One entry for each place where a pool keeps volumes on this node.
                 items:
                   properties:
+                    devices:
+                      description: The disks to make the volume group from.
+                      items:
+                        type: string
+                      type: array
                     limit:
                       description: The most that volumes there may add up to.
                       minimum: 0.0
@@ -55,9 +60,21 @@ spec:
                         - directory
                       - required:
                         - volumeGroup
+                      - required:
+                        - thinPool
+                      - required:
+                        - hostPath
                       properties:
                         directory:
                           description: The directory of a file pool.
+                          type: string
+                        hostPath:
+                          description: >-
+                            Where a volume of local-lvm-provisioner is mounted. It may be in any volume
+                            group.
+                          type: string
+                        thinPool:
+                          description: An LVM thin pool, as `group/pool`.
                           type: string
                         volumeGroup:
                           description: An LVM volume group.
@@ -66,6 +83,12 @@ spec:
                     name:
                       description: The StoragePool.
                       type: string
+                    overcommitPercent:
+                      description: "What volumes may add up to, as a percentage of the thin pool. Absent: 100."
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     reserve:
                       description: "Space that volumes leave free there. Absent: the default."
                       minimum: 0.0
@@ -150,9 +173,21 @@ spec:
                         - directory
                       - required:
                         - volumeGroup
+                      - required:
+                        - thinPool
+                      - required:
+                        - hostPath
                       properties:
                         directory:
                           description: The directory of a file pool.
+                          type: string
+                        hostPath:
+                          description: >-
+                            Where a volume of local-lvm-provisioner is mounted. It may be in any volume
+                            group.
+                          type: string
+                        thinPool:
+                          description: An LVM thin pool, as `group/pool`.
                           type: string
                         volumeGroup:
                           description: An LVM volume group.
@@ -199,6 +234,12 @@ spec:
                       description: "Why no volume can be made there, and the cure. Absent: it works."
                       nullable: true
                       type: string
+                    unit:
+                      description: "Volumes there have a multiple of this size, such as a volume group's extent. Absent: 1Mi."
+                      minimum: 0.0
+                      nullable: true
+                      pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
+                      x-kubernetes-int-or-string: true
                   required:
                   - location
                   - name

@@ -130,16 +130,54 @@ spec:
                       description: Keep each volume as an LVM logical volume.
                       nullable: true
                       properties:
-                        volumeGroups:
-                          description: The volume groups to use.
+                        devices:
+                          description: |-
+                            Blank disks to make the group from, and to add to it later. One that bears any signature
+                            is refused. Prefer names under /dev/disk/by-id, which do not change.
                           items:
+                            pattern: ^/dev/[A-Za-z0-9_.:+@=/-]+$
+                            type: string
+                          maxItems: 64
+                          type: array
+                          x-kubernetes-list-type: set
+                        thin:
+                          description: "Make thin volumes, which take space only as they are written. Absent: thick ones."
+                          nullable: true
+                          properties:
+                            overcommitPercent:
+                              description: "What the volumes' sizes may add up to, as a percentage of the thin pool's. Absent: 100."
+                              format: int32
+                              maximum: 100000.0
+                              minimum: 1.0
+                              nullable: true
+                              type: integer
+                            pool:
+                              description: The thin pool in each group. It is made in a group that was made from `devices`.
+                              pattern: ^[A-Za-z0-9+_][A-Za-z0-9+_.-]{0,126}$
+                              type: string
+                          required:
+                          - pool
+                          type: object
+                        volumeGroups:
+                          description: The volume groups to use. Each volume goes to the one with the most room.
+                          items:
+                            pattern: ^[A-Za-z0-9+_][A-Za-z0-9+_.-]{0,126}$
                             type: string
                           maxItems: 64
                           minItems: 1
                           type: array
+                          x-kubernetes-list-type: set
                       required:
                       - volumeGroups
                       type: object
+                      x-kubernetes-validations:
+                      - message: "devices make one volume group: name exactly one"
+                        rule: "!has(self.devices) || size(self.devices) == 0 || size(self.volumeGroups) == 1"
+                    nodeNames:
+                      description: "The nodes that this entry is for, by name. They must match `selector` too. Absent: any."
+                      items:
+                        type: string
+                      type: array
                     selector:
                       description: |-
                         The nodes that this entry is for. Absent: any. An entry that names no storage keeps the

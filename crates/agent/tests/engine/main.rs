@@ -1,6 +1,8 @@
-//! The engine on the real kernel: loop devices, ext4 and XFS. Each test has its own mount namespace
-//! and its own disk.
+//! The engine on real kernels: loop devices, LVM, ext4 and XFS. Each test has its own mount namespace
+//! or its own guest, and its own disks.
 
+mod growth;
+mod lvm;
 mod mounts;
 mod storage;
 

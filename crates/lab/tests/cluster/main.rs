@@ -4,8 +4,22 @@
 mod access;
 mod accidents;
 mod deletion;
+mod growth;
 mod placement;
 mod pods;
 mod processes;
 mod refusals;
 mod scene;
+
+use lab::{Cluster, Options};
+
+/// Small enough for a test to fill.
+const DISK: u64 = 6 << 30;
+
+fn start() -> Cluster {
+    let image = lab::image::build().unwrap();
+    let cluster = Cluster::start(Options { disk: Some(DISK), ..Options::new(env!("CARGO_BIN_EXE_lab")) }).unwrap();
+    cluster.import_image(image).unwrap();
+    cluster.install(&[]).unwrap();
+    cluster
+}

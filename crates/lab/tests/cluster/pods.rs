@@ -37,18 +37,8 @@ fn data_survives_a_new_pod_a_killed_agent_and_a_reboot() {
 #[test]
 fn writes_go_on_while_the_agent_and_the_controller_restart() {
     let scene = Scene::alone("restarts");
-    let mut pod = scene.pod("app", &["data"], json!({"restartPolicy": "Never"}));
-    // Any error ends the container, for good.
-    let script =
-        "trap exit TERM; n=0; while :; do n=$((n + 1)); echo $n >> /data/log; sync /data/log; sleep 0.02; done";
-    pod["spec"]["containers"][0]["command"] = json!(["sh", "-ec", script]);
     scene.put(scene.claim("data", "16Mi", json!({})));
-    scene.start(&pod);
-    let writes_go_on = || {
-        let lines = || scene.sh("app", "wc -l < /data/log");
-        let before = lines();
-        eventually("more writes", || (lines() != before).then_some(()).context("none"));
-    };
+    scene.start_writer(json!({}));
     let mounts = || {
         scene
             .nodes()
@@ -58,16 +48,15 @@ fn writes_go_on_while_the_agent_and_the_controller_restart() {
     };
     let mounted = mounts();
 
-    writes_go_on();
+    scene.assert_writes_go_on();
     for role in ["agent", "controller"] {
         scene.signal(role, "KILL");
-        writes_go_on();
+        scene.assert_writes_go_on();
     }
     for _ in 0..2 {
         scene.restart_mountwright();
-        writes_go_on();
+        scene.assert_writes_go_on();
     }
-    assert_eq!(scene.sh("app", "awk '$1 != NR { gaps++ } END { print gaps + 0 }' /data/log"), "0");
     assert_eq!(mounts(), mounted, "a restart changed the node's mounts");
     scene.clear();
 }

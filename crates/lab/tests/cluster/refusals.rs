@@ -71,6 +71,10 @@ fn a_bad_pool_is_refused_at_apply_time() {
         (json!({"file": {"path": "//"}}), "must not be /"),
         (json!({"file": {"path": "/srv/.."}}), "must not contain"),
         (json!({"file": {"path": "/srv/p"}, "lvm": {"volumeGroups": ["vg"]}}), "one kind of storage"),
+        (json!({"lvm": {"volumeGroups": ["a", "a"]}}), "Duplicate"),
+        (json!({"lvm": {"volumeGroups": ["-f"]}}), "volumeGroups"),
+        (json!({"lvm": {"volumeGroups": ["a", "b"], "devices": ["/dev/sdb"]}}), "exactly one"),
+        (json!({"lvm": {"volumeGroups": ["a"], "devices": ["sdb"]}}), "devices"),
         (json!({"file": {"path": "/srv/p", "reserve": "101%"}}), "reserve"),
         (json!({"file": {"path": "/srv/p", "limit": "10GB"}}), "limit"),
         (json!({"file": {"path": "/srv/p", "limit": -1}}), "limit"),
@@ -81,7 +85,9 @@ fn a_bad_pool_is_refused_at_apply_time() {
     }
     apply(pool(json!({"file": {"path": "/srv/.hidden/p/", "reserve": 0, "limit": 10_737_418_240u64}})).to_string())
         .unwrap();
-    apply(std::fs::read_to_string(lab::workspace::root().join("examples/own-pool.yaml")).unwrap()).unwrap();
+    for example in std::fs::read_dir(lab::workspace::root().join("examples")).unwrap() {
+        apply(std::fs::read_to_string(example.unwrap().path()).unwrap()).unwrap();
+    }
 }
 
 #[test]

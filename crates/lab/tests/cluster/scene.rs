@@ -5,20 +5,11 @@ use std::{
     sync::{LazyLock, PoisonError, RwLock},
 };
 
-use anyhow::{Result, ensure};
-use lab::{Cluster, Node, Options, wait_for};
+use anyhow::{Context, Result, ensure};
+use lab::{Cluster, Node, wait_for};
 use serde_json::{Value, json};
 
-/// Small enough for a test to fill.
-pub const DISK: u64 = 6 << 30;
-
-static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
-    let image = lab::image::build().unwrap();
-    let cluster = Cluster::start(Options { disk: Some(DISK), ..Options::new(env!("CARGO_BIN_EXE_lab")) }).unwrap();
-    cluster.import_image(image).unwrap();
-    cluster.install(&[]).unwrap();
-    cluster
-});
+static CLUSTER: LazyLock<Cluster> = LazyLock::new(crate::start);
 static STAGE: RwLock<()> = RwLock::new(());
 
 /// Waits until `check` stops failing.
@@ -200,6 +191,47 @@ impl Scene {
             Ok(claim["spec"]["volumeName"].as_str().map(String::from))
         };
         wait_for("the claim to be bound", bound).unwrap()
+    }
+
+    pub fn resize(&self, claim: &str, size: &str) {
+        self.run(&format!("patch pvc {claim} -p {}", json!({"spec": {"resources": {"requests": {"storage": size}}}})));
+    }
+
+    /// Waits until the claim and its PersistentVolume have this size, and nothing is pending.
+    #[track_caller]
+    pub fn await_size(&self, claim: &str, size: &str) {
+        let volume = self.volume_of(claim);
+        eventually(&format!("{claim} to have {size}"), || {
+            let (status, spec) = (
+                self.object(&format!("pvc/{claim}"))?["status"].take(),
+                self.object(&format!("pv/{volume}"))?["spec"].take(),
+            );
+            ensure!(status["capacity"]["storage"] == size && spec["capacity"]["storage"] == size, "{status}");
+            ensure!(status["conditions"].is_null() && status["allocatedResourceStatuses"].is_null(), "{status}");
+            Ok(())
+        });
+    }
+
+    /// Starts the pod `app`, which appends to `/data/log` until its first error ends it for good.
+    pub fn start_writer(&self, extra_spec: Value) {
+        let mut pod = self.pod("app", &["data"], merged(json!({"restartPolicy": "Never"}), extra_spec));
+        let script =
+            "trap exit TERM; n=0; while :; do n=$((n + 1)); echo $n >> /data/log; sync /data/log; sleep 0.2; done";
+        pod["spec"]["containers"][0]["command"] = json!(["sh", "-ec", script]);
+        self.start(&pod);
+    }
+
+    #[track_caller]
+    pub fn assert_writes_go_on(&self) {
+        let lines = || self.sh("app", "cat /data/log | wc -l");
+        let before = lines();
+        eventually("more writes", || (lines() != before).then_some(()).context("none"));
+        assert_eq!(self.sh("app", "awk '$1 != NR { gaps++ } END { print gaps + 0 }' /data/log"), "0");
+    }
+
+    /// The size of the filesystem at `/data` in the pod `app`.
+    pub fn mebibytes(&self) -> u64 {
+        self.sh("app", "echo $(($(stat -fc '%b * %S' /data) >> 20))").parse().unwrap()
     }
 
     /// Waits for a warning on the object that holds every one of `words`.

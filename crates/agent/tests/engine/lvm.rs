@@ -1,0 +1,209 @@
+//! LVM pools, on a guest's real device-mapper.
+
+use std::{fs, path::Path};
+
+use api::{Bytes, local_volume::Location, storage_node::NodePool};
+use lab::in_guest;
+use mountwright_agent::volumes::{Engine, Error};
+
+use crate::{Bench, growth::assert_zeros, id, sh};
+
+fn pool(name: &str, devices: &[&str]) -> NodePool {
+    let location =
+        if name.contains('/') { Location::ThinPool(name.into()) } else { Location::VolumeGroup(name.into()) };
+    NodePool { devices: devices.iter().map(|path| path.to_string()).collect(), ..NodePool::new("p", location) }
+}
+
+/// The node's own LVM, on a node without udev.
+fn lvm(script: &str) -> String {
+    sh(&format!("export DM_DISABLE_UDEV=1; {script}"))
+}
+
+fn names() -> String {
+    lvm("lvs --noheadings -o lv_full_name | xargs")
+}
+
+impl Bench {
+    pub fn on_lvm(dir: &Path, name: &str, devices: &[&str]) -> Self {
+        fs::create_dir_all(dir.join("kubelet")).unwrap();
+        let bench = Self {
+            dir: dir.into(),
+            engine: Engine::new(Path::new("/"), &dir.join("home")).unwrap(),
+            pool: pool(name, devices),
+        };
+        bench.engine.survey(&bench.pool, false).unwrap();
+        bench
+    }
+
+    fn room(&self) -> Bytes {
+        self.engine.survey(&self.pool, true).unwrap().room()
+    }
+}
+
+#[test]
+fn a_group_is_made_from_blank_disks_only() {
+    in_guest(|dir| {
+        let engine = Engine::new(Path::new("/"), dir).unwrap();
+        let refusal = |name, devices: &[&str]| engine.survey(&pool(name, devices), false).unwrap_err().to_string();
+        let starts = || sh("for n in 0 1 2 3; do head -c 1M /dev/scratch$n; done | cksum");
+        lvm(
+            r"mkfs.ext4 -q /dev/scratch1; vgcreate theirs /dev/scratch2; printf '\125\252' | dd of=/dev/scratch3 bs=1 seek=510 status=none",
+        );
+        let before = starts();
+        for (name, devices, words) in [
+            ("vg", &["/dev/scratch0", "/dev/scratch1"][..], "/dev/scratch1 is not blank: it bears ext4"),
+            ("vg", &["/dev/scratch2"], "bears LVM2_member"),
+            ("vg", &["/dev/scratch3"], "bears dos"),
+            ("vg", &["/dev/null"], "/dev/null is not a block device"),
+            ("vg", &["/dev/absent"], "/dev/absent"),
+            ("vg", &[], "volume group vg is not on this node"),
+            ("theirs", &["/dev/scratch0"], "did not make"),
+            ("theirs/thin", &["/dev/scratch2"], "has no thin pool thin"),
+        ] {
+            assert!(refusal(name, devices).contains(words), "{}", refusal(name, devices));
+        }
+        assert_eq!(starts(), before);
+
+        let capacity = |devices| engine.survey(&pool("vg", devices), false).unwrap().capacity;
+        assert_eq!([capacity(&["/dev/scratch0"]), capacity(&["/dev/scratch0"])], [Bytes::mib(2044); 2]);
+        sh("wipefs -qa /dev/scratch1");
+        assert_eq!(capacity(&["/dev/scratch0", "/dev/scratch1"]), Bytes::mib(4088));
+        // The node's own LVM sees the group, and its backup is current.
+        assert_eq!(lvm("vgs --noheadings -o pv_count vg; grep -c 'device = ' /etc/lvm/backup/vg"), "2\n2");
+    });
+}
+
+#[test]
+fn a_volume_outlives_deactivation_and_needs_no_new_lvm_process() {
+    in_guest(|dir| {
+        for (name, disk) in [("thick", "/dev/scratch0"), ("vg/thin", "/dev/scratch1")] {
+            let bench = Bench::on_lvm(dir, name, &[disk]);
+            let (room, processes) = (bench.room(), bench.engine.lvm_processes_started());
+            let staging = bench.volume_with_data("a");
+            bench.engine.check(&staging.id, &bench.spec("ext4", 32)).unwrap();
+            assert_eq!(bench.engine.lvm_processes_started(), processes);
+            assert_eq!(bench.room(), room - Bytes::mib(32));
+            assert!(matches!(bench.engine.erase(&staging.id, &staging.location), Err(Error::InUse { .. })));
+            bench.engine.unstage(&staging.id, &staging.point).unwrap();
+
+            lvm("vgchange -an");
+            let bench = Bench::on_lvm(dir, name, &[disk]);
+            assert!(!bench.create("a", "ext4", 32).unwrap());
+            bench.engine.stage(&staging).unwrap();
+            assert_eq!(fs::read_to_string(staging.point.join("kept")).unwrap(), "a");
+            bench.engine.unstage(&staging.id, &staging.point).unwrap();
+            lvm("vgchange -an");
+            assert!(bench.engine.erase(&staging.id, &staging.location).unwrap());
+            assert!(matches!(bench.engine.stage(&staging), Err(Error::Missing(_))));
+            assert_eq!(bench.room(), room);
+        }
+        assert_eq!(names(), "vg/thin");
+    });
+}
+
+#[test]
+fn reused_extents_read_as_zeros_to_us_and_to_others() {
+    in_guest(|dir| {
+        lvm("pvcreate -y --setphysicalvolumesize 33m /dev/scratch0; vgcreate thick /dev/scratch0
+             vgcreate vg /dev/scratch1; lvcreate -L 40m -T vg/thin");
+        for name in ["thick", "vg/thin"] {
+            let bench = Bench::on_lvm(dir, name, &[]);
+            let (staging, device) = bench.raw_volume("old", 28);
+            sh(&format!("yes secret | dd of={device} bs=1M count=28 iflag=fullblock conv=fsync status=none"));
+            bench.erase_raw(&staging, &device);
+            let (staging, device) = bench.raw_volume("new", 28);
+            // A thin volume gets its blocks when it is written, so write a byte to each.
+            sh(&format!("dd if=/dev/zero of={device} bs=4k count=1 seek=17 oflag=direct status=none"));
+            assert_zeros(&device, 0, 28);
+            sh(&format!("yes secret | dd of={device} bs=1M count=28 iflag=fullblock conv=fsync status=none"));
+            bench.erase_raw(&staging, &device);
+        }
+        assert_eq!(sh("head -c 40M /dev/scratch0 | grep -ac secret || true"), "0");
+    });
+}
+
+#[test]
+fn a_slow_wipe_delays_nobody_keeps_its_space_and_survives_a_crash() {
+    in_guest(|dir| {
+        // A disk that takes 500 ms for each write beyond its first 100 MiB. It starts a little way in,
+        // or LVM would find its label twice.
+        lvm("modprobe dm-delay; dmsetup create slow <<END
+0 204800 linear /dev/scratch0 2048
+204800 3987456 delay /dev/scratch0 206848 0 /dev/scratch0 206848 500
+END
+             vgcreate vg /dev/mapper/slow; lvcreate -L 96m -n fast vg");
+        let bench = Bench::on_lvm(dir, "vg", &[]);
+        bench.create("large", "ext4", 1900).unwrap();
+        lvm("echo secret | dd of=/dev/vg/large bs=1M seek=1899 conv=fsync status=none; lvremove -y vg/fast");
+        let (large, room) = (id("large"), bench.room());
+        assert!(matches!(bench.engine.erase(&large, &bench.pool.location), Err(Error::Unfinished { .. })));
+        assert!(matches!(bench.engine.stage(&bench.staging("large", &[])), Err(Error::Missing(_))));
+
+        bench.create("small", "ext4", 16).unwrap();
+        bench.engine.erase(&id("small"), &bench.pool.location).unwrap();
+        assert_eq!(bench.room(), room);
+
+        let bench = Bench::on_lvm(dir, "vg", &[]);
+        assert_eq!(bench.engine.survey(&bench.pool, true).unwrap().ended, [large.clone()].into());
+        assert!(lvm("lvs -o lv_tags").contains("mountwright/zeroed="));
+        lvm("dmsetup reload slow --table '0 4192256 linear /dev/scratch0 2048'; dmsetup resume slow");
+        lab::wait_for("the wipe", || Ok(Some(bench.engine.scrub(&large, &bench.pool.location)?))).unwrap();
+        assert_eq!(bench.room(), room + Bytes::mib(1900));
+        assert_eq!(sh("tail -c 100M /dev/scratch0 | grep -ac secret || true"), "0");
+    });
+}
+
+#[test]
+fn a_thin_pool_closes_before_it_fills() {
+    in_guest(|dir| {
+        lvm("vgcreate vg /dev/scratch0; lvcreate -L 40m -T vg/thin");
+        let mut bench = Bench::on_lvm(dir, "vg/thin", &[]);
+        assert!(matches!(bench.create("a", "none", 44), Err(Error::NoSpace { .. })));
+        bench.pool.overcommit_percent = Some(300);
+        let (_, device) = bench.raw_volume("a", 44);
+        sh(&format!("dd if=/dev/zero of={device} bs=1M count=33 conv=fsync status=none"));
+        let closed = bench.engine.survey(&bench.pool, true).unwrap().closed.unwrap();
+        assert!(closed.contains("vg/thin has used 82% of its data space"), "{closed}");
+        assert_eq!(bench.create("b", "none", 4).unwrap_err().to_string(), closed);
+        assert_eq!(bench.grow("a", "none", 48).unwrap_err().to_string(), closed);
+        lvm("lvextend -L 80m vg/thin");
+        assert!(bench.create("b", "none", 4).unwrap());
+    });
+}
+
+#[test]
+fn only_our_own_volumes_are_found_finished_or_touched() {
+    in_guest(|dir| {
+        let (one, two) = (Bench::on_lvm(dir, "one", &["/dev/scratch0"]), Bench::on_lvm(dir, "two", &["/dev/scratch1"]));
+        lvm("lvcreate -L 16m -n theirs one; echo precious > /dev/one/theirs; sync
+             lvcreate -L 16m -n half --addtag mountwright/format=1 --addtag mountwright/id=half --addtag mountwright/partial one");
+        assert!(one.create("theirs", "ext4", 16).unwrap_err().to_string().contains("already exists"));
+        assert!(!one.engine.erase(&id("theirs"), &one.pool.location).unwrap());
+        assert!(matches!(one.engine.stage(&one.staging("theirs", &[])), Err(Error::Missing(_))));
+        assert_eq!(sh("head -1 /dev/one/theirs"), "precious");
+
+        assert!(matches!(one.engine.stage(&one.staging("half", &[])), Err(Error::Missing(_))));
+        assert!(one.create("half", "ext4", 16).unwrap());
+        assert!(matches!(two.create("half", "ext4", 16), Err(Error::Elsewhere(place)) if place == one.pool.location));
+        assert!(!two.engine.undo(&id("half"), "first", &two.pool.location).unwrap());
+        assert_eq!(names(), "one/half one/theirs");
+
+        // A tenant's raw image that looks like one of our groups must not be taken for it.
+        let files = dir.join("files");
+        fs::create_dir(&files).unwrap();
+        let (_, device) = Bench::new(&files).raw_volume("tenant", 8);
+        sh(&format!("dd if=/dev/scratch0 of={device} bs=1M count=8 conv=fsync status=none"));
+        assert!(one.create("more", "ext4", 16).unwrap());
+
+        // The node's LVM and ours take turns.
+        let held = fs::File::create("/run/lock/lvm/V_one").unwrap();
+        held.lock().unwrap();
+        std::thread::scope(|scope| {
+            let waiter = scope.spawn(|| one.create("last", "none", 4));
+            lab::wait_for("our lvm to wait", || Ok(fs::read_to_string("/proc/locks")?.contains("->").then_some(())))
+                .unwrap();
+            drop(held);
+            assert!(waiter.join().unwrap().unwrap());
+        });
+    });
+}

@@ -1,0 +1,32 @@
+//! Growing a claim in a file pool.
+
+use serde_json::json;
+
+use crate::scene::Scene;
+
+#[test]
+fn a_growth_that_does_not_fit_shows_on_the_claim_and_can_be_lowered() {
+    let scene = Scene::shared("growth");
+    scene.limit(["500Mi", "500Mi"]);
+    scene
+        .class("growth-xfs", json!({"allowVolumeExpansion": true, "parameters": {"csi.storage.k8s.io/fstype": "xfs"}}));
+    scene.put(scene.claim("data", "300Mi", json!({"storageClassName": "growth-xfs"})));
+    scene.start_writer(json!({}));
+    let before = scene.mebibytes();
+
+    scene.resize("data", "1Gi");
+    scene.await_warning("data", &["cannot grow to 1Gi", "500Mi at most", "ask for less"]);
+    scene.run("wait --for=condition=ControllerResizeError pvc/data");
+    scene.resize("data", "400Mi");
+    scene.await_size("data", "400Mi");
+    assert_eq!(scene.mebibytes(), before + 100);
+
+    // One that was refused goes ahead by itself once there is room.
+    scene.resize("data", "600Mi");
+    scene.run("wait --for=condition=ControllerResizeError pvc/data");
+    scene.limit(["600Mi", "600Mi"]);
+    scene.await_size("data", "600Mi");
+    assert_eq!(scene.mebibytes(), before + 300);
+    scene.assert_writes_go_on();
+    scene.clear();
+}
