@@ -54,10 +54,16 @@ impl BareDirectory {
         set().context(|| format!("change the immutable flag of {}", self.point.display()))
     }
 
-    /// Whether this table shows the directory, or a part of it, with nothing mounted over that.
-    pub fn is_exposed_in(&self, mounts: &[Mount]) -> bool {
+    pub fn is_empty(&self) -> Result<bool> {
+        let entries = fs::Dir::read_from(&self.fd).context(|| format!("list {}", self.point.display()))?;
+        // Those two are `.` and `..`.
+        Ok(entries.count() <= 2)
+    }
+
+    /// The mounts in this table that show the directory, or a part of it, with nothing over them.
+    pub fn exposed_in<'a>(&'a self, mounts: &'a [Mount]) -> impl Iterator<Item = &'a Mount> {
         let is_bare = |mount: &Mount| mount.device == self.device && mount.root.starts_with(&self.inner_path);
         let is_top = |index: usize| mounts[index + 1..].iter().all(|later| later.point != mounts[index].point);
-        mounts.iter().enumerate().any(|(index, mount)| is_bare(mount) && is_top(index))
+        mounts.iter().enumerate().filter(move |(index, mount)| is_bare(mount) && is_top(*index)).map(|(_, mount)| mount)
     }
 }

@@ -31,7 +31,7 @@ pub fn within<T: Send>(link: &Path, work: impl FnOnce() -> T + Send) -> Result<T
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).context(|| format!("enter {}", link.display()))
 }
 
-/// A mount namespace other than the calling thread's, with the processes in it.
+/// A mount namespace other than the calling thread's and its process's, with the processes in it.
 pub struct Namespace {
     pub mounts: Vec<Mount>,
     identity: PathBuf,
@@ -40,12 +40,13 @@ pub struct Namespace {
 
 /// Processes that end while we look are left out.
 pub fn others() -> Result<Vec<Namespace>> {
-    let own = fs::read_link("/proc/thread-self/ns/mnt").context(|| "find our mount namespace")?;
+    let read = |who: &str| fs::read_link(format!("/proc/{who}/ns/mnt")).context(|| "find our mount namespace");
+    let own = [read("self")?, read("thread-self")?];
     let mut members: BTreeMap<PathBuf, Vec<Pid>> = BTreeMap::new();
     for entry in fs::read_dir("/proc").context(|| "list the processes")?.flatten() {
         let pid = entry.file_name().to_str().and_then(|name| Pid::from_raw(name.parse().ok()?));
         if let Some((pid, identity)) =
-            pid.and_then(|pid| Some((pid, identity_of(pid)?))).filter(|(_, found)| *found != own)
+            pid.and_then(|pid| Some((pid, identity_of(pid)?))).filter(|(_, found)| !own.contains(found))
         {
             members.entry(identity).or_default().push(pid);
         }

@@ -79,7 +79,7 @@ impl Engine {
                 }
             }
             Location::VolumeGroup(name) | Location::ThinPool(name) => {
-                LvmPool::new(&self.lvm, &self.groups, &pool.location, name).set_up(pool)?
+                LvmPool::open(&self.lvm, &self.groups, &pool.location, name)?.set_up(pool)?
             }
             Location::HostPath(_) => {}
         }
@@ -146,10 +146,7 @@ impl Engine {
 
     /// Destroys the volume, unless it is in use. Returns whether there was anything of it.
     pub fn erase(&self, id: &VolumeId, location: &Location) -> Result<bool, Error> {
-        let changed = match location {
-            Location::HostPath(path) => self.volumes.lock(id).and_then(|_volume| self.erase_host_path(id, path))?,
-            _ => self.remove(id, location, None)?,
-        };
+        let changed = self.remove(id, location, None)?;
         self.scrub(id, location).map(|()| changed)
     }
 
@@ -202,7 +199,7 @@ impl Engine {
         match location {
             Location::Directory(path) => Ok(Box::new(FilePool::open(&self.root, path, &self.disks)?)),
             Location::VolumeGroup(name) | Location::ThinPool(name) => {
-                Ok(Box::new(LvmPool::new(&self.lvm, &self.groups, location, name)))
+                Ok(Box::new(LvmPool::open(&self.lvm, &self.groups, location, name)?))
             }
             Location::HostPath(path) => Err(Error::Unusable(format!(
                 "{path} is a volume of local-lvm-provisioner, which is only mounted and erased"

@@ -19,16 +19,25 @@ use super::{Engine, Error, lvm_pool::wipe};
 /// On every logical volume of the old tool.
 pub(super) const TAG: &str = "local-lvm-provisioner";
 
+pub struct Tended {
+    /// Something was mounted or restarted.
+    pub changed: bool,
+    /// A pod once wrote to the bare directory, and those files are still there.
+    pub hidden_files: bool,
+}
+
 impl Engine {
     /// Guards the volume's directory and, if it should be `mounted`, mounts it and restarts the
-    /// containers that started without it. Returns whether it mounted or restarted anything.
-    pub fn tend_host_path(&self, id: &VolumeId, path: &str, mounted: bool) -> Result<bool, Error> {
+    /// containers that started without it.
+    pub fn tend_host_path(&self, id: &VolumeId, path: &str, mounted: bool) -> Result<Tended, Error> {
         let _volume = self.volumes.lock(id)?;
         let point = Path::new(path);
         // The guard comes first, so that pods are kept off the directory even if LVM fails.
         let guarded = self.on_host(|| {
             std::fs::create_dir_all(point).context(|| format!("make {path}"))?;
-            BareDirectory::under(point)?.set_immutable(true)
+            let bare = BareDirectory::under(point)?;
+            bare.set_immutable(true)?;
+            bare.is_empty()
         })?;
         let volume = self.old_volume(id, path)?.ok_or_else(|| Error::Missing(Location::HostPath(path.into())))?;
         let mut changed = false;
@@ -36,37 +45,29 @@ impl Engine {
             let (_held, device) = self.lvm.active(&volume)?.open()?;
             changed = self.on_host(|| Ok::<_, Error>(mount_on(point, device)? | restart_strays(point)?))??;
         }
-        Ok(guarded.map(|()| changed)?)
+        Ok(Tended { changed, hidden_files: !guarded? })
     }
 
-    pub(super) fn erase_host_path(&self, id: &VolumeId, path: &str) -> Result<bool, Error> {
-        let (point, volume) = (Path::new(path), self.old_volume(id, path)?);
-        self.on_host(|| {
-            // Two claims can share a path, so unmount only what is really this volume.
-            while mountinfo::at(point)?
-                .is_some_and(|top| volume.as_ref().and_then(LogicalVolume::device) == Some(top.device))
-            {
-                mount::unmount_top(point)?;
-            }
-            host::Result::Ok(())
-        })??;
+    /// Unmounts and wipes the volume, and removes its directory unless another volume `shares` that.
+    /// It counts as gone only if it is in no group while all of `groups` are present.
+    pub fn erase_host_path(&self, id: &VolumeId, path: &str, shares: bool, groups: &[String]) -> Result<bool, Error> {
+        let guard = self.volumes.lock(id)?;
+        let volume = self.old_volume(id, path)?;
+        self.on_host(|| vacate(Path::new(path), volume.as_ref().and_then(LogicalVolume::device), shares))??;
         if let Some(volume) = &volume {
             wipe::end(&self.lvm, &self.lvm.volume(&volume.full_name())?, id)?;
         }
+        drop(guard);
+        self.scrub(id, &Location::HostPath(path.into()))?;
+        for group in groups.iter().filter(|_| volume.is_none()) {
+            let absent = || {
+                Error::Unusable(format!(
+                    "the volume may be in volume group {group}, which is not on this node; attach its disks, or take it out of the ConfigMap"
+                ))
+            };
+            self.lvm.group(group)?.ok_or_else(absent)?;
+        }
         Ok(volume.is_some())
-    }
-
-    /// Removes a bare directory that no volume needs any more. One that holds files stays.
-    pub fn release_host_path(&self, path: &str) -> Result<(), Error> {
-        let point = Path::new(path);
-        Ok(self.on_host(|| {
-            if point.is_dir() && mountinfo::at(point)?.is_none() {
-                BareDirectory::under(point)?.set_immutable(false)?;
-                mount::remove_point(point)
-                    .unwrap_or_else(|error| tracing::warn!(%error, "leaving a directory that is not empty"));
-            }
-            host::Result::Ok(())
-        })??)
     }
 
     /// The old tool's logical volume for this PersistentVolume, which does not record its group.
@@ -102,6 +103,20 @@ impl Engine {
     }
 }
 
+fn vacate(point: &Path, device: Option<DeviceNumber>, keep_directory: bool) -> host::Result<()> {
+    // Two claims can share a path, so unmount only what is really this volume.
+    while mountinfo::at(point)?.is_some_and(|top| device == Some(top.device)) {
+        mount::unmount_top(point)?;
+    }
+    // Removing it also ends the copies of the mount in containers that see the node's directories.
+    if !keep_directory && point.is_dir() && mountinfo::at(point)?.is_none() {
+        BareDirectory::under(point)?.set_immutable(false)?;
+        mount::remove_point(point)
+            .unwrap_or_else(|error| tracing::warn!(%error, "leaving a directory that is not empty"));
+    }
+    Ok(())
+}
+
 fn mount_on(point: &Path, device: DeviceNumber) -> Result<bool, Error> {
     match mountinfo::at(point)? {
         Some(top) if top.device != device => Err(Error::Occupied(point.into())),
@@ -124,9 +139,12 @@ fn restart_strays(point: &Path) -> host::Result<bool> {
         let parts: Vec<_> = mount.root.iter().collect();
         parts.windows(3).any(|parts| parts[0] == "pods" && parts[2] == "containers")
     };
+    // Kubelet's binds of a subPath reach every container that sees its directory, such as a CSI plugin's.
+    let is_own = |mount: &mountinfo::Mount| mount.point.iter().all(|part| part != "volume-subpaths");
     let namespaces = namespace::others()?.into_iter();
-    let strays: Vec<_> =
-        namespaces.filter(|found| bare.is_exposed_in(&found.mounts) && found.mounts.iter().any(of_a_pod)).collect();
+    let strays: Vec<_> = namespaces
+        .filter(|found| bare.exposed_in(&found.mounts).any(is_own) && found.mounts.iter().any(of_a_pod))
+        .collect();
     for stray in &strays {
         tracing::warn!(path = %point.display(), "restarting a container that started before its volume was mounted");
         stray.kill();

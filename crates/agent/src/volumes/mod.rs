@@ -15,5 +15,6 @@ pub(crate) mod survey;
 
 pub use engine::{Description, Engine};
 pub use error::Error;
+pub use host_path::Tended;
 pub use mounts::{Health, Staging};
 pub use store::Inventory;

@@ -7,6 +7,7 @@ use api::{
     LocalVolume, VolumeId,
     condition::Verdict,
     local_volume::{LocalVolumeStatus, Location, PENDING, State, reason},
+    storage_node::NodePool,
 };
 use kube::ResourceExt;
 
@@ -78,14 +79,17 @@ impl Order<'_> {
             return Ok(Verdict::not_ready(reason::FAILED, fault));
         }
         let (id, spec) = (self.id.clone(), self.volume.spec.clone());
-        if let Location::HostPath(path) = spec.location {
-            if self.agent.on_disk(move |engine| engine.tend_host_path(&id, &path, spec.mounted)).await? {
-                self.again_within(SECOND_LOOK);
-            }
-        } else {
+        let Location::HostPath(path) = spec.location else {
             self.status.size = Some(self.agent.on_disk(move |engine| engine.check(&id, &spec)).await?);
+            return Ok(available());
+        };
+        let tended = self.agent.on_disk(move |engine| engine.tend_host_path(&id, &path, spec.mounted)).await?;
+        if tended.changed {
+            self.again_within(SECOND_LOOK);
         }
-        Ok(available())
+        let hidden =
+            "the volume is on its disk, but the bare directory under it holds files that a pod once wrote there";
+        Ok(if tended.hidden_files { Verdict::ready(reason::AVAILABLE, hidden) } else { available() })
     }
 
     /// A volume that cannot grow is still Ready, so its problem has a field of its own.
@@ -118,15 +122,16 @@ impl Order<'_> {
             .all()
             .iter()
             .any(|other| other.spec.location == location && other.spec.state != State::Erase);
-        let erased = self.agent.on_disk(move |engine| {
-            let erased = match abandoned {
-                Some(order) => engine.undo(&id, &order, &location)?,
-                None => engine.erase(&id, &location)?,
-            };
-            match &location {
-                Location::HostPath(path) if !shared => engine.release_host_path(path).map(|()| erased),
-                _ => Ok(erased),
-            }
+        let places = self.agent.storage_node().map(|node| node.spec.pools.clone()).unwrap_or_default();
+        let group = |place: NodePool| match place.location {
+            Location::VolumeGroup(name) if place.name == self.volume.spec.pool => Some(name),
+            _ => None,
+        };
+        let groups: Vec<String> = places.into_iter().filter_map(group).collect();
+        let erased = self.agent.on_disk(move |engine| match (&location, abandoned) {
+            (Location::HostPath(path), _) => engine.erase_host_path(&id, path, shared, &groups),
+            (_, Some(order)) => engine.undo(&id, &order, &location),
+            (_, None) => engine.erase(&id, &location),
         });
         if erased.await? {
             tracing::info!(volume = %self.id, "erased a volume");
@@ -153,7 +158,7 @@ impl Order<'_> {
         agent.continue_if_unfinished(Job::Volume(self.id), outcome)
     }
 
-    fn terms(&self) -> Result<api::storage_node::NodePool, Error> {
+    fn terms(&self) -> Result<NodePool, Error> {
         let spec = &self.volume.spec;
         self.agent.terms_at(&spec.location).ok_or_else(|| {
             Error::Unusable(format!("no pool uses {} any more; bring pool {} back", spec.location, spec.pool))

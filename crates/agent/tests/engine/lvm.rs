@@ -125,31 +125,65 @@ fn reused_extents_read_as_zeros_to_us_and_to_others() {
 #[test]
 fn a_slow_wipe_delays_nobody_keeps_its_space_and_survives_a_crash() {
     in_guest(|dir| {
-        // A disk that takes 500 ms for each write beyond its first 100 MiB. It starts a little way in,
-        // or LVM would find its label twice.
-        lvm("modprobe dm-delay; dmsetup create slow <<END
-0 204800 linear /dev/scratch0 2048
-204800 3987456 delay /dev/scratch0 206848 0 /dev/scratch0 206848 500
-END
-             vgcreate vg /dev/mapper/slow; lvcreate -L 96m -n fast vg");
+        // A disk that delays each write beyond its first 100 MiB. It starts a little way in, or LVM
+        // would find its label twice.
+        let table = |delay: u32| {
+            let far = "/dev/scratch0 206848";
+            format!("echo '0 204800 linear /dev/scratch0 2048\n204800 3987456 delay {far} 0 {far} {delay} {far} 0'")
+        };
+        let delay_by =
+            |milliseconds| lvm(&format!("{} | dmsetup reload slow; dmsetup resume slow", table(milliseconds)));
+        lvm(&format!("{} | dmsetup create slow; vgcreate vg /dev/mapper/slow; lvcreate -L 96m -n fast vg", table(0)));
         let bench = Bench::on_lvm(dir, "vg", &[]);
         bench.create("large", "ext4", 1900).unwrap();
         lvm("echo secret | dd of=/dev/vg/large bs=1M seek=1899 conv=fsync status=none; lvremove -y vg/fast");
         let (large, room) = (id("large"), bench.room());
+        delay_by(500);
         assert!(matches!(bench.engine.erase(&large, &bench.pool.location), Err(Error::Unfinished { .. })));
         assert!(matches!(bench.engine.stage(&bench.staging("large", &[])), Err(Error::Missing(_))));
-
-        bench.create("small", "ext4", 16).unwrap();
-        bench.engine.erase(&id("small"), &bench.pool.location).unwrap();
-        assert_eq!(bench.room(), room);
+        // This lies in the part that is done, so it is still there later unless the wipe starts over.
+        lvm("echo bookmark | dd of=$(echo /dev/vg/mountwright-erasing-*) conv=fsync status=none");
 
         let bench = Bench::on_lvm(dir, "vg", &[]);
         assert_eq!(bench.engine.survey(&bench.pool, true).unwrap().ended, [large.clone()].into());
-        assert!(lvm("lvs -o lv_tags").contains("mountwright/zeroed="));
-        lvm("dmsetup reload slow --table '0 4192256 linear /dev/scratch0 2048'; dmsetup resume slow");
-        lab::wait_for("the wipe", || Ok(Some(bench.engine.scrub(&large, &bench.pool.location)?))).unwrap();
+        delay_by(3_600_000);
+        std::thread::scope(|scope| {
+            let wipe = scope
+                .spawn(|| lab::wait_for("the wipe", || Ok(Some(bench.engine.scrub(&large, &bench.pool.location)?))));
+            lab::wait_for("the wipe to start", || Ok(lvm("lvs -o lv_attr").contains("-ao").then_some(()))).unwrap();
+            let small =
+                bench.create("small", "ext4", 16).and_then(|_| bench.engine.erase(&id("small"), &bench.pool.location));
+            let meanwhile = (small.ok(), bench.room(), wipe.is_finished());
+            delay_by(0);
+            assert_eq!(meanwhile, (Some(true), room, false));
+            wipe.join().unwrap().unwrap();
+        });
         assert_eq!(bench.room(), room + Bytes::mib(1900));
-        assert_eq!(sh("tail -c 100M /dev/scratch0 | grep -ac secret || true"), "0");
+        assert_eq!(
+            sh("(head -c 110M /dev/scratch0; tail -c 100M /dev/scratch0) | grep -ao 'secret\\|bookmark'"),
+            "bookmark"
+        );
+    });
+}
+
+#[test]
+fn what_a_killed_command_left_is_put_right() {
+    in_guest(|dir| {
+        lvm("vgcreate --addtag mountwright/made vg /dev/scratch1; lvcreate -L 8m -n thin --addtag mountwright/made vg");
+        assert!(Bench::on_lvm(dir, "vg/thin", &["/dev/scratch1"]).room() > Bytes::mib(1900));
+
+        // Killed between writing the new size and resuming the device.
+        let bench = Bench::on_lvm(dir, "thick", &["/dev/scratch0"]);
+        let staging = bench.volume_with_data("a");
+        lvm("lvextend --driverloaded n -L 64m thick/a; dmsetup suspend thick-a");
+        assert_eq!(bench.engine.check(&staging.id, &bench.spec("ext4", 64)).unwrap(), Bytes::mib(32));
+        assert_eq!(bench.grow("a", "ext4", 64).unwrap(), Bytes::mib(64));
+        fs::write(staging.point.join("big"), vec![1; 40 << 20]).unwrap();
+        bench.engine.unstage(&staging.id, &staging.point).unwrap();
+
+        lvm("lvcreate -s -L 8m -n backup thick/a");
+        assert!(bench.engine.erase(&staging.id, &staging.location).unwrap_err().to_string().contains("has a snapshot"));
+        assert_eq!(names(), "thick/a thick/backup vg/thin");
     });
 }
 

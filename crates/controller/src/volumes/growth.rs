@@ -15,6 +15,9 @@ use crate::{
     observed::{GrowingClaim, Local, Persistent, RESIZE_CONDITIONS, claim_reference},
 };
 
+/// LVM's default extent. Quota does not charge for that much rounding, which nobody asked for.
+const ROUNDING: Bytes = Bytes::mib(4);
+
 #[derive(Debug, PartialEq)]
 enum Step {
     /// Tell the agent to reach this size, which may be less than an order that failed.
@@ -92,13 +95,10 @@ pub(super) async fn advance(controller: &Controller, local: &Local, holder: &Per
                 let patch = json!({"spec": {"capacity": {"storage": size}}});
                 controller.client.all::<PersistentVolume>().patch(&holder.revision, patch).await?;
             }
-            write_status(
-                controller,
-                &claim,
-                None,
-                json!({"capacity": {"storage": size}, "allocatedResourceStatuses": null}),
-            )
-            .await?;
+            // A claim that was lowered after its volume had grown still pays for what it got.
+            let charged = if size > claim.asked + ROUNDING { size } else { claim.asked };
+            let status = json!({"capacity": {"storage": size}, "allocatedResources": {"storage": charged}, "allocatedResourceStatuses": null});
+            write_status(controller, &claim, None, status).await?;
             controller.events.record(
                 claim_reference(owner),
                 Notice::normal("VolumeResizeSuccessful", format!("the volume has grown to {size}")),
@@ -128,7 +128,10 @@ async fn report(
         last_transition_time: now,
         ..Default::default()
     };
-    write_status(controller, claim, Some(condition), json!({"allocatedResourceStatuses": {"storage": state}})).await
+    // Quota counts `allocatedResources`, so that follows a request that was lowered.
+    let status =
+        json!({"allocatedResources": {"storage": claim.asked}, "allocatedResourceStatuses": {"storage": state}});
+    write_status(controller, claim, Some(condition), status).await
 }
 
 async fn write_status(
@@ -139,8 +142,6 @@ async fn write_status(
 ) -> Result<(), ApiError> {
     let others = claim.conditions.iter().filter(|condition| !RESIZE_CONDITIONS.contains(&condition.type_.as_str()));
     status["conditions"] = json!(others.chain(&ours).collect::<Vec<_>>());
-    // Quota counts this, so it must follow a request that was lowered.
-    status["allocatedResources"] = json!({"storage": claim.asked});
     controller
         .client
         .within::<PersistentVolumeClaim>(&claim.namespace)

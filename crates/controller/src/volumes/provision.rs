@@ -142,13 +142,17 @@ async fn send_back(controller: &Controller, claim: &Claim, node: &NodeName, caus
 }
 
 pub(super) async fn await_agent(controller: &Controller, local: &Local, claim: &Claim) -> Result<(), ApiError> {
-    let overdue = |limit| controller.overdue(&local.id, format!("the making of {:?}", local.uid()), limit);
+    let absence =
+        room::absence(&controller.observed, &local.spec.node).filter(|absence| *absence != Absence::Unreported);
+    // An absence is timed by itself, so an agent's restart does not undo hours of zeroing.
+    let overdue =
+        |limit| controller.overdue(&local.id, format!("the making of {:?}, {}", local.uid(), absence.is_some()), limit);
     if !overdue(PATIENCE) {
         return Ok(());
     }
     let node = &local.spec.node;
     let silence = "its agent has not made the volume; check the agent's pod there, and the disk";
-    match room::absence(&controller.observed, node).filter(|absence| *absence != Absence::Unreported) {
+    match absence {
         Some(absence) => relocate(controller, local, claim, &absence.to_string()).await,
         None if local.answer().is_some() => {
             refuse(controller, claim, format!("waiting for node {node}, which is zeroing the volume"));

@@ -9,6 +9,7 @@ use std::{
     io,
     path::{Path, PathBuf},
     sync::atomic::{AtomicU64, Ordering},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -16,10 +17,11 @@ use serde::{Deserialize, de::DeserializeOwned};
 
 pub use self::report::{LogicalVolume, VolumeGroup};
 use self::{config::NodeSettings, shell::Shell};
-use crate::{Context, DeviceNumber, Result};
+use crate::{Context, DeviceNumber, Result, block, command};
 
 /// A shell is replaced after this many commands, in case it leaks: every eight hours of idle surveys.
 const SHELL_LIFE: u32 = 2000;
+const MODULE_DEADLINE: Duration = Duration::from_secs(60);
 
 pub struct Lvm {
     host_root: PathBuf,
@@ -47,6 +49,17 @@ impl Lvm {
         self.started.load(Ordering::Relaxed)
     }
 
+    /// Has the kernel load its thin-pool module from the node. LVM would look for it in our image.
+    pub fn load_thin_support(&self) -> Result<()> {
+        if !Path::new("/sys/module/dm_thin_pool").exists() {
+            let asked = command::run("dmsetup", &["target-version", "thin-pool"], None, MODULE_DEADLINE);
+            asked.map_err(io::Error::other).context(|| "load the kernel module dm_thin_pool")?;
+            // A shell never asks again for a target that it has found missing.
+            self.state.lock().loops = None;
+        }
+        Ok(())
+    }
+
     /// Runs one command. Any question that it asks is answered with no.
     pub fn run(&self, words: &[&str]) -> Result<()> {
         self.rows::<serde::de::IgnoredAny>(&[words, &["-qq"]].concat()).map(drop)
@@ -65,12 +78,15 @@ impl Lvm {
         self.rows(&["lvs", "-o", LogicalVolume::FIELDS, &format!("@{tag}")])
     }
 
-    /// Activates the volume if need be, as after a reboot, and returns it as it is then.
+    /// Activates the volume if need be, as after a reboot, and returns it as it is then. One that a
+    /// killed command left suspended, or at its old size, is brought up to date.
     pub fn active(&self, volume: &LogicalVolume) -> Result<LogicalVolume> {
-        if volume.device().is_some() {
-            return Ok(volume.clone());
-        }
-        self.run(&["lvchange", "--activate=y", &volume.full_name()])?;
+        let action = match volume.device() {
+            None => "--activate=y",
+            Some(device) if volume.is_suspended() || block::size(device)? != volume.size => "--refresh",
+            Some(_) => return Ok(volume.clone()),
+        };
+        self.run(&["lvchange", action, &volume.full_name()])?;
         self.volume(&volume.full_name())
     }
 

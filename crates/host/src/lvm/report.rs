@@ -73,6 +73,15 @@ impl LogicalVolume {
         self.lv_attr.starts_with('t')
     }
 
+    /// Of the thick kind, which LVM removes together with their origin.
+    pub fn has_snapshots(&self) -> bool {
+        self.lv_attr.starts_with(['o', 'O'])
+    }
+
+    pub fn is_suspended(&self) -> bool {
+        self.lv_attr.as_bytes().get(4) == Some(&b's')
+    }
+
     pub fn is_open(&self) -> bool {
         self.lv_attr.as_bytes().get(5) == Some(&b'o')
     }

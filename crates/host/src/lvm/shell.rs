@@ -14,6 +14,8 @@ use crate::command::Dialogue;
 
 /// A command waits for the group's lock, scans the disks and writes a little metadata.
 const DEADLINE: Duration = Duration::from_secs(120);
+/// `MAX_ARGS` in LVM's source. The shell drops such a line without an answer.
+const TOO_MANY_WORDS: usize = 64;
 
 pub(super) struct Shell {
     dialogue: Dialogue,
@@ -51,6 +53,9 @@ impl Shell {
     pub(super) fn run(&mut self, words: &[&str]) -> io::Result<Result<Vec<Value>, String>> {
         if let Some(word) = words.iter().find(|word| !is_one_word(word)) {
             return Ok(Err(format!("{word:?} cannot be part of an LVM command")));
+        }
+        if words.len() >= TOO_MANY_WORDS {
+            return Ok(Err(format!("an LVM command has fewer than {TOO_MANY_WORDS} words")));
         }
         self.commands += 1;
         let reply = self.dialogue.say(&words.join(" "), DEADLINE)?;

@@ -48,7 +48,10 @@ fn a_volume_grows_survives_and_goes(scene: &Scene, group: &str, left: &[&str]) {
     scene.recreate_and_read(&scene.pod("app", &["data"], json!({})));
     scene.clear();
     assert_eq!(scene.volumes_in(group), left);
-    assert_eq!(scene.on_guest("(dmsetup ls; ls /dev/mapper; cat /proc/mounts) | grep pvc- || true"), "");
+    assert_eq!(
+        scene.on_guest(&format!("(dmsetup ls; ls /dev/mapper; cat /proc/mounts) | grep {group}-pvc || true")),
+        ""
+    );
 }
 
 #[test]
@@ -74,6 +77,8 @@ fn a_thick_volume_grows_survives_deactivation_and_goes_without_trace() {
 #[test]
 fn a_thin_volume_grows_survives_deactivation_and_goes_without_trace() {
     let scene = Scene::alone("thin");
+    // As on a node that has never had a thin pool.
+    scene.on_guest("rmmod dm_thin_pool");
     use_lvm(
         &scene,
         json!({"volumeGroups": ["thin"], "devices": ["/dev/scratch1"], "thin": {"pool": "thin0", "overcommitPercent": 200}}),
@@ -129,4 +134,24 @@ fn twenty_claims_on_a_group_with_room_for_ten_make_exactly_ten() {
         (scene.volumes_in("twenty"), scene.on_guest("head -1 /dev/twenty/theirs")),
         (vec!["theirs".into()], "precious".into())
     );
+}
+
+#[test]
+fn a_volume_goes_to_the_roomiest_group_unless_an_earlier_attempt_left_it_in_another() {
+    let scene = Scene::shared("groups");
+    scene.on_guest("for group in small:50M large:100M; do truncate -s ${group#*:} /srv/$group; vgcreate ${group%:*} $(losetup -f --show /srv/$group); done");
+    scene.put_all([
+        scene.claim("fresh", "4Mi", json!({"volumeMode": "Block"})),
+        scene.claim("retried", "4Mi", json!({"volumeMode": "Block"})),
+    ]);
+    let earlier = format!("pvc-{}", scene.run("get pvc retried -o jsonpath={.metadata.uid}"));
+    scene.on_guest(&format!(
+        "lvcreate -y -L 4m -n {earlier} --addtag mountwright/format=1 --addtag mountwright/id={earlier} small"
+    ));
+    use_lvm(&scene, json!({"volumeGroups": ["small", "large"]}));
+    scene.run("annotate pvc --all volume.kubernetes.io/selected-node=node2");
+    let (fresh, retried) = (scene.volume_of("fresh"), scene.volume_of("retried"));
+    assert_eq!([scene.volumes_in("large"), scene.volumes_in("small")], [[fresh], [retried]]);
+    scene.clear();
+    assert_eq!([scene.volumes_in("large"), scene.volumes_in("small")].concat(), [""; 0]);
 }

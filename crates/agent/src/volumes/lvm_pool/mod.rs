@@ -22,6 +22,8 @@ use super::{
 
 /// Begins the name of the extents that a raw volume is about to gain, while they are zeroed.
 const ANNEX: &str = "mountwright-growing-";
+/// An LVM command has fewer than 64 words.
+const RANGES_AT_ONCE: usize = 50;
 
 pub(super) struct LvmPool<'a> {
     lvm: &'a Lvm,
@@ -34,9 +36,17 @@ pub(super) struct LvmPool<'a> {
 
 impl<'a> LvmPool<'a> {
     /// `name` is `group`, or `group/pool`.
-    pub(super) fn new(lvm: &'a Lvm, groups: &'a Locks<String>, location: &Location, name: &str) -> Self {
+    pub(super) fn open(
+        lvm: &'a Lvm,
+        groups: &'a Locks<String>,
+        location: &Location,
+        name: &str,
+    ) -> Result<Self, Error> {
         let (group, thin) = name.split_once('/').map_or((name, None), |(group, thin)| (group, Some(thin.into())));
-        Self { lvm, groups, location: location.clone(), group: group.into(), thin }
+        if thin.is_some() {
+            lvm.load_thin_support()?;
+        }
+        Ok(Self { lvm, groups, location: location.clone(), group: group.into(), thin })
     }
 
     fn require_group(&self) -> Result<VolumeGroup, Error> {
@@ -172,24 +182,22 @@ impl Store for LvmPool<'_> {
     fn extend(&self, id: &VolumeId, size: Bytes, raw: bool, terms: &NodePool) -> Result<(), Error> {
         let volume = self.finished(id)?;
         let more = size - Bytes(volume.size);
-        // A pod sees new extents at once, so zero them apart, and then add exactly those.
-        let annex = (raw && self.thin.is_none())
-            .then(|| self.partial(id, &format!("{ANNEX}{}", volume.uuid()), more, terms))
-            .transpose()?;
-        if let Some(annex) = &annex {
-            wipe::zero(self.lvm, annex)?;
+        if !raw || self.thin.is_some() {
+            let _group = self.groups.lock(&self.group)?;
+            let size = format!("--size={}b", volume.size + self.admit(more, terms)?.0);
+            return Ok(self.lvm.run(&["lvextend", &size, &volume.full_name()])?);
         }
+        // A pod sees new extents at once, so zero them apart, and then add exactly those.
+        let annex = self.partial(id, &format!("{ANNEX}{}", volume.uuid()), more, terms)?;
+        wipe::zero(self.lvm, &annex)?;
         let _group = self.groups.lock(&self.group)?;
-        let (more, extents) = match &annex {
-            Some(annex) => {
-                let extents = self.lvm.extents_of(annex)?;
-                wipe::remove(self.lvm, annex)?;
-                (annex.size, extents)
-            }
-            None => (self.admit(more, terms)?.0, Vec::new()),
-        };
-        let words = ["lvextend".into(), format!("--size={}b", volume.size + more), volume.full_name()];
-        Ok(self.lvm.run(&words.iter().chain(&extents).map(String::as_str).collect::<Vec<_>>())?)
+        let (extents, name) = (self.lvm.extents_of(&annex)?, volume.full_name());
+        wipe::remove(self.lvm, &annex)?;
+        for ranges in extents.chunks(RANGES_AT_ONCE) {
+            let words = ["lvextend", "--extents=+100%PVS", &name].into_iter().chain(ranges.iter().map(String::as_str));
+            self.lvm.run(&words.collect::<Vec<_>>())?;
+        }
+        Ok(())
     }
 
     fn device(&self, id: &VolumeId) -> Result<Device, Error> {

@@ -6,10 +6,10 @@ use std::path::Path;
 use api::storage_node::NodePool;
 use host::block;
 
-use super::LvmPool;
+use super::{LvmPool, wipe};
 use crate::volumes::Error;
 
-/// On a volume group that was made from a pool's `devices`.
+/// On a volume group or a thin pool that was made from a pool's `devices`.
 const MADE_HERE: &str = "mountwright/made";
 /// The rest stays free, so that the thin pool's metadata can be enlarged.
 const THIN_POOL_SHARE: &str = "--extents=95%FREE";
@@ -55,12 +55,22 @@ impl LvmPool<'_> {
             tracing::info!(group, disks = ?new_disks, "put blank disks into a volume group");
         }
 
-        if let Some(thin) = self.thin.as_deref().filter(|_| ours)
-            && lvm.volumes_in(group)?.iter().all(|volume| volume.name != thin)
-        {
-            lvm.run(&["lvcreate", "--yes", "--type=thin-pool", "--zero=y", THIN_POOL_SHARE, "--name", thin, group])?;
-            tracing::info!(group, thin, "made a thin pool");
+        self.thin.as_deref().filter(|_| ours).map_or(Ok(()), |thin| self.make_thin_pool(thin))
+    }
+
+    fn make_thin_pool(&self, thin: &str) -> Result<(), Error> {
+        let (lvm, group) = (self.lvm, self.group.as_str());
+        match lvm.volumes_in(group)?.iter().find(|volume| volume.name == thin) {
+            // LVM makes a plain volume first, and a crash can leave it at that.
+            Some(half) if !half.is_thin_pool() && half.tags.iter().any(|tag| tag == MADE_HERE) => {
+                wipe::remove(lvm, half)?
+            }
+            Some(_) => return Ok(()),
+            None => {}
         }
+        let mark = format!("--addtag={MADE_HERE}");
+        lvm.run(&["lvcreate", "--yes", "--type=thin-pool", "--zero=y", THIN_POOL_SHARE, &mark, "--name", thin, group])?;
+        tracing::info!(group, thin, "made a thin pool");
         Ok(())
     }
 }

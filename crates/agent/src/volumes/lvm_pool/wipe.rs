@@ -60,8 +60,14 @@ pub(super) fn is_ended(volume: &LogicalVolume) -> bool {
     volume.name.starts_with(ENDED)
 }
 
-/// Fails if the volume is open, or if its node is bound somewhere for a pod to open.
+/// Fails if the volume has a snapshot, is open, or has its node bound somewhere for a pod to open.
 pub(super) fn ensure_unused(volume: &LogicalVolume) -> Result<(), Error> {
+    if volume.has_snapshots() {
+        return Err(Error::Unusable(format!(
+            "{} has a snapshot, which would go with it; remove that first",
+            volume.full_name()
+        )));
+    }
     let Some(device) = volume.device() else { return Ok(()) };
     let inner_path = std::path::Path::new("/").join(device.kernel_name()?);
     let bound = mountinfo::read()?.iter().any(|mount| mount.filesystem == "devtmpfs" && mount.root == inner_path);
