@@ -135,8 +135,8 @@ fn a_slow_wipe_delays_nobody_keeps_its_space_and_survives_a_crash() {
             |milliseconds| lvm(&format!("{} | dmsetup reload slow; dmsetup resume slow", table(milliseconds)));
         lvm(&format!("{} | dmsetup create slow; vgcreate vg /dev/mapper/slow; lvcreate -L 96m -n fast vg", table(0)));
         let bench = Bench::on_lvm(dir, "vg", &[]);
-        bench.create("large", "ext4", 1900).unwrap();
-        lvm("echo secret | dd of=/dev/vg/large bs=1M seek=1899 conv=fsync status=none; lvremove -y vg/fast");
+        bench.create("large", "ext4", 1948).unwrap();
+        lvm("echo secret | dd of=/dev/vg/large bs=1M seek=1947 conv=fsync status=none; lvremove -y vg/fast");
         let (large, room) = (id("large"), bench.room());
         delay_by(500);
         assert!(matches!(bench.engine.erase(&large, &bench.pool.location), Err(Error::Unfinished { .. })));
@@ -158,7 +158,7 @@ fn a_slow_wipe_delays_nobody_keeps_its_space_and_survives_a_crash() {
             assert_eq!(meanwhile, (Some(true), room, false));
             wipe.join().unwrap().unwrap();
         });
-        assert_eq!(bench.room(), room + Bytes::mib(1900));
+        assert_eq!(bench.room(), room + Bytes::mib(1948));
         assert_eq!(
             sh("(head -c 110M /dev/scratch0; tail -c 100M /dev/scratch0) | grep -ao 'secret\\|bookmark'"),
             "bookmark"

@@ -21,24 +21,33 @@ fn an_agent_can_only_report_on_its_own_node() {
             ["--kubeconfig=/dev/null", "--insecure-skip-tls-verify", "--server", &server, "--token", token.trim()];
         scene.command("kubectl").args(identity).args(line.split(' ')).run().map_err(|error| format!("{error:#}"))
     };
-    let report = |object: &str| {
-        format!(
-            r#"patch {object} --subresource=status --type=merge --dry-run=server -p {{"status":{{"conditions":[]}}}}"#
-        )
+    // Not through kubectl, which would first read the status, and be refused that.
+    let report = |token: &str, object: &str| {
+        let url = format!("{server}/apis/mountwright.dev/v1alpha1/{object}/status?dryRun=All");
+        let headers = [
+            "-H",
+            &format!("Authorization: Bearer {}", token.trim()),
+            "-H",
+            "Content-Type: application/merge-patch+json",
+        ];
+        let request = ["-sk", "-w", " %{http_code}", "-X", "PATCH", "-d", r#"{"status": {"conditions": []}}"#, &url];
+        scene.command("curl").args(headers).args(request).run().unwrap()
     };
+    let refused = |answer: String, words| assert!(answer.ends_with(" 403") && answer.contains(words), "{answer}");
 
-    for object in ["storagenode/node1", &format!("localvolume/{own}")] {
-        with(&token, &report(object)).unwrap();
-        assert!(with(&nodeless, &report(object)).unwrap_err().contains("its own node"));
+    for object in ["storagenodes/node1", &format!("localvolumes/{own}")] {
+        let answer = report(&token, object);
+        assert!(answer.ends_with(" 200"), "{answer}");
+        refused(report(&nodeless, object), "its own node");
     }
-    for object in ["storagenode/node2", &format!("localvolume/{other}")] {
-        assert!(with(&token, &report(object)).unwrap_err().contains("belongs to node2"));
+    for object in ["storagenodes/node2", &format!("localvolumes/{other}")] {
+        refused(report(&token, object), "belongs to node2");
     }
+    refused(report(&token, "storagepools/access"), "forbidden");
     for line in [
         &format!(r#"patch localvolume/{own} --type=merge -p {{"spec":{{"state":"Erase"}}}}"#),
         &format!("delete localvolume/{other}"),
         &format!("delete pv/{other}"),
-        &report("storagepool/access"),
         "label storagenode/node2 a=b",
         "label node/node2 a=b",
         "get secrets -n mountwright",

@@ -120,12 +120,12 @@ fn data_stays_while_a_second_persistent_volume_has_its_handle() {
     let scene = Scene::shared("twin");
     let pod = scene.app_with_data(json!({}));
     let volume = scene.volume_of("data");
-    scene.put(copy_of(&scene, &volume, "twin"));
+    scene.put(copy_of(&scene, &volume, "twin-by-hand"));
     scene.run("delete pod/app pvc/data");
     scene.run(&format!("wait --for=delete --timeout=3m pv/{volume}"));
-    scene.put(scene.claim("data", "32Mi", json!({"volumeName": "twin"})));
+    scene.put(scene.claim("data", "32Mi", json!({"volumeName": "twin-by-hand"})));
     scene.recreate_and_read(&pod);
-    hand_back(&scene, "twin");
+    hand_back(&scene, "twin-by-hand");
     scene.clear();
 }
 
