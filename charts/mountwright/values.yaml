@@ -58,6 +58,10 @@ agent:
     - operator: Exists
   podAnnotations: {}
 
+healing:
+  # Other vendors' CSI drivers whose pods are rebound once the driver's own mount is alive again.
+  otherDrivers: []
+
 replace:
   # Take local-lvm-provisioner's place. Stop it first: see docs/local-lvm.md.
   localLvm:

@@ -37,6 +37,34 @@ spec:
           spec:
             description: What the controller resolved for this node.
             properties:
+              pods:
+                default: []
+                description: The pods whose mounts may need repair.
+                items:
+                  properties:
+                    name:
+                      description: Its name.
+                      type: string
+                    namespace:
+                      description: Its namespace.
+                      type: string
+                    repair:
+                      default: Remount
+                      description: Its annotation `mountwright.dev/repair`.
+                      enum:
+                      - Remount
+                      - Restart
+                      - "Off"
+                      type: string
+                    uid:
+                      description: The pod's UID.
+                      type: string
+                  required:
+                  - name
+                  - namespace
+                  - uid
+                  type: object
+                type: array
               pools:
                 default: []
                 description: One entry for each place where a pool keeps volumes on this node.
@@ -97,6 +125,92 @@ spec:
                       x-kubernetes-int-or-string: true
                   required:
                   - location
+                  - name
+                  type: object
+                type: array
+              remotes:
+                default: []
+                description: One entry for each mount of a remote filesystem that this node's pods need.
+                items:
+                  properties:
+                    erase:
+                      description: The directories of deleted claims that the agent is to remove.
+                      items:
+                        type: string
+                      type: array
+                    filesystem:
+                      description: The RemoteFilesystem.
+                      type: string
+                    flushPeriodSeconds:
+                      description: As in the RemoteFilesystem.
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    hangTimeoutSeconds:
+                      description: As in the RemoteFilesystem.
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    kernel:
+                      description: "What the agent mounts. Absent: a helper does."
+                      nullable: true
+                      properties:
+                        options:
+                          description: Mount options.
+                          items:
+                            type: string
+                          type: array
+                        source:
+                          description: What to mount, such as `host:/path`.
+                          minLength: 1
+                          type: string
+                        type:
+                          description: The kernel's name for the filesystem, such as `nfs4`.
+                          pattern: ^[a-z0-9_]+$
+                          type: string
+                      required:
+                      - source
+                      - type
+                      type: object
+                    name:
+                      description: The name of this mount of the filesystem.
+                      type: string
+                    problem:
+                      description: Why its helper does not run.
+                      nullable: true
+                      type: string
+                    readOnly:
+                      default: false
+                      description: Pods get it read-only.
+                      type: boolean
+                    users:
+                      default: []
+                      description: The pods' volumes that it serves.
+                      items:
+                        properties:
+                          path:
+                            default: ""
+                            description: The volume's directory in the filesystem.
+                            type: string
+                          pod:
+                            description: The pod's UID.
+                            type: string
+                          refusal:
+                            description: Why the pod may not mount it. A mount that it has already stays.
+                            nullable: true
+                            type: string
+                          volume:
+                            description: The PersistentVolume's name.
+                            type: string
+                        required:
+                        - pod
+                        - volume
+                        type: object
+                      type: array
+                  required:
+                  - filesystem
                   - name
                   type: object
                 type: array
@@ -242,6 +356,39 @@ spec:
                       x-kubernetes-int-or-string: true
                   required:
                   - location
+                  - name
+                  type: object
+                type: array
+              remotes:
+                default: []
+                description: One entry for each entry of `spec.remotes` that has been examined.
+                items:
+                  properties:
+                    eraseProblem:
+                      description: Why the others are not.
+                      nullable: true
+                      type: string
+                    erased:
+                      description: The directories of `erase` that are gone.
+                      items:
+                        type: string
+                      type: array
+                    inUse:
+                      default: false
+                      description: A pod has it mounted.
+                      type: boolean
+                    name:
+                      description: The entry of `spec.remotes`.
+                      type: string
+                    problem:
+                      description: What is wrong.
+                      nullable: true
+                      type: string
+                    serving:
+                      default: false
+                      description: It is mounted. With a `problem` too, it is slow.
+                      type: boolean
+                  required:
                   - name
                   type: object
                 type: array

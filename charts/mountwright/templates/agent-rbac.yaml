@@ -15,7 +15,11 @@ rules:
   - apiGroups: [mountwright.dev]
     resources: [storagenodes, localvolumes]
     verbs: [get, list, watch]
-  # Answer them. RBAC cannot say "of its own node", so the policy below does.
+  # Tell a pod that its mounts were repaired.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  # Answer the orders. RBAC cannot say "of its own node", so the policy below does.
   - apiGroups: [mountwright.dev]
     resources: [storagenodes/status, localvolumes/status]
     verbs: [patch]

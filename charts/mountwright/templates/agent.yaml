@@ -27,7 +27,7 @@ spec:
       # Pools are reached through the root of the node's first process. That shows the node's disks
       # as they are now, and keeps no copy of their mounts.
       hostPID: true
-      # Volumes can be mounted before the pod network is up.
+      # A kernel mount such as NFS keeps its mounter's network, which must outlive the agent.
       hostNetwork: true
       {{- include "mountwright.placement" (list . .Values.agent) | nindent 6 }}
       containers:
@@ -39,6 +39,9 @@ spec:
             - --health-address=127.0.0.1:{{ .Values.agent.healthPort }}
             - {{ printf "--kubelet-dir=%s" $kubeletDir | quote }}
             - --host-root=/proc/1/root
+            {{- range .Values.healing.otherDrivers }}
+            - --heal-driver={{ . }}
+            {{- end }}
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}

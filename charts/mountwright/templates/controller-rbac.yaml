@@ -24,7 +24,7 @@ rules:
     resources: [persistentvolumes]
     verbs: [get, list, watch, create, patch, delete]
   # Match nodes and namespaces against pools' selectors. Pods show which claims belong together,
-  # and which agents run.
+  # which remote filesystems a node needs, and which agents and helpers run.
   - apiGroups: [""]
     resources: [nodes, namespaces, pods]
     verbs: [list, watch]
@@ -36,12 +36,12 @@ rules:
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
     verbs: [list, watch]
-  # Resolve pools for each node, and report on them.
+  # Resolve pools and remote filesystems for each node, and report on them.
   - apiGroups: [mountwright.dev]
-    resources: [storagepools]
+    resources: [storagepools, remotefilesystems]
     verbs: [list, watch]
   - apiGroups: [mountwright.dev]
-    resources: [storagepools/status]
+    resources: [storagepools/status, remotefilesystems/status]
     verbs: [patch]
   # Give the agents their orders.
   - apiGroups: [mountwright.dev]
@@ -57,7 +57,11 @@ rules:
   # Apply our own CRDs, which Helm never upgrades.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
-    resourceNames: [storagepools.mountwright.dev, storagenodes.mountwright.dev, localvolumes.mountwright.dev]
+    resourceNames:
+      - storagepools.mountwright.dev
+      - remotefilesystems.mountwright.dev
+      - storagenodes.mountwright.dev
+      - localvolumes.mountwright.dev
     verbs: [create, patch]
   {{- if .Values.replace.localLvm.enabled }}
   # Follow local-lvm-provisioner's ConfigMap. A Role would fail the install if its namespace is gone.
@@ -99,6 +103,10 @@ rules:
     resources: [leases]
     resourceNames: [mountwright-controller]
     verbs: [get, patch]
+  # Start and stop the helpers that run FUSE clients.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create, delete]
   # Tell the scheduler how much room each node has.
   - apiGroups: [storage.k8s.io]
     resources: [csistoragecapacities]

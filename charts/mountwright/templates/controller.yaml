@@ -38,6 +38,10 @@ spec:
             - --log-level={{ .Values.logLevel }}
             - --health-address=[::]:8080
             - --departed-node-grace={{ .Values.controller.departedNodeGrace }}
+            - {{ printf "--kubelet-dir=%s" (clean .Values.kubeletDir) | quote }}
+            {{- if .Values.healing.otherDrivers }}
+            - --heal-other-drivers
+            {{- end }}
             {{- with .Values.replace.localLvm }}
             {{- if .enabled }}
             - --replace-local-lvm

@@ -1,8 +1,11 @@
 //! The agent acts on one node: it makes and erases volumes as LocalVolumes order, reports on its
-//! pools, and mounts volumes for kubelet. Mounting needs nothing from the API server.
+//! pools, mounts volumes for kubelet, and repairs remote ones. Mounting a local volume needs
+//! nothing from the API server.
 
 mod csi;
+mod healing;
 mod node_report;
+mod remotes;
 pub mod volumes;
 
 use std::{
@@ -22,7 +25,7 @@ use api::{
 use host::Context;
 use kube::{ResourceExt, runtime::watcher};
 use parking_lot::Mutex;
-use runtime::{ApiError, Cache, Client, Queue, cache::Whole, probes::Readiness, queue::Failure};
+use runtime::{ApiError, Cache, Client, Queue, cache::Whole, events::Recorder, probes::Readiness, queue::Failure};
 
 pub use crate::csi::Standalone;
 use crate::{csi::Registration, volumes::Engine};
@@ -36,6 +39,15 @@ pub struct Config {
     pub kubelet_dir: PathBuf,
     /// Where the agent finds the node's `/`.
     pub host_root: PathBuf,
+    /// Other vendors' CSI drivers whose pods' mounts are repaired too.
+    pub other_drivers: Vec<String>,
+}
+
+impl Config {
+    /// The driver's own directory.
+    fn home(&self) -> PathBuf {
+        self.kubelet_dir.join("plugins").join(DRIVER)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -82,6 +94,8 @@ impl Failure for JobError {
 struct Agent {
     config: Config,
     client: Client,
+    events: Arc<Recorder>,
+    remotes: remotes::Remotes,
     engine: Arc<Engine>,
     queue: Queue<Job>,
     readiness: Readiness,
@@ -101,10 +115,12 @@ pub async fn run(
     readiness: Readiness,
     stop: impl Future<Output = ()>,
 ) -> Result<(), Error> {
-    let home = config.kubelet_dir.join("plugins").join(DRIVER);
+    let home = config.home();
     let _only_agent = take_home(&home)?;
     let agent = Arc::new(Agent {
         engine: Arc::new(Engine::new(&config.host_root, &home)?),
+        events: Arc::new(Recorder::new(client.clone(), DRIVER)),
+        remotes: Default::default(),
         config,
         client,
         readiness,
@@ -118,6 +134,7 @@ pub async fn run(
     tracing::info!(node = %agent.config.node, "the agent has started");
     tokio::select! {
         outcome = csi::serve(agent.clone(), &home) => outcome,
+        outcome = remotes::serve(&agent) => outcome,
         () = agent.watch() => Ok(()),
         () = agent.work() => Ok(()),
         () = stop => Ok(()),
@@ -146,6 +163,7 @@ impl Agent {
         tokio::join!(
             self.storage_node.follow(self.client.all(), by_name, |node| {
                 self.queue.add(Job::Report);
+                self.remotes.follow(&node.spec.remotes);
                 let surveys = self.surveys.lock();
                 // Our own report changes the object too, and must not cause another survey.
                 let news = node

@@ -25,8 +25,11 @@ pub(crate) async fn write(agent: &Agent) -> Result<(), JobError> {
     let Some(pools) = pools else { return Ok(()) };
 
     let verdict = judge(&agent.registration.lock(), &pools, agent);
-    let status =
-        StorageNodeStatus { conditions: verdict.into_conditions(node.metadata.generation, node.conditions()), pools };
+    let status = StorageNodeStatus {
+        conditions: verdict.into_conditions(node.metadata.generation, node.conditions()),
+        pools,
+        remotes: node.spec.remotes.iter().filter_map(|client| agent.remotes.report_on(&client.name)).collect(),
+    };
     if node.status.as_ref() != Some(&status) {
         agent.client.all::<StorageNode>().set_status(&(&node.metadata).into(), status).await?;
     }

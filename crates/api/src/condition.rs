@@ -7,23 +7,24 @@ const READY: &str = "Ready";
 /// What a check found, before it is stamped with a generation and a time.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
-    pub ready: bool,
+    /// `None` if there was nothing to check.
+    pub ready: Option<bool>,
     pub reason: &'static str,
     pub message: String,
 }
 
 impl Verdict {
     pub fn ready(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { ready: true, reason, message: message.into() }
+        Self { ready: Some(true), reason, message: message.into() }
     }
 
     pub fn not_ready(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { ready: false, reason, message: message.into() }
+        Self { ready: Some(false), reason, message: message.into() }
     }
 
     /// The conditions that say this. They equal `previous` when nothing has changed.
     pub fn into_conditions(self, generation: Option<i64>, previous: &[Condition]) -> Vec<Condition> {
-        let status = if self.ready { "True" } else { "False" };
+        let status = self.ready.map_or("Unknown", |ready| if ready { "True" } else { "False" });
         let unchanged = ready(previous).filter(|old| old.status == status);
         vec![Condition {
             type_: READY.into(),

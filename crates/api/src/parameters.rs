@@ -22,7 +22,7 @@ pub struct Parameters {
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum InvalidParameter {
-    #[error("parameter {0:?} is unknown (the known ones are {known})", known = KNOWN.join(", "))]
+    #[error("parameter {0:?} is unknown (the known ones are {known}; or filesystem and directory)", known = KNOWN.join(", "))]
     Unknown(String),
     #[error("parameter {0} is {1:?}, not a number from 0 to 4294967294")]
     Id(&'static str, String),

@@ -5,7 +5,12 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, local_volume::Location, storage_pool::Reserve};
+use crate::{
+    Bytes,
+    local_volume::Location,
+    node_remotes::{ClientReport, HealedPod, RemoteClient},
+    storage_pool::Reserve,
+};
 
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
@@ -26,6 +31,12 @@ pub struct StorageNodeSpec {
     /// One entry for each place where a pool keeps volumes on this node.
     #[serde(default)]
     pub pools: Vec<NodePool>,
+    /// One entry for each mount of a remote filesystem that this node's pods need.
+    #[serde(default)]
+    pub remotes: Vec<RemoteClient>,
+    /// The pods whose mounts may need repair.
+    #[serde(default)]
+    pub pods: Vec<HealedPod>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -58,6 +69,9 @@ pub struct StorageNodeStatus {
     /// One entry for each entry of `spec.pools` that has been examined.
     #[serde(default)]
     pub pools: Vec<PoolReport>,
+    /// One entry for each entry of `spec.remotes` that has been examined.
+    #[serde(default)]
+    pub remotes: Vec<ClientReport>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -6,10 +6,11 @@ mod leader;
 mod local_lvm;
 mod nodes;
 mod observed;
+mod remotes;
 mod volumes;
 mod watches;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use api::{NodeName, VolumeId};
 use parking_lot::Mutex;
@@ -30,6 +31,10 @@ pub struct Config {
     pub departed_node_grace: Duration,
     /// Take local-lvm-provisioner's place.
     pub local_lvm: Option<LocalLvm>,
+    /// Kubelet's `--root-dir` on the nodes.
+    pub kubelet_dir: String,
+    /// The agents repair other drivers' mounts, and so must know of their pods.
+    pub heal_other_drivers: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -47,6 +52,12 @@ enum Job {
     Pool(String),
     /// Write the pool that stands for local-lvm-provisioner's ConfigMap.
     LocalLvm,
+    /// Start and stop a node's helpers.
+    Helpers(NodeName),
+    /// Remove a released PersistentVolume on a remote filesystem.
+    RemoteVolume(String),
+    /// Write a RemoteFilesystem's status.
+    Filesystem(String),
 }
 
 struct Controller {
@@ -56,6 +67,10 @@ struct Controller {
     queue: Queue<Job>,
     observed: Observed,
     memory: Mutex<volumes::Memory>,
+    /// The node that is to erase each released remote volume's directory, by the volume's name.
+    erasures: Mutex<BTreeMap<String, NodeName>>,
+    /// Why a client's helper could not be made, by node and client.
+    refused_helpers: Mutex<BTreeMap<(NodeName, String), String>>,
 }
 
 /// Waits for the Lease, then runs until `stop` completes. After [`LeaseLost`] the process must exit,
@@ -75,6 +90,8 @@ pub async fn run(
         queue: Queue::default(),
 
         memory: Mutex::default(),
+        erasures: Mutex::default(),
+        refused_helpers: Mutex::default(),
     });
     let lead = async {
         // A standby is ready, or a rolling update could never replace the leader.
@@ -111,6 +128,9 @@ impl Controller {
                     Job::Node(node) => nodes::write(&controller, &node).await,
                     Job::Capacity(node) => volumes::capacity::publish(&controller, &node).await,
                     Job::Pool(name) => volumes::pool_status::write(&controller, &name).await,
+                    Job::Helpers(node) => remotes::helpers::run(&controller, &node).await,
+                    Job::RemoteVolume(name) => remotes::claims::reclaim(&controller, &name).await,
+                    Job::Filesystem(name) => remotes::status::write(&controller, &name).await,
                     Job::LocalLvm => local_lvm::write_pool(&controller).await,
                     Job::Claims => {
                         controller.wake_claims();

@@ -1,4 +1,4 @@
-//! One StorageNode for each Node, whose spec is every pool's entry for that node.
+//! One StorageNode for each Node, whose spec is every pool's entry for that node, and what its pods may mount.
 
 use api::{
     NodeName, StorageNode, StoragePool,
@@ -17,7 +17,10 @@ use crate::{
 
 pub(crate) async fn write(controller: &Controller, name: &NodeName) -> Result<(), ApiError> {
     let Controller { observed, client, .. } = controller;
-    let wanted = observed.nodes.get(name.as_str()).map(|node| spec_for(observed, &node));
+    let wanted = observed.nodes.get(name.as_str()).map(|node| {
+        let (remotes, pods) = crate::remotes::grants::for_node(controller, name);
+        StorageNodeSpec { pools: pools_for(observed, &node), remotes, pods }
+    });
     let storage_nodes = client.all::<StorageNode>();
     match (observed.storage_nodes.get(name.as_str()), wanted) {
         (None, Some(spec)) => storage_nodes.create(&StorageNode::new(name.as_str(), spec)).await.map(drop),
@@ -30,16 +33,16 @@ pub(crate) async fn write(controller: &Controller, name: &NodeName) -> Result<()
 }
 
 /// Where two pools name one place, the older keeps it.
-pub(crate) fn spec_for(observed: &Observed, node: &Node) -> StorageNodeSpec {
+pub(crate) fn pools_for(observed: &Observed, node: &Node) -> Vec<NodePool> {
     let mut pools = observed.pools.all();
     pools.sort_by_key(|pool| pool.creation_timestamp());
-    let mut spec = StorageNodeSpec::default();
+    let mut kept: Vec<NodePool> = Vec::new();
     for place in pools.iter().flat_map(|pool| places(pool, node)) {
-        if spec.pools.iter().all(|taken| taken.location != place.location) {
-            spec.pools.push(place);
+        if kept.iter().all(|taken| taken.location != place.location) {
+            kept.push(place);
         }
     }
-    spec
+    kept
 }
 
 /// The places that `pool` asks for on this node.

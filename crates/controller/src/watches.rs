@@ -7,7 +7,7 @@ use kube::{ResourceExt, runtime::watcher::Config};
 
 use crate::{
     Controller, Job,
-    observed::{GrowingClaim, Local},
+    observed::{CLIENT, GrowingClaim, Local},
     volumes::capacity::DRIVER_LABEL,
 };
 
@@ -45,7 +45,21 @@ pub(crate) async fn follow(controller: &Controller) {
                 .follow(client.within(&old.namespace), by_name, |_| queue.add(Job::LocalLvm))
                 .await;
         },
-        observed.namespaces.follow(client.all(), every(), |_| queue.add_within(Job::Claims, SOON)),
+        observed.namespaces.follow(client.all(), every(), |_| controller.rules_changed()),
+        observed.filesystems.follow(client.all(), every(), |filesystem| {
+            queue.add_within(Job::Filesystem(filesystem.name_any()), UNHURRIED);
+            controller.rules_changed();
+        }),
+        observed
+            .placed_pods
+            .follow(client.all(), every().fields("spec.nodeName!="), |pod| controller.remotes_changed(&pod.node)),
+        observed.helpers.follow(client.within(&config.namespace), every().labels(CLIENT), |helper| controller
+            .remotes_changed(&helper.node)),
+        observed.remote_volumes.follow(client.all(), every(), |volume| {
+            queue.add(Job::RemoteVolume(volume.revision.name.clone()));
+            let users = volume.claim.iter().flat_map(|claim| observed.placed_pods.find(claim));
+            users.for_each(|pod| controller.remotes_changed(&pod.node));
+        }),
         observed.classes.follow(client.all(), every(), |_| {
             queue.add_within(Job::Claims, SOON);
             observed.nodes.all().iter().for_each(|node| controller.room_changed(&node.name));
@@ -78,9 +92,25 @@ impl Controller {
         self.queue.add_within(Job::Capacity(node.clone()), SOON);
     }
 
+    pub(crate) fn remotes_changed(&self, node: &NodeName) {
+        self.queue.add(Job::Node(node.clone()));
+        self.queue.add(Job::Helpers(node.clone()));
+        for filesystem in self.observed.filesystems.all() {
+            self.queue.add_within(Job::Filesystem(filesystem.name_any()), UNHURRIED);
+        }
+    }
+
+    /// Who may use what, or how, has changed.
+    fn rules_changed(&self) {
+        self.queue.add_within(Job::Claims, SOON);
+        self.observed.nodes.all().iter().for_each(|node| self.remotes_changed(&node.name));
+    }
+
     pub(crate) fn wake_claims(&self) {
         self.observed.claims.all().iter().for_each(|claim| self.queue.add(Job::Volume(claim.volume.clone())));
         self.observed.growing_claims.all().iter().for_each(|claim| self.wake_growing(claim));
+        let doomed = self.observed.remote_volumes.all().into_iter().filter(|volume| volume.doomed);
+        doomed.for_each(|volume| self.queue.add(Job::RemoteVolume(volume.revision.name.clone())));
     }
 
     fn wake_growing(&self, claim: &GrowingClaim) {
@@ -112,7 +142,7 @@ impl Controller {
     }
 
     fn node_changed(&self, node: &NodeName) {
-        self.queue.add(Job::Node(node.clone()));
+        self.remotes_changed(node);
         self.queue.add_within(Job::Claims, SOON);
         self.room_changed(node);
         for pool in self.observed.pools.all() {

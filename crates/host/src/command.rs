@@ -2,6 +2,7 @@
 //! program's own words.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io::{self, PipeReader, Read, Seek, Write},
     os::fd::{AsFd, AsRawFd},
@@ -51,6 +52,23 @@ pub(crate) fn run_with(
         }
     };
     run().context(|| format!("run {program}"))
+}
+
+/// Starts a program that runs for as long as it likes, and returns its id and all that it prints.
+/// The caller must reap it, as the first process of a container does.
+pub fn start_daemon(words: &[String], variables: &BTreeMap<String, String>) -> io::Result<(u32, PipeReader)> {
+    let ((program, args), (output, its_output)) =
+        (words.split_first().ok_or(io::ErrorKind::InvalidInput)?, io::pipe()?);
+    #[expect(clippy::disallowed_methods, reason = "this is the gateway")]
+    let mut command = Command::new(program);
+    let child = command
+        .args(args)
+        .envs(variables)
+        .stdin(Stdio::null())
+        .stdout(its_output.try_clone()?)
+        .stderr(its_output)
+        .spawn()?;
+    Ok((child.id(), output))
 }
 
 /// A program that stays, and answers each line on a descriptor apart from its other output.

@@ -2,17 +2,21 @@
 //! Every function here may block. Nothing here knows Kubernetes.
 
 pub mod bare;
+pub mod beneath;
 pub mod block;
 pub mod command;
 pub mod dir;
 mod error;
 pub mod filesystem;
+pub mod fuse;
 pub mod loop_device;
 pub mod lvm;
 pub mod mount;
 pub mod mount_options;
 pub mod mountinfo;
 pub mod namespace;
+pub mod probe;
+pub mod swap;
 mod sys;
 
 use std::{fmt, path::PathBuf};

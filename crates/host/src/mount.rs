@@ -15,7 +15,8 @@ use rustix::{
     fs::CWD,
     io::Errno,
     mount::{
-        self as sys_mount, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
+        self as sys_mount, FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags,
+        OpenTreeFlags, UnmountFlags,
     },
 };
 
@@ -28,11 +29,16 @@ pub struct Detached(OwnedFd);
 impl Detached {
     /// Mounts the filesystem on `device`.
     pub fn filesystem(device: &Path, kind: Kind, options: &MountOptions) -> Result<Self> {
+        Self::of_type(kind.name(), device, kind.mount_flags(), options)
+    }
+
+    /// Mounts any filesystem that the kernel knows. `flags` go before the options.
+    pub fn of_type(kind: &str, device: &Path, flags: &[&str], options: &MountOptions) -> Result<Self> {
         let step = || format!("mount {} as {kind}", device.display());
-        let context = sys_mount::fsopen(kind.name(), FsOpenFlags::FSOPEN_CLOEXEC).context(step)?;
+        let context = sys_mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC).context(step)?;
         let explained = |errno| with_kernel_message(&context, errno);
 
-        let flags = kind.mount_flags().iter().chain(options.read_only().then_some(&"ro"));
+        let flags = flags.iter().chain(options.read_only().then_some(&"ro"));
         let ours = flags.map(|flag| (*flag, None));
         let users = options.parameters.iter().map(|(key, value)| (key.as_str(), value.as_deref()));
         sys_mount::fsconfig_set_string(&context, "source", device).map_err(explained).context(step)?;
@@ -55,9 +61,28 @@ impl Detached {
             OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
         let mount = sys_mount::open_tree(CWD, source, flags).context(step)?;
         if read_only {
-            sys::mount_setattr(mount.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY.bits()).context(step)?;
+            sys::mount_setattr(mount.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY.bits(), MountPropagationFlags::empty())
+                .context(step)?;
         }
         Ok(Self(mount))
+    }
+
+    /// A mount of `place` that shares no later mount with its origin. It has the origin's
+    /// restrictions, and those of `options`.
+    pub fn private_copy(place: impl AsFd, options: &MountOptions) -> Result<Self> {
+        let copy = || {
+            let flags =
+                OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
+            let mount = sys_mount::open_tree(place, "", flags)?;
+            let restrictions = options.attributes.difference(MountAttrFlags::MOUNT_ATTR__ATIME);
+            sys::mount_setattr(mount.as_fd(), restrictions.bits(), MountPropagationFlags::PRIVATE).map(|()| Self(mount))
+        };
+        copy().context(|| "copy a mount")
+    }
+
+    /// A runtime gives a container `mountPropagation` only from a mount that is shared.
+    pub fn share(&self) -> Result<()> {
+        sys::mount_setattr(self.as_fd(), 0, MountPropagationFlags::SHARED).context(|| "share a mount")
     }
 
     pub fn attach(self, point: &Path) -> Result<()> {
@@ -113,9 +138,18 @@ pub fn unmount_top(point: &Path) -> Result<()> {
 
 /// Unmounts all that is stacked at `point`, and returns whether there was anything.
 pub fn unmount(point: &Path) -> Result<bool> {
+    unmount_all(point, UnmountFlags::NOFOLLOW)
+}
+
+/// The same, even if files are open there or the filesystem hangs.
+pub fn detach(point: &Path) -> Result<bool> {
+    unmount_all(point, UnmountFlags::NOFOLLOW | UnmountFlags::DETACH)
+}
+
+fn unmount_all(point: &Path, flags: UnmountFlags) -> Result<bool> {
     let mut changed = false;
     loop {
-        match sys_mount::unmount(point, UnmountFlags::NOFOLLOW) {
+        match sys_mount::unmount(point, flags) {
             Ok(()) => changed = true,
             Err(Errno::INVAL | Errno::NOENT) => return Ok(changed),
             Err(error) => return Err(error).context(|| format!("unmount {}", point.display())),

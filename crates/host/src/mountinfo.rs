@@ -5,18 +5,24 @@ use std::{
     io,
     os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
+    time::Duration,
 };
+
+use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::{Context, DeviceNumber, Result, error::if_present};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mount {
+    pub id: u64,
+    pub parent: u64,
     pub device: DeviceNumber,
     /// The part of the filesystem that is mounted.
     pub root: PathBuf,
     pub point: PathBuf,
     /// Of this mount, not of its filesystem.
     pub read_only: bool,
+    pub options: String,
     pub filesystem: String,
     pub filesystem_options: Vec<String>,
 }
@@ -34,7 +40,24 @@ pub fn at(path: &Path) -> Result<Option<Mount>> {
     let Some(point) = parent.map(|parent| parent.join(name)) else {
         return Ok(None);
     };
-    Ok(read()?.into_iter().rfind(|mount| mount.point == point))
+    // A mount that was put beneath another is listed after it, so go by their parents.
+    let stack: Vec<Mount> = read()?.into_iter().filter(|mount| mount.point == point).collect();
+    Ok(stack.iter().rfind(|mount| stack.iter().all(|other| other.parent != mount.id)).cloned())
+}
+
+/// Tells when the calling thread's table changes.
+pub struct Changes(std::fs::File);
+
+impl Changes {
+    pub fn new() -> Result<Self> {
+        std::fs::File::open("/proc/thread-self/mountinfo").map(Self).context(|| "watch the table of mounts")
+    }
+
+    /// Returns at the first change since the last call, or after `limit`.
+    pub fn wait(&self, limit: Option<Duration>) {
+        let limit = limit.and_then(|limit| limit.try_into().ok());
+        let _ = poll(&mut [PollFd::new(&self.0, PollFlags::PRI)], limit.as_ref());
+    }
 }
 
 /// Parses the format of proc_pid_mountinfo(5).
@@ -46,7 +69,7 @@ pub fn parse(text: &[u8]) -> io::Result<Vec<Mount>> {
 
 fn parse_line(line: &[u8]) -> Option<Mount> {
     let fields: Vec<&[u8]> = line.split(|byte| *byte == b' ').collect();
-    let [_id, _parent, device, root, point, options, rest @ ..] = &fields[..] else {
+    let [id, parent, device, root, point, options, rest @ ..] = &fields[..] else {
         return None;
     };
     let separator = rest.iter().position(|field| *field == b"-")?;
@@ -55,6 +78,9 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
     };
     let (major, minor) = str::from_utf8(device).ok()?.split_once(':')?;
     Some(Mount {
+        id: str::from_utf8(id).ok()?.parse().ok()?,
+        parent: str::from_utf8(parent).ok()?.parse().ok()?,
+        options: String::from_utf8_lossy(options).into_owned(),
         device: DeviceNumber { major: major.parse().ok()?, minor: minor.parse().ok()? },
         root: OsString::from_vec(unescape(root)).into(),
         point: OsString::from_vec(unescape(point)).into(),
@@ -93,6 +119,9 @@ mod tests {
         let mounts =
             parse(b"36 35 7:12 / /a\\040b ro,noatime shared:1 master:2 - ext4  rw,errors=remount-ro\n").unwrap();
         let expected = Mount {
+            id: 36,
+            parent: 35,
+            options: "ro,noatime".into(),
             device: DeviceNumber { major: 7, minor: 12 },
             root: "/".into(),
             point: "/a b".into(),

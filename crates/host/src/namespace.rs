@@ -3,32 +3,44 @@
 use std::{
     collections::BTreeMap,
     fs::{self, File},
-    os::fd::{AsFd, OwnedFd},
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
     path::{Path, PathBuf},
 };
 
 use rustix::{
+    fs::{AtFlags, CWD, StatxFlags, statx},
     process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
     thread::{LinkNameSpaceType, move_into_link_name_space},
 };
 
 use crate::{
-    Context, Result,
+    Context, DeviceNumber, Result,
     mountinfo::{self, Mount},
     sys,
 };
 
 /// Runs `work` on a thread of its own in the mount namespace that `link` names, such as
-/// `/proc/1/ns/mnt`. Every path there is that namespace's, programs' paths included.
+/// `/proc/1/ns/mnt`. Every absolute path there is that namespace's, programs' paths included. The
+/// working directory is our own /proc.
 pub fn within<T: Send>(link: &Path, work: impl FnOnce() -> T + Send) -> Result<T> {
     let enter = || {
-        let namespace = File::open(link)?;
+        let (namespace, processes) = (File::open(link)?, File::open("/proc")?);
         sys::unshare_directories()?;
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))?;
+        rustix::process::fchdir(processes)?;
         std::io::Result::Ok(work())
     };
     let outcome = std::thread::scope(|scope| scope.spawn(enter).join());
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).context(|| format!("enter {}", link.display()))
+}
+
+/// Runs `work` where the node's own processes see its mounts. `host_root` is where we find its `/`.
+pub fn on_host<T: Send>(host_root: &Path, work: impl FnOnce() -> T + Send) -> Result<T> {
+    let link = if host_root == Path::new("/") { "/proc/self/ns/mnt".into() } else { host_root.join("proc/1/ns/mnt") };
+    within(&link, work)
 }
 
 /// A mount namespace other than the calling thread's and its process's, with the processes in it.
@@ -51,18 +63,70 @@ pub fn others() -> Result<Vec<Namespace>> {
             members.entry(identity).or_default().push(pid);
         }
     }
-    let table = |pid: &Pid| mountinfo::parse(&fs::read(format!("/proc/{}/mountinfo", pid.as_raw_nonzero())).ok()?).ok();
+    let table = |pid: &Pid| mountinfo::parse(&fs::read(self::entry(*pid, "mountinfo")).ok()?).ok();
     let describe = |(identity, processes): (PathBuf, Vec<Pid>)| {
         Some(Namespace { mounts: processes.iter().find_map(table)?, identity, processes })
     };
     Ok(members.into_iter().filter_map(describe).collect())
 }
 
+fn entry(pid: Pid, name: &str) -> PathBuf {
+    format!("/proc/{}/{name}", pid.as_raw_nonzero()).into()
+}
+
 fn identity_of(pid: Pid) -> Option<PathBuf> {
-    fs::read_link(format!("/proc/{}/ns/mnt", pid.as_raw_nonzero())).ok()
+    fs::read_link(entry(pid, "ns/mnt")).ok()
 }
 
 impl Namespace {
+    /// The UID of the pod and the name of the container whose namespace this is. Kubelet gives each
+    /// container a file from `pods/UID/containers/NAME`.
+    pub fn container(&self) -> Option<(&str, &str)> {
+        self.mounts.iter().find_map(|mount| {
+            let parts: Vec<&str> = mount.root.to_str()?.rsplit('/').collect();
+            let [_, name, "containers", pod, "pods", ..] = parts[..] else { return None };
+            Some((pod, name))
+        })
+    }
+
+    /// Whether a runtime is still setting it up, so that its root is still the calling thread's.
+    pub fn is_being_created(&self) -> bool {
+        let identity = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+        self.processes.iter().any(|pid| identity(&entry(*pid, "root")) == identity(Path::new("/")))
+    }
+
+    /// Runs `work` inside, as [`within`] does. `None` if the namespace has ended.
+    pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Option<T> {
+        let held = |pid: &Pid| {
+            let file = File::open(entry(*pid, "ns/mnt")).ok()?;
+            let link = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+            (fs::read_link(&link).ok()? == self.identity).then_some((file, link))
+        };
+        let (_file, link) = self.processes.iter().find_map(held)?;
+        within(&link, work).ok()
+    }
+
+    /// The names of its processes that have a file of these filesystems open or mapped, or work in one.
+    pub fn users_of(&self, devices: &[DeviceNumber]) -> Vec<String> {
+        let is_theirs = |link: PathBuf| {
+            let found = statx(CWD, link, AtFlags::STATX_DONT_SYNC, StatxFlags::empty());
+            found.is_ok_and(|found| {
+                devices.contains(&DeviceNumber { major: found.stx_dev_major, minor: found.stx_dev_minor })
+            })
+        };
+        let uses = |pid: &&Pid| {
+            let files = fs::read_dir(entry(**pid, "fd")).into_iter().flatten().flatten().map(|file| file.path());
+            let maps = fs::read_to_string(entry(**pid, "maps")).unwrap_or_default();
+            files.chain([entry(**pid, "cwd")]).any(is_theirs)
+                || devices.iter().any(|device| maps.contains(&format!(" {:02x}:{:02x} ", device.major, device.minor)))
+        };
+        self.processes
+            .iter()
+            .filter(uses)
+            .filter_map(|pid| Some(fs::read_to_string(entry(*pid, "comm")).ok()?.trim().to_owned()))
+            .collect()
+    }
+
     /// Kills the processes that are still in the namespace.
     pub fn kill(&self) {
         // Take hold of a process before checking it, so that a reused id cannot be hit.

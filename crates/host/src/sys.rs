@@ -18,7 +18,7 @@ use linux_raw_sys::{
     ioctl::{BLKZEROOUT, EXT4_IOC_RESIZE_FS},
     loop_device as raw,
 };
-use rustix::ioctl::opcode;
+use rustix::{ioctl::opcode, mount::MountPropagationFlags};
 
 fn check(result: i64) -> io::Result<u32> {
     u32::try_from(result).map_err(|_| io::Error::last_os_error())
@@ -65,9 +65,9 @@ pub(crate) fn loop_status(device: BorrowedFd<'_>) -> io::Result<raw::loop_info64
     Ok(info)
 }
 
-/// Sets attributes on the mount that `mount` refers to.
-pub(crate) fn mount_setattr(mount: BorrowedFd<'_>, set: u32) -> io::Result<()> {
-    let attr = mount_attr { attr_set: set.into(), attr_clr: 0, propagation: 0, userns_fd: 0 };
+/// Adds attributes to the mount that `mount` refers to, and sets its propagation if one is given.
+pub(crate) fn mount_setattr(mount: BorrowedFd<'_>, set: u32, propagation: MountPropagationFlags) -> io::Result<()> {
+    let attr = mount_attr { attr_set: set.into(), attr_clr: 0, propagation: propagation.bits().into(), userns_fd: 0 };
     let (fd, size) = (mount.as_raw_fd(), size_of::<mount_attr>());
     // SAFETY: the call reads a C string and `size` bytes of `attr`; both outlive it.
     let result =

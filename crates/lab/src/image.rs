@@ -70,6 +70,33 @@ pub fn binary() -> Result<PathBuf> {
     Ok(workspace::target_dir().join("release/mountwright"))
 }
 
+/// An image with Debian's bindfs, rclone and s3fs, and an NFS server.
+pub const CLIENTS: &str = "fuse-clients:lab";
+
+/// Builds [`CLIENTS`] once, and returns the path of its docker-archive.
+pub fn clients() -> Result<PathBuf> {
+    tools::ensure()?;
+    let packages = ["bindfs", "fuse3", "nfs-ganesha", "nfs-ganesha-vfs", "rclone", "s3fs"];
+    let archive = tools::cache_dir().join(format!("{}.tar", packages.join("+")));
+    let _one_builder = files::lock(&tools::cache_dir().join("image.lock"))?;
+    if !archive.exists() {
+        ensure_base()?;
+        let scratch = tempfile::tempdir_in(tools::cache_dir())?;
+        let install = format!("apt-get install --yes --no-install-recommends {}", packages.join(" "));
+        let recipe =
+            format!("FROM {BASE}\nRUN apt-get update && {install} && apt-get clean && rm -rf /var/lib/apt/lists/*\n");
+        files::write(&scratch.path().join("Containerfile"), recipe)?;
+        buildah("build")
+            .args(["--layers", "--pull-never", "--format=docker", "--tag", CLIENTS])
+            .arg(scratch.path())
+            .run()?;
+        let draft = scratch.path().join("image.tar");
+        buildah("push").args([CLIENTS, &format!("docker-archive:{}:{CLIENTS}", draft.display())]).run()?;
+        fs::rename(draft, &archive)?;
+    }
+    Ok(archive)
+}
+
 fn ensure_base() -> Result<()> {
     if image_id(BASE).is_some() {
         return Ok(());

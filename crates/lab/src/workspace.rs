@@ -3,6 +3,8 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result};
+
 use crate::{Cmd, LONG_DEADLINE};
 
 pub fn root() -> &'static Path {
@@ -30,4 +32,11 @@ pub fn cargo() -> Cmd {
         .fold(cargo, Cmd::env_remove)
         .current_dir(root())
         .deadline(LONG_DEADLINE)
+}
+
+/// The text of an example, with the lab's image in place of those of FUSE clients.
+pub fn example(path: &str) -> Result<String> {
+    let text = std::fs::read_to_string(root().join(path)).with_context(|| format!("cannot read {path}"))?;
+    let images = ["rclone/rclone:1.71", "registry.example/s3fs"];
+    Ok(images.into_iter().fold(text, |text, image| text.replace(image, crate::image::CLIENTS)))
 }

@@ -29,6 +29,14 @@ pub enum Command {
     Agent(AgentArgs),
     /// Serve one pool of this machine as a CSI plugin, with no Kubernetes; needs root
     Csi(CsiArgs),
+    /// Run a FUSE client as the first process of a helper pod
+    #[command(hide = true)]
+    Keeper {
+        #[arg(long)]
+        client: String,
+        #[arg(last = true, required = true)]
+        command: Vec<String>,
+    },
     /// Print the custom resource definitions, as a list for `kubectl apply --server-side`
     Crds,
 }
@@ -56,6 +64,12 @@ pub struct ControllerArgs {
     /// How long a released volume waits for its deleted Node before its objects are dropped
     #[arg(long, default_value = "1h", value_parser = duration, value_name = "DURATION")]
     departed_node_grace: Duration,
+    /// Kubelet's --root-dir on the nodes
+    #[arg(long, default_value = "/var/lib/kubelet", value_parser = absolute, value_name = "DIR")]
+    kubelet_dir: PathBuf,
+    /// Tell agents of every pod with a volume, as their --heal-driver needs
+    #[arg(long)]
+    heal_other_drivers: bool,
     /// Take local-lvm-provisioner's place: serve its classes, its volumes and its ConfigMap
     #[arg(long)]
     replace_local_lvm: bool,
@@ -129,6 +143,9 @@ pub struct AgentArgs {
     /// Where this process finds the node's /, in which the pools' paths begin
     #[arg(long, default_value = "/", value_parser = absolute, value_name = "DIR")]
     host_root: PathBuf,
+    /// Also repair the pods of this other CSI driver; may be repeated
+    #[arg(long, value_name = "NAME")]
+    heal_driver: Vec<String>,
 }
 
 impl ControllerArgs {
@@ -146,13 +163,20 @@ impl ControllerArgs {
             identity,
             departed_node_grace: self.departed_node_grace,
             local_lvm,
+            kubelet_dir: self.kubelet_dir.display().to_string(),
+            heal_other_drivers: self.heal_other_drivers,
         }
     }
 }
 
 impl AgentArgs {
     pub fn into_config(self) -> agent::Config {
-        agent::Config { node: NodeName(self.node_name), kubelet_dir: self.kubelet_dir, host_root: self.host_root }
+        agent::Config {
+            node: NodeName(self.node_name),
+            kubelet_dir: self.kubelet_dir,
+            host_root: self.host_root,
+            other_drivers: self.heal_driver,
+        }
     }
 }
 

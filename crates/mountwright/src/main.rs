@@ -24,6 +24,10 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<()> {
+    // It takes signals and reaps children itself.
+    if let Command::Keeper { client, command } = command {
+        return Ok(keeper::run(client, command)?);
+    }
     // One thread is plenty for waiting on sockets; whatever blocks gets a thread of its own.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
@@ -38,6 +42,7 @@ fn run(command: Command) -> Result<()> {
                 agent::run(args.into_config(), client, readiness, stop).await?;
             }
             Command::Csi(args) => args.into_plugin().run(stop).await?,
+            Command::Keeper { .. } => {}
             Command::Crds => {
                 let list = serde_json::json!({"apiVersion": "v1", "kind": "List", "items": api::definitions()});
                 writeln!(std::io::stdout(), "{list:#}")?;

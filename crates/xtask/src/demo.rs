@@ -1,4 +1,4 @@
-//! `cargo xtask demo`: the life of one claim on a fresh cluster, in numbered steps.
+//! `cargo xtask demo`: a claim and a repair on a fresh cluster, in numbered steps.
 //! Each step checks its own result, so a demo that reaches its end has also passed a test.
 
 use std::time::Instant;
@@ -9,6 +9,7 @@ use lab::{Cluster, Options, tools, wait_for, workspace};
 use crate::kept;
 
 const EXAMPLE: &str = "examples/first-claim.yaml";
+const REMOTE_EXAMPLE: &str = "examples/first-remote.yaml";
 
 /// The size of the example's claim.
 const CLAIM_MIB: u64 = 64;
@@ -20,13 +21,15 @@ const GREETING: &str = "Hello from Mountwright";
 
 type Step = (&'static str, fn(&Cluster) -> Result<()>);
 
-const WALK: [Step; 6] = [
+const WALK: [Step; 8] = [
     ("Claim a volume and start a pod on it", start_pod),
     ("Look at the pool and the volume", look),
     ("Write a file", write_file),
     ("Write past the volume's size", overfill),
     ("Recreate the pod and read the file back", recreate_pod),
     ("Delete the claim", delete_claim),
+    ("Start a pod on a remote filesystem", start_remote),
+    ("Kill its FUSE client, and read on in the same container", kill_client),
 ];
 
 /// Set-up, build, start and install.
@@ -39,14 +42,14 @@ pub fn run(keep: bool) -> Result<()> {
     let began = Instant::now();
     let mut progress = Progress { done: 0, total: PREPARATIONS + WALK.len() + usize::from(!keep) };
     progress.step("Install what the lab needs", tools::ensure)?;
-    let image = progress.step("Build the image", lab::image::build)?;
+    let images = progress.step("Build the images", || Ok([lab::image::build()?, lab::image::clients()?]))?;
     let cluster = progress.step("Start a cluster of two nodes", || match keep {
         true => kept::start(2, Some(DISK)),
         false => Cluster::start(Options { disk: Some(DISK), ..Options::new(std::env::current_exe()?) }),
     })?;
 
     let installed = progress.step("Install Mountwright", || {
-        cluster.import_image(&image)?;
+        images.iter().try_for_each(|image| cluster.import_image(image))?;
         cluster.install(&[])?;
         show(&cluster, &["get", "pods", "-n", "mountwright"])
     });
@@ -81,15 +84,20 @@ impl Progress {
 }
 
 fn start_pod(cluster: &Cluster) -> Result<()> {
-    let example = std::fs::read_to_string(workspace::root().join(EXAMPLE));
-    cluster.apply(&example.with_context(|| format!("cannot read {EXAMPLE}"))?)?;
-    print_command(&format!("kubectl apply -f {EXAMPLE}"), "");
+    apply(cluster, EXAMPLE)?;
+    show(cluster, &["get", "pvc", "data"])
+}
+
+/// Applies an example, and waits for its pod.
+fn apply(cluster: &Cluster, example: &str) -> Result<()> {
+    cluster.apply(&workspace::example(example)?)?;
+    print_command(&format!("kubectl apply -f {example}"), "");
     let ready = ["wait", "--for=condition=Ready", "pod/writer", "--timeout=2m"];
     cluster.kubectl(&ready).with_context(|| {
         let events = cluster.kubectl(&["events"]).unwrap_or_default();
         format!("the pod did not start:\n{events}")
     })?;
-    show(cluster, &["get", "pvc", "data"])
+    Ok(())
 }
 
 fn look(cluster: &Cluster) -> Result<()> {
@@ -149,6 +157,24 @@ fn delete_claim(cluster: &Cluster) -> Result<()> {
         Ok(Some(()))
     })?;
     show(cluster, &["get", "localvolumes"])
+}
+
+fn start_remote(cluster: &Cluster) -> Result<()> {
+    apply(cluster, REMOTE_EXAMPLE)?;
+    write_file(cluster)
+}
+
+fn kill_client(cluster: &Cluster) -> Result<()> {
+    let helper =
+        cluster.kubectl(&["get", "pods", "-n", "mountwright", "-l", "mountwright.dev/client", "-o", "name"])?;
+    show(cluster, &["exec", "-n", "mountwright", helper.trim(), "--", "sh", "-c", "kill -KILL $(pidof rclone)"])?;
+    let repairs = ["get", "events", "--field-selector=reason=MountRepaired", "-o=custom-columns=EVENT:.message"];
+    wait_for("the repair", || Ok(cluster.kubectl(&repairs)?.contains("repaired").then_some(())))?;
+    show(cluster, &repairs)?;
+    read_file(cluster)?;
+    let restarts = &cluster.get(&["pod", "writer"])?["status"]["containerStatuses"][0]["restartCount"];
+    ensure!(restarts == 0, "the container has restarted");
+    show(cluster, &["get", "pod", "writer"])
 }
 
 fn delete_pod(cluster: &Cluster) -> Result<()> {

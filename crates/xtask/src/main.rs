@@ -15,7 +15,7 @@ use lab::{Cmd, tools, workspace};
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Start a cluster, install Mountwright and walk through a claim
+    /// Start a cluster, install Mountwright, and walk through a claim and a repair
     Demo {
         /// Leave the cluster running
         #[arg(long)]

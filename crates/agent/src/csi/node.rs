@@ -8,7 +8,7 @@ use api::{
     attributes::Attributes,
     local_volume::{Filesystem, State},
 };
-use host::filesystem::Amounts;
+use host::{filesystem::Amounts, mount_options::MountOptions};
 use tonic::{Request, Response, Result, Status};
 
 use super::{
@@ -19,7 +19,11 @@ use super::{
     },
     request::{self, invalid},
 };
-use crate::{Job, volumes::Staging};
+use crate::{
+    Agent, Job,
+    remotes::publish,
+    volumes::{Error, Staging},
+};
 
 pub(super) struct Service(pub(super) Arc<Plugin>);
 
@@ -58,9 +62,14 @@ impl Service {
             id,
             location,
             filesystem: capability.filesystem(Filesystem::default())?,
-            options: capability.options(),
+            options: MountOptions::parse(&capability.mount_flags()),
             point,
         })
+    }
+
+    fn agent_if_remote(&self, context: &HashMap<String, String>) -> Option<&Arc<Agent>> {
+        let Role::Agent(agent) = &self.0.role else { return None };
+        context.contains_key(api::remote_filesystem::FILESYSTEM).then_some(agent)
     }
 
     /// Tells the volume's job what is wrong with its mount, if that is news or if `wake`.
@@ -78,11 +87,7 @@ impl Service {
 }
 
 /// Logs a real change, and every failure.
-fn answer(
-    action: &str,
-    id: &VolumeId,
-    outcome: std::result::Result<bool, crate::volumes::Error>,
-) -> Result<Response<Empty>> {
+fn answer(action: &str, id: &VolumeId, outcome: std::result::Result<bool, Error>) -> Result<Response<Empty>> {
     match outcome {
         Ok(true) => tracing::info!(volume = %id, "{action}: done"),
         Ok(false) => {}
@@ -116,6 +121,10 @@ impl Node for Service {
 
     async fn node_stage_volume(&self, request: Request<NodeStageVolumeRequest>) -> Result<Response<Empty>> {
         let request = request.into_inner();
+        // Pods get their copies straight from the client's mount.
+        if self.agent_if_remote(&request.volume_context).is_some() {
+            return Ok(Empty {}.into());
+        }
         let staging = self.staging(
             &request.volume_id,
             &request.staging_target_path,
@@ -128,7 +137,10 @@ impl Node for Service {
 
     async fn node_unstage_volume(&self, request: Request<NodeUnstageVolumeRequest>) -> Result<Response<Empty>> {
         let request = request.into_inner();
-        let id = request::volume_id(&request.volume_id)?;
+        // A remote volume's handle may be any text, and it has nothing staged.
+        let Ok(id) = request::required("volume_id", &request.volume_id)?.parse::<VolumeId>() else {
+            return Ok(Empty {}.into());
+        };
         let (volume, point) = (id.clone(), self.path("staging_target_path", &request.staging_target_path)?);
         let response = answer("unstage", &id, self.0.on_disk(move |engine| engine.unstage(&volume, &point)).await)?;
         // An erase may have been waiting for this.
@@ -140,18 +152,31 @@ impl Node for Service {
         let request = request.into_inner();
         let target = self.path("target_path", &request.target_path)?;
         let capability = request.volume_capability.as_ref();
-        let staging =
-            self.staging(&request.volume_id, &request.staging_target_path, capability, request.volume_context)?;
         let reader = capability
             .is_some_and(|found| matches!(found.mode(), Mode::SingleNodeReaderOnly | Mode::MultiNodeReaderOnly));
+        if let Some(agent) = self.agent_if_remote(&request.volume_context) {
+            let options = capability.map(VolumeCapability::mount_flags).unwrap_or_default();
+            return publish::publish(agent, target, options, request.readonly || reader)
+                .await
+                .map(|()| Empty {}.into());
+        }
+        let staging =
+            self.staging(&request.volume_id, &request.staging_target_path, capability, request.volume_context)?;
         let (id, read_only) = (staging.id.clone(), request.readonly || reader);
         answer("publish", &id, self.0.on_disk(move |engine| engine.publish(&staging, &target, read_only)).await)
     }
 
     async fn node_unpublish_volume(&self, request: Request<NodeUnpublishVolumeRequest>) -> Result<Response<Empty>> {
         let request = request.into_inner();
-        let id = request::volume_id(&request.volume_id)?;
-        let (volume, target) = (id.clone(), self.path("target_path", &request.target_path)?);
+        let (id, target) = (request::volume_id(&request.volume_id), self.path("target_path", &request.target_path)?);
+        if let Role::Agent(agent) = &self.0.role
+            && (id.is_err() || publish::is_remote(agent, target.clone()).await.map_err(Error::Host)?)
+        {
+            publish::unpublish(agent, target).await.map_err(Error::Host)?;
+            return Ok(Empty {}.into());
+        }
+        let id = id?;
+        let volume = id.clone();
         answer("unpublish", &id, self.0.on_disk(move |engine| engine.unpublish(&volume, &target)).await)
     }
 
@@ -174,8 +199,16 @@ impl Node for Service {
         request: Request<NodeGetVolumeStatsRequest>,
     ) -> Result<Response<NodeGetVolumeStatsResponse>> {
         let request = request.into_inner();
+        let path = self.path("volume_path", &request.volume_path)?;
+        // Its usage is the whole filesystem's, and asking could hang. Its health reaches the pod as Events.
+        if let Role::Agent(agent) = &self.0.role
+            && publish::is_remote(agent, path.clone()).await.map_err(Error::Host)?
+        {
+            let usage = vec![VolumeUsage { unit: Unit::Bytes.into(), ..Default::default() }];
+            return Ok(NodeGetVolumeStatsResponse { usage, volume_condition: None }.into());
+        }
         let id = request::volume_id(&request.volume_id)?;
-        let (volume, path) = (id.clone(), self.path("volume_path", &request.volume_path)?);
+        let volume = id.clone();
         let health = self.0.on_disk(move |engine| engine.inspect(&volume, &path)).await?;
         self.report(id, health.fault.clone(), false);
 

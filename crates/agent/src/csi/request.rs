@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use api::{VolumeId, local_volume::Filesystem, names::InvalidVolumeId};
-use host::mount_options::MountOptions;
+
 use tonic::{Code, Result, Status};
 
 use super::proto::{
@@ -84,10 +84,10 @@ impl VolumeCapability {
         }
     }
 
-    pub(super) fn options(&self) -> MountOptions {
+    pub(super) fn mount_flags(&self) -> Vec<String> {
         match &self.access_type {
-            Some(AccessType::Mount(mount)) => MountOptions::parse(&mount.mount_flags),
-            _ => MountOptions::default(),
+            Some(AccessType::Mount(mount)) => mount.mount_flags.clone(),
+            _ => Vec::new(),
         }
     }
 }

@@ -33,7 +33,7 @@ impl Engine {
         let _volume = self.volumes.lock(id)?;
         let point = Path::new(path);
         // The guard comes first, so that pods are kept off the directory even if LVM fails.
-        let guarded = self.on_host(|| {
+        let guarded = namespace::on_host(&self.host_root, || {
             std::fs::create_dir_all(point).context(|| format!("make {path}"))?;
             let bare = BareDirectory::under(point)?;
             bare.set_immutable(true)?;
@@ -43,7 +43,9 @@ impl Engine {
         let mut changed = false;
         if mounted {
             let (_held, device) = self.lvm.active(&volume)?.open()?;
-            changed = self.on_host(|| Ok::<_, Error>(mount_on(point, device)? | restart_strays(point)?))??;
+            changed = namespace::on_host(&self.host_root, || {
+                Ok::<_, Error>(mount_on(point, device)? | restart_strays(point)?)
+            })??;
         }
         Ok(Tended { changed, hidden_files: !guarded? })
     }
@@ -53,7 +55,9 @@ impl Engine {
     pub fn erase_host_path(&self, id: &VolumeId, path: &str, shares: bool, groups: &[String]) -> Result<bool, Error> {
         let guard = self.volumes.lock(id)?;
         let volume = self.old_volume(id, path)?;
-        self.on_host(|| vacate(Path::new(path), volume.as_ref().and_then(LogicalVolume::device), shares))??;
+        namespace::on_host(&self.host_root, || {
+            vacate(Path::new(path), volume.as_ref().and_then(LogicalVolume::device), shares)
+        })??;
         if let Some(volume) = &volume {
             wipe::end(&self.lvm, &self.lvm.volume(&volume.full_name())?, id)?;
         }
@@ -92,15 +96,6 @@ impl Engine {
         }
         Ok(Some(volume))
     }
-
-    /// Runs `work` where the node's own processes see its mounts.
-    fn on_host<T: Send>(&self, work: impl FnOnce() -> T + Send) -> host::Result<T> {
-        if self.host_root == Path::new("/") {
-            Ok(work())
-        } else {
-            namespace::within(&self.host_root.join("proc/1/ns/mnt"), work)
-        }
-    }
 }
 
 fn vacate(point: &Path, device: Option<DeviceNumber>, keep_directory: bool) -> host::Result<()> {
@@ -134,17 +129,11 @@ fn mount_on(point: &Path, device: DeviceNumber) -> Result<bool, Error> {
 /// Kills the containers that have the bare directory in place of the volume. Kubelet starts them again.
 fn restart_strays(point: &Path) -> host::Result<bool> {
     let bare = BareDirectory::under(point)?;
-    // Kubelet gives each container of a pod a file from the pod's directory `containers`.
-    let of_a_pod = |mount: &mountinfo::Mount| {
-        let parts: Vec<_> = mount.root.iter().collect();
-        parts.windows(3).any(|parts| parts[0] == "pods" && parts[2] == "containers")
-    };
     // Kubelet's binds of a subPath reach every container that sees its directory, such as a CSI plugin's.
     let is_own = |mount: &mountinfo::Mount| mount.point.iter().all(|part| part != "volume-subpaths");
     let namespaces = namespace::others()?.into_iter();
-    let strays: Vec<_> = namespaces
-        .filter(|found| bare.exposed_in(&found.mounts).any(is_own) && found.mounts.iter().any(of_a_pod))
-        .collect();
+    let strays: Vec<_> =
+        namespaces.filter(|found| bare.exposed_in(&found.mounts).any(is_own) && found.container().is_some()).collect();
     for stray in &strays {
         tracing::warn!(path = %point.display(), "restarting a container that started before its volume was mounted");
         stray.kill();

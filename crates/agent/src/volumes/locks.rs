@@ -9,12 +9,12 @@ use super::Error;
 /// Well within the two minutes that kubelet gives a call, so that it hears why.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-pub(super) struct Locks<K> {
+pub(crate) struct Locks<K> {
     held: Mutex<HashSet<K>>,
     released: Condvar,
 }
 
-pub(super) struct Guard<'a, K: Eq + Hash> {
+pub(crate) struct Guard<'a, K: Eq + Hash> {
     locks: &'a Locks<K>,
     key: K,
 }
@@ -26,7 +26,7 @@ impl<K> Default for Locks<K> {
 }
 
 impl<K: Clone + Eq + Hash> Locks<K> {
-    pub(super) fn lock(&self, key: &K) -> Result<Guard<'_, K>, Error> {
+    pub(crate) fn lock(&self, key: &K) -> Result<Guard<'_, K>, Error> {
         let mut held = self.held.lock();
         self.released.wait_while_for(&mut held, |held| held.contains(key), PATIENCE);
         if held.insert(key.clone()) { Ok(Guard { locks: self, key: key.clone() }) } else { Err(Error::Busy) }

@@ -5,7 +5,7 @@ mod engine;
 mod error;
 mod file_pool;
 mod host_path;
-mod locks;
+pub(crate) mod locks;
 mod lvm_pool;
 mod mounts;
 pub(crate) mod orders;

@@ -52,7 +52,9 @@ pub(crate) async fn carry_out(agent: &Arc<Agent>, id: VolumeId) -> Result<(), Jo
         }
     };
     let (verdict, growth) = match &outcome {
-        Ok(verdict) if volume.spec.state == State::Committed && verdict.ready => (verdict.clone(), order.grow().await),
+        Ok(verdict) if volume.spec.state == State::Committed && verdict.ready == Some(true) => {
+            (verdict.clone(), order.grow().await)
+        }
         Ok(verdict) => (verdict.clone(), Ok(())),
         Err(error) => (Verdict::not_ready(error.reason(), error.to_string()), Ok(())),
     };

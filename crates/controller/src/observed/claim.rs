@@ -117,18 +117,25 @@ impl Cached for WaitingPod {
     type Source = Pod;
 
     fn from_source(pod: Pod) -> Option<Self> {
-        let (namespace, name) = (pod.metadata.namespace?, pod.metadata.name?);
-        let claim_of =
-            |volume: k8s_openapi::api::core::v1::Volume| match (volume.persistent_volume_claim, volume.ephemeral) {
-                (Some(source), _) => Some(format!("{namespace}/{}", source.claim_name)),
-                (_, Some(_)) => Some(format!("{namespace}/{name}-{}", volume.name)),
-                _ => None,
-            };
-        let claims: Vec<String> = pod.spec?.volumes?.into_iter().filter_map(claim_of).collect();
+        let claims = claims_of(&pod);
         (claims.len() > 1 && pod.metadata.deletion_timestamp.is_none()).then_some(Self { claims })
     }
 
     fn terms(&self) -> Vec<String> {
         self.claims.clone()
     }
+}
+
+/// The keys of a pod's claims, those of its ephemeral volumes included.
+pub(super) fn claims_of(pod: &Pod) -> Vec<String> {
+    let (namespace, name) =
+        (pod.metadata.namespace.as_deref().unwrap_or_default(), pod.metadata.name.as_deref().unwrap_or_default());
+    let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
+    let claim_of =
+        |volume: &k8s_openapi::api::core::v1::Volume| match (&volume.persistent_volume_claim, &volume.ephemeral) {
+            (Some(source), _) => Some(format!("{namespace}/{}", source.claim_name)),
+            (_, Some(_)) => Some(format!("{namespace}/{name}-{}", volume.name)),
+            _ => None,
+        };
+    volumes.filter_map(claim_of).collect()
 }

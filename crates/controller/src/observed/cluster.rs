@@ -53,6 +53,10 @@ impl Cached for Class {
 }
 
 impl Class {
+    pub(crate) fn is_remote(&self) -> bool {
+        self.parameters.contains_key(api::remote_filesystem::FILESYSTEM)
+    }
+
     pub(crate) fn allows(&self, node: &Node) -> bool {
         let matches = |term: &TopologySelectorTerm| {
             let mut requirements = term.match_label_expressions.iter().flatten();
@@ -78,6 +82,7 @@ impl Cached for Namespace {
 #[derive(Debug, PartialEq)]
 pub(crate) struct Node {
     pub(crate) name: NodeName,
+    pub(crate) uid: String,
     pub(crate) labels: Labels,
     /// Its `Ready` condition is False or Unknown.
     pub(crate) down: bool,
@@ -93,6 +98,7 @@ impl Cached for Node {
         let (spec, conditions) = (node.spec.unwrap_or_default(), node.status.and_then(|status| status.conditions));
         Some(Self {
             name: NodeName(node.metadata.name?),
+            uid: node.metadata.uid?,
             labels: node.metadata.labels.unwrap_or_default(),
             down: conditions.iter().flatten().any(|condition| condition.type_ == "Ready" && condition.status != "True"),
             cordoned: spec.unschedulable.unwrap_or_default(),

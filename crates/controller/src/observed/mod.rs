@@ -3,10 +3,11 @@
 mod claim;
 mod cluster;
 mod persistent;
+mod remote;
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use api::{LocalVolume, StorageNode, StoragePool, VolumeId, names::DRIVER};
+use api::{LocalVolume, RemoteFilesystem, StorageNode, StoragePool, VolumeId, names::DRIVER};
 use kube::ResourceExt;
 use runtime::{Cache, Cached, cache::Whole};
 
@@ -14,6 +15,7 @@ pub(crate) use self::{
     claim::{Claim, GrowingClaim, RESIZE_CONDITIONS, SELECTED_NODE, WaitingPod, claim_reference},
     cluster::{AgentPod, Capacity, Class, Namespace, Node},
     persistent::{FINALIZER, PROVISIONED_BY, Persistent, Phase},
+    remote::{CLIENT, Helper, PlacedPod, RemoteVolume, SPEC_DIGEST},
 };
 use crate::local_lvm::ConfigFile;
 
@@ -31,6 +33,10 @@ pub(crate) struct Observed {
     pub(crate) pools: Cache<Whole<StoragePool>>,
     pub(crate) storage_nodes: Cache<Whole<StorageNode>>,
     pub(crate) locals: Cache<Local>,
+    pub(crate) filesystems: Cache<Whole<RemoteFilesystem>>,
+    pub(crate) remote_volumes: Cache<RemoteVolume>,
+    pub(crate) placed_pods: Cache<PlacedPod>,
+    pub(crate) helpers: Cache<Helper>,
     pub(crate) local_lvm_config: Cache<ConfigFile>,
 }
 
@@ -76,6 +82,10 @@ impl Observed {
             self.pools.filled(),
             self.storage_nodes.filled(),
             self.locals.filled(),
+            self.filesystems.filled(),
+            self.remote_volumes.filled(),
+            self.placed_pods.filled(),
+            self.helpers.filled(),
         );
     }
 

@@ -48,6 +48,14 @@ impl Cached for Persistent {
 
         let provisioner = meta.annotations.as_ref().and_then(|annotations| annotations.get(PROVISIONED_BY));
         let (id, attributes, filesystem, inherited_from) = match &spec.csi {
+            Some(csi)
+                if csi
+                    .volume_attributes
+                    .as_ref()
+                    .is_some_and(|found| found.contains_key(api::remote_filesystem::FILESYSTEM)) =>
+            {
+                return None;
+            }
             Some(csi) if csi.driver == DRIVER => {
                 let filesystem = csi.fs_type.as_ref().and_then(|name| name.parse().ok()).unwrap_or_default();
                 (

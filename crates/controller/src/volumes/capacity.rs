@@ -22,6 +22,9 @@ use crate::{Controller, Job, observed::Class};
 
 pub(crate) const DRIVER_LABEL: &str = "csi.storage.k8s.io/drivername";
 
+/// A remote filesystem's size is not ours to know, but the scheduler needs a figure.
+const UNLIMITED: Bytes = Bytes(1 << 60);
+
 struct Offer {
     class: std::sync::Arc<Class>,
     total: Bytes,
@@ -61,6 +64,11 @@ fn offers(controller: &Controller, node: &NodeName) -> BTreeMap<String, Offer> {
 
     let rooms = room::on_node(&controller.observed, &memory, node, &[]).unwrap_or_default();
     let offer = |class: std::sync::Arc<Class>| {
+        let name = format!("mountwright-{}", digest(&format!("{node}/{}", class.uid)));
+        if class.is_remote() {
+            let offered = class.waits_for_consumer && controller.observed.nodes.get(node.as_str()).is_some();
+            return offered.then_some((name, Offer { class, total: UNLIMITED, largest: UNLIMITED }));
+        }
         // The scheduler reads capacity only for a provisioner that is a CSI driver.
         let parameters = Parameters::parse(&class.parameters)
             .ok()
@@ -71,10 +79,7 @@ fn offers(controller: &Controller, node: &NodeName) -> BTreeMap<String, Offer> {
             Some(free.clone().max()?).filter(|most| *most >= parameters.filesystem.minimum_size()).unwrap_or_default();
         let detours = memory.detours_around(node).filter(|(_, detour)| detour.class == class.name);
         let largest = detours.map(|(_, detour)| detour.size - Bytes(1)).fold(largest, Bytes::min);
-        Some((
-            format!("mountwright-{}", digest(&format!("{node}/{}", class.uid))),
-            Offer { total: free.sum(), largest, class },
-        ))
+        Some((name, Offer { total: free.sum(), largest, class }))
     };
     controller.observed.classes.all().into_iter().filter_map(offer).collect()
 }

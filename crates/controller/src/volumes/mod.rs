@@ -23,15 +23,15 @@ use runtime::{
     events::{Notice, REPEAT_AFTER},
 };
 
-pub(crate) use self::memory::Memory;
 use self::plan::{Objects, Step};
+pub(crate) use self::{memory::Memory, request::check_source, room::is_serving};
 use crate::{Controller, Job};
 
 /// How often a lasting problem is looked at, so that its Event is renewed before it expires.
 pub(crate) const RESTATE: Duration = Duration::from_secs(REPEAT_AFTER.as_secs() / 3);
 
 /// An agent that restarts is back well within this.
-const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(crate) async fn advance(controller: &Controller, id: &VolumeId) -> Result<(), ApiError> {
     let observed = &controller.observed;
@@ -52,6 +52,9 @@ pub(crate) async fn advance(controller: &Controller, id: &VolumeId) -> Result<()
     }
     match step {
         Step::Rest => Ok(()),
+        Step::Admit(claim) if observed.classes.get(&claim.class).is_some_and(|class| class.is_remote()) => {
+            crate::remotes::claims::provision(controller, claim).await
+        }
         Step::Admit(claim) => provision::admit(controller, claim).await,
         Step::Await(local, claim) => provision::await_agent(controller, local, claim).await,
         Step::Relocate(local, claim, cause) => provision::relocate(controller, local, claim, cause).await,
@@ -80,7 +83,7 @@ impl Controller {
     }
 
     /// Reports a problem of volume `id` that lasts until someone acts.
-    fn complain(
+    pub(crate) fn complain(
         &self,
         id: &VolumeId,
         about: k8s_openapi::api::core::v1::ObjectReference,

@@ -62,7 +62,7 @@ pub(super) enum Refusal {
 impl Request {
     /// `None` if the claim is not ours to serve.
     pub(super) fn of(claim: &Claim, observed: &Observed) -> Option<Result<Self, Refusal>> {
-        let class = observed.classes.get(&claim.class)?;
+        let class = observed.classes.get(&claim.class).filter(|class| !class.is_remote())?;
         let ours = match &claim.provisioner {
             Some(provisioner) => *provisioner == class.provisioner,
             // With immediate binding, Kubernetes may still find an existing volume for it.
@@ -98,6 +98,12 @@ impl Request {
             _ => Ok(Self { volume: claim.volume.clone(), class, parameters, asked, size }),
         }
     }
+}
+
+/// Refuses what no kind of volume can give, whatever its access modes.
+pub(crate) fn check_source(spec: &PersistentVolumeClaimSpec) -> Result<(), String> {
+    check_features(&PersistentVolumeClaimSpec { access_modes: None, ..spec.clone() })
+        .map_err(|refusal| refusal.to_string())
 }
 
 fn check_features(spec: &PersistentVolumeClaimSpec) -> Result<(), Refusal> {

@@ -46,12 +46,16 @@ pub(super) fn absence(observed: &Observed, name: &NodeName) -> Option<Absence> {
         Some(ready) if ready.reason == reason::STOPPED => Some(Absence::Stopped),
         Some(ready)
             if ready.observed_generation == storage.metadata.generation
-                && storage.spec == nodes::spec_for(observed, &node) =>
+                && storage.spec.pools == nodes::pools_for(observed, &node) =>
         {
             None
         }
         _ => Some(Absence::Unreported),
     }
+}
+
+pub(crate) fn is_serving(observed: &Observed, node: &NodeName) -> bool {
+    absence(observed, node).is_none_or(|absence| absence == Absence::Unreported)
 }
 
 /// The node's places, as if the volumes in `placing` had nothing reserved.

@@ -13,6 +13,7 @@ use crate::{Cmd, LONG_DEADLINE, files};
 type Need = (&'static str, &'static str);
 
 const INSTALLED: &[Need] = &[
+    ("bindfs", "bindfs"),
     ("buildah", "buildah"),
     ("crun", "crun"),
     ("curl", "curl"),
@@ -26,6 +27,7 @@ const INSTALLED: &[Need] = &[
     ("openssl", "openssl"),
     ("setpriv", "util-linux"),
     ("shellcheck", "shellcheck"),
+    ("strace", "strace"),
     ("xz", "xz-utils"),
 ];
 

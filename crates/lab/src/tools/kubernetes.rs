@@ -1,12 +1,10 @@
 //! Kubernetes' programs and helm. Each is taken from `PATH`, else from conda-forge, else from its
 //! official release.
 
-use std::path::Path;
-
 use anyhow::Result;
 
-use super::{architecture, bin_dir, cache_dir, expose, find, release};
-use crate::{Cmd, LONG_DEADLINE, files};
+use super::{architecture, bin_dir, conda, find, release};
+use crate::Cmd;
 
 /// The version that Mountwright is tested on.
 const MINOR: &str = "1.34";
@@ -23,9 +21,10 @@ pub(super) fn ensure() -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
-    if let Some(conda) = find("micromamba").or_else(|| find("conda")) {
-        eprintln!("Installing {} from conda-forge", missing.join(", "));
-        return from_conda_forge(&conda, &missing);
+    let parts = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={MINOR}"));
+    let packages = [&parts[0], &parts[1], &parts[2], "kubernetes-helm"];
+    if conda::install(&format!("kubernetes-{MINOR}"), &packages, &missing)? {
+        return Ok(());
     }
     let arch = architecture()?;
     for program in missing {
@@ -36,7 +35,7 @@ pub(super) fn ensure() -> Result<()> {
             release::from_archive(&url, &format!("linux-{arch}/helm"), &destination)?;
         } else {
             let url = format!("{KUBERNETES_RELEASE}/{arch}/{program}");
-            release::program(&url, &destination)?;
+            release::program(&url, "sha256", &destination)?;
         }
     }
     Ok(())
@@ -53,23 +52,4 @@ fn usable(program: &str) -> bool {
     };
     let version = Cmd::new(path).args(ask).run();
     version.is_ok_and(|version| version.contains(&format!("v{MINOR}.")))
-}
-
-fn from_conda_forge(conda: &Path, programs: &[&str]) -> Result<()> {
-    let prefix = cache_dir().join(format!("kubernetes-{MINOR}"));
-    let complete = prefix.join(".complete");
-    if !complete.exists() {
-        files::remove_tree(&prefix)?;
-        Cmd::new(conda)
-            .args(["create", "--quiet", "--yes", "--override-channels"])
-            .args(["--channel", "conda-forge", "--prefix"])
-            .arg(&prefix)
-            .args(["server", "node", "client"].map(|part| format!("kubernetes-{part}={MINOR}")))
-            .arg("kubernetes-helm")
-            .deadline(LONG_DEADLINE)
-            .run()?;
-        files::write(&complete, "")?;
-    }
-    let bin = prefix.join("bin");
-    programs.iter().try_for_each(|name| expose(&bin.join(name)))
 }

@@ -1,6 +1,7 @@
 //! Set-up: finds the programs that the lab runs, and installs those that are missing. Whatever
 //! is not a system package goes into a cache that all clones on the machine share.
 
+mod conda;
 mod debian;
 mod guest;
 mod kubernetes;
@@ -21,10 +22,23 @@ pub(crate) use guest::Kit;
 /// Outside /var/lib, /var/log, /srv and /run, because each node covers those with its own.
 const CACHE: &str = "/var/cache/mountwright-lab";
 
+/// The one that conda-forge has.
+const MINIO_RELEASE: &str = "RELEASE.2025-01-20T14-49-07Z";
+
 /// Checks that the lab can run here, and installs what is missing.
 pub fn ensure() -> Result<()> {
     let _one_installer = ensure_debian()?;
     kubernetes::ensure()
+}
+
+/// Makes sure of `minio`, an S3 server, from the same sources as Kubernetes' programs.
+pub fn ensure_minio() -> Result<()> {
+    let _one_installer = ensure_debian()?;
+    if find("minio").is_some() || conda::install("minio", &["minio-server"], &["minio"])? {
+        return Ok(());
+    }
+    let url = format!("https://dl.min.io/server/minio/release/linux-{}/archive/minio.{MINIO_RELEASE}", architecture()?);
+    release::program(&url, "sha256sum", &bin_dir().join("minio"))
 }
 
 /// The part of [`ensure`] that a guest needs. Returns the lock that keeps other installers out.

@@ -1,5 +1,5 @@
-//! Downloads from an official release. Kubernetes and Helm both publish a file's SHA-256 beside
-//! it, as `<file>.sha256`. A program appears under its name only after it has matched that.
+//! Downloads from an official release, which publishes a file's SHA-256 beside it, under a suffix.
+//! A program appears under its name only after it has matched that.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -12,23 +12,23 @@ use crate::{Cmd, LONG_DEADLINE, files};
 
 const DOWNLOAD: &str = "download";
 
-pub(super) fn program(url: &str, destination: &Path) -> Result<()> {
-    let scratch = download_beside(url, destination)?;
+pub(super) fn program(url: &str, suffix: &str, destination: &Path) -> Result<()> {
+    let scratch = download_beside(url, suffix, destination)?;
     install(&scratch.path().join(DOWNLOAD), destination)
 }
 
 /// Takes the program `member` out of a compressed tar archive.
 pub(super) fn from_archive(url: &str, member: &str, destination: &Path) -> Result<()> {
-    let scratch = download_beside(url, destination)?;
+    let scratch = download_beside(url, "sha256", destination)?;
     let extract = Cmd::new("tar").args(["--no-same-owner", "-xzf", DOWNLOAD, member]);
     extract.current_dir(&scratch).run()?;
     install(&scratch.path().join(member), destination)
 }
 
-fn download_beside(url: &str, destination: &Path) -> Result<TempDir> {
+fn download_beside(url: &str, suffix: &str, destination: &Path) -> Result<TempDir> {
     let scratch = tempfile::tempdir_in(destination.parent().context("no parent directory")?)?;
     let file = scratch.path().join(DOWNLOAD);
-    let published = curl(&format!("{url}.sha256")).run()?;
+    let published = curl(&format!("{url}.{suffix}")).run()?;
     let published = published.split_whitespace().next().unwrap_or_default();
     curl(url).arg("--output").arg(&file).run()?;
     let actual = files::sha256(&file)?;
@@ -69,7 +69,7 @@ mod tests {
     fn a_matching_download_becomes_a_program() -> Result<()> {
         let ((_release, url), bin) = (release()?, tempfile::tempdir()?);
         let [plain, packed] = ["plain", "packed"].map(|name| bin.path().join(name));
-        program(&url, &plain)?;
+        program(&url, "sha256", &plain)?;
         from_archive(&format!("{url}.tar.gz"), "linux/tool", &packed)?;
         assert_eq!(Cmd::new(plain).run()?, "hello\n");
         assert_eq!(Cmd::new(packed).run()?, "hello\n");
@@ -81,7 +81,7 @@ mod tests {
         let ((release, url), bin) = (release()?, tempfile::tempdir()?);
         for checksum in ["0".repeat(64), String::new()] {
             fs::write(release.path().join("tool.sha256"), checksum)?;
-            let error = program(&url, &bin.path().join("tool")).unwrap_err();
+            let error = program(&url, "sha256", &bin.path().join("tool")).unwrap_err();
             assert!(error.to_string().contains("its publisher gives"), "{error}");
             assert!(files::list(bin.path()).is_empty());
         }

@@ -52,13 +52,13 @@ fn deleting_the_node_the_crds_or_the_release_erases_nothing() {
     scene.run(&format!("delete pod/app {CRDS}"));
     await_rebuilt(&scene, &volume);
     scene.recreate_and_read(&pod);
-    scene.install(&[]).unwrap();
+    scene.install(&[crate::VALUES]).unwrap();
 
     scene.helm(&["uninstall", "mountwright", "-n", "mountwright", "--wait"]).unwrap();
     scene.kubectl(&["delete", "namespace", "mountwright"]).unwrap();
     scene.run(&format!("delete {CRDS}"));
     assert_eq!(scene.sh("app", "echo more > /data/more && cat /data/kept"), "precious");
-    scene.install(&[]).unwrap();
+    scene.install(&[crate::VALUES]).unwrap();
     scene.await_mountwright();
     await_rebuilt(&scene, &idle);
     scene.recreate_and_read(&pod);

@@ -184,7 +184,7 @@ fn the_objects_of_a_departed_node_go_after_a_grace_and_its_data_stays() {
     });
 
     node.start().unwrap();
-    scene.install(&["--reset-values"]).unwrap();
+    scene.install(&[crate::VALUES]).unwrap();
     scene.await_mountwright();
     eventually("an orphan", || {
         (scene.object("storagepool/departed")?["status"]["orphans"] == 1).then_some(()).context("none")

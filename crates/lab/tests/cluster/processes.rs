@@ -55,6 +55,6 @@ fn plain_processes_serve_claims_and_one_controller_leads() {
 
     drop(running_agent);
     scene.run("-n mountwright delete lease mountwright-controller");
-    scene.install(&["--reset-values"]).unwrap();
+    scene.install(&[crate::VALUES]).unwrap();
     scene.await_mountwright();
 }

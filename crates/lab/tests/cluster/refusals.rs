@@ -101,6 +101,6 @@ fn the_chart_refuses_bad_values() {
         assert!(format!("{:#}", render(value).unwrap_err()).contains(words), "{value}");
     }
     let moved = render("kubeletDir=/var/lib/k0s/kubelet/").unwrap();
-    assert_eq!(moved.matches("/var/lib/k0s/kubelet\"").count(), 3, "{moved}");
+    assert_eq!(moved.matches("/var/lib/k0s/kubelet\"").count(), 4, "{moved}");
     assert!(!moved.contains("/var/lib/kubelet") && !moved.contains("helm.sh/hook"));
 }

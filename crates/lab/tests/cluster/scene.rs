@@ -54,6 +54,11 @@ impl Scene {
         Self { name, _turn: Box::new(STAGE.write().unwrap_or_else(PoisonError::into_inner)) }.set_up()
     }
 
+    /// A second scene for the same test, under the first one's turn.
+    pub fn beside(&self, name: &'static str) -> Self {
+        Self { name, _turn: Box::new(()) }.set_up()
+    }
+
     fn set_up(self) -> Self {
         self.put(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.name}}));
         self.class(self.name, json!({}));
@@ -310,7 +315,15 @@ impl Scene {
     /// Waits until the controller and both agents answer.
     pub fn await_mountwright(&self) {
         eventually("Mountwright's pods", || {
-            let pods = self.kubectl(&["-n", "mountwright", "get", "pods", "--no-headers"])?;
+            let pods = self.kubectl(&[
+                "-n",
+                "mountwright",
+                "get",
+                "pods",
+                "--no-headers",
+                "-l",
+                "app.kubernetes.io/component!=helper",
+            ])?;
             ensure!(
                 pods.lines().count() == 3 && pods.lines().all(|line| line.contains("1/1") && line.contains("Running")),
                 "{pods}"

@@ -15,7 +15,7 @@ fn configure(scene: &Scene, text: &str) {
 /// Makes a volume as the old tool does, for the claim `name`, with the file `kept` in it.
 fn inherit(scene: &Scene, volume: &str, name: &str, directory: &str) -> [Value; 2] {
     let path = format!("/srv/volumes/{directory}");
-    scene.on_guest(&format!(
+    scene.on_host(&format!(
         "lvcreate -y -L 16m -n {volume} --addtag local-lvm-provisioner --addtag mount=/srv/volumes --addtag pvname={directory} old
          mkfs.ext4 -qm0 /dev/old/{volume}; mkdir -p {path}; mount /dev/old/{volume} {path}; chmod 777 {path}
          echo precious > {path}/kept; sync"
@@ -77,7 +77,7 @@ fn the_old_tools_config_class_and_volumes_go_on_working() {
     let guest = scene.node("node2");
     scene.run("create namespace local-lvm-storage");
     scene.class("local-lvm", json!({"provisioner": OLD, "parameters": {"ignored": "by the old tool"}}));
-    scene.on_guest("vgcreate old /dev/scratch3; lvcreate -L 16m -n pvc-stranger old; echo theirs | dd of=/dev/old/pvc-stranger conv=fsync");
+    scene.on_host("vgcreate old /dev/scratch3; lvcreate -L 16m -n pvc-stranger old; echo theirs | dd of=/dev/old/pvc-stranger conv=fsync");
     let mut pod = scene.pod("app", &["data"], json!({"securityContext": {"runAsUser": 0}}));
     let script = "trap exit TERM; echo started >> /data/starts; sleep inf & wait";
     pod["spec"]["containers"][0]["command"] = json!(["sh", "-c", script]);
@@ -86,7 +86,7 @@ fn the_old_tools_config_class_and_volumes_go_on_working() {
 
     // An LV with the right name but without the old tool's tag is not its volume.
     let mut stranger = inherit(&scene, "pvc-gone", "gone", "takeover-gone");
-    scene.on_guest("umount /srv/volumes/takeover-gone; lvremove -y old/pvc-gone");
+    scene.on_host("umount /srv/volumes/takeover-gone; lvremove -y old/pvc-gone");
     (stranger[0]["metadata"]["name"], stranger[1]["spec"]["volumeName"]) =
         (json!("pvc-stranger"), json!("pvc-stranger"));
     scene.put_all(stranger);
@@ -100,13 +100,13 @@ fn the_old_tools_config_class_and_volumes_go_on_working() {
     // After a reboot, let the pod start before the agent can.
     let home = "/var/lib/kubelet/plugins/csi.mountwright.dev";
     eventually("the new volumes to go", || (scene.volumes_in("old").len() == 2).then_some(()).context("they have not"));
-    scene.on_guest(&format!("mv {home} {home}.away; touch {home}; sync"));
+    scene.on_host(&format!("mv {home} {home}.away; touch {home}; sync"));
     guest.stop().unwrap();
     guest.start().unwrap();
     let in_pod = |script| scene.exec(scene.name, "app", script);
     eventually("the pod to run on the bare directory", || in_pod("true").map(drop));
     assert_eq!(in_pod("touch /data/lost 2>/dev/null; ls -A /data").unwrap(), "");
-    scene.on_guest(&format!("rm {home}; mv {home}.away {home}"));
+    scene.on_host(&format!("rm {home}; mv {home}.away {home}"));
     scene.run("-n mountwright delete pods -l app.kubernetes.io/component=agent --field-selector=spec.nodeName=node2");
     eventually("the pod to have its data", || {
         let content = in_pod("cat /data/kept /data/starts")?;
@@ -118,8 +118,8 @@ fn the_old_tools_config_class_and_volumes_go_on_working() {
     scene.clear();
     assert_eq!(scene.volumes_in("old"), ["pvc-stranger"]);
     assert_eq!(
-        scene.on_guest("lvchange -ay old/pvc-stranger; head -1 /dev/old/pvc-stranger; ls -A /srv/volumes"),
+        scene.on_host("lvchange -ay old/pvc-stranger; head -1 /dev/old/pvc-stranger; ls -A /srv/volumes"),
         "theirs"
     );
-    assert_eq!(scene.on_guest("head -c 64M /dev/scratch3 | grep -ac precious || true"), "0");
+    assert_eq!(scene.on_host("head -c 64M /dev/scratch3 | grep -ac precious || true"), "0");
 }

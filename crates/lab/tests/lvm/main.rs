@@ -1,8 +1,12 @@
 //! Stories that need device-mapper, on a cluster whose node2 is an emulated guest with four blank
 //! disks. It has an LVM of its own, and no udev.
 
+mod healing;
 mod local_lvm;
 mod pools;
+#[path = "../cluster/remote.rs"]
+#[expect(dead_code, reason = "the other cluster's tests use the rest")]
+mod remote;
 #[path = "../cluster/scene.rs"]
 #[expect(dead_code, reason = "the other cluster's tests use the rest")]
 mod scene;
@@ -13,6 +17,7 @@ fn start() -> Cluster {
     let image = lab::image::build().unwrap();
     let cluster = Cluster::start(Options { nodes: 1, ..Options::new(env!("CARGO_BIN_EXE_lab")) }).unwrap();
     cluster.import_image(image).unwrap();
+    cluster.import_image(lab::image::clients().unwrap()).unwrap();
     cluster.add_guest().unwrap();
     let on_node1 = r#"--set-json=controller.nodeSelector={"kubernetes.io/hostname":"node1"}"#;
     cluster.install(&[on_node1, "--set=replace.localLvm.enabled=true", "--set=defaultPool.reserve=0"]).unwrap();
@@ -20,13 +25,8 @@ fn start() -> Cluster {
 }
 
 impl scene::Scene {
-    #[track_caller]
-    fn on_guest(&self, script: &str) -> String {
-        self.node("node2").run(&["sh", "-ec", script]).unwrap().trim().to_owned()
-    }
-
     /// The names of a group's logical volumes.
     fn volumes_in(&self, group: &str) -> Vec<String> {
-        self.on_guest(&format!("lvs --noheadings -o lv_name {group}")).split_whitespace().map(String::from).collect()
+        self.on_host(&format!("lvs --noheadings -o lv_name {group}")).split_whitespace().map(String::from).collect()
     }
 }

@@ -49,7 +49,7 @@ fn a_volume_grows_survives_and_goes(scene: &Scene, group: &str, left: &[&str]) {
     scene.clear();
     assert_eq!(scene.volumes_in(group), left);
     assert_eq!(
-        scene.on_guest(&format!("(dmsetup ls; ls /dev/mapper; cat /proc/mounts) | grep {group}-pvc || true")),
+        scene.on_host(&format!("(dmsetup ls; ls /dev/mapper; cat /proc/mounts) | grep {group}-pvc || true")),
         ""
     );
 }
@@ -60,7 +60,7 @@ fn a_thick_volume_grows_survives_deactivation_and_goes_without_trace() {
     use_lvm(&scene, json!({"volumeGroups": ["thick"], "devices": ["/dev/scratch0"]}));
     a_volume_grows_survives_and_goes(&scene, "thick", &[]);
 
-    let extents = || scene.on_guest("lvs --noheadings -o seg_pe_ranges thick");
+    let extents = || scene.on_host("lvs --noheadings -o seg_pe_ranges thick");
     start_raw(&scene, "first", "8Mi");
     scene.sh("raw", "yes | dd of=/dev/raw bs=1M count=8 iflag=fullblock conv=fsync");
     assert_eq!(raw_content(&scene), "8388608 8388608");
@@ -78,7 +78,7 @@ fn a_thick_volume_grows_survives_deactivation_and_goes_without_trace() {
 fn a_thin_volume_grows_survives_deactivation_and_goes_without_trace() {
     let scene = Scene::alone("thin");
     // As on a node that has never had a thin pool.
-    scene.on_guest("rmmod dm_thin_pool");
+    scene.on_host("rmmod dm_thin_pool");
     use_lvm(
         &scene,
         json!({"volumeGroups": ["thin"], "devices": ["/dev/scratch1"], "thin": {"pool": "thin0", "overcommitPercent": 200}}),
@@ -86,7 +86,7 @@ fn a_thin_volume_grows_survives_deactivation_and_goes_without_trace() {
     a_volume_grows_survives_and_goes(&scene, "thin", &["thin0"]);
 
     // What is wrong with a thin pool shows on the StoragePool.
-    scene.on_guest("lvchange --zero n thin/thin0");
+    scene.on_host("lvchange --zero n thin/thin0");
     scene.put(scene.claim_on("node2", "late", "16Mi", json!({})));
     scene.await_warning("late", &["thin/thin0 does not zero"]);
     eventually("the pool to say so", || {
@@ -114,7 +114,7 @@ fn a_raw_volume_in_a_file_pool_grows_and_keeps_its_data() {
 #[test]
 fn twenty_claims_on_a_group_with_room_for_ten_make_exactly_ten() {
     let scene = Scene::shared("twenty");
-    scene.on_guest("vgcreate twenty /dev/scratch2; lvcreate -L 1884m -n theirs twenty; echo precious | dd of=/dev/twenty/theirs conv=fsync");
+    scene.on_host("vgcreate twenty /dev/scratch2; lvcreate -L 1884m -n theirs twenty; echo precious | dd of=/dev/twenty/theirs conv=fsync");
     use_lvm(&scene, json!({"volumeGroups": ["twenty"]}));
     scene.put_all((0..20).map(|n| scene.claim_on("node2", &format!("c{n}"), "16Mi", json!({}))));
     eventually("ten to be bound and ten refused", || {
@@ -131,7 +131,7 @@ fn twenty_claims_on_a_group_with_room_for_ten_make_exactly_ten() {
     assert!(scene.run("events").contains("pool twenty has 0 free there"));
     scene.clear();
     assert_eq!(
-        (scene.volumes_in("twenty"), scene.on_guest("head -1 /dev/twenty/theirs")),
+        (scene.volumes_in("twenty"), scene.on_host("head -1 /dev/twenty/theirs")),
         (vec!["theirs".into()], "precious".into())
     );
 }
@@ -139,13 +139,13 @@ fn twenty_claims_on_a_group_with_room_for_ten_make_exactly_ten() {
 #[test]
 fn a_volume_goes_to_the_roomiest_group_unless_an_earlier_attempt_left_it_in_another() {
     let scene = Scene::shared("groups");
-    scene.on_guest("for group in small:50M large:100M; do truncate -s ${group#*:} /srv/$group; vgcreate ${group%:*} $(losetup -f --show /srv/$group); done");
+    scene.on_host("for group in small:50M large:100M; do truncate -s ${group#*:} /srv/$group; vgcreate ${group%:*} $(losetup -f --show /srv/$group); done");
     scene.put_all([
         scene.claim("fresh", "4Mi", json!({"volumeMode": "Block"})),
         scene.claim("retried", "4Mi", json!({"volumeMode": "Block"})),
     ]);
     let earlier = format!("pvc-{}", scene.run("get pvc retried -o jsonpath={.metadata.uid}"));
-    scene.on_guest(&format!(
+    scene.on_host(&format!(
         "lvcreate -y -L 4m -n {earlier} --addtag mountwright/format=1 --addtag mountwright/id={earlier} small"
     ));
     use_lvm(&scene, json!({"volumeGroups": ["small", "large"]}));

@@ -1,0 +1,69 @@
+//! Repairing mounts inside running pods. `table` finds what is broken, `pass` replaces it, and
+//! `others` does so for other vendors' drivers. This module tells the pods what came of it.
+
+pub(crate) mod others;
+pub(crate) mod pass;
+pub(crate) mod table;
+
+use std::{collections::BTreeSet, time::Duration};
+
+use api::node_remotes::{HealedPod, Repair};
+use host::namespace::Namespace;
+use k8s_openapi::api::core::v1::ObjectReference;
+use runtime::events::Notice;
+
+use self::pass::Outcome;
+
+/// The UIDs of the pods that want no repair.
+pub(crate) fn exempt(pods: &[HealedPod]) -> Vec<String> {
+    pods.iter().filter(|pod| pod.repair == Repair::Off).map(|pod| pod.uid.clone()).collect()
+}
+
+pub(crate) fn reference(pod: &HealedPod) -> ObjectReference {
+    ObjectReference {
+        api_version: Some("v1".into()),
+        kind: Some("Pod".into()),
+        namespace: Some(pod.namespace.clone()),
+        name: Some(pod.name.clone()),
+        uid: Some(pod.uid.clone()),
+        ..Default::default()
+    }
+}
+
+/// Looks for processes that still hold dead files, restarts their containers if the pod wants that,
+/// and returns the pods' Events. It runs after waiting callers have been let go, as it is slower.
+pub(crate) fn conclude(
+    outcome: &Outcome,
+    namespaces: &[Namespace],
+    pods: &[HealedPod],
+    what: &str,
+    took: Duration,
+) -> Vec<(ObjectReference, Notice)> {
+    let mut notices = Vec::new();
+    for (pod, result) in pods.iter().filter_map(|pod| Some((pod, outcome.pods.get(&pod.uid)?))) {
+        let mut holders = BTreeSet::new();
+        for (namespace, devices) in result.containers.iter().map(|(index, devices)| (&namespaces[*index], devices)) {
+            let (names, container) = (namespace.users_of(devices), namespace.container().unwrap_or_default().1);
+            if pod.repair == Repair::Restart && !names.is_empty() {
+                namespace.kill();
+            }
+            holders.extend(names.into_iter().map(|name| format!("{name} in container {container}")));
+        }
+        let holders = match (Vec::from_iter(holders).join(", "), pod.repair) {
+            (names, _) if names.is_empty() => "No process holds a dead file".into(),
+            (names, Repair::Restart) => format!("Restarting the containers that held dead files: {names}"),
+            (names, _) => format!("These still hold dead files, and must open them again: {names}"),
+        };
+        if !result.containers.is_empty() && result.repaired > 0 {
+            let message =
+                format!("repaired {} mounts of {what} in {} ms. {holders}", result.repaired, took.as_millis());
+            notices.push((reference(pod), Notice::normal("MountRepaired", message)));
+        }
+        if !result.problems.is_empty() {
+            let message =
+                format!("a mount of {what} stays broken until this is put right: {}", result.problems.join("; "));
+            notices.push((reference(pod), Notice::warning("MountRepairFailed", message)));
+        }
+    }
+    notices
+}

@@ -1,0 +1,112 @@
+//! The keepers that are connected to this agent. Each says all of its state when it connects, so an
+//! agent that restarts has nothing to recover.
+
+use std::{
+    fs::File,
+    os::fd::AsRawFd,
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use host::Context;
+use keeper::protocol::{self, Order, Report};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::{UnixListener, UnixStream},
+    sync::mpsc,
+};
+
+use super::RemoteJob;
+use crate::Agent;
+
+/// Accepting fails when descriptors run out; do not spin meanwhile.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+#[derive(Clone)]
+pub(super) struct Keeper {
+    pub(super) report: Report,
+    /// When its present generation began to serve, as far as we know.
+    pub(super) since: Instant,
+    pub(super) dismissed: bool,
+    orders: mpsc::UnboundedSender<Order>,
+}
+
+impl Keeper {
+    /// A keeper that has gone needs no order.
+    pub(super) fn order(&self, order: Order) {
+        let _ = self.orders.send(order);
+    }
+}
+
+impl super::Remotes {
+    pub(super) fn keepers_of(&self, client: &str) -> Vec<Keeper> {
+        self.keepers.lock().values().filter(|keeper| keeper.report.client == client).cloned().collect()
+    }
+}
+
+/// The keeper whose mount pods should have: one that serves, and that stays if there is a choice.
+pub(super) fn leader(keepers: &[Keeper]) -> Option<&Keeper> {
+    keepers
+        .iter()
+        .filter(|keeper| keeper.report.serving && !keeper.dismissed)
+        .max_by_key(|keeper| (!keeper.report.retiring, keeper.since))
+}
+
+pub(super) fn listen(path: &Path) -> host::Result<UnixListener> {
+    let bind = || {
+        // Kubelet's directory can be too deep for a socket's address.
+        let directory = File::open(path.parent().unwrap_or(path))?;
+        let _ = std::fs::remove_file(path);
+        UnixListener::bind(
+            Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(path.file_name().unwrap_or_default()),
+        )
+    };
+    bind().context(|| format!("listen on {}", path.display()))
+}
+
+pub(super) async fn accept(agent: &Arc<Agent>, listener: UnixListener) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => drop(tokio::spawn(converse(agent.clone(), stream))),
+            Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
+        }
+    }
+}
+
+async fn converse(agent: Arc<Agent>, stream: UnixStream) {
+    let ((reader, mut writer), (orders, mut outbox)) = (stream.into_split(), mpsc::unbounded_channel());
+    let (remotes, mut lines, mut last) = (&agent.remotes, BufReader::new(reader).lines(), None);
+    loop {
+        let line = tokio::select! {
+            line = lines.next_line() => line,
+            Some(order) = outbox.recv() => match writer.write_all(&protocol::to_line(&order)).await {
+                Ok(()) => continue,
+                Err(error) => Err(error),
+            },
+        };
+        let report = line.ok().flatten().and_then(|line| serde_json::from_str::<Report>(&line).ok());
+        // The name becomes a directory's.
+        let Some(report) = report.filter(|report| report.client.parse::<api::VolumeId>().is_ok()) else { break };
+        let mut keepers = remotes.keepers.lock();
+        let known = keepers.get(&report.keeper);
+        let since = known
+            .filter(|known| known.report.serving && known.report.generation == report.generation)
+            .map_or_else(Instant::now, |known| known.since);
+        let keeper = Keeper {
+            dismissed: known.is_some_and(|known| known.dismissed),
+            since,
+            orders: orders.clone(),
+            report: report.clone(),
+        };
+        keepers.insert(report.keeper.clone(), keeper);
+        remotes.queue.add(RemoteJob::Tend(report.client.clone()));
+        remotes.news.send_replace(());
+        last = Some(report);
+    }
+    if let Some(report) = last {
+        // It may have connected again already.
+        remotes.keepers.lock().retain(|_, keeper| !keeper.orders.same_channel(&orders));
+        remotes.queue.add(RemoteJob::Tend(report.client));
+    }
+}

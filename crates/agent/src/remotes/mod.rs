@@ -1,0 +1,148 @@
+//! Remote filesystems on this node. Each client's mounts lie in a directory of its own, one for each
+//! start of it, and pods get copies. These jobs have their own queue, which needs no API server.
+
+mod keepers;
+mod kernel;
+pub(crate) mod publish;
+mod tend;
+
+use std::{
+    collections::HashMap,
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use api::{
+    helper::{PROGRAM, SOCKET},
+    node_remotes::{ClientReport, HealedPod, REMOTES_DIR, RemoteClient, SHARED_DIR},
+};
+use host::{Context, namespace};
+use k8s_openapi::api::core::v1::ObjectReference;
+use parking_lot::Mutex;
+use runtime::{Queue, events::Notice};
+use tokio::sync::watch;
+
+use crate::{Agent, Error, JobError, healing, volumes::locks::Locks};
+
+/// A backstop: keepers and the table of mounts report what matters at once.
+const SWEEP: Duration = Duration::from_secs(30);
+/// For a container that was being created.
+const SOON: Duration = Duration::from_millis(200);
+/// Repair waits this long to learn which pods want none, and then goes ahead without the API server.
+const API_PATIENCE: Duration = Duration::from_secs(3);
+/// Each job holds a thread or two.
+const PARALLEL_JOBS: usize = 8;
+
+pub(crate) type Notices = Vec<(ObjectReference, Notice)>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum RemoteJob {
+    /// Bring one client's mounts in order.
+    Tend(String),
+    /// Remove its deleted claims' directories. That can take long, so it is apart from repair.
+    Erase(String),
+    OtherDrivers,
+}
+
+#[derive(Default)]
+pub(crate) struct Remotes {
+    pub(crate) queue: Queue<RemoteJob>,
+    pub(crate) targets: Locks<(String, String)>,
+    pub(crate) seen: Mutex<healing::others::Seen>,
+    /// By the keeper's id.
+    keepers: Mutex<HashMap<String, keepers::Keeper>>,
+    clients: Mutex<HashMap<String, tend::ClientState>>,
+    /// Ticks whenever a waiting publish should look again.
+    news: watch::Sender<()>,
+}
+
+impl Remotes {
+    pub(crate) fn report_on(&self, name: &str) -> Option<ClientReport> {
+        self.clients.lock().get(name).map(|state| state.report.clone())
+    }
+
+    /// Call it when the StorageNode has changed.
+    pub(crate) fn follow(&self, clients: &[RemoteClient]) {
+        clients.iter().for_each(|client| self.queue.add(RemoteJob::Tend(client.name.clone())));
+        self.news.send_replace(());
+    }
+}
+
+impl Agent {
+    fn mounts_of(&self, client: &str) -> PathBuf {
+        self.config.home().join(REMOTES_DIR).join(client)
+    }
+
+    fn grant(&self, client: &str) -> Option<RemoteClient> {
+        self.storage_node()?.spec.remotes.iter().find(|granted| granted.name == client).cloned()
+    }
+
+    fn healed_pods(&self) -> Vec<HealedPod> {
+        self.storage_node().map(|node| node.spec.pods.clone()).unwrap_or_default()
+    }
+
+    /// Runs `work` on a thread in the node's mount namespace, where Events can be sent from too.
+    async fn on_host<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Arc<Self>) -> host::Result<T> + Send + 'static,
+    ) -> host::Result<T> {
+        let (agent, runtime) = (self.clone(), tokio::runtime::Handle::current());
+        let inside = move |agent: &Arc<Self>| {
+            let _context = runtime.enter();
+            work(agent)
+        };
+        self.on_disk(move |_| namespace::on_host(&agent.config.host_root, || inside(&agent))).await?
+    }
+
+    fn tell(&self, notices: Notices) {
+        notices.into_iter().for_each(|(pod, notice)| self.events.record(pod, notice));
+    }
+}
+
+pub(crate) async fn serve(agent: &Arc<Agent>) -> Result<(), Error> {
+    let shared = agent.config.home().join(SHARED_DIR);
+    install_keeper(&shared).context(|| format!("put the keeper in {}", shared.display()))?;
+    let listener = keepers::listen(&shared.join(SOCKET))?;
+    let work = async {
+        let _ = tokio::time::timeout(API_PATIENCE, agent.storage_node.filled()).await;
+        for entry in fs::read_dir(agent.mounts_of("")).into_iter().flatten().flatten() {
+            agent.remotes.queue.add(RemoteJob::Tend(entry.file_name().to_string_lossy().into_owned()));
+        }
+        if !agent.config.other_drivers.is_empty() {
+            healing::others::watch(agent);
+        }
+        agent.remotes.queue.run(PARALLEL_JOBS, |job| run(agent.clone(), job)).await;
+    };
+    tokio::join!(keepers::accept(agent, listener), work);
+    Ok(())
+}
+
+async fn run(agent: Arc<Agent>, job: RemoteJob) -> Result<(), JobError> {
+    let again = match job.clone() {
+        RemoteJob::Tend(client) => agent.on_host(move |agent| tend::tend(agent, &client)).await,
+        RemoteJob::Erase(client) => agent.on_host(move |agent| tend::erase(agent, &client).map(|()| None)).await,
+        RemoteJob::OtherDrivers => {
+            let unsettled = agent
+                .on_host(|agent| healing::others::heal(agent, &agent.healed_pods(), |notices| agent.tell(notices)))
+                .await;
+            unsettled.map(|unsettled| Some(if unsettled { SOON } else { SWEEP }))
+        }
+    };
+    if let Some(delay) = again.map_err(crate::volumes::Error::Host)? {
+        agent.remotes.queue.add_within(job, delay);
+    }
+    Ok(())
+}
+
+/// Helpers run this very program, which is static and so needs nothing of their images. A helper
+/// that is running keeps the file that it started from.
+fn install_keeper(shared: &Path) -> std::io::Result<()> {
+    let draft = shared.join("draft");
+    fs::create_dir_all(shared)?;
+    fs::copy("/proc/self/exe", &draft)?;
+    fs::set_permissions(&draft, fs::Permissions::from_mode(0o755))?;
+    fs::rename(draft, shared.join(PROGRAM))
+}

@@ -1,0 +1,149 @@
+//! Giving a pod its copy of a remote filesystem, and taking it away.
+
+use std::{
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use api::node_remotes::RemoteUser;
+use host::{
+    beneath,
+    mount::{self, Detached},
+    mount_options::MountOptions,
+    mountinfo::{self, Mount},
+    swap,
+};
+use tonic::{Result, Status};
+
+use super::{RemoteJob, keepers};
+use crate::{
+    Agent,
+    healing::table::{kubelet_mount, shown_path},
+};
+
+/// A helper starts well within this. Kubelet asks again, after showing our reason as an Event.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// The pod's UID and the volume's name, which kubelet's path for a volume holds.
+fn key_of(pods_dir: &Path, target: &Path) -> Option<(String, String)> {
+    kubelet_mount(pods_dir, target).map(|found| (found.pod.into(), found.volume.into()))
+}
+
+/// The client's name, the pod's grant and the mount to copy; or why there is none, and whether to wait.
+fn find(
+    agent: &Agent,
+    (pod, volume): &(String, String),
+) -> std::result::Result<(String, bool, RemoteUser, Mount), (String, bool)> {
+    let node = agent.storage_node();
+    let mut grants = node
+        .iter()
+        .flat_map(|node| &node.spec.remotes)
+        .flat_map(|client| client.users.iter().map(move |user| (client, user)));
+    let found = grants.find(|(_, user)| user.pod == *pod && user.volume == *volume);
+    let (client, user) =
+        found.ok_or(("Mountwright's controller has not granted this mount; check that it runs".to_owned(), true))?;
+    if let Some(refusal) = &user.refusal {
+        return Err((refusal.clone(), false));
+    }
+    // The last pass may be older than the client's death.
+    let serving = client.kernel.is_some() || keepers::leader(&agent.remotes.keepers_of(&client.name)).is_some();
+    let clients = agent.remotes.clients.lock();
+    let state = clients.get(&client.name);
+    let problem = state.and_then(|state| state.report.problem.as_ref()).or(client.problem.as_ref());
+    match (state.and_then(|state| state.live.clone()).filter(|_| serving), problem) {
+        (Some(live), _) if state.is_some_and(|state| state.report.problem.is_none()) => {
+            Ok((client.name.clone(), client.read_only, user.clone(), live))
+        }
+        (_, Some(problem)) => Err((format!("RemoteFilesystem {}: {problem}", client.filesystem), false)),
+        _ => Err((format!("the client of RemoteFilesystem {} has not started yet", client.filesystem), true)),
+    }
+}
+
+pub(crate) async fn publish(
+    agent: &Arc<Agent>,
+    target: PathBuf,
+    mut options: Vec<String>,
+    read_only: bool,
+) -> Result<()> {
+    let key = key_of(&agent.config.kubelet_dir.join("pods"), &target)
+        .ok_or_else(|| Status::invalid_argument("target_path is not a pod's volume"))?;
+    let (mut news, end) = (agent.remotes.news.subscribe(), tokio::time::Instant::now() + PATIENCE);
+    let (client, always_read_only, user, live) = loop {
+        match find(agent, &key) {
+            Ok(found) => break found,
+            Err((_, true)) if tokio::time::timeout_at(end, news.changed()).await.is_ok() => {}
+            // At a code that it takes for final, kubelet would remove a volume that is mounted already.
+            Err((why, _)) => return Err(Status::unavailable(why)),
+        }
+    };
+    options.extend((read_only || always_read_only).then(|| "ro".into()));
+    let attach = move |agent: &Arc<Agent>| {
+        let (root, path) = (swap::open(&live)?, Path::new(&user.path));
+        let place = if always_read_only {
+            beneath::open(root.as_fd(), path)
+        } else {
+            beneath::open_or_create(root.as_fd(), path)
+        }?;
+        let _target = agent.remotes.targets.lock(&key);
+        // A mount that is there already is left to the repair, if it needs any.
+        if mountinfo::at(&target)?.is_none() {
+            mount::make_point(&target)?;
+            bind(place, &MountOptions::parse(&options), &target)?;
+        }
+        Ok(())
+    };
+    let attached = agent.on_host(attach).await;
+    agent.remotes.queue.add(RemoteJob::Tend(client));
+    attached.map_err(|error| Status::unavailable(error.to_string()))
+}
+
+fn bind(place: impl AsFd, options: &MountOptions, target: &Path) -> host::Result<()> {
+    let copy = Detached::private_copy(place, options)?;
+    copy.share()?;
+    copy.attach(target)
+}
+
+/// Mounts a pod's volume again that something other than kubelet has unmounted. Kubelet would start
+/// the pod's next container on the bare directory.
+pub(super) fn restore(agent: &Agent, client: &str, pods_dir: &Path, live: &Mount, known: &Mount) -> host::Result<()> {
+    let (Some(key), Some(path)) = (key_of(pods_dir, &known.point), shown_path(known, &live.root)) else {
+        return Ok(());
+    };
+    let _target = agent.remotes.targets.lock(&key);
+    if mountinfo::at(&known.point)?.is_some() {
+        return Ok(());
+    }
+    agent.remotes.clients.lock().get_mut(client).and_then(|state| state.published.remove(&known.point));
+    // Unpublishing removes the directory, under the same lock.
+    if known.point.is_dir() {
+        bind(beneath::open(swap::open(live)?.as_fd(), &path)?, &MountOptions::parse(&[&known.options]), &known.point)?;
+        tracing::warn!(path = %known.point.display(), "mounted a pod's volume again that had been unmounted");
+        agent.remotes.queue.add(RemoteJob::Tend(client.into()));
+    }
+    Ok(())
+}
+
+/// Whether `target` holds anything but a local volume, which is on a block device or is one's node.
+pub(crate) async fn is_remote(agent: &Arc<Agent>, target: PathBuf) -> host::Result<bool> {
+    let is_node = |mount: &Mount| {
+        mount.filesystem.ends_with("tmpfs")
+            && ["/loop", "/dm-"].iter().any(|kind| mount.root.to_string_lossy().starts_with(kind))
+    };
+    let remote = move |mount: Mount| mount.device.major == 0 && !is_node(&mount);
+    agent.on_host(move |_| Ok(mountinfo::at(&target)?.is_some_and(remote))).await
+}
+
+/// Never asks the filesystem anything, so it works on one that is dead or hangs.
+pub(crate) async fn unpublish(agent: &Arc<Agent>, target: PathBuf) -> host::Result<()> {
+    let key = key_of(&agent.config.kubelet_dir.join("pods"), &target).unwrap_or_default();
+    let take_away = move |agent: &Arc<Agent>| {
+        let _target = agent.remotes.targets.lock(&key);
+        mount::detach(&target)?;
+        mount::remove_point(&target)
+    };
+    agent.on_host(take_away).await?;
+    agent.remotes.clients.lock().keys().for_each(|client| agent.remotes.queue.add(RemoteJob::Tend(client.clone())));
+    Ok(())
+}

@@ -1,0 +1,264 @@
+//! Brings one client's mounts in order: pods are moved to the live one, its keepers are told, and
+//! dead mounts that no pod has go. It runs in the node's mount namespace.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use api::node_remotes::{ClientReport, RemoteClient};
+use host::{
+    Context, DeviceNumber, beneath, mount,
+    mountinfo::{self, Mount},
+    namespace,
+    probe::Vitality,
+    swap,
+};
+use keeper::protocol::Order;
+use runtime::events::Notice;
+
+use super::{
+    RemoteJob, SOON, SWEEP,
+    keepers::{self, Keeper},
+    kernel, publish,
+};
+use crate::{
+    Agent, Job,
+    healing::{
+        self,
+        pass::{Outcome, Pass, vitality},
+        table::{Table, kubelet_mount},
+    },
+};
+
+/// Twice the 5 s for which rclone holds back a closed file.
+const DEFAULT_FLUSH_PERIOD: u32 = 10;
+/// Between attempts at a kernel mount that has failed.
+const KERNEL_RETRY: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct ClientState {
+    pub(super) report: ClientReport,
+    /// The mount that new pods get a copy of.
+    pub(super) live: Option<Mount>,
+    /// What each pod's volume was when we last saw it, by its path.
+    pub(super) published: BTreeMap<PathBuf, Mount>,
+    /// When a pass last changed or missed something.
+    disturbed: Option<Instant>,
+}
+
+/// Returns when to run again, unless the client is gone.
+pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>> {
+    let (remotes, grant) = (&agent.remotes, agent.grant(client));
+    // Before the table, so that the table has the mount of each keeper that says it serves.
+    let keepers = remotes.keepers_of(client);
+    let kubelet_dir = agent.config.kubelet_dir.canonicalize().context(|| "find kubelet's directory")?;
+    let directory =
+        kubelet_dir.join(agent.mounts_of(client).strip_prefix(&agent.config.kubelet_dir).unwrap_or(Path::new("")));
+    let mut mounts = mountinfo::read()?;
+    let mut problem =
+        keepers.iter().filter(|keeper| !keeper.dismissed).find_map(|keeper| keeper.report.problem.clone());
+    let live = match grant.as_ref().and_then(|grant| grant.kernel.as_ref()) {
+        Some(spec) => kernel_mount(spec, &directory, &mut mounts, &mut problem)?,
+        None => keepers::leader(&keepers)
+            .and_then(|leader| mounts.iter().find(|mount| mount.point == directory.join(leader.report.mount_name())))
+            .cloned(),
+    };
+
+    let (host, pods_dir) = (Table(&mounts), kubelet_dir.join("pods"));
+    let generations: Vec<&Mount> = mounts.iter().filter(|mount| mount.point.parent() == Some(&directory)).collect();
+    let is_ours = |mount: &&Mount| generations.iter().any(|generation| generation.device == mount.device);
+    let in_pods: Vec<_> = mounts
+        .iter()
+        .filter(is_ours)
+        .filter_map(|mount| Some((mount, kubelet_mount(&pods_dir, &mount.point)?)))
+        .filter(|(mount, _)| host.is_visible(mount))
+        .collect();
+    let mut users: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+    let granted = grant.iter().flat_map(|grant| &grant.users).map(|user| (user.pod.as_str(), user.volume.as_str()));
+    for (pod, volume) in granted.chain(in_pods.iter().map(|(_, found)| (found.pod, found.volume))) {
+        users.entry(pod.into()).or_default().insert(volume.into());
+    }
+
+    let (pods, what) =
+        (agent.healed_pods(), format!("RemoteFilesystem {}", grant.as_ref().map_or(client, |grant| &grant.filesystem)));
+    let mut outcome =
+        Outcome { still_used: in_pods.iter().map(|(mount, _)| mount.device).collect(), ..Outcome::default() };
+    let mut namespaces = Vec::new();
+    if let Some(live) = live.as_ref().filter(|_| !in_pods.is_empty()) {
+        let dead: Vec<DeviceNumber> =
+            generations.iter().map(|mount| mount.device).filter(|device| *device != live.device).collect();
+        let directories: Vec<PathBuf> =
+            grant.iter().flat_map(|grant| &grant.users).map(|user| user.path.clone().into()).collect();
+        let exempt = healing::exempt(&pods);
+        namespaces = namespace::others()?;
+        let pass = Pass {
+            host,
+            pods_dir: &pods_dir,
+            targets: &remotes.targets,
+            live,
+            dead: &dead,
+            users: users.clone(),
+            directories: &directories,
+            exempt: &exempt,
+        };
+        outcome = pass.run(&namespaces)?;
+    }
+    instruct(agent, &keepers, grant.as_ref(), live.is_some(), !in_pods.is_empty());
+
+    let took = keepers::leader(&keepers)
+        .map_or(Duration::ZERO, |leader| Duration::from_millis(leader.report.outage) + leader.since.elapsed());
+    agent.tell(healing::conclude(&outcome, &namespaces, &pods, &what, took));
+    if let Some(problem) = &problem {
+        let affected = pods.iter().filter(|pod| in_pods.iter().any(|(_, found)| found.pod == pod.uid));
+        agent.tell(
+            affected
+                .map(|pod| (healing::reference(pod), Notice::warning("RemoteUnhealthy", format!("{what}: {problem}"))))
+                .collect(),
+        );
+    }
+    let wanted = |mount: &Mount| {
+        live.as_ref().is_some_and(|live| live.id == mount.id) || outcome.still_used.contains(&mount.device)
+    };
+    let left = tidy(&directory, &generations, &keepers, wanted);
+
+    let mut clients = remotes.clients.lock();
+    if grant.is_none() && keepers.is_empty() && !left {
+        clients.remove(client);
+        return Ok(None);
+    }
+    let state = clients.entry(client.into()).or_default();
+    state.published.extend(
+        in_pods
+            .iter()
+            .filter(|(_, found)| !found.is_sub_path)
+            .map(|(mount, _)| (mount.point.clone(), (*mount).clone())),
+    );
+    let vanished: Vec<Mount> = state
+        .published
+        .values()
+        .filter(|known| mounts.iter().all(|mount| mount.point != known.point))
+        .cloned()
+        .collect();
+    let report = ClientReport {
+        name: client.into(),
+        serving: live.is_some(),
+        in_use: !in_pods.is_empty(),
+        problem,
+        ..state.report.clone()
+    };
+    if std::mem::replace(&mut state.report, report) != state.report {
+        agent.queue.add(Job::Report);
+    }
+    // A container that began before the swap may show itself after it, so look again, ever less often.
+    if !outcome.pods.values().all(|pod| pod.repaired == 0) || (outcome.unsettled && state.disturbed.is_none()) {
+        state.disturbed = Some(Instant::now());
+    }
+    state.disturbed.take_if(|at| !outcome.unsettled && at.elapsed() > SWEEP);
+    let again = state.disturbed.map_or(SWEEP, |at| at.elapsed().clamp(SOON, SWEEP));
+    state.live = live.clone();
+    drop(clients);
+    remotes.news.send_replace(());
+
+    if let Some(live) = &live {
+        vanished.iter().try_for_each(|known| publish::restore(agent, client, &pods_dir, live, known))?;
+        if grant.as_ref().is_some_and(|grant| !grant.erase.is_empty()) {
+            remotes.queue.add(RemoteJob::Erase(client.into()));
+        }
+    }
+    Ok(Some(if live.is_none() && grant.is_some_and(|grant| grant.kernel.is_some()) { KERNEL_RETRY } else { again }))
+}
+
+/// The kernel's mount, which is made if there is none that lives. One that is slow stays.
+fn kernel_mount(
+    spec: &api::remote_filesystem::KernelMount,
+    directory: &Path,
+    mounts: &mut Vec<Mount>,
+    problem: &mut Option<String>,
+) -> host::Result<Option<Mount>> {
+    let find = |mounts: &[Mount]| {
+        let ours = mounts.iter().rev().filter(|mount| mount.point.parent() == Some(directory));
+        ours.filter_map(|mount| Some((mount.clone(), vitality(mount)?)))
+            .find(|(_, vitality)| *vitality != Vitality::Dead)
+    };
+    let mut found = find(mounts);
+    if found.is_none() {
+        *problem = kernel::mount(spec, directory).err().map(|error| error.to_string());
+        *mounts = mountinfo::read()?;
+        found = find(mounts);
+    }
+    if found.as_ref().is_some_and(|(_, vitality)| *vitality == Vitality::Slow) {
+        *problem = Some(format!("{} is slow to answer; check the server", spec.source));
+    }
+    Ok(found.map(|(mount, _)| mount))
+}
+
+fn instruct(agent: &Agent, keepers: &[Keeper], grant: Option<&RemoteClient>, moved: bool, in_use: bool) {
+    let leader = keepers::leader(keepers).filter(|_| moved).map(|leader| &leader.report.keeper);
+    for keeper in keepers {
+        let (report, leads) = (&keeper.report, leader == Some(&keeper.report.keeper));
+        if let Some(grant) = grant {
+            let flush_period = grant.flush_period_seconds.unwrap_or(DEFAULT_FLUSH_PERIOD).into();
+            keeper.order(Order::Configure { hang_timeout: grant.hang_timeout_seconds.map(Into::into), flush_period });
+        }
+        if leader.is_some() || !in_use {
+            keeper.order(Order::Release { below: report.generation + u64::from(!leads && !report.serving) });
+        }
+        if report.retiring && (!in_use || (leader.is_some() && !leads)) {
+            keeper.order(Order::Dismiss);
+            agent.remotes.keepers.lock().entry(report.keeper.clone()).and_modify(|keeper| keeper.dismissed = true);
+        }
+    }
+}
+
+/// Removes the mounts that are neither `wanted` nor a keeper's, and returns whether any is left.
+/// The directory itself stays, because a helper that is starting has it mounted.
+fn tidy(directory: &Path, generations: &[&Mount], keepers: &[Keeper], wanted: impl Fn(&Mount) -> bool) -> bool {
+    let mut left = false;
+    for point in std::fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        let name = point.file_name().unwrap_or_default().to_string_lossy();
+        let (owner, generation) =
+            name.split_once('.').map_or(("", 0), |(owner, number)| (owner, number.parse().unwrap_or(0)));
+        let mounted = generations.iter().find(|mount| mount.point == point);
+        let obsolete = match (keepers.iter().find(|keeper| keeper.report.keeper == owner), mounted) {
+            (Some(keeper), _) => generation < keeper.report.generation,
+            // Its keeper may only be about to connect.
+            (None, Some(mount)) => owner == "kernel" || vitality(mount) == Some(Vitality::Dead),
+            (None, None) => point
+                .symlink_metadata()
+                .and_then(|found| found.modified())
+                .is_ok_and(|made| made.elapsed().is_ok_and(|age| age > SWEEP)),
+        };
+        let removed = obsolete
+            && !mounted.is_some_and(|mount| wanted(mount))
+            && mount::detach(&point).and_then(|_| mount::remove_point(&point)).is_ok();
+        left |= !removed;
+    }
+    left
+}
+
+/// Removes the directories of deleted claims, and notes the result for the controller.
+pub(super) fn erase(agent: &Agent, client: &str) -> host::Result<()> {
+    let known = agent
+        .remotes
+        .clients
+        .lock()
+        .get(client)
+        .and_then(|state| Some((state.live.clone()?, state.report.erased.clone())));
+    let Some(((live, done), grant)) = known.zip(agent.grant(client)) else { return Ok(()) };
+    let (root, mut erased, mut problem) = (swap::open(&live)?, Vec::new(), None);
+    // Only ever a volume's id, so never the root or a path.
+    for name in grant.erase.iter().filter(|name| name.parse::<api::VolumeId>().is_ok()) {
+        match if done.contains(name) { Ok(()) } else { beneath::remove_tree(root.as_fd(), name) } {
+            Ok(()) => erased.push(name.clone()),
+            Err(error) => problem = Some(error.to_string()),
+        }
+    }
+    if let Some(state) = agent.remotes.clients.lock().get_mut(client) {
+        (state.report.erased, state.report.erase_problem) = (erased, problem);
+    }
+    agent.queue.add(Job::Report);
+    Ok(())
+}

@@ -1,0 +1,11 @@
+//! What a helper's container has, under one directory. The controller mounts these, and the keeper
+//! and users' commands rely on them.
+
+/// The agent's socket and a copy of this program, read-only.
+pub const SHARED_DIR: &str = "/.mountwright/shared";
+/// The client's mounts, each in a directory `KEEPER.GENERATION`.
+pub const MOUNTS_DIR: &str = "/.mountwright/mounts";
+/// The Secret's keys, as files.
+pub const SECRET_DIR: &str = "/.mountwright/secret";
+pub const SOCKET: &str = "agent.sock";
+pub const PROGRAM: &str = "mountwright";

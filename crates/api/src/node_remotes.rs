@@ -1,0 +1,99 @@
+//! The part of a StorageNode that is about remote filesystems. The agent reads no pod and no
+//! RemoteFilesystem: it mounts only what the controller has granted here.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::remote_filesystem::KernelMount;
+
+/// Under the driver's directory in kubelet's: each client's mounts, in a directory of its name.
+pub const REMOTES_DIR: &str = "remotes";
+/// Beside it: what every helper gets.
+pub const SHARED_DIR: &str = "shared";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RemoteClient {
+    /// The name of this mount of the filesystem.
+    pub name: String,
+    /// The RemoteFilesystem.
+    pub filesystem: String,
+    /// Pods get it read-only.
+    #[serde(default)]
+    pub read_only: bool,
+    /// What the agent mounts. Absent: a helper does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kernel: Option<KernelMount>,
+    /// As in the RemoteFilesystem.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hang_timeout_seconds: Option<u32>,
+    /// As in the RemoteFilesystem.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flush_period_seconds: Option<u32>,
+    /// Why its helper does not run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+    /// The pods' volumes that it serves.
+    #[serde(default)]
+    pub users: Vec<RemoteUser>,
+    /// The directories of deleted claims that the agent is to remove.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub erase: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RemoteUser {
+    /// The pod's UID.
+    pub pod: String,
+    /// The PersistentVolume's name.
+    pub volume: String,
+    /// The volume's directory in the filesystem.
+    #[serde(default)]
+    pub path: String,
+    /// Why the pod may not mount it. A mount that it has already stays.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct HealedPod {
+    /// The pod's UID.
+    pub uid: String,
+    /// Its namespace.
+    pub namespace: String,
+    /// Its name.
+    pub name: String,
+    /// Its annotation `mountwright.dev/repair`.
+    #[serde(default)]
+    pub repair: Repair,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum Repair {
+    #[default]
+    Remount,
+    Restart,
+    Off,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ClientReport {
+    /// The entry of `spec.remotes`.
+    pub name: String,
+    /// It is mounted. With a `problem` too, it is slow.
+    #[serde(default)]
+    pub serving: bool,
+    /// A pod has it mounted.
+    #[serde(default)]
+    pub in_use: bool,
+    /// What is wrong.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+    /// The directories of `erase` that are gone.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub erased: Vec<String>,
+    /// Why the others are not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub erase_problem: Option<String>,
+}

@@ -1,0 +1,133 @@
+//! `RemoteFilesystem`: a filesystem that is somewhere else, and how a node mounts it.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::{CustomResource, KubeSchema};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+
+use crate::selector::Selector;
+
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[kube(
+    group = "mountwright.dev",
+    version = "v1alpha1",
+    kind = "RemoteFilesystem",
+    status = "RemoteFilesystemStatus",
+    category = "mountwright",
+    derive = "PartialEq",
+    doc = "A filesystem that nodes mount over the network, and whose mounts are repaired inside running pods.",
+    printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[0].status"}"#,
+    printcolumn = r#"{"name": "Reason", "type": "string", "jsonPath": ".status.conditions[0].reason"}"#,
+    printcolumn = r#"{"name": "Clients", "type": "integer", "jsonPath": ".status.clients"}"#,
+    printcolumn = r#"{"name": "Outdated", "type": "integer", "jsonPath": ".status.outdatedClients"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name": "Message", "type": "string", "priority": 1, "jsonPath": ".status.conditions[0].message"}"#
+)]
+#[x_kube(
+    validation = Rule::new("has(self.fuse) != has(self.kernel)").message("name either fuse or kernel"),
+    validation = Rule::new("has(self.fuse) == has(oldSelf.fuse)").message("a filesystem cannot change between fuse and kernel")
+)]
+#[serde(rename_all = "camelCase")]
+/// How to mount it, and who may.
+pub struct RemoteFilesystemSpec {
+    /// The namespaces whose claims and pods may use it. `{}` is all.
+    pub allowed_namespaces: Selector,
+    /// Every pod gets it read-only.
+    #[serde(default)]
+    pub read_only: bool,
+    /// Mount it with a FUSE client, which runs in a helper pod.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fuse: Option<Fuse>,
+    /// Have the node's kernel mount it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kernel: Option<KernelMount>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("self.isolation == oldSelf.isolation").message("isolation cannot change"))]
+#[serde(rename_all = "camelCase")]
+pub struct Fuse {
+    /// An image that has the client.
+    #[schemars(length(min = 1))]
+    pub image: String,
+    /// The client and its arguments. It must mount `$(MOUNT_POINT)` with `allow_other`.
+    #[schemars(length(min = 1, max = 256))]
+    pub command: Vec<String>,
+    /// A Secret in Mountwright's namespace. The client gets its keys as variables, and as files in
+    /// /.mountwright/secret.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret_name: Option<String>,
+    /// One client for each node, or one for each volume on each node.
+    #[serde(default)]
+    pub isolation: Isolation,
+    /// Merged over the helper pod, whose container is named `client`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "any_object")]
+    pub pod_template: Option<serde_json::Value>,
+    /// Kill and restart a client that has not answered for this long. Absent: only report it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>", range(min = 1))]
+    pub hang_timeout_seconds: Option<u32>,
+    /// How long a client runs on after its last pod, to write out what it has cached. Absent: 10.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>", range(min = 0, max = 1800))]
+    pub flush_period_seconds: Option<u32>,
+}
+
+fn any_object(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum Isolation {
+    #[default]
+    PerNode,
+    PerVolume,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct KernelMount {
+    /// The kernel's name for the filesystem, such as `nfs4`.
+    #[serde(rename = "type")]
+    #[schemars(pattern("^[a-z0-9_]+$"))]
+    pub kind: String,
+    /// What to mount, such as `host:/path`.
+    #[schemars(length(min = 1))]
+    pub source: String,
+    /// Mount options.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub options: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+/// The state of its mounts.
+pub struct RemoteFilesystemStatus {
+    /// `Ready` is true when every mount of it works. With none, nothing has been checked, and it is Unknown.
+    #[serde(default)]
+    pub conditions: Vec<Condition>,
+    /// How many mounts of it the nodes have, or are making.
+    #[serde(default)]
+    pub clients: u32,
+    /// How many helpers run an earlier spec. Each stays until its pods have gone, or it is deleted.
+    #[serde(default)]
+    pub outdated_clients: u32,
+}
+
+/// The class parameter and the volume attribute that name a RemoteFilesystem.
+pub const FILESYSTEM: &str = "filesystem";
+/// The volume attribute that names a directory in it.
+pub const PATH: &str = "path";
+
+/// The directory that a volume's attributes name, with no `/` at either end, or why it is not valid.
+pub fn directory_in(attributes: &BTreeMap<String, String>) -> Result<String, String> {
+    let path = attributes.get(PATH).map_or("", String::as_str);
+    let parts: Vec<&str> = path.split('/').filter(|part| !["", "."].contains(part)).collect();
+    if parts.contains(&"..") {
+        Err(format!("the volume's path {path:?} contains ..; create the PersistentVolume again without that"))
+    } else {
+        Ok(parts.join("/"))
+    }
+}

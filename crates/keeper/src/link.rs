@@ -1,0 +1,65 @@
+//! The connection to the agent. The agent may come and go; the keeper only ever tells it the present.
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    os::unix::net::UnixStream,
+    path::Path,
+    sync::{Arc, mpsc::Sender},
+    thread,
+    time::Duration,
+};
+
+use api::helper::{SHARED_DIR, SOCKET};
+use parking_lot::Mutex;
+
+use crate::{
+    Event,
+    protocol::{self, Report},
+};
+
+const RECONNECT: Duration = Duration::from_millis(100);
+/// An agent that has stopped reading must not stop us.
+const WRITE_DEADLINE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Link(Arc<Mutex<(Report, Option<UnixStream>)>>);
+
+impl Link {
+    pub(crate) fn start(report: Report, events: Sender<Event>) -> Self {
+        let shared = Arc::new(Mutex::new((report, None)));
+        let link = Self(shared.clone());
+        thread::spawn(move || {
+            loop {
+                if let Ok(stream) = UnixStream::connect(Path::new(SHARED_DIR).join(SOCKET))
+                    && stream.set_write_timeout(Some(WRITE_DEADLINE)).is_ok()
+                {
+                    let mut state = shared.lock();
+                    state.1 = stream.try_clone().ok();
+                    send(&mut state);
+                    drop(state);
+                    // A later agent may have orders that we do not know.
+                    let orders = BufReader::new(stream)
+                        .lines()
+                        .map_while(Result::ok)
+                        .filter_map(|line| serde_json::from_str(&line).ok());
+                    orders.for_each(|order| drop(events.send(Event::Order(order))));
+                }
+                thread::sleep(RECONNECT);
+            }
+        });
+        link
+    }
+
+    pub(crate) fn report(&self, report: &Report) {
+        let mut state = self.0.lock();
+        if state.0 != *report {
+            state.0 = report.clone();
+            send(&mut state);
+        }
+    }
+}
+
+fn send((report, stream): &mut (Report, Option<UnixStream>)) {
+    if let Some(broken) = stream.take_if(|stream| stream.write_all(&protocol::to_line(report)).is_err()) {
+        let _ = broken.shutdown(std::net::Shutdown::Both);
+    }
+}

@@ -1,0 +1,65 @@
+//! What a keeper and its node's agent say to each other: one JSON value on each line. A busy helper
+//! outlives upgrades, so a field or a variant may be added, but none may change or go.
+
+use serde::{Deserialize, Serialize};
+
+pub const VERSION: u32 = 1;
+
+/// From the keeper: all of its state, when it connects and at each change.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub version: u32,
+    pub client: String,
+    /// New for each keeper process.
+    pub keeper: String,
+    /// Counts the client's starts. The mounts of earlier ones are dead.
+    pub generation: u64,
+    /// Whether this generation's mount has answered.
+    pub serving: bool,
+    /// Why the client does not start, or that it is slow. It holds no secret.
+    pub problem: Option<String>,
+    /// The helper pod is being deleted.
+    pub retiring: bool,
+    /// Milliseconds from the last client's death until this one served.
+    pub outage: u64,
+}
+
+impl Report {
+    pub fn mount_name(&self) -> String {
+        format!("{}.{}", self.keeper, self.generation)
+    }
+}
+
+/// From the agent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Order {
+    /// Settings that apply without a new helper, in seconds.
+    Configure { hang_timeout: Option<u64>, flush_period: u64 },
+    /// Pods have been moved off the generations below this one, so their callers may try again.
+    Release { below: u64 },
+    /// No pod needs this retiring keeper any more.
+    Dismiss,
+}
+
+pub fn to_line(message: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(message).expect("strings and numbers always encode");
+    line.push(b'\n');
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Running helpers speak this. Never edit it.
+    #[test]
+    fn version_1_is_understood() {
+        let line = r#"{"version":1,"client":"c","keeper":"k","generation":2,"serving":true,"problem":null,"retiring":false,"outage":9}"#;
+        assert_eq!(serde_json::from_str::<Report>(line).unwrap().mount_name(), "k.2");
+        let orders =
+            [Order::Configure { hang_timeout: None, flush_period: 3 }, Order::Release { below: 2 }, Order::Dismiss];
+        let expected =
+            "{\"Configure\":{\"hang_timeout\":null,\"flush_period\":3}}\n{\"Release\":{\"below\":2}}\n\"Dismiss\"\n";
+        assert_eq!(String::from_utf8(orders.iter().flat_map(to_line).collect()).unwrap(), expected);
+    }
+}

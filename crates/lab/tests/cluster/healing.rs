@@ -1,0 +1,166 @@
+//! Repairing remote mounts inside running pods.
+
+use serde_json::json;
+
+use crate::scene::{Scene, merged};
+
+/// Kills the client that many times, each time as soon as the pod's process sees the new mount.
+fn kill_repeatedly(scene: &Scene, marker: &str, times: usize) {
+    let backend = scene.backend();
+    scene.on_host(&format!(
+        "table=/proc/$(pgrep -o -f '^sh -c .*{marker}')/mountinfo
+         devices() {{ awk '$0 ~ \" {backend} \" {{ print $3 }}' $table | sort -u; }}
+         for n in $(seq {times}); do
+             old=$(devices); kill -KILL $(pgrep -n -f '^bindfs .*{backend} ')
+             until new=$(devices); [ \"$new\" != \"$old\" ] && [ $(echo $new | wc -w) = 1 ]; do sleep 0.01; done
+             # An open that was woken by this repair must get through before the next kill.
+             lines=$(wc -c < {backend}/rounds); until [ $(wc -c < {backend}/rounds) -gt $((lines + 1)) ]; do sleep 0.01; done
+         done"
+    ));
+}
+
+#[test]
+fn a_pod_survives_a_hundred_kills_without_one_failed_open() {
+    let scene = Scene::shared("hundred");
+    scene.prepare_backend(json!({}));
+    scene.on_host(&format!("cd {}; touch rounds; chmod 666 rounds", scene.backend()));
+    let mut pod = scene.five_mounts("app");
+    let script = "trap exit TERM; touch /tmp/failed; while :; do # opener
+        for f in /data/f /ro/f /sub/f /file /data/conf/f; do true < $f; done 2>> /tmp/failed
+        { echo >&3 2>/dev/null; } 2>> /tmp/failed 3>> /data/rounds; usleep 1000; done";
+    pod["spec"]["containers"][0]["command"] = json!(["sh", "-c", script]);
+    scene.start(&pod);
+    scene.await_five_mounts("app");
+    let counts = scene.mount_counts("app");
+
+    kill_repeatedly(&scene, "opener", 100);
+    scene.await_five_mounts("app");
+    assert_eq!(scene.sh("app", "cat /tmp/failed"), "");
+    assert_eq!(scene.run("get pod app -o jsonpath={.status.containerStatuses[0].restartCount}"), "0");
+    scene.await_mount_counts("app", &counts);
+    assert!(scene.await_repairs("app", 100).iter().all(|message| message.contains("RemoteFilesystem hundred in ")));
+    // Kubelet cannot remove a bare directory that holds a file, so this also shows that none does.
+    scene.clear_remote();
+}
+
+#[test]
+fn mounts_heal_whatever_else_is_lost_meanwhile() {
+    let scene = Scene::alone("losses");
+    scene.prepare_backend(json!({}));
+    scene.start(&scene.five_mounts("app"));
+    scene.await_five_mounts("app");
+    let counts = scene.mount_counts("app");
+    let healed = |repairs| {
+        scene.await_repairs("app", repairs);
+        scene.await_five_mounts("app");
+        scene.await_mount_counts("app", &counts);
+    };
+
+    scene.run("-n mountwright delete pods -l app.kubernetes.io/component=helper");
+    healed(1);
+
+    scene.signal("agent", "STOP");
+    scene.signal_client("KILL");
+    scene.signal("agent", "KILL");
+    healed(2);
+
+    // The next container gets its mounts from kubelet's, which were repaired too.
+    scene.sh("app", "kill 1");
+    scene.run("wait --for=jsonpath={.status.containerStatuses[0].restartCount}=1 --timeout=3m pod/app");
+    scene.await_five_mounts("app");
+
+    scene.host().stop().unwrap();
+    scene.host().start().unwrap();
+    scene.await_five_mounts("app");
+    scene.signal_client("KILL");
+    healed(3);
+    scene.clear_remote();
+    scene.restart_mountwright();
+}
+
+#[test]
+fn the_annotation_chooses_between_remounting_restarting_and_nothing() {
+    let scene = Scene::shared("modes");
+    scene.prepare_backend(json!({}));
+    for mode in ["Remount", "Restart", "Off"] {
+        let mut pod = merged(
+            scene.five_mounts(&mode.to_lowercase()),
+            json!({"metadata": {"annotations": {"mountwright.dev/repair": mode}}}),
+        );
+        pod["spec"]["containers"][0]["command"] = json!(["sh", "-c", "trap exit TERM; sleep inf < /data/f & wait"]);
+        scene.put(pod);
+    }
+    ["remount", "restart", "off"].into_iter().for_each(|pod| scene.await_five_mounts(pod));
+    scene.signal_client("KILL");
+    assert!(scene.await_repairs("remount", 1)[0].contains("must open them again: sleep in container main"));
+    assert!(scene.await_repairs("restart", 1)[0].contains("Restarting the containers"));
+    scene.run("wait --for=jsonpath={.status.containerStatuses[0].restartCount}=1 --timeout=3m pod/restart");
+    ["remount", "restart"].into_iter().for_each(|pod| scene.await_five_mounts(pod));
+    assert!(scene.exec(scene.name, "off", "stat -f /data").is_err());
+    scene.clear_remote();
+}
+
+#[test]
+fn a_sub_path_that_has_become_a_link_is_refused_and_the_rest_heals() {
+    let scene = Scene::shared("link");
+    scene.prepare_backend(json!({}));
+    scene.start(&scene.five_mounts("app"));
+    scene.on_host(&format!("cd {}; mv sub real; ln -s /etc sub", scene.backend()));
+    scene.signal_client("KILL");
+    scene.await_warning("app", &["/sub", "symbolic link"]);
+    assert_eq!(scene.sh("app", "echo $(cat /data/f /file /data/conf/f; stat -f /sub 2>/dev/null)"), "data file config");
+    scene.on_host(&format!("cd {}; rm sub; mv real sub", scene.backend()));
+    scene.await_five_mounts("app");
+    scene.clear_remote();
+}
+
+#[test]
+fn a_stopped_client_delays_no_other_and_a_hang_timeout_frees_its_pods() {
+    let scene = Scene::shared("stopped");
+    let other = scene.beside("running");
+    for each in [&scene, &other] {
+        each.prepare_backend(json!({}));
+        each.start(&each.five_mounts("app"));
+    }
+    let stopped = scene.client();
+    scene.signal_client("STOP");
+    scene.await_warning("app", &["has not answered"]);
+    other.signal_client("KILL");
+    other.await_repairs("app", 1);
+    other.await_five_mounts("app");
+    assert_eq!(scene.client(), stopped, "a slow client was killed");
+
+    scene.filesystem(json!({"hangTimeoutSeconds": 1}));
+    scene.clear_remote();
+    other.clear_remote();
+}
+
+#[test]
+fn a_drain_completes_and_the_last_write_reaches_the_backend() {
+    let scene = Scene::alone("drain");
+    // It holds a closed file back for 5 s.
+    let command = json!([
+        "rclone",
+        "mount",
+        "--allow-other",
+        "--umask=0",
+        "--vfs-cache-mode=writes",
+        scene.backend(),
+        "$(MOUNT_POINT)"
+    ]);
+    scene.prepare_backend(json!({"command": command, "flushPeriodSeconds": 10}));
+    let mut template = scene.pod_on_host("app", &["data"]);
+    template["metadata"] = json!({"labels": {"app": "app"}});
+    template["spec"]["containers"][0]["command"] =
+        json!(["sh", "-c", "trap 'sleep 3; echo goodbye > /data/last; exit' TERM; sleep inf & wait"]);
+    let spec = json!({"selector": {"matchLabels": {"app": "app"}}, "template": {"metadata": template["metadata"], "spec": template["spec"]}});
+    scene.put(json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": {"namespace": scene.name, "name": "app"}, "spec": spec}));
+    scene.run("wait --for=jsonpath={.status.readyReplicas}=1 --timeout=3m replicaset/app");
+
+    scene.run("drain node2 --ignore-daemonsets --timeout=3m");
+    assert_eq!(scene.on_host(&format!("cat {}/last", scene.backend())), "goodbye");
+    scene.run("delete replicaset app");
+    scene.run("uncordon node2");
+    scene.clear_remote();
+    scene.await_mountwright();
+}

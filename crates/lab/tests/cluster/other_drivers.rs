@@ -1,0 +1,44 @@
+//! Repair for another vendor's driver. The stand-in is crates/agent/examples/vendor.rs.
+
+use lab::workspace;
+use serde_json::json;
+
+use crate::scene::Scene;
+
+#[test]
+fn a_listed_drivers_pods_are_healed_and_an_unlisted_ones_are_left_alone() {
+    workspace::cargo().args(["build", "--workspace", "--locked", "--example=vendor"]).run().unwrap();
+    let listed = Scene::shared("listed");
+    let unlisted = listed.beside("unlisted");
+    let _drivers = [&unlisted, &listed].map(|scene| {
+        let (name, backend) = (format!("{}.example", scene.name), scene.backend());
+        scene.fill_backend();
+        scene.put(json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": name}, "spec": {"attachRequired": false}}));
+        let driver = scene.host().command(workspace::target_dir().join("debug/examples/vendor"));
+        let driver = driver.args([&name, &backend]).spawn().unwrap();
+        scene.static_claim("data", json!({"driver": name, "volumeHandle": "one"}));
+        scene.start(&scene.five_mounts("app"));
+        driver
+    });
+    let counts = listed.mount_counts("app");
+
+    // As a driver does when it restarts: it mounts again, and no pod sees that.
+    for round in 1..=2 {
+        for scene in [&unlisted, &listed] {
+            scene.on_host(&format!(
+                "staged=$(echo /var/lib/kubelet/plugins/kubernetes.io/csi/{}.example/*/globalmount)
+                 kill -KILL $(pgrep -f \"^bindfs {backend} \"); umount -lc $staged; bindfs {backend} $staged",
+                scene.name,
+                backend = scene.backend()
+            ));
+        }
+        assert!(listed.await_repairs("app", round)[0].contains("listed.example"));
+        listed.await_five_mounts("app");
+        listed.await_mount_counts("app", &counts);
+    }
+    assert!(unlisted.sh("app", "stat -f /data 2>&1 || true").contains("not connected"));
+    for scene in [&listed, &unlisted] {
+        scene.run(&format!("delete pv {}-data --wait=false", scene.name));
+        scene.clear_remote();
+    }
+}

@@ -1,0 +1,73 @@
+//! Repair on the guest's kernel, which can neither mount beneath nor make callers wait.
+
+use anyhow::Context;
+use serde_json::json;
+
+use crate::scene::{Scene, eventually};
+
+#[test]
+fn mounts_heal_on_an_old_kernel_without_piling_up_or_uncovering_the_directory() {
+    let scene = Scene::shared("old-kernel");
+    assert!(scene.on_host("modprobe fuse; uname -r").starts_with("6.1."));
+    scene.prepare_backend(json!({}));
+    let mut pod = scene.five_mounts("app");
+    // As root, which could write to the bare directory.
+    pod["spec"]["securityContext"]["runAsUser"] = json!(0);
+    pod["spec"]["containers"][0]["command"] =
+        json!(["sh", "-c", "trap exit TERM; while :; do true 2>/dev/null > /data/w; usleep 20000; done"]);
+    scene.start(&pod);
+    scene.await_five_mounts("app");
+    let heal = |repairs| {
+        scene.signal_client("KILL");
+        scene.await_repairs("app", repairs);
+        scene.await_five_mounts("app");
+    };
+    // The first dead mounts stay, as floors. Only the client's own first mount goes.
+    let (before, _) = scene.mount_counts("app");
+    heal(1);
+    eventually("one floor under each of kubelet's mounts", || {
+        (scene.mount_counts("app").0 == 2 * before - 1).then_some(()).context("not so")
+    });
+    let counts = scene.mount_counts("app");
+    (2..=4).for_each(heal);
+    scene.await_mount_counts("app", &counts);
+    assert_eq!(scene.run("get pod app -o jsonpath={.status.containerStatuses[0].restartCount}"), "0");
+    scene.clear_remote();
+}
+
+#[test]
+fn an_nfs_mount_that_has_gone_stale_is_made_again() {
+    let scene = Scene::shared("nfs");
+    // A server that starts with another export number knows none of the old handles.
+    let serve = |export: u32| {
+        let config = format!(
+            "NFS_CORE_PARAM {{ Protocols = 4; NFS_Port = 3049; Enable_NLM = false; Enable_RQUOTA = false; }} NFSV4 {{ Graceless = true; }}
+             EXPORT {{ Export_Id = {export}; Path = /export; Pseudo = /export; Access_Type = RW; Squash = None; FSAL {{ Name = VFS; }} }}"
+        );
+        let script =
+            "ln -sf /proc/mounts /etc/mtab; echo \"$0\" > /conf; exec ganesha.nfsd -F -f /conf -L STDOUT -p /pid";
+        let container = json!({"name": "main", "image": lab::image::CLIENTS, "command": ["sh", "-c", script, config],
+            "securityContext": {"privileged": true}, "volumeMounts": [{"name": "export", "mountPath": "/export"}]});
+        let spec = json!({"nodeName": "node1", "hostNetwork": true, "terminationGracePeriodSeconds": 1, "containers": [container],
+            "volumes": [{"name": "export", "hostPath": {"path": "/srv/nfs", "type": "DirectoryOrCreate"}}]});
+        scene.run("delete pod server --ignore-not-found");
+        scene.start(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": "nfs", "name": "server"}, "spec": spec}));
+    };
+    serve(1);
+    let address = scene.run("get pod server -o jsonpath={.status.podIP}");
+    let example = lab::workspace::example("examples/remotes/nfs.yaml").unwrap();
+    scene.apply(&example.replace("nas.example", &address).replace("hard", "hard, port=3049")).unwrap();
+    scene.put(scene.claim("data", "1Gi", json!({"storageClassName": "nas", "accessModes": ["ReadWriteMany"]})));
+    scene.start(&scene.pod_on_host("app", &["data"]));
+    scene.sh("app", "echo kept > /data/f");
+    assert_eq!(scene.node("node1").run(&["cat", "/srv/nfs/nfs/data/f"]).unwrap(), "kept\n");
+
+    serve(2);
+    scene.await_repairs("app", 1);
+    assert_eq!(scene.sh("app", "cat /data/f"), "kept");
+    scene.run("delete pod app");
+    eventually("the mounts to go", || {
+        scene.host().mounts()?.iter().all(|mount| !mount.source.ends_with(":/export")).then_some(()).context("not yet")
+    });
+    scene.clear();
+}

@@ -1,0 +1,40 @@
+# A JuiceFS volume that has been formatted already, with a directory for each claim.
+# This example has not been run.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: jfs-keys
+  namespace: mountwright
+stringData:
+  META_PASSWORD: YOUR-REDIS-PASSWORD
+---
+apiVersion: mountwright.dev/v1alpha1
+kind: RemoteFilesystem
+metadata:
+  name: jfs
+spec:
+  allowedNamespaces: {}
+  fuse:
+    image: juicedata/mount:ce-v1.3.0
+    # Run as root, it sets allow_other itself.
+    command: [juicefs, mount, "redis://redis.example:6379/1", "$(MOUNT_POINT)", --cache-dir=/cache, --no-usage-report]
+    secretName: jfs-keys
+    # On the node, so that it outlives the helper.
+    podTemplate:
+      spec:
+        containers:
+          - name: client
+            resources:
+              requests: {cpu: 50m, memory: 128Mi}
+            volumeMounts:
+              - {name: cache, mountPath: /cache}
+        volumes:
+          - name: cache
+            hostPath: {path: /var/lib/mountwright/cache/jfs, type: DirectoryOrCreate}
+---
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: jfs
+provisioner: csi.mountwright.dev
+parameters: {filesystem: jfs, directory: PerClaim}

@@ -1,0 +1,53 @@
+# An S3 bucket through rclone, with a directory for each claim.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: datasets-keys
+  namespace: mountwright
+stringData:
+  AWS_ACCESS_KEY_ID: YOUR-ACCESS-KEY
+  AWS_SECRET_ACCESS_KEY: YOUR-SECRET-KEY
+---
+apiVersion: mountwright.dev/v1alpha1
+kind: RemoteFilesystem
+metadata:
+  name: datasets
+spec:
+  allowedNamespaces: {}
+  fuse:
+    image: rclone/rclone:1.71
+    command:
+      - rclone
+      - mount
+      - ":s3:datasets"
+      - $(MOUNT_POINT)
+      - --s3-provider=Minio
+      - --s3-endpoint=https://s3.example
+      - --s3-env-auth
+      - --allow-other
+      - --umask=0
+      - --vfs-cache-mode=writes
+      - --vfs-write-back=0s
+      - --cache-dir=/cache
+    secretName: datasets-keys
+    # Longer than your largest upload takes.
+    flushPeriodSeconds: 10
+    # On the node, so that writes which wait for upload outlive the helper.
+    podTemplate:
+      spec:
+        containers:
+          - name: client
+            resources:
+              requests: {cpu: 50m, memory: 128Mi}
+            volumeMounts:
+              - {name: cache, mountPath: /cache}
+        volumes:
+          - name: cache
+            hostPath: {path: /var/lib/mountwright/cache/datasets, type: DirectoryOrCreate}
+---
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: datasets
+provisioner: csi.mountwright.dev
+parameters: {filesystem: datasets, directory: PerClaim}

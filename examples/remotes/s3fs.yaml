@@ -1,0 +1,35 @@
+# A whole S3 bucket through s3fs. Build the image from Debian's package s3fs.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: archive-keys
+  namespace: mountwright
+stringData:
+  passwd: YOUR-ACCESS-KEY:YOUR-SECRET-KEY
+---
+apiVersion: mountwright.dev/v1alpha1
+kind: RemoteFilesystem
+metadata:
+  name: archive
+spec:
+  allowedNamespaces: {}
+  fuse:
+    image: registry.example/s3fs
+    command:
+      - s3fs
+      - archive
+      - $(MOUNT_POINT)
+      - -f
+      - -oallow_other,umask=0
+      - -opasswd_file=/.mountwright/secret/passwd
+      - -ourl=https://s3.example,use_path_request_style
+    secretName: archive-keys
+    # It uploads a file before close returns.
+    flushPeriodSeconds: 0
+---
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: archive
+provisioner: csi.mountwright.dev
+parameters: {filesystem: archive}
