@@ -62,6 +62,21 @@ healing:
   # Other vendors' CSI drivers whose pods are rebound once the driver's own mount is alive again.
   otherDrivers: []
 
+shares:
+  # A label selector for the namespaces whose NFSShares are served. {} is all.
+  allowedNamespaces: {}
+  # An NFS client that is cut off for longer loses its locks. A restart of its server stalls it for
+  # up to about this long.
+  leaseSeconds: 12
+  # For each NFS server.
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+  # Share the volumes that a pod's label NFSShare names, as k8s-nfs did: see docs/shares.md.
+  podLabel:
+    enabled: false
+    # The addresses and networks that may mount them.
+    clients: []
+
 replace:
   # Take local-lvm-provisioner's place. Stop it first: see docs/local-lvm.md.
   localLvm:

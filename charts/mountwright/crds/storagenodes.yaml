@@ -37,6 +37,67 @@ spec:
           spec:
             description: What the controller resolved for this node.
             properties:
+              exports:
+                default: []
+                description: One entry for each NFS server on this node.
+                items:
+                  properties:
+                    leaseSeconds:
+                      description: How long a silent client keeps its locks.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    localVolume:
+                      description: "Its LocalVolume. Absent: serve what a pod on this node has mounted."
+                      nullable: true
+                      type: string
+                    mountOptions:
+                      description: The options to mount the LocalVolume with.
+                      items:
+                        type: string
+                      type: array
+                    name:
+                      description: The export's name, which its server also goes by.
+                      type: string
+                    path:
+                      description: The path that clients mount.
+                      type: string
+                    rules:
+                      default: []
+                      description: >-
+                        Who may mount it. The first rule that matches counts. With none, nothing is
+                        served.
+                      items:
+                        properties:
+                          network:
+                            description: The clients' network.
+                            type: string
+                          privilegedPort:
+                            description: Accept only source ports below 1024, which a node's ordinary users cannot have.
+                            type: boolean
+                          readOnly:
+                            description: Refuse writes.
+                            type: boolean
+                          rootSquash:
+                            description: Treat root as user 65534.
+                            type: boolean
+                        required:
+                        - network
+                        - privilegedPort
+                        - readOnly
+                        - rootSquash
+                        type: object
+                      type: array
+                    volume:
+                      description: The PersistentVolume.
+                      type: string
+                  required:
+                  - leaseSeconds
+                  - name
+                  - path
+                  - volume
+                  type: object
+                type: array
               pods:
                 default: []
                 description: The pods whose mounts may need repair.
@@ -139,7 +200,7 @@ spec:
                         type: string
                       type: array
                     filesystem:
-                      description: The RemoteFilesystem.
+                      description: The RemoteFilesystem, or the PersistentVolume of a ReadWriteMany claim.
                       type: string
                     flushPeriodSeconds:
                       description: As in the RemoteFilesystem.
@@ -178,7 +239,7 @@ spec:
                       description: The name of this mount of the filesystem.
                       type: string
                     problem:
-                      description: Why its helper does not run.
+                      description: Why it cannot be mounted now, such as a helper that does not run.
                       nullable: true
                       type: string
                     readOnly:
@@ -219,6 +280,12 @@ spec:
             description: What the node's agent found.
             nullable: true
             properties:
+              addresses:
+                default: []
+                description: "While it mounts a ReadWriteMany volume: the addresses that its requests may come from."
+                items:
+                  type: string
+                type: array
               conditions:
                 default: []
                 description: "`Ready` is true when kubelet has accepted the driver and every pool works."
@@ -266,6 +333,26 @@ spec:
                   - reason
                   - status
                   - type
+                  type: object
+                type: array
+              exports:
+                default: []
+                description: One entry for each entry of `spec.exports` that has been examined.
+                items:
+                  properties:
+                    answered:
+                      description: "A digest of the entry with which its server last answered. Absent: it does not answer."
+                      nullable: true
+                      type: string
+                    name:
+                      description: The entry of `spec.exports`.
+                      type: string
+                    problem:
+                      description: What is wrong.
+                      nullable: true
+                      type: string
+                  required:
+                  - name
                   type: object
                 type: array
               pools:
@@ -361,7 +448,9 @@ spec:
                 type: array
               remotes:
                 default: []
-                description: One entry for each entry of `spec.remotes` that has been examined.
+                description: >-
+                  One entry for each entry of `spec.remotes` that has been examined, or is still
+                  mounted.
                 items:
                   properties:
                     eraseProblem:

@@ -36,13 +36,19 @@ rules:
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
     verbs: [list, watch]
-  # Resolve pools and remote filesystems for each node, and report on them.
+  # Resolve pools, remote filesystems and shares for each node, and report on them.
   - apiGroups: [mountwright.dev]
-    resources: [storagepools, remotefilesystems]
+    resources: [storagepools, remotefilesystems, nfsshares]
     verbs: [list, watch]
   - apiGroups: [mountwright.dev]
-    resources: [storagepools/status, remotefilesystems/status]
+    resources: [storagepools/status, remotefilesystems/status, nfsshares/status]
     verbs: [patch]
+  {{- if .Values.shares.podLabel.enabled }}
+  # Turn a pod's label into shares.
+  - apiGroups: [mountwright.dev]
+    resources: [nfsshares]
+    verbs: [create, patch, delete]
+  {{- end }}
   # Give the agents their orders.
   - apiGroups: [mountwright.dev]
     resources: [storagenodes]
@@ -60,6 +66,7 @@ rules:
     resourceNames:
       - storagepools.mountwright.dev
       - remotefilesystems.mountwright.dev
+      - nfsshares.mountwright.dev
       - storagenodes.mountwright.dev
       - localvolumes.mountwright.dev
     verbs: [create, patch]
@@ -103,10 +110,14 @@ rules:
     resources: [leases]
     resourceNames: [mountwright-controller]
     verbs: [get, patch]
-  # Start and stop the helpers that run FUSE clients.
+  # Start and stop the helpers that run FUSE clients and NFS servers.
   - apiGroups: [""]
     resources: [pods]
     verbs: [create, delete]
+  # Give each NFS server an address that outlives its pod.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch, create, patch, delete]
   # Tell the scheduler how much room each node has.
   - apiGroups: [storage.k8s.io]
     resources: [csistoragecapacities]

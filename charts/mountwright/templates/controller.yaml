@@ -42,6 +42,19 @@ spec:
             {{- if .Values.healing.otherDrivers }}
             - --heal-other-drivers
             {{- end }}
+            - {{ printf "--image=%s" (include "mountwright.imageName" .) | quote }}
+            {{- $container := dict "name" "client" "imagePullPolicy" .Values.image.pullPolicy "resources" .Values.shares.resources }}
+            {{- $server := dict "spec" (dict "containers" (list $container) "imagePullSecrets" .Values.image.pullSecrets) }}
+            - {{ printf "--nfs-pod-template=%s" (toJson $server) | quote }}
+            - --nfs-lease={{ .Values.shares.leaseSeconds }}
+            - {{ printf "--share-namespaces=%s" (toJson .Values.shares.allowedNamespaces) | quote }}
+            {{- if .Values.shares.podLabel.enabled }}
+            {{- range .Values.shares.podLabel.clients }}
+            - {{ printf "--pod-label-client=%s" . | quote }}
+            {{- else }}
+            {{- fail "shares.podLabel.enabled needs shares.podLabel.clients, such as [192.0.2.0/24]" }}
+            {{- end }}
+            {{- end }}
             {{- with .Values.replace.localLvm }}
             {{- if .enabled }}
             - --replace-local-lvm

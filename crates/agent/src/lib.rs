@@ -4,8 +4,11 @@
 
 mod csi;
 mod healing;
+mod keepers;
+mod mount_watch;
 mod node_report;
 mod remotes;
+mod shares;
 pub mod volumes;
 
 use std::{
@@ -70,6 +73,8 @@ enum Job {
     Scrub(VolumeId, Location),
     /// Examine one pool's place.
     Survey(Location),
+    /// Give an NFS server its volume and its settings, or take them away.
+    Export(String),
     /// Write the StorageNode's status.
     Report,
 }
@@ -86,7 +91,9 @@ impl Failure for JobError {
     fn is_expected(&self) -> bool {
         match self {
             Self::Api(error) => error.is_stale(),
-            Self::Volume(error) => matches!(error, volumes::Error::InUse { .. } | volumes::Error::NoSpace { .. }),
+            Self::Volume(error) => {
+                matches!(error, volumes::Error::InUse { .. } | volumes::Error::NoSpace { .. } | volumes::Error::Busy)
+            }
         }
     }
 }
@@ -95,7 +102,9 @@ struct Agent {
     config: Config,
     client: Client,
     events: Arc<Recorder>,
+    keepers: keepers::Keepers,
     remotes: remotes::Remotes,
+    shares: shares::Shares,
     engine: Arc<Engine>,
     queue: Queue<Job>,
     readiness: Readiness,
@@ -120,7 +129,9 @@ pub async fn run(
     let agent = Arc::new(Agent {
         engine: Arc::new(Engine::new(&config.host_root, &home)?),
         events: Arc::new(Recorder::new(client.clone(), DRIVER)),
+        keepers: Default::default(),
         remotes: Default::default(),
+        shares: Default::default(),
         config,
         client,
         readiness,
@@ -164,6 +175,7 @@ impl Agent {
             self.storage_node.follow(self.client.all(), by_name, |node| {
                 self.queue.add(Job::Report);
                 self.remotes.follow(&node.spec.remotes);
+                shares::wake_all(self);
                 let surveys = self.surveys.lock();
                 // Our own report changes the object too, and must not cause another survey.
                 let news = node
@@ -197,6 +209,7 @@ impl Agent {
                             agent.on_disk(move |engine| engine.scrub(&id, &location)).await,
                         )
                     }
+                    Job::Export(name) => shares::tend(&agent, name).await,
                     Job::Report => node_report::write(&agent).await,
                 }
             }

@@ -25,10 +25,14 @@ pub(crate) async fn write(agent: &Agent) -> Result<(), JobError> {
     let Some(pools) = pools else { return Ok(()) };
 
     let verdict = judge(&agent.registration.lock(), &pools, agent);
+    let remotes = agent.remotes.reports();
+    let mounts_shared = remotes.iter().any(|report| report.name.starts_with(api::node_exports::MOUNT_PREFIX));
     let status = StorageNodeStatus {
         conditions: verdict.into_conditions(node.metadata.generation, node.conditions()),
         pools,
-        remotes: node.spec.remotes.iter().filter_map(|client| agent.remotes.report_on(&client.name)).collect(),
+        remotes,
+        exports: agent.shares.reports(),
+        addresses: if mounts_shared { crate::shares::addresses() } else { Vec::new() },
     };
     if node.status.as_ref() != Some(&status) {
         agent.client.all::<StorageNode>().set_status(&(&node.metadata).into(), status).await?;

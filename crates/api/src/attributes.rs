@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 
 use crate::{NodeName, local_volume::Location};
 
+/// Pods get the volume over NFS. Its value is the filesystem, which as `fsType` would invite `fsGroup`.
+pub const SHARED: &str = "shared";
 const NODE: &str = "node";
 const POOL: &str = "pool";
 const DIRECTORY: &str = "directory";

@@ -7,5 +7,7 @@ pub const SHARED_DIR: &str = "/.mountwright/shared";
 pub const MOUNTS_DIR: &str = "/.mountwright/mounts";
 /// The Secret's keys, as files.
 pub const SECRET_DIR: &str = "/.mountwright/secret";
+/// An NFS server's export: its settings, its volume and its records.
+pub const EXPORT_DIR: &str = "/.mountwright/export";
 pub const SOCKET: &str = "agent.sock";
 pub const PROGRAM: &str = "mountwright";

@@ -7,6 +7,8 @@ pub mod condition;
 pub mod helper;
 pub mod local_volume;
 pub mod names;
+pub mod nfs_share;
+pub mod node_exports;
 pub mod node_remotes;
 pub mod parameters;
 pub mod remote_filesystem;
@@ -20,13 +22,15 @@ use kube::CustomResourceExt;
 pub use bytes::Bytes;
 pub use local_volume::LocalVolume;
 pub use names::{NodeName, VolumeId};
+pub use nfs_share::NFSShare;
 pub use remote_filesystem::RemoteFilesystem;
 pub use storage_node::StorageNode;
 pub use storage_pool::StoragePool;
 
 /// The definition of every kind, those that users write first.
 pub fn definitions() -> Vec<CustomResourceDefinition> {
-    let mut definitions = vec![StoragePool::crd(), RemoteFilesystem::crd(), StorageNode::crd(), LocalVolume::crd()];
+    let mut definitions =
+        vec![StoragePool::crd(), RemoteFilesystem::crd(), NFSShare::crd(), StorageNode::crd(), LocalVolume::crd()];
     for definition in &mut definitions {
         definition.metadata.labels = Some([names::PRODUCT_LABEL.map(String::from).into()].into());
     }

@@ -16,7 +16,7 @@ pub const SHARED_DIR: &str = "shared";
 pub struct RemoteClient {
     /// The name of this mount of the filesystem.
     pub name: String,
-    /// The RemoteFilesystem.
+    /// The RemoteFilesystem, or the PersistentVolume of a ReadWriteMany claim.
     pub filesystem: String,
     /// Pods get it read-only.
     #[serde(default)]
@@ -30,7 +30,7 @@ pub struct RemoteClient {
     /// As in the RemoteFilesystem.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub flush_period_seconds: Option<u32>,
-    /// Why its helper does not run.
+    /// Why it cannot be mounted now, such as a helper that does not run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
     /// The pods' volumes that it serves.
@@ -39,6 +39,18 @@ pub struct RemoteClient {
     /// The directories of deleted claims that the agent is to remove.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub erase: Vec<String>,
+}
+
+impl RemoteClient {
+    /// Whether it is a ReadWriteMany volume of ours.
+    pub fn is_shared_volume(&self) -> bool {
+        self.name.starts_with(crate::node_exports::MOUNT_PREFIX)
+    }
+
+    /// What messages call it.
+    pub fn title(&self) -> String {
+        format!("{} {}", if self.is_shared_volume() { "volume" } else { "RemoteFilesystem" }, self.filesystem)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -101,6 +101,13 @@ pub struct KernelMount {
     pub options: Vec<String>,
 }
 
+impl KernelMount {
+    /// The host of a source like `host:/path`.
+    pub fn server(&self) -> Option<&str> {
+        self.source.split_once(":/").map(|(host, _)| host.trim_matches(['[', ']'])).filter(|host| !host.is_empty())
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 /// The state of its mounts.
@@ -129,5 +136,20 @@ pub fn directory_in(attributes: &BTreeMap<String, String>) -> Result<String, Str
         Err(format!("the volume's path {path:?} contains ..; create the PersistentVolume again without that"))
     } else {
         Ok(parts.join("/"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_server_is_a_name_or_an_address() {
+        for (source, server) in
+            [("nas:/a:/b", Some("nas")), ("[fd00::1]:/", Some("fd00::1")), ("/a", None), (":/a", None)]
+        {
+            assert_eq!(
+                super::KernelMount { kind: "nfs4".into(), source: source.into(), options: vec![] }.server(),
+                server
+            );
+        }
     }
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Bytes,
     local_volume::Location,
+    node_exports::{ExportReport, NodeExport},
     node_remotes::{ClientReport, HealedPod, RemoteClient},
     storage_pool::Reserve,
 };
@@ -37,6 +38,9 @@ pub struct StorageNodeSpec {
     /// The pods whose mounts may need repair.
     #[serde(default)]
     pub pods: Vec<HealedPod>,
+    /// One entry for each NFS server on this node.
+    #[serde(default)]
+    pub exports: Vec<NodeExport>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -69,9 +73,15 @@ pub struct StorageNodeStatus {
     /// One entry for each entry of `spec.pools` that has been examined.
     #[serde(default)]
     pub pools: Vec<PoolReport>,
-    /// One entry for each entry of `spec.remotes` that has been examined.
+    /// One entry for each entry of `spec.remotes` that has been examined, or is still mounted.
     #[serde(default)]
     pub remotes: Vec<ClientReport>,
+    /// One entry for each entry of `spec.exports` that has been examined.
+    #[serde(default)]
+    pub exports: Vec<ExportReport>,
+    /// While it mounts a ReadWriteMany volume: the addresses that its requests may come from.
+    #[serde(default)]
+    pub addresses: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

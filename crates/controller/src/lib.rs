@@ -2,11 +2,13 @@
 //! PersistentVolumes, and orders erasure. It never touches a disk.
 
 mod definitions;
+mod helpers;
 mod leader;
 mod local_lvm;
 mod nodes;
 mod observed;
 mod remotes;
+mod shares;
 mod volumes;
 mod watches;
 
@@ -17,7 +19,7 @@ use parking_lot::Mutex;
 use runtime::{Client, Queue, events::Recorder, probes::Readiness};
 
 use crate::{leader::Election, observed::Observed};
-pub use crate::{leader::LeaseLost, local_lvm::LocalLvm};
+pub use crate::{leader::LeaseLost, local_lvm::LocalLvm, shares::Shares};
 
 /// Jobs only wait for the API server, whose fairness rules pace us.
 const PARALLEL_JOBS: usize = 32;
@@ -35,6 +37,7 @@ pub struct Config {
     pub kubelet_dir: String,
     /// The agents repair other drivers' mounts, and so must know of their pods.
     pub heal_other_drivers: bool,
+    pub shares: Shares,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -58,6 +61,14 @@ enum Job {
     RemoteVolume(String),
     /// Write a RemoteFilesystem's status.
     Filesystem(String),
+    /// Work out every export again.
+    Shares,
+    /// Write or delete a Service in front of an NFS server.
+    Service(String),
+    /// Write an NFSShare's status.
+    Share(String),
+    /// Keep the NFSShares that a pod's label asks for.
+    LabelledPod(String),
 }
 
 struct Controller {
@@ -71,6 +82,9 @@ struct Controller {
     erasures: Mutex<BTreeMap<String, NodeName>>,
     /// Why a client's helper could not be made, by node and client.
     refused_helpers: Mutex<BTreeMap<(NodeName, String), String>>,
+    /// Why a Service could not be written, by its name.
+    refused_services: Mutex<BTreeMap<String, String>>,
+    shares: Mutex<Arc<shares::Plan>>,
 }
 
 /// Waits for the Lease, then runs until `stop` completes. After [`LeaseLost`] the process must exit,
@@ -88,10 +102,11 @@ pub async fn run(
         config,
         client,
         queue: Queue::default(),
-
         memory: Mutex::default(),
         erasures: Mutex::default(),
         refused_helpers: Mutex::default(),
+        refused_services: Mutex::default(),
+        shares: Mutex::default(),
     });
     let lead = async {
         // A standby is ready, or a rolling update could never replace the leader.
@@ -118,6 +133,10 @@ impl Controller {
             self.observed.local_lvm_config.filled().await;
             self.queue.add(Job::LocalLvm);
         }
+        if !self.config.shares.pod_label_clients.is_empty() {
+            self.observed.labelled_pods.filled().await;
+        }
+        self.replan();
         readiness.set(true);
         tracing::info!("the controller has started");
         let start = |job| {
@@ -128,9 +147,16 @@ impl Controller {
                     Job::Node(node) => nodes::write(&controller, &node).await,
                     Job::Capacity(node) => volumes::capacity::publish(&controller, &node).await,
                     Job::Pool(name) => volumes::pool_status::write(&controller, &name).await,
-                    Job::Helpers(node) => remotes::helpers::run(&controller, &node).await,
+                    Job::Helpers(node) => helpers::run(&controller, &node).await,
                     Job::RemoteVolume(name) => remotes::claims::reclaim(&controller, &name).await,
                     Job::Filesystem(name) => remotes::status::write(&controller, &name).await,
+                    Job::Service(name) => shares::services::write(&controller, &name).await,
+                    Job::Share(key) => shares::status::write(&controller, &key).await,
+                    Job::LabelledPod(key) => shares::pod_label::translate(&controller, &key).await,
+                    Job::Shares => {
+                        controller.replan();
+                        Ok(())
+                    }
                     Job::LocalLvm => local_lvm::write_pool(&controller).await,
                     Job::Claims => {
                         controller.wake_claims();

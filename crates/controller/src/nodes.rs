@@ -1,4 +1,5 @@
-//! One StorageNode for each Node, whose spec is every pool's entry for that node, and what its pods may mount.
+//! One StorageNode for each Node, whose spec is each pool's entry for it, what its pods may mount,
+//! and what it exports.
 
 use api::{
     NodeName, StorageNode, StoragePool,
@@ -19,7 +20,9 @@ pub(crate) async fn write(controller: &Controller, name: &NodeName) -> Result<()
     let Controller { observed, client, .. } = controller;
     let wanted = observed.nodes.get(name.as_str()).map(|node| {
         let (remotes, pods) = crate::remotes::grants::for_node(controller, name);
-        StorageNodeSpec { pools: pools_for(observed, &node), remotes, pods }
+        let plan = controller.plan();
+        let exports = plan.exports.values().filter(|export| export.node == *name).map(|export| export.spec.clone());
+        StorageNodeSpec { pools: pools_for(observed, &node), remotes, pods, exports: exports.collect() }
     });
     let storage_nodes = client.all::<StorageNode>();
     match (observed.storage_nodes.get(name.as_str()), wanted) {

@@ -7,12 +7,14 @@ use kube::{ResourceExt, runtime::watcher::Config};
 
 use crate::{
     Controller, Job,
-    observed::{CLIENT, GrowingClaim, Local},
+    observed::{CLIENT, GrowingClaim, Local, POD_LABEL},
     volumes::capacity::DRIVER_LABEL,
 };
 
 /// Lets a burst of changes share one run. The scheduler takes a second to try a pod again.
 const SOON: Duration = Duration::from_millis(100);
+/// The same, where a pod waits for several such runs in a row.
+const AT_ONCE: Duration = Duration::from_millis(20);
 /// For statuses that only people read.
 const UNHURRIED: Duration = Duration::from_secs(1);
 
@@ -26,6 +28,7 @@ pub(crate) async fn follow(controller: &Controller) {
         observed.claims.follow(client.all(), every(), |claim| {
             queue.add(Job::Volume(claim.volume.clone()));
             controller.wake_siblings(&claim.key());
+            controller.shares_changed();
         }),
         observed.pods.follow(client.all(), every().fields("spec.nodeName="), |pod| {
             let claims = pod.claims.iter().filter_map(|key| observed.claims.get(key));
@@ -50,11 +53,32 @@ pub(crate) async fn follow(controller: &Controller) {
             queue.add_within(Job::Filesystem(filesystem.name_any()), UNHURRIED);
             controller.rules_changed();
         }),
-        observed
-            .placed_pods
-            .follow(client.all(), every().fields("spec.nodeName!="), |pod| controller.remotes_changed(&pod.node)),
-        observed.helpers.follow(client.within(&config.namespace), every().labels(CLIENT), |helper| controller
-            .remotes_changed(&helper.node)),
+        observed.placed_pods.follow(client.all(), every().fields("spec.nodeName!="), |pod| {
+            controller.shares_changed();
+            controller.remotes_changed(&pod.node);
+        }),
+        observed.helpers.follow(client.within(&config.namespace), every().labels(CLIENT), |helper| {
+            controller.shares_changed();
+            controller.remotes_changed(&helper.node);
+        }),
+        observed.shareable.follow(client.all(), every(), |_| controller.shares_changed()),
+        observed.shares.follow(client.all(), every(), |share| {
+            controller.shares_changed();
+            share.pod_key().into_iter().for_each(|pod| queue.add(Job::LabelledPod(pod)));
+        }),
+        observed.services.follow(client.within(&config.namespace), every().labels(CLIENT), |service| {
+            controller.shares_changed();
+            queue.add(Job::Service(service.revision.name.clone()));
+        }),
+        async {
+            if !config.shares.pod_label_clients.is_empty() {
+                let labelled = every().labels(POD_LABEL);
+                observed
+                    .labelled_pods
+                    .follow(client.all(), labelled, |pod| queue.add(Job::LabelledPod(pod.key.clone())))
+                    .await;
+            }
+        },
         observed.remote_volumes.follow(client.all(), every(), |volume| {
             queue.add(Job::RemoteVolume(volume.revision.name.clone()));
             let users = volume.claim.iter().flat_map(|claim| observed.placed_pods.find(claim));
@@ -100,8 +124,13 @@ impl Controller {
         }
     }
 
+    fn shares_changed(&self) {
+        self.queue.add_within(Job::Shares, AT_ONCE);
+    }
+
     /// Who may use what, or how, has changed.
     fn rules_changed(&self) {
+        self.shares_changed();
         self.queue.add_within(Job::Claims, SOON);
         self.observed.nodes.all().iter().for_each(|node| self.remotes_changed(&node.name));
     }
@@ -142,6 +171,7 @@ impl Controller {
     }
 
     fn node_changed(&self, node: &NodeName) {
+        self.shares_changed();
         self.remotes_changed(node);
         self.queue.add_within(Job::Claims, SOON);
         self.room_changed(node);

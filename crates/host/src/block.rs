@@ -29,6 +29,18 @@ pub fn at(path: &Path) -> Result<Option<DeviceNumber>> {
     Ok(metadata.file_type().is_block_device().then(|| DeviceNumber::from_raw(metadata.rdev())))
 }
 
+/// Makes the kernel's node for the device, in a container's /dev that is older than the device.
+pub fn make_node(device: DeviceNumber) -> Result<()> {
+    use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
+    let node = device.node()?;
+    if at(&node).ok().flatten() == Some(device) {
+        return Ok(());
+    }
+    let _ = std::fs::remove_file(&node);
+    mknodat(CWD, &node, FileType::BlockDevice, Mode::RUSR, makedev(device.major, device.minor))
+        .context(|| format!("make {}", node.display()))
+}
+
 pub fn size(device: DeviceNumber) -> Result<u64> {
     let text = std::fs::read_to_string(format!("/sys/dev/block/{device}/size"));
     let sectors = text.and_then(|text| text.trim().parse::<u64>().map_err(io::Error::other));

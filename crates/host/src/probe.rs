@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeSet, os::fd::OwnedFd, sync::mpsc, thread, time::Duration};
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use rustix::io::Errno;
 
-use crate::DeviceNumber;
+use crate::{DeviceNumber, filesystem::Usage};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Vitality {
@@ -18,22 +18,32 @@ pub enum Vitality {
 
 /// The filesystems that a probe is waiting for. Each ties up one thread at most.
 static ASKED: Mutex<BTreeSet<(u32, u32)>> = Mutex::new(BTreeSet::new());
+static ANSWERED: Condvar = Condvar::new();
 
 pub fn vitality(mount: OwnedFd, device: DeviceNumber, patience: Duration) -> Vitality {
-    let key = (device.major, device.minor);
-    if !ASKED.lock().insert(key) {
-        return Vitality::Slow;
+    match ask(mount, device, patience) {
+        Some(Err(Errno::NOTCONN | Errno::CONNABORTED | Errno::STALE)) => Vitality::Dead,
+        Some(_) => Vitality::Alive,
+        None => Vitality::Slow,
     }
+}
+
+pub fn usage(mount: OwnedFd, device: DeviceNumber, patience: Duration) -> Option<Usage> {
+    ask(mount, device, patience)?.ok()
+}
+
+fn ask(mount: OwnedFd, device: DeviceNumber, patience: Duration) -> Option<Result<Usage, Errno>> {
+    let (key, mut asked) = ((device.major, device.minor), ASKED.lock());
+    ANSWERED.wait_while_for(&mut asked, |asked| asked.contains(&key), patience);
+    asked.insert(key).then_some(())?;
+    drop(asked);
     let (answer, answered) = mpsc::channel();
     thread::spawn(move || {
-        let outcome = rustix::fs::fstatfs(&mount).map(drop);
+        let outcome = rustix::fs::fstatvfs(&mount).map(Usage::from);
         drop(mount);
         ASKED.lock().remove(&key);
+        ANSWERED.notify_all();
         let _ = answer.send(outcome);
     });
-    match answered.recv_timeout(patience) {
-        Ok(Err(Errno::NOTCONN | Errno::CONNABORTED | Errno::STALE)) => Vitality::Dead,
-        Ok(_) => Vitality::Alive,
-        Err(_) => Vitality::Slow,
-    }
+    answered.recv_timeout(patience).ok()
 }

@@ -2,9 +2,11 @@
 //! it holds the old connection, so that callers wait until the agent has moved their pod's mounts.
 
 mod client;
+mod daemon;
 mod link;
 pub mod protocol;
 mod secrets;
+pub mod server;
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -93,22 +95,8 @@ struct Keeper {
 
 /// Runs `command`, which is not empty, until the helper pod is deleted and no pod needs it.
 pub fn run(client: String, command: Vec<String>) -> Result<(), Error> {
-    if std::process::id() != 1 {
-        return Err(Error::NotFirst);
-    }
     let (events, inbox) = mpsc::channel();
-    forward_signals(events.clone())?;
-    let keeper = format!("{:016x}", RandomState::new().hash_one(&client));
-    let report = Report {
-        version: protocol::VERSION,
-        client,
-        keeper,
-        generation: 0,
-        serving: false,
-        problem: None,
-        retiring: false,
-        outage: 0,
-    };
+    let report = begin(client, &events)?;
     let link = Link::start(report.clone(), events.clone());
     let mut keeper = Keeper {
         command,
@@ -137,6 +125,16 @@ pub fn run(client: String, command: Vec<String>) -> Result<(), Error> {
         link.report(&keeper.report);
     }
     Ok(())
+}
+
+/// Takes up the duties of a container's first process, and returns the first report.
+fn begin(client: String, events: &Sender<Event>) -> Result<Report, Error> {
+    if std::process::id() != 1 {
+        return Err(Error::NotFirst);
+    }
+    forward_signals(events.clone())?;
+    let keeper = format!("{:016x}", RandomState::new().hash_one(&client));
+    Ok(Report { version: protocol::VERSION, client, keeper, ..Report::default() })
 }
 
 fn forward_signals(events: Sender<Event>) -> host::Result<()> {
@@ -177,7 +175,8 @@ impl Keeper {
                 Err(error) => self.fail(&format!("mounted, but does not work: {error}")),
             },
             (Event::Exited(pid, failure), Phase::Starting) => {
-                let failure = failure.filter(|_| self.client.as_ref().is_some_and(|client| client.process == pid));
+                let failure =
+                    failure.filter(|_| self.client.as_ref().is_some_and(|client| client.daemon.process == pid));
                 // A client that exits cleanly may have left a daemon behind.
                 if let Some(failure) =
                     failure.or_else(|| host::fuse::our_processes().is_empty().then(|| "exited without mounting".into()))
@@ -266,7 +265,7 @@ impl Keeper {
         let (events, generation) = (self.events.clone(), self.report.generation);
         connection.on_death(move || drop(events.send(Event::Died(generation))));
         self.connection = Some(connection);
-        self.last.0 = self.client.as_ref().map_or(0, |client| client.process);
+        self.last.0 = self.client.as_ref().map_or(0, |client| client.daemon.process);
         let outage = std::mem::replace(&mut self.turned, Instant::now()).elapsed();
         (self.report.serving, self.report.problem, self.report.outage) = (true, None, outage.as_millis() as u64);
         tracing::info!(generation, "the client serves, after {outage:.0?}");
@@ -306,7 +305,7 @@ impl Keeper {
 
     fn fail(&mut self, how: &str) {
         host::fuse::signal_our_processes(Signal::KILL);
-        let output = self.client.take().map_or_else(String::new, |client| format!(". {}", client.last_output()));
+        let output = self.client.take().map_or_else(String::new, |client| format!(". {}", client.daemon.last_output()));
         self.backoff = (self.backoff * 2).clamp(FIRST_BACKOFF, LAST_BACKOFF);
         tracing::warn!("the client {how}; trying again in {:?}", self.backoff);
         (self.report.serving, self.report.problem) = (false, Some(format!("the client {how}{output}")));

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 pub const VERSION: u32 = 1;
 
 /// From the keeper: all of its state, when it connects and at each change.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub version: u32,
     pub client: String,
@@ -22,6 +22,9 @@ pub struct Report {
     pub retiring: bool,
     /// Milliseconds from the last client's death until this one served.
     pub outage: u64,
+    /// From an NFS server's keeper: the digest of the export with which it answers.
+    #[serde(default)]
+    pub answered: Option<String>,
 }
 
 impl Report {
@@ -39,6 +42,8 @@ pub enum Order {
     Release { below: u64 },
     /// No pod needs this retiring keeper any more.
     Dismiss,
+    /// An NFS server's directory may have changed.
+    Reload,
 }
 
 pub fn to_line(message: &impl Serialize) -> Vec<u8> {

@@ -70,13 +70,13 @@ pub fn binary() -> Result<PathBuf> {
     Ok(workspace::target_dir().join("release/mountwright"))
 }
 
-/// An image with Debian's bindfs, rclone and s3fs, and an NFS server.
+/// An image with Debian's bindfs, rclone and s3fs.
 pub const CLIENTS: &str = "fuse-clients:lab";
 
 /// Builds [`CLIENTS`] once, and returns the path of its docker-archive.
 pub fn clients() -> Result<PathBuf> {
     tools::ensure()?;
-    let packages = ["bindfs", "fuse3", "nfs-ganesha", "nfs-ganesha-vfs", "rclone", "s3fs"];
+    let packages = ["bindfs", "fuse3", "rclone", "s3fs"];
     let archive = tools::cache_dir().join(format!("{}.tar", packages.join("+")));
     let _one_builder = files::lock(&tools::cache_dir().join("image.lock"))?;
     if !archive.exists() {

@@ -37,6 +37,12 @@ pub enum Command {
         #[arg(last = true, required = true)]
         command: Vec<String>,
     },
+    /// Run an NFS server as the first process of a helper pod
+    #[command(hide = true)]
+    NfsKeeper {
+        #[arg(long)]
+        export: String,
+    },
     /// Print the custom resource definitions, as a list for `kubectl apply --server-side`
     Crds,
 }
@@ -70,6 +76,21 @@ pub struct ControllerArgs {
     /// Tell agents of every pod with a volume, as their --heal-driver needs
     #[arg(long)]
     heal_other_drivers: bool,
+    /// Mountwright's image, in which the NFS servers run
+    #[arg(long, default_value = concat!("mountwright:", env!("CARGO_PKG_VERSION")))]
+    image: String,
+    /// Merged over an NFS server's pod, whose container is named client
+    #[arg(long, default_value = "{}", value_parser = json::<serde_json::Map<String, serde_json::Value>>, value_name = "JSON")]
+    nfs_pod_template: serde_json::Map<String, serde_json::Value>,
+    /// How long an NFS client that is cut off keeps its locks
+    #[arg(long, default_value = "12", value_parser = clap::value_parser!(u32).range(4..=120), value_name = "SECONDS")]
+    nfs_lease: u32,
+    /// A label selector for the namespaces whose NFSShares are served
+    #[arg(long, default_value = "{}", value_parser = json::<api::selector::Selector>, value_name = "JSON")]
+    share_namespaces: api::selector::Selector,
+    /// Share the volumes that a pod's label NFSShare names with this network; may be repeated
+    #[arg(long, value_parser = network, value_name = "CIDR")]
+    pod_label_client: Vec<String>,
     /// Take local-lvm-provisioner's place: serve its classes, its volumes and its ConfigMap
     #[arg(long)]
     replace_local_lvm: bool,
@@ -165,6 +186,13 @@ impl ControllerArgs {
             local_lvm,
             kubelet_dir: self.kubelet_dir.display().to_string(),
             heal_other_drivers: self.heal_other_drivers,
+            shares: controller::Shares {
+                image: self.image,
+                pod_template: self.nfs_pod_template.into(),
+                lease_seconds: self.nfs_lease,
+                allowed_namespaces: self.share_namespaces,
+                pod_label_clients: self.pod_label_client,
+            },
         }
     }
 }
@@ -183,6 +211,14 @@ impl AgentArgs {
 fn duration(text: &str) -> Result<Duration, &'static str> {
     let parsed = text.parse::<jiff::SignedDuration>().ok().and_then(|duration| duration.try_into().ok());
     parsed.ok_or("write it like 90s, 30m or 24h")
+}
+
+fn json<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+    serde_json::from_str(text)
+}
+
+fn network(text: &str) -> Result<String, String> {
+    api::node_exports::parse_network(text).map(|_| text.into())
 }
 
 fn absolute(text: &str) -> Result<PathBuf, &'static str> {

@@ -24,10 +24,12 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<()> {
-    // It takes signals and reaps children itself.
-    if let Command::Keeper { client, command } = command {
-        return Ok(keeper::run(client, command)?);
-    }
+    // A keeper takes signals and reaps children itself.
+    let command = match command {
+        Command::Keeper { client, command } => return Ok(keeper::run(client, command)?),
+        Command::NfsKeeper { export } => return Ok(keeper::server::run(export)?),
+        other => other,
+    };
     // One thread is plenty for waiting on sockets; whatever blocks gets a thread of its own.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
@@ -42,7 +44,7 @@ fn run(command: Command) -> Result<()> {
                 agent::run(args.into_config(), client, readiness, stop).await?;
             }
             Command::Csi(args) => args.into_plugin().run(stop).await?,
-            Command::Keeper { .. } => {}
+            Command::Keeper { .. } | Command::NfsKeeper { .. } => {}
             Command::Crds => {
                 let list = serde_json::json!({"apiVersion": "v1", "kind": "List", "items": api::definitions()});
                 writeln!(std::io::stdout(), "{list:#}")?;

@@ -48,6 +48,11 @@ impl ApiError {
         }
     }
 
+    /// The API server will not have the object as it is.
+    pub fn is_invalid(&self) -> bool {
+        self.code() == Some(422)
+    }
+
     /// The call was based on an outdated view: the object has changed, appeared or gone.
     pub fn is_stale(&self) -> bool {
         matches!(self.code(), Some(404 | 409))

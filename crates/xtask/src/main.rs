@@ -4,6 +4,7 @@
 mod demo;
 mod generate;
 mod kept;
+mod test;
 
 use std::process::ExitCode;
 
@@ -57,7 +58,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Image => println!("{}", lab::image::build()?.display()),
         Task::Lab(task) => return kept::run(task),
         Task::Lint => lint()?,
-        Task::Test { args } => test(&args)?,
+        Task::Test { args } => test::run(&args)?,
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -68,18 +69,4 @@ fn lint() -> Result<()> {
     Cmd::new("shellcheck").args(scripts).show()?;
     let helm = Cmd::new("helm").args(["lint", "--strict"]);
     helm.arg(workspace::chart()).show()
-}
-
-fn test(args: &[String]) -> Result<()> {
-    lab::image::build()?;
-    // clap swallows a leading `--`, but cargo needs it before the test harness's own options.
-    let separated = std::env::args().nth(2).is_some_and(|first| first == "--");
-    // The cluster tests mostly wait, so more of them than cores can run at once.
-    let threads = std::env::var("RUST_TEST_THREADS").unwrap_or_else(|_| "6".into());
-    workspace::cargo()
-        .env("RUST_TEST_THREADS", threads)
-        .args(["test", "--workspace", "--locked"])
-        .args(separated.then_some("--"))
-        .args(args)
-        .show()
 }

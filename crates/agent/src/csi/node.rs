@@ -8,7 +8,10 @@ use api::{
     attributes::Attributes,
     local_volume::{Filesystem, State},
 };
-use host::{filesystem::Amounts, mount_options::MountOptions};
+use host::{
+    filesystem::{Amounts, Usage},
+    mount_options::MountOptions,
+};
 use tonic::{Request, Response, Result, Status};
 
 use super::{
@@ -69,7 +72,10 @@ impl Service {
 
     fn agent_if_remote(&self, context: &HashMap<String, String>) -> Option<&Arc<Agent>> {
         let Role::Agent(agent) = &self.0.role else { return None };
-        context.contains_key(api::remote_filesystem::FILESYSTEM).then_some(agent)
+        [api::remote_filesystem::FILESYSTEM, api::attributes::SHARED]
+            .iter()
+            .any(|key| context.contains_key(*key))
+            .then_some(agent)
     }
 
     /// Tells the volume's job what is wrong with its mount, if that is news or if `wake`.
@@ -97,6 +103,16 @@ fn answer(action: &str, id: &VolumeId, outcome: std::result::Result<bool, Error>
         }
     }
     Ok(Empty {}.into())
+}
+
+fn figure(amounts: Amounts, unit: Unit) -> VolumeUsage {
+    let [available, total, used] =
+        [amounts.available, amounts.total, amounts.used].map(|amount| amount.try_into().unwrap_or(i64::MAX));
+    VolumeUsage { available, total, used, unit: unit.into() }
+}
+
+fn figures(usage: &Usage) -> [VolumeUsage; 2] {
+    [figure(usage.bytes, Unit::Bytes), figure(usage.inodes, Unit::Inodes)]
 }
 
 #[tonic::async_trait]
@@ -187,6 +203,12 @@ impl Node for Service {
     ) -> Result<Response<NodeExpandVolumeResponse>> {
         let request = request.into_inner();
         let (path, id) = (self.path("volume_path", &request.volume_path)?, request::volume_id(&request.volume_id)?);
+        if let Role::Agent(agent) = &self.0.role
+            && publish::is_remote(agent, path.clone()).await.map_err(Error::Host)?
+        {
+            let capacity_bytes = request.capacity_range.unwrap_or_default().required_bytes;
+            return Ok(NodeExpandVolumeResponse { capacity_bytes }.into());
+        }
         let size = self.0.on_disk(move |engine| engine.fill(&id, &path)).await?.try_into().unwrap_or(i64::MAX);
         if size < request.capacity_range.unwrap_or_default().required_bytes {
             return Err(Status::failed_precondition(format!("the volume's device has only {size} bytes so far")));
@@ -200,11 +222,12 @@ impl Node for Service {
     ) -> Result<Response<NodeGetVolumeStatsResponse>> {
         let request = request.into_inner();
         let path = self.path("volume_path", &request.volume_path)?;
-        // Its usage is the whole filesystem's, and asking could hang. Its health reaches the pod as Events.
+        // Its health reaches the pod as Events. Kubelet takes an answer with no figure for an error.
         if let Role::Agent(agent) = &self.0.role
             && publish::is_remote(agent, path.clone()).await.map_err(Error::Host)?
         {
-            let usage = vec![VolumeUsage { unit: Unit::Bytes.into(), ..Default::default() }];
+            let nothing = || vec![VolumeUsage { unit: Unit::Bytes.into(), ..Default::default() }];
+            let usage = publish::usage(agent, path).await.map_or_else(nothing, |found| figures(&found).into());
             return Ok(NodeGetVolumeStatsResponse { usage, volume_condition: None }.into());
         }
         let id = request::volume_id(&request.volume_id)?;
@@ -212,19 +235,12 @@ impl Node for Service {
         let health = self.0.on_disk(move |engine| engine.inspect(&volume, &path)).await?;
         self.report(id, health.fault.clone(), false);
 
-        let signed = |amount: u64| amount.try_into().unwrap_or(i64::MAX);
-        let usage = |amounts: Amounts, unit: Unit| VolumeUsage {
-            available: signed(amounts.available),
-            total: signed(amounts.total),
-            used: signed(amounts.used),
-            unit: unit.into(),
-        };
         Ok(Response::new(NodeGetVolumeStatsResponse {
             usage: health
                 .usage
                 .iter()
-                .flat_map(|found| [usage(found.bytes, Unit::Bytes), usage(found.inodes, Unit::Inodes)])
-                .chain(health.device_size.map(|total| usage(Amounts { total, used: 0, available: 0 }, Unit::Bytes)))
+                .flat_map(figures)
+                .chain(health.device_size.map(|total| figure(Amounts { total, used: 0, available: 0 }, Unit::Bytes)))
                 .collect(),
             volume_condition: Some(VolumeCondition {
                 abnormal: health.fault.is_some(),

@@ -4,8 +4,7 @@
 use std::{
     collections::HashMap,
     path::{Path, PathBuf},
-    sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use api::node_remotes::HealedPod;
@@ -22,10 +21,7 @@ use super::{
     pass::{Pass, vitality},
     table::{Table, kubelet_mount},
 };
-use crate::{Agent, remotes::RemoteJob};
-
-/// Lets a driver finish a series of mounts before we look.
-const SETTLE: Duration = Duration::from_millis(50);
+use crate::Agent;
 
 /// The filesystem that each pod's volume last had, by its path. A dead mount in a container is told
 /// from those of the pod's other volumes by this.
@@ -37,23 +33,6 @@ pub(crate) type Seen = HashMap<PathBuf, Vec<DeviceNumber>>;
 struct VolumeData {
     driver_name: String,
     volume_handle: String,
-}
-
-/// Asks for a pass at each change of the node's mounts.
-pub(crate) fn watch(agent: &Arc<Agent>) {
-    let agent = agent.clone();
-    std::thread::spawn(move || {
-        let follow = || {
-            let changes = mountinfo::Changes::new()?;
-            loop {
-                agent.remotes.queue.add(RemoteJob::OtherDrivers);
-                changes.wait(None);
-                std::thread::sleep(SETTLE);
-            }
-        };
-        let ended: host::Result<host::Result<()>> = namespace::on_host(&agent.config.host_root, follow);
-        tracing::warn!(?ended, "other drivers' mounts are now repaired only by the sweep");
-    });
 }
 
 /// Runs in the node's mount namespace. Returns whether to look again soon.

@@ -18,7 +18,7 @@ pub(super) fn mount(spec: &KernelMount, directory: &Path) -> host::Result<()> {
         options.insert(0, "nosharecache".into());
         // The kernel resolves no names; that is mount.nfs's part.
         if !options.iter().flat_map(|entry| entry.split(',')).any(|option| option.starts_with("addr=")) {
-            let host = server_of(&spec.source).ok_or_else(|| io::Error::other("write it as host:/path"));
+            let host = spec.server().ok_or_else(|| io::Error::other("write it as host:/path"));
             let resolve =
                 || host.and_then(|host| (host, 0).to_socket_addrs()?.next().ok_or(io::ErrorKind::NotFound.into()));
             // Among the node's files, our C library would load the node's resolver plug-ins.
@@ -37,17 +37,4 @@ pub(super) fn mount(spec: &KernelMount, directory: &Path) -> host::Result<()> {
 /// Does not look inside, where a stale mount would fail or hang.
 fn taken(point: &Path) -> bool {
     host::mountinfo::at(point).is_ok_and(|mount| mount.is_some())
-}
-
-fn server_of(source: &str) -> Option<&str> {
-    source.split_once(":/").map(|(host, _)| host.trim_matches(['[', ']'])).filter(|host| !host.is_empty())
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_server_is_a_name_or_an_address() {
-        let servers = ["nas:/a:/b", "[fd00::1]:/", "/a", ":/a"].map(super::server_of);
-        assert_eq!(servers, [Some("nas"), Some("fd00::1"), None, None]);
-    }
 }

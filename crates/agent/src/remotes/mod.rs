@@ -1,13 +1,12 @@
 //! Remote filesystems on this node. Each client's mounts lie in a directory of its own, one for each
 //! start of it, and pods get copies. These jobs have their own queue, which needs no API server.
 
-mod keepers;
 mod kernel;
 pub(crate) mod publish;
 mod tend;
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     fs,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
@@ -25,7 +24,7 @@ use parking_lot::Mutex;
 use runtime::{Queue, events::Notice};
 use tokio::sync::watch;
 
-use crate::{Agent, Error, JobError, healing, volumes::locks::Locks};
+use crate::{Agent, Error, JobError, healing, keepers, volumes::locks::Locks};
 
 /// A backstop: keepers and the table of mounts report what matters at once.
 const SWEEP: Duration = Duration::from_secs(30);
@@ -52,22 +51,25 @@ pub(crate) struct Remotes {
     pub(crate) queue: Queue<RemoteJob>,
     pub(crate) targets: Locks<(String, String)>,
     pub(crate) seen: Mutex<healing::others::Seen>,
-    /// By the keeper's id.
-    keepers: Mutex<HashMap<String, keepers::Keeper>>,
-    clients: Mutex<HashMap<String, tend::ClientState>>,
+    clients: Mutex<BTreeMap<String, tend::ClientState>>,
     /// Ticks whenever a waiting publish should look again.
     news: watch::Sender<()>,
 }
 
 impl Remotes {
-    pub(crate) fn report_on(&self, name: &str) -> Option<ClientReport> {
-        self.clients.lock().get(name).map(|state| state.report.clone())
+    pub(crate) fn reports(&self) -> Vec<ClientReport> {
+        self.clients.lock().values().map(|state| state.report.clone()).collect()
+    }
+
+    pub(crate) fn wake(&self, client: String) {
+        self.queue.add(RemoteJob::Tend(client));
+        self.news.send_replace(());
     }
 
     /// Call it when the StorageNode has changed.
     pub(crate) fn follow(&self, clients: &[RemoteClient]) {
-        clients.iter().for_each(|client| self.queue.add(RemoteJob::Tend(client.name.clone())));
-        self.news.send_replace(());
+        let known: Vec<String> = self.clients.lock().keys().cloned().collect();
+        clients.iter().map(|client| client.name.clone()).chain(known).for_each(|client| self.wake(client));
     }
 }
 
@@ -111,9 +113,7 @@ pub(crate) async fn serve(agent: &Arc<Agent>) -> Result<(), Error> {
         for entry in fs::read_dir(agent.mounts_of("")).into_iter().flatten().flatten() {
             agent.remotes.queue.add(RemoteJob::Tend(entry.file_name().to_string_lossy().into_owned()));
         }
-        if !agent.config.other_drivers.is_empty() {
-            healing::others::watch(agent);
-        }
+        crate::mount_watch::start(agent);
         agent.remotes.queue.run(PARALLEL_JOBS, |job| run(agent.clone(), job)).await;
     };
     tokio::join!(keepers::accept(agent, listener), work);

@@ -10,21 +10,24 @@ use std::{
 use api::node_remotes::RemoteUser;
 use host::{
     beneath,
+    filesystem::Usage,
     mount::{self, Detached},
     mount_options::MountOptions,
     mountinfo::{self, Mount},
-    swap,
+    probe, swap,
 };
 use tonic::{Result, Status};
 
-use super::{RemoteJob, keepers};
+use super::RemoteJob;
 use crate::{
     Agent,
     healing::table::{kubelet_mount, shown_path},
+    keepers,
 };
 
 /// A helper starts well within this. Kubelet asks again, after showing our reason as an Event.
 const PATIENCE: Duration = Duration::from_secs(20);
+const USAGE_PATIENCE: Duration = Duration::from_secs(5);
 
 /// The pod's UID and the volume's name, which kubelet's path for a volume holds.
 fn key_of(pods_dir: &Path, target: &Path) -> Option<(String, String)> {
@@ -48,7 +51,7 @@ fn find(
         return Err((refusal.clone(), false));
     }
     // The last pass may be older than the client's death.
-    let serving = client.kernel.is_some() || keepers::leader(&agent.remotes.keepers_of(&client.name)).is_some();
+    let serving = client.kernel.is_some() || keepers::leader(&agent.keepers.of(&client.name)).is_some();
     let clients = agent.remotes.clients.lock();
     let state = clients.get(&client.name);
     let problem = state.and_then(|state| state.report.problem.as_ref()).or(client.problem.as_ref());
@@ -56,8 +59,9 @@ fn find(
         (Some(live), _) if state.is_some_and(|state| state.report.problem.is_none()) => {
             Ok((client.name.clone(), client.read_only, user.clone(), live))
         }
-        (_, Some(problem)) => Err((format!("RemoteFilesystem {}: {problem}", client.filesystem), false)),
-        _ => Err((format!("the client of RemoteFilesystem {} has not started yet", client.filesystem), true)),
+        // A server of ours is made on demand, and takes a moment to be reachable.
+        (_, Some(problem)) => Err((format!("{}: {problem}", client.title()), client.is_shared_volume())),
+        _ => Err((format!("the client of {} has not started yet", client.title()), true)),
     }
 }
 
@@ -133,6 +137,16 @@ pub(crate) async fn is_remote(agent: &Arc<Agent>, target: PathBuf) -> host::Resu
     };
     let remote = move |mount: Mount| mount.device.major == 0 && !is_node(&mount);
     agent.on_host(move |_| Ok(mountinfo::at(&target)?.is_some_and(remote))).await
+}
+
+/// The figures of a ReadWriteMany volume, if its server answers soon. Those of a remote filesystem
+/// would not be the volume's own.
+pub(crate) async fn usage(agent: &Arc<Agent>, target: PathBuf) -> Option<Usage> {
+    let clients = agent.storage_node()?.spec.remotes.clone();
+    let (_, volume) = key_of(&agent.config.kubelet_dir.join("pods"), &target)?;
+    clients.iter().find(|client| client.is_shared_volume() && client.filesystem == volume)?;
+    let ask = move |mount: Mount| probe::usage(swap::open(&mount).ok()?, mount.device, USAGE_PATIENCE);
+    agent.on_host(move |_| Ok(mountinfo::at(&target)?.and_then(ask))).await.ok()?
 }
 
 /// Never asks the filesystem anything, so it works on one that is dead or hangs.

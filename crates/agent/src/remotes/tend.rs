@@ -8,7 +8,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use api::node_remotes::{ClientReport, RemoteClient};
+use api::{
+    node_exports::MOUNT_PREFIX,
+    node_remotes::{ClientReport, RemoteClient},
+};
 use host::{
     Context, DeviceNumber, beneath, mount,
     mountinfo::{self, Mount},
@@ -19,11 +22,7 @@ use host::{
 use keeper::protocol::Order;
 use runtime::events::Notice;
 
-use super::{
-    RemoteJob, SOON, SWEEP,
-    keepers::{self, Keeper},
-    kernel, publish,
-};
+use super::{RemoteJob, SOON, SWEEP, kernel, publish};
 use crate::{
     Agent, Job,
     healing::{
@@ -31,11 +30,12 @@ use crate::{
         pass::{Outcome, Pass, vitality},
         table::{Table, kubelet_mount},
     },
+    keepers::{self, Keeper},
 };
 
 /// Twice the 5 s for which rclone holds back a closed file.
 const DEFAULT_FLUSH_PERIOD: u32 = 10;
-/// Between attempts at a kernel mount that has failed.
+/// The longest pause between attempts at a kernel mount that fails or is slow.
 const KERNEL_RETRY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -47,13 +47,15 @@ pub(super) struct ClientState {
     pub(super) published: BTreeMap<PathBuf, Mount>,
     /// When a pass last changed or missed something.
     disturbed: Option<Instant>,
+    /// Since when its kernel mount has had a problem.
+    failing: Option<Instant>,
 }
 
 /// Returns when to run again, unless the client is gone.
 pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>> {
     let (remotes, grant) = (&agent.remotes, agent.grant(client));
     // Before the table, so that the table has the mount of each keeper that says it serves.
-    let keepers = remotes.keepers_of(client);
+    let keepers = agent.keepers.of(client);
     let kubelet_dir = agent.config.kubelet_dir.canonicalize().context(|| "find kubelet's directory")?;
     let directory =
         kubelet_dir.join(agent.mounts_of(client).strip_prefix(&agent.config.kubelet_dir).unwrap_or(Path::new("")));
@@ -61,7 +63,13 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     let mut problem =
         keepers.iter().filter(|keeper| !keeper.dismissed).find_map(|keeper| keeper.report.problem.clone());
     let live = match grant.as_ref().and_then(|grant| grant.kernel.as_ref()) {
-        Some(spec) => kernel_mount(spec, &directory, &mut mounts, &mut problem)?,
+        Some(spec) => kernel_mount(
+            spec,
+            grant.as_ref().is_some_and(|grant| grant.problem.is_none()),
+            &directory,
+            &mut mounts,
+            &mut problem,
+        )?,
         None => keepers::leader(&keepers)
             .and_then(|leader| mounts.iter().find(|mount| mount.point == directory.join(leader.report.mount_name())))
             .cloned(),
@@ -83,7 +91,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     }
 
     let (pods, what) =
-        (agent.healed_pods(), format!("RemoteFilesystem {}", grant.as_ref().map_or(client, |grant| &grant.filesystem)));
+        (agent.healed_pods(), grant.as_ref().map_or_else(|| "a remote filesystem".into(), RemoteClient::title));
     let mut outcome =
         Outcome { still_used: in_pods.iter().map(|(mount, _)| mount.device).collect(), ..Outcome::default() };
     let mut namespaces = Vec::new();
@@ -126,7 +134,10 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
 
     let mut clients = remotes.clients.lock();
     if grant.is_none() && keepers.is_empty() && !left {
-        clients.remove(client);
+        if client.starts_with(MOUNT_PREFIX) {
+            mount::remove_point(&directory)?;
+        }
+        clients.remove(client).inspect(|_| agent.queue.add(Job::Report));
         return Ok(None);
     }
     let state = clients.entry(client.into()).or_default();
@@ -158,6 +169,13 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     }
     state.disturbed.take_if(|at| !outcome.unsettled && at.elapsed() > SWEEP);
     let again = state.disturbed.map_or(SWEEP, |at| at.elapsed().clamp(SOON, SWEEP));
+    let failing = state.report.problem.is_some() && grant.as_ref().is_some_and(|grant| grant.kernel.is_some());
+    state.failing = failing.then(|| state.failing.unwrap_or_else(Instant::now));
+    let again = state.failing.map_or(again, |since| (since.elapsed() / 2).clamp(SOON, KERNEL_RETRY));
+    // A network plug-in may give the node another address with its first pod.
+    if client.starts_with(MOUNT_PREFIX) {
+        agent.queue.add(Job::Report);
+    }
     state.live = live.clone();
     drop(clients);
     remotes.news.send_replace(());
@@ -168,12 +186,13 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
             remotes.queue.add(RemoteJob::Erase(client.into()));
         }
     }
-    Ok(Some(if live.is_none() && grant.is_some_and(|grant| grant.kernel.is_some()) { KERNEL_RETRY } else { again }))
+    Ok(Some(again))
 }
 
-/// The kernel's mount, which is made if there is none that lives. One that is slow stays.
+/// The kernel's mount, which is made if it `may_mount` and there is none that lives. One that is slow stays.
 fn kernel_mount(
     spec: &api::remote_filesystem::KernelMount,
+    may_mount: bool,
     directory: &Path,
     mounts: &mut Vec<Mount>,
     problem: &mut Option<String>,
@@ -184,7 +203,7 @@ fn kernel_mount(
             .find(|(_, vitality)| *vitality != Vitality::Dead)
     };
     let mut found = find(mounts);
-    if found.is_none() {
+    if found.is_none() && may_mount {
         *problem = kernel::mount(spec, directory).err().map(|error| error.to_string());
         *mounts = mountinfo::read()?;
         found = find(mounts);
@@ -207,8 +226,7 @@ fn instruct(agent: &Agent, keepers: &[Keeper], grant: Option<&RemoteClient>, mov
             keeper.order(Order::Release { below: report.generation + u64::from(!leads && !report.serving) });
         }
         if report.retiring && (!in_use || (leader.is_some() && !leads)) {
-            keeper.order(Order::Dismiss);
-            agent.remotes.keepers.lock().entry(report.keeper.clone()).and_modify(|keeper| keeper.dismissed = true);
+            agent.keepers.dismiss(keeper);
         }
     }
 }

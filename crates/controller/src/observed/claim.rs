@@ -3,7 +3,7 @@
 
 use api::{Bytes, NodeName, VolumeId, local_volume::ClaimRef};
 use k8s_openapi::api::core::v1::{
-    ObjectReference, PersistentVolumeClaim, PersistentVolumeClaimCondition, PersistentVolumeClaimSpec, Pod,
+    ObjectReference, PersistentVolumeClaim, PersistentVolumeClaimCondition, PersistentVolumeClaimSpec, Pod, Volume,
 };
 use runtime::{Cached, client::Revision};
 
@@ -126,16 +126,18 @@ impl Cached for WaitingPod {
     }
 }
 
-/// The keys of a pod's claims, those of its ephemeral volumes included.
+/// The keys of a pod's claims.
 pub(super) fn claims_of(pod: &Pod) -> Vec<String> {
-    let (namespace, name) =
-        (pod.metadata.namespace.as_deref().unwrap_or_default(), pod.metadata.name.as_deref().unwrap_or_default());
+    let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
     let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
-    let claim_of =
-        |volume: &k8s_openapi::api::core::v1::Volume| match (&volume.persistent_volume_claim, &volume.ephemeral) {
-            (Some(source), _) => Some(format!("{namespace}/{}", source.claim_name)),
-            (_, Some(_)) => Some(format!("{namespace}/{name}-{}", volume.name)),
-            _ => None,
-        };
-    volumes.filter_map(claim_of).collect()
+    volumes.filter_map(|volume| Some(format!("{namespace}/{}", claim_of(pod, volume)?))).collect()
+}
+
+/// The name of a volume's claim. An ephemeral volume has one too.
+pub(super) fn claim_of(pod: &Pod, volume: &Volume) -> Option<String> {
+    match (&volume.persistent_volume_claim, &volume.ephemeral) {
+        (Some(source), _) => Some(source.claim_name.clone()),
+        (_, Some(_)) => Some(format!("{}-{}", pod.metadata.name.as_ref()?, volume.name)),
+        _ => None,
+    }
 }

@@ -84,6 +84,8 @@ pub(crate) struct Node {
     pub(crate) name: NodeName,
     pub(crate) uid: String,
     pub(crate) labels: Labels,
+    /// Its external addresses, and then its internal ones.
+    pub(crate) addresses: Vec<String>,
     /// Its `Ready` condition is False or Unknown.
     pub(crate) down: bool,
     pub(crate) cordoned: bool,
@@ -95,11 +97,15 @@ impl Cached for Node {
     type Source = core::Node;
 
     fn from_source(node: core::Node) -> Option<Self> {
-        let (spec, conditions) = (node.spec.unwrap_or_default(), node.status.and_then(|status| status.conditions));
+        let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
+        let (conditions, addresses) = (status.conditions, status.addresses.unwrap_or_default());
+        let of_kind =
+            |kind| addresses.iter().filter(move |found| found.type_ == kind).map(|found| found.address.clone());
         Some(Self {
             name: NodeName(node.metadata.name?),
             uid: node.metadata.uid?,
             labels: node.metadata.labels.unwrap_or_default(),
+            addresses: of_kind("ExternalIP").chain(of_kind("InternalIP")).collect(),
             down: conditions.iter().flatten().any(|condition| condition.type_ == "Ready" && condition.status != "True"),
             cordoned: spec.unschedulable.unwrap_or_default(),
             tainted: spec.taints.iter().flatten().any(|taint| taint.effect != "PreferNoSchedule"),

@@ -4,6 +4,7 @@ mod claim;
 mod cluster;
 mod persistent;
 mod remote;
+mod share;
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -16,6 +17,9 @@ pub(crate) use self::{
     cluster::{AgentPod, Capacity, Class, Namespace, Node},
     persistent::{FINALIZER, PROVISIONED_BY, Persistent, Phase},
     remote::{CLIENT, Helper, PlacedPod, RemoteVolume, SPEC_DIGEST},
+    share::{
+        FROM_POD, LabelledPod, LabelledVolume, POD_LABEL, SHARED_VOLUMES, Service, Share, ShareableVolume, Source,
+    },
 };
 use crate::local_lvm::ConfigFile;
 
@@ -37,6 +41,10 @@ pub(crate) struct Observed {
     pub(crate) remote_volumes: Cache<RemoteVolume>,
     pub(crate) placed_pods: Cache<PlacedPod>,
     pub(crate) helpers: Cache<Helper>,
+    pub(crate) shareable: Cache<ShareableVolume>,
+    pub(crate) shares: Cache<Share>,
+    pub(crate) services: Cache<Service>,
+    pub(crate) labelled_pods: Cache<LabelledPod>,
     pub(crate) local_lvm_config: Cache<ConfigFile>,
 }
 
@@ -86,6 +94,9 @@ impl Observed {
             self.remote_volumes.filled(),
             self.placed_pods.filled(),
             self.helpers.filled(),
+            self.shareable.filled(),
+            self.shares.filled(),
+            self.services.filled(),
         );
     }
 

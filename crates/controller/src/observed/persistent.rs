@@ -57,7 +57,8 @@ impl Cached for Persistent {
                 return None;
             }
             Some(csi) if csi.driver == DRIVER => {
-                let filesystem = csi.fs_type.as_ref().and_then(|name| name.parse().ok()).unwrap_or_default();
+                let shared = csi.volume_attributes.as_ref().and_then(|found| found.get(api::attributes::SHARED));
+                let filesystem = shared.or(csi.fs_type.as_ref()).and_then(|name| name.parse().ok()).unwrap_or_default();
                 (
                     &csi.volume_handle,
                     Attributes::parse(&csi.volume_attributes.clone().unwrap_or_default()),

@@ -67,6 +67,7 @@ pub(crate) struct PlacedPod {
     pub(crate) identity: HealedPod,
     pub(crate) node: NodeName,
     pub(crate) claims: Vec<String>,
+    pub(crate) running: bool,
     pub(crate) terminating: bool,
 }
 
@@ -76,8 +77,8 @@ impl Cached for PlacedPod {
     fn from_source(pod: Pod) -> Option<Self> {
         let (spec, claims) = (pod.spec.as_ref()?, claims_of(&pod));
         let inline = spec.volumes.iter().flatten().any(|volume| volume.csi.is_some());
-        let ended =
-            matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"));
+        let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+        let (ended, running) = (matches!(phase, Some("Succeeded" | "Failed")), phase == Some("Running"));
         let repair = match pod.annotations().get(REPAIR).map(|value| value.to_ascii_lowercase()).as_deref() {
             Some("restart") => Repair::Restart,
             Some("off") => Repair::Off,
@@ -85,7 +86,7 @@ impl Cached for PlacedPod {
         };
         let identity = HealedPod { uid: pod.uid()?, namespace: pod.namespace()?, name: pod.name_any(), repair };
         let (node, terminating) = (NodeName(spec.node_name.clone()?), pod.metadata.deletion_timestamp.is_some());
-        (!ended && (inline || !claims.is_empty())).then_some(Self { identity, node, claims, terminating })
+        (!ended && (inline || !claims.is_empty())).then_some(Self { identity, node, claims, running, terminating })
     }
 
     fn terms(&self) -> Vec<String> {

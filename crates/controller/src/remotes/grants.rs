@@ -14,10 +14,13 @@ use crate::{Controller, observed::RemoteVolume};
 
 pub(crate) fn for_node(controller: &Controller, node: &NodeName) -> (Vec<RemoteClient>, Vec<HealedPod>) {
     let observed = &controller.observed;
-    let (mut clients, mut pods) = (BTreeMap::new(), Vec::new());
+    let (mut clients, mut shared, mut pods) = (BTreeMap::new(), Vec::new(), Vec::new());
     for pod in observed.placed_pods.find(node.as_str()) {
         let volumes: Vec<_> = pod.claims.iter().flat_map(|claim| observed.remote_volumes.find(claim)).collect();
-        pods.extend((controller.config.heal_other_drivers || !volumes.is_empty()).then(|| pod.identity.clone()));
+        let shares = crate::shares::mounts::grant(controller, node, &pod, &mut shared);
+        pods.extend(
+            (controller.config.heal_other_drivers || shares || !volumes.is_empty()).then(|| pod.identity.clone()),
+        );
         for volume in volumes {
             let refusal =
                 refusal(controller, &volume.filesystem, &pod.identity.namespace).or(volume.path.clone().err());
@@ -35,7 +38,7 @@ pub(crate) fn for_node(controller: &Controller, node: &NodeName) -> (Vec<RemoteC
     for volume in erasing.iter().filter_map(|name| observed.remote_volumes.get(name)).filter(|volume| volume.doomed) {
         client_for(controller, node, &volume, &mut clients).erase.push(volume.revision.name.clone());
     }
-    (clients.into_values().collect(), pods)
+    (clients.into_values().chain(shared).collect(), pods)
 }
 
 /// Why a namespace cannot use a filesystem, if so.
@@ -67,11 +70,6 @@ fn client_for<'a>(
         |fuse| fuse.isolation == Isolation::PerVolume,
     );
     let name = if per_volume { own } else { digest(&volume.filesystem) };
-    let helper = helpers.iter().find(|helper| helper.client == name && !helper.terminating);
-    let stuck = helper.and_then(|helper| {
-        Some(format!("helper pod {} does not start: {}", helper.revision.name, helper.problem.as_ref()?))
-    });
-    let refused = || controller.refused_helpers.lock().get(&(node.clone(), name.clone())).cloned();
     clients.entry(name.clone()).or_insert_with(|| RemoteClient {
         name: name.clone(),
         filesystem: volume.filesystem.clone(),
@@ -79,7 +77,7 @@ fn client_for<'a>(
         kernel: filesystem.as_ref().and_then(|found| found.spec.kernel.clone()),
         hang_timeout_seconds: fuse.and_then(|fuse| fuse.hang_timeout_seconds),
         flush_period_seconds: fuse.and_then(|fuse| fuse.flush_period_seconds),
-        problem: stuck.or_else(refused),
+        problem: crate::helpers::problem_of(controller, node, &name),
         users: Vec::new(),
         erase: Vec::new(),
     })

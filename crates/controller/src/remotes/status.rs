@@ -4,14 +4,14 @@ use api::{RemoteFilesystem, condition::Verdict, remote_filesystem::RemoteFilesys
 use kube::ResourceExt;
 use runtime::ApiError;
 
-use super::helpers;
+use super::clients;
 use crate::Controller;
 
 pub(crate) async fn write(controller: &Controller, name: &str) -> Result<(), ApiError> {
     let Some(filesystem) = controller.observed.filesystems.get(name) else { return Ok(()) };
     let (mut status, mut problems) = (RemoteFilesystemStatus::default(), Vec::new());
     for node in controller.observed.storage_nodes.all() {
-        let wanted = node.spec.remotes.iter().filter(|grant| grant.filesystem == name);
+        let wanted = node.spec.remotes.iter().filter(|grant| grant.filesystem == name && !grant.is_shared_volume());
         for grant in wanted {
             let report = node.status.iter().flat_map(|status| &status.remotes).find(|report| report.name == grant.name);
             let helpers = controller
@@ -21,7 +21,7 @@ pub(crate) async fn write(controller: &Controller, name: &str) -> Result<(), Api
                 .into_iter()
                 .filter(|helper| helper.client == grant.name && !helper.terminating);
             status.outdated_clients +=
-                helpers.filter(|helper| helpers::is_outdated(controller, helper, name)).count() as u32;
+                helpers.filter(|helper| clients::is_outdated(controller, helper, name)).count() as u32;
             let serving = report.is_some_and(|report| report.serving);
             if serving || !grant.erase.is_empty() || grant.users.iter().any(|user| user.refusal.is_none()) {
                 status.clients += 1;

@@ -24,7 +24,11 @@ use runtime::{
 };
 
 use self::plan::{Objects, Step};
-pub(crate) use self::{memory::Memory, request::check_source, room::is_serving};
+pub(crate) use self::{
+    memory::Memory,
+    request::check_source,
+    room::{Absence, absence, is_serving},
+};
 use crate::{Controller, Job};
 
 /// How often a lasting problem is looked at, so that its Event is renewed before it expires.

@@ -2,7 +2,7 @@
 
 use api::{
     LocalVolume, VolumeId,
-    attributes::Attributes,
+    attributes::{Attributes, SHARED},
     local_volume::{Filesystem, LocalVolumeSpec, PENDING},
     names::{DRIVER, NODE_LABEL},
 };
@@ -42,6 +42,9 @@ pub(super) fn persistent_volume(local: &LocalVolume, terms: Terms) -> Persistent
     let on_node =
         NodeSelectorRequirement { key: NODE_LABEL.into(), operator: "In".into(), values: Some(vec![node.label()]) };
     let term = NodeSelectorTerm { match_expressions: Some(vec![on_node]), match_fields: None };
+    let (shared, mut attributes) =
+        (super::request::is_shared(&terms.access_modes), Attributes { node, pool, location }.to_map());
+    attributes.extend(shared.then(|| (SHARED.into(), filesystem.name().into())));
     PersistentVolume {
         metadata: ObjectMeta {
             name: Some(local.name_any()),
@@ -58,14 +61,13 @@ pub(super) fn persistent_volume(local: &LocalVolume, terms: Terms) -> Persistent
                 driver: DRIVER.into(),
                 volume_handle: local.name_any(),
                 // Kubelet applies fsGroup only if this is set.
-                fs_type: (filesystem != Filesystem::Raw).then(|| filesystem.name().into()),
-                volume_attributes: Some(Attributes { node, pool, location }.to_map()),
+                fs_type: (filesystem != Filesystem::Raw && !shared).then(|| filesystem.name().into()),
+                volume_attributes: Some(attributes),
                 ..Default::default()
             }),
             mount_options: terms.mount_options,
-            node_affinity: Some(VolumeNodeAffinity {
-                required: Some(NodeSelector { node_selector_terms: vec![term] }),
-            }),
+            node_affinity: (!shared)
+                .then(|| VolumeNodeAffinity { required: Some(NodeSelector { node_selector_terms: vec![term] }) }),
             persistent_volume_reclaim_policy: terms.reclaim_policy,
             storage_class_name: claim.map(|claim| claim.storage_class_name),
             volume_mode: Some(if filesystem == Filesystem::Raw { "Block" } else { "Filesystem" }.into()),
@@ -98,9 +100,12 @@ pub(super) mod tests {
     fn a_persistent_volume_holds_enough_to_rebuild_its_local_volume() {
         let spec = json!({"state": "Committed", "node": "n1", "pool": "p", "location": {"directory": "/p"}, "size": "300Mi",
             "filesystem": "xfs", "claim": claim(json!({})).to_ref()});
-        let terms = Terms { access_modes: vec![], reclaim_policy: Some("Delete".into()), mount_options: None };
-        let local = local_volume(&"pvc-1".parse().unwrap(), from_value(spec).unwrap(), Some(terms));
-        let holder = Persistent::from_source(persistent_volume(&local, Terms::of(&local).unwrap())).unwrap();
-        assert_eq!(holder.to_spec(), Some(local.spec));
+        let spec: LocalVolumeSpec = from_value(spec).unwrap();
+        for mode in ["ReadWriteOnce", "ReadWriteMany"] {
+            let terms = Terms { access_modes: vec![mode.into()], reclaim_policy: None, mount_options: None };
+            let local = local_volume(&"pvc-1".parse().unwrap(), spec.clone(), Some(terms));
+            let holder = Persistent::from_source(persistent_volume(&local, Terms::of(&local).unwrap())).unwrap();
+            assert_eq!(holder.to_spec(), Some(local.spec));
+        }
     }
 }

@@ -13,7 +13,10 @@ use k8s_openapi::{api::core::v1::PersistentVolumeClaimSpec, apimachinery::pkg::a
 
 use crate::observed::{Claim, Class, Observed};
 
-const ACCESS_MODES: [&str; 2] = ["ReadWriteOnce", "ReadWriteOncePod"];
+/// Whether pods get the volume over NFS.
+pub(super) fn is_shared(access_modes: &[String]) -> bool {
+    access_modes.iter().any(|mode| mode == "ReadWriteMany")
+}
 
 #[derive(Clone, Debug)]
 pub(super) struct Request {
@@ -30,11 +33,12 @@ pub(super) struct Request {
 pub(super) enum Refusal {
     #[error("a claim with a selector can only bind an existing volume; create the claim again without spec.selector")]
     Selector,
+    #[error("ReadOnlyMany is served only together with ReadWriteMany; add that, or use ReadWriteOnce")]
+    ReadOnly,
     #[error(
-        "access mode {0} is not supported, because a local volume is on one node; use ReadWriteOnce or ReadWriteOncePod"
+        "a block volume cannot be ReadWriteMany, because NFS shares only files; use ReadWriteOnce, or a filesystem"
     )]
-    AccessMode(String),
-
+    SharedBlock,
     #[error("a {0} as data source is not supported; create the claim again without dataSource, and copy the data in")]
     DataSource(String),
     #[error(
@@ -112,10 +116,13 @@ fn check_features(spec: &PersistentVolumeClaimSpec) -> Result<(), Refusal> {
         .as_ref()
         .map(|source| &source.kind)
         .or(spec.data_source.as_ref().map(|source| &source.kind));
+    let modes = spec.access_modes.as_deref().unwrap_or_default();
     if spec.selector.is_some() {
         Err(Refusal::Selector)
-    } else if let Some(mode) = spec.access_modes.iter().flatten().find(|mode| !ACCESS_MODES.contains(&mode.as_str())) {
-        Err(Refusal::AccessMode(mode.clone()))
+    } else if is_shared(modes) && spec.volume_mode.as_deref() == Some("Block") {
+        Err(Refusal::SharedBlock)
+    } else if !is_shared(modes) && modes.iter().any(|mode| mode == "ReadOnlyMany") {
+        Err(Refusal::ReadOnly)
     } else if let Some(kind) = source.cloned() {
         let built_in = ["PersistentVolumeClaim", "VolumeSnapshot"].contains(&kind.as_str());
         Err(if built_in { Refusal::DataSource(kind) } else { Refusal::Populator(kind) })
@@ -164,7 +171,8 @@ mod tests {
     fn what_we_cannot_give_is_refused() {
         for (spec, refusal) in [
             (json!({"selector": {}}), Refusal::Selector),
-            (json!({"accessModes": ["ReadWriteOnce", "ReadOnlyMany"]}), Refusal::AccessMode("ReadOnlyMany".into())),
+            (json!({"accessModes": ["ReadWriteOnce", "ReadOnlyMany"]}), Refusal::ReadOnly),
+            (json!({"accessModes": ["ReadWriteMany"], "volumeMode": "Block"}), Refusal::SharedBlock),
             (
                 json!({"dataSource": {"kind": "VolumeSnapshot", "name": "s"}}),
                 Refusal::DataSource("VolumeSnapshot".into()),

@@ -19,7 +19,7 @@ pub(super) struct Room {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
-pub(super) enum Absence {
+pub(crate) enum Absence {
     #[error("it is not in the cluster")]
     Departed,
     #[error("it is not Ready")]
@@ -31,7 +31,7 @@ pub(super) enum Absence {
 }
 
 /// Why the node cannot take orders now, if so.
-pub(super) fn absence(observed: &Observed, name: &NodeName) -> Option<Absence> {
+pub(crate) fn absence(observed: &Observed, name: &NodeName) -> Option<Absence> {
     let Some(node) = observed.nodes.get(name.as_str()) else { return Some(Absence::Departed) };
     if node.down {
         return Some(Absence::Down);

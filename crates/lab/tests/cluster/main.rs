@@ -16,13 +16,18 @@ mod refusals;
 mod remote;
 mod remote_claims;
 mod scene;
+mod share;
+mod shares;
 
 use lab::{Cluster, Options};
 
 /// Small enough for a test to fill.
 const DISK: u64 = 6 << 30;
 
-const VALUES: &str = "--set=healing.otherDrivers={listed.example}";
+const VALUES: &str = concat!(
+    r#"--set-json=healing.otherDrivers=["listed.example"],shares.podLabel={"enabled":true,"clients":["192.0.2.0/24"]},"#,
+    r#"shares.allowedNamespaces={"matchExpressions":[{"key":"sharing","operator":"DoesNotExist"}]}"#,
+);
 
 fn start() -> Cluster {
     let image = lab::image::build().unwrap();

@@ -5,18 +5,28 @@ use serde_json::json;
 
 use crate::scene::Scene;
 
+impl Scene {
+    /// Starts the driver `SCENE.example` on the scene's backend, and makes the claim `data` of it.
+    pub fn other_driver(&self) -> lab::Child {
+        workspace::cargo().args(["build", "--workspace", "--locked", "--example=vendor"]).run().unwrap();
+        let (name, backend) = (format!("{}.example", self.name), self.backend());
+        self.fill_backend();
+        self.put(json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": name}, "spec": {"attachRequired": false}}));
+        self.static_claim("data", json!({"driver": name, "volumeHandle": "one"}));
+        self.host()
+            .command(workspace::target_dir().join("debug/examples/vendor"))
+            .args([&name, &backend])
+            .spawn()
+            .unwrap()
+    }
+}
+
 #[test]
 fn a_listed_drivers_pods_are_healed_and_an_unlisted_ones_are_left_alone() {
-    workspace::cargo().args(["build", "--workspace", "--locked", "--example=vendor"]).run().unwrap();
     let listed = Scene::shared("listed");
     let unlisted = listed.beside("unlisted");
     let _drivers = [&unlisted, &listed].map(|scene| {
-        let (name, backend) = (format!("{}.example", scene.name), scene.backend());
-        scene.fill_backend();
-        scene.put(json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": name}, "spec": {"attachRequired": false}}));
-        let driver = scene.host().command(workspace::target_dir().join("debug/examples/vendor"));
-        let driver = driver.args([&name, &backend]).spawn().unwrap();
-        scene.static_claim("data", json!({"driver": name, "volumeHandle": "one"}));
+        let driver = scene.other_driver();
         scene.start(&scene.five_mounts("app"));
         driver
     });

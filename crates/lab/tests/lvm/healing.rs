@@ -44,10 +44,9 @@ fn an_nfs_mount_that_has_gone_stale_is_made_again() {
             "NFS_CORE_PARAM {{ Protocols = 4; NFS_Port = 3049; Enable_NLM = false; Enable_RQUOTA = false; }} NFSV4 {{ Graceless = true; }}
              EXPORT {{ Export_Id = {export}; Path = /export; Pseudo = /export; Access_Type = RW; Squash = None; FSAL {{ Name = VFS; }} }}"
         );
-        let script =
-            "ln -sf /proc/mounts /etc/mtab; echo \"$0\" > /conf; exec ganesha.nfsd -F -f /conf -L STDOUT -p /pid";
-        let container = json!({"name": "main", "image": lab::image::CLIENTS, "command": ["sh", "-c", script, config],
-            "securityContext": {"privileged": true}, "volumeMounts": [{"name": "export", "mountPath": "/export"}]});
+        let script = "echo \"$0\" > /conf; exec ganesha.nfsd -F -f /conf -L STDOUT -p /pid";
+        let container = json!({"name": "main", "image": "mountwright:dev", "command": ["sh", "-c", script, config],
+            "securityContext": {"privileged": true, "runAsUser": 0}, "volumeMounts": [{"name": "export", "mountPath": "/export"}]});
         let spec = json!({"nodeName": "node1", "hostNetwork": true, "terminationGracePeriodSeconds": 1, "containers": [container],
             "volumes": [{"name": "export", "hostPath": {"path": "/srv/nfs", "type": "DirectoryOrCreate"}}]});
         scene.run("delete pod server --ignore-not-found");

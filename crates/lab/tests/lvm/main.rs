@@ -1,4 +1,4 @@
-//! Stories that need device-mapper, on a cluster whose node2 is an emulated guest with four blank
+//! Stories that need device-mapper or an NFS client, on a cluster whose node2 is an emulated guest with four blank
 //! disks. It has an LVM of its own, and no udev.
 
 mod healing;
@@ -10,6 +10,9 @@ mod remote;
 #[path = "../cluster/scene.rs"]
 #[expect(dead_code, reason = "the other cluster's tests use the rest")]
 mod scene;
+#[path = "../cluster/share.rs"]
+mod share;
+mod shares;
 
 use lab::{Cluster, Options};
 
@@ -20,7 +23,9 @@ fn start() -> Cluster {
     cluster.import_image(lab::image::clients().unwrap()).unwrap();
     cluster.add_guest().unwrap();
     let on_node1 = r#"--set-json=controller.nodeSelector={"kubernetes.io/hostname":"node1"}"#;
-    cluster.install(&[on_node1, "--set=replace.localLvm.enabled=true", "--set=defaultPool.reserve=0"]).unwrap();
+    let guest = cluster.kubectl(&["get", "node", "node2", "-o", "jsonpath={.status.addresses[0].address}"]).unwrap();
+    let label = format!("--set=shares.podLabel.enabled=true,shares.podLabel.clients={{{guest}}}");
+    cluster.install(&[on_node1, &label, "--set=replace.localLvm.enabled=true", "--set=defaultPool.reserve=0"]).unwrap();
     cluster
 }
 

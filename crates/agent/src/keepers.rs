@@ -2,6 +2,7 @@
 //! agent that restarts has nothing to recover.
 
 use std::{
+    collections::HashMap,
     fs::File,
     os::fd::AsRawFd,
     path::Path,
@@ -11,49 +12,58 @@ use std::{
 
 use host::Context;
 use keeper::protocol::{self, Order, Report};
+use parking_lot::Mutex;
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
     sync::mpsc,
 };
 
-use super::RemoteJob;
-use crate::Agent;
+use crate::{Agent, Job};
 
 /// Accepting fails when descriptors run out; do not spin meanwhile.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
-pub(super) struct Keeper {
-    pub(super) report: Report,
+pub(crate) struct Keeper {
+    pub(crate) report: Report,
     /// When its present generation began to serve, as far as we know.
-    pub(super) since: Instant,
-    pub(super) dismissed: bool,
+    pub(crate) since: Instant,
+    pub(crate) dismissed: bool,
     orders: mpsc::UnboundedSender<Order>,
 }
 
 impl Keeper {
     /// A keeper that has gone needs no order.
-    pub(super) fn order(&self, order: Order) {
+    pub(crate) fn order(&self, order: Order) {
         let _ = self.orders.send(order);
     }
 }
 
-impl super::Remotes {
-    pub(super) fn keepers_of(&self, client: &str) -> Vec<Keeper> {
-        self.keepers.lock().values().filter(|keeper| keeper.report.client == client).cloned().collect()
+/// By the keeper's id.
+#[derive(Default)]
+pub(crate) struct Keepers(Mutex<HashMap<String, Keeper>>);
+
+impl Keepers {
+    pub(crate) fn of(&self, client: &str) -> Vec<Keeper> {
+        self.0.lock().values().filter(|keeper| keeper.report.client == client).cloned().collect()
+    }
+
+    pub(crate) fn dismiss(&self, keeper: &Keeper) {
+        keeper.order(Order::Dismiss);
+        self.0.lock().entry(keeper.report.keeper.clone()).and_modify(|keeper| keeper.dismissed = true);
     }
 }
 
 /// The keeper whose mount pods should have: one that serves, and that stays if there is a choice.
-pub(super) fn leader(keepers: &[Keeper]) -> Option<&Keeper> {
+pub(crate) fn leader(keepers: &[Keeper]) -> Option<&Keeper> {
     keepers
         .iter()
         .filter(|keeper| keeper.report.serving && !keeper.dismissed)
         .max_by_key(|keeper| (!keeper.report.retiring, keeper.since))
 }
 
-pub(super) fn listen(path: &Path) -> host::Result<UnixListener> {
+pub(crate) fn listen(path: &Path) -> host::Result<UnixListener> {
     let bind = || {
         // Kubelet's directory can be too deep for a socket's address.
         let directory = File::open(path.parent().unwrap_or(path))?;
@@ -65,7 +75,7 @@ pub(super) fn listen(path: &Path) -> host::Result<UnixListener> {
     bind().context(|| format!("listen on {}", path.display()))
 }
 
-pub(super) async fn accept(agent: &Arc<Agent>, listener: UnixListener) {
+pub(crate) async fn accept(agent: &Arc<Agent>, listener: UnixListener) {
     loop {
         match listener.accept().await {
             Ok((stream, _)) => drop(tokio::spawn(converse(agent.clone(), stream))),
@@ -76,7 +86,7 @@ pub(super) async fn accept(agent: &Arc<Agent>, listener: UnixListener) {
 
 async fn converse(agent: Arc<Agent>, stream: UnixStream) {
     let ((reader, mut writer), (orders, mut outbox)) = (stream.into_split(), mpsc::unbounded_channel());
-    let (remotes, mut lines, mut last) = (&agent.remotes, BufReader::new(reader).lines(), None);
+    let (mut lines, mut last) = (BufReader::new(reader).lines(), None);
     loop {
         let line = tokio::select! {
             line = lines.next_line() => line,
@@ -88,7 +98,7 @@ async fn converse(agent: Arc<Agent>, stream: UnixStream) {
         let report = line.ok().flatten().and_then(|line| serde_json::from_str::<Report>(&line).ok());
         // The name becomes a directory's.
         let Some(report) = report.filter(|report| report.client.parse::<api::VolumeId>().is_ok()) else { break };
-        let mut keepers = remotes.keepers.lock();
+        let mut keepers = agent.keepers.0.lock();
         let known = keepers.get(&report.keeper);
         let since = known
             .filter(|known| known.report.serving && known.report.generation == report.generation)
@@ -100,13 +110,20 @@ async fn converse(agent: Arc<Agent>, stream: UnixStream) {
             report: report.clone(),
         };
         keepers.insert(report.keeper.clone(), keeper);
-        remotes.queue.add(RemoteJob::Tend(report.client.clone()));
-        remotes.news.send_replace(());
+        wake(&agent, report.client.clone());
         last = Some(report);
     }
     if let Some(report) = last {
         // It may have connected again already.
-        remotes.keepers.lock().retain(|_, keeper| !keeper.orders.same_channel(&orders));
-        remotes.queue.add(RemoteJob::Tend(report.client));
+        agent.keepers.0.lock().retain(|_, keeper| !keeper.orders.same_channel(&orders));
+        wake(&agent, report.client);
+    }
+}
+
+fn wake(agent: &Agent, client: String) {
+    if client.starts_with(api::node_exports::EXPORT_PREFIX) {
+        agent.queue.add(Job::Export(client));
+    } else {
+        agent.remotes.wake(client);
     }
 }

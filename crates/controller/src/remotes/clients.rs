@@ -1,0 +1,87 @@
+//! The helper of each granted FUSE client: the keeper, in the client's image.
+
+use api::{
+    NodeName,
+    helper::{MOUNTS_DIR, PROGRAM, SECRET_DIR, SHARED_DIR},
+    names::digest,
+    node_remotes::{REMOTES_DIR, RemoteClient},
+    remote_filesystem::Fuse,
+};
+use serde_json::json;
+
+use super::grants;
+use crate::{
+    Controller,
+    helpers::{Wanted, pod},
+    observed::Helper,
+};
+
+pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
+    let observed = &controller.observed;
+    let (helpers, pods) = (observed.helpers.find(node.as_str()), observed.placed_pods.find(node.as_str()));
+    let want = |grant: RemoteClient| {
+        let own = || helpers.iter().filter(|helper| helper.client == grant.name);
+        // In a drain the pods are leaving too, and the old helper sees them out.
+        let stays = |pod: &str| pods.iter().any(|placed| placed.identity.uid == pod && !placed.terminating);
+        let needed = !grant.erase.is_empty()
+            || grant.users.iter().any(|user| user.refusal.is_none() && (own().next().is_none() || stays(&user.pod)));
+        let filesystem = observed.filesystems.get(&grant.filesystem).filter(|_| needed);
+        let fuse = filesystem.as_ref().and_then(|found| found.spec.fuse.as_ref());
+        Wanted {
+            recipe: fuse.map(|fuse| recipe(&grant.name, fuse, &controller.config.kubelet_dir)),
+            renew: own().any(|helper| !helper.terminating && may_be_renewed(controller, helper, &grant)),
+            client: grant.name,
+            stem: grant.filesystem,
+        }
+    };
+    grants::for_node(controller, node).0.into_iter().filter(|grant| !grant.is_shared_volume()).map(want).collect()
+}
+
+/// Stands for all that a helper is made from. A new Mountwright has a new keeper.
+fn spec_digest(fuse: &Fuse) -> String {
+    digest(
+        &json!([fuse.image, fuse.command, fuse.secret_name, fuse.pod_template, env!("CARGO_PKG_VERSION")]).to_string(),
+    )
+}
+
+fn recipe(client: &str, fuse: &Fuse, kubelet_dir: &str) -> pod::Recipe {
+    let directory = format!("{}/{REMOTES_DIR}/{client}", pod::home(kubelet_dir));
+    let mut mounts =
+        vec![json!({"name": "mountwright-mounts", "mountPath": MOUNTS_DIR, "mountPropagation": "Bidirectional"})];
+    let mut volumes =
+        vec![json!({"name": "mountwright-mounts", "hostPath": {"path": directory, "type": "DirectoryOrCreate"}})];
+    let mut variables = Vec::new();
+    if let Some(secret) = &fuse.secret_name {
+        // The files follow the Secret. The variables make its absence show in the pod's status.
+        mounts.push(json!({"name": "mountwright-secret", "mountPath": SECRET_DIR, "readOnly": true}));
+        volumes.push(json!({"name": "mountwright-secret", "secret": {"secretName": secret, "optional": true, "defaultMode": 0o400}}));
+        variables.push(json!({"secretRef": {"name": secret}}));
+    }
+    let container = json!({"name": pod::CONTAINER, "image": fuse.image, "volumeMounts": mounts, "envFrom": variables});
+    // The keeper expands `$(NAME)` itself, so kubelet must pass each word on as it is.
+    let words = fuse.command.iter().map(|word| word.replace('$', "$$"));
+    pod::Recipe {
+        parts: json!({"spec": {"containers": [container], "volumes": volumes}}),
+        template: fuse.pod_template.clone().unwrap_or(json!({})),
+        program: format!("{SHARED_DIR}/{PROGRAM}"),
+        args: ["keeper".into(), format!("--client={client}"), "--".into()].into_iter().chain(words).collect(),
+        digest: spec_digest(fuse),
+    }
+}
+
+pub(super) fn is_outdated(controller: &Controller, helper: &Helper, filesystem: &str) -> bool {
+    let found = controller.observed.filesystems.get(filesystem);
+    found.as_ref().and_then(|found| found.spec.fuse.as_ref()).is_some_and(|fuse| spec_digest(fuse) != helper.digest)
+}
+
+/// An outdated helper goes once its agent says that no pod has its mount, or that it cannot mount.
+fn may_be_renewed(controller: &Controller, helper: &Helper, grant: &RemoteClient) -> bool {
+    let storage = controller.observed.storage_nodes.get(helper.node.as_str());
+    let report = storage
+        .iter()
+        .flat_map(|node| &node.status)
+        .flat_map(|status| &status.remotes)
+        .find(|report| report.name == grant.name);
+    let idle = report.is_some_and(|report| !report.in_use || (!report.serving && report.problem.is_some()));
+    idle && is_outdated(controller, helper, &grant.filesystem)
+}

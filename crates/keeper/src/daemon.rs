@@ -1,0 +1,80 @@
+//! One start of a daemon. All that it prints goes to our log, less its secrets, and we keep the end.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    io::{BufRead, BufReader, Read},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
+
+use host::Context;
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::secrets::Secrets;
+
+/// With its cause, this much output fits into an Event.
+const KEPT_LINES: usize = 4;
+const KEPT_LINE_BYTES: usize = 160;
+/// A daemon that never ends a line must not fill our memory.
+const LONGEST_LINE: u64 = 64 << 10;
+
+pub(crate) struct Daemon {
+    pub(crate) process: u32,
+    output: Arc<Mutex<VecDeque<String>>>,
+    reader: thread::JoinHandle<()>,
+}
+
+impl Daemon {
+    pub(crate) fn start(
+        words: &[String],
+        variables: &BTreeMap<String, String>,
+        secrets: Secrets,
+    ) -> host::Result<Self> {
+        let (process, pipe) =
+            host::command::start_daemon(words, variables).context(|| format!("start {}", secrets.hide(&words[0])))?;
+        let output = Arc::new(Mutex::new(VecDeque::new()));
+        let kept = output.clone();
+        Ok(Self { process, output, reader: thread::spawn(move || relay(pipe, &secrets, &kept)) })
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        // It may have ended by itself.
+        let _ = Pid::from_raw(self.process.cast_signed()).map(|pid| kill_process(pid, signal));
+    }
+
+    pub(crate) fn kill(self) {
+        host::fuse::signal_our_processes(Signal::KILL);
+        self.await_end();
+    }
+
+    /// The pipe closes with the last of its processes, unless one is stuck in the kernel.
+    fn await_end(&self) {
+        for _ in (0..100).take_while(|_| !self.reader.is_finished()) {
+            thread::sleep(Duration::from_millis(2));
+        }
+    }
+
+    /// Its last lines, secrets removed.
+    pub(crate) fn last_output(&self) -> String {
+        self.await_end();
+        let lines = Vec::from(self.output.lock().clone());
+        if lines.is_empty() { "It printed nothing".into() } else { format!("Its last output: {}", lines.join(" | ")) }
+    }
+}
+
+fn relay(pipe: impl Read, secrets: &Secrets, kept: &Mutex<VecDeque<String>>) {
+    let (mut pipe, mut bytes) = (BufReader::new(pipe), Vec::new());
+    while pipe.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes).is_ok_and(|count| count > 0) {
+        let mut line = secrets.hide(String::from_utf8_lossy(&bytes).trim_end());
+        bytes.clear();
+        eprintln!("{line}");
+        line.truncate(line.floor_char_boundary(KEPT_LINE_BYTES));
+        let mut kept = kept.lock();
+        kept.extend((!line.is_empty()).then_some(line));
+        if kept.len() > KEPT_LINES {
+            kept.pop_front();
+        }
+    }
+}

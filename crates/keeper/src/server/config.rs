@@ -1,0 +1,95 @@
+//! An export as NFS-Ganesha's configuration. One syntax error would drop the export, and one injected
+//! line would open it, so nothing goes in that has not been parsed here.
+
+use std::net::Ipv4Addr;
+
+use api::{
+    helper::EXPORT_DIR,
+    node_exports::{AccessRule, DATA, NodeExport, PORT, RECOVERY, check_path, parse_network},
+};
+
+/// A client must notice that its server has gone, and reconnect, within the grace period. Linux takes
+/// up to a lease for each. The period ends early once every client is back.
+const LEASES_OF_GRACE: u32 = 4;
+/// Ganesha's limit.
+const LONGEST_GRACE: u32 = 180;
+
+/// `prober` may read attributes, and nothing else.
+pub(super) fn render(name: &str, export: &NodeExport, prober: Ipv4Addr) -> Result<String, String> {
+    let NodeExport { path, lease_seconds: lease, .. } = export;
+    let name: api::VolumeId = name.parse().map_err(|_| format!("{name:?} is not an export's name"))?;
+    check_path(path)?;
+    let grace = lease.saturating_mul(LEASES_OF_GRACE).min(LONGEST_GRACE);
+    let clients: String = export.rules.iter().map(client).collect::<Result<_, _>>()?;
+    // Pods may write to the volume behind the server's back, so it caches neither attributes nor
+    // directories. Clients take servers of one owner for one server.
+    Ok(format!(
+        r#"NFS_CORE_PARAM {{
+    Protocols = 4; NFS_Port = {PORT}; Enable_UDP = false; Enable_NLM = false; Enable_RQUOTA = false;
+    Enable_NFS_Stats = false;
+}}
+NFS_KRB5 {{ Active_krb5 = false; }}
+NFSV4 {{
+    Lease_Lifetime = {lease}; Grace_Period = {grace}; Only_Numeric_Owners = true;
+    RecoveryBackend = fs; RecoveryRoot = "{EXPORT_DIR}/{RECOVERY}";
+    Server_Owner = "{name}"; Server_Scope = "{name}";
+}}
+MDCACHE {{ Dir_Chunk = 0; }}
+LOG {{ Default_Log_Level = WARN; }}
+EXPORT {{
+    Export_Id = 1; Path = "{EXPORT_DIR}/{DATA}"; Pseudo = "{path}"; FSAL {{ Name = VFS; }}
+    Protocols = 4; Transports = TCP; SecType = sys; Access_Type = None; Attr_Expiration_Time = 0;
+    Anonymous_Uid = 65534; Anonymous_Gid = 65534;
+    CLIENT {{ Clients = {prober}; Access_Type = MDONLY_RO; Squash = None; }}
+{clients}}}
+"#
+    ))
+}
+
+fn client(rule: &AccessRule) -> Result<String, String> {
+    let network = parse_network(&rule.network)?;
+    // Ganesha reads neither /0 nor /128.
+    let clients = match network.prefix_len() {
+        0 => Vec::from_iter(network.subnets(1).into_iter().flatten().map(|half| half.to_string())).join(", "),
+        length if length == network.max_prefix_len() => network.addr().to_string(),
+        _ => network.to_string(),
+    };
+    let (access, squash) = (if rule.read_only { "RO" } else { "RW" }, if rule.root_squash { "Root" } else { "None" });
+    let port = rule.privileged_port;
+    Ok(format!(
+        "    CLIENT {{ Clients = {clients}; Access_Type = {access}; Squash = {squash}; PrivilegedPort = {port}; }}\n"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    fn rendered(path: &str, network: &str) -> Result<String, String> {
+        let rule = AccessRule { network: network.into(), read_only: true, root_squash: true, privileged_port: false };
+        render("nfs-1", &NodeExport { path: path.into(), rules: vec![rule], ..Default::default() }, Ipv4Addr::LOCALHOST)
+    }
+
+    #[test]
+    fn networks_are_written_as_the_server_reads_them() {
+        for (network, written) in
+            [("0.0.0.0/0", "0.0.0.0/1, 128.0.0.0/1"), ("::/0", "::/1, 8000::/1"), ("fd00::1/128", "fd00::1")]
+        {
+            assert!(rendered("/", network).unwrap().contains(&format!("Clients = {written}; Access_Type = RO")));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn no_text_changes_the_structure(path in r#"/[a/"; {}#\n\\%]{0,3}"#, network in r#"10\.0\.0\.0(/8)?[;"}\n*]?"#) {
+            let structure = |text: String| text.replace(|c| !"\";{}#\n\\%*".contains(c), "");
+            if let Ok(text) = rendered(&path, &network) {
+                prop_assert_eq!(structure(text), structure(rendered("/", "10.0.0.1").unwrap()));
+            }
+        }
+    }
+}
