@@ -117,6 +117,10 @@ spec:
                       - Restart
                       - "Off"
                       type: string
+                    terminating:
+                      default: false
+                      description: It is being deleted.
+                      type: boolean
                     uid:
                       description: The pod's UID.
                       type: string

@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use host::{mountinfo, namespace};
 
-use crate::{Agent, Job, remotes::RemoteJob};
+use crate::{
+    Agent, Job,
+    remotes::{RemoteJob, publish},
+};
 
 /// Lets a driver finish a series of mounts before we look.
 const SETTLE: Duration = Duration::from_millis(50);
@@ -19,11 +22,23 @@ pub(crate) fn start(agent: &Arc<Agent>) {
                     agent.remotes.queue.add(RemoteJob::OtherDrivers);
                 }
                 agent.shares.borrowed().into_iter().for_each(|export| agent.queue.add(Job::Export(export)));
+                look_for_vanished(&agent);
                 changes.wait(None);
                 std::thread::sleep(SETTLE);
             }
         };
         let ended: host::Result<host::Result<()>> = namespace::on_host(&agent.config.host_root, follow);
-        tracing::warn!(?ended, "other drivers' mounts are now followed only by the sweep");
+        tracing::warn!(?ended, "mounts are now followed only by the sweep");
     });
+}
+
+fn look_for_vanished(agent: &Agent) {
+    let Some(node) = agent.storage_node().filter(|node| !node.spec.remotes.is_empty()) else { return };
+    let (Ok(kubelet_dir), Ok(mounts)) = (agent.config.kubelet_dir.canonicalize(), mountinfo::read()) else { return };
+    let incomplete = node
+        .spec
+        .remotes
+        .iter()
+        .filter(|grant| !publish::vanished(grant, &kubelet_dir.join("pods"), &mounts).is_empty());
+    incomplete.for_each(|grant| agent.remotes.wake(grant.name.clone()));
 }

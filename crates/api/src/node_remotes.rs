@@ -78,6 +78,9 @@ pub struct HealedPod {
     /// Its annotation `mountwright.dev/repair`.
     #[serde(default)]
     pub repair: Repair,
+    /// It is being deleted.
+    #[serde(default)]
+    pub terminating: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

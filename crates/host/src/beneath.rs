@@ -34,21 +34,33 @@ fn open_as(root: BorrowedFd<'_>, path: &Path, flags: OFlags) -> io::Result<Owned
     })
 }
 
-/// Like [`open`], but makes missing directories. Any user may write in the last.
-pub fn open_or_create(root: BorrowedFd<'_>, path: &Path) -> Result<OwnedFd> {
+/// Like [`open`], but makes missing directories, with this mode.
+pub fn open_or_create(root: BorrowedFd<'_>, path: &Path, mode: u32) -> Result<OwnedFd> {
     match (open(root, path), path.parent().zip(path.file_name())) {
         (Err(error), Some((parent, name))) if error.kind() == io::ErrorKind::NotFound => {
-            let parent = open_or_create(root, parent)?;
-            match fs::mkdirat(&parent, name, Mode::from_raw_mode(0o777)) {
+            let parent = open_or_create(root, parent, mode)?;
+            match fs::mkdirat(&parent, name, Mode::from_raw_mode(mode)) {
                 Ok(()) => {
                     // Our umask took bits off. A bucket has no modes, and may refuse this.
                     let made = open_as(parent.as_fd(), Path::new(name), OFlags::DIRECTORY);
-                    let _ = made.map(|made| fs::fchmod(made, Mode::from_raw_mode(0o777)));
+                    let _ = made.map(|made| fs::fchmod(made, Mode::from_raw_mode(mode)));
                 }
                 Err(Errno::EXIST) => {}
                 Err(error) => return Err(error).context(|| format!("make /{}", path.display())),
             }
             open(root, path)
+        }
+        (outcome, _) => outcome,
+    }
+}
+
+/// The same, but a missing last part becomes an empty file.
+pub fn open_or_create_file(root: BorrowedFd<'_>, path: &Path, mode: u32) -> Result<OwnedFd> {
+    match (open(root, path), path.parent().zip(path.file_name())) {
+        (Err(error), Some((parent, name))) if error.kind() == io::ErrorKind::NotFound => {
+            let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
+            fs::openat(open_or_create(root, parent, mode)?, name, flags, Mode::from_raw_mode(mode))
+                .context(|| format!("make /{}", path.display()))
         }
         (outcome, _) => outcome,
     }
@@ -93,11 +105,11 @@ mod tests {
     fn links_are_neither_followed_nor_emptied() {
         let dir = tempfile::tempdir().unwrap();
         let root = File::open(dir.path()).unwrap();
-        open_or_create(root.as_fd(), Path::new("claim/a/b")).unwrap();
-        open_or_create(root.as_fd(), Path::new("other/kept")).unwrap();
+        open_or_create(root.as_fd(), Path::new("claim/a/b"), 0o755).unwrap();
+        open_or_create(root.as_fd(), Path::new("other/kept"), 0o755).unwrap();
         symlink("../other", dir.path().join("claim/link")).unwrap();
         for path in ["claim/link", "claim/link/kept", "claim/link/new", "../", "/etc"] {
-            assert!(open_or_create(root.as_fd(), Path::new(path)).is_err(), "{path}");
+            assert!(open_or_create(root.as_fd(), Path::new(path), 0o755).is_err(), "{path}");
         }
         remove_tree(root.as_fd(), "claim").unwrap();
         remove_tree(root.as_fd(), "claim").unwrap();

@@ -15,8 +15,8 @@ use rustix::{
     fs::CWD,
     io::Errno,
     mount::{
-        self as sys_mount, FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags,
-        OpenTreeFlags, UnmountFlags,
+        self as sys_mount, FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags, MountPropagationFlags,
+        MoveMountFlags, OpenTreeFlags, UnmountFlags,
     },
 };
 
@@ -95,6 +95,17 @@ impl AsFd for Detached {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+/// Changes the filesystem itself, for all its mounts. A mount's own flag is not enough, because a
+/// container runtime sets that anew. It fails while a file is open for writing.
+pub fn set_read_only(mount: impl AsFd, read_only: bool) -> Result<()> {
+    let set = || {
+        let context = sys_mount::fspick(mount, "", FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC)?;
+        sys_mount::fsconfig_set_flag(&context, if read_only { "ro" } else { "rw" })?;
+        sys_mount::fsconfig_reconfigure(&context)
+    };
+    set().context(|| format!("make the filesystem {}", if read_only { "read-only" } else { "writable" }))
 }
 
 /// The kernel queues its reasons on the context, one to a read, each after a letter for severity.

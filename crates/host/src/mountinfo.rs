@@ -24,6 +24,7 @@ pub struct Mount {
     pub read_only: bool,
     pub options: String,
     pub filesystem: String,
+    pub source: String,
     pub filesystem_options: Vec<String>,
 }
 
@@ -73,16 +74,20 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
         return None;
     };
     let separator = rest.iter().position(|field| *field == b"-")?;
-    let [filesystem, _source, filesystem_options, ..] = &rest[separator + 1..] else {
+    let [filesystem, source, filesystem_options, ..] = &rest[separator + 1..] else {
         return None;
     };
     let (major, minor) = str::from_utf8(device).ok()?.split_once(':')?;
+    let mut source = String::from_utf8_lossy(&unescape(source)).into_owned();
+    // NFS gives every mount the root `/`, and has the real one in its source.
+    let path = source.find(":/").filter(|_| filesystem.starts_with(b"nfs")).map(|colon| source.split_off(colon + 1));
     Some(Mount {
         id: str::from_utf8(id).ok()?.parse().ok()?,
         parent: str::from_utf8(parent).ok()?.parse().ok()?,
         options: String::from_utf8_lossy(options).into_owned(),
         device: DeviceNumber { major: major.parse().ok()?, minor: minor.parse().ok()? },
-        root: OsString::from_vec(unescape(root)).into(),
+        root: path.map_or_else(|| OsString::from_vec(unescape(root)).into(), Into::into),
+        source,
         point: OsString::from_vec(unescape(point)).into(),
         read_only: options.split(|byte| *byte == b',').any(|option| option == b"ro"),
         filesystem: String::from_utf8_lossy(filesystem).into_owned(),
@@ -127,9 +132,16 @@ mod tests {
             point: "/a b".into(),
             read_only: true,
             filesystem: "ext4".into(),
+            source: String::new(),
             filesystem_options: vec!["rw".into(), "errors=remount-ro".into()],
         };
         assert_eq!(mounts, [expected]);
+    }
+
+    #[test]
+    fn the_root_of_an_nfs_mount_is_its_directory_on_the_server() {
+        let mounts = parse(b"36 35 0:52 / /data rw - nfs4 [fd00::1]:/export/a\\040b rw\n").unwrap();
+        assert_eq!(mounts[0].root, Path::new("/export/a b"));
     }
 
     #[test]

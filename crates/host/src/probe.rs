@@ -1,6 +1,12 @@
 //! Asking a mount whether it works, without waiting for one that hangs.
 
-use std::{collections::BTreeSet, os::fd::OwnedFd, sync::mpsc, thread, time::Duration};
+use std::{
+    collections::BTreeMap,
+    os::fd::OwnedFd,
+    sync::mpsc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use parking_lot::{Condvar, Mutex};
 use rustix::io::Errno;
@@ -16,8 +22,8 @@ pub enum Vitality {
     Dead,
 }
 
-/// The filesystems that a probe is waiting for. Each ties up one thread at most.
-static ASKED: Mutex<BTreeSet<(u32, u32)>> = Mutex::new(BTreeSet::new());
+/// The filesystems that a probe is waiting for, and since when. Each ties up one thread at most.
+static ASKED: Mutex<BTreeMap<(u32, u32), Instant>> = Mutex::new(BTreeMap::new());
 static ANSWERED: Condvar = Condvar::new();
 
 pub fn vitality(mount: OwnedFd, device: DeviceNumber, patience: Duration) -> Vitality {
@@ -34,8 +40,10 @@ pub fn usage(mount: OwnedFd, device: DeviceNumber, patience: Duration) -> Option
 
 fn ask(mount: OwnedFd, device: DeviceNumber, patience: Duration) -> Option<Result<Usage, Errno>> {
     let (key, mut asked) = ((device.major, device.minor), ASKED.lock());
-    ANSWERED.wait_while_for(&mut asked, |asked| asked.contains(&key), patience);
-    asked.insert(key).then_some(())?;
+    while let Some(since) = asked.get(&key).copied() {
+        (!ANSWERED.wait_until(&mut asked, since + patience).timed_out()).then_some(())?;
+    }
+    asked.insert(key, Instant::now());
     drop(asked);
     let (answer, answered) = mpsc::channel();
     thread::spawn(move || {

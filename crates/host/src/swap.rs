@@ -41,6 +41,13 @@ pub fn open(mount: &Mount) -> Result<OwnedFd> {
     open().context(|| format!("open the mount at {}", mount.point.display()))
 }
 
+/// The permissions of a mount's root as the kernel last knew them, unless it is not a directory.
+pub fn directory_mode(mount: impl AsFd) -> Option<u32> {
+    let found = fs::statx(mount, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).ok()?;
+    let mode = u32::from(found.stx_mode);
+    fs::FileType::from_raw_mode(mode).is_dir().then_some(mode & 0o7777)
+}
+
 /// Takes a mount away, with all inside it. Files that are open stay so.
 pub fn detach(mount: &Mount) -> Result<()> {
     detach_opened(&open(mount)?).context(|| format!("detach {}", mount.point.display()))

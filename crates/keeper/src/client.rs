@@ -4,7 +4,7 @@ use std::{
     path::{Path, PathBuf},
     sync::{Arc, mpsc::Sender},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use api::helper::SECRET_DIR;
@@ -21,6 +21,7 @@ const WATCHER_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Client {
     pub(crate) daemon: Daemon,
+    pub(crate) started: Instant,
     /// The watcher ends with it.
     pub(crate) point: Arc<PathBuf>,
 }
@@ -52,6 +53,6 @@ impl Client {
                 changes.wait(Some(WATCHER_PATIENCE));
             }
         });
-        Ok(Self { daemon, point })
+        Ok(Self { daemon, started: Instant::now(), point })
     }
 }

@@ -85,7 +85,7 @@ struct Keeper {
     /// Dead generations whose callers wait, and until when.
     parked: Vec<(u64, Connection, Instant)>,
     backoff: Duration,
-    /// The last client that served, and whether something killed it, as opposed to its giving up.
+    /// The last client that served, and whether something killed it, as opposed to its crashing.
     last: (u32, bool),
     /// When the client last began to serve or stopped serving.
     turned: Instant,
@@ -167,7 +167,7 @@ impl Keeper {
         if let Event::Exited(pid, failure) = &event
             && *pid == self.last.0
         {
-            self.last.1 = failure.as_ref().is_some_and(|how| how.contains("signal"));
+            self.last.1 = failure.as_ref().is_some_and(|how| how.ends_with("signal 9") || how.ends_with("signal 15"));
         }
         match (event, self.phase) {
             (Event::Mounted(generation, connection), Phase::Starting) if generation == current => match connection {
@@ -200,7 +200,10 @@ impl Keeper {
             (Event::Terminate, _) => {
                 self.report.retiring = true;
                 // It has nothing to flush and nobody to serve.
-                if !self.report.serving && self.parked.is_empty() && self.report.problem.is_some() {
+                if matches!(self.phase, Phase::BackingOff | Phase::Starting)
+                    && self.parked.is_empty()
+                    && self.report.problem.is_some()
+                {
                     self.phase = Phase::Done;
                 }
             }
@@ -217,6 +220,7 @@ impl Keeper {
                 }
             }
             (Event::Order(Order::Dismiss), Phase::Idle | Phase::Probing(_)) => {
+                self.report.serving = false;
                 self.enter(Phase::Flushing, self.flush_period)
             }
             (Event::Order(Order::Dismiss), Phase::BackingOff | Phase::Starting) => self.phase = Phase::Done,
@@ -227,6 +231,11 @@ impl Keeper {
     fn time_is_up(&mut self) {
         match self.phase {
             Phase::BackingOff => self.start(),
+            Phase::Starting if self.client.as_ref().is_some_and(|client| client.started.elapsed() < MOUNT_DEADLINE) => {
+                let output = self.client.as_ref().map(|client| client.daemon.last_output()).unwrap_or_default();
+                self.report.problem = Some(format!("the client has not mounted $(MOUNT_POINT) yet. {output}"));
+                self.enter(Phase::Starting, MOUNT_DEADLINE - SLOW);
+            }
             Phase::Starting => self.fail(&format!("did not mount $(MOUNT_POINT) in {MOUNT_DEADLINE:?}")),
             Phase::Idle => self.probe(),
             Phase::Probing(since) if self.hang_timeout.is_some_and(|timeout| since.elapsed() >= timeout) => {
@@ -254,7 +263,7 @@ impl Keeper {
     fn start(&mut self) {
         self.report.generation += 1;
         let point = Path::new(MOUNTS_DIR).join(self.report.mount_name());
-        self.enter(Phase::Starting, MOUNT_DEADLINE);
+        self.enter(Phase::Starting, SLOW);
         match Client::start(&self.command, point, self.report.generation, &self.events) {
             Ok(client) => self.client = Some(client),
             Err(error) => self.fail(&format!("did not start: {error}")),

@@ -1,8 +1,10 @@
-//! Repairing mounts inside running pods. `table` finds what is broken, `pass` replaces it, and
-//! `others` does so for other vendors' drivers. This module tells the pods what came of it.
+//! Repairing mounts inside running pods. `table` finds what is broken, `pass` replaces it with what
+//! `rebuild` makes, and `others` does so for other vendors' drivers.
+//! This module tells the pods what came of it.
 
 pub(crate) mod others;
 pub(crate) mod pass;
+mod rebuild;
 pub(crate) mod table;
 
 use std::{collections::BTreeSet, time::Duration};
@@ -13,11 +15,6 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use runtime::events::Notice;
 
 use self::pass::Outcome;
-
-/// The UIDs of the pods that want no repair.
-pub(crate) fn exempt(pods: &[HealedPod]) -> Vec<String> {
-    pods.iter().filter(|pod| pod.repair == Repair::Off).map(|pod| pod.uid.clone()).collect()
-}
 
 pub(crate) fn reference(pod: &HealedPod) -> ObjectReference {
     ObjectReference {
@@ -60,8 +57,10 @@ pub(crate) fn conclude(
             notices.push((reference(pod), Notice::normal("MountRepaired", message)));
         }
         if !result.problems.is_empty() {
-            let message =
-                format!("a mount of {what} stays broken until this is put right: {}", result.problems.join("; "));
+            let message = format!(
+                "not all mounts of {what} work: {}. Put that right, or restart the pod",
+                result.problems.join("; ")
+            );
             notices.push((reference(pod), Notice::warning("MountRepairFailed", message)));
         }
     }

@@ -19,7 +19,7 @@ use sha2::{Digest, Sha256};
 
 use super::{
     pass::{Pass, vitality},
-    table::{Table, kubelet_mount},
+    table::{Table, in_containers, kubelet_mount},
 };
 use crate::Agent;
 
@@ -36,10 +36,14 @@ struct VolumeData {
 }
 
 /// Runs in the node's mount namespace. Returns whether to look again soon.
-pub(crate) fn heal(agent: &Agent, pods: &[HealedPod], tell: impl Fn(crate::remotes::Notices)) -> host::Result<bool> {
+pub(crate) fn heal(
+    agent: &Agent,
+    pods: Option<&[HealedPod]>,
+    tell: impl Fn(crate::remotes::Notices),
+) -> host::Result<bool> {
     let (started, mounts) = (Instant::now(), mountinfo::read()?);
     let kubelet_dir = agent.config.kubelet_dir.canonicalize().context(|| "find kubelet's directory")?;
-    let (host, pods_dir, exempt) = (Table(&mounts), kubelet_dir.join("pods"), super::exempt(pods));
+    let (host, pods_dir) = (Table(&mounts), kubelet_dir.join("pods"));
     let published = mounts.iter().filter(|mount| mount.filesystem.starts_with("fuse") && host.is_visible(mount));
     let listed = published.filter_map(|mount| {
         let found = kubelet_mount(&pods_dir, &mount.point).filter(|found| !found.is_sub_path)?;
@@ -71,8 +75,9 @@ pub(crate) fn heal(agent: &Agent, pods: &[HealedPod], tell: impl Fn(crate::remot
                 live,
                 dead: &dead,
                 users,
-                directories: &[],
-                exempt: &exempt,
+                guesses: true,
+                successors: &[],
+                pods,
             };
             let namespaces: &Vec<_> = match &mut namespaces {
                 Some(known) => known,
@@ -82,12 +87,12 @@ pub(crate) fn heal(agent: &Agent, pods: &[HealedPod], tell: impl Fn(crate::remot
             tell(super::conclude(
                 &outcome,
                 namespaces,
-                pods,
+                pods.unwrap_or_default(),
                 &format!("volume {} of {}", found.volume, data.driver_name),
                 started.elapsed(),
             ));
             unsettled |= outcome.unsettled;
-            history.retain(|device| outcome.still_used.contains(device));
+            history = in_containers(namespaces, &dead);
             history.push(live.device);
         }
         seen.insert(target.point.clone(), history);

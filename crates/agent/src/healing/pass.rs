@@ -3,29 +3,28 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    os::fd::{AsFd, OwnedFd},
+    os::fd::OwnedFd,
     path::{Path, PathBuf},
     time::Duration,
 };
 
+use api::node_remotes::{HealedPod, Repair};
 use host::{
-    DeviceNumber, beneath,
-    mount::Detached,
-    mount_options::MountOptions,
+    DeviceNumber,
     mountinfo::Mount,
     namespace::Namespace,
     probe::{self, Vitality},
     swap::{self, Tree},
 };
 
-use super::table::{KubeletMount, Table, kubelet_mount, shown_path};
+use super::{
+    rebuild::Builder,
+    table::{KubeletMount, Table, is_a_containers_own, kubelet_mount},
+};
 use crate::volumes::locks::Locks;
 
 /// A dead mount answers in microseconds.
-pub(crate) const PROBE_PATIENCE: Duration = Duration::from_millis(500);
-
-/// A container that has kubelet's directory mounted has copies of other pods' mounts under these.
-const KUBELETS_OWN: [&str; 4] = ["kubernetes.io~csi", "volume-subpaths", "globalmount", api::names::DRIVER];
+const PROBE_PATIENCE: Duration = Duration::from_millis(500);
 
 pub(crate) struct Pass<'a> {
     /// The node's mounts, and kubelet's directory of pods there.
@@ -36,12 +35,13 @@ pub(crate) struct Pass<'a> {
     pub(crate) live: &'a Mount,
     /// The filesystems that `live` is known to replace.
     pub(crate) dead: &'a [DeviceNumber],
+    /// Whether there may be more, which must be told by their looks.
+    pub(crate) guesses: bool,
+    pub(crate) successors: &'a [(DeviceNumber, Mount)],
     /// The pods' volumes that it serves, by the pod's UID.
     pub(crate) users: BTreeMap<String, BTreeSet<String>>,
-    /// Volumes' directories. They are made again if need be, because a bucket forgets an empty one.
-    pub(crate) directories: &'a [PathBuf],
-    /// The pods whose containers are to be left alone.
-    pub(crate) exempt: &'a [String],
+    /// The node's pods, unless the API server has not told us yet.
+    pub(crate) pods: Option<&'a [HealedPod]>,
 }
 
 #[derive(Default)]
@@ -49,8 +49,6 @@ pub(crate) struct Outcome {
     pub(crate) pods: BTreeMap<String, PodOutcome>,
     /// A container was being created, or a mount changed under us: look again soon.
     pub(crate) unsettled: bool,
-    /// The dead filesystems that some pod still has.
-    pub(crate) still_used: Vec<DeviceNumber>,
 }
 
 #[derive(Default)]
@@ -67,6 +65,7 @@ struct Swap<'a> {
     peel: Option<&'a Mount>,
     old: &'a Mount,
     new: Tree,
+    problems: Vec<host::Error>,
 }
 
 /// The errors of the nested mounts, or `None` if the mount has been taken away meanwhile.
@@ -75,14 +74,16 @@ type Swapped = host::Result<Option<Vec<host::Error>>>;
 impl Pass<'_> {
     pub(crate) fn run(&self, namespaces: &[Namespace]) -> host::Result<Outcome> {
         let (source, mut outcome) = (swap::open(self.live)?, Outcome::default());
-        let broken = |mount: &Mount| {
-            self.is_suspect(mount)
-                && self.of_a_user(mount).is_some()
-                && (self.dead.contains(&mount.device) || is_dead(mount))
-        };
-        for victim in self.host.victims(broken) {
-            let Some(found) = self.of_a_user(victim) else { continue };
-            let swapped = self.prepare(self.host, victim, &source).and_then(|swap| {
+        let alike = self.host.0.iter().filter(|mount| self.may_be_dead(mount) && self.of_a_user(mount).is_some());
+        let dead =
+            [self.dead, &Vec::from_iter(alike.filter(|mount| is_dead(mount)).map(|mount| mount.device))].concat();
+        let builder = self.builder(self.host, &source, &dead);
+        for victim in self.host.victims(|mount| dead.contains(&mount.device)) {
+            // Kubelet takes a subPath's layers away one by one, and must not find them renewed.
+            let found = self.of_a_user(victim).filter(|found| !(found.is_sub_path && self.is_leaving(found.pod)));
+            let Some(found) = found else { continue };
+            builder.recall_directory(victim);
+            let swapped = self.prepare(&builder, victim).and_then(|swap| {
                 swap.new.mount.share()?;
                 // Kubelet may be taking it away just now. If so, it is gone when we get the lock.
                 let _target = self.targets.lock(&(found.pod.to_owned(), found.volume.to_owned()));
@@ -90,42 +91,69 @@ impl Pass<'_> {
             });
             outcome.note(found.pod, victim, swapped);
         }
-
         for (index, namespace) in namespaces.iter().enumerate() {
-            let Some((pod, _)) = namespace.container().filter(|(pod, _)| self.users.contains_key(*pod)) else {
-                continue;
-            };
-            let table = Table(&namespace.mounts);
-            let suspects = table.victims(|mount| {
-                self.is_suspect(mount) && !mount.point.iter().any(|part| KUBELETS_OWN.iter().any(|own| part == *own))
-            });
-            if suspects.is_empty() {
-                continue;
+            let pod = namespace.container().map(|(pod, _)| pod).filter(|pod| self.users.contains_key(*pod));
+            let wants_none = |pod: &&str| self.pod(pod).is_some_and(|pod| pod.repair == Repair::Off);
+            if let Some(pod) = pod.filter(|pod| !wants_none(pod)) {
+                self.heal_container(pod, (index, namespace), &source, dead.clone(), &mut outcome);
             }
-            // The runtime has more to mount there, and would put that in the mount that we take away.
-            let waits = namespace.is_being_created();
-            if waits || self.exempt.iter().any(|exempt| exempt == pod) {
-                outcome.unsettled |= waits;
-                outcome.still_used.extend(suspects.iter().map(|mount| mount.device));
-                continue;
-            }
-            let is_ours = |mount: &&Mount| {
-                self.dead.contains(&mount.device)
-                    || (self.is_only_candidate(pod) && namespace.enter(|| is_dead(mount)) == Some(true))
-            };
-            let victims: Vec<&Mount> = suspects.into_iter().filter(is_ours).collect();
-            let swaps: Vec<_> = victims.iter().map(|victim| self.prepare(table, victim, &source)).collect();
-            let apply = || swaps.into_iter().map(|swap| self.apply(swap?)).collect::<Vec<_>>();
-            let Some(results) = (!victims.is_empty()).then(|| namespace.enter(apply)).flatten() else { continue };
-            victims.iter().zip(results).for_each(|(victim, swapped)| outcome.note(pod, victim, swapped));
-            outcome
-                .pods
-                .entry(pod.into())
-                .or_default()
-                .containers
-                .push((index, victims.iter().map(|victim| victim.device).collect()));
         }
         Ok(outcome)
+    }
+
+    fn heal_container(
+        &self,
+        pod: &str,
+        (index, namespace): (usize, &Namespace),
+        source: &OwnedFd,
+        mut dead: Vec<DeviceNumber>,
+        outcome: &mut Outcome,
+    ) {
+        let table = Table(&namespace.mounts);
+        let own = || namespace.mounts.iter().filter(|mount| is_a_containers_own(mount) && table.is_visible(mount));
+        let suspects: Vec<&Mount> =
+            own().filter(|mount| dead.contains(&mount.device) || self.may_be_dead(mount)).collect();
+        if suspects.is_empty() {
+            return;
+        }
+        // The runtime has more to mount there, and would put that in the mount that we take away. And
+        // the way to a mount must not lead through another filesystem that hangs.
+        let hangs = |outer: &Mount| {
+            let is_remote = ["fuse", "nfs"].iter().any(|kind| outer.filesystem.starts_with(kind));
+            let origin = self.host.origin_of(outer).filter(|_| is_remote && !dead.contains(&outer.device));
+            origin.is_some_and(|(origin, _)| vitality(origin) != Some(Vitality::Alive))
+        };
+        if namespace.is_being_created() || suspects.iter().any(|mount| table.containers(mount).any(hangs)) {
+            outcome.unsettled = true;
+            return;
+        }
+        for mount in suspects.iter().filter(|_| self.guesses && self.is_only_candidate(pod)) {
+            dead.extend(
+                (!dead.contains(&mount.device) && namespace.enter(|| is_dead(mount)) == Some(true))
+                    .then_some(mount.device),
+            );
+        }
+        let victims = table.victims(|mount| dead.contains(&mount.device) && is_a_containers_own(mount));
+        let builder = self.builder(table, source, &dead);
+        let swaps: Vec<_> = victims.iter().map(|victim| self.prepare(&builder, victim)).collect();
+        let apply = || swaps.into_iter().map(|swap| self.apply(swap?)).collect::<Vec<_>>();
+        let Some(results) = (!victims.is_empty()).then(|| namespace.enter(apply)).flatten() else { return };
+        victims.iter().zip(results).for_each(|(victim, swapped)| outcome.note(pod, victim, swapped));
+        let devices = victims.iter().map(|victim| victim.device).collect();
+        outcome.pods.entry(pod.into()).or_default().containers.push((index, devices));
+    }
+
+    fn builder<'b>(&'b self, table: Table<'b>, source: &'b OwnedFd, dead: &'b [DeviceNumber]) -> Builder<'b> {
+        Builder { host: self.host, table, live: self.live, source, dead, successors: self.successors }
+    }
+
+    fn pod(&self, uid: &str) -> Option<&HealedPod> {
+        self.pods?.iter().find(|pod| pod.uid == uid)
+    }
+
+    /// Whether kubelet will start no more containers for the pod.
+    fn is_leaving(&self, uid: &str) -> bool {
+        self.pods.is_some() && self.pod(uid).is_none_or(|pod| pod.terminating)
     }
 
     fn of_a_user<'m>(&self, mount: &'m Mount) -> Option<KubeletMount<'m>> {
@@ -133,61 +161,35 @@ impl Pass<'_> {
             .filter(|found| self.users.get(found.pod).is_some_and(|volumes| volumes.contains(found.volume)))
     }
 
-    fn is_suspect(&self, mount: &Mount) -> bool {
-        mount.device != self.live.device
-            && (self.dead.contains(&mount.device) || mount.filesystem == self.live.filesystem)
+    fn may_be_dead(&self, mount: &Mount) -> bool {
+        self.guesses && mount.device != self.live.device && self.looks_alike(mount)
+    }
+
+    fn looks_alike(&self, mount: &Mount) -> bool {
+        (&mount.filesystem, &mount.source) == (&self.live.filesystem, &self.live.source)
     }
 
     /// Whether a dead mount of unknown origin in this pod can only be of the volumes that we serve.
     fn is_only_candidate(&self, pod: &str) -> bool {
-        let mut alike = self
-            .host
-            .0
-            .iter()
-            .filter(|mount| mount.filesystem == self.live.filesystem)
-            .filter_map(|mount| kubelet_mount(self.pods_dir, &mount.point));
-        alike.all(|found| found.pod != pod || self.users[pod].contains(found.volume))
+        let alike = self.host.0.iter().filter(|mount| self.looks_alike(mount));
+        let mut in_pods = alike.filter_map(|mount| kubelet_mount(self.pods_dir, &mount.point));
+        in_pods.all(|found| found.pod != pod || self.users[pod].contains(found.volume))
     }
 
-    fn prepare<'t>(&self, table: Table<'t>, victim: &'t Mount, source: &OwnedFd) -> host::Result<Swap<'t>> {
+    fn prepare<'t>(&self, builder: &Builder<'t>, victim: &'t Mount) -> host::Result<Swap<'t>> {
         // A layer under it is the floor of an old kernel, or what an interrupted swap left.
-        let under = table.under(victim).filter(|under| under.filesystem == victim.filesystem);
-        let mut new = self.rebuild(table, victim, source)?;
+        let under = builder.table.under(victim).filter(|under| under.filesystem == victim.filesystem);
+        let mut problems = Vec::new();
+        let mut new = builder.tree(victim, &mut problems)?;
         if let Some(under) = under {
-            let present: Vec<PathBuf> = table.nested(under).into_iter().map(|(path, _)| path).collect();
+            let present: Vec<PathBuf> = builder.table.nested(under).into_iter().map(|(path, _)| path).collect();
             if under.device == self.live.device {
                 new.nested.retain(|(path, _)| !present.contains(path));
-            } else if new.nested.is_empty() {
-                new.nested = self.rebuild(table, under, source)?.nested;
+            } else if new.nested.is_empty() && !present.is_empty() {
+                new.nested = builder.nested(under, &builder.renewed(victim)?, &mut problems);
             }
         }
-        Ok(Swap { peel: under.map(|_| victim), old: under.unwrap_or(victim), new })
-    }
-
-    /// A new mount like `old`, with all that is inside it.
-    fn rebuild(&self, table: Table<'_>, old: &Mount, source: &OwnedFd) -> host::Result<Tree> {
-        let lost =
-            || host::Error::new(format!("find the source of {}", old.point.display()), std::io::ErrorKind::InvalidData);
-        let place = if self.dead.contains(&old.device)
-            || old.device == self.live.device
-            || self.host.origin_of(old).is_none_or(|(origin, _)| self.is_suspect(origin) && is_dead(origin))
-        {
-            let path =
-                shown_path(old, &self.live.root).filter(|_| old.filesystem == self.live.filesystem).ok_or_else(lost)?;
-            if self.directories.contains(&path) {
-                beneath::open_or_create(source.as_fd(), &path)
-            } else {
-                beneath::open(source.as_fd(), &path)
-            }?
-        } else {
-            let (origin, path) = self.host.origin_of(old).ok_or_else(lost)?;
-            beneath::open(swap::open(origin)?.as_fd(), &path)?
-        };
-        let nested = table.nested(old).into_iter().map(|(path, inner)| Ok((path, self.rebuild(table, inner, source)?)));
-        Ok(Tree {
-            mount: Detached::private_copy(place, &MountOptions::parse(&[&old.options]))?,
-            nested: nested.collect::<host::Result<_>>()?,
-        })
+        Ok(Swap { peel: under.map(|_| victim), old: under.unwrap_or(victim), new, problems })
     }
 
     fn apply(&self, swap: Swap<'_>) -> Swapped {
@@ -200,7 +202,7 @@ impl Pass<'_> {
         });
         match done {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
-            done => done.map(Some),
+            done => Ok(Some(swap.problems.into_iter().chain(done?).collect())),
         }
     }
 }
@@ -224,7 +226,6 @@ impl Outcome {
         } else {
             entry.problems.extend(swapped.err().as_ref().map(describe));
             self.unsettled = true;
-            self.still_used.push(victim.device);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use host::mountinfo::Mount;
+use host::{DeviceNumber, mountinfo::Mount, namespace::Namespace};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Table<'a>(pub(crate) &'a [Mount]);
@@ -22,7 +22,7 @@ impl<'a> Table<'a> {
     }
 
     /// The mounts that hold this one's mount point, from the inside out.
-    fn containers(self, mount: &'a Mount) -> impl Iterator<Item = &'a Mount> {
+    pub(crate) fn containers(self, mount: &'a Mount) -> impl Iterator<Item = &'a Mount> {
         let chain = std::iter::successors(Some(mount), move |below| self.parent(below));
         chain.clone().zip(chain.skip(1)).filter(|(inner, outer)| inner.point != outer.point).map(|(_, outer)| outer)
     }
@@ -67,6 +67,22 @@ pub(crate) fn shown_path(mount: &Mount, base: &Path) -> Option<PathBuf> {
         .to_str()
         .map_or(mount.root.as_path(), |text| Path::new(text.strip_suffix("//deleted").unwrap_or(text)));
     root.strip_prefix(base).ok().map(Into::into)
+}
+
+/// A container that has kubelet's directory mounted, or is a helper, also has copies of the node's mounts.
+pub(crate) fn is_a_containers_own(mount: &Mount) -> bool {
+    let kubelets = ["kubernetes.io~csi", "volume-subpaths", "globalmount", api::names::DRIVER];
+    !mount.point.starts_with(api::helper::MOUNTS_DIR)
+        && !mount.point.iter().any(|part| kubelets.iter().any(|name| part == *name))
+}
+
+/// The filesystems that containers can reach.
+pub(crate) fn in_containers(namespaces: &[Namespace], among: &[DeviceNumber]) -> Vec<DeviceNumber> {
+    let reaches = |namespace: &Namespace, device: &DeviceNumber| {
+        let mut mounts = namespace.mounts.iter().filter(|mount| mount.device == *device);
+        mounts.any(|mount| is_a_containers_own(mount) && Table(&namespace.mounts).is_visible(mount))
+    };
+    among.iter().copied().filter(|device| namespaces.iter().any(|namespace| reaches(namespace, device))).collect()
 }
 
 /// A mount that kubelet keeps for a pod.

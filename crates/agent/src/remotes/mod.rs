@@ -1,6 +1,7 @@
 //! Remote filesystems on this node. Each client's mounts lie in a directory of its own, one for each
 //! start of it, and pods get copies. These jobs have their own queue, which needs no API server.
 
+mod erase;
 mod kernel;
 pub(crate) mod publish;
 mod tend;
@@ -82,8 +83,8 @@ impl Agent {
         self.storage_node()?.spec.remotes.iter().find(|granted| granted.name == client).cloned()
     }
 
-    fn healed_pods(&self) -> Vec<HealedPod> {
-        self.storage_node().map(|node| node.spec.pods.clone()).unwrap_or_default()
+    fn healed_pods(&self) -> Option<Vec<HealedPod>> {
+        self.storage_node().map(|node| node.spec.pods.clone())
     }
 
     /// Runs `work` on a thread in the node's mount namespace, where Events can be sent from too.
@@ -123,10 +124,12 @@ pub(crate) async fn serve(agent: &Arc<Agent>) -> Result<(), Error> {
 async fn run(agent: Arc<Agent>, job: RemoteJob) -> Result<(), JobError> {
     let again = match job.clone() {
         RemoteJob::Tend(client) => agent.on_host(move |agent| tend::tend(agent, &client)).await,
-        RemoteJob::Erase(client) => agent.on_host(move |agent| tend::erase(agent, &client).map(|()| None)).await,
+        RemoteJob::Erase(client) => agent.on_host(move |agent| erase::run(agent, &client).map(|()| None)).await,
         RemoteJob::OtherDrivers => {
             let unsettled = agent
-                .on_host(|agent| healing::others::heal(agent, &agent.healed_pods(), |notices| agent.tell(notices)))
+                .on_host(|agent| {
+                    healing::others::heal(agent, agent.healed_pods().as_deref(), |notices| agent.tell(notices))
+                })
                 .await;
             unsettled.map(|unsettled| Some(if unsettled { SOON } else { SWEEP }))
         }

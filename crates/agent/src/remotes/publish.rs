@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use api::node_remotes::RemoteUser;
+use api::node_remotes::{RemoteClient, RemoteUser};
 use host::{
     beneath,
     filesystem::Usage,
@@ -19,11 +19,7 @@ use host::{
 use tonic::{Result, Status};
 
 use super::RemoteJob;
-use crate::{
-    Agent,
-    healing::table::{kubelet_mount, shown_path},
-    keepers,
-};
+use crate::{Agent, healing::table::kubelet_mount, keepers};
 
 /// A helper starts well within this. Kubelet asks again, after showing our reason as an Event.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -86,9 +82,10 @@ pub(crate) async fn publish(
     let attach = move |agent: &Arc<Agent>| {
         let (root, path) = (swap::open(&live)?, Path::new(&user.path));
         let place = if always_read_only {
+            mountinfo::at(&live.point)?.iter().try_for_each(|live| enforce(live, true))?;
             beneath::open(root.as_fd(), path)
         } else {
-            beneath::open_or_create(root.as_fd(), path)
+            beneath::open_or_create(root.as_fd(), path, 0o777)
         }?;
         let _target = agent.remotes.targets.lock(&key);
         // A mount that is there already is left to the repair, if it needs any.
@@ -109,22 +106,48 @@ fn bind(place: impl AsFd, options: &MountOptions, target: &Path) -> host::Result
     copy.attach(target)
 }
 
-/// Mounts a pod's volume again that something other than kubelet has unmounted. Kubelet would start
-/// the pod's next container on the bare directory.
-pub(super) fn restore(agent: &Agent, client: &str, pods_dir: &Path, live: &Mount, known: &Mount) -> host::Result<()> {
-    let (Some(key), Some(path)) = (key_of(pods_dir, &known.point), shown_path(known, &live.root)) else {
-        return Ok(());
-    };
-    let _target = agent.remotes.targets.lock(&key);
-    if mountinfo::at(&known.point)?.is_some() {
+/// Whether its filesystem is read-only, though it was not mounted so.
+pub(super) fn was_made_read_only(mount: &Mount) -> bool {
+    !mount.read_only && mount.filesystem_options.iter().any(|option| option == "ro")
+}
+
+/// Makes the filesystem read-only, or takes that back.
+pub(super) fn enforce(live: &Mount, read_only: bool) -> host::Result<()> {
+    if live.read_only || was_made_read_only(live) == read_only {
         return Ok(());
     }
-    agent.remotes.clients.lock().get_mut(client).and_then(|state| state.published.remove(&known.point));
-    // Unpublishing removes the directory, under the same lock.
-    if known.point.is_dir() {
-        bind(beneath::open(swap::open(live)?.as_fd(), &path)?, &MountOptions::parse(&[&known.options]), &known.point)?;
-        tracing::warn!(path = %known.point.display(), "mounted a pod's volume again that had been unmounted");
-        agent.remotes.queue.add(RemoteJob::Tend(client.into()));
+    mount::set_read_only(swap::open(live)?, read_only)
+}
+
+/// The pods' volumes that have been published and are not mounted. Kubelet would start the pod's next
+/// container on the bare directory.
+pub(crate) fn vanished<'a>(
+    grant: &'a RemoteClient,
+    pods_dir: &Path,
+    mounts: &[Mount],
+) -> Vec<(&'a RemoteUser, PathBuf)> {
+    let target =
+        |user: &RemoteUser| pods_dir.join(format!("{}/volumes/kubernetes.io~csi/{}/mount", user.pod, user.volume));
+    let granted = grant.users.iter().filter(|user| user.refusal.is_none()).map(|user| (user, target(user)));
+    granted.filter(|(_, target)| mounts.iter().all(|mount| mount.point != *target) && target.is_dir()).collect()
+}
+
+pub(super) fn restore(
+    agent: &Agent,
+    grant: &RemoteClient,
+    pods_dir: &Path,
+    mounts: &[Mount],
+    live: &Mount,
+) -> host::Result<()> {
+    for (user, target) in vanished(grant, pods_dir, mounts) {
+        let Ok(place) = beneath::open(swap::open(live)?.as_fd(), Path::new(&user.path)) else { continue };
+        // Unpublishing removes the directory, under the same lock.
+        let _target = agent.remotes.targets.lock(&(user.pod.clone(), user.volume.clone()));
+        if mountinfo::at(&target)?.is_none() && target.is_dir() {
+            bind(place, &MountOptions::default(), &target)?;
+            tracing::info!(path = %target.display(), "mounted a pod's volume again that was not mounted");
+            agent.remotes.wake(grant.name.clone());
+        }
     }
     Ok(())
 }

@@ -3,8 +3,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    os::fd::AsFd,
-    path::{Path, PathBuf},
+    path::Path,
     time::{Duration, Instant},
 };
 
@@ -13,11 +12,10 @@ use api::{
     node_remotes::{ClientReport, RemoteClient},
 };
 use host::{
-    Context, DeviceNumber, beneath, mount,
+    Context, DeviceNumber, mount,
     mountinfo::{self, Mount},
     namespace,
     probe::Vitality,
-    swap,
 };
 use keeper::protocol::Order;
 use runtime::events::Notice;
@@ -28,7 +26,7 @@ use crate::{
     healing::{
         self,
         pass::{Outcome, Pass, vitality},
-        table::{Table, kubelet_mount},
+        table::{Table, in_containers, kubelet_mount},
     },
     keepers::{self, Keeper},
 };
@@ -43,8 +41,6 @@ pub(super) struct ClientState {
     pub(super) report: ClientReport,
     /// The mount that new pods get a copy of.
     pub(super) live: Option<Mount>,
-    /// What each pod's volume was when we last saw it, by its path.
-    pub(super) published: BTreeMap<PathBuf, Mount>,
     /// When a pass last changed or missed something.
     disturbed: Option<Instant>,
     /// Since when its kernel mount has had a problem.
@@ -53,7 +49,7 @@ pub(super) struct ClientState {
 
 /// Returns when to run again, unless the client is gone.
 pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>> {
-    let (remotes, grant) = (&agent.remotes, agent.grant(client));
+    let (remotes, grant, started) = (&agent.remotes, agent.grant(client), Instant::now());
     // Before the table, so that the table has the mount of each keeper that says it serves.
     let keepers = agent.keepers.of(client);
     let kubelet_dir = agent.config.kubelet_dir.canonicalize().context(|| "find kubelet's directory")?;
@@ -92,32 +88,41 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
 
     let (pods, what) =
         (agent.healed_pods(), grant.as_ref().map_or_else(|| "a remote filesystem".into(), RemoteClient::title));
-    let mut outcome =
-        Outcome { still_used: in_pods.iter().map(|(mount, _)| mount.device).collect(), ..Outcome::default() };
-    let mut namespaces = Vec::new();
-    if let Some(live) = live.as_ref().filter(|_| !in_pods.is_empty()) {
-        let dead: Vec<DeviceNumber> =
-            generations.iter().map(|mount| mount.device).filter(|device| *device != live.device).collect();
-        let directories: Vec<PathBuf> =
-            grant.iter().flat_map(|grant| &grant.users).map(|user| user.path.clone().into()).collect();
-        let exempt = healing::exempt(&pods);
-        namespaces = namespace::others()?;
-        let pass = Pass {
-            host,
-            pods_dir: &pods_dir,
-            targets: &remotes.targets,
-            live,
-            dead: &dead,
-            users: users.clone(),
-            directories: &directories,
-            exempt: &exempt,
-        };
+    let is_live = |mount: &Mount| live.as_ref().is_some_and(|live| live.device == mount.device);
+    let dead: Vec<DeviceNumber> =
+        generations.iter().filter(|mount| !is_live(mount)).map(|mount| mount.device).collect();
+    let namespaces = if dead.is_empty() { Vec::new() } else { namespace::others()? };
+    // As they were before the repair, so a filesystem is forgotten only when a later look finds it nowhere.
+    let mut still_used = in_containers(&namespaces, &dead);
+    still_used.extend(in_pods.iter().map(|(mount, _)| mount.device));
+    let mut outcome = Outcome::default();
+    if let Some(live) = &live {
+        let as_before = || generations.iter().any(|mount| publish::was_made_read_only(mount));
+        let enforced = publish::enforce(live, grant.as_ref().map_or_else(as_before, |grant| grant.read_only));
+        problem = problem.or(enforced.err().map(|error| format!("{error}; stop the pods that write to it")));
+    }
+    if let Some(live) = live.as_ref().filter(|_| !dead.is_empty()) {
+        let (targets, successors, pods) = (&remotes.targets, &successors(agent, &mounts), pods.as_deref());
+        let pass =
+            Pass { host, pods_dir: &pods_dir, targets, live, dead: &dead, guesses: false, successors, users, pods };
         outcome = pass.run(&namespaces)?;
     }
-    instruct(agent, &keepers, grant.as_ref(), live.is_some(), !in_pods.is_empty());
+    // A client that has been relieved goes on serving the files that are open in it.
+    let is_held = |keeper: &Keeper| {
+        let own = generations.iter().find(|mount| mount.point == directory.join(keeper.report.mount_name()));
+        own.filter(|_| keeper.report.serving).is_some_and(|own| {
+            let of_pods = namespaces.iter().filter(|found| {
+                found.container().is_some_and(|(pod, _)| in_pods.iter().any(|(_, user)| user.pod == pod))
+            });
+            still_used.contains(&own.device)
+                || of_pods.into_iter().any(|found| !found.users_of(&[own.device]).is_empty())
+        })
+    };
+    instruct(agent, &keepers, grant.as_ref(), live.is_some(), !in_pods.is_empty(), is_held);
 
     let took = keepers::leader(&keepers)
-        .map_or(Duration::ZERO, |leader| Duration::from_millis(leader.report.outage) + leader.since.elapsed());
+        .map_or(started.elapsed(), |leader| Duration::from_millis(leader.report.outage) + leader.since.elapsed());
+    let pods = pods.unwrap_or_default();
     agent.tell(healing::conclude(&outcome, &namespaces, &pods, &what, took));
     if let Some(problem) = &problem {
         let affected = pods.iter().filter(|pod| in_pods.iter().any(|(_, found)| found.pod == pod.uid));
@@ -127,9 +132,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
                 .collect(),
         );
     }
-    let wanted = |mount: &Mount| {
-        live.as_ref().is_some_and(|live| live.id == mount.id) || outcome.still_used.contains(&mount.device)
-    };
+    let wanted = |mount: &Mount| is_live(mount) || still_used.contains(&mount.device);
     let left = tidy(&directory, &generations, &keepers, wanted);
 
     let mut clients = remotes.clients.lock();
@@ -141,18 +144,6 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
         return Ok(None);
     }
     let state = clients.entry(client.into()).or_default();
-    state.published.extend(
-        in_pods
-            .iter()
-            .filter(|(_, found)| !found.is_sub_path)
-            .map(|(mount, _)| (mount.point.clone(), (*mount).clone())),
-    );
-    let vanished: Vec<Mount> = state
-        .published
-        .values()
-        .filter(|known| mounts.iter().all(|mount| mount.point != known.point))
-        .cloned()
-        .collect();
     let report = ClientReport {
         name: client.into(),
         serving: live.is_some(),
@@ -180,13 +171,23 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     drop(clients);
     remotes.news.send_replace(());
 
-    if let Some(live) = &live {
-        vanished.iter().try_for_each(|known| publish::restore(agent, client, &pods_dir, live, known))?;
-        if grant.as_ref().is_some_and(|grant| !grant.erase.is_empty()) {
+    if let Some((live, grant)) = live.zip(grant) {
+        publish::restore(agent, &grant, &pods_dir, &mounts, &live)?;
+        if !grant.erase.is_empty() {
             remotes.queue.add(RemoteJob::Erase(client.into()));
         }
     }
     Ok(Some(again))
+}
+
+/// For each dead filesystem of any client, that client's live mount.
+fn successors(agent: &Agent, mounts: &[Mount]) -> Vec<(DeviceNumber, Mount)> {
+    let lives: Vec<Mount> = agent.remotes.clients.lock().values().filter_map(|state| state.live.clone()).collect();
+    let successor = |mount: &Mount| {
+        let live = lives.iter().find(|live| live.point.parent() == mount.point.parent() && live.id != mount.id)?;
+        Some((mount.device, live.clone()))
+    };
+    mounts.iter().filter_map(successor).collect()
 }
 
 /// The kernel's mount, which is made if it `may_mount` and there is none that lives. One that is slow stays.
@@ -214,7 +215,14 @@ fn kernel_mount(
     Ok(found.map(|(mount, _)| mount))
 }
 
-fn instruct(agent: &Agent, keepers: &[Keeper], grant: Option<&RemoteClient>, moved: bool, in_use: bool) {
+fn instruct(
+    agent: &Agent,
+    keepers: &[Keeper],
+    grant: Option<&RemoteClient>,
+    moved: bool,
+    in_use: bool,
+    is_held: impl Fn(&Keeper) -> bool,
+) {
     let leader = keepers::leader(keepers).filter(|_| moved).map(|leader| &leader.report.keeper);
     for keeper in keepers {
         let (report, leads) = (&keeper.report, leader == Some(&keeper.report.keeper));
@@ -225,7 +233,7 @@ fn instruct(agent: &Agent, keepers: &[Keeper], grant: Option<&RemoteClient>, mov
         if leader.is_some() || !in_use {
             keeper.order(Order::Release { below: report.generation + u64::from(!leads && !report.serving) });
         }
-        if report.retiring && (!in_use || (leader.is_some() && !leads)) {
+        if report.retiring && (!in_use || (leader.is_some() && !leads && !is_held(keeper))) {
             agent.keepers.dismiss(keeper);
         }
     }
@@ -255,28 +263,4 @@ fn tidy(directory: &Path, generations: &[&Mount], keepers: &[Keeper], wanted: im
         left |= !removed;
     }
     left
-}
-
-/// Removes the directories of deleted claims, and notes the result for the controller.
-pub(super) fn erase(agent: &Agent, client: &str) -> host::Result<()> {
-    let known = agent
-        .remotes
-        .clients
-        .lock()
-        .get(client)
-        .and_then(|state| Some((state.live.clone()?, state.report.erased.clone())));
-    let Some(((live, done), grant)) = known.zip(agent.grant(client)) else { return Ok(()) };
-    let (root, mut erased, mut problem) = (swap::open(&live)?, Vec::new(), None);
-    // Only ever a volume's id, so never the root or a path.
-    for name in grant.erase.iter().filter(|name| name.parse::<api::VolumeId>().is_ok()) {
-        match if done.contains(name) { Ok(()) } else { beneath::remove_tree(root.as_fd(), name) } {
-            Ok(()) => erased.push(name.clone()),
-            Err(error) => problem = Some(error.to_string()),
-        }
-    }
-    if let Some(state) = agent.remotes.clients.lock().get_mut(client) {
-        (state.report.erased, state.report.erase_problem) = (erased, problem);
-    }
-    agent.queue.add(Job::Report);
-    Ok(())
 }

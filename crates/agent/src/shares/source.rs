@@ -46,14 +46,14 @@ fn borrow(agent: &Agent, volume: &str, point: &Path) -> host::Result<Option<Stri
     let Some(source) = published.min_by_key(|mount| mount.read_only) else {
         return Ok(Some("no pod on the node has the volume mounted".into()));
     };
+    if source.filesystem.starts_with("nfs") {
+        return Ok(Some("the volume is on an NFS server already; mount it from there".into()));
+    }
     if source.root != Path::new("/") {
         return Ok(Some(format!(
             "the volume is only a directory of a larger {} filesystem, and NFS cannot confine clients to that",
             source.filesystem
         )));
-    }
-    if source.filesystem.starts_with("nfs") {
-        return Ok(Some("the volume is on an NFS server already; mount it from there".into()));
     }
     match mountinfo::at(point)? {
         Some(ours) if ours.device == source.device => Ok(None),

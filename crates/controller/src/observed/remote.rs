@@ -68,7 +68,7 @@ pub(crate) struct PlacedPod {
     pub(crate) node: NodeName,
     pub(crate) claims: Vec<String>,
     pub(crate) running: bool,
-    pub(crate) terminating: bool,
+    pub(crate) outlasts_drain: bool,
 }
 
 impl Cached for PlacedPod {
@@ -84,9 +84,11 @@ impl Cached for PlacedPod {
             Some("off") => Repair::Off,
             _ => Repair::Remount,
         };
-        let identity = HealedPod { uid: pod.uid()?, namespace: pod.namespace()?, name: pod.name_any(), repair };
         let (node, terminating) = (NodeName(spec.node_name.clone()?), pod.metadata.deletion_timestamp.is_some());
-        (!ended && (inline || !claims.is_empty())).then_some(Self { identity, node, claims, running, terminating })
+        let identity =
+            HealedPod { uid: pod.uid()?, namespace: pod.namespace()?, name: pod.name_any(), repair, terminating };
+        let outlasts_drain = pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet");
+        (!ended && (inline || !claims.is_empty())).then_some(Self { identity, node, claims, running, outlasts_drain })
     }
 
     fn terms(&self) -> Vec<String> {

@@ -19,6 +19,8 @@ use crate::{
     volumes::{RESTATE, check_source, is_serving},
 };
 
+const FLUSH_CHECK: std::time::Duration = std::time::Duration::from_secs(1);
+
 const DIRECTORY: &str = "directory";
 
 /// The volume's attributes, or why the claim cannot have one.
@@ -137,15 +139,16 @@ pub(crate) async fn reclaim(controller: &Controller, name: &str) -> Result<(), A
     };
     let assigned = controller.erasures.lock().get(name).cloned().filter(|node| is_serving(observed, node));
     let Some(storage) = assigned.and_then(|node| observed.storage_nodes.get(node.as_str())) else {
+        let (names, helpers) = (super::grants::client_names(&volume), observed.helpers.all());
+        let clients = || helpers.iter().filter(|helper| names.contains(&helper.client));
+        // What a departing client uploads would bring the directory back.
+        if clients().any(|helper| helper.terminating && is_serving(observed, &helper.node)) {
+            controller.queue.add_within(Job::RemoteVolume(name.into()), FLUSH_CHECK);
+            return Ok(());
+        }
         // Best is a node that has the filesystem mounted, whose client may still hold writes to it.
         let candidates = observed.nodes.all().into_iter().filter(|node| is_serving(observed, &node.name));
-        let has_client = |node: &NodeName| {
-            observed
-                .helpers
-                .find(node.as_str())
-                .iter()
-                .any(|helper| helper.client == api::names::digest(&volume.filesystem))
-        };
+        let has_client = |node: &NodeName| clients().any(|helper| helper.node == *node);
         match candidates.max_by_key(|node| (has_client(&node.name), !node.cordoned, !node.tainted)) {
             _ if filesystem.is_none() => {
                 complain(format!("RemoteFilesystem {:?} does not exist; create it", volume.filesystem))

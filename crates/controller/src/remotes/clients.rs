@@ -4,7 +4,7 @@ use api::{
     NodeName,
     helper::{MOUNTS_DIR, PROGRAM, SECRET_DIR, SHARED_DIR},
     names::digest,
-    node_remotes::{REMOTES_DIR, RemoteClient},
+    node_remotes::{ClientReport, REMOTES_DIR, RemoteClient},
     remote_filesystem::Fuse,
 };
 use serde_json::json;
@@ -19,12 +19,20 @@ use crate::{
 pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
     let observed = &controller.observed;
     let (helpers, pods) = (observed.helpers.find(node.as_str()), observed.placed_pods.find(node.as_str()));
+    let cordoned = observed.nodes.get(node.as_str()).is_some_and(|node| node.cordoned);
     let want = |grant: RemoteClient| {
         let own = || helpers.iter().filter(|helper| helper.client == grant.name);
-        // In a drain the pods are leaving too, and the old helper sees them out.
-        let stays = |pod: &str| pods.iter().any(|placed| placed.identity.uid == pod && !placed.terminating);
-        let needed = !grant.erase.is_empty()
-            || grant.users.iter().any(|user| user.refusal.is_none() && (own().next().is_none() || stays(&user.pod)));
+        // In a drain the pods are leaving too, or are about to, and the old helper sees them out.
+        let stays = |pod: &str| {
+            let placed = pods.iter().find(|placed| placed.identity.uid == pod);
+            placed.is_some_and(|placed| !placed.identity.terminating && (!cordoned || placed.outlasts_drain))
+        };
+        // A helper without users is flushing its cache, which a new one would share.
+        let is_relieved =
+            |pod: &str| stays(pod) && report_on(controller, node, &grant).is_some_and(|report| report.in_use);
+        let is_first = own().next().is_none();
+        let needed = (is_first && !grant.erase.is_empty())
+            || grant.users.iter().any(|user| user.refusal.is_none() && (is_first || is_relieved(&user.pod)));
         let filesystem = observed.filesystems.get(&grant.filesystem).filter(|_| needed);
         let fuse = filesystem.as_ref().and_then(|found| found.spec.fuse.as_ref());
         Wanted {
@@ -76,12 +84,12 @@ pub(super) fn is_outdated(controller: &Controller, helper: &Helper, filesystem: 
 
 /// An outdated helper goes once its agent says that no pod has its mount, or that it cannot mount.
 fn may_be_renewed(controller: &Controller, helper: &Helper, grant: &RemoteClient) -> bool {
-    let storage = controller.observed.storage_nodes.get(helper.node.as_str());
-    let report = storage
-        .iter()
-        .flat_map(|node| &node.status)
-        .flat_map(|status| &status.remotes)
-        .find(|report| report.name == grant.name);
+    let report = report_on(controller, &helper.node, grant);
     let idle = report.is_some_and(|report| !report.in_use || (!report.serving && report.problem.is_some()));
     idle && is_outdated(controller, helper, &grant.filesystem)
+}
+
+fn report_on(controller: &Controller, node: &NodeName, grant: &RemoteClient) -> Option<ClientReport> {
+    let storage = controller.observed.storage_nodes.get(node.as_str())?;
+    storage.status.as_ref()?.remotes.iter().find(|report| report.name == grant.name).cloned()
 }

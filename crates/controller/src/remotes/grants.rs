@@ -54,6 +54,11 @@ pub(super) fn refusal(controller: &Controller, filesystem: &str, namespace: &str
     (!allowed).then(|| format!("namespace {namespace} may not use RemoteFilesystem {filesystem}; label the namespace to match its allowedNamespaces"))
 }
 
+/// The name of the volume's client if a node has one for the filesystem, and if it has one for each volume.
+pub(super) fn client_names(volume: &RemoteVolume) -> [String; 2] {
+    [digest(&volume.filesystem), digest(&format!("{}/{}", volume.filesystem, volume.revision.name))]
+}
+
 fn client_for<'a>(
     controller: &Controller,
     node: &NodeName,
@@ -63,18 +68,24 @@ fn client_for<'a>(
     let filesystem = controller.observed.filesystems.get(&volume.filesystem);
     let fuse = filesystem.as_ref().and_then(|found| found.spec.fuse.as_ref());
     let helpers = controller.observed.helpers.find(node.as_str());
-    let own = digest(&format!("{}/{}", volume.filesystem, volume.revision.name));
+    let [shared, own] = client_names(volume);
     // A deleted RemoteFilesystem no longer says which kind its helpers are.
     let per_volume = fuse.map_or_else(
         || helpers.iter().any(|helper| helper.client == own),
         |fuse| fuse.isolation == Isolation::PerVolume,
     );
-    let name = if per_volume { own } else { digest(&volume.filesystem) };
+    let name = if per_volume { own } else { shared };
+    // Its pods keep the terms that they had.
+    let storage = controller.observed.storage_nodes.get(node.as_str());
+    let earlier = storage.iter().flat_map(|found| &found.spec.remotes).find(|grant| grant.name == name);
+    let terms = filesystem.as_ref().map(|found| (found.spec.read_only, found.spec.kernel.clone()));
+    let (read_only, kernel) =
+        terms.or(earlier.map(|grant| (grant.read_only, grant.kernel.clone()))).unwrap_or_default();
     clients.entry(name.clone()).or_insert_with(|| RemoteClient {
         name: name.clone(),
         filesystem: volume.filesystem.clone(),
-        read_only: filesystem.as_ref().is_some_and(|found| found.spec.read_only),
-        kernel: filesystem.as_ref().and_then(|found| found.spec.kernel.clone()),
+        read_only,
+        kernel,
         hang_timeout_seconds: fuse.and_then(|fuse| fuse.hang_timeout_seconds),
         flush_period_seconds: fuse.and_then(|fuse| fuse.flush_period_seconds),
         problem: crate::helpers::problem_of(controller, node, &name),

@@ -35,12 +35,11 @@ NFSV4 {{
     Server_Owner = "{name}"; Server_Scope = "{name}";
 }}
 MDCACHE {{ Dir_Chunk = 0; }}
-LOG {{ Default_Log_Level = WARN; }}
 EXPORT {{
     Export_Id = 1; Path = "{EXPORT_DIR}/{DATA}"; Pseudo = "{path}"; FSAL {{ Name = VFS; }}
     Protocols = 4; Transports = TCP; SecType = sys; Access_Type = None; Attr_Expiration_Time = 0;
     Anonymous_Uid = 65534; Anonymous_Gid = 65534;
-    CLIENT {{ Clients = {prober}; Access_Type = MDONLY_RO; Squash = None; }}
+    CLIENT {{ Clients = {prober}; Protocols = 4; Access_Type = MDONLY_RO; Squash = None; }}
 {clients}}}
 "#
     ))
@@ -57,7 +56,7 @@ fn client(rule: &AccessRule) -> Result<String, String> {
     let (access, squash) = (if rule.read_only { "RO" } else { "RW" }, if rule.root_squash { "Root" } else { "None" });
     let port = rule.privileged_port;
     Ok(format!(
-        "    CLIENT {{ Clients = {clients}; Access_Type = {access}; Squash = {squash}; PrivilegedPort = {port}; }}\n"
+        "    CLIENT {{ Clients = {clients}; Access_Type = {access}; Protocols = 4; Squash = {squash}; PrivilegedPort = {port}; }}\n"
     ))
 }
 

@@ -171,7 +171,7 @@ impl Keeper {
         (self.next_start, self.backoff) = (Instant::now() + self.backoff, (self.backoff * 2).min(LAST_BACKOFF));
         self.report.generation += 1;
         let told = configure(&self.report.client, export, Ipv4Addr::LOCALHOST)?;
-        let words = ["ganesha.nfsd", "-F", "-x", "-f", CONFIG, "-L", "STDERR", "-p", "/run/ganesha.pid"];
+        let words = ["ganesha.nfsd", "-F", "-f", CONFIG, "-L", "STDERR", "-p", "/run/ganesha.pid"];
         let daemon = Daemon::start(&words.map(String::from), &Default::default(), Secrets::default());
         let daemon = daemon.map_err(|error| error.to_string())?;
         tracing::info!(generation = self.report.generation, "started the NFS server");

@@ -40,13 +40,21 @@ fn the_examples_reach_a_bucket_and_heal() {
         scene.apply(&text.replace("https://s3.example", &format!("http://{address}"))).unwrap();
         scene.put(scene.claim(name, "1Gi", json!({"storageClassName": name, "accessModes": ["ReadWriteMany"]})));
     }
-    scene.start(&scene.pod_on_host("app", &["datasets", "archive"]));
+    let mut pod = scene.pod_on_host("app", &["datasets", "archive"]);
+    scene.run("create configmap conf --from-literal=f=config");
+    pod["spec"]["volumes"].as_array_mut().unwrap().push(json!({"name": "conf", "configMap": {"name": "conf"}}));
+    pod["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap().extend([
+        json!({"name": "conf", "mountPath": "/datasets/conf"}),
+        json!({"name": "datasets", "mountPath": "/empty", "subPath": "empty"}),
+    ]);
+    scene.start(&pod);
     let kill = |client: &str, repairs| {
         scene.on_host(&format!("kill -KILL $(pgrep -f '^{client} /.mountwright/mounts')"));
         scene.await_repairs("app", repairs);
     };
     // A bucket forgets a directory that is empty.
     kill("rclone mount :s3:datasets", 1);
+    assert_eq!(scene.sh("app", "cat /datasets/conf/f; ls /empty"), "config");
 
     scene.sh("app", "echo one > /datasets/f; echo two > /archive/f");
     let own = format!("datasets/{}/f", scene.volume_of("datasets"));

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::scene::{Scene, merged};
+use crate::scene::{Scene, eventually, merged};
 
 /// Kills the client that many times, each time as soon as the pod's process sees the new mount.
 fn kill_repeatedly(scene: &Scene, marker: &str, times: usize) {
@@ -39,6 +39,7 @@ fn a_pod_survives_a_hundred_kills_without_one_failed_open() {
     assert_eq!(scene.run("get pod app -o jsonpath={.status.containerStatuses[0].restartCount}"), "0");
     scene.await_mount_counts("app", &counts);
     assert!(scene.await_repairs("app", 100).iter().all(|message| message.contains("RemoteFilesystem hundred in ")));
+    scene.assert_nothing_under_the_mounts("opener");
     // Kubelet cannot remove a bare directory that holds a file, so this also shows that none does.
     scene.clear_remote();
 }
@@ -104,13 +105,69 @@ fn the_annotation_chooses_between_remounting_restarting_and_nothing() {
 fn a_sub_path_that_has_become_a_link_is_refused_and_the_rest_heals() {
     let scene = Scene::shared("link");
     scene.prepare_backend(json!({}));
-    scene.start(&scene.five_mounts("app"));
+    let mut pod = scene.five_mounts("app");
+    let inside = json!({"name": "data", "mountPath": "/data/inside", "subPath": "sub"});
+    pod["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap().push(inside);
+    scene.start(&pod);
     scene.on_host(&format!("cd {}; mv sub real; ln -s /etc sub", scene.backend()));
     scene.signal_client("KILL");
     scene.await_warning("app", &["/sub", "symbolic link"]);
-    assert_eq!(scene.sh("app", "echo $(cat /data/f /file /data/conf/f; stat -f /sub 2>/dev/null)"), "data file config");
+    assert_eq!(
+        scene.sh("app", "echo $(cat /data/f /file /data/conf/f; stat -f /sub /data/inside 2>/dev/null)"),
+        "data file config"
+    );
+    // A repair that found no directory there would make one.
+    scene.signal_client("STOP");
     scene.on_host(&format!("cd {}; rm sub; mv real sub", scene.backend()));
+    scene.signal_client("CONT");
     scene.await_five_mounts("app");
+    eventually("the nested subPath", || scene.exec(scene.name, "app", "grep inner /data/inside/f").map(drop));
+    scene.clear_remote();
+}
+
+#[test]
+fn a_volume_inside_another_heals_when_either_dies_or_both() {
+    let scene = Scene::shared("nested");
+    scene.prepare_backend(json!({"isolation": "PerVolume"}));
+    let attributes = json!({"filesystem": "nested", "path": "sub"});
+    scene.static_claim(
+        "part",
+        json!({"driver": "csi.mountwright.dev", "volumeHandle": "nested", "volumeAttributes": attributes}),
+    );
+    let mut pod = scene.pod_on_host("app", &["data", "part"]);
+    pod["spec"]["containers"][0]["volumeMounts"][1]["mountPath"] = json!("/data/part");
+    scene.start(&pod);
+    for which in ["-o", "-n", "-o", ""] {
+        let before = scene.sh("app", "stat -c %d /data /data/part");
+        scene.on_host(&format!("kill -KILL $(pgrep {which} -f '^bindfs -f /srv/nested ')"));
+        eventually("both volumes", || {
+            let read =
+                scene.exec(scene.name, "app", "stat -f /data /data/part >/dev/null && cat /data/f /data/part/f")?;
+            let now = scene.exec(scene.name, "app", "stat -c %d /data /data/part")?;
+            anyhow::ensure!(read == "data\ninner\n" && now.trim() != before, "{read}");
+            Ok(())
+        });
+    }
+    scene.run("delete pv nested-part --wait=false");
+    scene.clear_remote();
+}
+
+#[test]
+fn a_deleted_helper_serves_the_files_that_are_open_until_they_are_closed() {
+    let scene = Scene::shared("relieved");
+    scene.prepare_backend(json!({}));
+    let mut pod = scene.five_mounts("app");
+    let script = "trap exit TERM; exec 3> /data/open; until [ -e /tmp/go ]; do usleep 50000; done; echo late >&3; exec 3>&-; sleep inf & wait";
+    pod["spec"]["containers"][0]["command"] = json!(["sh", "-c", script]);
+    scene.start(&pod);
+    let helpers = scene.run("-n mountwright get pods -o name");
+    let helper = helpers.lines().find(|name| name.contains("-relieved-")).unwrap();
+    scene.run(&format!("-n mountwright delete {helper} --wait=false"));
+    scene.await_repairs("app", 1);
+    scene.await_five_mounts("app");
+    scene.sh("app", "touch /tmp/go");
+    scene.run(&format!("-n mountwright wait --for=delete --timeout=3m {helper}"));
+    assert_eq!(scene.on_host(&format!("cat {}/open", scene.backend())), "late");
     scene.clear_remote();
 }
 
@@ -152,11 +209,14 @@ fn a_drain_completes_and_the_last_write_reaches_the_backend() {
     let mut template = scene.pod_on_host("app", &["data"]);
     template["metadata"] = json!({"labels": {"app": "app"}});
     template["spec"]["containers"][0]["command"] =
-        json!(["sh", "-c", "trap 'sleep 3; echo goodbye > /data/last; exit' TERM; sleep inf & wait"]);
+        json!(["sh", "-c", "exec 3> /data/last; trap 'sleep 3; echo goodbye >&3; exit' TERM; sleep inf 3>&- & wait"]);
     let spec = json!({"selector": {"matchLabels": {"app": "app"}}, "template": {"metadata": template["metadata"], "spec": template["spec"]}});
     scene.put(json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": {"namespace": scene.name, "name": "app"}, "spec": spec}));
     scene.run("wait --for=jsonpath={.status.readyReplicas}=1 --timeout=3m replicaset/app");
 
+    // A drain evicts in no order, and this is the worst.
+    scene.run("cordon node2");
+    scene.run("-n mountwright delete pods -l app.kubernetes.io/component=helper --wait=false");
     scene.run("drain node2 --ignore-daemonsets --timeout=3m");
     assert_eq!(scene.on_host(&format!("cat {}/last", scene.backend())), "goodbye");
     scene.run("delete replicaset app");

@@ -24,7 +24,7 @@ impl Scene {
 #[test]
 fn a_listed_drivers_pods_are_healed_and_an_unlisted_ones_are_left_alone() {
     let listed = Scene::shared("listed");
-    let unlisted = listed.beside("unlisted");
+    let unlisted = listed.beside("ignored");
     let _drivers = [&unlisted, &listed].map(|scene| {
         let driver = scene.other_driver();
         scene.start(&scene.five_mounts("app"));

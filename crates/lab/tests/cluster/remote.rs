@@ -124,6 +124,17 @@ impl Scene {
         });
     }
 
+    /// Looks under the mounts of the container whose command line has this word.
+    #[track_caller]
+    pub fn assert_nothing_under_the_mounts(&self, word: &str) {
+        let look =
+            "mkdir /peek; mount --bind / /peek; ls /peek/bin/sh; find /peek/data /peek/sub -mindepth 1; umount /peek";
+        assert_eq!(
+            self.on_host(&format!("nsenter -m -t $(pgrep -o -f '^sh -c .*{word}') /bin/sh -ec '{look}'")),
+            "/peek/bin/sh"
+        );
+    }
+
     /// Waits until that many repairs have been reported on the pod.
     #[track_caller]
     pub fn await_repairs(&self, pod: &str, count: usize) -> Vec<String> {

@@ -12,11 +12,16 @@ fn a_client_that_cannot_start_says_why_without_its_secrets() {
     scene.prepare_backend(json!({"secretName": "absent"}));
     scene.put(scene.five_mounts("app"));
     scene.await_warning("app", &["does not start", "secret \"absent\" not found"]);
+    scene.filesystem(json!({"image": "absent:lab", "podTemplate": {"spec": {"containers": [{"name": "client", "imagePullPolicy": "Never"}]}}}));
+    scene.await_warning("app", &["does not start", "absent:lab"]);
+    scene.filesystem(json!({"command": ["sh", "-c", "echo thinking; sleep inf"]}));
+    scene.await_warning("app", &["has not mounted", "thinking"]);
     scene.filesystem(
         json!({"secretName": "broken", "command": ["sh", "-c", "echo refused $TOKEN and $(TOKEN) >&2; exit 3"]}),
     );
     scene.await_warning("app", &["exited with status 3", "refused *** and ***"]);
-    let logs = scene.run("-n mountwright logs --tail=-1 --ignore-errors -l app.kubernetes.io/component=agent");
+    let logs = scene.on_host("cat /var/log/pods/mountwright_*/*/*.log || true");
+    assert!(logs.contains("refused *** and ***"));
     assert!(
         !format!("{logs}{}{}", scene.run("events"), scene.object("storagenodes,remotefilesystems").unwrap())
             .contains("hunter2000")
@@ -63,6 +68,7 @@ fn only_a_claims_own_directory_is_erased_and_the_rules_hold_at_mount_time() {
     scene.await_pod("late");
     assert!(scene.sh("late", "cat /data/f; touch /data/x 2>&1 || true").contains("Read-only file system"));
     edit(json!({"readOnly": false}));
+    eventually("writes to work again", || scene.exec(scene.name, "late", "touch /data/w && rm /data/w").map(drop));
 
     scene.run("delete pod late");
     scene.run("delete pvc data");

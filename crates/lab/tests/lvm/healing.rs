@@ -32,6 +32,7 @@ fn mounts_heal_on_an_old_kernel_without_piling_up_or_uncovering_the_directory() 
     (2..=4).for_each(heal);
     scene.await_mount_counts("app", &counts);
     assert_eq!(scene.run("get pod app -o jsonpath={.status.containerStatuses[0].restartCount}"), "0");
+    scene.assert_nothing_under_the_mounts("usleep");
     scene.clear_remote();
 }
 
@@ -64,6 +65,10 @@ fn an_nfs_mount_that_has_gone_stale_is_made_again() {
     serve(2);
     scene.await_repairs("app", 1);
     assert_eq!(scene.sh("app", "cat /data/f"), "kept");
+    scene.run(r#"patch remotefilesystem nas --type=merge -p {"spec":{"readOnly":true}}"#);
+    eventually("writes to be refused", || {
+        scene.exec(scene.name, "app", "touch /data/f 2>&1 | grep Read-only").map(drop)
+    });
     scene.run("delete pod app");
     eventually("the mounts to go", || {
         scene.host().mounts()?.iter().all(|mount| !mount.source.ends_with(":/export")).then_some(()).context("not yet")

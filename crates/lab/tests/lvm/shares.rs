@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 use crate::scene::{Scene, eventually, merged};
 
 impl Scene {
-    /// Makes the ReadWriteMany claim `data`, with its volume on node1.
-    fn shared_claim(&self, filesystem: &str) {
-        let (class, parameters) =
-            (format!("{}-{filesystem}", self.name), json!({"csi.storage.k8s.io/fstype": filesystem}));
+    /// Makes the ReadWriteMany claim `data`, with its volume on node1. XFS is the harder case for
+    /// file handles, and grows on a machine that is itself a container.
+    fn shared_claim(&self) {
+        let (class, parameters) = (format!("{}-xfs", self.name), json!({"csi.storage.k8s.io/fstype": "xfs"}));
         self.class(&class, json!({"allowVolumeExpansion": true, "parameters": parameters}));
         self.put(self.claim_on(
             "node1",
@@ -63,7 +63,7 @@ impl Scene {
 #[test]
 fn pods_share_a_volume_of_another_node_which_grows_and_goes_with_its_namespace() {
     let scene = Scene::shared("many");
-    scene.shared_claim("ext4");
+    scene.shared_claim();
     scene.put(scene.client_pod("other", "sleep inf & wait"));
     scene.start_lock_holder();
     scene.await_pod("other");
@@ -77,9 +77,9 @@ fn pods_share_a_volume_of_another_node_which_grows_and_goes_with_its_namespace()
         sum
     );
 
-    scene.resize("data", "96Mi");
-    scene.await_size("data", "96Mi");
-    assert!(scene.mebibytes() > 80);
+    scene.resize("data", "400Mi");
+    scene.await_size("data", "400Mi");
+    assert!(scene.mebibytes() > 300);
     scene.assert_writes_go_on();
     eventually("kubelet to know the usage", || {
         let summary: Value =
@@ -112,7 +112,7 @@ fn a_writer_keeps_its_lock_whatever_becomes_of_the_server() {
     scene.put(scene.claim_on("node1", "decoy", "16Mi", json!({})));
     scene.start(&scene.pod("decoy", &["decoy"], json!({})));
     let began = Instant::now();
-    scene.shared_claim("xfs");
+    scene.shared_claim();
     scene.start_lock_holder();
     println!("from the claim to the first write: {:.1?}", began.elapsed());
     scene.run("delete pod decoy");
@@ -129,16 +129,14 @@ fn a_writer_keeps_its_lock_whatever_becomes_of_the_server() {
         println!("the longest pause after {what}: {} s", scene.sh("app", &longest));
     };
 
-    let server = scene.on_server("pgrep -x ganesha.nfsd");
-    println!(
-        "{}",
-        scene.on_server(&format!("grep -H VmRSS /proc/{server}/status /proc/$(pgrep -f '^/usr.*nfs-keeper')/status"))
-    );
+    let keeper = scene.on_server(&format!("pgrep -f '^/usr.*--export={export}'"));
+    let server = scene.on_server(&format!("pgrep -P {keeper}"));
+    println!("{}", scene.on_server(&format!("grep -hE '^(Name|VmRSS)' /proc/{server}/status /proc/{keeper}/status")));
     survives("the agents' restart", &|| {
         scene.run("-n mountwright delete pods -l app.kubernetes.io/component=agent");
         scene.await_mountwright();
     });
-    assert_eq!(scene.on_server("pgrep -x ganesha.nfsd"), server);
+    assert_eq!(scene.on_server(&format!("pgrep -P {keeper}")), server);
     survives("kill -9", &|| drop(scene.on_server(&format!("kill -KILL {server}"))));
     survives("deleting its pod", &|| {
         scene.run(&format!("-n mountwright delete pods -l mountwright.dev/client={export} --timeout=3m"));

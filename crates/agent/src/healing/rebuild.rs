@@ -1,0 +1,106 @@
+//! Making the replacement for a dead mount: a copy of the same place in the live filesystem, with
+//! copies of all that was mounted inside it. It runs in the node's mount namespace.
+
+use std::{
+    io::ErrorKind,
+    os::fd::{AsFd, OwnedFd},
+    path::{Path, PathBuf},
+};
+
+use host::{
+    DeviceNumber, beneath,
+    mount::Detached,
+    mount_options::MountOptions,
+    mountinfo::Mount,
+    swap::{self, Tree},
+};
+
+use super::table::{Table, shown_path};
+
+/// As a runtime makes a mount point.
+const POINT_MODE: u32 = 0o755;
+
+pub(super) struct Builder<'a> {
+    pub(super) host: Table<'a>,
+    /// The table that the dead mount is in.
+    pub(super) table: Table<'a>,
+    pub(super) live: &'a Mount,
+    pub(super) source: &'a OwnedFd,
+    pub(super) dead: &'a [DeviceNumber],
+    /// The live mounts that replace other clients' dead filesystems.
+    pub(super) successors: &'a [(DeviceNumber, Mount)],
+}
+
+impl Builder<'_> {
+    /// A mount inside that cannot be renewed adds to `problems`, and holds up no other.
+    pub(super) fn tree(&self, old: &Mount, problems: &mut Vec<host::Error>) -> host::Result<Tree> {
+        let place = self.renewed(old)?;
+        let nested = self.nested(old, &place, problems);
+        Ok(Tree { mount: copy(old, place)?, nested })
+    }
+
+    /// What is inside `old`, for a mount of `place`.
+    pub(super) fn nested(&self, old: &Mount, place: &OwnedFd, problems: &mut Vec<host::Error>) -> Vec<(PathBuf, Tree)> {
+        let mut trees = Vec::new();
+        for (path, inner) in self.table.nested(old) {
+            // One that stays dead is tried again, and hides the directory under it meanwhile.
+            let tree = self.tree(inner, problems).or_else(|error| {
+                problems.push(error);
+                Ok::<_, host::Error>(Tree { mount: copy(inner, self.original(inner)?)?, nested: Vec::new() })
+            });
+            let Ok(tree) = tree else { continue };
+            // A bucket forgets an empty directory. If this fails, so does the mount, and says why.
+            if self.is_ours(old) {
+                let _ = match swap::directory_mode(&tree.mount) {
+                    Some(_) => beneath::open_or_create(place.as_fd(), &path, POINT_MODE),
+                    None => beneath::open_or_create_file(place.as_fd(), &path, POINT_MODE),
+                };
+            }
+            trees.push((path, tree));
+        }
+        trees
+    }
+
+    fn is_ours(&self, mount: &Mount) -> bool {
+        mount.device == self.live.device || self.dead.contains(&mount.device)
+    }
+
+    /// The live place that `old` stands for.
+    pub(super) fn renewed(&self, old: &Mount) -> host::Result<OwnedFd> {
+        let within = |live: &Mount| shown_path(old, &live.root).ok_or_else(|| lost(old));
+        if self.is_ours(old) {
+            return beneath::open(self.source.as_fd(), &within(self.live)?);
+        }
+        match self.successors.iter().find(|(device, _)| *device == old.device) {
+            Some((_, live)) => beneath::open(swap::open(live)?.as_fd(), &within(live)?),
+            None => self.original(old),
+        }
+    }
+
+    /// The very place that `old` shows.
+    fn original(&self, old: &Mount) -> host::Result<OwnedFd> {
+        let (origin, path) = self.host.origin_of(old).ok_or_else(|| lost(old))?;
+        // Looking a path up in a dead filesystem can wait for its repair, which is us.
+        if self.dead.contains(&old.device) && path != Path::new("") {
+            return Err(lost(old));
+        }
+        beneath::open(swap::open(origin)?.as_fd(), &path)
+    }
+
+    /// Makes the directory that one of kubelet's mounts shows again, if a bucket has forgotten it.
+    pub(super) fn recall_directory(&self, old: &Mount) {
+        let path = shown_path(old, &self.live.root).filter(|_| !old.root.to_string_lossy().ends_with("//deleted"));
+        if let Some((path, mode)) = path.zip(swap::open(old).ok().and_then(swap::directory_mode)) {
+            // If this fails, so does the repair, and says why.
+            let _ = beneath::open_or_create(self.source.as_fd(), &path, mode);
+        }
+    }
+}
+
+fn copy(old: &Mount, place: OwnedFd) -> host::Result<Detached> {
+    Detached::private_copy(place, &MountOptions::parse(&[&old.options]))
+}
+
+fn lost(mount: &Mount) -> host::Error {
+    host::Error::new(format!("find the source of {}", mount.point.display()), ErrorKind::InvalidData)
+}
