@@ -62,6 +62,11 @@ spec:
                     path:
                       description: The path that clients mount.
                       type: string
+                    pods:
+                      description: "Without one: the UIDs of the pods whose mount may be served."
+                      items:
+                        type: string
+                      type: array
                     rules:
                       default: []
                       description: >-

@@ -226,6 +226,18 @@ impl Agent {
         self.storage_node()?.spec.pools.iter().find(|pool| pool.location == *location).cloned()
     }
 
+    /// Tells the volume's job what is wrong with its mount, if that is news or if `wake`.
+    fn note_fault(&self, id: VolumeId, fault: Option<String>, wake: bool) {
+        let mut faults = self.faults.lock();
+        if wake || faults.get(&id) != fault.as_ref() {
+            match fault {
+                Some(fault) => faults.insert(id.clone(), fault),
+                None => faults.remove(&id),
+            };
+            self.queue.add(Job::Volume(id));
+        }
+    }
+
     /// Long work comes in slices, and other jobs get their turn between two.
     fn continue_if_unfinished(&self, job: Job, outcome: Result<(), volumes::Error>) -> Result<(), JobError> {
         match outcome {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use api::{
     StorageNode,
     condition::Verdict,
+    node_exports::MOUNT_PREFIX,
     storage_node::{NodePool, PoolReport, StorageNodeStatus, reason},
 };
 use serde_json::json;
@@ -25,8 +26,13 @@ pub(crate) async fn write(agent: &Agent) -> Result<(), JobError> {
     let Some(pools) = pools else { return Ok(()) };
 
     let verdict = judge(&agent.registration.lock(), &pools, agent);
-    let remotes = agent.remotes.reports();
-    let mounts_shared = remotes.iter().any(|report| report.name.starts_with(api::node_exports::MOUNT_PREFIX));
+    let mut remotes = agent.remotes.reports();
+    // Just after our start, a mount that we have not looked at yet must go on holding its server.
+    let earlier = node.status.iter().flat_map(|status| &status.remotes);
+    let unseen = earlier
+        .filter(|old| old.name.starts_with(MOUNT_PREFIX) && remotes.iter().all(|report| report.name != old.name));
+    remotes.extend(Vec::from_iter(unseen.filter(|old| agent.mounts_of(&old.name).exists()).cloned()));
+    let mounts_shared = remotes.iter().any(|report| report.name.starts_with(MOUNT_PREFIX));
     let status = StorageNodeStatus {
         conditions: verdict.into_conditions(node.metadata.generation, node.conditions()),
         pools,

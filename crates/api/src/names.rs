@@ -22,6 +22,12 @@ pub fn digest(text: &str) -> String {
     Sha256::digest(text)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// Where kubelet has a driver stage a volume, from its own directory.
+pub fn staging_path(driver: &str, handle: &str) -> String {
+    let hash: String = Sha256::digest(handle).iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("plugins/kubernetes.io/csi/{driver}/{hash}/globalmount")
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct NodeName(pub String);

@@ -7,13 +7,12 @@ use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::names::digest;
+use crate::names::{DRIVER, digest, staging_path};
 
 /// Under the driver's directory in kubelet's: a directory for each export, by its name.
 pub const EXPORTS_DIR: &str = "exports";
-/// In that: the export as JSON, the volume's mount point, and the server's records of its clients.
+/// In that: the export as JSON, and the server's records of its clients.
 pub const SETTINGS: &str = "export.json";
-pub const DATA: &str = "data";
 pub const RECOVERY: &str = "recovery";
 /// Begins the name of an export, and of a node's mount of one.
 pub const EXPORT_PREFIX: &str = "nfs-";
@@ -30,6 +29,9 @@ pub struct NodeExport {
     /// Its LocalVolume. Absent: serve what a pod on this node has mounted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub local_volume: Option<String>,
+    /// Without one: the UIDs of the pods whose mount may be served.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pods: Vec<String>,
     /// The options to mount the LocalVolume with.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mount_options: Vec<String>,
@@ -68,6 +70,12 @@ pub struct ExportReport {
 }
 
 impl NodeExport {
+    /// The volume's mount point, from the export's directory. Kubelet does not unstage a volume that has
+    /// another mount, unless that one's path contains its own.
+    pub fn data_path(&self) -> String {
+        self.local_volume.as_ref().map_or_else(|| "data".into(), |id| staging_path(DRIVER, id))
+    }
+
     /// Stands for what the server is told. Servers of other versions must arrive at the same.
     pub fn digest(&self) -> String {
         let rule = |rule: &AccessRule| {
@@ -83,6 +91,10 @@ pub fn parse_network(text: &str) -> Result<IpNet, String> {
     match network.map_err(|_| format!("{text:?} is not an address or a network; write it like 192.0.2.0/24"))? {
         network if network != network.trunc() => {
             Err(format!("{text} is neither one host nor a network; write {} or {}", network.addr(), network.trunc()))
+        }
+        // Ganesha would take it for everyone.
+        network if network.addr().is_unspecified() && network.prefix_len() == network.max_prefix_len() => {
+            Err(format!("{text} is no host's address; for all hosts, write {}/0", network.addr()))
         }
         // Ganesha reads two digits of a prefix's length.
         network if (100..128).contains(&network.prefix_len()) => {
@@ -114,7 +126,8 @@ mod tests {
             assert_eq!(parse_network(text).unwrap().to_string(), read);
         }
         assert!(parse_network("192.0.2.7/24").unwrap_err().contains("write 192.0.2.7 or 192.0.2.0/24"));
-        for text in ["", "*", "nas", "192.0.2", "192.0.2.0/33", "300.0.0.1", "fd00::/120", "10.0.0.1;"] {
+        for text in ["", "*", "nas", "192.0.2", "192.0.2.0/33", "300.0.0.1", "fd00::/120", "10.0.0.1;", "0.0.0.0", "::"]
+        {
             assert!(parse_network(text).is_err(), "{text}");
         }
     }

@@ -83,7 +83,7 @@ pub struct ControllerArgs {
     #[arg(long, default_value = "{}", value_parser = json::<serde_json::Map<String, serde_json::Value>>, value_name = "JSON")]
     nfs_pod_template: serde_json::Map<String, serde_json::Value>,
     /// How long an NFS client that is cut off keeps its locks
-    #[arg(long, default_value = "12", value_parser = clap::value_parser!(u32).range(4..=120), value_name = "SECONDS")]
+    #[arg(long, default_value = "12", value_parser = clap::value_parser!(u32).range(4..=45), value_name = "SECONDS")]
     nfs_lease: u32,
     /// A label selector for the namespaces whose NFSShares are served
     #[arg(long, default_value = "{}", value_parser = json::<api::selector::Selector>, value_name = "JSON")]

@@ -23,7 +23,7 @@ use super::{
     request::{self, invalid},
 };
 use crate::{
-    Agent, Job,
+    Agent,
     remotes::publish,
     volumes::{Error, Staging},
 };
@@ -78,16 +78,9 @@ impl Service {
             .then_some(agent)
     }
 
-    /// Tells the volume's job what is wrong with its mount, if that is news or if `wake`.
     fn report(&self, id: VolumeId, fault: Option<String>, wake: bool) {
-        let Role::Agent(agent) = &self.0.role else { return };
-        let mut faults = agent.faults.lock();
-        if wake || faults.get(&id) != fault.as_ref() {
-            match fault {
-                Some(fault) => faults.insert(id.clone(), fault),
-                None => faults.remove(&id),
-            };
-            agent.queue.add(Job::Volume(id));
+        if let Role::Agent(agent) = &self.0.role {
+            agent.note_fault(id, fault, wake);
         }
     }
 }

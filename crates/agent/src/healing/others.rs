@@ -1,11 +1,7 @@
 //! Repair for other vendors' CSI drivers. We never call or restart them: once a driver's own mount is
 //! alive again, we rebind what still shows the dead one.
 
-use std::{
-    collections::HashMap,
-    path::{Path, PathBuf},
-    time::Instant,
-};
+use std::{collections::HashMap, path::PathBuf, time::Instant};
 
 use api::node_remotes::HealedPod;
 use host::{
@@ -15,7 +11,6 @@ use host::{
     probe::Vitality,
 };
 use serde::Deserialize;
-use sha2::{Digest, Sha256};
 
 use super::{
     pass::{Pass, vitality},
@@ -56,7 +51,7 @@ pub(crate) fn heal(
     for (target, found, data) in listed {
         let mut history = agent.remotes.seen.lock().get(&target.point).cloned().unwrap_or_default();
         history.extend((!history.contains(&target.device)).then_some(target.device));
-        let staged = staging_path(&kubelet_dir, &data);
+        let staged = kubelet_dir.join(api::names::staging_path(&data.driver_name, &data.volume_handle));
         let candidates =
             [target].into_iter().chain(mounts.iter().filter(|mount| mount.point == staged && host.is_visible(mount)));
         let is_alive = |mount: &&Mount| vitality(mount) == Some(Vitality::Alive);
@@ -99,10 +94,4 @@ pub(crate) fn heal(
     }
     *agent.remotes.seen.lock() = seen;
     Ok(unsettled)
-}
-
-/// Where kubelet has a driver stage a volume.
-fn staging_path(kubelet_dir: &Path, data: &VolumeData) -> PathBuf {
-    let hash: String = Sha256::digest(&data.volume_handle).iter().map(|byte| format!("{byte:02x}")).collect();
-    kubelet_dir.join("plugins/kubernetes.io/csi").join(&data.driver_name).join(hash).join("globalmount")
 }

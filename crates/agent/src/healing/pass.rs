@@ -186,7 +186,7 @@ impl Pass<'_> {
             if under.device == self.live.device {
                 new.nested.retain(|(path, _)| !present.contains(path));
             } else if new.nested.is_empty() && !present.is_empty() {
-                new.nested = builder.nested(under, &builder.renewed(victim)?, &mut problems);
+                new.nested = builder.nested(under, &builder.renewed(victim)?, &mut problems)?;
             }
         }
         Ok(Swap { peel: under.map(|_| victim), old: under.unwrap_or(victim), new, problems })

@@ -17,6 +17,8 @@ use host::{
 
 use super::table::{Table, shown_path};
 
+/// The kind of error for a mount whose source the node no longer has.
+const LOST: ErrorKind = ErrorKind::InvalidData;
 /// As a runtime makes a mount point.
 const POINT_MODE: u32 = 0o755;
 
@@ -35,12 +37,17 @@ impl Builder<'_> {
     /// A mount inside that cannot be renewed adds to `problems`, and holds up no other.
     pub(super) fn tree(&self, old: &Mount, problems: &mut Vec<host::Error>) -> host::Result<Tree> {
         let place = self.renewed(old)?;
-        let nested = self.nested(old, &place, problems);
+        let nested = self.nested(old, &place, problems)?;
         Ok(Tree { mount: copy(old, place)?, nested })
     }
 
     /// What is inside `old`, for a mount of `place`.
-    pub(super) fn nested(&self, old: &Mount, place: &OwnedFd, problems: &mut Vec<host::Error>) -> Vec<(PathBuf, Tree)> {
+    pub(super) fn nested(
+        &self,
+        old: &Mount,
+        place: &OwnedFd,
+        problems: &mut Vec<host::Error>,
+    ) -> host::Result<Vec<(PathBuf, Tree)>> {
         let mut trees = Vec::new();
         for (path, inner) in self.table.nested(old) {
             // One that stays dead is tried again, and hides the directory under it meanwhile.
@@ -48,7 +55,11 @@ impl Builder<'_> {
                 problems.push(error);
                 Ok::<_, host::Error>(Tree { mount: copy(inner, self.original(inner)?)?, nested: Vec::new() })
             });
-            let Ok(tree) = tree else { continue };
+            let tree = match tree {
+                Err(error) if error.kind() == LOST => continue,
+                // Its own repair may be under way. Ours then waits, rather than drop it.
+                tree => tree?,
+            };
             // A bucket forgets an empty directory. If this fails, so does the mount, and says why.
             if self.is_ours(old) {
                 let _ = match swap::directory_mode(&tree.mount) {
@@ -58,7 +69,7 @@ impl Builder<'_> {
             }
             trees.push((path, tree));
         }
-        trees
+        Ok(trees)
     }
 
     fn is_ours(&self, mount: &Mount) -> bool {
@@ -81,7 +92,7 @@ impl Builder<'_> {
     fn original(&self, old: &Mount) -> host::Result<OwnedFd> {
         let (origin, path) = self.host.origin_of(old).ok_or_else(|| lost(old))?;
         // Looking a path up in a dead filesystem can wait for its repair, which is us.
-        if self.dead.contains(&old.device) && path != Path::new("") {
+        if (self.dead.contains(&old.device) || is_deleted(old)) && path != Path::new("") {
             return Err(lost(old));
         }
         beneath::open(swap::open(origin)?.as_fd(), &path)
@@ -89,7 +100,7 @@ impl Builder<'_> {
 
     /// Makes the directory that one of kubelet's mounts shows again, if a bucket has forgotten it.
     pub(super) fn recall_directory(&self, old: &Mount) {
-        let path = shown_path(old, &self.live.root).filter(|_| !old.root.to_string_lossy().ends_with("//deleted"));
+        let path = shown_path(old, &self.live.root).filter(|_| !is_deleted(old));
         if let Some((path, mode)) = path.zip(swap::open(old).ok().and_then(swap::directory_mode)) {
             // If this fails, so does the repair, and says why.
             let _ = beneath::open_or_create(self.source.as_fd(), &path, mode);
@@ -101,6 +112,10 @@ fn copy(old: &Mount, place: OwnedFd) -> host::Result<Detached> {
     Detached::private_copy(place, &MountOptions::parse(&[&old.options]))
 }
 
+fn is_deleted(mount: &Mount) -> bool {
+    mount.root.to_string_lossy().ends_with("//deleted")
+}
+
 fn lost(mount: &Mount) -> host::Error {
-    host::Error::new(format!("find the source of {}", mount.point.display()), ErrorKind::InvalidData)
+    host::Error::new(format!("find the source of {}", mount.point.display()), LOST)
 }

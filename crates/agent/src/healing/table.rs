@@ -76,11 +76,12 @@ pub(crate) fn is_a_containers_own(mount: &Mount) -> bool {
         && !mount.point.iter().any(|part| kubelets.iter().any(|name| part == *name))
 }
 
-/// The filesystems that containers can reach.
+/// The filesystems that containers have, other than as a floor.
 pub(crate) fn in_containers(namespaces: &[Namespace], among: &[DeviceNumber]) -> Vec<DeviceNumber> {
     let reaches = |namespace: &Namespace, device: &DeviceNumber| {
         let mut mounts = namespace.mounts.iter().filter(|mount| mount.device == *device);
-        mounts.any(|mount| is_a_containers_own(mount) && Table(&namespace.mounts).is_visible(mount))
+        // Not by what is visible: for a moment, a runtime has the old root on top of everything.
+        mounts.any(|mount| is_a_containers_own(mount) && Table(&namespace.mounts).over(mount).is_none())
     };
     among.iter().copied().filter(|device| namespaces.iter().any(|namespace| reaches(namespace, device))).collect()
 }

@@ -1,8 +1,13 @@
 //! Filesystems that the node's kernel mounts itself, such as NFS. They need no helper.
 
-use std::{io, net::ToSocketAddrs, path::Path};
+use std::{
+    io,
+    net::{TcpStream, ToSocketAddrs},
+    path::Path,
+    time::Duration,
+};
 
-use api::remote_filesystem::KernelMount;
+use api::{node_exports::PORT, remote_filesystem::KernelMount};
 use host::{
     Context,
     mount::{self, Detached},
@@ -10,20 +15,30 @@ use host::{
     namespace,
 };
 
+/// Less than TCP takes to try again.
+const CONNECT_DEADLINE: Duration = Duration::from_millis(900);
+
 /// Mounts it at a new directory in `directory`.
 pub(super) fn mount(spec: &KernelMount, directory: &Path) -> host::Result<()> {
     let mut options = spec.options.clone();
     if spec.kind.starts_with("nfs") {
         // Otherwise a new mount would share the stale one's superblock.
         options.insert(0, "nosharecache".into());
+        let given = |key: &str| {
+            spec.options.iter().flat_map(|entry| entry.split(',')).find_map(|option| option.strip_prefix(key))
+        };
         // The kernel resolves no names; that is mount.nfs's part.
-        if !options.iter().flat_map(|entry| entry.split(',')).any(|option| option.starts_with("addr=")) {
-            let host = spec.server().ok_or_else(|| io::Error::other("write it as host:/path"));
-            let resolve =
-                || host.and_then(|host| (host, 0).to_socket_addrs()?.next().ok_or(io::ErrorKind::NotFound.into()));
-            // Among the node's files, our C library would load the node's resolver plug-ins.
-            let address = namespace::within(Path::new("/proc/self/ns/mnt"), resolve)?;
-            options.push(format!("addr={}", address.context(|| format!("find the server of {}", spec.source))?.ip()));
+        let host = given("addr=").or(spec.server()).ok_or_else(|| io::Error::other("write it as host:/path"));
+        let port = given("port=").and_then(|port| port.parse().ok()).filter(|port| *port != 0).unwrap_or(PORT);
+        let resolve =
+            || host.and_then(|host| (host, port).to_socket_addrs()?.next().ok_or(io::ErrorKind::NotFound.into()));
+        // Among the node's files, our C library would load the node's resolver plug-ins.
+        let address = namespace::within(Path::new("/proc/self/ns/mnt"), resolve)?;
+        let address = address.context(|| format!("find the server of {}", spec.source))?;
+        options.push(format!("addr={}", address.ip()));
+        // The kernel would wait two minutes on a connection that began before its Service had rules.
+        if spec.kind == "nfs4" && given("proto=rdma").or(given("rdma")).is_none() {
+            TcpStream::connect_timeout(&address, CONNECT_DEADLINE).context(|| format!("reach {address}"))?;
         }
     }
     let mounted = Detached::of_type(&spec.kind, Path::new(&spec.source), &[], &MountOptions::parse(&options))?;

@@ -75,7 +75,7 @@ impl Remotes {
 }
 
 impl Agent {
-    fn mounts_of(&self, client: &str) -> PathBuf {
+    pub(crate) fn mounts_of(&self, client: &str) -> PathBuf {
         self.config.home().join(REMOTES_DIR).join(client)
     }
 

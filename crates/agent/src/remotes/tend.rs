@@ -94,6 +94,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     let namespaces = if dead.is_empty() { Vec::new() } else { namespace::others()? };
     // As they were before the repair, so a filesystem is forgotten only when a later look finds it nowhere.
     let mut still_used = in_containers(&namespaces, &dead);
+    let lingers = !still_used.is_empty();
     still_used.extend(in_pods.iter().map(|(mount, _)| mount.device));
     let mut outcome = Outcome::default();
     if let Some(live) = &live {
@@ -107,6 +108,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
             Pass { host, pods_dir: &pods_dir, targets, live, dead: &dead, guesses: false, successors, users, pods };
         outcome = pass.run(&namespaces)?;
     }
+    outcome.unsettled |= lingers;
     // A client that has been relieved goes on serving the files that are open in it.
     let is_held = |keeper: &Keeper| {
         let own = generations.iter().find(|mount| mount.point == directory.join(keeper.report.mount_name()));
@@ -140,7 +142,8 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
         if client.starts_with(MOUNT_PREFIX) {
             mount::remove_point(&directory)?;
         }
-        clients.remove(client).inspect(|_| agent.queue.add(Job::Report));
+        clients.remove(client);
+        agent.queue.add(Job::Report);
         return Ok(None);
     }
     let state = clients.entry(client.into()).or_default();

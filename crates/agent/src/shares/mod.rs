@@ -5,7 +5,7 @@ mod source;
 
 use std::{collections::BTreeMap, net::IpAddr, path::Path, sync::Arc, time::Duration};
 
-use api::node_exports::{DATA, EXPORTS_DIR, ExportReport, NodeExport, RECOVERY, SETTINGS};
+use api::node_exports::{EXPORTS_DIR, ExportReport, NodeExport, RECOVERY, SETTINGS};
 use host::{Context, beneath, dir::Dir, mount};
 use keeper::protocol::Order;
 use parking_lot::Mutex;
@@ -81,15 +81,14 @@ pub(crate) async fn tend(agent: &Arc<Agent>, name: String) -> Result<(), JobErro
     Ok(outcome.map(drop)?)
 }
 
-/// Makes the export's directory what `wanted` says. Returns why nothing is served, if that is so.
+/// Makes the export's directory what `wanted` says. Returns what is wrong with its volume.
 fn arrange(agent: &Agent, name: &str, wanted: Option<NodeExport>) -> Result<Option<String>, volumes::Error> {
-    let (home, relative) = (Dir::root(&agent.config.home())?, Path::new(EXPORTS_DIR).join(name));
-    let Some(dir) =
-        (if wanted.is_some() { Some(home.resolve_or_create(&relative)?) } else { home.resolve(&relative)? })
+    let (home, inside) = (Dir::root(&agent.config.home())?, Path::new("/").join(EXPORTS_DIR).join(name));
+    let Some(dir) = (if wanted.is_some() { Some(home.resolve_or_create(&inside)?) } else { home.resolve(&inside)? })
     else {
         return Ok(None);
     };
-    let path = agent.config.home().join(relative);
+    let path = agent.config.home().join(EXPORTS_DIR).join(name);
     let stored: NodeExport =
         dir.read(SETTINGS)?.and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
     let store = |export: &NodeExport| {
@@ -102,13 +101,14 @@ fn arrange(agent: &Agent, name: &str, wanted: Option<NodeExport>) -> Result<Opti
     let withdraw = |export: &NodeExport| {
         store(&NodeExport { rules: Vec::new(), ..export.clone() })?;
         // This fails until the keeper has stopped the server. Its report then brings us back.
-        source::release(agent, export, &path.join(DATA))
+        source::release(agent, export, &path.join(export.data_path()))
     };
     let Some(export) = wanted else {
         withdraw(&stored)?;
         let descriptor = std::fs::File::open(&path).context(|| format!("open {}", path.display()))?;
         beneath::remove_tree(std::os::fd::AsFd::as_fd(&descriptor), RECOVERY)?;
-        mount::remove_point(&path.join(DATA))?;
+        let data = path.join(stored.data_path());
+        data.ancestors().take_while(|level| *level != path).try_for_each(mount::remove_point)?;
         [SETTINGS, &Dir::draft_of(SETTINGS)].into_iter().try_for_each(|file| dir.remove_file(file).map(drop))?;
         mount::remove_point(&path)?;
         return Ok(None);
@@ -118,6 +118,13 @@ fn arrange(agent: &Agent, name: &str, wanted: Option<NodeExport>) -> Result<Opti
     if stored.name.is_empty() {
         store(&export)?;
     }
-    let refusal = source::provide(agent, &export, &path.join(DATA))?;
-    if refusal.is_some() { withdraw(&export) } else { Ok(store(&export)?) }.map(|()| refusal)
+    let data = path.join(export.data_path());
+    data.parent().map(std::fs::create_dir_all).transpose().context(|| format!("make {}", data.display()))?;
+    let refusal = source::provide(agent, &export, &data)?;
+    if refusal.is_some() {
+        return withdraw(&export).map(|()| refusal);
+    }
+    store(&export)?;
+    // It is served all the same, so that its data can be copied out.
+    source::fault(agent, &export, &data)
 }

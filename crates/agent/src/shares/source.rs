@@ -11,8 +11,8 @@ use host::{
 };
 
 use crate::{
-    Agent, Job,
-    healing::table::{Table, kubelet_mount},
+    Agent,
+    healing::table::{KubeletMount, Table, kubelet_mount},
     volumes::{Error, Staging},
 };
 
@@ -22,7 +22,7 @@ fn local_id(export: &NodeExport) -> Option<VolumeId> {
 
 /// Mounts the volume at `point`, or says why it must not be served.
 pub(super) fn provide(agent: &Agent, export: &NodeExport, point: &Path) -> Result<Option<String>, Error> {
-    let Some(id) = local_id(export) else { return Ok(borrow(agent, &export.volume, point)?) };
+    let Some(id) = local_id(export) else { return Ok(borrow(agent, export, point)?) };
     if mountinfo::at(point)?.is_some() {
         return Ok(None);
     }
@@ -36,18 +36,24 @@ pub(super) fn provide(agent: &Agent, export: &NodeExport, point: &Path) -> Resul
     Ok(None)
 }
 
-fn borrow(agent: &Agent, volume: &str, point: &Path) -> host::Result<Option<String>> {
+fn borrow(agent: &Agent, export: &NodeExport, point: &Path) -> host::Result<Option<String>> {
     let pods_dir = agent.config.kubelet_dir.canonicalize().context(|| "find kubelet's directory")?.join("pods");
     let mounts = mountinfo::read()?;
     let published = mounts.iter().filter(|mount| {
-        kubelet_mount(&pods_dir, &mount.point).is_some_and(|found| found.volume == volume && !found.is_sub_path)
+        // An inline volume's directory has whatever name its pod likes.
+        let of_claim =
+            |found: &KubeletMount| found.volume == export.volume && export.pods.iter().any(|pod| pod == found.pod);
+        kubelet_mount(&pods_dir, &mount.point).is_some_and(|found| of_claim(&found) && !found.is_sub_path)
             && Table(&mounts).is_visible(mount)
     });
     let Some(source) = published.min_by_key(|mount| mount.read_only) else {
         return Ok(Some("no pod on the node has the volume mounted".into()));
     };
-    if source.filesystem.starts_with("nfs") {
-        return Ok(Some("the volume is on an NFS server already; mount it from there".into()));
+    // A kernel's network filesystem does not show whether it is a part of a larger one.
+    if source.device.major == 0
+        && !["fuse", "btrfs", "zfs", "tmpfs"].iter().any(|kind| source.filesystem.starts_with(kind))
+    {
+        return Ok(Some(format!("the volume is on a server ({}) already; mount it from there", source.filesystem)));
     }
     if source.root != Path::new("/") {
         return Ok(Some(format!(
@@ -65,6 +71,14 @@ fn borrow(agent: &Agent, volume: &str, point: &Path) -> host::Result<Option<Stri
     }
 }
 
+/// Checks a volume of ours as kubelet would if a pod had it mounted, and tells its claim of a change.
+pub(super) fn fault(agent: &Agent, export: &NodeExport, point: &Path) -> Result<Option<String>, Error> {
+    let Some(id) = local_id(export) else { return Ok(None) };
+    let fault = agent.engine.inspect(&id, point)?.fault;
+    agent.note_fault(id, fault.clone(), false);
+    Ok(fault)
+}
+
 /// Unmounts the volume, unless its server still has it.
 pub(super) fn release(agent: &Agent, export: &NodeExport, point: &Path) -> Result<(), Error> {
     if mountinfo::at(point)?.is_none() {
@@ -72,7 +86,7 @@ pub(super) fn release(agent: &Agent, export: &NodeExport, point: &Path) -> Resul
     }
     let unmounted = match local_id(export) {
         // An erase may have been waiting for this.
-        Some(id) => agent.engine.unstage(&id, point).inspect(|_| agent.queue.add(Job::Volume(id.clone()))),
+        Some(id) => agent.engine.unstage(&id, point).inspect(|_| agent.note_fault(id.clone(), None, true)),
         None => mount::unmount(point).map_err(Error::Host),
     };
     match unmounted {

@@ -21,6 +21,11 @@ use crate::{
     volumes::{Absence, absence},
 };
 
+/// Of one node.
+const MOST_ADDRESSES: usize = 128;
+/// Of one volume. Each takes a pod that no tenant's quota counts.
+const MOST_PATHS: usize = 4;
+
 #[derive(Default)]
 pub(crate) struct Plan {
     pub(crate) exports: BTreeMap<String, Export>,
@@ -67,14 +72,11 @@ pub(super) fn service_name(share: &Share) -> String {
 impl Plan {
     pub(super) fn make(controller: &Controller, before: &Self) -> Self {
         let (observed, mut plan) = (&controller.observed, Self::default());
-        // A node that still has the volume mounted keeps its server, unless that node is down.
         let (mut holders, mut addresses) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
         let storage_nodes = observed.storage_nodes.all();
         for node in &storage_nodes {
-            if observed.nodes.get(&node.name_any()).is_some_and(|node| !node.down) {
-                for report in node.status.iter().flat_map(|status| &status.remotes) {
-                    holders.entry(&report.name).or_default().push(NodeName(node.name_any()));
-                }
+            for report in node.status.iter().flat_map(|status| &status.remotes) {
+                holders.entry(&report.name).or_default().extend(observed.nodes.get(&node.name_any()));
             }
             addresses.extend(
                 node.spec.remotes.iter().filter_map(|grant| Some((&grant.name, grant.kernel.as_ref()?.server()?))),
@@ -83,10 +85,17 @@ impl Plan {
         for volume in observed.shareable.find(SHARED_VOLUMES) {
             let mount = mount_name(&volume.name);
             let pods = volume.claim.iter().flat_map(|claim| observed.placed_pods.find(claim));
-            let nodes = pods.map(|pod| pod.node.clone()).chain(holders.remove(&mount).unwrap_or_default()).collect();
-            plan.serve_nodes(controller, before, &volume, nodes, addresses.get(&mount).copied());
+            // A node that still has the volume mounted keeps its server. One that is down keeps only its address.
+            let holders = holders.remove(&mount).unwrap_or_default();
+            let up = holders.iter().filter(|node| !node.down).map(|node| node.name.clone());
+            let nodes: BTreeSet<NodeName> = pods.map(|pod| pod.node.clone()).chain(up).collect();
+            if !nodes.is_empty() || !holders.is_empty() {
+                plan.serve_nodes(controller, before, &volume, nodes, addresses.get(&mount).copied());
+            }
         }
-        for share in observed.shares.all() {
+        let mut shares = observed.shares.all();
+        shares.sort_by_key(|share| share.object.creation_timestamp());
+        for share in shares {
             let outcome = plan.serve_share(controller, before, &share);
             plan.shares.insert(share.key(), (share.object.metadata.generation, outcome));
         }
@@ -127,30 +136,40 @@ impl Plan {
         nodes: BTreeSet<NodeName>,
         mounted_at: Option<&str>,
     ) {
+        let (observed, name) = (&controller.observed, export_name(&volume.name, "/"));
+        let (service, earlier) =
+            (observed.services.get(&format!("{}/{name}", controller.config.namespace)), before.exports.get(&name));
+        let address = service
+            .map(|service| service.address.clone())
+            .or(mounted_at.map(String::from))
+            .or_else(|| earlier?.address.clone());
+        let purpose = format!("PersistentVolume {}", volume.name);
+        let service =
+            WantedService { export: name.clone(), spec: ShareService::default(), address: address.clone(), purpose };
+        self.services.insert(name, service);
         let (Ok(Source::Local { node, .. }), false) = (&volume.source, nodes.is_empty()) else { return };
-        let (observed, export) = (&controller.observed, self.export(controller, volume, node, "/"));
-        let (name, earlier) = (export.spec.name.clone(), before.exports.get(&export.spec.name));
+        let export = self.export(controller, volume, node, "/");
+        export.address = address;
         for node in nodes {
-            let reported = observed
-                .storage_nodes
-                .get(node.as_str())
-                .and_then(|found| Some(found.status.as_ref()?.addresses.clone()));
-            let known = reported.filter(|found| !found.is_empty()).or_else(|| earlier?.users.get(&node).cloned());
-            let networks = known.iter().flatten().filter_map(|address| address.parse::<std::net::IpAddr>().ok());
+            let storage = observed.storage_nodes.get(node.as_str());
+            let reported = storage.iter().flat_map(|found| &found.status).flat_map(|status| &status.addresses);
+            // An address whose link is down for a moment must work when that is back.
+            let mut known: Vec<String> =
+                earlier.and_then(|export| export.users.get(&node)).cloned().unwrap_or_default();
+            known.extend(Vec::from_iter(reported.filter(|address| !known.contains(address)).cloned()));
+            known.drain(..known.len().saturating_sub(MOST_ADDRESSES));
+            let networks = known
+                .iter()
+                .filter_map(|address| address.parse::<std::net::IpAddr>().ok())
+                .filter(|address| !address.is_unspecified());
             export.spec.rules.extend(networks.map(|address| AccessRule {
                 network: address.to_string(),
                 read_only: false,
                 root_squash: false,
                 privileged_port: true,
             }));
-            export.users.insert(node, known.unwrap_or_default());
+            export.users.insert(node, known);
         }
-        let service = observed.services.get(&format!("{}/{name}", controller.config.namespace));
-        let address = mounted_at.map(String::from).or_else(|| earlier?.address.clone());
-        export.address = service.map(|service| service.address.clone()).or(address);
-        let (address, purpose) = (export.address.clone(), format!("PersistentVolume {}", volume.name));
-        self.services
-            .insert(name.clone(), WantedService { export: name, spec: ShareService::default(), address, purpose });
     }
 
     fn serve_share(&mut self, controller: &Controller, before: &Self, share: &Share) -> Result<String, Verdict> {
@@ -181,6 +200,13 @@ impl Plan {
             Verdict::not_ready("Unshareable", format!("the volume of claim {claim} cannot be shared: {why}"))
         })?;
 
+        let others =
+            self.exports.values().filter(|export| export.spec.volume == volume.name && export.spec.path != spec.path);
+        if others.count() >= MOST_PATHS {
+            let why = format!("claim {claim} is shared under {MOST_PATHS} other paths already; use one of those");
+            return Err(Verdict::not_ready("TooManyPaths", why));
+        }
+
         // The Service stays while a borrowed volume is between pods, so that its address does.
         let (name, purpose) = (export_name(&volume.name, &spec.path), format!("NFSShare {}", share.key()));
         let service = WantedService { export: name.clone(), spec: spec.service.clone(), address: None, purpose };
@@ -188,9 +214,19 @@ impl Plan {
         let node = match source {
             Source::Local { node, .. } => node.clone(),
             Source::Borrowed => {
-                let current = before.exports.get(&name).map(|export| &export.node);
+                let has_it = |node: &NodeName| {
+                    before.exports.get(&name).map_or_else(
+                        || {
+                            observed
+                                .storage_nodes
+                                .get(node.as_str())
+                                .is_some_and(|found| found.spec.exports.iter().any(|export| export.name == name))
+                        },
+                        |export| export.node == *node,
+                    )
+                };
                 let pods = observed.placed_pods.find(&key).into_iter().filter(|pod| pod.running);
-                let pod = pods.min_by_key(|pod| (Some(&pod.node) != current, pod.node.clone()));
+                let pod = pods.min_by_key(|pod| (!has_it(&pod.node), pod.node.clone()));
                 let why = || format!("no running pod mounts claim {claim}, and only then can its volume be shared");
                 pod.ok_or_else(|| Verdict::not_ready("NotMounted", why()))?.node.clone()
             }
@@ -198,6 +234,9 @@ impl Plan {
         let (read_only, root_squash) = (spec.read_only, spec.root_squash);
         let rule = |network: String| AccessRule { network, read_only, root_squash, privileged_port: false };
         let export = self.export(controller, &volume, &node, &spec.path);
+        let lenders =
+            observed.placed_pods.find(&key).into_iter().filter(|pod| pod.node == node && *source == Source::Borrowed);
+        export.spec.pods = lenders.map(|pod| pod.identity.uid.clone()).collect();
         export.spec.rules.extend(networks.into_iter().map(|network| rule(network.to_string())));
         Ok(name)
     }

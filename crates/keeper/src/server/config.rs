@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use api::{
     helper::EXPORT_DIR,
-    node_exports::{AccessRule, DATA, NodeExport, PORT, RECOVERY, check_path, parse_network},
+    node_exports::{AccessRule, NodeExport, PORT, RECOVERY, check_path, parse_network},
 };
 
 /// A client must notice that its server has gone, and reconnect, within the grace period. Linux takes
@@ -14,11 +14,12 @@ const LEASES_OF_GRACE: u32 = 4;
 /// Ganesha's limit.
 const LONGEST_GRACE: u32 = 180;
 
-/// `prober` may read attributes, and nothing else.
+/// `prober` may read attributes, and nothing else. No rule admits another address of its network.
 pub(super) fn render(name: &str, export: &NodeExport, prober: Ipv4Addr) -> Result<String, String> {
     let NodeExport { path, lease_seconds: lease, .. } = export;
     let name: api::VolumeId = name.parse().map_err(|_| format!("{name:?} is not an export's name"))?;
     check_path(path)?;
+    let data = export.data_path();
     let grace = lease.saturating_mul(LEASES_OF_GRACE).min(LONGEST_GRACE);
     let clients: String = export.rules.iter().map(client).collect::<Result<_, _>>()?;
     // Pods may write to the volume behind the server's back, so it caches neither attributes nor
@@ -26,7 +27,7 @@ pub(super) fn render(name: &str, export: &NodeExport, prober: Ipv4Addr) -> Resul
     Ok(format!(
         r#"NFS_CORE_PARAM {{
     Protocols = 4; NFS_Port = {PORT}; Enable_UDP = false; Enable_NLM = false; Enable_RQUOTA = false;
-    Enable_NFS_Stats = false;
+    Enable_NFS_Stats = false; Clustered = false;
 }}
 NFS_KRB5 {{ Active_krb5 = false; }}
 NFSV4 {{
@@ -36,10 +37,11 @@ NFSV4 {{
 }}
 MDCACHE {{ Dir_Chunk = 0; }}
 EXPORT {{
-    Export_Id = 1; Path = "{EXPORT_DIR}/{DATA}"; Pseudo = "{path}"; FSAL {{ Name = VFS; }}
+    Export_Id = 1; Path = "{EXPORT_DIR}/{data}"; Pseudo = "{path}"; FSAL {{ Name = VFS; }}
     Protocols = 4; Transports = TCP; SecType = sys; Access_Type = None; Attr_Expiration_Time = 0;
     Anonymous_Uid = 65534; Anonymous_Gid = 65534;
     CLIENT {{ Clients = {prober}; Protocols = 4; Access_Type = MDONLY_RO; Squash = None; }}
+    CLIENT {{ Clients = 127.0.1.0/24; Protocols = 4; Access_Type = None; }}
 {clients}}}
 "#
     ))

@@ -15,7 +15,7 @@ use std::{
 
 use api::{
     helper::EXPORT_DIR,
-    node_exports::{DATA, NodeExport, RECOVERY, SETTINGS},
+    node_exports::{NodeExport, RECOVERY, SETTINGS},
 };
 use host::{Context, block, mountinfo};
 use rustix::process::Signal;
@@ -101,7 +101,8 @@ impl Keeper {
     /// Brings the server in line with the directory. Returns when to look again, or why it cannot run.
     fn tend(&mut self) -> Result<Duration, String> {
         let export = fs::read(inside(SETTINGS)).ok().and_then(|text| serde_json::from_slice::<NodeExport>(&text).ok());
-        let mount = mountinfo::at(&inside(DATA)).map_err(|error| error.to_string())?;
+        let mount = export.as_ref().map(|export| mountinfo::at(&inside(&export.data_path())));
+        let mount = mount.transpose().map_err(|error| error.to_string())?.flatten();
         let Some((export, mount)) = export.filter(|export| !export.rules.is_empty()).zip(mount) else {
             self.stop(None);
             return Ok(PROBE_INTERVAL);
@@ -155,6 +156,10 @@ impl Keeper {
             let only_server = File::open(inside(RECOVERY)).context(|| "open the server's records")?;
             if only_server.try_lock().is_err() {
                 return Ok(None);
+            }
+            // Each start forgets the clients that had not come back since the one before.
+            for client in fs::read_dir(inside(RECOVERY).join("v4old")).into_iter().flatten().flatten() {
+                let _ = fs::rename(client.path(), inside(RECOVERY).join("v4recov").join(client.file_name()));
             }
             let root = host::swap::open(mount)?;
             // Ganesha takes file handles from the filesystem's UUID only if it finds the device. Without

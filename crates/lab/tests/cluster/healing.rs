@@ -48,7 +48,9 @@ fn a_pod_survives_a_hundred_kills_without_one_failed_open() {
 fn mounts_heal_whatever_else_is_lost_meanwhile() {
     let scene = Scene::alone("losses");
     scene.prepare_backend(json!({}));
-    scene.start(&scene.five_mounts("app"));
+    let mut pod = scene.five_mounts("app");
+    pod["spec"]["containers"][0]["command"] = json!(["sh", "-c", "trap exit TERM; sleep inf & wait # first life"]);
+    scene.start(&pod);
     scene.await_five_mounts("app");
     let counts = scene.mount_counts("app");
     let healed = |repairs| {
@@ -66,7 +68,7 @@ fn mounts_heal_whatever_else_is_lost_meanwhile() {
     healed(2);
 
     // The next container gets its mounts from kubelet's, which were repaired too.
-    scene.sh("app", "kill 1");
+    scene.on_host("kill $(pgrep -o -f '^sh -c trap.*first life')");
     scene.run("wait --for=jsonpath={.status.containerStatuses[0].restartCount}=1 --timeout=3m pod/app");
     scene.await_five_mounts("app");
 

@@ -1,8 +1,9 @@
 //! What may be shared over NFS, and for how long. The stories with a client are in ../lvm/shares.rs.
 
+use anyhow::ensure;
 use serde_json::json;
 
-use crate::scene::{Scene, merged};
+use crate::scene::{Scene, eventually, merged};
 
 #[test]
 fn what_cannot_be_shared_says_why_and_gets_no_server() {
@@ -57,6 +58,19 @@ fn a_claim_is_served_without_a_pod_and_may_be_deleted_under_its_share() {
     scene.await_share("out", "Serving");
     let endpoints = scene.object("nfsshare/out").unwrap()["status"]["endpoints"].take();
     assert_eq!(endpoints, json!([{"host": "192.0.2.1", "port": 2049, "path": "/"}]));
+
+    scene.start(&scene.pod("app", &["data"], json!({})));
+    scene.run("delete pod app");
+    let (node, volume) = (scene.node("node1"), scene.volume_of("data"));
+    let served = node.mounts().unwrap().into_iter().find(|mount| format!("{mount:?}").contains(&export)).unwrap();
+    eventually("kubelet to unstage it", || {
+        let mounts = node.mounts()?;
+        ensure!(mounts.iter().filter(|mount| mount.source == served.source).count() == 1, "{mounts:?}");
+        Ok(())
+    });
+    node.run(&["rm", &format!("{}/volumes/{volume}.img", scene.directory())]).unwrap();
+    scene.share("out", json!({"readOnly": true, "service": {"type": "LoadBalancer"}}));
+    scene.await_share("out", "image has been deleted");
 
     scene.clear();
     scene.await_share("out", "ClaimMissing");

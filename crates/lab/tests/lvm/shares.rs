@@ -1,8 +1,9 @@
 //! NFS with a real Ganesha on node1, and the guest's kernel as its client.
 
-use std::time::Instant;
+use std::{fs::File, time::Instant};
 
 use anyhow::{Context, Result, ensure};
+use lab::Cmd;
 use serde_json::{Value, json};
 
 use crate::scene::{Scene, eventually, merged};
@@ -37,9 +38,29 @@ impl Scene {
         eventually("the first write", || self.exec(self.name, "app", "test -s /data/log").map(drop));
     }
 
+    fn address_of(&self, export: &str) -> String {
+        self.run(&format!("-n mountwright get service {export} -o jsonpath={{.spec.clusterIP}}"))
+    }
+
+    /// Within one mount the client's kernel refuses by itself. From another, it takes the server.
     #[track_caller]
-    fn assert_locked(&self, pod: &str) {
-        assert_eq!(self.sh(pod, "flock -n -E 7 /data/log true; echo $?"), "7");
+    fn assert_locked(&self, export: &str) {
+        let endpoint = json!({"host": self.address_of(export), "port": 2049, "path": "/"});
+        assert_eq!(
+            self.at_endpoint(&endpoint, "vers=4.2,nosharecache", "flock -n -E 7 log true || echo $?").unwrap(),
+            "7"
+        );
+    }
+
+    /// Asks for the root from a port that any user of the guest can have. A mount would share the
+    /// connection that the kernel has already.
+    fn status_for_an_ordinary_user(&self, export: &str) -> String {
+        let call: [u32; 20] = [1 << 31 | 76, 1, 0, 2, 100_003, 4, 1, 1, 20, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 24];
+        let bytes: String =
+            call.iter().flat_map(|word| word.to_be_bytes()).map(|byte| format!("\\x{byte:02x}")).collect();
+        let script =
+            format!("exec <> /dev/tcp/{}/2049; printf '{bytes}' >&0; od -An -j31 -N1 -tu1", self.address_of(export));
+        self.host().run(&["bash", "-ec", &script]).unwrap().trim().into()
     }
 
     fn on_server(&self, script: &str) -> String {
@@ -49,15 +70,37 @@ impl Scene {
     /// Mounts the share's endpoint on the guest itself, runs the script there, and unmounts it.
     fn as_outsider(&self, share: &str, script: &str) -> Result<String> {
         let endpoint = self.object(&format!("nfsshare/{share}"))?["status"]["endpoints"][0].take();
-        self.at_endpoint(&endpoint, script)
+        self.at_endpoint(&endpoint, "vers=4.1", script)
     }
 
-    fn at_endpoint(&self, endpoint: &Value, script: &str) -> Result<String> {
+    fn at_endpoint(&self, endpoint: &Value, options: &str, script: &str) -> Result<String> {
         let (host, path) = endpoint["host"].as_str().zip(endpoint["path"].as_str()).context("no endpoint")?;
-        let mount = format!("mount -t nfs4 -o vers=4.1,addr={host},port={} {host}:{path} $d", endpoint["port"]);
+        let mount = format!("mount -t nfs4 -o {options},addr={host},port={} {host}:{path} $d", endpoint["port"]);
         let script = format!("d=$(mktemp -d); {mount}; trap 'cd /; umount $d' EXIT; cd $d; {script}");
         Ok(self.host().run(&["sh", "-ec", &script])?.trim().to_owned())
     }
+}
+
+/// Keeps a free loop device from others until the file is closed.
+fn occupy(device: &str) -> File {
+    let decoy = tempfile::NamedTempFile::new().unwrap();
+    decoy.as_file().set_len(1 << 20).unwrap();
+    eventually("the loop device", || Cmd::new("losetup").arg(device).arg(decoy.path()).run().map(drop));
+    let held = File::open(device).unwrap();
+    Cmd::new("losetup").args(["--detach", device]).run().unwrap();
+    held
+}
+
+/// The server has answered, and said no.
+fn ensure_refused(mounted: Result<String>) -> Result<()> {
+    let error = format!("{:#}", mounted.err().context("it was mounted")?);
+    ensure!(
+        ["Operation not permitted", "ermission denied", "No such file or directory"]
+            .iter()
+            .any(|text| error.contains(text)),
+        "{error}"
+    );
+    Ok(())
 }
 
 #[test]
@@ -67,13 +110,15 @@ fn pods_share_a_volume_of_another_node_which_grows_and_goes_with_its_namespace()
     scene.put(scene.client_pod("other", "sleep inf & wait"));
     scene.start_lock_holder();
     scene.await_pod("other");
-    scene.assert_locked("other");
+    assert_eq!(scene.sh("other", "flock -n -E 7 /data/log true; echo $?"), "7");
     let sum = scene.sh("other", "head -c 2M /dev/urandom | tee /data/blob | sha256sum");
     assert_eq!(scene.sh("app", "sha256sum < /data/blob"), sum);
     let export = scene.export_of("data");
+    scene.assert_locked(&export);
     assert_eq!(
-        scene
-            .on_server(&format!("sha256sum < /var/lib/kubelet/plugins/csi.mountwright.dev/exports/{export}/data/blob")),
+        scene.on_server(&format!(
+            "cat /var/lib/kubelet/plugins/csi.mountwright.dev/exports/{export}/plugins/*/*/*/*/*/blob | sha256sum"
+        )),
         sum
     );
 
@@ -91,13 +136,24 @@ fn pods_share_a_volume_of_another_node_which_grows_and_goes_with_its_namespace()
         Ok(())
     });
 
-    // The server answers a port that anyone can have with a refusal.
-    let address = scene.run(&format!("-n mountwright get service {export} -o jsonpath={{.spec.clusterIP}}"));
-    let mount = format!("mount -t nfs4 -o vers=4.1,noresvport,addr={address} {address}:/ $(mktemp -d)");
-    assert!(scene.host().run(&["sh", "-c", &mount]).is_err());
-
+    assert_eq!(scene.status_for_an_ordinary_user(&export), "13", "NFS4ERR_ACCESS");
     scene.share("too", json!({"clients": ["192.0.2.0/24"]}));
     scene.await_share("too", "Serving");
+    scene.assert_writes_go_on();
+
+    // The share keeps the server, which has no more place for a node without a pod.
+    scene.run("delete pods app other");
+    eventually("the node to lose its access", || {
+        let rules = scene.try_run("get storagenode node1 -o jsonpath={.spec.exports}")?;
+        let ours = serde_json::from_str::<Vec<Value>>(&rules)?
+            .into_iter()
+            .find(|found| found["name"] == export)
+            .context("none")?;
+        ensure!(ours["rules"].as_array().map(Vec::len) == Some(1), "{ours}");
+        Ok(())
+    });
+    eventually("the refusal", || ensure_refused(scene.as_outsider("too", "true")));
+    scene.start(&scene.client_pod("again", "test -s /data/blob; sleep inf & wait"));
     let volume = scene.volume_of("data");
     scene.run("delete namespace many --timeout=3m");
     scene.run(&format!("wait --for=delete --timeout=3m pv/{volume}"));
@@ -108,21 +164,20 @@ fn pods_share_a_volume_of_another_node_which_grows_and_goes_with_its_namespace()
 #[test]
 fn a_writer_keeps_its_lock_whatever_becomes_of_the_server() {
     let scene = Scene::alone("survivor");
-    // It takes the loop device that the volume would get again after the reboot.
-    scene.put(scene.claim_on("node1", "decoy", "16Mi", json!({})));
-    scene.start(&scene.pod("decoy", &["decoy"], json!({})));
     let began = Instant::now();
     scene.shared_claim();
     scene.start_lock_holder();
     println!("from the claim to the first write: {:.1?}", began.elapsed());
-    scene.run("delete pod decoy");
     let export = scene.export_of("data");
-    let device = || scene.on_server(&format!("awk '/exports.{export}.data / {{ print $3 }}' /proc/1/mountinfo"));
+    let device = || {
+        let mounts = scene.node("node1").mounts().unwrap();
+        mounts.into_iter().find(|mount| format!("{mount:?}").contains(&export)).unwrap().source
+    };
     let survives = |what: &str, accident: &dyn Fn()| {
         let from = scene.sh("app", "wc -l < /data/log");
         accident();
         scene.assert_writes_go_on();
-        scene.assert_locked("app");
+        scene.assert_locked(&export);
         let longest = format!(
             "awk 'NR > {from} && $2 - last > most {{ most = $2 - last }} {{ last = $2 }} END {{ print most }}' /data/log"
         );
@@ -132,8 +187,8 @@ fn a_writer_keeps_its_lock_whatever_becomes_of_the_server() {
     let keeper = scene.on_server(&format!("pgrep -f '^/usr.*--export={export}'"));
     let server = scene.on_server(&format!("pgrep -P {keeper}"));
     println!("{}", scene.on_server(&format!("grep -hE '^(Name|VmRSS)' /proc/{server}/status /proc/{keeper}/status")));
-    survives("the agents' restart", &|| {
-        scene.run("-n mountwright delete pods -l app.kubernetes.io/component=agent");
+    survives("a restart of the agents and the controller", &|| {
+        scene.run("-n mountwright delete pods -l app.kubernetes.io/component!=helper");
         scene.await_mountwright();
     });
     assert_eq!(scene.on_server(&format!("pgrep -P {keeper}")), server);
@@ -144,7 +199,9 @@ fn a_writer_keeps_its_lock_whatever_becomes_of_the_server() {
     let before = device();
     survives("a reboot", &|| {
         scene.node("node1").stop().unwrap();
+        let _taken = occupy(&before);
         scene.node("node1").start().unwrap();
+        scene.assert_writes_go_on();
     });
     assert_ne!(device(), before);
     assert_eq!(scene.run("get events --field-selector=reason=MountRepaired -o name"), "", "a handle went stale");
@@ -198,8 +255,7 @@ fn a_labelled_pods_volumes_are_mounted_from_outside_until_the_label_goes() {
     assert!(reaches("own", "cat a; touch c 2>&1 || true").contains("inside\ntouch: cannot touch 'c': Read-only"));
     scene.share("own", json!({"clients": ["192.0.2.0/24", "2001:db8::/32"], "service": {"type": "NodePort"}}));
     scene.await_share("own", "Serving");
-    let refusal = format!("{:#}", scene.as_outsider("own", "ls").unwrap_err());
-    assert!(refusal.contains("mount") && !refusal.contains("refused"), "{refusal}");
+    ensure_refused(scene.as_outsider("own", "ls")).unwrap();
     scene.run("delete nfsshare own");
 
     let export = scene.export_of("data");
@@ -207,6 +263,6 @@ fn a_labelled_pods_volumes_are_mounted_from_outside_until_the_label_goes() {
     scene.run("delete pod twin");
     scene.await_no_export(&export);
     assert_eq!(scene.run("get nfsshares -o name"), "");
-    assert!(scene.at_endpoint(&endpoint, "ls").is_err());
+    assert!(scene.at_endpoint(&endpoint, "vers=4.1", "ls").is_err());
     scene.clear_remote();
 }
