@@ -13,7 +13,7 @@ RUN cargo rustc --release --locked --package=mountwright --bin=mountwright \
 FROM debian:bookworm-slim
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends e2fsprogs lvm2 thin-provisioning-tools xfsprogs \
-        nfs-ganesha nfs-ganesha-vfs \
+        ca-certificates nfs-ganesha nfs-ganesha-vfs \
     && ln -sf /proc/self/mounts /etc/mtab \
     && apt-get clean \
     && rm -rf /var/lib/apt/lists/*

@@ -96,6 +96,16 @@ spec:
                     maxItems: 256
                     minItems: 1
                     type: array
+                  credentials:
+                    default: AtStart
+                    description: |-
+                      How a running client gets the Secret's new keys. `AtStart`: it does not. `Process`: its AWS SDK
+                      asks the keeper. `Swap`: a new client takes over.
+                    enum:
+                    - AtStart
+                    - Process
+                    - Swap
+                    type: string
                   flushPeriodSeconds:
                     description: "How long a client runs on after its last pod, to write out what it has cached. Absent: 10."
                     format: int32

@@ -37,6 +37,53 @@ spec:
           spec:
             description: What the controller resolved for this node.
             properties:
+              directories:
+                default: []
+                description: One entry for each NodeDirectory that matches this node.
+                items:
+                  properties:
+                    entries:
+                      description: Its directories, with annotations resolved.
+                      items:
+                        properties:
+                          gid:
+                            description: Its group, likewise.
+                            format: int64
+                            maximum: 4294967294.0
+                            minimum: 0.0
+                            nullable: true
+                            type: integer
+                          mode:
+                            description: "Its mode in octal, in quotes. Absent: \"0755\" if it is new, and otherwise as it is."
+                            nullable: true
+                            pattern: ^0?[0-7]{3,4}$
+                            type: string
+                          path:
+                            description: The path from there, which may not.
+                            type: string
+                          root:
+                            description: An absolute path, which may have symbolic links.
+                            type: string
+                          uid:
+                            description: "Its owner. Absent: root if it is new, and otherwise as it is."
+                            format: int64
+                            maximum: 4294967294.0
+                            minimum: 0.0
+                            nullable: true
+                            type: integer
+                        required:
+                        - path
+                        - root
+                        type: object
+                      type: array
+                    name:
+                      description: The NodeDirectory.
+                      type: string
+                  required:
+                  - entries
+                  - name
+                  type: object
+                type: array
               exports:
                 default: []
                 description: One entry for each NFS server on this node.
@@ -342,6 +389,28 @@ spec:
                   - reason
                   - status
                   - type
+                  type: object
+                type: array
+              directories:
+                default: []
+                description: One entry for each entry of `spec.directories` that has been carried out.
+                items:
+                  properties:
+                    digest:
+                      description: A digest of that entry, as it was carried out.
+                      type: string
+                    name:
+                      description: The entry of `spec.directories`.
+                      type: string
+                    problems:
+                      default: []
+                      description: The directories that are not as they should be, and why.
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - digest
+                  - name
                   type: object
                 type: array
               exports:

@@ -32,16 +32,21 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # Find the paths in their annotations, for a NodeDirectory.
+  - apiGroups: [apps]
+    resources: [statefulsets]
+    verbs: [list, watch]
   # Read a claim's parameters.
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
     verbs: [list, watch]
-  # Resolve pools, remote filesystems and shares for each node, and report on them.
+  # Carry out what users write, and report on it.
   - apiGroups: [mountwright.dev]
-    resources: [storagepools, remotefilesystems, nfsshares]
+    resources: [storagepools, remotefilesystems, nfsshares, credentialrotations, nodedirectories]
     verbs: [list, watch]
   - apiGroups: [mountwright.dev]
-    resources: [storagepools/status, remotefilesystems/status, nfsshares/status]
+    resources:
+      [storagepools/status, remotefilesystems/status, nfsshares/status, credentialrotations/status, nodedirectories/status]
     verbs: [patch]
   {{- if .Values.shares.podLabel.enabled }}
   # Turn a pod's label into shares.
@@ -67,6 +72,8 @@ rules:
       - storagepools.mountwright.dev
       - remotefilesystems.mountwright.dev
       - nfsshares.mountwright.dev
+      - credentialrotations.mountwright.dev
+      - nodedirectories.mountwright.dev
       - storagenodes.mountwright.dev
       - localvolumes.mountwright.dev
     verbs: [create, patch]
@@ -110,10 +117,21 @@ rules:
     resources: [leases]
     resourceNames: [mountwright-controller]
     verbs: [get, patch]
-  # Start and stop the helpers that run FUSE clients and NFS servers.
+  # Start and stop the helpers that run FUSE clients and NFS servers, and tell them of a new Secret.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [create, delete]
+    verbs: [create, patch, delete]
+  # Buy and store credentials, and notice when a client's Secret changes.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, list, watch, create, patch]
+  # Run the Jobs that follow a rotation, from their templates.
+  - apiGroups: [batch]
+    resources: [cronjobs]
+    verbs: [get]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [list, watch, create, delete]
   # Give each NFS server an address that outlives its pod.
   - apiGroups: [""]
     resources: [services]

@@ -21,6 +21,8 @@ spec:
     spec:
       serviceAccountName: mountwright-controller
       enableServiceLinks: false
+      # It stops at once, unless it holds a credential that it has not been able to store.
+      terminationGracePeriodSeconds: 600
       {{- include "mountwright.placement" (list . .Values.controller) | nindent 6 }}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname

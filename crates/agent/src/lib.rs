@@ -3,6 +3,7 @@
 //! nothing from the API server.
 
 mod csi;
+mod directories;
 mod healing;
 mod keepers;
 mod mount_watch;
@@ -23,6 +24,7 @@ use api::{
     LocalVolume, NodeName, StorageNode, VolumeId,
     local_volume::Location,
     names::{DRIVER, NODE_LABEL},
+    node_directory::DirectorySet,
     storage_node::NodePool,
 };
 use host::Context;
@@ -75,6 +77,8 @@ enum Job {
     Survey(Location),
     /// Give an NFS server its volume and its settings, or take them away.
     Export(String),
+    /// Bring one NodeDirectory's directories in order.
+    Directories(String),
     /// Write the StorageNode's status.
     Report,
 }
@@ -105,6 +109,7 @@ struct Agent {
     keepers: keepers::Keepers,
     remotes: remotes::Remotes,
     shares: shares::Shares,
+    directories: directories::Reports,
     engine: Arc<Engine>,
     queue: Queue<Job>,
     readiness: Readiness,
@@ -132,6 +137,7 @@ pub async fn run(
         keepers: Default::default(),
         remotes: Default::default(),
         shares: Default::default(),
+        directories: Default::default(),
         config,
         client,
         readiness,
@@ -176,6 +182,15 @@ impl Agent {
                 self.queue.add(Job::Report);
                 self.remotes.follow(&node.spec.remotes);
                 shares::wake_all(self);
+                // Our own report changes the object too, and must not hasten the next look.
+                let is_known = |set: &&DirectorySet| {
+                    self.directories.lock().get(&set.name).is_some_and(|done| done.digest == set.digest())
+                };
+                node.spec
+                    .directories
+                    .iter()
+                    .filter(|set| !is_known(set))
+                    .for_each(|set| self.queue.add(Job::Directories(set.name.clone())));
                 let surveys = self.surveys.lock();
                 // Our own report changes the object too, and must not cause another survey.
                 let news = node
@@ -210,6 +225,7 @@ impl Agent {
                         )
                     }
                     Job::Export(name) => shares::tend(&agent, name).await,
+                    Job::Directories(name) => directories::tend(&agent, name).await,
                     Job::Report => node_report::write(&agent).await,
                 }
             }

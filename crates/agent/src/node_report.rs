@@ -38,6 +38,7 @@ pub(crate) async fn write(agent: &Agent) -> Result<(), JobError> {
         pools,
         remotes,
         exports: agent.shares.reports(),
+        directories: agent.directories.lock().values().cloned().collect(),
         addresses: if mounts_shared { crate::shares::addresses() } else { Vec::new() },
     };
     if node.status.as_ref() != Some(&status) {

@@ -4,14 +4,17 @@
 pub mod attributes;
 pub mod bytes;
 pub mod condition;
+pub mod credential_rotation;
 pub mod helper;
 pub mod local_volume;
 pub mod names;
 pub mod nfs_share;
+pub mod node_directory;
 pub mod node_exports;
 pub mod node_remotes;
 pub mod parameters;
 pub mod remote_filesystem;
+pub mod secrets;
 pub mod selector;
 pub mod storage_node;
 pub mod storage_pool;
@@ -20,17 +23,26 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::CustomResourceExt;
 
 pub use bytes::Bytes;
+pub use credential_rotation::CredentialRotation;
 pub use local_volume::LocalVolume;
 pub use names::{NodeName, VolumeId};
 pub use nfs_share::NFSShare;
+pub use node_directory::NodeDirectory;
 pub use remote_filesystem::RemoteFilesystem;
 pub use storage_node::StorageNode;
 pub use storage_pool::StoragePool;
 
 /// The definition of every kind, those that users write first.
 pub fn definitions() -> Vec<CustomResourceDefinition> {
-    let mut definitions =
-        vec![StoragePool::crd(), RemoteFilesystem::crd(), NFSShare::crd(), StorageNode::crd(), LocalVolume::crd()];
+    let mut definitions = vec![
+        StoragePool::crd(),
+        RemoteFilesystem::crd(),
+        NFSShare::crd(),
+        CredentialRotation::crd(),
+        NodeDirectory::crd(),
+        StorageNode::crd(),
+        LocalVolume::crd(),
+    ];
     for definition in &mut definitions {
         definition.metadata.labels = Some([names::PRODUCT_LABEL.map(String::from).into()].into());
     }

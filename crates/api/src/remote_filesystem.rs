@@ -59,6 +59,10 @@ pub struct Fuse {
     /// /.mountwright/secret.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret_name: Option<String>,
+    /// How a running client gets the Secret's new keys. `AtStart`: it does not. `Process`: its AWS SDK
+    /// asks the keeper. `Swap`: a new client takes over.
+    #[serde(default)]
+    pub credentials: Credentials,
     /// One client for each node, or one for each volume on each node.
     #[serde(default)]
     pub isolation: Isolation,
@@ -78,6 +82,14 @@ pub struct Fuse {
 
 fn any_object(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum Credentials {
+    #[default]
+    AtStart,
+    Process,
+    Swap,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Bytes,
     local_volume::Location,
+    node_directory::{DirectoryReport, DirectorySet},
     node_exports::{ExportReport, NodeExport},
     node_remotes::{ClientReport, HealedPod, RemoteClient},
     storage_pool::Reserve,
@@ -41,6 +42,9 @@ pub struct StorageNodeSpec {
     /// One entry for each NFS server on this node.
     #[serde(default)]
     pub exports: Vec<NodeExport>,
+    /// One entry for each NodeDirectory that matches this node.
+    #[serde(default)]
+    pub directories: Vec<DirectorySet>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -79,6 +83,9 @@ pub struct StorageNodeStatus {
     /// One entry for each entry of `spec.exports` that has been examined.
     #[serde(default)]
     pub exports: Vec<ExportReport>,
+    /// One entry for each entry of `spec.directories` that has been carried out.
+    #[serde(default)]
+    pub directories: Vec<DirectoryReport>,
     /// While it mounts a ReadWriteMany volume: the addresses that its requests may come from.
     #[serde(default)]
     pub addresses: Vec<String>,

@@ -1,7 +1,9 @@
 //! The controller decides. It resolves pools into StorageNodes, turns claims into LocalVolumes and
 //! PersistentVolumes, and orders erasure. It never touches a disk.
 
+mod credentials;
 mod definitions;
+mod directories;
 mod helpers;
 mod leader;
 mod local_lvm;
@@ -69,6 +71,10 @@ enum Job {
     Share(String),
     /// Keep the NFSShares that a pod's label asks for.
     LabelledPod(String),
+    /// Move a CredentialRotation on.
+    Rotation(String),
+    /// Write a NodeDirectory's status.
+    Directory(String),
 }
 
 struct Controller {
@@ -85,10 +91,11 @@ struct Controller {
     /// Why a Service could not be written, by its name.
     refused_services: Mutex<BTreeMap<String, String>>,
     shares: Mutex<Arc<shares::Plan>>,
+    credentials: credentials::Credentials,
 }
 
-/// Waits for the Lease, then runs until `stop` completes. After [`LeaseLost`] the process must exit,
-/// because its jobs would go on beside the new leader's.
+/// Waits for the Lease, then runs until `stop` completes. Either way it returns only when
+/// every credential that it has fetched is stored.
 pub async fn run(
     config: Config,
     client: Client,
@@ -107,6 +114,7 @@ pub async fn run(
         refused_helpers: Mutex::default(),
         refused_services: Mutex::default(),
         shares: Mutex::default(),
+        credentials: Default::default(),
     });
     let lead = async {
         // A standby is ready, or a rolling update could never replace the leader.
@@ -118,10 +126,15 @@ pub async fn run(
             () = controller.work(&readiness) => Ok(()),
         }
     };
-    tokio::select! {
-        outcome = lead => outcome?,
-        () = stop => {}
+    let outcome = tokio::select! {
+        outcome = lead => outcome,
+        () = stop => Ok(()),
+    };
+    if controller.credentials.unstored.try_write().is_err() {
+        tracing::warn!("no longer leading, but staying until a new credential is stored");
+        drop(controller.credentials.unstored.write().await);
     }
+    outcome?;
     election.resign().await;
     Ok(())
 }
@@ -153,6 +166,8 @@ impl Controller {
                     Job::Service(name) => shares::services::write(&controller, &name).await,
                     Job::Share(key) => shares::status::write(&controller, &key).await,
                     Job::LabelledPod(key) => shares::pod_label::translate(&controller, &key).await,
+                    Job::Rotation(key) => credentials::advance(&controller, &key).await,
+                    Job::Directory(name) => directories::write_status(&controller, &name).await,
                     Job::Shares => {
                         controller.replan();
                         Ok(())

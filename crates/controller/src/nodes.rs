@@ -1,5 +1,5 @@
 //! One StorageNode for each Node, whose spec is each pool's entry for it, what its pods may mount,
-//! and what it exports.
+//! what it exports, and its directories.
 
 use api::{
     NodeName, StorageNode, StoragePool,
@@ -22,7 +22,13 @@ pub(crate) async fn write(controller: &Controller, name: &NodeName) -> Result<()
         let (remotes, pods) = crate::remotes::grants::for_node(controller, name);
         let plan = controller.plan();
         let exports = plan.exports.values().filter(|export| export.node == *name).map(|export| export.spec.clone());
-        StorageNodeSpec { pools: pools_for(observed, &node), remotes, pods, exports: exports.collect() }
+        StorageNodeSpec {
+            pools: pools_for(observed, &node),
+            remotes,
+            pods,
+            exports: exports.collect(),
+            directories: crate::directories::for_node(observed, &node).0,
+        }
     });
     let storage_nodes = client.all::<StorageNode>();
     match (observed.storage_nodes.get(name.as_str()), wanted) {

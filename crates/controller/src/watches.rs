@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use api::{NodeName, local_volume::State, names::DRIVER};
+use api::{CredentialRotation, NodeName, local_volume::State, names::DRIVER};
 use kube::{ResourceExt, runtime::watcher::Config};
 
 use crate::{
     Controller, Job,
+    credentials::{ROTATION_LABEL, secrets_of},
     observed::{CLIENT, GrowingClaim, Local, POD_LABEL},
     volumes::capacity::DRIVER_LABEL,
 };
@@ -84,6 +85,34 @@ pub(crate) async fn follow(controller: &Controller) {
             let users = volume.claim.iter().flat_map(|claim| observed.placed_pods.find(claim));
             users.for_each(|pod| controller.remotes_changed(&pod.node));
         }),
+        observed.rotations.follow(client.all(), every(), |_| controller.wake_rotations(|_| true)),
+        observed.secrets.follow(
+            client.within(&config.namespace),
+            every().fields("type!=helm.sh/release.v1"),
+            |secret| {
+                controller.wake_rotations(|rotation| secrets_of(rotation).any(|name| *name == secret.name));
+                // Kubelet should have heard of the change before a helper asks it for the Secret.
+                observed
+                    .helpers
+                    .all()
+                    .iter()
+                    .for_each(|helper| queue.add_within(Job::Helpers(helper.node.clone()), UNHURRIED));
+            }
+        ),
+        observed.jobs.follow(client.within(&config.namespace), every().labels(ROTATION_LABEL), |_| {
+            controller.wake_rotations(|rotation| !rotation.spec.after.is_empty());
+        }),
+        observed.directories.follow(client.all(), every(), |_| controller.directories_changed()),
+        observed.stateful_sets.follow(client.all(), every(), |set| {
+            let wanted = observed.directories.all();
+            if wanted
+                .iter()
+                .flat_map(|directory| &directory.spec.for_each)
+                .any(|each| set.is_among(&each.stateful_sets))
+            {
+                controller.directories_changed();
+            }
+        }),
         observed.classes.follow(client.all(), every(), |_| {
             queue.add_within(Job::Claims, SOON);
             observed.nodes.all().iter().for_each(|node| controller.room_changed(&node.name));
@@ -121,6 +150,27 @@ impl Controller {
         self.queue.add(Job::Helpers(node.clone()));
         for filesystem in self.observed.filesystems.all() {
             self.queue.add_within(Job::Filesystem(filesystem.name_any()), UNHURRIED);
+        }
+    }
+
+    fn wake_rotations(&self, concerned: impl Fn(&CredentialRotation) -> bool) {
+        for rotation in self.observed.rotations.all().iter().filter(|rotation| concerned(rotation)) {
+            self.queue.add(Job::Rotation(format!(
+                "{}/{}",
+                rotation.namespace().unwrap_or_default(),
+                rotation.name_any()
+            )));
+        }
+    }
+
+    fn directories_changed(&self) {
+        self.observed.nodes.all().iter().for_each(|node| self.queue.add_within(Job::Node(node.name.clone()), SOON));
+        self.wake_directories();
+    }
+
+    fn wake_directories(&self) {
+        for directory in self.observed.directories.all() {
+            self.queue.add_within(Job::Directory(directory.name_any()), UNHURRIED);
         }
     }
 
@@ -171,6 +221,7 @@ impl Controller {
     }
 
     fn node_changed(&self, node: &NodeName) {
+        self.wake_directories();
         self.shares_changed();
         self.remotes_changed(node);
         self.queue.add_within(Job::Claims, SOON);

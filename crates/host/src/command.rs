@@ -56,18 +56,18 @@ pub(crate) fn run_with(
 
 /// Starts a program that runs for as long as it likes, and returns its id and all that it prints.
 /// The caller must reap it, as the first process of a container does.
-pub fn start_daemon(words: &[String], variables: &BTreeMap<String, String>) -> io::Result<(u32, PipeReader)> {
+pub fn start_daemon(words: &[String], variables: &BTreeMap<String, Option<String>>) -> io::Result<(u32, PipeReader)> {
     let ((program, args), (output, its_output)) =
         (words.split_first().ok_or(io::ErrorKind::InvalidInput)?, io::pipe()?);
     #[expect(clippy::disallowed_methods, reason = "this is the gateway")]
     let mut command = Command::new(program);
-    let child = command
-        .args(args)
-        .envs(variables)
-        .stdin(Stdio::null())
-        .stdout(its_output.try_clone()?)
-        .stderr(its_output)
-        .spawn()?;
+    for (name, value) in variables {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+    let child = command.args(args).stdin(Stdio::null()).stdout(its_output.try_clone()?).stderr(its_output).spawn()?;
     Ok((child.id(), output))
 }
 

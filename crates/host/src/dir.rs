@@ -84,6 +84,21 @@ impl Dir {
         self.open_dir(name)
     }
 
+    /// Gives the directory itself whichever of these are named, and returns whether that changed it.
+    pub fn set_access(&self, uid: Option<u32>, gid: Option<u32>, mode: Option<u32>) -> Result<bool> {
+        let set = || {
+            let found = fs::fstat(&self.fd)?;
+            let (uid, gid) = (uid.filter(|uid| *uid != found.st_uid), gid.filter(|gid| *gid != found.st_gid));
+            let mode = mode.filter(|mode| *mode != found.st_mode & 0o7777);
+            if uid.or(gid).is_some() {
+                fs::fchown(&self.fd, uid.map(fs::Uid::from_raw), gid.map(fs::Gid::from_raw))?;
+            }
+            mode.map(|mode| fs::fchmod(&self.fd, Mode::from_raw_mode(mode))).transpose()?;
+            rustix::io::Result::Ok(uid.or(gid).or(mode).is_some())
+        };
+        set().context(|| self.step("set the owner and mode of", ""))
+    }
+
     pub fn names(&self) -> Result<Vec<String>> {
         let entries = fs::Dir::read_from(&self.fd).and_then(Iterator::collect::<rustix::io::Result<Vec<_>>>);
         let entries = entries.context(|| self.step("list", ""))?;

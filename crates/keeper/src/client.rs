@@ -1,20 +1,16 @@
 //! One start of a FUSE client. Threads watch it and send events; nothing here blocks the keeper.
 
 use std::{
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::{Arc, mpsc::Sender},
     thread,
     time::{Duration, Instant},
 };
 
-use api::helper::SECRET_DIR;
+use api::secrets;
 use host::{Context, fuse::Connection, mountinfo};
 
-use crate::{
-    Event,
-    daemon::Daemon,
-    secrets::{self, Secrets},
-};
+use crate::{Event, credentials, daemon::Daemon};
 
 /// How often a watcher of the mount table checks that it is still wanted.
 const WATCHER_PATIENCE: Duration = Duration::from_secs(1);
@@ -30,17 +26,21 @@ impl Client {
     /// Sends [`Event::Mounted`] once the mount answers.
     pub(crate) fn start(
         command: &[String],
+        credential_process: bool,
         point: PathBuf,
         generation: u64,
         events: &Sender<Event>,
     ) -> host::Result<Self> {
         std::fs::create_dir(&point).context(|| format!("make {}", point.display()))?;
-        let secrets = Secrets::read(Path::new(SECRET_DIR));
-        let mut variables = secrets.0.clone();
+        let mut variables = credentials::read_secret();
         variables.insert("MOUNT_POINT".into(), point.display().to_string());
         let lookup = |name: &str| variables.get(name).cloned().or_else(|| std::env::var(name).ok());
         let words: Vec<String> = command.iter().map(|word| secrets::expand(word, lookup)).collect();
-        let (daemon, point) = (Daemon::start(&words, &variables, secrets)?, Arc::new(point));
+        let mut variables = variables.into_iter().map(|(name, value)| (name, Some(value))).collect();
+        if credential_process {
+            credentials::redirect(&mut variables)?;
+        }
+        let (daemon, point) = (Daemon::start(&words, &variables)?, Arc::new(point));
 
         let (events, wanted) = (events.clone(), Arc::downgrade(&point));
         thread::spawn(move || {

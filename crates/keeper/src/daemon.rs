@@ -8,15 +8,17 @@ use std::{
     time::Duration,
 };
 
+use api::secrets::Secrets;
 use host::Context;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::secrets::Secrets;
+use crate::credentials::read_secret;
 
 /// With its cause, this much output fits into an Event.
 const KEPT_LINES: usize = 4;
 const KEPT_LINE_BYTES: usize = 160;
+const KEPT_VERSIONS: usize = 3;
 /// A daemon that never ends a line must not fill our memory.
 const LONGEST_LINE: u64 = 64 << 10;
 
@@ -27,16 +29,13 @@ pub(crate) struct Daemon {
 }
 
 impl Daemon {
-    pub(crate) fn start(
-        words: &[String],
-        variables: &BTreeMap<String, String>,
-        secrets: Secrets,
-    ) -> host::Result<Self> {
+    pub(crate) fn start(words: &[String], variables: &BTreeMap<String, Option<String>>) -> host::Result<Self> {
+        let secrets = Secrets(read_secret());
         let (process, pipe) =
             host::command::start_daemon(words, variables).context(|| format!("start {}", secrets.hide(&words[0])))?;
         let output = Arc::new(Mutex::new(VecDeque::new()));
         let kept = output.clone();
-        Ok(Self { process, output, reader: thread::spawn(move || relay(pipe, &secrets, &kept)) })
+        Ok(Self { process, output, reader: thread::spawn(move || relay(pipe, secrets, &kept)) })
     }
 
     pub(crate) fn signal(&self, signal: Signal) {
@@ -64,10 +63,19 @@ impl Daemon {
     }
 }
 
-fn relay(pipe: impl Read, secrets: &Secrets, kept: &Mutex<VecDeque<String>>) {
-    let (mut pipe, mut bytes) = (BufReader::new(pipe), Vec::new());
+fn relay(pipe: impl Read, first: Secrets, kept: &Mutex<VecDeque<String>>) {
+    let (mut pipe, mut bytes, mut versions) = (BufReader::new(pipe), Vec::new(), Vec::<Secrets>::new());
     while pipe.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes).is_ok_and(|count| count > 0) {
-        let mut line = secrets.hide(String::from_utf8_lossy(&bytes).trim_end());
+        // It may have any version of a Secret that rotates.
+        let current = read_secret();
+        if versions.iter().all(|known| known.0 != current) {
+            versions.truncate(KEPT_VERSIONS);
+            versions.insert(0, Secrets(current));
+        }
+        let mut line = versions
+            .iter()
+            .chain([&first])
+            .fold(String::from_utf8_lossy(&bytes).trim_end().to_owned(), |line, secrets| secrets.hide(&line));
         bytes.clear();
         eprintln!("{line}");
         line.truncate(line.floor_char_boundary(KEPT_LINE_BYTES));

@@ -2,10 +2,10 @@
 //! it holds the old connection, so that callers wait until the agent has moved their pod's mounts.
 
 mod client;
+pub mod credentials;
 mod daemon;
 mod link;
 pub mod protocol;
-mod secrets;
 pub mod server;
 
 use std::{
@@ -46,6 +46,8 @@ const STOP_DEADLINE: Duration = Duration::from_secs(30);
 pub enum Error {
     #[error("the keeper must be the first process of a container of its own")]
     NotFirst,
+    #[error("the filesystem's Secret lacks the key {0}")]
+    NoKey(&'static str),
     #[error(transparent)]
     Host(#[from] host::Error),
 }
@@ -76,6 +78,7 @@ enum Phase {
 
 struct Keeper {
     command: Vec<String>,
+    credential_process: bool,
     events: Sender<Event>,
     report: Report,
     phase: Phase,
@@ -94,12 +97,13 @@ struct Keeper {
 }
 
 /// Runs `command`, which is not empty, until the helper pod is deleted and no pod needs it.
-pub fn run(client: String, command: Vec<String>) -> Result<(), Error> {
+pub fn run(client: String, command: Vec<String>, credential_process: bool) -> Result<(), Error> {
     let (events, inbox) = mpsc::channel();
     let report = begin(client, &events)?;
     let link = Link::start(report.clone(), events.clone());
     let mut keeper = Keeper {
         command,
+        credential_process,
         events,
         report,
         phase: Phase::BackingOff,
@@ -264,7 +268,7 @@ impl Keeper {
         self.report.generation += 1;
         let point = Path::new(MOUNTS_DIR).join(self.report.mount_name());
         self.enter(Phase::Starting, SLOW);
-        match Client::start(&self.command, point, self.report.generation, &self.events) {
+        match Client::start(&self.command, self.credential_process, point, self.report.generation, &self.events) {
             Ok(client) => self.client = Some(client),
             Err(error) => self.fail(&format!("did not start: {error}")),
         }

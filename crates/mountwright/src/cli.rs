@@ -34,9 +34,14 @@ pub enum Command {
     Keeper {
         #[arg(long)]
         client: String,
+        #[arg(long)]
+        credential_process: bool,
         #[arg(last = true, required = true)]
         command: Vec<String>,
     },
+    /// Print a helper's credential for an AWS SDK
+    #[command(hide = true)]
+    CredentialProcess,
     /// Run an NFS server as the first process of a helper pod
     #[command(hide = true)]
     NfsKeeper {

@@ -26,7 +26,9 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     // A keeper takes signals and reaps children itself.
     let command = match command {
-        Command::Keeper { client, command } => return Ok(keeper::run(client, command)?),
+        Command::Keeper { client, command, credential_process } => {
+            return Ok(keeper::run(client, command, credential_process)?);
+        }
         Command::NfsKeeper { export } => return Ok(keeper::server::run(export)?),
         other => other,
     };
@@ -45,6 +47,7 @@ fn run(command: Command) -> Result<()> {
             }
             Command::Csi(args) => args.into_plugin().run(stop).await?,
             Command::Keeper { .. } | Command::NfsKeeper { .. } => {}
+            Command::CredentialProcess => writeln!(std::io::stdout(), "{}", keeper::credentials::document()?)?,
             Command::Crds => {
                 let list = serde_json::json!({"apiVersion": "v1", "kind": "List", "items": api::definitions()});
                 writeln!(std::io::stdout(), "{list:#}")?;

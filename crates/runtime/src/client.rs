@@ -149,8 +149,17 @@ impl<K: Object> Objects<K> {
 
     /// Deletes the object, unless it has changed since `seen`. One that is gone is no error.
     pub async fn delete(&self, seen: &Revision) -> Result<(), ApiError> {
+        self.delete_as(seen, DeleteParams::default()).await
+    }
+
+    /// The same, but the object stays until all that it owns has gone.
+    pub async fn delete_with_dependents(&self, seen: &Revision) -> Result<(), ApiError> {
+        self.delete_as(seen, DeleteParams::foreground()).await
+    }
+
+    async fn delete_as(&self, seen: &Revision, params: DeleteParams) -> Result<(), ApiError> {
         let preconditions = Preconditions { uid: Some(seen.uid.clone()), resource_version: Some(seen.version.clone()) };
-        let params = DeleteParams::default().preconditions(preconditions);
+        let params = params.preconditions(preconditions);
         match call::<K, _>("delete", &seen.name, self.0.delete(&seen.name, &params)).await {
             Err(error) if error.code() != Some(404) => Err(error),
             _ => Ok(()),

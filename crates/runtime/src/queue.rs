@@ -100,16 +100,18 @@ impl<K: Key> Queue<K> {
     }
 
     /// Runs jobs for ever, `limit` at a time. One that fails runs again after a growing delay.
+    /// Dropping this ends the jobs too.
     pub async fn run<Job, E>(&self, limit: usize, start: impl Fn(K) -> Job)
     where
         Job: Future<Output = Result<(), E>> + Send + 'static,
         E: Failure,
     {
-        let places = Arc::new(Semaphore::new(limit));
+        let (places, mut jobs) = (Arc::new(Semaphore::new(limit)), tokio::task::JoinSet::new());
         while let Ok(place) = places.clone().acquire_owned().await {
             let key = self.next().await;
             let (queue, job) = (self.clone(), start(key.clone()));
-            tokio::spawn(async move {
+            while jobs.try_join_next().is_some() {}
+            jobs.spawn(async move {
                 let mut job = pin!(job);
                 let prompt = timeout(SLOW, &mut job).await;
                 drop(place);

@@ -6,8 +6,9 @@ pub(crate) mod pod;
 use api::{NodeName, names::digest};
 use k8s_openapi::api::core::v1::Pod;
 use runtime::ApiError;
+use serde_json::json;
 
-use crate::{Controller, Job};
+use crate::{Controller, Job, observed::SECRET_VERSION};
 
 /// Leaves room for the rest of a helper's name within a host name's 63 characters.
 const STEM_LENGTH: usize = 32;
@@ -21,6 +22,8 @@ pub(crate) struct Wanted {
     pub(crate) recipe: Option<pod::Recipe>,
     /// Its helper is to make way for a new one.
     pub(crate) renew: bool,
+    /// The version of the Secret that its running helpers are to be told of.
+    pub(crate) secret_version: Option<String>,
 }
 
 pub(crate) async fn run(controller: &Controller, name: &NodeName) -> Result<(), ApiError> {
@@ -33,6 +36,21 @@ pub(crate) async fn run(controller: &Controller, name: &NodeName) -> Result<(), 
         if helper.ended || wanted.iter().find(|daemon| daemon.client == helper.client).is_none_or(|daemon| daemon.renew)
         {
             pods.delete(&helper.revision).await?;
+        }
+    }
+
+    // Any change to a pod makes kubelet renew its Secret's files, which can otherwise take over a minute.
+    for helper in &helpers {
+        let daemon = wanted.iter().find(|daemon| daemon.client == helper.client && !daemon.renew);
+        if let Some(version) = daemon
+            .and_then(|daemon| daemon.secret_version.as_ref())
+            .filter(|version| Some(*version) != helper.secret_version.as_ref())
+        {
+            pods.patch_regardless(
+                &helper.revision.name,
+                json!({"metadata": {"annotations": {SECRET_VERSION: version}}}),
+            )
+            .await?;
         }
     }
 

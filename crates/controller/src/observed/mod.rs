@@ -8,7 +8,9 @@ mod share;
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use api::{LocalVolume, RemoteFilesystem, StorageNode, StoragePool, VolumeId, names::DRIVER};
+use api::{
+    CredentialRotation, LocalVolume, NodeDirectory, RemoteFilesystem, StorageNode, StoragePool, VolumeId, names::DRIVER,
+};
 use kube::ResourceExt;
 use runtime::{Cache, Cached, cache::Whole};
 
@@ -16,12 +18,16 @@ pub(crate) use self::{
     claim::{Claim, GrowingClaim, RESIZE_CONDITIONS, SELECTED_NODE, WaitingPod, claim_reference},
     cluster::{AgentPod, Capacity, Class, Namespace, Node},
     persistent::{FINALIZER, PROVISIONED_BY, Persistent, Phase},
-    remote::{CLIENT, Helper, PlacedPod, RemoteVolume, SPEC_DIGEST},
+    remote::{CLIENT, Helper, PlacedPod, RemoteVolume, SECRET_VERSION, SPEC_DIGEST},
     share::{
         FROM_POD, LabelledPod, LabelledVolume, POD_LABEL, SHARED_VOLUMES, Service, Share, ShareableVolume, Source,
     },
 };
-use crate::local_lvm::ConfigFile;
+use crate::{
+    credentials::{AfterJob, SecretVersion},
+    directories::StatefulSet,
+    local_lvm::ConfigFile,
+};
 
 #[derive(Default)]
 pub(crate) struct Observed {
@@ -45,6 +51,11 @@ pub(crate) struct Observed {
     pub(crate) shares: Cache<Share>,
     pub(crate) services: Cache<Service>,
     pub(crate) labelled_pods: Cache<LabelledPod>,
+    pub(crate) rotations: Cache<Whole<CredentialRotation>>,
+    pub(crate) secrets: Cache<SecretVersion>,
+    pub(crate) jobs: Cache<AfterJob>,
+    pub(crate) directories: Cache<Whole<NodeDirectory>>,
+    pub(crate) stateful_sets: Cache<StatefulSet>,
     pub(crate) local_lvm_config: Cache<ConfigFile>,
 }
 
@@ -97,6 +108,11 @@ impl Observed {
             self.shareable.filled(),
             self.shares.filled(),
             self.services.filled(),
+            self.rotations.filled(),
+            self.secrets.filled(),
+            self.jobs.filled(),
+            self.directories.filled(),
+            self.stateful_sets.filled(),
         );
     }
 

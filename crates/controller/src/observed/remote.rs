@@ -17,6 +17,8 @@ const REPAIR: &str = "mountwright.dev/repair";
 /// On a helper: its client's name, and a digest of the spec that it was made from.
 pub(crate) const CLIENT: &str = "mountwright.dev/client";
 pub(crate) const SPEC_DIGEST: &str = "mountwright.dev/spec";
+/// On a helper: the version of its Secret that it has been given.
+pub(crate) const SECRET_VERSION: &str = "mountwright.dev/secret";
 
 /// A PersistentVolume on a remote filesystem, found by its claim's key and by the filesystem's name.
 #[derive(Debug, PartialEq)]
@@ -103,6 +105,7 @@ pub(crate) struct Helper {
     pub(crate) node: NodeName,
     pub(crate) client: String,
     pub(crate) digest: String,
+    pub(crate) secret_version: Option<String>,
     pub(crate) terminating: bool,
     /// Kubelet has given up on it, as after an eviction.
     pub(crate) ended: bool,
@@ -122,6 +125,7 @@ impl Cached for Helper {
             node: NodeName(pod.spec.as_ref()?.node_name.clone()?),
             client: pod.labels().get(CLIENT)?.clone(),
             digest: pod.annotations().get(SPEC_DIGEST).cloned().unwrap_or_default(),
+            secret_version: pod.annotations().get(SECRET_VERSION).cloned(),
             terminating: pod.metadata.deletion_timestamp.is_some(),
             ended: matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")),
             problem: waiting.find_map(|state| state.message).or(status.message),

@@ -1,11 +1,13 @@
 //! The helper of each granted FUSE client: the keeper, in the client's image.
 
+use std::sync::Arc;
+
 use api::{
     NodeName,
     helper::{MOUNTS_DIR, PROGRAM, SECRET_DIR, SHARED_DIR},
     names::digest,
     node_remotes::{ClientReport, REMOTES_DIR, RemoteClient},
-    remote_filesystem::Fuse,
+    remote_filesystem::{Credentials, Fuse},
 };
 use serde_json::json;
 
@@ -13,7 +15,7 @@ use super::grants;
 use crate::{
     Controller,
     helpers::{Wanted, pod},
-    observed::Helper,
+    observed::{Helper, SECRET_VERSION},
 };
 
 pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
@@ -28,16 +30,27 @@ pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
             placed.is_some_and(|placed| !placed.identity.terminating && (!cordoned || placed.outlasts_drain))
         };
         // A helper without users is flushing its cache, which a new one would share.
-        let is_relieved =
-            |pod: &str| stays(pod) && report_on(controller, node, &grant).is_some_and(|report| report.in_use);
-        let is_first = own().next().is_none();
-        let needed = (is_first && !grant.erase.is_empty())
-            || grant.users.iter().any(|user| user.refusal.is_none() && (is_first || is_relieved(&user.pod)));
-        let filesystem = observed.filesystems.get(&grant.filesystem).filter(|_| needed);
+        let in_use = report_on(controller, node, &grant).is_some_and(|report| report.in_use);
+        let filesystem = observed.filesystems.get(&grant.filesystem);
         let fuse = filesystem.as_ref().and_then(|found| found.spec.fuse.as_ref());
+        let version = fuse.and_then(|fuse| controller.secret_version(fuse.secret_name.as_ref()?));
+        let swaps = fuse.is_some_and(|fuse| fuse.credentials == Credentials::Swap);
+        let has_old_keys = |helper: &Arc<Helper>| swaps && version.is_some() && helper.secret_version != version;
+        // Old keys will stop working, drain or no drain.
+        let (is_first, must_swap) = (own().next().is_none(), in_use && own().all(has_old_keys));
+        let needed = (is_first && !grant.erase.is_empty())
+            || grant
+                .users
+                .iter()
+                .any(|user| user.refusal.is_none() && (is_first || must_swap || (in_use && stays(&user.pod))));
         Wanted {
-            recipe: fuse.map(|fuse| recipe(&grant.name, fuse, &controller.config.kubelet_dir)),
-            renew: own().any(|helper| !helper.terminating && may_be_renewed(controller, helper, &grant)),
+            recipe: fuse
+                .filter(|_| needed)
+                .map(|fuse| recipe(&grant.name, fuse, version.as_ref(), &controller.config.kubelet_dir)),
+            renew: own().any(|helper| {
+                !helper.terminating && (has_old_keys(helper) || may_be_renewed(controller, helper, &grant))
+            }),
+            secret_version: version.filter(|_| !swaps),
             client: grant.name,
             stem: grant.filesystem,
         }
@@ -48,11 +61,19 @@ pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
 /// Stands for all that a helper is made from. A new Mountwright has a new keeper.
 fn spec_digest(fuse: &Fuse) -> String {
     digest(
-        &json!([fuse.image, fuse.command, fuse.secret_name, fuse.pod_template, env!("CARGO_PKG_VERSION")]).to_string(),
+        &json!([
+            fuse.image,
+            fuse.command,
+            fuse.secret_name,
+            fuse.credentials,
+            fuse.pod_template,
+            env!("CARGO_PKG_VERSION")
+        ])
+        .to_string(),
     )
 }
 
-fn recipe(client: &str, fuse: &Fuse, kubelet_dir: &str) -> pod::Recipe {
+fn recipe(client: &str, fuse: &Fuse, secret_version: Option<&String>, kubelet_dir: &str) -> pod::Recipe {
     let directory = format!("{}/{REMOTES_DIR}/{client}", pod::home(kubelet_dir));
     let mut mounts =
         vec![json!({"name": "mountwright-mounts", "mountPath": MOUNTS_DIR, "mountPropagation": "Bidirectional"})];
@@ -68,11 +89,17 @@ fn recipe(client: &str, fuse: &Fuse, kubelet_dir: &str) -> pod::Recipe {
     let container = json!({"name": pod::CONTAINER, "image": fuse.image, "volumeMounts": mounts, "envFrom": variables});
     // The keeper expands `$(NAME)` itself, so kubelet must pass each word on as it is.
     let words = fuse.command.iter().map(|word| word.replace('$', "$$"));
+    let process = (fuse.credentials == Credentials::Process).then(|| "--credential-process".into());
     pod::Recipe {
-        parts: json!({"spec": {"containers": [container], "volumes": volumes}}),
+        parts: json!({"metadata": {"annotations": {SECRET_VERSION: secret_version.map_or("", String::as_str)}}, "spec": {"containers": [container], "volumes": volumes}}),
         template: fuse.pod_template.clone().unwrap_or(json!({})),
         program: format!("{SHARED_DIR}/{PROGRAM}"),
-        args: ["keeper".into(), format!("--client={client}"), "--".into()].into_iter().chain(words).collect(),
+        args: ["keeper".into(), format!("--client={client}")]
+            .into_iter()
+            .chain(process)
+            .chain(["--".into()])
+            .chain(words)
+            .collect(),
         digest: spec_digest(fuse),
     }
 }

@@ -28,7 +28,7 @@ pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
             args: vec!["nfs-keeper".into(), format!("--export={name}")],
             digest: String::new(),
         };
-        Wanted { client: name.clone(), stem: "nfs".into(), recipe: Some(recipe), renew: false }
+        Wanted { client: name.clone(), stem: "nfs".into(), recipe: Some(recipe), renew: false, secret_version: None }
     };
     plan.exports.iter().filter(|(_, export)| export.node == *node).map(|(name, _)| server(name)).collect()
 }

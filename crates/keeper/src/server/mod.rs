@@ -25,7 +25,6 @@ use crate::{
     daemon::Daemon,
     link::Link,
     protocol::{Order, Report},
-    secrets::Secrets,
 };
 
 const CONFIG: &str = "/run/ganesha.conf";
@@ -177,7 +176,7 @@ impl Keeper {
         self.report.generation += 1;
         let told = configure(&self.report.client, export, Ipv4Addr::LOCALHOST)?;
         let words = ["ganesha.nfsd", "-F", "-f", CONFIG, "-L", "STDERR", "-p", "/run/ganesha.pid"];
-        let daemon = Daemon::start(&words.map(String::from), &Default::default(), Secrets::default());
+        let daemon = Daemon::start(&words.map(String::from), &Default::default());
         let daemon = daemon.map_err(|error| error.to_string())?;
         tracing::info!(generation = self.report.generation, "started the NFS server");
         Ok(Some(Running { daemon, mount: mount.id, root, _only_server: only_server, told, has_answered: false }))

@@ -22,8 +22,11 @@ pub(crate) use guest::Kit;
 /// Outside /var/lib, /var/log, /srv and /run, because each node covers those with its own.
 const CACHE: &str = "/var/cache/mountwright-lab";
 
-/// The one that conda-forge has.
-const MINIO_RELEASE: &str = "RELEASE.2025-01-20T14-49-07Z";
+/// Each program, its package, and the official release of the version that conda-forge has.
+const MINIO: [[&str; 4]; 2] = [
+    ["minio", "minio-server", "server/minio", "RELEASE.2025-01-20T14-49-07Z"],
+    ["mc", "minio-client", "client/mc", "RELEASE.2025-08-13T08-35-41Z"],
+];
 
 /// Checks that the lab can run here, and installs what is missing.
 pub fn ensure() -> Result<()> {
@@ -31,14 +34,19 @@ pub fn ensure() -> Result<()> {
     kubernetes::ensure()
 }
 
-/// Makes sure of `minio`, an S3 server, from the same sources as Kubernetes' programs.
+/// Makes sure of `minio`, an S3 server, and its client `mc`, from the same sources as Kubernetes' programs.
 pub fn ensure_minio() -> Result<()> {
     let _one_installer = ensure_debian()?;
-    if find("minio").is_some() || conda::install("minio", &["minio-server"], &["minio"])? {
-        return Ok(());
+    for [program, package, directory, version] in MINIO {
+        // Not from `PATH`, where `mc` may be Midnight Commander.
+        let destination = bin_dir().join(program);
+        if !destination.exists() && !conda::install(program, &[package], &[program])? {
+            let url =
+                format!("https://dl.min.io/{directory}/release/linux-{}/archive/{program}.{version}", architecture()?);
+            release::program(&url, "sha256sum", &destination)?;
+        }
     }
-    let url = format!("https://dl.min.io/server/minio/release/linux-{}/archive/minio.{MINIO_RELEASE}", architecture()?);
-    release::program(&url, "sha256sum", &bin_dir().join("minio"))
+    Ok(())
 }
 
 /// The part of [`ensure`] that a guest needs. Returns the lock that keeps other installers out.

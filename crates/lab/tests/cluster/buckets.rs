@@ -3,41 +3,19 @@
 use anyhow::ensure;
 use serde_json::json;
 
-use crate::scene::{Scene, eventually};
-
-const KEYS: [&str; 2] = ["lab-access-key", "lab-secret-key"];
+use crate::{
+    bucket::Minio,
+    scene::{Scene, eventually},
+};
 
 #[test]
 fn the_examples_reach_a_bucket_and_heal() {
-    lab::tools::ensure_minio().unwrap();
     let scene = Scene::shared("buckets");
-    let server = scene.node("node1");
-    let address = scene.run("get node node1 -o jsonpath={.status.addresses[0].address}") + ":9000";
-    let minio =
-        server.command("minio").args(["server", "--address", &address, "--certs-dir=/srv/minio-certs", "/srv/minio"]);
-    let minio = minio.env("MINIO_ROOT_USER", KEYS[0]).env("MINIO_ROOT_PASSWORD", KEYS[1]);
-    let _minio = minio.env("MINIO_UPDATE", "off").env("MINIO_BROWSER", "off").spawn().unwrap();
-    let s3 = |method: &str, path: &str| {
-        let signed = [
-            "--aws-sigv4",
-            "aws:amz:us-east-1:s3",
-            "-H",
-            "x-amz-content-sha256: UNSIGNED-PAYLOAD",
-            "-u",
-            &KEYS.join(":"),
-        ];
-        server
-            .command("curl")
-            .args(["-fsS", "--noproxy", "*", "-X", method])
-            .args(signed)
-            .arg(format!("http://{address}/{path}"))
-            .run()
-    };
+    let minio = Minio::start(&scene, "http");
+    minio.mc("mb lab/archive").unwrap();
+    let read = |path: &str| minio.mc(&format!("cat lab/{path}"));
     for (example, name) in [("rclone", "datasets"), ("s3fs", "archive")] {
-        eventually("the bucket", || s3("PUT", name).map(drop));
-        let text = lab::workspace::example(&format!("examples/remotes/{example}.yaml")).unwrap();
-        let text = text.replace("YOUR-ACCESS-KEY", KEYS[0]).replace("YOUR-SECRET-KEY", KEYS[1]);
-        scene.apply(&text.replace("https://s3.example", &format!("http://{address}"))).unwrap();
+        scene.apply(&minio.example(&format!("examples/remotes/{example}.yaml"))).unwrap();
         scene.put(scene.claim(name, "1Gi", json!({"storageClassName": name, "accessModes": ["ReadWriteMany"]})));
     }
     let mut pod = scene.pod_on_host("app", &["datasets", "archive"]);
@@ -59,7 +37,7 @@ fn the_examples_reach_a_bucket_and_heal() {
     scene.sh("app", "echo one > /datasets/f; echo two > /archive/f");
     let own = format!("datasets/{}/f", scene.volume_of("datasets"));
     eventually("the objects", || {
-        ensure!(s3("GET", &own)? + &s3("GET", "archive/f")? == "one\ntwo\n");
+        ensure!(read(&own)? + &read("archive/f")? == "one\ntwo\n");
         Ok(())
     });
     kill("rclone mount :s3:datasets", 2);
@@ -67,6 +45,6 @@ fn the_examples_reach_a_bucket_and_heal() {
     assert_eq!(scene.sh("app", "cat /datasets/f /archive/f"), "one\ntwo");
 
     scene.clear();
-    assert!(format!("{:#}", s3("GET", &own).unwrap_err()).contains("404"));
-    assert_eq!(s3("GET", "archive/f").unwrap(), "two\n");
+    assert!(format!("{:#}", read(&own).unwrap_err()).contains("does not exist"));
+    assert_eq!(read("archive/f").unwrap(), "two\n");
 }

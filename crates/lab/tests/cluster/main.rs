@@ -3,6 +3,7 @@
 
 mod access;
 mod accidents;
+mod bucket;
 mod buckets;
 mod deletion;
 mod growth;

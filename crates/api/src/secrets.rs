@@ -1,25 +1,17 @@
-//! The client's secrets: read afresh for each start, given to it as variables, and taken out of
-//! everything that it prints.
+//! Putting a Secret's values into text, and taking them out of text that others will read.
 
-use std::{cmp::Reverse, collections::BTreeMap, fs, path::Path};
+use std::{cmp::Reverse, collections::BTreeMap};
 
 /// Hiding shorter values, such as `1` or `s3`, would only garble the text.
 const SHORTEST_HIDDEN: usize = 4;
 
 #[derive(Clone, Default)]
-pub(crate) struct Secrets(pub(crate) BTreeMap<String, String>);
+pub struct Secrets(pub BTreeMap<String, String>);
 
 impl Secrets {
-    pub(crate) fn read(directory: &Path) -> Self {
-        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-        let pair =
-            |entry: fs::DirEntry| Some((entry.file_name().into_string().ok()?, fs::read_to_string(entry.path()).ok()?));
-        Self(entries.filter_map(pair).filter(|(_, value)| !value.contains('\0')).collect())
-    }
-
     /// A value may be a whole configuration file, so each of its lines is hidden by itself, and so
     /// is what follows an `=` or a `:` there.
-    pub(crate) fn hide(&self, text: &str) -> String {
+    pub fn hide(&self, text: &str) -> String {
         let lines = self.0.values().flat_map(|value| value.lines());
         let parts = lines.flat_map(|line| [line, line.split_once(['=', ':']).map_or("", |(_, value)| value)]);
         let mut hidden: Vec<&str> = parts
@@ -32,7 +24,7 @@ impl Secrets {
 }
 
 /// Replaces each `$(NAME)` that `lookup` knows. What it puts in is not looked at again.
-pub(crate) fn expand(word: &str, lookup: impl Fn(&str) -> Option<String>) -> String {
+pub fn expand(word: &str, lookup: impl Fn(&str) -> Option<String>) -> String {
     let mut pieces = word.split("$(");
     let start = pieces.next().unwrap_or_default().to_owned();
     pieces.fold(start, |done, piece| match piece.split_once(')').and_then(|(name, rest)| Some((lookup(name)?, rest))) {

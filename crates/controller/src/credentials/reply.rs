@@ -1,0 +1,173 @@
+//! Reading a credential from a service's reply. A reply may hold a secret anywhere, so an error quotes
+//! only what the service marks as its message.
+
+use api::credential_rotation::Response;
+use http::StatusCode;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::Value;
+
+/// Beyond this, the time is in another unit or means "never", and nothing would be rotated.
+const LONGEST_LIFE: SignedDuration = SignedDuration::from_hours(366 * 24);
+/// As seconds this is in the year 5138, and as milliseconds in 1973.
+const FIRST_MILLISECOND: i64 = 100_000_000_000;
+
+/// It has no `Debug`.
+pub(super) struct Credential {
+    pub(super) id: String,
+    pub(super) key: String,
+    pub(super) token: Option<String>,
+    pub(super) expires_at: Timestamp,
+}
+
+impl Credential {
+    pub(super) fn checked(self, now: Timestamp) -> Result<Self, String> {
+        let is_bad = |part: &String| part.is_empty() || part.contains(char::is_control);
+        if [&self.id, &self.key].into_iter().chain(&self.token).any(is_bad) {
+            Err("the reply has an empty key, or one with a control character".into())
+        } else if self.expires_at <= now {
+            Err(format!("the reply's credential expired at {}; check both clocks", self.expires_at))
+        } else if now.duration_until(self.expires_at) > LONGEST_LIFE {
+            Err("the reply's credential would last for more than a year; check its expiry's field and unit".into())
+        } else {
+            Ok(self)
+        }
+    }
+}
+
+pub(super) fn from_json(
+    map: &Response,
+    status: StatusCode,
+    body: &[u8],
+    asked_at: Timestamp,
+) -> Result<Credential, String> {
+    let reply = serde_json::from_slice::<Value>(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
+    let text = |path: &String| match reply.as_ref().ok()?.pointer(&format!("/{}", path.replace('.', "/")))? {
+        Value::String(text) => Some(text.clone()),
+        scalar @ (Value::Number(_) | Value::Bool(_)) => Some(scalar.to_string()),
+        _ => None,
+    };
+    let words = map.message.as_ref().and_then(text).map_or_else(String::new, |message| format!(": {message}"));
+    if !status.is_success() {
+        return Err(format!("the service answered {status}{words}"));
+    } else if let Err(error) = &reply {
+        return Err(format!("the reply is not JSON: {error}"));
+    } else if let Some(success) =
+        map.success.as_ref().filter(|wanted| text(&wanted.field).as_ref() != Some(&wanted.equals))
+    {
+        return Err(format!("the service refused, as its {} is not {}{words}", success.field, success.equals));
+    }
+    let field = |path: &String| text(path).ok_or_else(|| format!("the reply lacks {path}"));
+    let expires_at = match (&map.expiration, &map.expires_in, &map.lifetime) {
+        (Some(path), ..) => time(&field(path)?).ok_or_else(|| format!("the reply's {path} is not a time")),
+        (_, Some(path), _) => {
+            let later = |seconds: f64| asked_at.checked_add(SignedDuration::try_from_secs_f64(seconds).ok()?).ok();
+            field(path)?
+                .parse()
+                .ok()
+                .and_then(later)
+                .ok_or_else(|| format!("the reply's {path} is not a number of seconds"))
+        }
+        (.., lifetime) => {
+            let lifetime = lifetime.as_ref().and_then(|text| text.parse::<SignedDuration>().ok());
+            lifetime
+                .and_then(|lifetime| asked_at.checked_add(lifetime).ok())
+                .ok_or_else(|| "write lifetime like 1h30m".into())
+        }
+    }?;
+    let token = map.session_token.as_ref().map(field).transpose()?;
+    Ok(Credential { id: field(&map.access_key_id)?, key: field(&map.secret_access_key)?, token, expires_at })
+}
+
+fn time(text: &str) -> Option<Timestamp> {
+    match text.parse::<f64>().map(|number| number as i64) {
+        Ok(number) if number >= FIRST_MILLISECOND => Timestamp::from_millisecond(number).ok(),
+        Ok(number) => Timestamp::from_second(number).ok(),
+        Err(_) => text.parse().ok(),
+    }
+}
+
+pub(super) fn from_sts(status: StatusCode, body: &[u8]) -> Result<Credential, String> {
+    let reply = str::from_utf8(body).ok().and_then(|text| roxmltree::Document::parse(text).ok());
+    let text = |name: &str| {
+        let element = reply.as_ref()?.descendants().find(|node| node.tag_name().name() == name)?;
+        Some(element.text()?.trim().to_owned())
+    };
+    if !status.is_success() {
+        let words: String =
+            ["Code", "Message"].into_iter().filter_map(text).map(|words| format!(": {words}")).collect();
+        return Err(format!("the service answered {status}{words}"));
+    }
+    let field = |name: &str| text(name).ok_or_else(|| format!("the reply lacks {name}; is the endpoint one of STS?"));
+    Ok(Credential {
+        id: field("AccessKeyId")?,
+        key: field("SecretAccessKey")?,
+        token: Some(field("SessionToken")?),
+        expires_at: time(&field("Expiration")?).ok_or("the reply's Expiration is not a time")?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+    use serde_json::json;
+
+    use super::*;
+
+    const NOW: i64 = 1_800_000_000;
+
+    fn read(status: u16, body: &str) -> Result<i64, String> {
+        let map = json!({"accessKeyId": "data.0.ak", "secretAccessKey": "data.0.sk", "expiration": "data.0.end",
+            "success": {"field": "code", "equals": "200"}, "message": "message"});
+        let (map, now) = (serde_json::from_value(map).unwrap(), Timestamp::from_second(NOW).unwrap());
+        let credential = from_json(&map, status.try_into().unwrap(), body.as_bytes(), now)?.checked(now)?;
+        Ok(credential.expires_at.as_second() - NOW)
+    }
+
+    fn reply(key: &str, end: Value) -> String {
+        json!({"code": 200, "data": [{"ak": "id", "sk": key, "end": end}]}).to_string()
+    }
+
+    #[test]
+    fn an_expiry_may_come_in_any_usual_form() {
+        for end in [
+            json!("2027-01-15T09:00:00Z"),
+            json!("2027-01-15 17:00:00+08:00"),
+            json!(NOW + 3600),
+            json!("1800003600000"),
+        ] {
+            assert_eq!(read(200, &reply("hunter22", end)), Ok(3600));
+        }
+    }
+
+    #[test]
+    fn a_bad_reply_is_named_but_not_quoted() {
+        for (status, body, why) in [
+            (403, r#"{"message": "spent"}"#.into(), "403 Forbidden: spent"),
+            (302, "hunter22".into(), "302 Found"),
+            (200, "hunter22".into(), "not JSON"),
+            (200, r#"{"code": "hunter22", "message": "no"}"#.into(), "code is not 200: no"),
+            (200, r#"{"code": 200, "data": null}"#.into(), "lacks data.0.end"),
+            (200, reply("", json!(NOW + 9)), "empty key"),
+            (200, reply("hunter22", json!("hunter22")), "not a time"),
+            (200, reply("hunter22", json!(NOW)), "expired at"),
+            (200, reply("hunter22", json!("9999-01-01T00:00:00Z")), "more than a year"),
+        ] {
+            let error = read(status, &body).unwrap_err();
+            assert!(error.contains(why) && !error.contains("hunter22"), "{error}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_reply_that_is_cut_short_gives_no_credential(cut in 1..150usize) {
+            let xml = "<R><AccessKeyId>id</AccessKeyId><SecretAccessKey>key</SecretAccessKey><SessionToken>token</SessionToken>\
+                <Expiration>2027-01-15T09:00:00Z</Expiration></R>";
+            let json = reply("key", json!(NOW + 9));
+            prop_assert!(from_sts(StatusCode::OK, xml.as_bytes()).is_ok() && read(200, &json).is_ok());
+            prop_assert!(from_sts(StatusCode::OK, &xml.as_bytes()[..xml.len() - cut]).is_err());
+            prop_assert!(read(200, &json[..json.len().saturating_sub(cut)]).is_err());
+        }
+    }
+}
