@@ -18,7 +18,11 @@ spec:
         spec:
           restartPolicy: Never
           # The node that has Redis.
-          nodeSelector: {node-role.kubernetes.io/control-plane: ""}
+          affinity:
+            nodeAffinity:
+              requiredDuringSchedulingIgnoredDuringExecution:
+                nodeSelectorTerms:
+                  - matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
           tolerations: [{operator: Exists}]
           hostNetwork: true
           containers:

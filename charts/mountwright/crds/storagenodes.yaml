@@ -547,6 +547,10 @@ spec:
                     name:
                       description: The entry of `spec.remotes`.
                       type: string
+                    oldSecret:
+                      default: false
+                      description: The client's Secret has changed since it started.
+                      type: boolean
                     problem:
                       description: What is wrong.
                       nullable: true

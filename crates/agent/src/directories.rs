@@ -1,7 +1,13 @@
 //! Makes a NodeDirectory's directories, and corrects their owner and mode. Tenants may write below a
 //! root, so each step down is by descriptor and follows no link, and only what was opened is changed.
 
-use std::{collections::BTreeMap, io::ErrorKind, path::Path, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::ErrorKind,
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
 
 use api::node_directory::{DirectoryEntry, DirectoryReport, LISTED_FAILURES};
 use host::dir::Dir;
@@ -11,6 +17,8 @@ use crate::{Agent, Job, JobError};
 
 /// Nothing tells us of drift. A look costs a few system calls for each directory.
 const SWEEP: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(5);
+const MOST_THREADS: usize = 64;
 const DEFAULT_MODE: u32 = 0o755;
 
 /// By the NodeDirectory's name.
@@ -22,10 +30,11 @@ pub(crate) async fn tend(agent: &Arc<Agent>, name: String) -> Result<(), JobErro
         agent.directories.lock().remove(&name).inspect(|_| agent.queue.add(Job::Report));
         return Ok(());
     };
-    let (host_root, digest) = (agent.config.host_root.clone(), set.digest());
-    let problem =
-        move |entry: &DirectoryEntry| Some(format!("{}: {}", entry.full_path(), ensure(&host_root, entry).err()?));
-    let problems = agent.on_disk(move |_| set.entries.iter().filter_map(problem).collect::<Vec<_>>()).await;
+    let (digest, mut problems) = (set.digest(), Vec::new());
+    for entry in set.entries {
+        let path = entry.full_path();
+        problems.extend(ensure_soon(agent, entry).await.err().map(|why| format!("{path}: {why}")));
+    }
     let report =
         DirectoryReport { name: name.clone(), digest, problems: problems.into_iter().take(LISTED_FAILURES).collect() };
     if agent.directories.lock().insert(name.clone(), report.clone()) != Some(report) {
@@ -33,6 +42,18 @@ pub(crate) async fn tend(agent: &Arc<Agent>, name: String) -> Result<(), JobErro
     }
     agent.queue.add_within(Job::Directories(name), SWEEP);
     Ok(())
+}
+
+/// A mount on the way may hang. Each path ties up one thread at most.
+async fn ensure_soon(agent: &Agent, entry: DirectoryEntry) -> Result<(), String> {
+    static UNDER_WAY: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let (host_root, path) = (agent.config.host_root.clone(), entry.full_path());
+    let hangs = || "its filesystem does not answer; check the mounts on its path".to_owned();
+    if UNDER_WAY.lock().len() >= MOST_THREADS || !UNDER_WAY.lock().insert(path.clone()) {
+        return Err(hangs());
+    }
+    let work = tokio::task::spawn_blocking(move || (ensure(&host_root, &entry), UNDER_WAY.lock().remove(&path)).0);
+    tokio::time::timeout(PATIENCE, work).await.ok().and_then(Result::ok).unwrap_or_else(|| Err(hangs()))
 }
 
 fn ensure(host_root: &Path, entry: &DirectoryEntry) -> Result<(), String> {

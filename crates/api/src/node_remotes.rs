@@ -102,6 +102,9 @@ pub struct ClientReport {
     /// A pod has it mounted.
     #[serde(default)]
     pub in_use: bool,
+    /// The client's Secret has changed since it started.
+    #[serde(default)]
+    pub old_secret: bool,
     /// What is wrong.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,

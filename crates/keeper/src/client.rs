@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use api::secrets;
+use api::secrets::{self, Secrets};
 use host::{Context, fuse::Connection, mountinfo};
 
 use crate::{Event, credentials, daemon::Daemon};
@@ -18,6 +18,7 @@ const WATCHER_PATIENCE: Duration = Duration::from_secs(1);
 pub(crate) struct Client {
     pub(crate) daemon: Daemon,
     pub(crate) started: Instant,
+    pub(crate) secret: Secrets,
     /// The watcher ends with it.
     pub(crate) point: Arc<PathBuf>,
 }
@@ -32,7 +33,8 @@ impl Client {
         events: &Sender<Event>,
     ) -> host::Result<Self> {
         std::fs::create_dir(&point).context(|| format!("make {}", point.display()))?;
-        let mut variables = credentials::read_secret();
+        let secret = Secrets(credentials::read_secret());
+        let mut variables = secret.0.clone();
         variables.insert("MOUNT_POINT".into(), point.display().to_string());
         let lookup = |name: &str| variables.get(name).cloned().or_else(|| std::env::var(name).ok());
         let words: Vec<String> = command.iter().map(|word| secrets::expand(word, lookup)).collect();
@@ -53,6 +55,6 @@ impl Client {
                 changes.wait(Some(WATCHER_PATIENCE));
             }
         });
-        Ok(Self { daemon, started: Instant::now(), point })
+        Ok(Self { daemon, started: Instant::now(), secret, point })
     }
 }

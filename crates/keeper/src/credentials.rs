@@ -10,14 +10,27 @@ use std::{
 use api::{
     credential_rotation::{ACCESS_KEY_ID, SECRET_ACCESS_KEY, SESSION_TOKEN},
     helper::{PROGRAM, SECRET_DIR, SHARED_DIR},
+    secrets::Secrets,
 };
 use host::Context;
+use parking_lot::Mutex;
 use serde_json::json;
 
 /// An SDK keeps a credential until the expiry that it was told, and the real one may be revoked sooner.
 const REPORTED_LIFE: Duration = Duration::from_secs(5);
 /// Writable in any container.
 const CONFIG: &str = "/dev/shm/mountwright-aws-config";
+
+const KEPT_VERSIONS: usize = 8;
+
+/// The latest versions of the Secret that we have read, which is at least every few seconds.
+static SEEN: Mutex<Vec<Secrets>> = Mutex::new(Vec::new());
+
+/// The text, less the secrets of any version that the client may have had lately.
+pub(crate) fn hide(text: &str) -> String {
+    read_secret();
+    SEEN.lock().iter().fold(text.to_owned(), |text, secrets| secrets.hide(&text))
+}
 
 /// The Secret's keys, all of one version of it.
 pub(crate) fn read_secret() -> BTreeMap<String, String> {
@@ -27,9 +40,14 @@ pub(crate) fn read_secret() -> BTreeMap<String, String> {
         let entries = fs::read_dir(&version).into_iter().flatten().flatten();
         let pair =
             |entry: fs::DirEntry| Some((entry.file_name().into_string().ok()?, fs::read_to_string(entry.path()).ok()?));
-        let values = entries.filter_map(pair).filter(|(_, value)| !value.contains('\0')).collect();
+        let values: BTreeMap<_, _> = entries.filter_map(pair).filter(|(_, value)| !value.contains('\0')).collect();
         // Kubelet moves the link, and then removes the old version.
         if current() == Some(version) {
+            let mut seen = SEEN.lock();
+            if seen.iter().all(|known| known.0 != values) {
+                seen.truncate(KEPT_VERSIONS - 1);
+                seen.insert(0, Secrets(values.clone()));
+            }
             return values;
         }
     }

@@ -13,12 +13,11 @@ use host::Context;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::credentials::read_secret;
+use crate::credentials::{hide, read_secret};
 
 /// With its cause, this much output fits into an Event.
 const KEPT_LINES: usize = 4;
 const KEPT_LINE_BYTES: usize = 160;
-const KEPT_VERSIONS: usize = 3;
 /// A daemon that never ends a line must not fill our memory.
 const LONGEST_LINE: u64 = 64 << 10;
 
@@ -64,18 +63,9 @@ impl Daemon {
 }
 
 fn relay(pipe: impl Read, first: Secrets, kept: &Mutex<VecDeque<String>>) {
-    let (mut pipe, mut bytes, mut versions) = (BufReader::new(pipe), Vec::new(), Vec::<Secrets>::new());
+    let (mut pipe, mut bytes) = (BufReader::new(pipe), Vec::new());
     while pipe.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes).is_ok_and(|count| count > 0) {
-        // It may have any version of a Secret that rotates.
-        let current = read_secret();
-        if versions.iter().all(|known| known.0 != current) {
-            versions.truncate(KEPT_VERSIONS);
-            versions.insert(0, Secrets(current));
-        }
-        let mut line = versions
-            .iter()
-            .chain([&first])
-            .fold(String::from_utf8_lossy(&bytes).trim_end().to_owned(), |line, secrets| secrets.hide(&line));
+        let mut line = hide(&first.hide(String::from_utf8_lossy(&bytes).trim_end()));
         bytes.clear();
         eprintln!("{line}");
         line.truncate(line.floor_char_boundary(KEPT_LINE_BYTES));

@@ -277,7 +277,7 @@ impl Keeper {
     fn serve(&mut self, connection: Connection) {
         let (events, generation) = (self.events.clone(), self.report.generation);
         connection.on_death(move || drop(events.send(Event::Died(generation))));
-        self.connection = Some(connection);
+        (self.connection, self.report.old_secret) = (Some(connection), false);
         self.last.0 = self.client.as_ref().map_or(0, |client| client.daemon.process);
         let outage = std::mem::replace(&mut self.turned, Instant::now()).elapsed();
         (self.report.serving, self.report.problem, self.report.outage) = (true, None, outage.as_millis() as u64);
@@ -287,6 +287,8 @@ impl Keeper {
 
     /// One probe at a time: a thread that asks a hung client stays until that dies.
     fn probe(&mut self) {
+        self.report.old_secret =
+            self.client.as_ref().is_some_and(|client| client.secret.0 != credentials::read_secret());
         let (events, generation) = (self.events.clone(), self.report.generation);
         if let Some(point) = self.client.as_ref().map(|client| client.point.clone()) {
             // ENOTCONN can come from the client's backend too, so a mount that is gone is what counts.

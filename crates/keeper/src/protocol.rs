@@ -25,6 +25,9 @@ pub struct Report {
     /// From an NFS server's keeper: the digest of the export with which it answers.
     #[serde(default)]
     pub answered: Option<String>,
+    /// The Secret's files have changed since the client started.
+    #[serde(default)]
+    pub old_secret: bool,
 }
 
 impl Report {

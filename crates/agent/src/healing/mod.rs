@@ -29,25 +29,30 @@ pub(crate) fn reference(pod: &HealedPod) -> ObjectReference {
 
 /// Looks for processes that still hold dead files, restarts their containers if the pod wants that,
 /// and returns the pods' Events. It runs after waiting callers have been let go, as it is slower.
+/// In a `planned` swap the old client goes on serving, so no file is dead.
 pub(crate) fn conclude(
     outcome: &Outcome,
     namespaces: &[Namespace],
     pods: &[HealedPod],
     what: &str,
     took: Duration,
+    planned: bool,
 ) -> Vec<(ObjectReference, Notice)> {
     let mut notices = Vec::new();
     for (pod, result) in pods.iter().filter_map(|pod| Some((pod, outcome.pods.get(&pod.uid)?))) {
         let mut holders = BTreeSet::new();
         for (namespace, devices) in result.containers.iter().map(|(index, devices)| (&namespaces[*index], devices)) {
             let (names, container) = (namespace.users_of(devices), namespace.container().unwrap_or_default().1);
-            if pod.repair == Repair::Restart && !names.is_empty() {
+            if !planned && pod.repair == Repair::Restart && !names.is_empty() {
                 namespace.kill();
             }
             holders.extend(names.into_iter().map(|name| format!("{name} in container {container}")));
         }
         let holders = match (Vec::from_iter(holders).join(", "), pod.repair) {
             (names, _) if names.is_empty() => "No process holds a dead file".into(),
+            (names, _) if planned => {
+                format!("These stay with the old client until they open their files again: {names}")
+            }
             (names, Repair::Restart) => format!("Restarting the containers that held dead files: {names}"),
             (names, _) => format!("These still hold dead files, and must open them again: {names}"),
         };

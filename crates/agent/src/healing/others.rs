@@ -85,6 +85,7 @@ pub(crate) fn heal(
                 pods.unwrap_or_default(),
                 &format!("volume {} of {}", found.volume, data.driver_name),
                 started.elapsed(),
+                false,
             ));
             unsettled |= outcome.unsettled;
             history = in_containers(namespaces, &dead);

@@ -125,7 +125,8 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     let took = keepers::leader(&keepers)
         .map_or(started.elapsed(), |leader| Duration::from_millis(leader.report.outage) + leader.since.elapsed());
     let pods = pods.unwrap_or_default();
-    agent.tell(healing::conclude(&outcome, &namespaces, &pods, &what, took));
+    let planned = keepers.iter().filter(|keeper| keeper.report.serving).count() > 1;
+    agent.tell(healing::conclude(&outcome, &namespaces, &pods, &what, took, planned));
     if let Some(problem) = &problem {
         let affected = pods.iter().filter(|pod| in_pods.iter().any(|(_, found)| found.pod == pod.uid));
         agent.tell(
@@ -151,6 +152,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
         name: client.into(),
         serving: live.is_some(),
         in_use: !in_pods.is_empty(),
+        old_secret: keepers::leader(&keepers).is_some_and(|leader| leader.report.old_secret),
         problem,
         ..state.report.clone()
     };

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use api::{CredentialRotation, names::digest};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::batch::v1::{self as batch, CronJob};
 use kube::{Resource, ResourceExt};
 use runtime::{ApiError, Cached, client::Revision};
@@ -16,6 +16,8 @@ use crate::{Controller, Job};
 pub(crate) const ROTATION_LABEL: &str = "mountwright.dev/rotation";
 /// We do not watch CronJobs, so we look for a missing one this often.
 const TEMPLATE_RETRY: Duration = Duration::from_secs(10);
+/// A deleted Job that takes longer to go is taken to be on a dead node.
+const LONGEST_END: SignedDuration = SignedDuration::from_mins(5);
 /// Leaves room for a suffix within a Job's 63 characters.
 const STEM_LENGTH: usize = 52;
 
@@ -24,7 +26,7 @@ const STEM_LENGTH: usize = 52;
 pub(crate) struct AfterJob {
     revision: Revision,
     rotation: String,
-    terminating: bool,
+    deleted_at: Option<Timestamp>,
     complete: bool,
     /// When it failed, and why.
     failure: Option<(Timestamp, String)>,
@@ -39,7 +41,7 @@ impl Cached for AfterJob {
         Some(Self {
             revision: (&job.metadata).into(),
             rotation: job.labels().get(ROTATION_LABEL)?.clone(),
-            terminating: job.metadata.deletion_timestamp.is_some(),
+            deleted_at: job.metadata.deletion_timestamp.as_ref().map(|time| time.0),
             complete: holds("Complete").is_some(),
             failure: holds("Failed").map(|found| {
                 (
@@ -52,6 +54,13 @@ impl Cached for AfterJob {
 
     fn terms(&self) -> Vec<String> {
         vec![self.rotation.clone()]
+    }
+}
+
+impl AfterJob {
+    fn may_run(&self) -> bool {
+        let is_abandoned = self.deleted_at.is_some_and(|at| at.duration_until(Timestamp::now()) > LONGEST_END);
+        !self.complete && self.failure.is_none() && !is_abandoned
     }
 }
 
@@ -84,7 +93,7 @@ pub(super) async fn advance(
 
     // One of an earlier credential must be gone first, or it could undo this one's work.
     let obsolete: Vec<_> = present.iter().filter(|job| !names.contains(&job.revision.name)).collect();
-    for job in obsolete.iter().filter(|job| !job.terminating) {
+    for job in obsolete.iter().filter(|job| job.deleted_at.is_none()) {
         jobs.delete_with_dependents(&job.revision).await?;
     }
     let Some((name, template)) = names.iter().zip(templates()).nth(completed.len()) else { return Ok(Progress::Done) };
@@ -97,14 +106,12 @@ pub(super) async fn advance(
             let Some((at, why)) = &job.failure else { return Ok(running) };
             match Timestamp::now().duration_until(timing::job_retry(record.rotated_at, *at)).try_into() {
                 Ok(pause) => again(pause),
-                Err(_) if job.terminating || rotation.spec.suspend => {}
+                Err(_) if job.deleted_at.is_some() || rotation.spec.suspend => {}
                 Err(_) => jobs.delete_with_dependents(&job.revision).await?,
             }
             Ok(Progress::Failed(format!("{title} failed ({why}) and will run again; read its pods' logs")))
         }
-        None if rotation.spec.suspend || obsolete.iter().any(|job| !job.complete && job.failure.is_none()) => {
-            Ok(running)
-        }
+        None if rotation.spec.suspend || obsolete.iter().any(|job| job.may_run()) => Ok(running),
         None => {
             let problem = match controller
                 .client
@@ -119,7 +126,10 @@ pub(super) async fn advance(
                     metadata.labels.get_or_insert_default().insert(ROTATION_LABEL.into(), uid.clone());
                     (metadata.name, metadata.namespace) = (Some(name.clone()), None);
                     metadata.owner_references = rotation.owner_ref(&()).map(|owner| vec![owner]);
-                    match jobs.create(&batch::Job { metadata, spec: found.job_template.spec, status: None }).await {
+                    // It must stay until we have seen how it ended.
+                    let spec =
+                        found.job_template.spec.map(|spec| batch::JobSpec { ttl_seconds_after_finished: None, ..spec });
+                    match jobs.create(&batch::Job { metadata, spec, status: None }).await {
                         Err(error) if !error.is_stale() => error.to_string(),
                         _ => return Ok(running),
                     }

@@ -73,6 +73,17 @@ pub(crate) async fn advance(controller: &Controller, key: &str) -> Result<(), Ap
     Ok(())
 }
 
+async fn report_unstored(controller: &Controller, rotation: &CredentialRotation, error: String) {
+    let message = format!("a new credential is only in the controller's memory, so do not kill that: {error}");
+    controller.events.record(rotation.object_ref(&()), Notice::warning("NotStored", &message));
+    let conditions = Verdict::not_ready("NotStored", &message).into_conditions(rotation.metadata.generation, &[]);
+    let rotations = controller.client.within::<CredentialRotation>(&controller.config.namespace);
+    // If the API server is away, this fails too.
+    let _ = rotations
+        .set_status(&(&rotation.metadata).into(), json!({"conditions": conditions, "lastError": message}))
+        .await;
+}
+
 fn obstacle(controller: &Controller, rotation: &CredentialRotation) -> Option<Verdict> {
     let (namespace, target) = (&controller.config.namespace, &rotation.spec.target.secret_name);
     if rotation.metadata.namespace.as_ref() != Some(namespace) {
@@ -121,7 +132,13 @@ async fn tend(
     let mut failure = controller.credentials.failures.lock().get(&uid).filter(|last| last.inputs == inputs).cloned();
     if !spec.suspend && due(&vault, failure.as_ref()).is_none_or(|due| due <= Timestamp::now()) {
         let outcome = match source::prepare(controller, rotation, &vault).await? {
-            Ok(purchase) => vault.renew(controller, purchase, source.clone(), request.clone()).await?,
+            Ok(purchase) => {
+                vault
+                    .renew(controller, purchase, source.clone(), request.clone(), |error| {
+                        report_unstored(controller, rotation, error)
+                    })
+                    .await?
+            }
             Err(why) => Err(why),
         };
         let (expiry, count) =

@@ -34,6 +34,16 @@ impl Credential {
     }
 }
 
+/// Check it before the request, which may spend a credential.
+pub(super) fn lifetime(map: &Response) -> Result<Option<SignedDuration>, String> {
+    let parse =
+        |text: &String| text.parse().ok().filter(|life| (SignedDuration::from_secs(1)..=LONGEST_LIFE).contains(life));
+    map.lifetime
+        .as_ref()
+        .map(|text| parse(text).ok_or_else(|| "write lifetime like 1h30m, and up to a year".into()))
+        .transpose()
+}
+
 pub(super) fn from_json(
     map: &Response,
     status: StatusCode,
@@ -57,9 +67,9 @@ pub(super) fn from_json(
         return Err(format!("the service refused, as its {} is not {}{words}", success.field, success.equals));
     }
     let field = |path: &String| text(path).ok_or_else(|| format!("the reply lacks {path}"));
-    let expires_at = match (&map.expiration, &map.expires_in, &map.lifetime) {
+    let expires_at = match (&map.expiration, &map.expires_in) {
         (Some(path), ..) => time(&field(path)?).ok_or_else(|| format!("the reply's {path} is not a time")),
-        (_, Some(path), _) => {
+        (_, Some(path)) => {
             let later = |seconds: f64| asked_at.checked_add(SignedDuration::try_from_secs_f64(seconds).ok()?).ok();
             field(path)?
                 .parse()
@@ -67,12 +77,7 @@ pub(super) fn from_json(
                 .and_then(later)
                 .ok_or_else(|| format!("the reply's {path} is not a number of seconds"))
         }
-        (.., lifetime) => {
-            let lifetime = lifetime.as_ref().and_then(|text| text.parse::<SignedDuration>().ok());
-            lifetime
-                .and_then(|lifetime| asked_at.checked_add(lifetime).ok())
-                .ok_or_else(|| "write lifetime like 1h30m".into())
-        }
+        _ => lifetime(map).map(|lifetime| asked_at + lifetime.unwrap_or_default()),
     }?;
     let token = map.session_token.as_ref().map(field).transpose()?;
     Ok(Credential { id: field(&map.access_key_id)?, key: field(&map.secret_access_key)?, token, expires_at })

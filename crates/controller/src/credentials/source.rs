@@ -46,7 +46,7 @@ pub(super) async fn prepare(
         (Some(sts), _) => sts::request(sts, &values, Timestamp::now()),
         (_, Some(http)) => {
             values.extend(vault.secret.iter().flat_map(values_of));
-            request(http, &values)
+            reply::lifetime(&http.response).and_then(|_| request(http, &values))
         }
         _ => Err("name either sts or http".into()),
     };

@@ -13,6 +13,7 @@ use kube::{ResourceExt, api::ObjectMeta};
 use runtime::{ApiError, Cached, client::Objects};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tokio::sync::mpsc::Sender;
 
 use super::{reply::Credential, source::Purchase, timing::whole_seconds};
 use crate::Controller;
@@ -22,7 +23,7 @@ const RECORD: &str = "mountwright.dev/credential";
 const ATTEMPT: &str = "mountwright.dev/attempt";
 /// How long another controller's attempt keeps ours back: its exchange, and some tries to store.
 const ATTEMPT_LASTS: SignedDuration = SignedDuration::from_secs(90);
-const STORE_RETRY: Duration = Duration::from_secs(1);
+const STORE_RETRY: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -71,6 +72,11 @@ pub(super) fn values_of(secret: &Secret) -> BTreeMap<String, String> {
     secret.data.iter().flatten().map(|(key, value)| (key.clone(), text(value))).collect()
 }
 
+fn fingerprint_of(secret: &Secret) -> String {
+    let values = values_of(secret);
+    fingerprint([ACCESS_KEY_ID, SECRET_ACCESS_KEY, SESSION_TOKEN].map(|key| values.get(key)))
+}
+
 fn fingerprint(values: [Option<&String>; 3]) -> String {
     digest(&json!(values).to_string())
 }
@@ -91,8 +97,7 @@ impl Vault {
     }
 
     pub(super) fn record(&self) -> Option<Record> {
-        let values = values_of(self.secret.as_ref()?);
-        let stored = fingerprint([ACCESS_KEY_ID, SECRET_ACCESS_KEY, SESSION_TOKEN].map(|key| values.get(key)));
+        let stored = fingerprint_of(self.secret.as_ref()?);
         self.annotation::<Record>(RECORD).filter(|record| record.fingerprint == stored)
     }
 
@@ -102,12 +107,14 @@ impl Vault {
     }
 
     /// Buys and stores a credential, or says why not. If the caller is dropped, the work goes on.
+    /// `stuck` hears why, if the store does not work at once.
     pub(super) async fn renew(
         &mut self,
         controller: &Controller,
         purchase: Purchase,
         source: String,
         request: Option<String>,
+        stuck: impl AsyncFnOnce(String),
     ) -> Result<Result<(), String>, ApiError> {
         let (name, secrets) = (self.name.clone(), controller.client.within::<Secret>(&controller.config.namespace));
         let attempt = json!(Attempt { by: controller.config.identity.clone(), at: Timestamp::now() }).to_string();
@@ -118,11 +125,12 @@ impl Vault {
             Some(secret) => secrets.patch(&(&secret.metadata).into(), claim).await,
             None => secrets.create(&new_secret(&name, claim)).await,
         };
-        match claimed {
+        let claimed = match claimed {
             Err(error) if error.is_stale() => return Err(error),
             Err(error) => return Ok(Err(error.to_string())),
-            Ok(_) => {}
-        }
+            Ok(secret) => secret,
+        };
+        let (trouble, mut troubles) = tokio::sync::mpsc::channel(1);
         let work = tokio::spawn(async move {
             let _unstored = unstored;
             let credential = match purchase.make().await {
@@ -133,8 +141,11 @@ impl Vault {
                     return Err(why);
                 }
             };
-            Ok(store(&secrets, &name, content(credential, source, request)).await)
+            Ok(store(&secrets, claimed, content(credential, source, request), trouble).await)
         });
+        if let Some(error) = troubles.recv().await {
+            stuck(error).await;
+        }
         let outcome = work.await.unwrap_or_else(|error| Err(error.to_string()));
         Ok(outcome.map(|stored| self.secret = Some(stored)))
     }
@@ -169,20 +180,32 @@ fn new_secret(name: &str, content: Value) -> Secret {
     Secret { metadata, data: present(&content["data"]), ..Default::default() }
 }
 
-async fn store(secrets: &Objects<Secret>, name: &str, content: Value) -> Secret {
-    let mut warned = false;
+/// Replaces the credential that `claimed` has, and no other: one that has come since is newer than ours.
+async fn store(secrets: &Objects<Secret>, claimed: Secret, content: Value, trouble: Sender<String>) -> Secret {
+    let (name, spent) = (claimed.name_any(), fingerprint_of(&claimed));
+    let mut outcome = secrets.patch(&(&claimed.metadata).into(), content.clone()).await;
+    let mut trouble = Some(trouble);
     loop {
-        let outcome = match secrets.patch_regardless(name, content.clone()).await {
-            Err(error) if error.is_stale() => secrets.create(&new_secret(name, content.clone())).await,
-            outcome => outcome,
-        };
         match outcome {
             Ok(secret) => return secret,
-            Err(error) if !std::mem::replace(&mut warned, true) => {
-                tracing::warn!(%error, "a new credential is only in memory; do not kill this process");
+            Err(error) if error.is_stale() => {}
+            Err(error) => {
+                if let Some(trouble) = trouble.take() {
+                    tracing::warn!(%error, "a new credential is only in memory; do not kill this process");
+                    let _ = trouble.try_send(error.to_string());
+                }
             }
-            Err(_) => {}
         }
         tokio::time::sleep(STORE_RETRY).await;
+        outcome = match secrets.get(&name).await {
+            Ok(None) => secrets.create(&new_secret(&name, content.clone())).await,
+            Ok(Some(found))
+                if fingerprint_of(&found) == spent || !values_of(&found).contains_key(SECRET_ACCESS_KEY) =>
+            {
+                secrets.patch(&(&found.metadata).into(), content.clone()).await
+            }
+            Ok(Some(found)) => Ok(found),
+            Err(error) => Err(error),
+        };
     }
 }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use api::{
     NodeDirectory,
     condition::Verdict,
-    node_directory::{DirectoryEntry, DirectorySet, LISTED_FAILURES, NodeDirectoryStatus},
+    node_directory::{DirectorySet, LISTED_FAILURES, NodeDirectoryStatus},
 };
 use kube::ResourceExt;
 use runtime::ApiError;
@@ -20,26 +20,38 @@ use crate::{
     volumes::{Absence, absence},
 };
 
+/// A third of what etcd takes for one object. A StorageNode that grew past that would stop all its work.
+const MOST_BYTES: usize = 512 << 10;
+
 /// The node's directories, and the entries that were left out, by their NodeDirectory. Where two entries
 /// want one directory differently, the first in the older NodeDirectory decides.
 pub(crate) fn for_node(observed: &Observed, node: &Node) -> (Vec<DirectorySet>, Vec<(String, String)>) {
     let mut wanted = observed.directories.all();
     wanted.sort_by_key(|directory| directory.creation_timestamp());
-    let (mut sets, mut conflicts, mut taken) = (Vec::new(), Vec::new(), BTreeMap::new());
-    for directory in wanted.iter().filter(|directory| directory.spec.node_selector.matches(&node.labels)) {
-        let (name, mut entries) =
-            (directory.name_any(), resolve::entries(&directory.spec, &observed.stateful_sets.all()).0);
-        entries.retain(|entry: &DirectoryEntry| {
+    wanted.retain(|directory| directory.spec.node_selector.matches(&node.labels));
+    let roots: Vec<&String> = wanted.iter().flat_map(|directory| &directory.spec.allowed_roots).collect();
+    let (mut sets, mut left_out, mut taken, mut bytes) = (Vec::new(), Vec::new(), BTreeMap::new(), 0);
+    for directory in &wanted {
+        let (name, mut entries) = (directory.name_any(), Vec::new());
+        for entry in resolve::entries(&directory.spec, &observed.stateful_sets.all()).0 {
             let path = entry.full_path();
-            let (owner, access) = taken.entry(path.clone()).or_insert_with(|| (name.clone(), entry.access.clone()));
-            if *access != entry.access {
-                conflicts.push((name.clone(), format!("{path}: NodeDirectory {owner} gives it another owner or mode")));
+            bytes += resolve::weight(&entry);
+            match taken.get(&path) {
+                Some((_, access)) if *access == entry.access => {}
+                Some((owner, _)) => left_out
+                    .push((name.clone(), format!("{path}: NodeDirectory {owner} gives it another owner or mode"))),
+                None if bytes > MOST_BYTES => {
+                    left_out.push((name.clone(), format!("{path}: the node has too many directories")))
+                }
+                None => {
+                    taken.insert(path, (name.clone(), entry.access.clone()));
+                    entries.push(resolve::from_outermost(entry, &roots));
+                }
             }
-            *access == entry.access
-        });
+        }
         sets.push(DirectorySet { name, entries });
     }
-    (sets, conflicts)
+    (sets, left_out)
 }
 
 pub(crate) async fn write_status(controller: &Controller, name: &str) -> Result<(), ApiError> {

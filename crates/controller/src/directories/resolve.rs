@@ -1,6 +1,6 @@
 //! From a NodeDirectory and the StatefulSets to paths below allowed roots. It does no I/O.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use api::{
     node_directory::{Directory, DirectoryEntry, NodeDirectorySpec, StatefulSets},
@@ -11,6 +11,7 @@ use runtime::Cached;
 
 /// A tenant's paths go into every StorageNode, whose size is limited.
 const LONGEST_PATH: usize = 512;
+const NAMESPACE_BYTES: usize = 32 << 10;
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct StatefulSet {
@@ -44,7 +45,7 @@ impl StatefulSet {
 
 /// The entries, and what is wrong with the others. A StatefulSet gets all of its directories or none.
 pub(super) fn entries(spec: &NodeDirectorySpec, sets: &[Arc<StatefulSet>]) -> (Vec<DirectoryEntry>, Vec<String>) {
-    let (mut entries, mut failures) = (Vec::new(), Vec::new());
+    let (mut entries, mut failures, mut used) = (Vec::new(), Vec::new(), BTreeMap::new());
     for directory in spec.directories.iter().filter(|directory| directory.under_annotation.is_none()) {
         match confine(spec, &directory.path, directory) {
             Ok(entry) => entries.push(entry),
@@ -61,12 +62,31 @@ pub(super) fn entries(spec: &NodeDirectorySpec, sets: &[Arc<StatefulSet>]) -> (V
             }
             confine(spec, &format!("{base}/{}", directory.path), directory)
         };
-        match own.map(resolve).collect::<Result<Vec<_>, _>>() {
+        let fits = |own: Vec<DirectoryEntry>| {
+            let bytes: &mut usize = used.entry(&set.namespace).or_default();
+            *bytes += own.iter().map(weight).sum::<usize>();
+            if *bytes > NAMESPACE_BYTES { Err("its namespace has too many directories".into()) } else { Ok(own) }
+        };
+        match own.map(resolve).collect::<Result<Vec<_>, _>>().and_then(fits) {
             Ok(own) => entries.extend(own),
             Err(why) => failures.push(format!("StatefulSet {}/{}: {why}", set.namespace, set.name)),
         }
     }
     (entries, failures)
+}
+
+/// About what it takes as JSON.
+pub(super) fn weight(entry: &DirectoryEntry) -> usize {
+    2 * (entry.root.len() + entry.path.len()) + 80
+}
+
+/// Starts the entry from a root further out, if another NodeDirectory has one: tenants write below that.
+pub(super) fn from_outermost(entry: DirectoryEntry, roots: &[&String]) -> DirectoryEntry {
+    let (full, own) = (entry.full_path(), parts(&entry.root));
+    let depth = roots.iter().map(|root| parts(root)).filter(|root| own.starts_with(root)).map(|root| root.len()).min();
+    let names = parts(&full);
+    let (root, path) = names.split_at(depth.unwrap_or(own.len()));
+    DirectoryEntry { root: format!("/{}", root.join("/")), path: path.join("/"), access: entry.access.clone() }
 }
 
 fn parts(path: &str) -> Vec<&str> {
@@ -110,6 +130,13 @@ mod tests {
     fn a_prefix_ends_at_a_dash() {
         let counts = ["user", "user-ann", "username"].map(|namespace| resolved(namespace, Some("/data//x/")).0.len());
         assert_eq!(counts, [2, 2, 0]);
+    }
+
+    #[test]
+    fn a_root_inside_another_is_not_trusted() {
+        let entry = DirectoryEntry { root: "/data/t/cache".into(), path: "x".into(), access: Default::default() };
+        let moved = from_outermost(entry, &[&"/dat".into(), &"/data/".into(), &"/data/t/cache".into()]);
+        assert_eq!([moved.root, moved.path], ["/data", "t/cache/x"]);
     }
 
     #[test]

@@ -40,7 +40,7 @@ pub(crate) async fn run(controller: &Controller, name: &NodeName) -> Result<(), 
     }
 
     // Any change to a pod makes kubelet renew its Secret's files, which can otherwise take over a minute.
-    for helper in &helpers {
+    for helper in helpers.iter().filter(|helper| !helper.terminating) {
         let daemon = wanted.iter().find(|daemon| daemon.client == helper.client && !daemon.renew);
         if let Some(version) = daemon
             .and_then(|daemon| daemon.secret_version.as_ref())

@@ -30,12 +30,21 @@ pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
             placed.is_some_and(|placed| !placed.identity.terminating && (!cordoned || placed.outlasts_drain))
         };
         // A helper without users is flushing its cache, which a new one would share.
-        let in_use = report_on(controller, node, &grant).is_some_and(|report| report.in_use);
+        let ClientReport { in_use, old_secret, .. } = report_on(controller, node, &grant).unwrap_or_default();
         let filesystem = observed.filesystems.get(&grant.filesystem);
         let fuse = filesystem.as_ref().and_then(|found| found.spec.fuse.as_ref());
         let version = fuse.and_then(|fuse| controller.secret_version(fuse.secret_name.as_ref()?));
-        let swaps = fuse.is_some_and(|fuse| fuse.credentials == Credentials::Swap);
-        let has_old_keys = |helper: &Arc<Helper>| swaps && version.is_some() && helper.secret_version != version;
+        let credentials = fuse.map(|fuse| fuse.credentials).unwrap_or_default();
+        let has_old_keys = |helper: &Arc<Helper>| {
+            let is_behind = version.is_some() && helper.secret_version != version;
+            match credentials {
+                Credentials::AtStart => false,
+                // Kubelet no longer renews the files of a pod that is being deleted.
+                Credentials::Process => is_behind && helper.terminating,
+                // Kubelet may have started it on a version that was old already.
+                Credentials::Swap => is_behind || (old_secret && own().count() == 1),
+            }
+        };
         // Old keys will stop working, drain or no drain.
         let (is_first, must_swap) = (own().next().is_none(), in_use && own().all(has_old_keys));
         let needed = (is_first && !grant.erase.is_empty())
@@ -50,7 +59,7 @@ pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
             renew: own().any(|helper| {
                 !helper.terminating && (has_old_keys(helper) || may_be_renewed(controller, helper, &grant))
             }),
-            secret_version: version.filter(|_| !swaps),
+            secret_version: version.filter(|_| credentials != Credentials::Swap),
             client: grant.name,
             stem: grant.filesystem,
         }

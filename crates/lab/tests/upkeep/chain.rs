@@ -12,7 +12,7 @@ cd /srv/tokens; n=$(cat n); body=$(head -c $CONTENT_LENGTH)
 printf 'Content-Type: application/json\r\n\r\n'
 [ -e mood ] && exec sh mood
 if [ "$body" != "ak=key-id-$n&bucket=YOUR-BUCKET&bucketPrefix=c1&clusterId=c1&durationSeconds=43200&sk=key-secret-$n&st=key-token-$n" ]; then
-    echo >> refused; echo "{\"code\": 403, \"message\": \"unknown: $body\"}"; exit
+    echo refused >> refused; echo "{\"code\": 403, \"message\": \"unknown: $body\"}"; exit
 fi
 n=$((n + 1)); echo $n > n
 while [ -e hold ]; do sleep 0.1; done
@@ -75,7 +75,9 @@ fn a_chain_of_one_time_credentials_survives_every_failure_but_a_crash() {
     });
 
     let example = lab::workspace::example("examples/credentials/olares.yaml").unwrap();
-    let example = example.replace("https://api.olares.com/space/v1/resource/stsToken/setup", &url);
+    let example = example
+        .replace("registry.example/kubectl", "busybox:lab")
+        .replace("https://api.olares.com/space/v1/resource/stsToken/setup", &url);
     scene
         .apply(
             &example
@@ -103,6 +105,7 @@ fn a_chain_of_one_time_credentials_survives_every_failure_but_a_crash() {
     assert_eq!(scene.object("terminus/terminus").unwrap()["metadata"]["annotations"], annotations(1));
     scene.run("-n mountwright delete job olares-seed");
 
+    let secrets = Vec::from_iter((0..=5).flat_map(credential));
     // The service fails, and then a Job does.
     for (request, mood, why) in [
         ("a", r#"echo '{"code": 500, "message": "no key-secret-1 today"}'"#, "code is not 200: no *** today"),
@@ -113,6 +116,7 @@ fn a_chain_of_one_time_credentials_survives_every_failure_but_a_crash() {
         scene.ask_for_rotation("olares", request);
         assert_eq!(scene.await_status(rotation, why)["conditions"][0]["reason"], "RotationFailing");
         assert_eq!(scene.credential("olares-keys"), credential(1));
+        scene.assert_no_leak(&secrets);
     }
     on_service("touch first.fails; rm mood");
     scene.await_status(rotation, "JobFailing");
@@ -156,8 +160,17 @@ fn a_chain_of_one_time_credentials_survives_every_failure_but_a_crash() {
     signal("CONT");
     reaches(4);
 
-    assert_eq!(on_service("cat n refused"), "4", "a credential was fetched twice, or a spent one was offered");
-    scene.assert_no_leak(&Vec::from_iter((0..=4).flat_map(credential)));
+    // The Secret cannot be written for a while.
+    spend("f", 5);
+    scene.run("-n mountwright patch secret olares-keys -p {\"immutable\":true}");
+    on_service("rm hold");
+    scene.await_status(rotation, "NotStored");
+    scene.assert_no_leak(&secrets);
+    scene.run("-n mountwright delete secret olares-keys");
+    reaches(5);
+
+    assert_eq!(on_service("cat n refused"), "5", "a credential was fetched twice, or a spent one was offered");
+    scene.assert_no_leak(&secrets);
 }
 
 #[test]

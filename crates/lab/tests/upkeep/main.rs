@@ -48,9 +48,9 @@ impl Scene {
 
     /// The access key's id, the key and the token in a Secret.
     fn credential(&self, secret: &str) -> Vec<String> {
-        let template = "{{range$k,$v:=.data}}{{$k}}={{$v|base64decode}},{{end}}";
+        let template = "-o=go-template={{range $k, $v := .data}}{{$k}}={{$v | base64decode}},{{end}}";
         let text =
-            self.try_run(&format!("-n mountwright get secret {secret} -o go-template={template}")).unwrap_or_default();
+            self.kubectl(&["-n", "mountwright", "get", "secret", "--ignore-not-found", secret, template]).unwrap();
         text.split(',').filter_map(|pair| Some(pair.strip_prefix("AWS_")?.split_once('=')?.1.into())).collect()
     }
 

@@ -42,6 +42,10 @@ fn rclone_and_s3fs_read_on_while_each_earlier_credential_is_revoked() {
     let mut secrets = Vec::new();
     let mut rotate = |user: &str| {
         let earlier = scene.credential("datasets-keys");
+        // A helper's log goes with it.
+        if !earlier.is_empty() {
+            scene.assert_no_leak(&secrets);
+        }
         minio.mc(&format!("admin user add lab {user} {user}-password")).unwrap();
         minio.mc(&format!("admin policy attach lab readwrite --user {user}")).unwrap();
         // Its own request, or the change of keys could meet a retry and make two.
