@@ -1,5 +1,4 @@
 # A JuiceFS volume that has been formatted already, with a directory for each claim.
-# This example has not been run.
 apiVersion: v1
 kind: Secret
 metadata:

@@ -14,7 +14,7 @@ use crate::network::MAX_NODES;
 use crate::state::{Spec, State};
 use crate::{Cmd, Node, base_images, files, guest, pki, tools, wait_for, workspace};
 
-/// Mountwright's image takes 420 MiB on a node, packed and unpacked, and kubelet wants 15% free.
+/// A node keeps Mountwright's image twice, packed and unpacked, and kubelet wants 15% free.
 const SMALLEST_DISK: u64 = 1 << 30;
 
 #[derive(Clone, Debug)]

@@ -10,7 +10,7 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(180);
 
 /// Pauses double between these bounds. Most probes run kubectl, which costs about 50 ms of CPU.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// Polls `probe` for up to three minutes, until it returns a value.
 pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
