@@ -77,6 +77,13 @@ shares:
     # The addresses and networks that may mount them.
     clients: []
 
+profiles:
+  # The drivers that a StorageClassProfile may install: aliyun-disk, aliyun-nas, or one of customBundles.
+  # Each gets its RBAC here. nfs needs no entry.
+  bundles: []
+  # Your own bundles, by name: see docs/profiles.md.
+  customBundles: {}
+
 replace:
   # Take local-lvm-provisioner's place. Stop it first: see docs/local-lvm.md.
   localLvm:

@@ -39,3 +39,16 @@ imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- define "mountwright.size" -}}
 {{ kindIs "string" . | ternary . (int64 .) }}
 {{- end }}
+
+{{/* The enabled bundles by name, as JSON. nfs is built into the controller. */}}
+{{- define "mountwright.bundles" -}}
+{{- $bundles := dict }}
+{{- range without .Values.profiles.bundles "nfs" }}
+{{- $bundle := get $.Values.profiles.customBundles . | default ($.Files.Get (printf "bundles/%s.yaml" .) | fromYaml) }}
+{{- if not $bundle.class }}
+{{- fail (printf "profiles.bundles: %s is neither in the chart's bundles directory nor in profiles.customBundles, or has no class" .) }}
+{{- end }}
+{{- $_ := set $bundles . $bundle }}
+{{- end }}
+{{- toJson $bundles }}
+{{- end }}

@@ -1,3 +1,4 @@
+{{- $bundles := include "mountwright.bundles" . | fromJson }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -36,10 +37,32 @@ rules:
   - apiGroups: [apps]
     resources: [statefulsets]
     verbs: [list, watch]
-  # Read a claim's parameters.
+  # Read a claim's parameters, and keep profiles' classes.
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
+    verbs: [list, watch, create, patch]
+  # See that a profile's driver has registered on a node.
+  - apiGroups: [storage.k8s.io]
+    resources: [csinodes]
     verbs: [list, watch]
+  # Report on profiles, and hold one while volumes use its driver.
+  - apiGroups: [mountwright.dev]
+    resources: [storageclassprofiles, storageclassprofiles/status]
+    verbs: [list, watch, patch]
+  {{- if $bundles }}
+  # Notice another installation of a bundle's driver.
+  - apiGroups: [storage.k8s.io]
+    resources: [csidrivers]
+    verbs: [list, watch]
+  # Install and remove the bundles' own.
+  - apiGroups: [storage.k8s.io]
+    resources: [csidrivers]
+    resourceNames:
+      {{- range $bundles }}
+      - {{ .class.provisioner | quote }}
+      {{- end }}
+    verbs: [create, patch, delete]
+  {{- end }}
   # Carry out what users write, and report on it.
   - apiGroups: [mountwright.dev]
     resources: [storagepools, remotefilesystems, nfsshares, credentialrotations, nodedirectories]
@@ -74,6 +97,7 @@ rules:
       - nfsshares.mountwright.dev
       - credentialrotations.mountwright.dev
       - nodedirectories.mountwright.dev
+      - storageclassprofiles.mountwright.dev
       - storagenodes.mountwright.dev
       - localvolumes.mountwright.dev
     verbs: [create, patch]
@@ -136,6 +160,12 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [list, watch, create, patch, delete]
+  {{- if $bundles }}
+  # Install, watch and remove the bundles' workloads.
+  - apiGroups: [apps]
+    resources: [daemonsets, deployments]
+    verbs: [list, watch, create, patch, delete]
+  {{- end }}
   # Tell the scheduler how much room each node has.
   - apiGroups: [storage.k8s.io]
     resources: [csistoragecapacities]

@@ -1,3 +1,4 @@
+{{- $bundles := include "mountwright.bundles" . | fromJson }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -15,9 +16,12 @@ spec:
       labels:
         {{- include "mountwright.labels" . | nindent 8 }}
         app.kubernetes.io/component: controller
-      {{- with .Values.controller.podAnnotations }}
-      annotations: {{- toYaml . | nindent 8 }}
-      {{- end }}
+      annotations:
+        # The controller reads its bundles once.
+        mountwright.dev/bundles: {{ toJson $bundles | sha256sum | quote }}
+        {{- with .Values.controller.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
     spec:
       serviceAccountName: mountwright-controller
       enableServiceLinks: false
@@ -57,6 +61,9 @@ spec:
             {{- fail "shares.podLabel.enabled needs shares.podLabel.clients, such as [192.0.2.0/24]" }}
             {{- end }}
             {{- end }}
+            {{- if $bundles }}
+            - --bundles=/bundles
+            {{- end }}
             {{- with .Values.replace.localLvm }}
             {{- if .enabled }}
             - --replace-local-lvm
@@ -91,3 +98,9 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
+      {{- if $bundles }}
+          volumeMounts:
+            - {name: bundles, mountPath: /bundles, readOnly: true}
+      volumes:
+        - {name: bundles, configMap: {name: mountwright-bundles}}
+      {{- end }}

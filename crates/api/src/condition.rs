@@ -2,7 +2,7 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
-const READY: &str = "Ready";
+pub const READY: &str = "Ready";
 
 /// What a check found, before it is stamped with a generation and a time.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,17 +24,21 @@ impl Verdict {
 
     /// The conditions that say this. They equal `previous` when nothing has changed.
     pub fn into_conditions(self, generation: Option<i64>, previous: &[Condition]) -> Vec<Condition> {
+        vec![self.into_condition(READY, generation, previous)]
+    }
+
+    pub fn into_condition(self, kind: &str, generation: Option<i64>, previous: &[Condition]) -> Condition {
         let status = self.ready.map_or("Unknown", |ready| if ready { "True" } else { "False" });
-        let unchanged = ready(previous).filter(|old| old.status == status);
-        vec![Condition {
-            type_: READY.into(),
+        let unchanged = previous.iter().find(|old| old.type_ == kind && old.status == status);
+        Condition {
+            type_: kind.into(),
             status: status.into(),
             reason: self.reason.into(),
             message: self.message,
             observed_generation: generation,
             last_transition_time: unchanged
                 .map_or_else(|| Time(jiff::Timestamp::now()), |old| old.last_transition_time.clone()),
-        }]
+        }
     }
 }
 

@@ -16,8 +16,10 @@ pub mod parameters;
 pub mod remote_filesystem;
 pub mod secrets;
 pub mod selector;
+pub mod storage_class_profile;
 pub mod storage_node;
 pub mod storage_pool;
+pub mod text;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
@@ -29,6 +31,7 @@ pub use names::{NodeName, VolumeId};
 pub use nfs_share::NFSShare;
 pub use node_directory::NodeDirectory;
 pub use remote_filesystem::RemoteFilesystem;
+pub use storage_class_profile::StorageClassProfile;
 pub use storage_node::StorageNode;
 pub use storage_pool::StoragePool;
 
@@ -40,6 +43,7 @@ pub fn definitions() -> Vec<CustomResourceDefinition> {
         NFSShare::crd(),
         CredentialRotation::crd(),
         NodeDirectory::crd(),
+        StorageClassProfile::crd(),
         StorageNode::crd(),
         LocalVolume::crd(),
     ];

@@ -9,6 +9,7 @@ mod leader;
 mod local_lvm;
 mod nodes;
 mod observed;
+mod profiles;
 mod remotes;
 mod shares;
 mod volumes;
@@ -21,7 +22,12 @@ use parking_lot::Mutex;
 use runtime::{Client, Queue, events::Recorder, probes::Readiness};
 
 use crate::{leader::Election, observed::Observed};
-pub use crate::{leader::LeaseLost, local_lvm::LocalLvm, shares::Shares};
+pub use crate::{
+    leader::LeaseLost,
+    local_lvm::{LocalLvm, pool_for as local_lvm_pool},
+    profiles::Bundles,
+    shares::Shares,
+};
 
 /// Jobs only wait for the API server, whose fairness rules pace us.
 const PARALLEL_JOBS: usize = 32;
@@ -40,6 +46,7 @@ pub struct Config {
     /// The agents repair other drivers' mounts, and so must know of their pods.
     pub heal_other_drivers: bool,
     pub shares: Shares,
+    pub bundles: Bundles,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -75,6 +82,8 @@ enum Job {
     Rotation(String),
     /// Write a NodeDirectory's status.
     Directory(String),
+    /// Keep some profiles' driver and classes.
+    Profiles(profiles::Group),
 }
 
 struct Controller {
@@ -149,6 +158,13 @@ impl Controller {
         if !self.config.shares.pod_label_clients.is_empty() {
             self.observed.labelled_pods.filled().await;
         }
+        if self.config.bundles.has_more_than_nfs() {
+            tokio::join!(
+                self.observed.csi_drivers.filled(),
+                self.observed.daemon_sets.filled(),
+                self.observed.deployments.filled()
+            );
+        }
         self.replan();
         readiness.set(true);
         tracing::info!("the controller has started");
@@ -168,6 +184,7 @@ impl Controller {
                     Job::LabelledPod(key) => shares::pod_label::translate(&controller, &key).await,
                     Job::Rotation(key) => credentials::advance(&controller, &key).await,
                     Job::Directory(name) => directories::write_status(&controller, &name).await,
+                    Job::Profiles(group) => profiles::tend(&controller, &group).await,
                     Job::Shares => {
                         controller.replan();
                         Ok(())

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use api::{CredentialRotation, NodeName, local_volume::State, names::DRIVER};
+use api::{CredentialRotation, NodeName, StorageClassProfile, local_volume::State, names::DRIVER};
 use kube::{ResourceExt, runtime::watcher::Config};
 
 use crate::{
     Controller, Job,
     credentials::{ROTATION_LABEL, secrets_of},
     observed::{CLIENT, GrowingClaim, Local, POD_LABEL},
+    profiles::Group,
     volumes::capacity::DRIVER_LABEL,
 };
 
@@ -62,7 +63,10 @@ pub(crate) async fn follow(controller: &Controller) {
             controller.shares_changed();
             controller.remotes_changed(&helper.node);
         }),
-        observed.shareable.follow(client.all(), every(), |_| controller.shares_changed()),
+        observed.shareable.follow(client.all(), every(), |_| {
+            controller.shares_changed();
+            controller.wake_profiles(|profile| profile.metadata.deletion_timestamp.is_some());
+        }),
         observed.shares.follow(client.all(), every(), |share| {
             controller.shares_changed();
             share.pod_key().into_iter().for_each(|pod| queue.add(Job::LabelledPod(pod)));
@@ -91,6 +95,9 @@ pub(crate) async fn follow(controller: &Controller) {
             every().fields("type!=helm.sh/release.v1"),
             |secret| {
                 controller.wake_rotations(|rotation| secrets_of(rotation).any(|name| *name == secret.name));
+                controller.wake_profiles(|profile| {
+                    profile.spec.driver.as_ref().is_some_and(|driver| driver.secret_name.as_ref() == Some(&secret.name))
+                });
                 // Kubelet should have heard of the change before a helper asks it for the Secret.
                 observed
                     .helpers
@@ -113,11 +120,27 @@ pub(crate) async fn follow(controller: &Controller) {
                 controller.directories_changed();
             }
         }),
+        observed.profiles.follow(client.all(), every(), |profile| queue.add(Job::Profiles(Group::of(profile)))),
+        observed.all_classes.follow(client.all(), every(), |_| controller.wake_profiles(|_| true)),
+        observed.registrations.follow(client.all(), every(), |_| controller.wake_profiles(|_| true)),
+        async {
+            if config.bundles.has_more_than_nfs() {
+                let wake = || controller.wake_profiles(|_| true);
+                tokio::join!(
+                    observed.csi_drivers.follow(client.all(), every(), |_| wake()),
+                    observed.daemon_sets.follow(client.within(&config.namespace), every(), |_| wake()),
+                    observed.deployments.follow(client.within(&config.namespace), every(), |_| wake()),
+                );
+            }
+        },
         observed.classes.follow(client.all(), every(), |_| {
             queue.add_within(Job::Claims, SOON);
             observed.nodes.all().iter().for_each(|node| controller.room_changed(&node.name));
         }),
         observed.pools.follow(client.all(), every(), |pool| {
+            controller.wake_profiles(|profile| {
+                profile.spec.driver.as_ref().is_some_and(|driver| !config.bundles.installs(&driver.bundle))
+            });
             queue.add(Job::LocalLvm);
             queue.add_within(Job::Claims, SOON);
             queue.add_within(Job::Pool(pool.name_any()), UNHURRIED);
@@ -160,6 +183,12 @@ impl Controller {
                 rotation.namespace().unwrap_or_default(),
                 rotation.name_any()
             )));
+        }
+    }
+
+    fn wake_profiles(&self, concerned: impl Fn(&StorageClassProfile) -> bool) {
+        for profile in self.observed.profiles.all().iter().filter(|profile| concerned(profile)) {
+            self.queue.add_within(Job::Profiles(Group::of(profile)), SOON);
         }
     }
 

@@ -6,7 +6,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{Cmd, files, tools};
 
@@ -16,25 +16,49 @@ pub(crate) const PAUSE: &str = "pause:lab";
 const BUSYBOX: [&str; 2] = ["busybox:lab", "busybox:1.37"];
 
 pub(crate) fn write_archive(archive: &Path) -> Result<()> {
+    write(
+        archive,
+        &[],
+        &[(json!(BUSYBOX), json!({"Cmd": ["/bin/sh"]})), (json!([PAUSE]), json!({"Cmd": ["/bin/sleep", "inf"]}))],
+    )
+}
+
+/// Writes a docker-archive of busybox with these programs in its root, and their libraries.
+/// The first is its entry point.
+pub fn on_busybox(archive: &Path, tags: &[String], programs: &[&Path]) -> Result<()> {
+    let first = programs.first().and_then(|program| program.file_name()).context("an image needs a program")?;
+    write(archive, programs, &[(json!(tags), json!({"Entrypoint": [Path::new("/").join(first)]}))])
+}
+
+/// Each image is its tags, and what it runs.
+fn write(archive: &Path, programs: &[&Path], images: &[(Value, Value)]) -> Result<()> {
     let scratch = tempfile::tempdir_in(archive.parent().context("no parent directory")?)?;
     let (root, contents) = (scratch.path().join("root"), scratch.path().join("contents"));
     fill_root(&root)?;
+    for program in programs {
+        fs::copy(program, root.join(program.file_name().context("a program has a name")?))?;
+        for library in
+            Cmd::new("ldd").arg(program).output()?.stdout.split_whitespace().filter(|word| word.starts_with('/'))
+        {
+            Cmd::new("cp").args(["--parents", "--dereference", library]).arg(&root).run()?;
+        }
+    }
     fs::create_dir(&contents)?;
     let layer = contents.join("layer.tar");
     pack(&root, &layer)?;
     let digest = format!("sha256:{}", files::sha256(&layer)?);
 
     let mut manifest = Vec::new();
-    for (file, tags, command) in
-        [("busybox.json", &BUSYBOX[..], &["/bin/sh"][..]), ("pause.json", &[PAUSE][..], &["/bin/sleep", "inf"][..])]
-    {
+    for (index, (tags, runs)) in images.iter().enumerate() {
+        let (file, mut settings) = (format!("{index}.json"), runs.clone());
+        settings["Env"] = json!(["PATH=/bin"]);
         let config = json!({
             "os": "linux",
             "architecture": tools::architecture()?,
-            "config": {"Env": ["PATH=/bin"], "Cmd": command},
+            "config": settings,
             "rootfs": {"type": "layers", "diff_ids": [digest]},
         });
-        fs::write(contents.join(file), config.to_string())?;
+        fs::write(contents.join(&file), config.to_string())?;
         manifest.push(json!({"Config": file, "RepoTags": tags, "Layers": ["layer.tar"]}));
     }
     fs::write(contents.join("manifest.json"), json!(manifest).to_string())?;

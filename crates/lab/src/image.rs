@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+pub use crate::base_images::on_busybox;
 use crate::{Cmd, LONG_DEADLINE, files, tools, workspace};
 
 const TAG: &str = "mountwright:dev";
@@ -68,6 +69,12 @@ pub fn binary() -> Result<PathBuf> {
         .args(["--", "-C", "target-feature=+crt-static"])
         .show()?;
     Ok(workspace::target_dir().join("release/mountwright"))
+}
+
+/// Builds the stand-in for other vendors' CSI drivers.
+pub fn vendor() -> Result<PathBuf> {
+    workspace::cargo().args(["build", "--workspace", "--locked", "--example=vendor"]).run()?;
+    Ok(workspace::target_dir().join("debug/examples/vendor"))
 }
 
 /// An image with Debian's bindfs, rclone and s3fs.

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use anyhow::Context;
 use api::{Bytes, NodeName, local_volume::Location, storage_node::NodePool, storage_pool::Reserve};
 use clap::{ArgGroup, Args, Parser, Subcommand, builder::NonEmptyStringValueParser};
 
@@ -47,6 +48,14 @@ pub enum Command {
     NfsKeeper {
         #[arg(long)]
         export: String,
+    },
+    /// Print native manifests for RainbondVolumes, or for a config of local-lvm-provisioner
+    Convert {
+        /// YAML or JSON; - is standard input
+        file: PathBuf,
+        /// Mountwright's namespace, for the Secrets that keys become
+        #[arg(short, long, default_value = "mountwright")]
+        namespace: String,
     },
     /// Print the custom resource definitions, as a list for `kubectl apply --server-side`
     Crds,
@@ -96,6 +105,9 @@ pub struct ControllerArgs {
     /// Share the volumes that a pod's label NFSShare names with this network; may be repeated
     #[arg(long, value_parser = network, value_name = "CIDR")]
     pod_label_client: Vec<String>,
+    /// A directory with the driver bundles that profiles may install, each as NAME.yaml
+    #[arg(long, value_name = "DIR")]
+    bundles: Option<PathBuf>,
     /// Take local-lvm-provisioner's place: serve its classes, its volumes and its ConfigMap
     #[arg(long)]
     replace_local_lvm: bool,
@@ -175,7 +187,9 @@ pub struct AgentArgs {
 }
 
 impl ControllerArgs {
-    pub fn into_config(self) -> controller::Config {
+    pub fn into_config(self) -> anyhow::Result<controller::Config> {
+        let bundles =
+            controller::Bundles::load(self.bundles.as_deref()).context("cannot read the directory of --bundles")?;
         let identity = self
             .identity
             .unwrap_or_else(|| format!("mountwright-{:016x}", RandomState::new().hash_one(std::process::id())));
@@ -184,7 +198,8 @@ impl ControllerArgs {
             namespace: self.local_lvm_namespace,
             config_map: self.local_lvm_config_map,
         });
-        controller::Config {
+        Ok(controller::Config {
+            bundles,
             namespace: self.namespace,
             identity,
             departed_node_grace: self.departed_node_grace,
@@ -198,7 +213,7 @@ impl ControllerArgs {
                 allowed_namespaces: self.share_namespaces,
                 pod_label_clients: self.pod_label_client,
             },
-        }
+        })
     }
 }
 

@@ -1,8 +1,9 @@
 //! The `mountwright` program: one binary for every process that the chart runs.
 
 mod cli;
+mod convert;
 
-use std::{io::Write, process::ExitCode};
+use std::{fs::File, io::Write, path::Path, process::ExitCode};
 
 use anyhow::{Context, Result};
 use clap::Parser;
@@ -14,8 +15,13 @@ use crate::cli::{Cli, Command, Connection};
 fn main() -> ExitCode {
     let cli = Cli::parse();
     tracing_subscriber::fmt().with_max_level(cli.log_level).with_target(false).with_writer(std::io::stderr).init();
+    let is_for_people = matches!(cli.command, Command::Convert { .. });
     match run(cli.command) {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if is_for_people => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
         Err(error) => {
             tracing::error!("{error:#}");
             ExitCode::FAILURE
@@ -39,7 +45,7 @@ fn run(command: Command) -> Result<()> {
         match command {
             Command::Controller(args) => {
                 let (client, readiness) = connect(&args.connection).await?;
-                controller::run(args.into_config(), client, readiness, stop).await?;
+                controller::run(args.into_config()?, client, readiness, stop).await?;
             }
             Command::Agent(args) => {
                 let (client, readiness) = connect(&args.connection).await?;
@@ -48,6 +54,7 @@ fn run(command: Command) -> Result<()> {
             Command::Csi(args) => args.into_plugin().run(stop).await?,
             Command::Keeper { .. } | Command::NfsKeeper { .. } => {}
             Command::CredentialProcess => writeln!(std::io::stdout(), "{}", keeper::credentials::document()?)?,
+            Command::Convert { file, namespace } => print_converted(&file, &namespace)?,
             Command::Crds => {
                 let list = serde_json::json!({"apiVersion": "v1", "kind": "List", "items": api::definitions()});
                 writeln!(std::io::stdout(), "{list:#}")?;
@@ -58,6 +65,17 @@ fn run(command: Command) -> Result<()> {
     // Every job survives being cut short, so there is no need to wait for one on a hung disk.
     runtime.shutdown_background();
     outcome
+}
+
+fn print_converted(file: &Path, namespace: &str) -> Result<()> {
+    let converted = if file == Path::new("-") {
+        convert::convert(std::io::stdin(), namespace).context("standard input")
+    } else {
+        let opened = File::open(file).map_err(Into::into);
+        opened.and_then(|input| convert::convert(input, namespace)).with_context(|| file.display().to_string())
+    }?;
+    converted.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    Ok(write!(std::io::stdout(), "{}", converted.to_yaml()?)?)
 }
 
 async fn connect(connection: &Connection) -> Result<(Client, Readiness)> {

@@ -65,8 +65,9 @@ fn run(task: Task) -> Result<ExitCode> {
 
 fn lint() -> Result<()> {
     tools::ensure()?;
-    let scripts = [".ci/run", "crates/lab/src/guest/init.sh"].map(|script| workspace::root().join(script));
+    let scripts = [".ci/run", "crates/lab/src/guest/init.sh", "crates/lab/tests/upkeep/stand-in.sh"]
+        .map(|script| workspace::root().join(script));
     Cmd::new("shellcheck").args(scripts).show()?;
-    let helm = Cmd::new("helm").args(["lint", "--strict"]);
+    let helm = Cmd::new("helm").args(["lint", "--strict", "--set=profiles.bundles={aliyun-disk,aliyun-nas}"]);
     helm.arg(workspace::chart()).show()
 }

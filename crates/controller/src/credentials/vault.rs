@@ -49,14 +49,16 @@ pub(crate) struct SecretVersion {
     pub(crate) name: String,
     /// It changes with the content. Without the Secret's UID, no guess can be checked against it.
     pub(crate) version: String,
+    pub(crate) keys: Vec<String>,
 }
 
 impl Cached for SecretVersion {
     type Source = Secret;
 
     fn from_source(secret: Secret) -> Option<Self> {
-        let version = digest(&json!([secret.metadata.uid, secret.data.filter(|data| !data.is_empty())?]).to_string());
-        Some(Self { name: secret.metadata.name?, version })
+        let data = secret.data.filter(|data| !data.is_empty())?;
+        let version = digest(&json!([secret.metadata.uid, data]).to_string());
+        Some(Self { name: secret.metadata.name?, version, keys: data.into_keys().collect() })
     }
 }
 

@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 const DEFAULT_NODE: &str = "DEFAULT_VGS_FOR_NON_LISTED_NODES";
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub(super) enum InvalidConfig {
+pub enum InvalidConfig {
     #[error("it is not JSON: {0}")]
     Syntax(String),
     #[error("it has no list nodeVGMap with an entry")]

@@ -4,12 +4,13 @@
 
 mod config;
 
-use api::{StoragePool, storage_pool::StoragePoolSpec};
+use api::{StoragePool, storage_pool::StoragePoolSpec, text::decode};
 use k8s_openapi::api::core::v1::{ConfigMap, ObjectReference};
 use kube::{Resource, ResourceExt};
 use runtime::{ApiError, Cached, events::Notice};
 use serde_json::json;
 
+pub use self::config::InvalidConfig;
 use crate::{Controller, Job, volumes::RESTATE};
 
 /// The pool that stands for the ConfigMap.
@@ -43,16 +44,9 @@ impl Cached for ConfigFile {
     }
 }
 
-/// Reads UTF-16 with a byte order mark, as Windows saves it, and anything else as UTF-8.
-fn decode(bytes: &[u8]) -> String {
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    match bytes {
-        [0xff, 0xfe, ..] => wide(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => wide(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    }
+/// The pool that stands for a `config.json`.
+pub fn pool_for(config: &str) -> Result<StoragePool, InvalidConfig> {
+    config::parse(config).map(|nodes| StoragePool::new(POOL, StoragePoolSpec { allowed_namespaces: None, nodes }))
 }
 
 pub(crate) async fn write_pool(controller: &Controller) -> Result<(), ApiError> {
@@ -74,18 +68,17 @@ pub(crate) async fn write_pool(controller: &Controller) -> Result<(), ApiError> 
         }
         None => Err("it does not exist".into()),
         Some(None) => Err(format!("it has no key {KEY}")),
-        Some(Some(text)) => config::parse(text).map_err(|error| format!("in {KEY}, {error}")),
+        Some(Some(text)) => pool_for(text).map_err(|error| format!("in {KEY}, {error}")),
     };
-    let Ok(nodes) = parsed.inspect_err(|problem| complain(problem)) else { return Ok(()) };
+    let Ok(mut wanted) = parsed.inspect_err(|problem| complain(problem)) else { return Ok(()) };
 
     let pools = controller.client.all::<StoragePool>();
     let written = match &pool {
-        Some(pool) if pool.spec.nodes == nodes => return Ok(()),
-        Some(pool) => pools.patch(&(&pool.metadata).into(), json!({"spec": {"nodes": nodes}})).await,
+        Some(pool) if pool.spec.nodes == wanted.spec.nodes => return Ok(()),
+        Some(pool) => pools.patch(&(&pool.metadata).into(), json!({"spec": {"nodes": wanted.spec.nodes}})).await,
         None => {
-            let mut pool = StoragePool::new(POOL, StoragePoolSpec { allowed_namespaces: None, nodes });
-            pool.annotations_mut().insert(SOURCE.into(), source.clone());
-            pools.create(&pool).await
+            wanted.annotations_mut().insert(SOURCE.into(), source.clone());
+            pools.create(&wanted).await
         }
     };
     match &written {
@@ -94,14 +87,4 @@ pub(crate) async fn write_pool(controller: &Controller) -> Result<(), ApiError> 
         Err(_) => {}
     }
     written.map(drop)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn utf_16_reads_like_utf_8() {
-        assert_eq!([&b"\xff\xfe{\0}\0"[..], b"\xfe\xff\0{\0}", b"\xef\xbb\xbf{}"].map(decode), ["\u{feff}{}"; 3]);
-    }
 }

@@ -9,7 +9,12 @@ mod share;
 use std::{collections::BTreeSet, sync::Arc};
 
 use api::{
-    CredentialRotation, LocalVolume, NodeDirectory, RemoteFilesystem, StorageNode, StoragePool, VolumeId, names::DRIVER,
+    CredentialRotation, LocalVolume, NodeDirectory, RemoteFilesystem, StorageClassProfile, StorageNode, StoragePool,
+    VolumeId, names::DRIVER,
+};
+use k8s_openapi::api::{
+    apps::v1::{DaemonSet, Deployment},
+    storage::v1::{CSIDriver, StorageClass},
 };
 use kube::ResourceExt;
 use runtime::{Cache, Cached, cache::Whole};
@@ -27,6 +32,7 @@ use crate::{
     credentials::{AfterJob, SecretVersion},
     directories::StatefulSet,
     local_lvm::ConfigFile,
+    profiles::{Installed, Registrations},
 };
 
 #[derive(Default)]
@@ -56,6 +62,12 @@ pub(crate) struct Observed {
     pub(crate) jobs: Cache<AfterJob>,
     pub(crate) directories: Cache<Whole<NodeDirectory>>,
     pub(crate) stateful_sets: Cache<StatefulSet>,
+    pub(crate) profiles: Cache<Whole<StorageClassProfile>>,
+    pub(crate) all_classes: Cache<Whole<StorageClass>>,
+    pub(crate) registrations: Cache<Registrations>,
+    pub(crate) csi_drivers: Cache<Installed<CSIDriver>>,
+    pub(crate) daemon_sets: Cache<Installed<DaemonSet>>,
+    pub(crate) deployments: Cache<Installed<Deployment>>,
     pub(crate) local_lvm_config: Cache<ConfigFile>,
 }
 
@@ -113,6 +125,9 @@ impl Observed {
             self.jobs.filled(),
             self.directories.filled(),
             self.stateful_sets.filled(),
+            self.profiles.filled(),
+            self.all_classes.filled(),
+            self.registrations.filled(),
         );
     }
 

@@ -25,6 +25,8 @@ pub(crate) const SHARED_VOLUMES: &str = "shared";
 pub(crate) struct ShareableVolume {
     pub(crate) name: String,
     pub(crate) claim: Option<String>,
+    pub(crate) class: Option<String>,
+    pub(crate) driver: Option<String>,
     /// Or why it cannot be exported.
     pub(crate) source: Result<Source, String>,
 }
@@ -47,6 +49,7 @@ impl Cached for ShareableVolume {
     fn from_source(volume: PersistentVolume) -> Option<Self> {
         let (name, bound) = (volume.name_any(), volume.status?.phase.as_deref() == Some("Bound"));
         let spec = volume.spec?;
+        let (class, driver) = (spec.storage_class_name, spec.csi.as_ref().map(|csi| csi.driver.clone()));
         let source = match spec.csi {
             _ if spec.volume_mode.as_deref() == Some("Block") => Err("it is a block device, not a filesystem".into()),
             None => Err("it is not a CSI driver's, and may be only a directory of a larger filesystem".into()),
@@ -60,7 +63,7 @@ impl Cached for ShareableVolume {
         };
         let claim =
             spec.claim_ref.filter(|_| bound).and_then(|claim| Some(format!("{}/{}", claim.namespace?, claim.name?)));
-        Some(Self { name, claim, source })
+        Some(Self { name, claim, class, driver, source })
     }
 
     fn terms(&self) -> Vec<String> {

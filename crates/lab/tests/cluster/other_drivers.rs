@@ -1,6 +1,5 @@
 //! Repair for another vendor's driver. The stand-in is crates/agent/examples/vendor.rs.
 
-use lab::workspace;
 use serde_json::json;
 
 use crate::scene::Scene;
@@ -8,16 +7,11 @@ use crate::scene::Scene;
 impl Scene {
     /// Starts the driver `SCENE.example` on the scene's backend, and makes the claim `data` of it.
     pub fn other_driver(&self) -> lab::Child {
-        workspace::cargo().args(["build", "--workspace", "--locked", "--example=vendor"]).run().unwrap();
         let (name, backend) = (format!("{}.example", self.name), self.backend());
         self.fill_backend();
         self.put(json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": name}, "spec": {"attachRequired": false}}));
         self.static_claim("data", json!({"driver": name, "volumeHandle": "one"}));
-        self.host()
-            .command(workspace::target_dir().join("debug/examples/vendor"))
-            .args([&name, &backend])
-            .spawn()
-            .unwrap()
+        self.host().command(lab::image::vendor().unwrap()).args([&name, &backend]).spawn().unwrap()
     }
 }
 

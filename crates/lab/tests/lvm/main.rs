@@ -1,6 +1,8 @@
 //! Stories that need device-mapper or an NFS client, on a cluster whose node2 is an emulated guest with four blank
 //! disks. It has an LVM of its own, and no udev.
 
+#[path = "../upkeep/convert.rs"]
+mod convert;
 mod healing;
 mod local_lvm;
 mod pools;

@@ -266,3 +266,23 @@ fn a_labelled_pods_volumes_are_mounted_from_outside_until_the_label_goes() {
     assert!(scene.at_endpoint(&endpoint, "vers=4.1", "ls").is_err());
     scene.clear_remote();
 }
+
+#[test]
+fn two_pods_write_to_a_claim_of_a_converted_nfs_profile() {
+    let scene = Scene::shared("rainbond");
+    scene.apply_converted("rwx", json!({"csiPlugin": {"nfs": {}}, "imageRepository": "registry.example"}));
+    scene.run("wait --for=condition=Ready --timeout=3m storageclassprofile/rwx");
+    scene.put(scene.claim("data", "16Mi", json!({"storageClassName": "rwx", "accessModes": ["ReadWriteMany"]})));
+    // It binds before it has a pod, as Rainbond's did.
+    let volume = scene.volume_of("data");
+    scene.put_all(["one", "two"].map(|pod| scene.pod_on_host(pod, &["data"])));
+    for pod in ["one", "two"] {
+        scene.await_pod(pod);
+        scene.sh(pod, &format!("echo {pod} >> /data/both"));
+    }
+    assert_eq!(scene.sh("one", "cat /data/both"), "one\ntwo");
+    scene.run(&format!(r#"patch pv {volume} -p {{"spec":{{"persistentVolumeReclaimPolicy":"Delete"}}}}"#));
+    scene.run("delete storageclassprofile rwx --wait=false");
+    scene.clear();
+    scene.run("wait --for=delete --timeout=3m storageclassprofile/rwx");
+}

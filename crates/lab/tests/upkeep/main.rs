@@ -1,11 +1,13 @@
-//! Credentials and node directories, on a cluster with two controllers and a third node that has not
+//! Credentials, node directories and profiles, on a cluster with two controllers and a third node that has not
 //! joined yet.
 
 #[path = "../cluster/bucket.rs"]
 mod bucket;
 mod chain;
+mod convert;
 mod directories;
 mod leaks;
+mod profiles;
 #[path = "../cluster/remote.rs"]
 #[expect(dead_code, reason = "the other cluster's tests use the rest")]
 mod remote;
@@ -27,7 +29,7 @@ fn start() -> Cluster {
     cluster.kubectl(&["delete", "node", "node3"]).unwrap();
     cluster.import_image(image).unwrap();
     cluster.import_image(lab::image::clients().unwrap()).unwrap();
-    cluster.install(&["--set=controller.replicas=2,logLevel=debug"]).unwrap();
+    cluster.install(&["--set=controller.replicas=2,logLevel=debug,profiles.bundles={aliyun-disk,aliyun-nas}"]).unwrap();
     cluster
 }
 

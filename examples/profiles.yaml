@@ -1,0 +1,21 @@
+# The three modes of a profile. See docs/profiles.md.
+apiVersion: mountwright.dev/v1alpha1
+kind: StorageClassProfile
+metadata: {name: local}
+spec:
+  existingClass: mountwright
+---
+apiVersion: mountwright.dev/v1alpha1
+kind: StorageClassProfile
+metadata: {name: databases}
+spec:
+  class:
+    provisioner: csi.mountwright.dev
+    parameters: {csi.storage.k8s.io/fstype: xfs}
+    volumeBindingMode: WaitForFirstConsumer
+---
+apiVersion: mountwright.dev/v1alpha1
+kind: StorageClassProfile
+metadata: {name: shared}
+spec:
+  driver: {bundle: nfs}
