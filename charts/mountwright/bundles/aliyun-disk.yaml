@@ -89,6 +89,7 @@ objects:
                 - {name: kubelet, mountPath: "${KUBELET_DIR}", mountPropagation: Bidirectional}
                 - {name: dev, mountPath: /dev, mountPropagation: HostToContainer}
                 - {name: etc, mountPath: /host/etc}
+                - {name: cgroup, mountPath: /host/sys/fs/cgroup}
             - name: registrar
               image: ${IMAGE_REPOSITORY}/csi-node-driver-registrar:v2.17.0-aliyun
               args:
@@ -103,6 +104,7 @@ objects:
             - {name: kubelet, hostPath: {path: "${KUBELET_DIR}", type: Directory}}
             - {name: dev, hostPath: {path: /dev, type: Directory}}
             - {name: etc, hostPath: {path: /etc, type: Directory}}
+            - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
 
   - apiVersion: apps/v1
     kind: Deployment

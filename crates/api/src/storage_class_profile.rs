@@ -3,9 +3,17 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-use kube::{CustomResource, KubeSchema};
+use kube::{CustomResource, KubeSchema, core::Rule};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+/// Refuses to add, remove or change this field of `class`.
+fn fixed(field: &str) -> Rule {
+    let has = |spec: &str| format!("(has({spec}.class) && has({spec}.class.{field}))");
+    let (now, before) = (has("self"), has("oldSelf"));
+    Rule::new(format!("{now} ? {before} && self.class.{field} == oldSelf.class.{field} : !{before}"))
+        .message(format!("Kubernetes lets no class change its {field}; make another profile").as_str())
+}
 
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[kube(
@@ -27,10 +35,12 @@ use serde::{Deserialize, Serialize};
         .message("name either existingClass, or class, or driver with class optional"),
     validation = Rule::new("!has(self.class) || has(self.class.provisioner) != has(self.driver)")
         .message("a class needs a provisioner, unless it has a driver, which brings its own"),
-    validation = Rule::new("has(self.existingClass) == has(oldSelf.existingClass) && self.?driver.?bundle == oldSelf.?driver.?bundle")
+    validation = Rule::new("has(self.existingClass) == has(oldSelf.existingClass) && (has(self.driver) ? has(oldSelf.driver) && self.driver.bundle == oldSelf.driver.bundle : !has(oldSelf.driver))")
         .message("the mode and the bundle cannot change; make another profile"),
-    validation = Rule::new("self.?class.?provisioner == oldSelf.?class.?provisioner && self.?class.?parameters.orValue({}) == oldSelf.?class.?parameters.orValue({}) && self.?class.?reclaimPolicy.orValue('Retain') == oldSelf.?class.?reclaimPolicy.orValue('Retain') && self.?class.?volumeBindingMode == oldSelf.?class.?volumeBindingMode")
-        .message("Kubernetes lets no class change its provisioner, parameters, reclaimPolicy or volumeBindingMode; make another profile")
+    validation = fixed("provisioner"),
+    validation = fixed("parameters"),
+    validation = fixed("reclaimPolicy"),
+    validation = fixed("volumeBindingMode")
 )]
 #[serde(rename_all = "camelCase")]
 /// One of three modes: `existingClass`; `class`; or `driver`, with `class` optional.
@@ -107,7 +117,7 @@ pub struct Driver {
 /// Whether the class can be used.
 pub struct StorageClassProfileStatus {
     /// `Ready` is true while the class exists, and the profile's driver serves. `Progressing` is true while
-    /// that driver rolls out.
+    /// that driver rolls out, or the class is being made.
     pub conditions: Vec<Condition>,
     /// The class for claims to name, while it exists.
     pub storage_class_name: Option<String>,

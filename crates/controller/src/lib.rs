@@ -24,7 +24,7 @@ use runtime::{Client, Queue, events::Recorder, probes::Readiness};
 use crate::{leader::Election, observed::Observed};
 pub use crate::{
     leader::LeaseLost,
-    local_lvm::{LocalLvm, pool_for as local_lvm_pool},
+    local_lvm::{LocalLvm, SOURCE as LOCAL_LVM_SOURCE, pool_for as local_lvm_pool},
     profiles::Bundles,
     shares::Shares,
 };

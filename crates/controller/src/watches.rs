@@ -30,6 +30,7 @@ pub(crate) async fn follow(controller: &Controller) {
         observed.claims.follow(client.all(), every(), |claim| {
             queue.add(Job::Volume(claim.volume.clone()));
             controller.wake_siblings(&claim.key());
+            controller.wake_profiles(|profile| profile.metadata.deletion_timestamp.is_some());
             controller.shares_changed();
         }),
         observed.pods.follow(client.all(), every().fields("spec.nodeName="), |pod| {

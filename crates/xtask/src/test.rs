@@ -1,17 +1,17 @@
-//! Running the tests. Cargo runs one test program at a time, and ours mostly wait, so a full run has
-//! the one with an emulated node beside the others.
+//! Running the tests. Cargo runs one test program at a time. Two of ours mostly wait, so a full run has
+//! them side by side. Those with emulated guests need the processors to themselves.
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use lab::{Cmd, workspace};
 use serde_json::Value;
 
-const BESIDE: &str = "lvm";
+const TOGETHER: [&str; 2] = ["cluster", "upkeep"];
 const DEADLINE: Duration = Duration::from_secs(3600);
 
 pub fn run(args: &[String]) -> Result<()> {
-    lab::image::build()?;
+    lab::image::build(lab::image::Profile::Debug)?;
     // The cluster tests mostly wait, so more of them than cores can run at once.
     let threads = std::env::var("RUST_TEST_THREADS").unwrap_or_else(|_| "8".into());
     let cargo_test = || workspace::cargo().env("RUST_TEST_THREADS", &threads).args(["test", "--workspace", "--locked"]);
@@ -32,15 +32,19 @@ pub fn run(args: &[String]) -> Result<()> {
         })
         .collect();
     programs.sort_by(|one, other| one.0.cmp(&other.0));
-    let beside = programs.extract_if(.., |(name, _)| name == BESIDE).next().context("the guest's tests are missing")?;
-    let (beside, mut failed) = (beside.1.spawn()?, Vec::new());
+    let together = programs.extract_if(.., |(name, _)| TOGETHER.contains(&name.as_str()));
+    let together = together.map(|(name, program)| Ok((name, program.spawn()?))).collect::<Result<Vec<_>>>()?;
+    println!("     Running {}", TOGETHER.join(" and "));
+    let mut failed = Vec::new();
+    for (name, child) in together {
+        let output = child.wait(DEADLINE)?;
+        println!("{}{}", output.stderr, output.stdout);
+        failed.extend((!output.status.success()).then_some(name));
+    }
     for (name, program) in programs {
         println!("     Running {name}");
         failed.extend((!program.status()?.success()).then_some(name));
     }
-    let output = beside.wait(DEADLINE)?;
-    println!("     Ran {BESIDE} meanwhile\n{}{}", output.stderr, output.stdout);
-    failed.extend((!output.status.success()).then(|| BESIDE.into()));
     ensure!(failed.is_empty(), "tests failed in: {}", failed.join(", "));
     Ok(())
 }

@@ -16,7 +16,7 @@ use crate::{Controller, Job, volumes::RESTATE};
 /// The pool that stands for the ConfigMap.
 pub(crate) const POOL: &str = "local-lvm";
 /// On that pool: `namespace/name` of the ConfigMap.
-const SOURCE: &str = "mountwright.dev/source";
+pub const SOURCE: &str = "mountwright.dev/source";
 const KEY: &str = "config.json";
 
 /// How the old tool was installed.

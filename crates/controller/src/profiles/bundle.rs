@@ -35,7 +35,7 @@ struct Setting {
 }
 
 pub(super) enum Part {
-    Driver(CSIDriver),
+    Driver(Box<CSIDriver>),
     Nodes(Box<DaemonSet>),
     Controller(Box<Deployment>),
 }
@@ -122,7 +122,14 @@ impl Bundle {
 fn fill(value: &mut Value, values: &BTreeMap<&str, &str>) -> Result<(), String> {
     match value {
         Value::Array(items) => items.iter_mut().try_for_each(|item| fill(item, values)),
-        Value::Object(fields) => fields.values_mut().try_for_each(|field| fill(field, values)),
+        Value::Object(fields) => {
+            fields.values_mut().try_for_each(|field| fill(field, values))?;
+            // To a program, an empty variable is not an absent one.
+            if let Some(Value::Array(variables)) = fields.get_mut("env") {
+                variables.retain(|variable| variable["value"] != "");
+            }
+            Ok(())
+        }
         Value::String(text) => {
             let mut pieces = text.split("${");
             let start = pieces.next().unwrap_or_default().to_owned();
@@ -170,6 +177,12 @@ mod tests {
         {
             assert!(text.contains(part), "{part} is not in {text}");
         }
+    }
+
+    #[test]
+    fn an_option_that_is_left_out_sets_no_variable() {
+        let text = render(json!({"bundle": "aliyun-disk", "imageRepository": "r", "secretName": "s"})).unwrap();
+        assert!(text.contains("SERVICE_PORT") && !text.contains("REGION_ID") && !text.contains("PERNODE"), "{text}");
     }
 
     #[test]

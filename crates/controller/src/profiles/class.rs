@@ -1,5 +1,7 @@
 //! A profile's storage class. We apply only the fields that the profile names, so annotations stay.
 
+use std::collections::BTreeMap;
+
 use api::{
     StorageClassProfile,
     condition::Verdict,
@@ -18,7 +20,9 @@ pub(super) fn wanted(profile: &StorageClassProfile, defaults: &ClassSpec) -> Sto
     let text = |value: serde_json::Value| value.as_str().map(String::from);
     let mut class = StorageClass {
         provisioner: own.provisioner.or(defaults.provisioner).unwrap_or_default(),
-        parameters: Some(defaults.parameters.into_iter().chain(own.parameters).collect()),
+        // The API server stores an empty map as none, and would take it for a change.
+        parameters: Some(defaults.parameters.into_iter().chain(own.parameters).collect())
+            .filter(|map: &BTreeMap<_, _>| !map.is_empty()),
         mount_options: Some(if own.mount_options.is_empty() { defaults.mount_options } else { own.mount_options }),
         reclaim_policy: text(json!(own.reclaim_policy.unwrap_or(ReclaimPolicy::Retain))),
         volume_binding_mode: text(json!(
@@ -47,12 +51,23 @@ fn difference(one: &StorageClass, other: &StorageClass) -> Option<&'static str> 
 }
 
 /// Whether `found` is the profile's own class, or someone's that does the same. If not, why.
-pub(super) fn accept(found: &StorageClass, wanted: &StorageClass) -> Result<bool, Verdict> {
+pub(super) fn accept(
+    profile: &StorageClassProfile,
+    found: &StorageClass,
+    wanted: &StorageClass,
+) -> Result<bool, Verdict> {
     let is_ours = wanted
         .owner_references()
         .iter()
         .any(|owner| found.owner_references().iter().any(|other| other.uid == owner.uid));
-    match difference(found, wanted) {
+    let grows = profile.spec.class.as_ref().and_then(|class| class.allow_volume_expansion);
+    let also = [
+        grows
+            .is_some_and(|grows| grows != found.allow_volume_expansion.unwrap_or_default())
+            .then_some("allowVolumeExpansion"),
+        found.allowed_topologies.as_ref().map(|_| "allowedTopologies"),
+    ];
+    match difference(found, wanted).or(also.into_iter().flatten().next()) {
         Some(field) if !is_ours => Err(Verdict::not_ready(
             "NameClash",
             format!(
@@ -64,14 +79,22 @@ pub(super) fn accept(found: &StorageClass, wanted: &StorageClass) -> Result<bool
     }
 }
 
-pub(super) async fn keep(controller: &Controller, wanted: &StorageClass) -> Result<Result<(), Verdict>, ApiError> {
+pub(super) async fn keep(
+    controller: &Controller,
+    profile: &StorageClassProfile,
+    wanted: &StorageClass,
+) -> Result<Result<(), Verdict>, ApiError> {
     let classes = controller.client.all::<StorageClass>();
     let found = match controller.observed.all_classes.get(&wanted.name_any()) {
         Some(found) => found.0.clone(),
         // Unlike an apply, this cannot take over a class that the cache has yet to show.
-        None => return refused(classes.create(wanted).await.map(drop)),
+        None => {
+            let making =
+                Verdict::not_ready(super::PROGRESSING, format!("StorageClass {} is being made", wanted.name_any()));
+            return Ok(refused(classes.create(wanted).await)?.and(Err(making)));
+        }
     };
-    match accept(&found, wanted) {
+    match accept(profile, &found, wanted) {
         Ok(true)
             if difference(&found, wanted).is_some()
                 || found.allow_volume_expansion != wanted.allow_volume_expansion =>

@@ -78,7 +78,7 @@ pub(super) async fn install(
     let mut waiting = None;
     for part in parts {
         let applied = match part {
-            Part::Driver(object) => client.all().apply(&object).await.map(|_| None),
+            Part::Driver(object) => client.all().apply(&*object).await.map(|_| None),
             Part::Nodes(object) => client.within(&config.namespace).apply(&*object).await.map(|set| nodes_behind(&set)),
             Part::Controller(object) => {
                 client.within(&config.namespace).apply(&*object).await.map(|set| replicas_behind(&set))
@@ -170,6 +170,14 @@ fn behind<K: Resource<DynamicType = ()>>(
         counts.iter().map(|count| count.filter(|_| seen >= set.meta().generation).unwrap_or(0)).min().unwrap_or(0);
     (done < wanted || wanted == 0)
         .then(|| format!("{} {} has rolled out {done} of {wanted} pods", K::kind(&()), set.name_any()))
+}
+
+pub(super) fn is_installed(controller: &Controller, bundle: &str) -> bool {
+    let observed = &controller.observed;
+    observed.csi_drivers.find(bundle).len()
+        + observed.daemon_sets.find(bundle).len()
+        + observed.deployments.find(bundle).len()
+        > 0
 }
 
 /// Deletes the bundle's objects, and returns whether they are all gone.

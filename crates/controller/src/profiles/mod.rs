@@ -42,6 +42,10 @@ impl Group {
     }
 }
 
+fn is_held(profile: &StorageClassProfile) -> bool {
+    profile.finalizers().iter().any(|found| found == FINALIZER)
+}
+
 /// What the API server will not have belongs in the status.
 fn refused<T>(outcome: Result<T, ApiError>) -> Result<Result<T, Verdict>, ApiError> {
     match outcome {
@@ -52,9 +56,11 @@ fn refused<T>(outcome: Result<T, ApiError>) -> Result<Result<T, Verdict>, ApiErr
 
 pub(crate) async fn tend(controller: &Controller, group: &Group) -> Result<(), ApiError> {
     let mut members = controller.observed.profiles.all();
-    members.retain(|profile| Group::of(profile) == *group);
-    // One that stays decides, and of those the oldest.
-    members.sort_by_key(|profile| (profile.metadata.deletion_timestamp.is_some(), profile.creation_timestamp()));
+    members.retain(|profile| {
+        Group::of(profile) == *group && (profile.metadata.deletion_timestamp.is_none() || is_held(profile))
+    });
+    // The oldest decides, for as long as it is there.
+    members.sort_by_key(|profile| profile.creation_timestamp());
     let (mut first_error, profiles) = (Ok(()), Vec::from_iter(members.iter().map(|profile| &profile.0)));
     for profile in &profiles {
         first_error = first_error.and(tend_one(controller, profile, &profiles).await);
@@ -68,29 +74,32 @@ async fn tend_one(
     members: &[&StorageClassProfile],
 ) -> Result<(), ApiError> {
     let (observed, name) = (&controller.observed, profile.name_any());
-    let (deleted, held) =
-        (profile.metadata.deletion_timestamp.is_some(), profile.finalizers().iter().any(|found| found == FINALIZER));
+    let (deleted, held) = (profile.metadata.deletion_timestamp.is_some(), is_held(profile));
     let bundle = profile.spec.driver.as_ref().map(|driver| controller.config.bundles.get(&driver.bundle));
     let wanted = class::wanted(
         profile,
         bundle.clone().and_then(Result::ok).map_or(&ClassSpec::default(), |bundle| &bundle.class),
     );
     let outcome = match (&profile.spec.existing_class, profile.spec.driver.as_ref().zip(bundle)) {
-        _ if deleted && !held => return Ok(()),
         (Some(class), _) => observed.all_classes.get(class).map(drop).ok_or_else(|| {
             Verdict::not_ready("ClassMissing", format!("StorageClass {class} does not exist; create it"))
         }),
-        (None, None) => class::keep(controller, &wanted).await?,
+        (None, None) => class::keep(controller, profile, &wanted).await?,
         (None, Some((_, Err(why)))) if deleted => {
             Err(Verdict::not_ready("Deleting", format!("its driver cannot be removed: {why}")))
         }
         (None, Some((_, Err(why)))) => Err(Verdict::not_ready("BundleUnavailable", why)),
         (None, Some(_)) if !held => return set_finalizer(controller, profile, true).await,
         (None, Some((driver, Ok(bundle)))) => {
-            // The driver's volumes are for the last profile to wait for.
-            let owns_driver = bundle.installs() && members[0].uid() == profile.uid();
-            let users =
-                if deleted { users(controller, &name, owns_driver.then_some(&wanted.provisioner)) } else { Vec::new() };
+            // All the driver's volumes are for the last profile to wait for, or for one whose successor would change it.
+            let has_heir = members.iter().any(|other| {
+                other.uid() != profile.uid()
+                    && other.metadata.deletion_timestamp.is_none()
+                    && other.spec.driver.as_ref() == Some(driver)
+            });
+            let decides = members[0].uid() == profile.uid() && !has_heir;
+            let owns_driver = decides && driver::is_installed(controller, &driver.bundle);
+            let users = if deleted { users(controller, &name, &wanted.provisioner, owns_driver) } else { Vec::new() };
             if deleted && users.is_empty() {
                 let gone = !owns_driver || driver::uninstall(controller, &driver.bundle).await?;
                 return if gone { set_finalizer(controller, profile, false).await } else { Ok(()) };
@@ -102,14 +111,19 @@ async fn tend_one(
                 }
             };
             // A class that was made stays, and is kept in order, through a rollout that fails.
-            let made = observed.all_classes.get(&name).is_some();
-            let kept =
-                if made || (serving.is_ok() && !deleted) { class::keep(controller, &wanted).await? } else { Ok(()) };
+            let was_made =
+                !deleted && profile.status.as_ref().is_some_and(|status| status.storage_class_name.is_some());
+            let made = was_made || observed.all_classes.get(&name).is_some();
+            let kept = if made || (serving.is_ok() && !deleted) {
+                class::keep(controller, profile, &wanted).await?
+            } else {
+                Ok(())
+            };
             match users.first() {
                 Some(first) => Err(Verdict::not_ready(
                     "Deleting",
                     format!(
-                        "it stays while {} PersistentVolumes use its driver, such as {first}; delete those",
+                        "it stays while {} volumes or waiting claims use its driver, such as {first}; delete those",
                         users.len()
                     ),
                 )),
@@ -120,19 +134,23 @@ async fn tend_one(
     let class = match &profile.spec.existing_class {
         Some(class) => observed.all_classes.get(class).map(|_| class.clone()),
         None => (outcome.is_ok()
-            || observed.all_classes.get(&name).is_some_and(|found| class::accept(&found, &wanted).is_ok()))
+            || observed.all_classes.get(&name).is_some_and(|found| class::accept(profile, &found, &wanted).is_ok()))
         .then_some(name),
     };
     report(controller, profile, outcome, class).await
 }
 
-/// The PersistentVolumes of the class, and those of the driver if one is named.
-fn users(controller: &Controller, class: &str, driver: Option<&String>) -> Vec<String> {
-    let volumes = controller.observed.shareable.all().into_iter();
-    let using = volumes.filter(|volume| {
-        volume.class.as_deref() == Some(class) || (driver.is_some() && volume.driver.as_ref() == driver)
-    });
-    using.map(|volume| volume.name.clone()).collect()
+/// The driver's PersistentVolumes, and the claims that it may be making one for: `all`, or those of the class.
+fn users(controller: &Controller, class: &str, driver: &String, all: bool) -> Vec<String> {
+    let (volumes, claims) = (controller.observed.shareable.all(), controller.observed.claims.all());
+    let volumes = volumes.iter().map(|volume| (volume.name.clone(), volume.driver.as_ref(), volume.class.as_deref()));
+    let claims =
+        claims.iter().map(|claim| (format!("claim {}", claim.key()), claim.provisioner.as_ref(), Some(&*claim.class)));
+    volumes
+        .chain(claims)
+        .filter(|(_, of, its_class)| *of == Some(driver) && (all || *its_class == Some(class)))
+        .map(|(name, ..)| name)
+        .collect()
 }
 
 fn rival(driver: &Driver, first: &StorageClassProfile) -> Option<Verdict> {

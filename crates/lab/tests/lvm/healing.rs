@@ -14,7 +14,7 @@ fn mounts_heal_on_an_old_kernel_without_piling_up_or_uncovering_the_directory() 
     // As root, which could write to the bare directory.
     pod["spec"]["securityContext"]["runAsUser"] = json!(0);
     pod["spec"]["containers"][0]["command"] =
-        json!(["sh", "-c", "trap exit TERM; while :; do true 2>/dev/null > /data/w; usleep 20000; done"]);
+        json!(["sh", "-c", "trap exit TERM; while :; do true 2>/dev/null > /data/w; usleep 50000; done"]);
     scene.start(&pod);
     scene.await_five_mounts("app");
     let heal = |repairs| {

@@ -48,8 +48,12 @@ fn an_existing_class_is_followed_and_a_profiles_own_is_kept() {
     let fields =
         ["provisioner", "parameters", "mountOptions", "reclaimPolicy", "volumeBindingMode"].map(|field| &class[field]);
     assert_eq!(json!(fields), json!(["p.example", {"tier": "gold"}, ["noatime"], "Retain", "Immediate"]));
+    let watch = scene.command("kubectl").args(["get", "storageclassprofile/made", "--watch"]).spawn().unwrap();
+    let saw = |text: &str| eventually(text, || watch.stdout()?.contains(text).then_some(()).context("not yet"));
+    saw("True");
     scene.run("delete storageclass made");
-    scene.run("wait --for=create --timeout=3m storageclass/made");
+    saw("False");
+    scene.await_profile("made", "Available");
 
     scene.run("annotate storageclass made storageclass.kubernetes.io/is-default-class=true");
     scene.run(r#"patch storageclassprofile made --type=merge -p {"spec":{"class":{"mountOptions":null,"allowVolumeExpansion":true}}}"#);
@@ -106,6 +110,8 @@ fn a_profile_that_cannot_work_is_refused_or_says_why() {
     ["local", "databases", "shared"].into_iter().for_each(|name| drop(scene.await_profile(name, "Available")));
     scene.put(profile("pooled", json!({"driver": nfs, "class": {"parameters": {"pool": "unfit"}}})));
     scene.await_profile("pooled", "Available");
+    scene.run(r#"patch storageclass shared -p {"allowVolumeExpansion":false}"#);
+    scene.run("wait --for=jsonpath={.allowVolumeExpansion}=true --timeout=3m storageclass/shared");
     scene.run("delete storagepool unfit");
     scene.await_profile("pooled", "PoolUnavailable");
 
@@ -121,7 +127,8 @@ fn a_profile_that_cannot_work_is_refused_or_says_why() {
 
 #[test]
 fn the_aliyun_bundles_install_roll_out_mend_themselves_and_outlast_their_volumes() {
-    let scene = Scene::shared("aliyun");
+    // Alone, so that no node joins while registration is held back.
+    let scene = Scene::alone("aliyun");
     let keys = |extra: Value| crate::scene::merged(json!({"accessKeyID": "id", "accessKeySecret": "key"}), extra);
     let volume = |plugin: Value| json!({"csiPlugin": plugin, "imageRepository": "one.example/acs"});
     let nas = "nasplugin.csi.alibabacloud.com";
@@ -140,7 +147,15 @@ fn the_aliyun_bundles_install_roll_out_mend_themselves_and_outlast_their_volumes
     let script = workspace::root().join("crates/lab/tests/upkeep/stand-in.sh");
     let (vendor, scratch) = (lab::image::vendor().unwrap(), tempfile::tempdir().unwrap());
     lab::image::on_busybox(&scratch.path().join("image.tar"), &Vec::from_iter(tags), &[&script, &vendor]).unwrap();
+    let hold = |command: &str| {
+        for node in scene.nodes().iter().filter(|node| node.is_running()) {
+            node.run(&["sh", "-c", &format!("{command} /var/lib/kubelet/plugins_registry/.hold")]).unwrap();
+        }
+    };
+    hold("touch");
     scene.import_image(scratch.path().join("image.tar")).unwrap();
+    scene.await_status("storageclassprofile/nas", "no node's kubelet has accepted");
+    hold("rm -f");
     ["nas", "disk"].into_iter().for_each(|name| drop(scene.await_profile(name, "Available")));
     assert!(scene.run("get storageclass nas -o jsonpath={.mountOptions}").contains("noresvport"));
     let (disk_nodes, nas_nodes) = ("daemonset/mountwright-aliyun-disk-node", "daemonset/mountwright-aliyun-nas-node");
@@ -163,8 +178,16 @@ fn the_aliyun_bundles_install_roll_out_mend_themselves_and_outlast_their_volumes
     set_images("two");
     scene.await_profile("nas", "Available");
     eventually("the old pods to go", || {
-        let images = scene
-            .try_run("-n mountwright get pods -l app.kubernetes.io/name=aliyun-nas-node -o jsonpath={..spec..image}")?;
+        let images = scene.kubectl(&[
+            "-n",
+            "mountwright",
+            "get",
+            "pods",
+            "-l",
+            "app.kubernetes.io/name in (aliyun-nas-node, aliyun-nas-controller)",
+            "-o",
+            "jsonpath={..spec..image}",
+        ])?;
         ensure!(images.split(' ').all(|image| image.starts_with("two.example/")), "{images}");
         Ok(())
     });
@@ -173,6 +196,15 @@ fn the_aliyun_bundles_install_roll_out_mend_themselves_and_outlast_their_volumes
     let before = became_ready();
     scene.run(&format!("-n mountwright delete {disk_nodes}"));
     eventually("Ready to be lost and found", || (became_ready() != before).then_some(()).context("not lost"));
+
+    // A second profile shares the driver, if it wants the same, and can leave again.
+    scene.put(profile("second", json!({"driver": {"bundle": "aliyun-nas"}})));
+    scene.await_profile("second", "Conflict");
+    let driver = scene.object("storageclassprofile/nas").unwrap()["spec"]["driver"].take();
+    scene.put(profile("second", json!({"driver": driver})));
+    scene.await_profile("second", "Available");
+    scene.run("delete storageclassprofile second");
+    scene.await_profile("nas", "Available");
 
     scene.static_claim("data", json!({"driver": nas, "volumeHandle": "one"}));
     scene.run("delete storageclassprofile disk nas --wait=false");

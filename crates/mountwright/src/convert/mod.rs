@@ -52,13 +52,15 @@ pub fn convert(input: impl Read, namespace: &str) -> Result<Converted> {
     for (number, document) in (1..).zip(documents(text.trim_start_matches('\u{feff}'))?) {
         one(&document, &format!("document {number}"), namespace, &mut converted)?;
     }
-    ensure!(!converted.objects.is_empty(), "it has no RainbondVolume, and no config of local-lvm-provisioner");
+    let skipped: String = converted.warnings.iter().take(3).map(|warning| format!("; {warning}")).collect();
+    ensure!(!converted.objects.is_empty(), "it has no RainbondVolume, and no config of local-lvm-provisioner{skipped}");
     Ok(converted)
 }
 
 fn documents(text: &str) -> Result<Vec<Value>> {
-    // One JSON value after another, as jq prints them, is not YAML.
-    if let Ok(values) = serde_json::Deserializer::from_str(text).into_iter().collect() {
+    // Neither one JSON value after another, as jq prints them, nor a line of `//` is YAML.
+    let json: String = text.split_inclusive('\n').filter(|line| !line.trim_start().starts_with("//")).collect();
+    if let Ok(values) = serde_json::Deserializer::from_str(&json).into_iter().collect() {
         return Ok(values);
     }
     // A snippet could show a key.
@@ -91,7 +93,9 @@ fn one(document: &Value, place: &str, namespace: &str, converted: &mut Converted
 }
 
 fn local_lvm(config: &str) -> Result<Converted> {
-    let pool = controller::local_lvm_pool(config)?;
+    let mut pool = controller::local_lvm_pool(config)?;
+    // With this, a controller that replaces the old tool takes the pool as its own.
+    pool.metadata.annotations = Some([(controller::LOCAL_LVM_SOURCE.into(), "mountwright convert".into())].into());
     let class = json!({
         "apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "mountwright-lvm"},
         "provisioner": api::names::DRIVER, "parameters": {"pool": pool.metadata.name},
@@ -134,7 +138,7 @@ mod tests {
             ),
             (r#"{"kind": "List", "items": [{"kind": "Pod"}, 7]}"#.into(), "document 1, item 2: it has neither"),
             ("kind: Pod".into(), "no RainbondVolume"),
-            ("a: [\nb: }".into(), "line 2"),
+            ("a: 1\nb: [}".into(), "line 2"),
             ("[".repeat(100_000), "cannot be read"),
             (format!("a0: &a0 x\n{laughs}"), "cannot be read"),
         ] {
@@ -159,7 +163,7 @@ mod tests {
             let text = match form {
                 0 => format!("{start}{}", CLEAN.replace('\n', &newline)),
                 1 => format!("{:#}", json!({"kind": "List", "items": values})).replace("  ", "\t"),
-                2 => format!("{}\r\n{:#}", values[0], values[1]),
+                2 => format!("// note\n{}\r\n{:#}", values[0], values[1]),
                 _ => format!("{start}{CLEAN}---\n# nothing\n...\n"),
             };
             let text = format!("{}{text}", if mark || wide { "\u{feff}" } else { "" });
