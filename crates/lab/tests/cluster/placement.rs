@@ -84,6 +84,19 @@ fn a_pods_claims_move_on_together_when_one_fails_on_the_disk() {
         scene.claim("fails", "16Mi", json!({})),
         scene.claim("works", "500Mi", json!({"storageClassName": "sibling-other"})),
     ]);
+    // Or the scheduler would not try node1: a class is new, and another test may just have filled the disk.
+    eventually("room on node1 in both classes", || {
+        let offers = scene.list("-n mountwright csistoragecapacities -l mountwright.dev/node=node1")?;
+        let is_large =
+            |size: &str| size.strip_suffix("Mi").map_or(size.ends_with("Gi"), |mib| mib.parse().unwrap_or(0) >= 1000);
+        let has_room = |class: &&str| {
+            offers.iter().any(|offer| {
+                offer["storageClassName"] == *class && offer["maximumVolumeSize"].as_str().is_some_and(is_large)
+            })
+        };
+        ensure!(["sibling", "sibling-other"].iter().all(has_room), "{offers:#?}");
+        Ok(())
+    });
     scene.start(&scene.pod("app", &["fails", "works"], preferring_node1()));
     scene.await_warning("fails", &["node1", "Operation not permitted"]);
     assert_eq!(scene.run("get pod app -o jsonpath={.spec.nodeName}"), "node2");

@@ -85,9 +85,8 @@ fn a_bad_pool_is_refused_at_apply_time() {
     }
     apply(pool(json!({"file": {"path": "/srv/.hidden/p/", "reserve": 0, "limit": 10_737_418_240u64}})).to_string())
         .unwrap();
-    for example in std::fs::read_dir(lab::workspace::root().join("examples")).unwrap() {
-        apply(std::fs::read_to_string(example.unwrap().path()).unwrap()).unwrap();
-    }
+    let examples = scene.command("kubectl").args(["apply", "--dry-run=server", "--recursive", "-f"]);
+    assert!(examples.arg(lab::workspace::root().join("examples")).run().unwrap().contains("remotefilesystem"));
 }
 
 #[test]
