@@ -52,6 +52,8 @@ spec:
           livenessProbe:
             httpGet: {path: /healthz, host: 127.0.0.1, port: {{ .Values.agent.healthPort }}}
             timeoutSeconds: 5
+            # On a node that is only overloaded, a restart makes things worse.
+            failureThreshold: 12
           readinessProbe:
             httpGet: {path: /readyz, host: 127.0.0.1, port: {{ .Values.agent.healthPort }}}
             periodSeconds: 5

@@ -19,28 +19,11 @@ const BASE_SUITE: &str = "bookworm";
 /// Where the Containerfile's stage `build` leaves the binary.
 const BUILT_BINARY: &str = "out/mountwright";
 
-#[derive(Clone, Copy)]
-pub enum Profile {
-    Release,
-    /// For tests. It shares most of their build, and checks its arithmetic.
-    Debug,
-}
-
-impl Profile {
-    /// Cargo's name for it, the binary's directory, and the image's.
-    fn names(self) -> [&'static str; 3] {
-        match self {
-            Self::Release => ["release", "release", "dist"],
-            Self::Debug => ["dev", "debug", "debug"],
-        }
-    }
-}
-
 /// Builds the image, and returns the path of its docker-archive.
-pub fn build(profile: Profile) -> Result<PathBuf> {
+pub fn build() -> Result<PathBuf> {
     tools::ensure()?;
-    let binary = binary(profile)?;
-    let dist = workspace::target_dir().join(profile.names()[2]);
+    let binary = binary()?;
+    let dist = workspace::target_dir().join("dist");
     let (archive, stamp) = (dist.join("mountwright-image.tar"), dist.join(".inputs"));
     let containerfile = workspace::root().join("Containerfile");
 
@@ -78,15 +61,14 @@ pub fn build(profile: Profile) -> Result<PathBuf> {
 }
 
 /// Builds the program with the Containerfile's command. A static binary needs no particular glibc.
-pub fn binary(profile: Profile) -> Result<PathBuf> {
-    let [name, directory, _] = profile.names();
+pub fn binary() -> Result<PathBuf> {
     workspace::cargo()
-        .args(["rustc", "--profile", name, "--locked"])
+        .args(["rustc", "--release", "--locked"])
         .args(["--package=mountwright", "--bin=mountwright", "--target-dir"])
         .arg(workspace::target_dir())
-        .args(["--", "-C", "target-feature=+crt-static", "-C", "strip=symbols"])
+        .args(["--", "-C", "target-feature=+crt-static"])
         .show()?;
-    Ok(workspace::target_dir().join(directory).join("mountwright"))
+    Ok(workspace::target_dir().join("release/mountwright"))
 }
 
 /// Builds the stand-in for other vendors' CSI drivers.

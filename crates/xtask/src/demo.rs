@@ -42,8 +42,7 @@ pub fn run(keep: bool) -> Result<()> {
     let began = Instant::now();
     let mut progress = Progress { done: 0, total: PREPARATIONS + WALK.len() + usize::from(!keep) };
     progress.step("Install what the lab needs", tools::ensure)?;
-    let images = progress
-        .step("Build the images", || Ok([lab::image::build(lab::image::Profile::Release)?, lab::image::clients()?]))?;
+    let images = progress.step("Build the images", || Ok([lab::image::build()?, lab::image::clients()?]))?;
     let cluster = progress.step("Start a cluster of two nodes", || match keep {
         true => kept::start(2, Some(DISK)),
         false => Cluster::start(Options { disk: Some(DISK), ..Options::new(std::env::current_exe()?) }),

@@ -9,8 +9,7 @@ use serde_json::Value;
 const NOTICE: &str = "Generated from crates/api by `cargo xtask generate`. Do not edit.";
 
 pub fn run(check: bool) -> Result<()> {
-    let list: Value =
-        serde_json::from_str(&Cmd::new(lab::image::binary(lab::image::Profile::Debug)?).arg("crds").run()?)?;
+    let list: Value = serde_json::from_str(&Cmd::new(lab::image::binary()?).arg("crds").run()?)?;
     let definitions = list["items"].as_array().context("`mountwright crds` printed no list")?;
     let mut files: Vec<(PathBuf, String)> = vec![(workspace::root().join("docs/api.md"), reference(definitions)?)];
     for definition in definitions {

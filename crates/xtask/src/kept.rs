@@ -51,7 +51,7 @@ pub enum Task {
 pub fn run(task: Task) -> Result<ExitCode> {
     match task {
         Task::Up { nodes, disk, guest } => {
-            let image = guest.then(|| lab::image::build(lab::image::Profile::Release)).transpose()?;
+            let image = guest.then(lab::image::build).transpose()?;
             let began = Instant::now();
             let cluster = start(nodes, disk)?;
             if let Some(image) = image {
@@ -126,7 +126,7 @@ fn hand_over(program: Cmd, args: &[String]) -> Result<ExitCode> {
 }
 
 fn install(cluster: &Cluster) -> Result<()> {
-    cluster.import_image(lab::image::build(lab::image::Profile::Release)?)?;
+    cluster.import_image(lab::image::build()?)?;
     // The tag stays the same, so helm sees no change. The old pods go first, because helm would
     // wait in vain for one that the old image keeps from becoming ready.
     cluster.kubectl(&["delete", "pods", "--all", "--namespace=mountwright"])?;

@@ -55,7 +55,7 @@ fn run(task: Task) -> Result<ExitCode> {
     match task {
         Task::Demo { keep } => demo::run(keep)?,
         Task::Generate { check } => generate::run(check)?,
-        Task::Image => println!("{}", lab::image::build(lab::image::Profile::Release)?.display()),
+        Task::Image => println!("{}", lab::image::build()?.display()),
         Task::Lab(task) => return kept::run(task),
         Task::Lint => lint()?,
         Task::Test { args } => test::run(&args)?,

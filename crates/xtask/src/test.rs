@@ -8,10 +8,12 @@ use lab::{Cmd, workspace};
 use serde_json::Value;
 
 const TOGETHER: [&str; 2] = ["cluster", "upkeep"];
+/// How many tests an emulated node bears at once.
+const ON_ONE_GUEST: &str = "3";
 const DEADLINE: Duration = Duration::from_secs(3600);
 
 pub fn run(args: &[String]) -> Result<()> {
-    lab::image::build(lab::image::Profile::Debug)?;
+    lab::image::build()?;
     // The cluster tests mostly wait, so more of them than cores can run at once.
     let threads = std::env::var("RUST_TEST_THREADS").unwrap_or_else(|_| "8".into());
     let cargo_test = || workspace::cargo().env("RUST_TEST_THREADS", &threads).args(["test", "--workspace", "--locked"]);
@@ -43,6 +45,7 @@ pub fn run(args: &[String]) -> Result<()> {
     }
     for (name, program) in programs {
         println!("     Running {name}");
+        let program = if name == "lvm" { program.env("RUST_TEST_THREADS", ON_ONE_GUEST) } else { program };
         failed.extend((!program.status()?.success()).then_some(name));
     }
     ensure!(failed.is_empty(), "tests failed in: {}", failed.join(", "));

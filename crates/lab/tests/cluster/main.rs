@@ -31,7 +31,7 @@ const VALUES: &str = concat!(
 );
 
 fn start() -> Cluster {
-    let image = lab::image::build(lab::image::Profile::Debug).unwrap();
+    let image = lab::image::build().unwrap();
     let cluster = Cluster::start(Options { disk: Some(DISK), ..Options::new(env!("CARGO_BIN_EXE_lab")) }).unwrap();
     cluster.import_image(image).unwrap();
     cluster.import_image(lab::image::clients().unwrap()).unwrap();

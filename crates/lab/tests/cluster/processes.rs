@@ -10,7 +10,7 @@ use crate::scene::{Scene, eventually};
 #[test]
 fn plain_processes_serve_claims_and_one_controller_leads() {
     let scene = Scene::alone("plain");
-    let (program, node) = (lab::image::binary(lab::image::Profile::Debug).unwrap(), scene.node("node2"));
+    let (program, node) = (lab::image::binary().unwrap(), scene.node("node2"));
     scene
         .install(&[
             "--set=controller.replicas=0",

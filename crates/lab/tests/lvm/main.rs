@@ -19,7 +19,7 @@ mod shares;
 use lab::{Cluster, Options};
 
 fn start() -> Cluster {
-    let image = lab::image::build(lab::image::Profile::Debug).unwrap();
+    let image = lab::image::build().unwrap();
     let cluster = Cluster::start(Options { nodes: 1, ..Options::new(env!("CARGO_BIN_EXE_lab")) }).unwrap();
     cluster.import_image(image).unwrap();
     cluster.import_image(lab::image::clients().unwrap()).unwrap();

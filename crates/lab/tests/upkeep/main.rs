@@ -23,7 +23,7 @@ use serde_json::Value;
 use crate::scene::{Scene, eventually};
 
 fn start() -> Cluster {
-    let image = lab::image::build(lab::image::Profile::Debug).unwrap();
+    let image = lab::image::build().unwrap();
     let cluster = Cluster::start(Options { nodes: 3, ..Options::new(env!("CARGO_BIN_EXE_lab")) }).unwrap();
     cluster.node("node3").stop().unwrap();
     cluster.kubectl(&["delete", "node", "node3"]).unwrap();
