@@ -86,6 +86,11 @@ fn a_container_that_was_being_created_at_the_kill_heals_when_it_runs() {
     scene.await_repairs("app", 1);
     scene.await_five_mounts("app");
     scene.await_mount_counts("app", &counts);
-    assert_eq!(scene.run("get pod app -o jsonpath={.status.containerStatuses[0].restartCount}"), "1");
+    // Kubelet writes the status some time after the container has started.
+    let restarts = || {
+        let count = scene.try_run("get pod app -o jsonpath={.status.containerStatuses[0].restartCount}")?;
+        Ok((count != "0").then_some(count))
+    };
+    assert_eq!(wait_for("the restart to show", restarts).unwrap(), "1");
     scene.clear_remote();
 }

@@ -30,8 +30,11 @@ fn data_survives_a_new_pod_a_killed_agent_and_a_reboot() {
     });
     assert!(node.loop_devices().unwrap().iter().all(|device| device.direct_io));
     scene.restart_mountwright();
+    let volume = scene.volume_of("data");
+    let of_volume = |mount: &lab::Mount| mount.target.to_string_lossy().contains(&volume);
+    let device = node.mounts().unwrap().into_iter().find(of_volume).unwrap().source;
     scene.clear();
-    assert!(!node.mounts().unwrap().iter().any(|mount| format!("{:?}", mount.target).contains("csi")));
+    assert_eq!(node.mounts().unwrap().into_iter().find(|mount| mount.source == device), None);
 }
 
 #[test]
