@@ -1,31 +1,40 @@
+# Each value has a comment, from which docs/chart.md is generated.
+
 image:
-  # Build the image from the Containerfile, and put it where your nodes can pull it.
+  # Where your nodes can pull the image.
   repository: mountwright
   # Empty: the chart's appVersion.
   tag: ""
+  # Also for the NFS servers.
   pullPolicy: IfNotPresent
+  # Secrets in the release's namespace, each as `name: NAME`.
   pullSecrets: []
 
-# Kubelet's --root-dir, spelt exactly as kubelet has it.
-#   k0s:      /var/lib/k0s/kubelet
-#   MicroK8s: /var/snap/microk8s/common/var/lib/kubelet
+# Kubelet's `--root-dir`, spelt exactly as kubelet has it.
+# On k0s: /var/lib/k0s/kubelet. On MicroK8s: /var/snap/microk8s/common/var/lib/kubelet.
 kubeletDir: /var/lib/kubelet
 
 # error, warn, info, debug or trace.
 logLevel: info
+# text or json.
+logFormat: text
 
-# The StoragePool `default`: a file pool on every node.
 defaultPool:
+  # Make the StoragePool `default`: a file pool on every node.
   enabled: true
+  # Its directory.
   path: /var/lib/mountwright/pools/default
   # Space that volumes leave free: a size, or a share of the filesystem.
   # Empty: enough to stay clear of kubelet's eviction.
   reserve: ""
   # The most that volumes on one node may add up to. Empty: no limit.
   limit: ""
+  # Leave it to the controller, which makes it if it starts in a cluster with no pool. Use this where
+  # CRDs and their objects are applied in one step, as with `helm template | kubectl apply`.
+  byController: false
 
-# The StorageClass `mountwright`, on that pool.
 defaultClass:
+  # Make the StorageClass `mountwright`, on that pool.
   enabled: true
   # Serve claims that name no class.
   clusterDefault: false
@@ -37,26 +46,49 @@ controller:
   replicas: 1
   # How long a released volume waits for its deleted Node before its objects are dropped.
   departedNodeGrace: 1h
+  # As in a pod.
   priorityClassName: system-cluster-critical
-  resources:
-    requests: {cpu: 10m, memory: 32Mi}
+  # As in a container.
+  resources: {requests: {cpu: 10m, memory: 32Mi}}
+  # As in a pod.
   nodeSelector: {}
+  # As in a pod.
   tolerations: []
+  # As in a pod.
   affinity: {}
+  # For its pods.
   podAnnotations: {}
 
 agent:
   # Probes are served on this port of each node's loopback address.
   healthPort: 9847
+  # As in a pod.
   priorityClassName: system-node-critical
-  resources:
-    requests: {cpu: 10m, memory: 32Mi}
+  # As in a container.
+  resources: {requests: {cpu: 10m, memory: 32Mi}}
   # The default pool follows this. Keep your own pools off the nodes that it leaves out.
   nodeSelector: {}
   # Tainted nodes have volumes too.
-  tolerations:
-    - operator: Exists
+  tolerations: [{operator: Exists}]
+  # For its pods.
   podAnnotations: {}
+
+metrics:
+  podMonitor:
+    # Have the Prometheus Operator scrape the controller.
+    enabled: false
+    # The labels by which your Prometheus selects it.
+    labels: {}
+  alerts:
+    # Make a PrometheusRule from monitoring/alerts.yaml.
+    enabled: false
+    # The labels by which your Prometheus selects it.
+    labels: {}
+  dashboard:
+    # Make a ConfigMap with monitoring/dashboard.json, for Grafana's sidecar.
+    enabled: false
+    # The labels by which the sidecar selects it.
+    labels: {grafana_dashboard: "1"}
 
 healing:
   # Other vendors' CSI drivers whose pods are rebound once the driver's own mount is alive again.
@@ -69,10 +101,9 @@ shares:
   # up to about this long.
   leaseSeconds: 12
   # For each NFS server.
-  resources:
-    requests: {cpu: 10m, memory: 64Mi}
-  # Share the volumes that a pod's label NFSShare names, as k8s-nfs did: see docs/shares.md.
+  resources: {requests: {cpu: 10m, memory: 64Mi}}
   podLabel:
+    # Share the volumes that a pod's label NFSShare names, as k8s-nfs did: see docs/shares.md.
     enabled: false
     # The addresses and networks that may mount them.
     clients: []
@@ -85,10 +116,12 @@ profiles:
   customBundles: {}
 
 replace:
-  # Take local-lvm-provisioner's place. Stop it first: see docs/local-lvm.md.
   localLvm:
+    # Take local-lvm-provisioner's place. Stop it first: see docs/local-lvm.md.
     enabled: false
-    # The provisioner in its storage classes, and where its ConfigMap is.
+    # The provisioner in its storage classes.
     provisioner: mein.io/local-lvm
+    # The namespace of its ConfigMap.
     namespace: local-lvm-storage
+    # The name of that.
     configMap: local-lvm-config

@@ -52,3 +52,22 @@ imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- toJson $bundles }}
 {{- end }}
+
+{{/* The spec of the StoragePool default. */}}
+{{- define "mountwright.defaultPool" -}}
+nodes:
+  - selector:
+      matchExpressions:
+        - {key: kubernetes.io/os, operator: NotIn, values: [windows]}
+      {{- with .Values.agent.nodeSelector }}
+      matchLabels: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    file:
+      path: {{ .Values.defaultPool.path | quote }}
+      {{- with include "mountwright.size" .Values.defaultPool.reserve }}
+      reserve: {{ . | quote }}
+      {{- end }}
+      {{- with include "mountwright.size" .Values.defaultPool.limit }}
+      limit: {{ . | quote }}
+      {{- end }}
+{{- end }}

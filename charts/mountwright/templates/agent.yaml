@@ -36,6 +36,9 @@ spec:
           args:
             - agent
             - --log-level={{ .Values.logLevel }}
+            {{- if eq (.Values.logFormat | default "text") "json" }}
+            - --log-format=json
+            {{- end }}
             - --health-address=127.0.0.1:{{ .Values.agent.healthPort }}
             - {{ printf "--kubelet-dir=%s" $kubeletDir | quote }}
             - --host-root=/proc/1/root

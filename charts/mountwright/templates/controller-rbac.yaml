@@ -101,6 +101,12 @@ rules:
       - storagenodes.mountwright.dev
       - localvolumes.mountwright.dev
     verbs: [create, patch]
+  {{- if .Values.defaultPool.byController }}
+  # Make the default pool.
+  - apiGroups: [mountwright.dev]
+    resources: [storagepools]
+    verbs: [create]
+  {{- end }}
   {{- if .Values.replace.localLvm.enabled }}
   # Follow local-lvm-provisioner's ConfigMap. A Role would fail the install if its namespace is gone.
   - apiGroups: [""]

@@ -42,6 +42,9 @@ spec:
           args:
             - controller
             - --log-level={{ .Values.logLevel }}
+            {{- if eq (.Values.logFormat | default "text") "json" }}
+            - --log-format=json
+            {{- end }}
             - --health-address=[::]:8080
             - --departed-node-grace={{ .Values.controller.departedNodeGrace }}
             - {{ printf "--kubelet-dir=%s" (clean .Values.kubeletDir) | quote }}
@@ -60,6 +63,9 @@ spec:
             {{- else }}
             {{- fail "shares.podLabel.enabled needs shares.podLabel.clients, such as [192.0.2.0/24]" }}
             {{- end }}
+            {{- end }}
+            {{- if and .Values.defaultPool.enabled .Values.defaultPool.byController }}
+            - {{ printf "--first-pool=%s" (include "mountwright.defaultPool" . | fromYaml | toJson) | quote }}
             {{- end }}
             {{- if $bundles }}
             - --bundles=/bundles

@@ -1,25 +1,10 @@
-{{- if .Values.defaultPool.enabled }}
+{{- if and .Values.defaultPool.enabled (not .Values.defaultPool.byController) }}
 apiVersion: mountwright.dev/v1alpha1
 kind: StoragePool
 metadata:
   name: default
   labels: {{- include "mountwright.labels" . | nindent 4 }}
-spec:
-  nodes:
-    - selector:
-        matchExpressions:
-          - {key: kubernetes.io/os, operator: NotIn, values: [windows]}
-        {{- with .Values.agent.nodeSelector }}
-        matchLabels: {{- toYaml . | nindent 10 }}
-        {{- end }}
-      file:
-        path: {{ .Values.defaultPool.path | quote }}
-        {{- with include "mountwright.size" .Values.defaultPool.reserve }}
-        reserve: {{ . | quote }}
-        {{- end }}
-        {{- with include "mountwright.size" .Values.defaultPool.limit }}
-        limit: {{ . | quote }}
-        {{- end }}
+spec: {{- include "mountwright.defaultPool" . | nindent 2 }}
 {{- end }}
 {{- if .Values.defaultClass.enabled }}
 ---

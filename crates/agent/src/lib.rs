@@ -6,6 +6,7 @@ mod csi;
 mod directories;
 mod healing;
 mod keepers;
+mod machine;
 mod mount_watch;
 mod node_report;
 mod remotes;
@@ -25,12 +26,12 @@ use api::{
     local_volume::Location,
     names::{DRIVER, NODE_LABEL},
     node_directory::DirectorySet,
-    storage_node::NodePool,
+    storage_node::{Machine, NodePool},
 };
 use host::Context;
 use kube::{ResourceExt, runtime::watcher};
 use parking_lot::Mutex;
-use runtime::{ApiError, Cache, Client, Queue, cache::Whole, events::Recorder, probes::Readiness, queue::Failure};
+use runtime::{ApiError, Cache, Client, Queue, cache::Whole, events::Recorder, probes::Probes, queue::Failure};
 
 pub use crate::csi::Standalone;
 use crate::{csi::Registration, volumes::Engine};
@@ -106,13 +107,17 @@ struct Agent {
     config: Config,
     client: Client,
     events: Arc<Recorder>,
+    machine: Machine,
+    /// Where kubelet really is, if `config` is wrong about that.
+    other_kubelet_dir: Option<PathBuf>,
+    repairs: healing::ledger::Ledger,
     keepers: keepers::Keepers,
     remotes: remotes::Remotes,
     shares: shares::Shares,
     directories: directories::Reports,
     engine: Arc<Engine>,
     queue: Queue<Job>,
-    readiness: Readiness,
+    probes: Probes,
     /// Holds this node's object, or nothing.
     storage_node: Cache<Whole<StorageNode>>,
     volumes: Cache<Whole<LocalVolume>>,
@@ -123,24 +128,22 @@ struct Agent {
 }
 
 /// Runs the agent until `stop` completes. Mounts and loop devices stay as they are.
-pub async fn run(
-    config: Config,
-    client: Client,
-    readiness: Readiness,
-    stop: impl Future<Output = ()>,
-) -> Result<(), Error> {
+pub async fn run(config: Config, client: Client, probes: Probes, stop: impl Future<Output = ()>) -> Result<(), Error> {
     let home = config.home();
     let _only_agent = take_home(&home)?;
     let agent = Arc::new(Agent {
         engine: Arc::new(Engine::new(&config.host_root, &home)?),
         events: Arc::new(Recorder::new(client.clone(), DRIVER)),
+        machine: machine::examine(&config),
+        other_kubelet_dir: machine::other_kubelet_dir(&config),
+        repairs: Default::default(),
         keepers: Default::default(),
         remotes: Default::default(),
         shares: Default::default(),
         directories: Default::default(),
         config,
         client,
-        readiness,
+        probes,
         queue: Queue::default(),
         storage_node: Cache::default(),
         volumes: Cache::default(),

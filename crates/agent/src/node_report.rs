@@ -36,6 +36,8 @@ pub(crate) async fn write(agent: &Agent) -> Result<(), JobError> {
     let status = StorageNodeStatus {
         conditions: verdict.into_conditions(node.metadata.generation, node.conditions()),
         pools,
+        repairs: agent.repairs.report(),
+        machine: agent.machine.clone(),
         remotes,
         exports: agent.shares.reports(),
         directories: agent.directories.lock().values().cloned().collect(),
@@ -65,8 +67,13 @@ fn judge(registration: &Registration, pools: &[PoolReport], agent: &Agent) -> Ve
         Registration::Waiting => Verdict::not_ready(
             reason::NOT_REGISTERED,
             format!(
-                "kubelet has not found the driver under {}; if this lasts, set the chart's kubeletDir to kubelet's --root-dir",
-                agent.config.kubelet_dir.display()
+                "kubelet has not found the driver under {}; if this lasts, set the chart's kubeletDir to kubelet's --root-dir{}",
+                agent.config.kubelet_dir.display(),
+                agent
+                    .other_kubelet_dir
+                    .as_ref()
+                    .map(|found| format!(", which is {}", found.display()))
+                    .unwrap_or_default()
             ),
         ),
         Registration::Refused(why) => {

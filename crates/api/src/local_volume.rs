@@ -8,7 +8,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, NodeName, condition};
+use crate::{Bytes, NodeName, condition, names::NODE_LABEL};
 
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[kube(
@@ -175,6 +175,9 @@ pub struct ClaimRef {
     /// The claim's storage class.
     #[serde(default)]
     pub storage_class_name: String,
+    /// The claim's access modes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub access_modes: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -213,8 +216,21 @@ pub mod reason {
 }
 
 impl LocalVolume {
+    /// The object, with the label by which its node's agent finds it.
+    pub fn labelled(id: &str, spec: LocalVolumeSpec) -> Self {
+        let mut local = Self::new(id, spec);
+        local.metadata.labels = Some([(NODE_LABEL.into(), local.spec.node.label())].into());
+        local
+    }
+
     pub fn conditions(&self) -> &[Condition] {
         self.status.as_ref().map_or(&[], |status| &status.conditions)
+    }
+
+    /// What is wrong with a volume that may hold data.
+    pub fn ailment(&self) -> Option<&str> {
+        let failed = self.answer().filter(|answer| self.spec.state == State::Committed && answer.status != "True");
+        failed.map(|answer| answer.message.as_str())
     }
 
     /// The agent's answer to the spec as it stands now.

@@ -9,7 +9,7 @@ const POOL: &str = "pool";
 const FILESYSTEM: &str = "csi.storage.k8s.io/fstype";
 const KNOWN: [&str; 5] = [POOL, FILESYSTEM, "uid", "gid", "mode"];
 /// The pool that the chart brings.
-const DEFAULT_POOL: &str = "default";
+pub const DEFAULT_POOL: &str = "default";
 /// A class that names an owner means to keep other users out.
 const OWNED_MODE: u32 = 0o770;
 

@@ -140,6 +140,28 @@ pub const FILESYSTEM: &str = "filesystem";
 /// The volume attribute that names a directory in it.
 pub const PATH: &str = "path";
 
+/// What a class gives each claim, unless that is the whole filesystem.
+pub enum Directory {
+    PerClaim,
+    PerClaimName,
+}
+
+impl Directory {
+    /// Reads the parameters of a class that names a filesystem.
+    pub fn parse(parameters: &BTreeMap<String, String>) -> Result<Option<Self>, String> {
+        const DIRECTORY: &str = "directory";
+        if let Some(unknown) = parameters.keys().find(|key| ![FILESYSTEM, DIRECTORY].contains(&key.as_str())) {
+            return Err(format!("parameter {unknown:?} is unknown (with filesystem, the only other is directory)"));
+        }
+        match parameters.get(DIRECTORY).map(String::as_str) {
+            None => Ok(None),
+            Some("PerClaim") => Ok(Some(Self::PerClaim)),
+            Some("PerClaimName") => Ok(Some(Self::PerClaimName)),
+            Some(other) => Err(format!("parameter directory is {other:?}, not PerClaim or PerClaimName")),
+        }
+    }
+}
+
 /// The directory that a volume's attributes name, with no `/` at either end, or why it is not valid.
 pub fn directory_in(attributes: &BTreeMap<String, String>) -> Result<String, String> {
     let path = attributes.get(PATH).map_or("", String::as_str);

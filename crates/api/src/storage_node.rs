@@ -11,6 +11,8 @@ use crate::{
     node_directory::{DirectoryReport, DirectorySet},
     node_exports::{ExportReport, NodeExport},
     node_remotes::{ClientReport, HealedPod, RemoteClient},
+    node_repairs::{FailingRepair, Repairs},
+    orphan::Orphan,
     storage_pool::Reserve,
 };
 
@@ -89,6 +91,12 @@ pub struct StorageNodeStatus {
     /// While it mounts a ReadWriteMany volume: the addresses that its requests may come from.
     #[serde(default)]
     pub addresses: Vec<String>,
+    /// The repairs of pods' mounts since the agent started.
+    #[serde(default)]
+    pub repairs: Repairs,
+    /// What the agent found of the machine when it started.
+    #[serde(default)]
+    pub machine: Machine,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -113,23 +121,39 @@ pub struct PoolReport {
     /// The space that they take.
     #[serde(default)]
     pub orphan_size: Bytes,
-    /// The largest 100 of them.
+    /// The largest 500 of them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub orphans: Vec<Orphan>,
+    /// For each of the others, a digest of its claim's `namespace/name`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unlisted_claims: Vec<String>,
+    /// How full the thin pool is, if this is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub thin: Option<ThinUse>,
 }
 
-/// Keeps a StorageNode far below etcd's limit on an object's size.
-pub const LISTED_ORPHANS: usize = 100;
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ThinUse {
+    /// How much of its data space has been written.
+    pub data_percent: u32,
+    /// How much of its metadata space is in use.
+    pub metadata_percent: u32,
+}
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Orphan {
-    /// The volume's id, which was its PersistentVolume's handle.
-    pub id: String,
-    /// Its size.
-    pub size: Bytes,
-    /// The claim that last had it, as `namespace/name`. Absent: its record cannot be read.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub claim: Option<String>,
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Machine {
+    /// The agent's version.
+    pub version: String,
+    /// The kernel's release.
+    pub kernel: String,
+    /// A repair can put the new mount beneath the dead one.
+    pub swaps_beneath: bool,
+    /// Callers wait while a FUSE client is restarted, and do not fail.
+    pub callers_wait: bool,
+    /// The kernel modules and the programs that the agent did not find.
+    pub lacks: Vec<String>,
 }
 
 /// The reasons of a StorageNode's `Ready` condition.
@@ -140,6 +164,13 @@ pub mod reason {
     pub const STOPPED: &str = "Stopped";
 }
 
+impl PoolReport {
+    /// A place that has a problem may still have been measured, as a thin pool that is too full.
+    pub fn was_measured(&self) -> bool {
+        self.unit.is_some()
+    }
+}
+
 impl NodePool {
     pub fn new(name: &str, location: Location) -> Self {
         Self { name: name.into(), location, reserve: None, limit: None, devices: Vec::new(), overcommit_percent: None }
@@ -147,13 +178,32 @@ impl NodePool {
 }
 
 impl StorageNode {
+    pub fn pool_reports(&self) -> &[PoolReport] {
+        self.status.as_ref().map_or(&[], |status| &status.pools)
+    }
+
+    pub fn report_on_client(&self, name: &str) -> Option<&ClientReport> {
+        self.status.as_ref()?.remotes.iter().find(|report| report.name == name)
+    }
+
+    /// The mounts that pods have and that do not work: what each is of, and why.
+    pub fn failing_repairs(&self) -> Vec<FailingRepair> {
+        let Some(status) = &self.status else { return Vec::new() };
+        let without_client = self.spec.remotes.iter().filter_map(|grant| {
+            let report = self.report_on_client(&grant.name)?;
+            let problem = report.problem.clone().or(grant.problem.clone());
+            let problem = problem.unwrap_or_else(|| "its client does not serve".into());
+            (report.in_use && !report.serving).then(|| FailingRepair { of: grant.title(), problem })
+        });
+        without_client.chain(status.repairs.failing.clone()).collect()
+    }
+
     pub fn conditions(&self) -> &[Condition] {
         self.status.as_ref().map_or(&[], |status| &status.conditions)
     }
 
     /// The agent's report on `pool`, if it has examined the place that the spec names.
     pub fn report_on(&self, pool: &NodePool) -> Option<&PoolReport> {
-        let reports = &self.status.as_ref()?.pools;
-        reports.iter().find(|report| report.name == pool.name && report.location == pool.location)
+        self.pool_reports().iter().find(|report| report.name == pool.name && report.location == pool.location)
     }
 }

@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::Config;
 
-const LEASE: &str = "mountwright-controller";
+pub const LEASE: &str = "mountwright-controller";
 // The three periods that Kubernetes' own controllers use.
 const DURATION: Duration = Duration::from_secs(15);
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);

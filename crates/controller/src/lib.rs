@@ -4,9 +4,11 @@
 mod credentials;
 mod definitions;
 mod directories;
+mod first_pool;
 mod helpers;
 mod leader;
 mod local_lvm;
+pub mod metrics;
 mod nodes;
 mod observed;
 mod profiles;
@@ -15,16 +17,24 @@ mod shares;
 mod volumes;
 mod watches;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use api::{NodeName, VolumeId};
 use parking_lot::Mutex;
-use runtime::{Client, Queue, events::Recorder, probes::Readiness};
+use runtime::{Client, Queue, events::Recorder, probes::Probes};
 
 use crate::{leader::Election, observed::Observed};
 pub use crate::{
-    leader::LeaseLost,
+    leader::{LEASE, LeaseLost},
     local_lvm::{LocalLvm, SOURCE as LOCAL_LVM_SOURCE, pool_for as local_lvm_pool},
+    observed::claims_of,
     profiles::Bundles,
     shares::Shares,
 };
@@ -47,6 +57,8 @@ pub struct Config {
     pub heal_other_drivers: bool,
     pub shares: Shares,
     pub bundles: Bundles,
+    /// The pool `default`, to make at the start if the cluster has no pool.
+    pub first_pool: Option<api::storage_pool::StoragePoolSpec>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -64,6 +76,8 @@ enum Job {
     Pool(String),
     /// Write the pool that stands for local-lvm-provisioner's ConfigMap.
     LocalLvm,
+    /// Make the first pool.
+    FirstPool,
     /// Start and stop a node's helpers.
     Helpers(NodeName),
     /// Remove a released PersistentVolume on a remote filesystem.
@@ -92,6 +106,8 @@ struct Controller {
     events: Arc<Recorder>,
     queue: Queue<Job>,
     observed: Observed,
+    /// It leads, and its caches are full.
+    working: AtomicBool,
     memory: Mutex<volumes::Memory>,
     /// The node that is to erase each released remote volume's directory, by the volume's name.
     erasures: Mutex<BTreeMap<String, NodeName>>,
@@ -108,7 +124,7 @@ struct Controller {
 pub async fn run(
     config: Config,
     client: Client,
-    readiness: Readiness,
+    probes: Probes,
     stop: impl Future<Output = ()>,
 ) -> Result<(), LeaseLost> {
     let election = Election::new(&client, &config);
@@ -118,6 +134,7 @@ pub async fn run(
         config,
         client,
         queue: Queue::default(),
+        working: AtomicBool::new(false),
         memory: Mutex::default(),
         erasures: Mutex::default(),
         refused_helpers: Mutex::default(),
@@ -125,14 +142,15 @@ pub async fn run(
         shares: Mutex::default(),
         credentials: Default::default(),
     });
+    probes.offer_metrics(metrics::renderer(controller.clone()));
     let lead = async {
         // A standby is ready, or a rolling update could never replace the leader.
-        let since = election.win(|| readiness.set(true)).await;
+        let since = election.win(|| probes.set_ready(true)).await;
         tokio::select! {
             lost = election.keep(since) => Err(lost),
             () = definitions::keep_applied(&controller.client) => Ok(()),
             () = watches::follow(&controller) => Ok(()),
-            () = controller.work(&readiness) => Ok(()),
+            () = controller.work(&probes) => Ok(()),
         }
     };
     let outcome = tokio::select! {
@@ -149,7 +167,7 @@ pub async fn run(
 }
 
 impl Controller {
-    async fn work(self: &Arc<Self>, readiness: &Readiness) {
+    async fn work(self: &Arc<Self>, probes: &Probes) {
         self.observed.filled().await;
         if self.config.local_lvm.is_some() {
             self.observed.local_lvm_config.filled().await;
@@ -166,7 +184,9 @@ impl Controller {
             );
         }
         self.replan();
-        readiness.set(true);
+        self.queue.add(Job::FirstPool);
+        self.working.store(true, Ordering::Relaxed);
+        probes.set_ready(true);
         tracing::info!("the controller has started");
         let start = |job| {
             let controller = self.clone();
@@ -190,6 +210,7 @@ impl Controller {
                         Ok(())
                     }
                     Job::LocalLvm => local_lvm::write_pool(&controller).await,
+                    Job::FirstPool => first_pool::make(&controller).await,
                     Job::Claims => {
                         controller.wake_claims();
                         Ok(())

@@ -39,7 +39,8 @@ pub(crate) async fn follow(controller: &Controller) {
         }),
         observed.persistents.follow(client.all(), every(), |volume| {
             let affected = observed.rivals(volume).into_iter().map(|rival| rival.id.clone()).chain([volume.id.clone()]);
-            affected.for_each(|id| queue.add(Job::Volume(id)));
+            let held = volume.recovered_for.iter().filter_map(|key| observed.claims.get(key));
+            affected.chain(held.map(|claim| claim.volume.clone())).for_each(|id| queue.add(Job::Volume(id)));
         }),
         observed.locals.follow(client.all(), every(), |local| controller.local_changed(local)),
         observed.growing_claims.follow(client.all(), every(), |claim| controller.wake_growing(claim)),

@@ -7,6 +7,7 @@ pub mod block;
 pub mod command;
 pub mod dir;
 mod error;
+pub mod features;
 pub mod filesystem;
 pub mod fuse;
 pub mod loop_device;

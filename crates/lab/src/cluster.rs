@@ -170,6 +170,24 @@ impl Cluster {
             .map(drop)
     }
 
+    /// Kills etcd, the API server, the controller manager and the scheduler. The nodes run on.
+    pub fn stop_control_plane(&self) -> Result<()> {
+        files::write(&self.state.outage(), "")?;
+        let etcd = self.command("cat").arg(helper::ETCD_PID_FILE).run()?;
+        self.command("kill").args(["-KILL", &etcd]).run()?;
+        wait_for("the control plane to stop", || Ok((!self.state.api_ready().exists()).then_some(())))
+    }
+
+    /// Call it while the control plane is stopped. A kubelet registers again only when it restarts.
+    pub fn wipe_etcd(&self) -> Result<()> {
+        self.command("rm").args(["-rf", "--one-file-system", helper::ETCD_DATA]).run().map(drop)
+    }
+
+    pub fn start_control_plane(&self) -> Result<()> {
+        fs::remove_file(self.state.outage())?;
+        wait_for("the control plane", || Ok(self.state.api_ready().exists().then_some(())))
+    }
+
     /// Adds a guest as the next node, and waits until it can run pods. Import images first: the
     /// machine unpacks those for the guest, which is slow at unpacking later ones itself.
     pub fn add_guest(&self) -> Result<Node> {

@@ -21,15 +21,20 @@ const BUILT_BINARY: &str = "out/mountwright";
 
 /// Builds the image, and returns the path of its docker-archive.
 pub fn build() -> Result<PathBuf> {
+    build_if_outdated(false)
+}
+
+/// All clones share buildah's storage, so what is there may be another's even if our archive is current.
+fn build_if_outdated(always: bool) -> Result<PathBuf> {
     tools::ensure()?;
     let binary = binary()?;
-    let dist = workspace::target_dir().join("dist");
+    let dist = workspace::target_dir().join("image");
     let (archive, stamp) = (dist.join("mountwright-image.tar"), dist.join(".inputs"));
     let containerfile = workspace::root().join("Containerfile");
 
     let _one_builder = files::lock(&tools::cache_dir().join("image.lock"))?;
     let inputs = files::sha256(&binary)? + &files::sha256(&containerfile)?;
-    if archive.exists() && fs::read_to_string(&stamp).is_ok_and(|built| built == inputs) {
+    if !always && archive.exists() && fs::read_to_string(&stamp).is_ok_and(|built| built == inputs) {
         return Ok(archive);
     }
     ensure_base()?;
@@ -58,6 +63,13 @@ pub fn build() -> Result<PathBuf> {
         buildah("rmi").arg(previous).output()?;
     }
     Ok(archive)
+}
+
+/// Builds the image, and writes it as a docker-archive with this name in place of the lab's.
+pub(crate) fn export(name: &str, archive: &Path) -> Result<()> {
+    build_if_outdated(true)?;
+    let _one_builder = files::lock(&tools::cache_dir().join("image.lock"))?;
+    buildah("push").args([TAG, &format!("docker-archive:{}:{name}", archive.display())]).run().map(drop)
 }
 
 /// Builds the program with the Containerfile's command. A static binary needs no particular glibc.

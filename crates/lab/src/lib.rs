@@ -5,6 +5,7 @@
 mod base_images;
 mod cluster;
 mod command;
+pub mod dist;
 mod files;
 pub mod guest;
 pub mod helper;

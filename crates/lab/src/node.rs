@@ -6,6 +6,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::{CWD, RenameFlags};
 
 use crate::helper::{self, KUBELET_PID_FILE, Role};
 use crate::network::{API_SERVICE_ADDRESS, BRIDGE};
@@ -59,6 +60,16 @@ impl Node {
         self.power_on()?;
         self.load_images()?;
         self.wait_until_ready()
+    }
+
+    /// Makes this node the machine that `other` was, under a new name. Both must be stopped, and have
+    /// plain directories.
+    pub fn take_disk_of(&self, other: &Node) -> Result<()> {
+        ensure!(
+            !self.is_running() && !other.is_running() && self.cluster.spec.disk.is_none(),
+            "the disk cannot be moved"
+        );
+        Ok(rustix::fs::renameat_with(CWD, self.own.disk(), CWD, other.own.disk(), RenameFlags::EXCHANGE)?)
     }
 
     /// Kills kubelet and waits until its successor serves. Pods keep running.

@@ -99,6 +99,11 @@ impl State {
         self.dir.join("api-ready")
     }
 
+    /// Exists while the control plane is to be down.
+    pub fn outage(&self) -> PathBuf {
+        self.dir.join("outage")
+    }
+
     /// Exists if the cluster is to outlive its owner.
     pub fn kept(&self) -> PathBuf {
         self.dir.join("kept")

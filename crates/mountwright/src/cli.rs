@@ -8,24 +8,71 @@ use std::{
 };
 
 use anyhow::Context;
-use api::{Bytes, NodeName, local_volume::Location, storage_node::NodePool, storage_pool::Reserve};
-use clap::{ArgGroup, Args, Parser, Subcommand, builder::NonEmptyStringValueParser};
+use api::{
+    Bytes, NodeName,
+    local_volume::Location,
+    storage_node::NodePool,
+    storage_pool::{Reserve, StoragePoolSpec},
+};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, builder::NonEmptyStringValueParser};
+use runtime::{Client, client::ConnectError};
+
+const EXIT_STATUS: &str = "Exit status: 0 if all went well; 1 if doctor has a finding, or something was refused or \
+    failed; 2 for a wrong command line; 3 if the cluster could not be asked.";
+const NAMESPACE: &str = "mountwright";
 
 /// Storage for Kubernetes on your own machines.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "mountwright", version, after_help = EXIT_STATUS)]
 pub struct Cli {
     /// error, warn, info, debug or trace
     #[arg(long, global = true, default_value = "info", value_name = "LEVEL")]
     pub log_level: tracing::Level,
+    /// How log lines are written
+    #[arg(long, global = true, value_enum, default_value_t, value_name = "FORMAT")]
+    pub log_format: LogFormat,
+    #[command(flatten)]
+    pub access: Access,
     #[command(subcommand)]
     pub command: Command,
 }
 
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Args)]
+pub struct Access {
+    /// How to reach the cluster [default: $KUBECONFIG, ~/.kube/config, the pod's service account]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context [default: its current one]
+    #[arg(long, global = true, value_name = "NAME")]
+    pub context: Option<String>,
+    /// The namespace of the claims in question; for controller and convert, Mountwright's own
+    #[arg(short, long, global = true, value_name = "NAME")]
+    pub namespace: Option<String>,
+}
+
+impl Access {
+    pub async fn connect(&self) -> Result<Client, ConnectError> {
+        Client::connect(self.kubeconfig.as_deref(), self.context.as_deref()).await
+    }
+
+    pub fn own_namespace(&self) -> String {
+        self.namespace.clone().or_else(|| std::env::var("POD_NAMESPACE").ok()).unwrap_or_else(|| NAMESPACE.into())
+    }
+}
+
 #[derive(Subcommand)]
 pub enum Command {
+    #[command(flatten)]
+    Operator(crate::operator::Command),
     /// Decide which volumes the cluster's nodes make and erase
-    Controller(ControllerArgs),
+    Controller(Box<ControllerArgs>),
     /// Make, mount and erase volumes on this node; needs root
     Agent(AgentArgs),
     /// Serve one pool of this machine as a CSI plugin, with no Kubernetes; needs root
@@ -53,20 +100,19 @@ pub enum Command {
     Convert {
         /// YAML or JSON; - is standard input
         file: PathBuf,
-        /// Mountwright's namespace, for the Secrets that keys become
-        #[arg(short, long, default_value = "mountwright")]
-        namespace: String,
     },
     /// Print the custom resource definitions, as a list for `kubectl apply --server-side`
     Crds,
+    /// Print a script that completes commands in a shell
+    Completion { shell: clap_complete::Shell },
+    /// Print the commands and the metrics as JSON, for the manual
+    #[command(hide = true)]
+    Reference,
 }
 
 #[derive(Args)]
-pub struct Connection {
-    /// How to reach the cluster [default: $KUBECONFIG, ~/.kube/config, the pod's service account]
-    #[arg(long, value_name = "FILE")]
-    pub kubeconfig: Option<PathBuf>,
-    /// Serve /healthz and /readyz here [default: nowhere]
+pub struct Health {
+    /// Serve /healthz and /readyz here, and the controller's /metrics [default: nowhere]
     #[arg(long, value_name = "IP:PORT")]
     pub health_address: Option<SocketAddr>,
 }
@@ -74,10 +120,7 @@ pub struct Connection {
 #[derive(Args)]
 pub struct ControllerArgs {
     #[command(flatten)]
-    pub connection: Connection,
-    /// An existing namespace for the Lease and the CSIStorageCapacity objects
-    #[arg(long, env = "POD_NAMESPACE", default_value = "mountwright")]
-    namespace: String,
+    pub health: Health,
     /// This controller's name in the Lease, which no other may share [default: a random one]
     #[arg(long, env = "POD_NAME", value_parser = NonEmptyStringValueParser::new())]
     identity: Option<String>,
@@ -108,6 +151,9 @@ pub struct ControllerArgs {
     /// A directory with the driver bundles that profiles may install, each as NAME.yaml
     #[arg(long, value_name = "DIR")]
     bundles: Option<PathBuf>,
+    /// If the cluster has no StoragePool at the start, make the pool default with this spec
+    #[arg(long, value_parser = json::<StoragePoolSpec>, value_name = "JSON")]
+    first_pool: Option<StoragePoolSpec>,
     /// Take local-lvm-provisioner's place: serve its classes, its volumes and its ConfigMap
     #[arg(long)]
     replace_local_lvm: bool,
@@ -171,7 +217,7 @@ impl CsiArgs {
 #[derive(Args)]
 pub struct AgentArgs {
     #[command(flatten)]
-    pub connection: Connection,
+    pub health: Health,
     /// The name of this machine's Node
     #[arg(long, env = "NODE_NAME", value_parser = NonEmptyStringValueParser::new())]
     node_name: String,
@@ -187,7 +233,7 @@ pub struct AgentArgs {
 }
 
 impl ControllerArgs {
-    pub fn into_config(self) -> anyhow::Result<controller::Config> {
+    pub fn into_config(self, namespace: String) -> anyhow::Result<controller::Config> {
         let bundles =
             controller::Bundles::load(self.bundles.as_deref()).context("cannot read the directory of --bundles")?;
         let identity = self
@@ -200,7 +246,8 @@ impl ControllerArgs {
         });
         Ok(controller::Config {
             bundles,
-            namespace: self.namespace,
+            first_pool: self.first_pool,
+            namespace,
             identity,
             departed_node_grace: self.departed_node_grace,
             local_lvm,

@@ -1,67 +1,72 @@
-//! The `mountwright` program: one binary for every process that the chart runs.
+//! The `mountwright` program: one binary for every process that the chart runs, and for the operator.
 
 mod cli;
 mod convert;
+mod introspection;
+mod operator;
 
 use std::{fs::File, io::Write, path::Path, process::ExitCode};
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use runtime::{Client, probes::Readiness};
+use runtime::probes::Probes;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::cli::{Cli, Command, Connection};
+use crate::cli::{Cli, Command, Health, LogFormat};
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    tracing_subscriber::fmt().with_max_level(cli.log_level).with_target(false).with_writer(std::io::stderr).init();
-    let is_for_people = matches!(cli.command, Command::Convert { .. });
-    match run(cli.command) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) if is_for_people => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-        Err(error) => {
-            tracing::error!("{error:#}");
-            ExitCode::FAILURE
-        }
+    if introspection::complete_for_kubectl() {
+        return ExitCode::SUCCESS;
     }
+    let cli = Cli::parse();
+    let log = tracing_subscriber::fmt().with_max_level(cli.log_level).with_target(false).with_writer(std::io::stderr);
+    match cli.log_format {
+        LogFormat::Text => log.init(),
+        LogFormat::Json => log.json().flatten_event(true).init(),
+    }
+    let is_for_people = matches!(cli.command, Command::Convert { .. } | Command::Operator(_));
+    run(cli).unwrap_or_else(|error| {
+        if is_for_people {
+            eprintln!("error: {error:#}");
+        } else {
+            tracing::error!("{error:#}");
+        }
+        if is_for_people && operator::could_not_ask(&error) { operator::UNREACHABLE.into() } else { ExitCode::FAILURE }
+    })
 }
 
-fn run(command: Command) -> Result<()> {
-    // A keeper takes signals and reaps children itself.
-    let command = match command {
-        Command::Keeper { client, command, credential_process } => {
-            return Ok(keeper::run(client, command, credential_process)?);
+fn run(Cli { access, command, .. }: Cli) -> Result<ExitCode> {
+    match command {
+        Command::Operator(command) => return block_on(operator::run(command, &access)),
+        Command::Controller(args) => block_on(async {
+            let (stop, probes) = (stop_signal()?, serve(&args.health).await?);
+            let config = args.into_config(access.own_namespace())?;
+            Ok(controller::run(config, access.connect().await?, probes, stop).await?)
+        })?,
+        Command::Agent(args) => block_on(async {
+            let (stop, probes) = (stop_signal()?, serve(&args.health).await?);
+            Ok(agent::run(args.into_config(), access.connect().await?, probes, stop).await?)
+        })?,
+        Command::Csi(args) => block_on(async { Ok(args.into_plugin().run(stop_signal()?).await?) })?,
+        // A keeper takes signals and reaps children itself.
+        Command::Keeper { client, command, credential_process } => keeper::run(client, command, credential_process)?,
+        Command::NfsKeeper { export } => keeper::server::run(export)?,
+        Command::CredentialProcess => writeln!(std::io::stdout(), "{}", keeper::credentials::document()?)?,
+        Command::Convert { file } => print_converted(&file, &access.own_namespace())?,
+        Command::Crds => {
+            let list = serde_json::json!({"apiVersion": "v1", "kind": "List", "items": api::definitions()});
+            writeln!(std::io::stdout(), "{list:#}")?;
         }
-        Command::NfsKeeper { export } => return Ok(keeper::server::run(export)?),
-        other => other,
-    };
-    // One thread is plenty for waiting on sockets; whatever blocks gets a thread of its own.
+        Command::Completion { shell } => std::io::stdout().write_all(&introspection::completion_script(shell))?,
+        Command::Reference => writeln!(std::io::stdout(), "{}", introspection::reference())?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// One thread is plenty for waiting on sockets; whatever blocks gets a thread of its own.
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(async {
-        let stop = stop_signal()?;
-        match command {
-            Command::Controller(args) => {
-                let (client, readiness) = connect(&args.connection).await?;
-                controller::run(args.into_config()?, client, readiness, stop).await?;
-            }
-            Command::Agent(args) => {
-                let (client, readiness) = connect(&args.connection).await?;
-                agent::run(args.into_config(), client, readiness, stop).await?;
-            }
-            Command::Csi(args) => args.into_plugin().run(stop).await?,
-            Command::Keeper { .. } | Command::NfsKeeper { .. } => {}
-            Command::CredentialProcess => writeln!(std::io::stdout(), "{}", keeper::credentials::document()?)?,
-            Command::Convert { file, namespace } => print_converted(&file, &namespace)?,
-            Command::Crds => {
-                let list = serde_json::json!({"apiVersion": "v1", "kind": "List", "items": api::definitions()});
-                writeln!(std::io::stdout(), "{list:#}")?;
-            }
-        }
-        Ok(())
-    });
+    let outcome = runtime.block_on(work);
     // Every job survives being cut short, so there is no need to wait for one on a hung disk.
     runtime.shutdown_background();
     outcome
@@ -78,12 +83,12 @@ fn print_converted(file: &Path, namespace: &str) -> Result<()> {
     Ok(write!(std::io::stdout(), "{}", converted.to_yaml()?)?)
 }
 
-async fn connect(connection: &Connection) -> Result<(Client, Readiness)> {
-    let readiness = Readiness::default();
-    if let Some(address) = connection.health_address {
-        readiness.serve(address).await.with_context(|| format!("cannot serve health probes on {address}"))?;
+async fn serve(health: &Health) -> Result<Probes> {
+    let probes = Probes::default();
+    if let Some(address) = health.health_address {
+        probes.serve(address).await.with_context(|| format!("cannot serve health probes on {address}"))?;
     }
-    Ok((Client::connect(connection.kubeconfig.as_deref()).await?, readiness))
+    Ok(probes)
 }
 
 fn stop_signal() -> Result<impl Future<Output = ()>> {

@@ -94,7 +94,7 @@ impl<T: Cached> Cache<T> {
         let api: Api<DeserializeGuard<T::Source>> = objects.guarded();
         let mut events = pin!(watcher(api, filter.page_size(PAGE_SIZE)));
         let mut listing = BTreeMap::new();
-        let mut retry = FIRST_RETRY;
+        let (mut retry, mut warned) = (FIRST_RETRY, false);
         while let Some(event) = events.next().await {
             let touched = match event {
                 Ok(Event::Init) => {
@@ -113,7 +113,7 @@ impl<T: Cached> Cache<T> {
                 Ok(Event::Delete(object)) => self.state.lock().set(key_of(&object), None),
                 Err(error) => {
                     // One failure is routine: a watch expired, or a CRD is a moment late.
-                    if retry > FIRST_RETRY {
+                    if retry > FIRST_RETRY && !std::mem::replace(&mut warned, true) {
                         tracing::warn!(%kind, %error, "cannot watch; trying again");
                     }
                     tokio::time::sleep(retry).await;
@@ -121,6 +121,9 @@ impl<T: Cached> Cache<T> {
                     continue;
                 }
             };
+            if std::mem::take(&mut warned) {
+                tracing::info!(%kind, "watching again");
+            }
             retry = FIRST_RETRY;
             touched.iter().for_each(|value| changed(value));
         }
@@ -162,7 +165,7 @@ fn key_of(object: &impl Resource) -> String {
 }
 
 /// One object that we cannot read must not hide all the others.
-fn readable<K: Object>(object: DeserializeGuard<K>) -> Option<K> {
+pub(crate) fn readable<K: Object>(object: DeserializeGuard<K>) -> Option<K> {
     match object.0 {
         Ok(mut source) => {
             source.meta_mut().managed_fields = None;

@@ -5,7 +5,7 @@ use std::{fmt::Debug, path::Path, time::Duration};
 
 use kube::{
     Api, Config, Resource, ResourceExt,
-    api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
+    api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
     config::{KubeConfigOptions, Kubeconfig},
     core::DeserializeGuard,
 };
@@ -14,6 +14,8 @@ use serde_json::{Value, json};
 
 /// Half the API server's own limit on a request.
 const DEADLINE: Duration = Duration::from_secs(30);
+/// What kubectl asks for at a time.
+const PAGE_SIZE: u32 = 500;
 const FIELD_MANAGER: &str = "mountwright";
 
 pub trait Object:
@@ -36,7 +38,11 @@ pub struct ApiError {
 fn describe(error: &kube::Error) -> String {
     match error {
         kube::Error::Api(status) => status.message.clone(),
-        other => other.to_string(),
+        // The outermost error says only that a connection failed, and the innermost why.
+        other => {
+            let causes = std::iter::successors(Some(other as &dyn std::error::Error), |error| error.source());
+            causes.last().map(ToString::to_string).unwrap_or_default()
+        }
     }
 }
 
@@ -46,6 +52,11 @@ impl ApiError {
             kube::Error::Api(status) => Some(status.code),
             _ => None,
         }
+    }
+
+    /// The API server knows who asks, and does not allow it.
+    pub fn is_forbidden(&self) -> bool {
+        self.code() == Some(403)
     }
 
     /// The API server will not have the object as it is.
@@ -68,17 +79,22 @@ pub struct Client(kube::Client);
 
 impl Client {
     /// Without a path, tries `KUBECONFIG`, `~/.kube/config` and the pod's service account.
-    pub async fn connect(kubeconfig: Option<&Path>) -> Result<Self, ConnectError> {
+    pub async fn connect(kubeconfig: Option<&Path>, context: Option<&str>) -> Result<Self, ConnectError> {
         let connect = async {
-            let config = match kubeconfig {
-                Some(path) => {
-                    Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await?
-                }
-                None => Config::infer().await?,
+            let options = KubeConfigOptions { context: context.map(Into::into), ..Default::default() };
+            let config = match (kubeconfig, context) {
+                (Some(path), _) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
+                (None, Some(_)) => Config::from_kubeconfig(&options).await?,
+                (None, None) => Config::infer().await?,
             };
             Ok(Self(config.try_into()?))
         };
         connect.await.map_err(ConnectError)
+    }
+
+    /// The namespace of the kubeconfig's context.
+    pub fn default_namespace(&self) -> &str {
+        self.0.default_namespace()
     }
 
     /// Objects of a cluster-scoped kind, or of every namespace.
@@ -119,6 +135,22 @@ impl<K: Object> Objects<K> {
         call::<K, _>("read", name, self.0.get_opt(name)).await
     }
 
+    /// Reads the objects that match from the API server. A kind that it does not know has none.
+    pub async fn list(&self, filter: ListParams) -> Result<Vec<K>, ApiError> {
+        let (mut params, mut objects) = (filter.limit(PAGE_SIZE), Vec::new());
+        loop {
+            let page = match call::<K, _>("list", "objects", self.1.list(&params)).await {
+                Err(error) if error.code() == Some(404) => return Ok(objects),
+                page => page?,
+            };
+            objects.extend(page.items.into_iter().filter_map(crate::cache::readable));
+            match page.metadata.continue_.filter(|token| !token.is_empty()) {
+                Some(token) => params = params.continue_token(&token),
+                None => return Ok(objects),
+            }
+        }
+    }
+
     pub async fn create(&self, object: &K) -> Result<K, ApiError> {
         let params = PostParams { field_manager: Some(FIELD_MANAGER.into()), ..Default::default() };
         call::<K, _>("create", &object.name_any(), self.0.create(&params, object)).await
@@ -152,13 +184,21 @@ impl<K: Object> Objects<K> {
         self.delete_as(seen, DeleteParams::default()).await
     }
 
-    /// The same, but the object stays until all that it owns has gone.
+    /// Deletes the object that was seen, however it has changed, but no later one of its name.
+    pub async fn delete_regardless(&self, seen: &Revision) -> Result<(), ApiError> {
+        self.delete_as(&Revision { version: String::new(), ..seen.clone() }, DeleteParams::default()).await
+    }
+
+    /// The same as [`Self::delete`], but the object stays until all that it owns has gone.
     pub async fn delete_with_dependents(&self, seen: &Revision) -> Result<(), ApiError> {
         self.delete_as(seen, DeleteParams::foreground()).await
     }
 
     async fn delete_as(&self, seen: &Revision, params: DeleteParams) -> Result<(), ApiError> {
-        let preconditions = Preconditions { uid: Some(seen.uid.clone()), resource_version: Some(seen.version.clone()) };
+        let preconditions = Preconditions {
+            uid: Some(seen.uid.clone()),
+            resource_version: Some(seen.version.clone()).filter(|version| !version.is_empty()),
+        };
         let params = params.preconditions(preconditions);
         match call::<K, _>("delete", &seen.name, self.0.delete(&seen.name, &params)).await {
             Err(error) if error.code() != Some(404) => Err(error),

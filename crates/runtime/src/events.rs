@@ -1,7 +1,10 @@
 //! Events, for the object that a user looks at. A job may say the same thing on every run; it is
 //! written once, and again before the API server lets it expire.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
 
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference},
@@ -46,11 +49,17 @@ pub struct Recorder {
     component: &'static str,
     /// When each warning was last written, by the object's UID and the warning's gist.
     warned: Mutex<HashMap<(Option<String>, String), Instant>>,
+    /// How many have been recorded, by whether they warn and by reason.
+    counts: Mutex<BTreeMap<(bool, &'static str), u64>>,
 }
 
 impl Recorder {
     pub fn new(client: Client, component: &'static str) -> Self {
-        Self { client, component, warned: Mutex::default() }
+        Self { client, component, warned: Mutex::default(), counts: Mutex::default() }
+    }
+
+    pub fn counts(&self) -> BTreeMap<(bool, &'static str), u64> {
+        self.counts.lock().clone()
     }
 
     /// Writes the Event in the background: no job waits for one, or fails with it.
@@ -64,6 +73,7 @@ impl Recorder {
             }
             warned.insert(key.clone(), Instant::now());
         }
+        *self.counts.lock().entry((notice.warning, notice.reason)).or_default() += 1;
         let name = about.name.clone().unwrap_or_default();
         tracing::info!(
             kind = about.kind,

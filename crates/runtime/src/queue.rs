@@ -50,7 +50,8 @@ struct State<K> {
     wanted: HashSet<K>,
     running: HashSet<K>,
     timers: HashMap<K, (Instant, AbortHandle)>,
-    retries: HashMap<K, Duration>,
+    /// For each job that failed last time: the pause after that, and the last warning about it.
+    retries: HashMap<K, (Duration, String)>,
 }
 
 impl<K> Clone for Queue<K> {
@@ -153,14 +154,16 @@ impl<K: Key> Queue<K> {
         }
         let last_retry = state.retries.remove(&key);
         let Err(error) = outcome else { return };
-        let retry = last_retry.map_or(FIRST_RETRY, |last| LAST_RETRY.min(last * 2));
-        state.retries.insert(key.clone(), retry);
-        drop(state);
-        if error.is_expected() && retry < LAST_RETRY {
-            tracing::debug!(job = ?key, %error, "trying again");
+        let (retry, warned) =
+            last_retry.map_or((FIRST_RETRY, String::new()), |(last, warned)| (LAST_RETRY.min(last * 2), warned));
+        let warning = if error.is_expected() && retry < LAST_RETRY { warned.clone() } else { error.to_string() };
+        if warning == warned {
+            tracing::debug!(job = ?key, %error, "trying again in {retry:?}");
         } else {
-            tracing::warn!(job = ?key, %error, "trying again in {retry:?}");
+            tracing::warn!(job = ?key, %error, "a job has failed, and is tried until it succeeds");
         }
+        state.retries.insert(key.clone(), (retry, warning));
+        drop(state);
         self.add_within(key, retry);
     }
 }

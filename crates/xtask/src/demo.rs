@@ -101,8 +101,7 @@ fn apply(cluster: &Cluster, example: &str) -> Result<()> {
 }
 
 fn look(cluster: &Cluster) -> Result<()> {
-    show(cluster, &["get", "storagepools"])?;
-    show(cluster, &["get", "localvolumes"])?;
+    operate(cluster, "status")?;
     let volumes = count(cluster, "localvolumes")?;
     ensure!(volumes == 1, "expected one volume, found {volumes}");
     let df = in_pod(cluster, "df -Pm /data")?;
@@ -174,7 +173,15 @@ fn kill_client(cluster: &Cluster) -> Result<()> {
     read_file(cluster)?;
     let restarts = &cluster.get(&["pod", "writer"])?["status"]["containerStatuses"][0]["restartCount"];
     ensure!(restarts == 0, "the container has restarted");
-    show(cluster, &["get", "pod", "writer"])
+    show(cluster, &["get", "pod", "writer"])?;
+    operate(cluster, "status")?;
+    operate(cluster, "doctor")
+}
+
+fn operate(cluster: &Cluster, command: &str) -> Result<()> {
+    let page = cluster.command(lab::image::binary()?).arg(command).run()?;
+    print_command(&format!("kubectl mountwright {command}"), &page);
+    Ok(())
 }
 
 fn delete_pod(cluster: &Cluster) -> Result<()> {

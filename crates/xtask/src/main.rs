@@ -4,6 +4,7 @@
 mod demo;
 mod generate;
 mod kept;
+mod reference;
 mod test;
 
 use std::process::ExitCode;
@@ -22,13 +23,19 @@ enum Task {
         #[arg(long)]
         keep: bool,
     },
-    /// Write the chart's CRDs and the API reference
+    /// Write a release into target/dist: the program, the image, the chart, install.yaml and checksums
+    Dist {
+        /// Where you will push the image
+        #[arg(long, default_value = "mountwright")]
+        repository: String,
+    },
+    /// Write the chart's CRDs and the reference pages
     Generate {
         /// Fail if they are out of date, and write nothing
         #[arg(long)]
         check: bool,
     },
-    /// Build target/dist/mountwright-image.tar, tagged mountwright:dev
+    /// Build target/image/mountwright-image.tar, tagged mountwright:dev
     Image,
     /// Work with a cluster that stays up between commands
     #[command(subcommand)]
@@ -54,6 +61,11 @@ fn main() -> ExitCode {
 fn run(task: Task) -> Result<ExitCode> {
     match task {
         Task::Demo { keep } => demo::run(keep)?,
+        Task::Dist { repository } => {
+            let dir = workspace::target_dir().join("dist");
+            let release = lab::dist::build(&dir, &repository)?;
+            print!("{}:\n{}", dir.display(), std::fs::read_to_string(release.checksums)?);
+        }
         Task::Generate { check } => generate::run(check)?,
         Task::Image => println!("{}", lab::image::build()?.display()),
         Task::Lab(task) => return kept::run(task),
@@ -69,5 +81,7 @@ fn lint() -> Result<()> {
         .map(|script| workspace::root().join(script));
     Cmd::new("shellcheck").args(scripts).show()?;
     let helm = Cmd::new("helm").args(["lint", "--strict", "--set=profiles.bundles={aliyun-disk,aliyun-nas}"]);
+    let helm =
+        helm.args(["podMonitor", "alerts", "dashboard"].map(|part| format!("--set=metrics.{part}.enabled=true")));
     helm.arg(workspace::chart()).show()
 }

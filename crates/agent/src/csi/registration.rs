@@ -72,7 +72,7 @@ impl registration_server::Registration for Service {
             self.refused.notify_one();
             Registration::Refused(error)
         };
-        self.agent.readiness.set(plugin_registered);
+        self.agent.probes.set_ready(plugin_registered);
         self.agent.queue.add(Job::Report);
         Ok(RegistrationStatusResponse {}.into())
     }

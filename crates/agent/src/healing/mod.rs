@@ -2,6 +2,7 @@
 //! `rebuild` makes, and `others` does so for other vendors' drivers.
 //! This module tells the pods what came of it.
 
+pub(crate) mod ledger;
 pub(crate) mod others;
 pub(crate) mod pass;
 mod rebuild;

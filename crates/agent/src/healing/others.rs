@@ -1,7 +1,11 @@
 //! Repair for other vendors' CSI drivers. We never call or restart them: once a driver's own mount is
 //! alive again, we rebind what still shows the dead one.
 
-use std::{collections::HashMap, path::PathBuf, time::Instant};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    time::Instant,
+};
 
 use api::node_remotes::HealedPod;
 use host::{
@@ -16,7 +20,7 @@ use super::{
     pass::{Pass, vitality},
     table::{Table, in_containers, kubelet_mount},
 };
-use crate::Agent;
+use crate::{Agent, Job};
 
 /// The filesystem that each pod's volume last had, by its path. A dead mount in a container is told
 /// from those of the pod's other volumes by this.
@@ -79,19 +83,19 @@ pub(crate) fn heal(
                 unknown => unknown.insert(namespace::others()?),
             };
             let outcome = pass.run(namespaces)?;
-            tell(super::conclude(
-                &outcome,
-                namespaces,
-                pods.unwrap_or_default(),
-                &format!("volume {} of {}", found.volume, data.driver_name),
-                started.elapsed(),
-                false,
-            ));
+            let (what, took) = (format!("volume {} of {}", found.volume, data.driver_name), started.elapsed());
+            tell(super::conclude(&outcome, namespaces, pods.unwrap_or_default(), &what, took, false));
+            if agent.repairs.enter(&target.point.to_string_lossy(), &what, &outcome, took) {
+                agent.queue.add(Job::Report);
+            }
             unsettled |= outcome.unsettled;
             history = in_containers(namespaces, &dead);
             history.push(live.device);
         }
         seen.insert(target.point.clone(), history);
+    }
+    if agent.repairs.forget(|key| key.starts_with('/') && !seen.contains_key(Path::new(key))) {
+        agent.queue.add(Job::Report);
     }
     *agent.remotes.seen.lock() = seen;
     Ok(unsettled)

@@ -127,6 +127,9 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     let pods = pods.unwrap_or_default();
     let planned = keepers.iter().filter(|keeper| keeper.report.serving).count() > 1;
     agent.tell(healing::conclude(&outcome, &namespaces, &pods, &what, took, planned));
+    if agent.repairs.enter(client, &what, &outcome, took) {
+        agent.queue.add(Job::Report);
+    }
     if let Some(problem) = &problem {
         let affected = pods.iter().filter(|pod| in_pods.iter().any(|(_, found)| found.pod == pod.uid));
         agent.tell(

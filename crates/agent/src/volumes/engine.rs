@@ -7,6 +7,7 @@ use api::{
     Bytes, VolumeId,
     local_volume::{Filesystem, LocalVolumeSpec, Location},
     names::digest,
+    orphan::Orphan,
     storage_node::NodePool,
 };
 use host::{DeviceNumber, dir::Dir, lvm::Lvm};
@@ -42,8 +43,6 @@ pub struct Engine {
 pub struct Description {
     pub size: Bytes,
     pub filesystem: Option<Filesystem>,
-    /// The claim that last had it, as `namespace/name`.
-    pub claim: Option<String>,
 }
 
 impl Engine {
@@ -169,9 +168,27 @@ impl Engine {
         let describe = |Stored { size, record }| Description {
             size: record.as_ref().map_or(size, |record| Bytes(record.size)),
             filesystem: record.as_ref().and_then(Record::filesystem),
-            claim: record.and_then(|record| record.claim).map(|claim| format!("{}/{}", claim.namespace, claim.name)),
         };
         Ok(self.store(location)?.find(id)?.map(describe))
+    }
+
+    /// What the disk says about these volumes, which take this much space.
+    pub fn identify(&self, volumes: Vec<(VolumeId, Bytes)>, location: &Location) -> Result<Vec<Orphan>, Error> {
+        if volumes.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut records = self.store(location)?.records(&Vec::from_iter(volumes.iter().map(|(id, _)| id.clone())))?;
+        let identify = |(id, size): (VolumeId, Bytes)| {
+            let mut orphan = Orphan { id: id.to_string(), size, ..Orphan::default() };
+            let Some(record) = records.remove(&id) else { return orphan };
+            (orphan.size, orphan.filesystem) = (Bytes(record.size), record.filesystem());
+            if let Some(claim) = record.claim {
+                orphan.claim = Some(format!("{}/{}", claim.namespace, claim.name));
+                (orphan.storage_class_name, orphan.access_modes) = (claim.storage_class_name, claim.access_modes);
+            }
+            orphan
+        };
+        Ok(volumes.into_iter().map(identify).collect())
     }
 
     fn remove(&self, id: &VolumeId, location: &Location, only_of: Option<&str>) -> Result<bool, Error> {

@@ -98,6 +98,7 @@ impl<'a> FilePool<'a> {
             volumes,
             ended: BTreeSet::new(),
             closed: None,
+            thin: None,
         })
     }
 

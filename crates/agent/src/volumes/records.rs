@@ -48,6 +48,8 @@ pub(super) struct Claim {
     pub(super) name: String,
     pub(super) uid: String,
     pub(super) storage_class_name: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) access_modes: Vec<String>,
 }
 
 impl Record {
@@ -78,6 +80,7 @@ impl Record {
                 name: claim.name,
                 uid: claim.uid,
                 storage_class_name: claim.storage_class_name,
+                access_modes: claim.access_modes,
             }),
         }
     }

@@ -10,7 +10,7 @@ use std::{
 use api::{
     Bytes, VolumeId,
     local_volume::{Filesystem, RootDirectory},
-    storage_node::NodePool,
+    storage_node::{NodePool, ThinUse},
 };
 use host::{
     DeviceNumber, filesystem, filesystem::Kind, loop_device::LoopDevice, mount::Detached, mount_options::MountOptions,
@@ -23,6 +23,11 @@ pub(super) trait Store {
 
     /// The volume, if it has been finished.
     fn find(&self, id: &VolumeId) -> Result<Option<Stored>, Error>;
+
+    /// The records of those of these volumes that are finished and have one.
+    fn records(&self, ids: &[VolumeId]) -> Result<BTreeMap<VolumeId, Record>, Error> {
+        Ok(ids.iter().filter_map(|id| Some((id.clone(), self.find(id).ok()??.record?))).collect())
+    }
 
     /// Makes a volume that [`Store::find`] did not find. One step finishes it, record and all.
     fn build(&self, plan: &Blueprint<'_>, terms: &NodePool) -> Result<(), Error>;
@@ -56,6 +61,7 @@ pub struct Inventory {
     pub ended: BTreeSet<VolumeId>,
     /// Why nothing may be added now, though what is there works.
     pub closed: Option<String>,
+    pub thin: Option<ThinUse>,
 }
 
 impl Inventory {

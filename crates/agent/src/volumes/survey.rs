@@ -6,7 +6,9 @@ use std::{cmp::Reverse, collections::BTreeSet, pin::pin, sync::Arc, time::Durati
 use api::{
     Bytes, VolumeId,
     local_volume::{Location, State},
-    storage_node::{LISTED_ORPHANS, NodePool, Orphan, PoolReport},
+    names::digest,
+    orphan::LISTED_ORPHANS,
+    storage_node::{NodePool, PoolReport},
 };
 use kube::ResourceExt;
 
@@ -92,21 +94,15 @@ async fn examine(agent: &Arc<Agent>, pool: &NodePool) -> Result<PoolReport, Erro
         capacity: steady_capacity(&inventory, published.map(|report| report.capacity)),
         unit: Some(inventory.unit),
         problem: inventory.closed,
+        thin: inventory.thin,
         orphan_count: orphans.len() as u32,
         orphan_size: orphans.iter().map(|(_, size)| *size).sum(),
         ..blank_report(pool)
     };
     let location = pool.location.clone();
-    report.orphans = agent
-        .on_disk(move |engine| {
-            let describe = |(id, size): (VolumeId, Bytes)| Orphan {
-                claim: engine.describe(&id, &location).ok().flatten().and_then(|found| found.claim),
-                id: id.to_string(),
-                size,
-            };
-            orphans.into_iter().take(LISTED_ORPHANS).map(describe).collect()
-        })
-        .await;
+    report.orphans = agent.on_disk(move |engine| engine.identify(orphans, &location)).await?;
+    let unlisted = report.orphans.drain(report.orphans.len().min(LISTED_ORPHANS)..);
+    report.unlisted_claims = unlisted.filter_map(|orphan| Some(digest(&orphan.claim?))).collect();
     Ok(report)
 }
 
@@ -138,6 +134,8 @@ fn blank_report(pool: &NodePool) -> PoolReport {
         orphan_count: 0,
         orphan_size: Bytes::ZERO,
         orphans: Vec::new(),
+        unlisted_claims: Vec::new(),
+        thin: None,
     }
 }
 
@@ -157,6 +155,7 @@ mod tests {
             unit: Bytes::MIB,
             ended: BTreeSet::new(),
             closed: None,
+            thin: None,
             volumes: [("a".parse().unwrap(), Bytes::mib(mib))].into(),
         };
         let published = Some(Bytes::mib(10_020));

@@ -83,6 +83,11 @@ fn a_volume_outlives_deactivation_and_needs_no_new_lvm_process() {
             bench.engine.check(&staging.id, &bench.spec("ext4", 32)).unwrap();
             assert_eq!(bench.engine.lvm_processes_started(), processes);
             assert_eq!(bench.room(), room - Bytes::mib(32));
+            let found =
+                bench.engine.identify(vec![(id("a"), Bytes::MIB), (id("b"), Bytes::MIB)], &staging.location).unwrap();
+            assert_eq!([found[0].claim.as_deref(), found[1].claim.as_deref()], [Some("team/data"), None]);
+            assert_eq!(found[0].access_modes, ["ReadWriteMany"]);
+            assert_eq!(bench.engine.survey(&bench.pool, true).unwrap().thin.is_some(), name.contains('/'));
             assert!(matches!(bench.engine.erase(&staging.id, &staging.location), Err(Error::InUse { .. })));
             bench.engine.unstage(&staging.id, &staging.point).unwrap();
 

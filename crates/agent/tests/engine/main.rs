@@ -58,7 +58,7 @@ impl Bench {
     }
 
     fn spec(&self, filesystem: &str, mib: u64) -> LocalVolumeSpec {
-        let claim = json!({"namespace": "team", "name": "data", "uid": "1"});
+        let claim = json!({"namespace": "team", "name": "data", "uid": "1", "accessModes": ["ReadWriteMany"]});
         from_value(json!({"state": "Provisioning", "node": "n", "pool": "p", "location": self.pool.location,
             "size": Bytes::mib(mib), "filesystem": filesystem, "claim": claim}))
         .unwrap()

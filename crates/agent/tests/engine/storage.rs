@@ -40,7 +40,7 @@ fn creating_a_volume_again_does_not_format_it() {
         bench.engine.stage(&staging).unwrap();
         assert_eq!(fs::read_to_string(staging.point.join("kept")).unwrap(), "a");
         assert_eq!(
-            bench.engine.describe(&id("a"), &bench.pool.location).unwrap().unwrap().claim.as_deref(),
+            bench.engine.identify(vec![(id("a"), Bytes::MIB)], &bench.pool.location).unwrap()[0].claim.as_deref(),
             Some("team/data")
         );
     });

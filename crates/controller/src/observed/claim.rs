@@ -1,7 +1,7 @@
 //! Claims that wait for a volume or for more room, and the pods that wait for them. Other claims
 //! and scheduled pods are not kept.
 
-use api::{Bytes, NodeName, VolumeId, local_volume::ClaimRef};
+use api::{Bytes, NodeName, VolumeId, local_volume::ClaimRef, orphan::START_EMPTY};
 use k8s_openapi::api::core::v1::{
     ObjectReference, PersistentVolumeClaim, PersistentVolumeClaimCondition, PersistentVolumeClaimSpec, Pod, Volume,
 };
@@ -24,6 +24,8 @@ pub(crate) struct Claim {
     pub(crate) class: String,
     pub(crate) provisioner: Option<String>,
     pub(crate) selected_node: Option<NodeName>,
+    /// It wants a new volume even if an old one has its name.
+    pub(crate) starts_empty: bool,
     pub(crate) spec: PersistentVolumeClaimSpec,
 }
 
@@ -43,6 +45,7 @@ impl Cached for Claim {
             class: annotation(BETA_CLASS).or_else(|| spec.storage_class_name.clone())?,
             provisioner: PROVISIONER.into_iter().find_map(annotation),
             selected_node: annotation(SELECTED_NODE).map(NodeName),
+            starts_empty: annotation(START_EMPTY).is_some_and(|value| value == "true"),
             spec,
         })
     }
@@ -63,6 +66,7 @@ impl Claim {
             name: self.revision.name.clone(),
             uid: self.revision.uid.clone(),
             storage_class_name: self.class.clone(),
+            access_modes: self.spec.access_modes.clone().unwrap_or_default(),
         }
     }
 }
@@ -127,7 +131,7 @@ impl Cached for WaitingPod {
 }
 
 /// The keys of a pod's claims.
-pub(super) fn claims_of(pod: &Pod) -> Vec<String> {
+pub fn claims_of(pod: &Pod) -> Vec<String> {
     let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
     let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
     volumes.filter_map(|volume| Some(format!("{namespace}/{}", claim_of(pod, volume)?))).collect()

@@ -19,10 +19,11 @@ use k8s_openapi::api::{
 use kube::ResourceExt;
 use runtime::{Cache, Cached, cache::Whole};
 
+pub use self::claim::claims_of;
 pub(crate) use self::{
     claim::{Claim, GrowingClaim, RESIZE_CONDITIONS, SELECTED_NODE, WaitingPod, claim_reference},
     cluster::{AgentPod, Capacity, Class, Namespace, Node},
-    persistent::{FINALIZER, PROVISIONED_BY, Persistent, Phase},
+    persistent::{FINALIZER, Persistent, Phase},
     remote::{CLIENT, Helper, PlacedPod, RemoteVolume, SECRET_VERSION, SPEC_DIGEST},
     share::{
         FROM_POD, LabelledPod, LabelledVolume, POD_LABEL, SHARED_VOLUMES, Service, Share, ShareableVolume, Source,

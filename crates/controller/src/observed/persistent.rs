@@ -5,16 +5,16 @@ use api::{
     attributes::{Attributes, InvalidAttributes},
     local_volume::{ClaimRef, Filesystem, LocalVolumeSpec, Location, State},
     names::DRIVER,
+    orphan::RECOVERED,
+    persistent_volume::PROVISIONED_BY,
 };
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeSpec};
 use runtime::{Cached, client::Revision};
 
 /// Keeps a PersistentVolume until its storage is erased.
 pub(crate) const FINALIZER: &str = "mountwright.dev/volume";
-/// Tells Kubernetes that a driver, and not Kubernetes itself, will delete the volume.
-pub(crate) const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 
-/// Found by its handle, which need not be its name.
+/// Found by its handle, which need not be its name, and by the key of the claim that it was recovered for.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Persistent {
     pub(crate) revision: Revision,
@@ -26,6 +26,8 @@ pub(crate) struct Persistent {
     pub(crate) filesystem: Filesystem,
     /// Only a claim that it is or was bound to; not one that it is set aside for.
     pub(crate) claim: Option<ClaimRef>,
+    /// `namespace/name` of the claim that `recover` has set it aside for.
+    pub(crate) recovered_for: Option<String>,
     pub(crate) phase: Phase,
     /// Its policy is Delete, and it names us as its provisioner.
     pub(crate) ours_to_delete: bool,
@@ -75,9 +77,13 @@ impl Cached for Persistent {
                 name: claim.name?,
                 uid: claim.uid.filter(|uid| !uid.is_empty())?,
                 storage_class_name: spec.storage_class_name.unwrap_or_default(),
+                access_modes: spec.access_modes.unwrap_or_default(),
             })
         };
+        let recovered = meta.annotations.as_ref().is_some_and(|annotations| annotations.contains_key(RECOVERED));
+        let key = |claim: &ObjectReference| Some(format!("{}/{}", claim.namespace.as_ref()?, claim.name.as_ref()?));
         Some(Self {
+            recovered_for: spec.claim_ref.as_ref().filter(|_| recovered).and_then(key),
             revision: (&meta).into(),
             id,
             attributes,
@@ -99,7 +105,7 @@ impl Cached for Persistent {
     }
 
     fn terms(&self) -> Vec<String> {
-        self.host_path().into_iter().chain([self.id.to_string()]).collect()
+        self.host_path().into_iter().chain(self.recovered_for.clone()).chain([self.id.to_string()]).collect()
     }
 }
 

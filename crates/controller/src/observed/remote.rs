@@ -5,13 +5,14 @@ use api::{
     NodeName,
     names::DRIVER,
     node_remotes::{HealedPod, Repair},
+    persistent_volume::PROVISIONED_BY,
     remote_filesystem::{self, FILESYSTEM},
 };
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, Pod};
 use kube::{Resource, ResourceExt};
 use runtime::{Cached, client::Revision};
 
-use super::{PROVISIONED_BY, claim::claims_of};
+use super::claim::claims_of;
 
 const REPAIR: &str = "mountwright.dev/repair";
 /// On a helper: its client's name, and a digest of the spec that it was made from.

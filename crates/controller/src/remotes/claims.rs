@@ -6,7 +6,8 @@ use std::{collections::BTreeMap, path::Path};
 use api::{
     NodeName,
     names::DRIVER,
-    remote_filesystem::{FILESYSTEM, PATH},
+    persistent_volume::PROVISIONED_BY,
+    remote_filesystem::{Directory, FILESYSTEM, PATH},
 };
 use k8s_openapi::api::core::v1::{CSIPersistentVolumeSource, PersistentVolume, PersistentVolumeSpec};
 use kube::api::ObjectMeta;
@@ -15,13 +16,11 @@ use runtime::{ApiError, Cached, events::Notice};
 use super::grants;
 use crate::{
     Controller, Job,
-    observed::{Claim, Class, PROVISIONED_BY, RemoteVolume, claim_reference},
+    observed::{Claim, Class, RemoteVolume, claim_reference},
     volumes::{RESTATE, check_source, is_serving},
 };
 
 const FLUSH_CHECK: std::time::Duration = std::time::Duration::from_secs(1);
-
-const DIRECTORY: &str = "directory";
 
 /// The volume's attributes, or why the claim cannot have one.
 fn attributes(
@@ -30,22 +29,13 @@ fn attributes(
     class: &Class,
     filesystem: &str,
 ) -> Result<BTreeMap<String, String>, String> {
-    let misconfigured = |problem: String| {
+    let directory = Directory::parse(&class.parameters).map_err(|problem| {
         format!("storage class {}: {problem}; create the class again with that corrected", class.name)
-    };
-    if let Some(unknown) = class.parameters.keys().find(|key| ![FILESYSTEM, DIRECTORY].contains(&key.as_str())) {
-        return Err(misconfigured(format!(
-            "parameter {unknown:?} is unknown (with filesystem, the only other is directory)"
-        )));
-    }
-    let path = match class.parameters.get(DIRECTORY).map(String::as_str) {
-        None => None,
-        Some("PerClaim") => Some(claim.volume.to_string()),
-        Some("PerClaimName") => Some(claim.key()),
-        Some(other) => {
-            return Err(misconfigured(format!("parameter directory is {other:?}, not PerClaim or PerClaimName")));
-        }
-    };
+    })?;
+    let path = directory.map(|directory| match directory {
+        Directory::PerClaim => claim.volume.to_string(),
+        Directory::PerClaimName => claim.key(),
+    });
     check_source(&claim.spec)?;
     if claim.spec.volume_mode.as_deref() == Some("Block") {
         return Err("a remote filesystem has no volumeMode Block; use Filesystem".into());

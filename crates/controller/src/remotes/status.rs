@@ -13,7 +13,7 @@ pub(crate) async fn write(controller: &Controller, name: &str) -> Result<(), Api
     for node in controller.observed.storage_nodes.all() {
         let wanted = node.spec.remotes.iter().filter(|grant| grant.filesystem == name && !grant.is_shared_volume());
         for grant in wanted {
-            let report = node.status.iter().flat_map(|status| &status.remotes).find(|report| report.name == grant.name);
+            let report = node.report_on_client(&grant.name);
             let helpers = controller
                 .observed
                 .helpers

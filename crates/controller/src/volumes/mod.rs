@@ -4,6 +4,7 @@
 pub(crate) mod capacity;
 mod group;
 mod growth;
+mod hold;
 mod memory;
 mod objects;
 

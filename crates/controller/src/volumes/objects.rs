@@ -2,18 +2,14 @@
 
 use api::{
     LocalVolume, VolumeId,
-    attributes::{Attributes, SHARED},
-    local_volume::{Filesystem, LocalVolumeSpec, PENDING},
-    names::{DRIVER, NODE_LABEL},
+    attributes::Attributes,
+    local_volume::{LocalVolumeSpec, PENDING},
 };
-use k8s_openapi::api::core::v1::{
-    CSIPersistentVolumeSource, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PersistentVolume,
-    PersistentVolumeSpec, VolumeNodeAffinity,
-};
-use kube::{ResourceExt, api::ObjectMeta};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeSpec};
+use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
-use crate::observed::{FINALIZER, PROVISIONED_BY, claim_reference};
+use crate::observed::{FINALIZER, claim_reference};
 
 /// What the PersistentVolume takes from the claim and the class, which may be gone by then.
 #[derive(Debug, Serialize, Deserialize)]
@@ -31,50 +27,26 @@ impl Terms {
 }
 
 pub(super) fn local_volume(id: &VolumeId, spec: LocalVolumeSpec, terms: Option<Terms>) -> LocalVolume {
-    let mut local = LocalVolume::new(id.as_str(), spec);
-    local.metadata.labels = Some([(NODE_LABEL.into(), local.spec.node.label())].into());
+    let mut local = LocalVolume::labelled(id.as_str(), spec);
     local.metadata.annotations = terms.map(|terms| [(PENDING.into(), serde_json::json!(terms).to_string())].into());
     local
 }
 
 pub(super) fn persistent_volume(local: &LocalVolume, terms: Terms) -> PersistentVolume {
     let LocalVolumeSpec { node, pool, location, size, filesystem, claim, .. } = local.spec.clone();
-    let on_node =
-        NodeSelectorRequirement { key: NODE_LABEL.into(), operator: "In".into(), values: Some(vec![node.label()]) };
-    let term = NodeSelectorTerm { match_expressions: Some(vec![on_node]), match_fields: None };
-    let (shared, mut attributes) =
-        (super::request::is_shared(&terms.access_modes), Attributes { node, pool, location }.to_map());
-    attributes.extend(shared.then(|| (SHARED.into(), filesystem.name().into())));
-    PersistentVolume {
-        metadata: ObjectMeta {
-            name: Some(local.name_any()),
-            annotations: Some([(PROVISIONED_BY.into(), DRIVER.into())].into()),
-            // Under Retain too, until the LocalVolume has lost its `PENDING`.
-            finalizers: Some(vec![FINALIZER.into()]),
-            ..Default::default()
-        },
-        spec: Some(PersistentVolumeSpec {
-            access_modes: Some(terms.access_modes),
-            capacity: Some([("storage".into(), size.into())].into()),
-            claim_ref: claim.as_ref().map(claim_reference),
-            csi: Some(CSIPersistentVolumeSource {
-                driver: DRIVER.into(),
-                volume_handle: local.name_any(),
-                // Kubelet applies fsGroup only if this is set.
-                fs_type: (filesystem != Filesystem::Raw && !shared).then(|| filesystem.name().into()),
-                volume_attributes: Some(attributes),
-                ..Default::default()
-            }),
-            mount_options: terms.mount_options,
-            node_affinity: (!shared)
-                .then(|| VolumeNodeAffinity { required: Some(NodeSelector { node_selector_terms: vec![term] }) }),
-            persistent_volume_reclaim_policy: terms.reclaim_policy,
-            storage_class_name: claim.map(|claim| claim.storage_class_name),
-            volume_mode: Some(if filesystem == Filesystem::Raw { "Block" } else { "Filesystem" }.into()),
-            ..Default::default()
-        }),
-        status: None,
-    }
+    let terms = PersistentVolumeSpec {
+        access_modes: Some(terms.access_modes),
+        claim_ref: claim.as_ref().map(claim_reference),
+        mount_options: terms.mount_options,
+        persistent_volume_reclaim_policy: terms.reclaim_policy,
+        storage_class_name: claim.map(|claim| claim.storage_class_name),
+        ..Default::default()
+    };
+    let place = Attributes { node, pool, location };
+    let mut volume = api::persistent_volume::new(&local.name_any(), &place, size, filesystem, terms);
+    // Under Retain too, until the LocalVolume has lost its `PENDING`.
+    volume.metadata.finalizers = Some(vec![FINALIZER.into()]);
+    volume
 }
 
 #[cfg(test)]

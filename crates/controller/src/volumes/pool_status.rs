@@ -36,7 +36,7 @@ pub(crate) async fn write(controller: &Controller, name: &str) -> Result<(), Api
     (status.capacity, status.available) = (status.capacity.coarse(), status.available.coarse());
     status.volumes = observed.locals.all().iter().filter(|local| local.spec.pool == name).count() as u32;
     let storage_nodes = observed.storage_nodes.all();
-    let reports = storage_nodes.iter().flat_map(|node| &node.status).flat_map(|status| &status.pools);
+    let reports = storage_nodes.iter().flat_map(|node| node.pool_reports());
     status.orphans = reports.filter(|report| report.name == name).map(|report| report.orphan_count).sum();
 
     let previous = pool.status.as_ref().map_or(&[][..], |status| &status.conditions);

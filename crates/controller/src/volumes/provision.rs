@@ -16,6 +16,7 @@ use tokio::time::Instant;
 use super::{
     PATIENCE,
     group::{self, Group, Obstacle},
+    hold,
     objects::{self, Terms},
     placement::Misfit,
     request::Request,
@@ -48,6 +49,9 @@ pub(super) async fn admit(controller: &Controller, claim: &Claim) -> Result<(), 
         }
         None => return Ok(()),
     };
+    if is_held(controller, claim, &group).await? {
+        return Ok(());
+    }
     let Some(node) = node_for(controller, claim, &group) else { return Ok(()) };
     let (location, size) = match group.reserve(controller, &node) {
         Ok(Some(place)) => place,
@@ -98,6 +102,30 @@ pub(super) async fn admit(controller: &Controller, claim: &Claim) -> Result<(), 
     created.map(drop)
 }
 
+/// Whether the claim must wait, because it or another claim of its pod may have an old volume.
+async fn is_held(controller: &Controller, claim: &Claim, group: &Group) -> Result<bool, ApiError> {
+    let observed = &controller.observed;
+    if let Some(why) = hold::reason(observed, claim) {
+        controller.complain(&claim.volume, claim_reference(&claim.to_ref()), "OldVolumeFound", why);
+    } else if let Some(held) =
+        observed.siblings(&claim.key()).iter().find(|other| hold::reason(observed, other).is_some())
+    {
+        // The old volume decides the pod's node.
+        refuse(
+            controller,
+            claim,
+            format!("waiting for claim {} of the same pod, which has an old volume", held.revision.name),
+        );
+        unselect(controller, claim).await?;
+    } else if let Some((node, left)) = hold::unsearched_node(observed, &group.first().parameters.pool) {
+        tracing::debug!(claim = claim.key(), %node, "waiting for a node's first report on a new pool");
+        controller.queue.add_within(Job::Volume(claim.volume.clone()), left);
+    } else {
+        return Ok(false);
+    }
+    Ok(true)
+}
+
 /// The node to make the volume on now, if there is one.
 fn node_for(controller: &Controller, claim: &Claim, group: &Group) -> Option<NodeName> {
     if claim.selected_node.is_some() {
@@ -134,6 +162,10 @@ async fn send_back(controller: &Controller, claim: &Claim, node: &NodeName, caus
             controller.queue.add(Job::Volume(sibling.volume.clone()));
         }
     }
+    unselect(controller, claim).await
+}
+
+async fn unselect(controller: &Controller, claim: &Claim) -> Result<(), ApiError> {
     if claim.selected_node.is_some() {
         let claims = controller.client.within::<PersistentVolumeClaim>(&claim.namespace);
         claims.patch(&claim.revision, json!({"metadata": {"annotations": {SELECTED_NODE: null}}})).await?;

@@ -8,15 +8,11 @@ use api::{
     bytes::InvalidSize,
     local_volume::Filesystem,
     parameters::{InvalidParameter, Parameters},
+    persistent_volume::is_shared,
 };
 use k8s_openapi::{api::core::v1::PersistentVolumeClaimSpec, apimachinery::pkg::api::resource::Quantity};
 
 use crate::observed::{Claim, Class, Observed};
-
-/// Whether pods get the volume over NFS.
-pub(super) fn is_shared(access_modes: &[String]) -> bool {
-    access_modes.iter().any(|mode| mode == "ReadWriteMany")
-}
 
 #[derive(Clone, Debug)]
 pub(super) struct Request {

@@ -1,11 +1,12 @@
 //! PID 1 of the cluster. It makes the network and the nodes' disks, and runs etcd, the API server,
-//! the controller manager and the scheduler. If one of them ends, so does the cluster.
+//! the controller manager and the scheduler. If one of them ends unasked, so does the cluster.
 
 use std::fs::{self, File};
 use std::net::TcpStream;
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
+use rustix::process::Signal;
 
 use super::MACHINE_PROC;
 use super::daemons::{self, mount_new};
@@ -13,6 +14,9 @@ use crate::network::{self, API_ADDRESS, SERVICE_RANGE};
 use crate::process::Process;
 use crate::state::{NodeState, State};
 use crate::{Cmd, files, wait_for};
+
+pub(crate) const ETCD_DATA: &str = "/run/etcd";
+pub(crate) const ETCD_PID_FILE: &str = "/run/etcd.pid";
 
 pub(super) fn run(state: &State) -> Result<()> {
     // First of all, so that whoever ends the cluster can end all that follows.
@@ -28,22 +32,37 @@ pub(super) fn run(state: &State) -> Result<()> {
 
     files::write(&state.open_to_nodes(), "")?;
 
+    loop {
+        serve(state)?;
+        fs::remove_file(state.api_ready())?;
+        while state.outage().exists() {
+            std::thread::sleep(daemons::RESTART_PAUSE);
+        }
+    }
+}
+
+/// Runs the daemons until an outage is asked for.
+fn serve(state: &State) -> Result<()> {
     let mut running = Vec::new();
-    let mut start = |name, daemon| daemons::start(state, name, daemon).map(|p| running.push((p, name)));
-    start("etcd", etcd()?)?;
+    let mut start = |name, daemon| daemons::start(state, name, daemon).inspect(|pid| running.push((*pid, name)));
+    files::write(Path::new(ETCD_PID_FILE), start("etcd", etcd()?)?.as_raw_nonzero().to_string())?;
     wait_for("etcd", || Ok(Some(TcpStream::connect("127.0.0.1:2379")?)))?;
     start("kube-apiserver", api_server(state))?;
     wait_for("the API server", || ask_if_ready(state).map(Some))?;
-    files::write(&state.api_ready(), "")?;
     start("kube-controller-manager", controller_manager(state))?;
     start("kube-scheduler", api_client(state, "kube-scheduler"))?;
+    files::write(&state.api_ready(), "")?;
 
-    loop {
+    while !running.is_empty() {
         let ended = daemons::reap()?;
-        if let Some((_, name)) = running.iter().find(|(pid, _)| *pid == ended) {
-            bail!("{name} ended");
+        if let Some((_, name)) = running.extract_if(.., |(pid, _)| *pid == ended).next() {
+            ensure!(state.outage().exists(), "{name} ended");
+        } else {
+            continue;
         }
+        running.iter().try_for_each(|(pid, _)| rustix::process::kill_process(*pid, Signal::KILL))?;
     }
+    Ok(())
 }
 
 fn make_disk(node: &NodeState, size: Option<u64>) -> Result<()> {
@@ -63,7 +82,7 @@ fn make_disk(node: &NodeState, size: Option<u64>) -> Result<()> {
 /// Its data is in memory, where an fsync costs nothing.
 fn etcd() -> Result<Cmd> {
     Ok(Cmd::new("etcd")
-        .arg("--data-dir=/run/etcd")
+        .args(["--data-dir", ETCD_DATA])
         // A lone member still waits out an election, 1 s by default.
         .args(["--heartbeat-interval=20", "--election-timeout=100"])
         // etcd 3.4 wants this on arm64, and ignores it on amd64.

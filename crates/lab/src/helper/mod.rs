@@ -19,6 +19,7 @@ use crate::guest;
 use crate::process::Process;
 use crate::state::State;
 
+pub(crate) use control_plane::{ETCD_DATA, ETCD_PID_FILE};
 pub(crate) use node_init::{CONTAINERD_SOCKET, KUBELET_PID_FILE};
 pub(crate) use supervisor::{saved_logs, tear_down};
 

@@ -86,6 +86,16 @@ pub(super) fn ensure() -> Result<()> {
     Ok(())
 }
 
+/// It was part of the package prometheus until Debian 13.
+pub(super) fn ensure_promtool() -> Result<()> {
+    if find("promtool").is_some() {
+        return Ok(());
+    }
+    ensure!(find("apt-get").is_some(), "install promtool, which is part of Prometheus, and try again");
+    refresh_lists();
+    unpack_into_cache(&[("promtool", "promtool")]).or_else(|_| unpack_into_cache(&[("promtool", "prometheus")]))
+}
+
 fn unpack_into_cache(needs: &[Need]) -> Result<()> {
     let (packages, tree) = (packages(needs), cache_dir().join("debian"));
     eprintln!("Unpacking {} into {}", packages.join(", "), tree.display());

@@ -49,6 +49,12 @@ pub fn ensure_minio() -> Result<()> {
     Ok(())
 }
 
+/// Makes sure of `promtool`, which checks Prometheus' rules and metrics.
+pub fn ensure_promtool() -> Result<()> {
+    let _one_installer = ensure_debian()?;
+    debian::ensure_promtool()
+}
+
 /// The part of [`ensure`] that a guest needs. Returns the lock that keeps other installers out.
 fn ensure_debian() -> Result<fs::File> {
     ensure!(cfg!(target_os = "linux"), "the lab needs Linux: it runs Kubernetes in Linux namespaces");

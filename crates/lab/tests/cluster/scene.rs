@@ -272,7 +272,7 @@ impl Scene {
             ensure!(self.list("pods,pvc")?.is_empty(), "pods or claims are left");
             let left: Vec<_> = self.list("pv,localvolumes")?.into_iter().filter(ours).collect();
             ensure!(left.is_empty(), "{left:#?}");
-            for node in self.nodes() {
+            for node in self.nodes().into_iter().filter(Node::is_running) {
                 let files = self.files(node.name())?;
                 ensure!(files.is_empty(), "{} has {files:?}", node.name());
                 // A mount keeps its loop device, so no device means no mount either.

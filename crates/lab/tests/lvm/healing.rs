@@ -9,6 +9,8 @@ use crate::scene::{Scene, eventually};
 fn mounts_heal_on_an_old_kernel_without_piling_up_or_uncovering_the_directory() {
     let scene = Scene::shared("old-kernel");
     assert!(scene.on_host("modprobe fuse; uname -r").starts_with("6.1."));
+    let machine = scene.object("storagenode/node2").unwrap()["status"]["machine"].take();
+    assert_eq!([&machine["swapsBeneath"], &machine["callersWait"]], [false, false]);
     scene.prepare_backend(json!({}));
     let mut pod = scene.five_mounts("app");
     // As root, which could write to the bare directory.

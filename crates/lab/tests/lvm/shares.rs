@@ -161,8 +161,45 @@ fn pods_share_a_volume_of_another_node_which_grows_and_goes_with_its_namespace()
     scene.clear();
 }
 
+/// Runs `helm upgrade` to another image name while pods write to a local and to a remote volume.
+fn upgrade_under_other_writers(scene: &Scene) {
+    let (local, remote) = (scene.beside("upgrade-local"), scene.beside("upgrade-remote"));
+    local.put(local.claim("data", "16Mi", json!({})));
+    remote.on_server(&format!("mkdir -m 777 {}", remote.backend()));
+    remote.filesystem(json!({}));
+    remote.remote_claim("data", None);
+    for writer in [&local, &remote] {
+        writer.start_writer(json!({"nodeSelector": {"kubernetes.io/hostname": "node1"}}));
+    }
+    let containers = "get pods -A -l app.kubernetes.io/component!=agent,app.kubernetes.io/component!=controller -o jsonpath={..containerID}";
+    let before = scene.run(containers);
+    for node in scene.nodes() {
+        node.run(&[
+            "ctr",
+            "-n",
+            "k8s.io",
+            "images",
+            "tag",
+            "docker.io/library/mountwright:dev",
+            "docker.io/library/mountwright:next",
+        ])
+        .unwrap();
+    }
+    scene.install(&["--reuse-values", "--set=image.tag=next"]).unwrap();
+    eventually("the old pods to go", || {
+        let images = scene
+            .try_run("-n mountwright get pods -l app.kubernetes.io/component!=helper -o jsonpath={..spec..image}")?;
+        ensure!(images == ["mountwright:next"; 3].join(" "), "{images}");
+        Ok(())
+    });
+    scene.await_mountwright();
+    [&local, &remote].into_iter().for_each(Scene::assert_writes_go_on);
+    assert_eq!(scene.run(containers), before, "a workload or a helper has restarted");
+    [&local, &remote].into_iter().for_each(Scene::clear);
+}
+
 #[test]
-fn a_writer_keeps_its_lock_whatever_becomes_of_the_server() {
+fn a_writer_keeps_its_lock_through_an_upgrade_and_whatever_becomes_of_the_server() {
     let scene = Scene::alone("survivor");
     let began = Instant::now();
     scene.shared_claim();
@@ -187,10 +224,7 @@ fn a_writer_keeps_its_lock_whatever_becomes_of_the_server() {
     let keeper = scene.on_server(&format!("pgrep -f '^/usr.*--export={export}'"));
     let server = scene.on_server(&format!("pgrep -P {keeper}"));
     println!("{}", scene.on_server(&format!("grep -hE '^(Name|VmRSS)' /proc/{server}/status /proc/{keeper}/status")));
-    survives("a restart of the agents and the controller", &|| {
-        scene.run("-n mountwright delete pods -l app.kubernetes.io/component!=helper");
-        scene.await_mountwright();
-    });
+    survives("an upgrade", &|| upgrade_under_other_writers(&scene));
     assert_eq!(scene.on_server(&format!("pgrep -P {keeper}")), server);
     survives("kill -9", &|| drop(scene.on_server(&format!("kill -KILL {server}"))));
     survives("deleting its pod", &|| {

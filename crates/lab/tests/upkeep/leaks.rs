@@ -24,6 +24,7 @@ impl Scene {
             "\"kind\": \"CredentialRotation\"",
             "/usr/local/bin/mountwright controller",
             "DEBUG",
+            "mountwright_credential_expiry_timestamp_seconds{",
         ] {
             assert!(all.contains(sign), "the search missed the place that has {sign:?}");
         }

@@ -6,6 +6,8 @@ mod space;
 mod tags;
 pub(super) mod wipe;
 
+use std::collections::BTreeMap;
+
 use api::{Bytes, VolumeId, local_volume::Location, storage_node::NodePool};
 use host::{
     filesystem,
@@ -152,6 +154,14 @@ impl Store for LvmPool<'_> {
     fn find(&self, id: &VolumeId) -> Result<Option<Stored>, Error> {
         let finished = self.lookup(id, id.as_str())?.filter(is_finished);
         Ok(finished.map(|volume| Stored { size: Bytes(volume.size), record: tags::decode(&volume.tags) }))
+    }
+
+    fn records(&self, ids: &[VolumeId]) -> Result<BTreeMap<VolumeId, Record>, Error> {
+        let record = |volume: &LogicalVolume| {
+            let id = tags::owner(volume).filter(|id| volume.name == id.as_str() && ids.contains(id))?;
+            Some((id, tags::decode(&volume.tags).filter(|_| tags::later_format(volume).is_none())?))
+        };
+        Ok(self.lvm.volumes_in(&self.group)?.iter().filter(|volume| is_finished(volume)).filter_map(record).collect())
     }
 
     fn build(&self, plan: &Blueprint<'_>, terms: &NodePool) -> Result<(), Error> {

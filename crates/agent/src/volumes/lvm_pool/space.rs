@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use api::Bytes;
+use api::{Bytes, storage_node::ThinUse};
 use host::lvm::{LogicalVolume, VolumeGroup};
 
 use super::{tags, wipe};
@@ -38,6 +38,9 @@ pub(super) fn thin(
     let allowed = u128::from(pool.size) * u128::from(overcommit_percent) / 100;
     inventory.capacity = (Bytes(allowed.try_into().unwrap_or(u64::MAX)) - others).round_down(inventory.unit);
     inventory.closed = inventory.closed.or_else(|| thin_pool_problem(pool));
+    let used = pool.data_percent.zip(pool.metadata_percent);
+    inventory.thin =
+        used.map(|(data, metadata)| ThinUse { data_percent: data as u32, metadata_percent: metadata as u32 });
     Ok(inventory)
 }
 
@@ -74,7 +77,14 @@ fn ours<'a>(name: &str, group: &VolumeGroup, volumes: impl Iterator<Item = &'a L
     }
     let closed = (group.missing_disks > 0)
         .then(|| format!("volume group {name} lacks {} of its disks; bring them back", group.missing_disks));
-    Inventory { capacity: Bytes::ZERO, unit: Bytes(group.extent).max(Bytes::MIB), volumes: sizes, ended, closed }
+    Inventory {
+        capacity: Bytes::ZERO,
+        unit: Bytes(group.extent).max(Bytes::MIB),
+        volumes: sizes,
+        ended,
+        closed,
+        thin: None,
+    }
 }
 
 #[cfg(test)]

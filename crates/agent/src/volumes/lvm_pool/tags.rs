@@ -7,7 +7,7 @@ use host::lvm::LogicalVolume;
 use crate::volumes::records::{Claim, FORMAT, Record};
 
 const PREFIX: &str = "mountwright/";
-const RECORD_KEYS: [&str; 7] = ["format", "id", "pool", "size", "filesystem", "claim", "order"];
+const RECORD_KEYS: [&str; 8] = ["format", "id", "pool", "size", "filesystem", "claim", "access", "order"];
 /// Present until the volume is finished.
 pub(super) const PARTIAL: &str = "mountwright/partial";
 /// How many bytes from the start are known to be zeros.
@@ -49,14 +49,17 @@ pub(super) fn encode(record: &Record) -> Vec<String> {
         tag("filesystem", &record.filesystem),
         tag("order", &record.order),
     ];
-    fields.into_iter().chain(claim.map(|claim| tag("claim", claim))).collect()
+    let access = record.claim.iter().filter(|claim| !claim.access_modes.is_empty());
+    let access = access.map(|claim| tag("access", claim.access_modes.join("/")));
+    fields.into_iter().chain(claim.map(|claim| tag("claim", claim))).chain(access).collect()
 }
 
 pub(super) fn decode(tags: &[String]) -> Option<Record> {
     let claim = |text: &str| {
         let parts: Vec<String> = text.split('/').map(String::from).collect();
         let [namespace, name, uid, storage_class_name] = parts.try_into().ok()?;
-        Some(Claim { namespace, name, uid, storage_class_name })
+        let access_modes = value(tags, "access").unwrap_or_default().split_terminator('/').map(String::from).collect();
+        Some(Claim { namespace, name, uid, storage_class_name, access_modes })
     };
     Some(Record {
         format: value(tags, "format")?.parse().ok()?,
@@ -116,9 +119,9 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn any_claim_survives_the_tags(names in prop::array::uniform4("[a-z0-9.-]{0,12}")) {
+        fn any_claim_survives_the_tags(names in prop::array::uniform4("[a-z0-9.-]{0,12}"), access_modes in prop::collection::vec("[A-Za-z]{1,16}", 0..3)) {
             let [namespace, name, uid, storage_class_name] = names;
-            let record = Record { claim: Some(Claim { namespace, name, uid, storage_class_name }), ..decode(&format_1()).unwrap() };
+            let record = Record { claim: Some(Claim { namespace, name, uid, storage_class_name, access_modes }), ..decode(&format_1()).unwrap() };
             prop_assert_eq!(decode(&encode(&record)), Some(record));
         }
     }

@@ -1,0 +1,77 @@
+groups:
+  - name: mountwright
+    rules:
+      - alert: MountwrightControllerDown
+        expr: >-
+          absent(mountwright_leader == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No Mountwright controller leads"
+          description: "New claims wait, no credential is renewed, and the other alerts are blind. Run `mountwright doctor`."
+      - alert: MountwrightNodeNotReady
+        expr: >-
+          max by (node) (mountwright_node_ready) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Storage on node {{ $labels.node }} does not work"
+          description: "The node, its agent or one of its pools is down. Run `mountwright doctor`."
+      - alert: MountwrightPoolNearlyFull
+        expr: >-
+          max by (node, pool) (mountwright_pool_used_bytes) >= 0.9 * max by (node, pool) (mountwright_pool_capacity_bytes)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pool {{ $labels.pool }} on node {{ $labels.node }} is nearly full"
+          description: "Volumes there will soon be unable to grow, and new ones will not fit. `mountwright doctor` says how to make room."
+      - alert: MountwrightThinDataNearlyFull
+        expr: >-
+          max by (node, pool) (mountwright_pool_thin_data_ratio) >= 0.7
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The thin pool of {{ $labels.pool }} on node {{ $labels.node }} is nearly full"
+          description: "When it is full, every volume in it stalls. Enlarge it with lvextend."
+      - alert: MountwrightThinMetadataNearlyFull
+        expr: >-
+          max by (node, pool) (mountwright_pool_thin_metadata_ratio) >= 0.7
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The thin metadata of {{ $labels.pool }} on node {{ $labels.node }} is nearly full"
+          description: "When it is full, the thin pool needs repair. Enlarge it with lvextend --poolmetadatasize."
+      - alert: MountwrightVolumeUnhealthy
+        expr: >-
+          max by (node, pool) (mountwright_volumes{state="Unhealthy"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "A volume in pool {{ $labels.pool }} on node {{ $labels.node }} is missing or damaged"
+          description: "`mountwright status` names it."
+      - alert: MountwrightOrphans
+        expr: >-
+          max by (node, pool) (mountwright_pool_orphans) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "Pool {{ $labels.pool }} on node {{ $labels.node }} has volumes that nothing claims"
+          description: "List them with `mountwright orphans`, then recover or erase them."
+      - alert: MountwrightRepairFailing
+        expr: >-
+          max by (node) (mountwright_repairs_failing) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Pods on node {{ $labels.node }} have dead mounts"
+          description: "`mountwright status` says what is in the way of their repair."
+      # A credential is renewed with two fifths or more of its life left.
+      - alert: MountwrightCredentialNearExpiry
+        expr: >-
+          max by (name) (mountwright_credential_expiry_timestamp_seconds) - time()
+          < 0.2 * max by (name) (mountwright_credential_expiry_timestamp_seconds - mountwright_credential_rotation_timestamp_seconds)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Credential {{ $labels.name }} is about to expire, or has"
+          description: "It is overdue for renewal. `mountwright status` shows the last error."

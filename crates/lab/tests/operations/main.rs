@@ -1,0 +1,84 @@
+//! An operator's work, with only the files of a release, outside the checkout. node3 is a spare name.
+
+mod doctor;
+mod manifests;
+mod monitoring;
+mod recovery;
+#[path = "../cluster/remote.rs"]
+#[expect(dead_code, reason = "the other cluster's tests use the rest")]
+mod remote;
+#[path = "../cluster/scene.rs"]
+#[expect(dead_code, reason = "the other cluster's tests use the rest")]
+mod scene;
+
+use std::path::PathBuf;
+
+use anyhow::ensure;
+use lab::{Cluster, Cmd, Options, Output, dist};
+use serde_json::Value;
+
+use crate::scene::{Scene, eventually};
+
+fn start() -> Cluster {
+    let cluster = Cluster::start(Options { nodes: 3, ..Options::new(env!("CARGO_BIN_EXE_lab")) }).unwrap();
+    cluster.node("node3").stop().unwrap();
+    cluster.kubectl(&["delete", "node", "node3"]).unwrap();
+    let dir = release_dir(&cluster);
+    let release = dist::build(&dir, "registry.example/mountwright").unwrap();
+    let checked = Cmd::new("env").arg("-C").arg(&dir).args(["sha256sum", "--check"]).arg(release.checksums).run();
+    assert_eq!(checked.unwrap().matches(": OK").count(), 4);
+    Cmd::new("tar").arg("-xf").arg(release.program).arg("-C").arg(&dir).run().unwrap();
+    cluster.import_image(release.image).unwrap();
+    cluster.import_image(lab::image::clients().unwrap()).unwrap();
+    install(&cluster, &[]);
+    cluster
+}
+
+fn release_dir(cluster: &Cluster) -> PathBuf {
+    cluster.dir().join("release")
+}
+
+/// How full the machine's own disk is must not decide a test, so the default pool has no reserve.
+fn install(cluster: &Cluster, flags: &[&str]) {
+    let chart = release_dir(cluster).join(format!("mountwright-{}.tgz", dist::VERSION));
+    let helm = cluster.command("helm").args(["upgrade", "--install", "mountwright"]).arg(chart);
+    helm.args(["-n", "mountwright", "--create-namespace", "--set=logFormat=json,defaultPool.reserve=0"])
+        .args(flags)
+        .run()
+        .unwrap();
+}
+
+impl Scene {
+    /// `kubectl mountwright`, with `line` split at spaces.
+    fn plugin(&self, line: &str) -> Cmd {
+        let script = format!("PATH={}:$PATH exec kubectl mountwright \"$@\"", release_dir(self).display());
+        self.command("sh").args(["-c", &script, "sh"]).args(line.split(' '))
+    }
+
+    #[track_caller]
+    fn operate(&self, line: &str) -> String {
+        self.plugin(line).run().unwrap()
+    }
+
+    #[track_caller]
+    fn operate_json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.operate(&format!("{line} -o json"))).unwrap()
+    }
+
+    /// Waits until the command ends with this status, and says all of these words.
+    #[track_caller]
+    fn await_answer(&self, line: &str, code: i32, words: &[&str]) {
+        eventually(&format!("`{line}` to say {words:?}"), || {
+            let Output { status, stdout, stderr } = self.plugin(line).output()?;
+            let said = stdout + &stderr;
+            ensure!(status.code() == Some(code) && words.iter().all(|word| said.contains(word)), "{status}: {said}");
+            Ok(())
+        });
+    }
+
+    /// Removes all of the scene, so that the next test finds a healthy cluster.
+    fn leave(&self) {
+        self.clear();
+        self.run(&format!("delete storageclass/{0} storagepool/{0}", self.name));
+    }
+}

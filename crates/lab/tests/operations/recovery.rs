@@ -1,0 +1,167 @@
+//! Getting volumes back, and getting rid of them.
+
+use anyhow::{Context, ensure};
+use serde_json::{Value, json};
+
+use crate::{
+    install, release_dir,
+    scene::{Scene, eventually},
+};
+
+impl Scene {
+    fn await_orphans(&self, count: usize) -> Vec<Value> {
+        let listed =
+            || Ok(self.operate_json("orphans")["orphans"].as_array().filter(|found| found.len() == count).cloned());
+        lab::wait_for(&format!("{count} orphans"), listed).unwrap()
+    }
+
+    /// Starts the cluster again with an empty etcd, and with these nodes.
+    fn lose_etcd(&self, nodes: [&str; 2]) {
+        self.nodes().iter().for_each(|node| node.stop().unwrap());
+        self.stop_control_plane().unwrap();
+        self.wipe_etcd().unwrap();
+        self.start_control_plane().unwrap();
+        std::thread::scope(|scope| {
+            nodes
+                .map(|name| self.node(name))
+                .into_iter()
+                .for_each(|node| drop(scope.spawn(move || node.start().unwrap())))
+        });
+        assert_eq!(self.run("get pv,crd -o name"), "");
+    }
+}
+
+#[test]
+fn the_same_manifests_find_their_data_after_etcd_is_lost_and_after_a_node_is_renamed() {
+    let scene = Scene::alone("lost");
+    scene.class("lost-xfs", json!({"parameters": {"csi.storage.k8s.io/fstype": "xfs"}}));
+    let claims = [
+        scene.claim_on("node1", "plain", "16Mi", json!({"storageClassName": "mountwright"})),
+        scene.claim_on(
+            "node2",
+            "xfs",
+            "16Mi",
+            json!({"storageClassName": "lost-xfs", "accessModes": ["ReadWriteOncePod"]}),
+        ),
+        scene.claim_on("node2", "raw", "16Mi", json!({"volumeMode": "Block"})),
+        scene.claim_on("node2", "many", "16Mi", json!({"accessModes": ["ReadWriteMany"]})),
+    ];
+    let mut two = scene.pod("two", &["xfs", "raw"], json!({"securityContext": {"runAsUser": 0}}));
+    two["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap().pop();
+    two["spec"]["containers"][0]["volumeDevices"] = json!([{"name": "raw", "devicePath": "/raw"}]);
+    let pods = [scene.pod("one", &["plain"], json!({})), two];
+    scene.put_all(claims.clone());
+    let volumes = ["plain", "xfs", "raw", "many"].map(|claim| scene.volume_of(claim));
+    let start_pods = || {
+        scene.put_all(pods.clone());
+        ["one", "two"].into_iter().for_each(|pod| scene.await_pod(pod));
+    };
+    let assert_old_data = || {
+        start_pods();
+        assert_eq!(
+            [scene.sh("one", "cat /plain/f"), scene.sh("two", "cat /xfs/f; head -c 3 /raw")],
+            ["one", "two\nraw"]
+        );
+        assert_eq!(["plain", "xfs", "raw", "many"].map(|claim| scene.volume_of(claim)), volumes);
+    };
+    start_pods();
+    scene.sh("one", "echo one > /plain/f; sync /plain/f");
+    scene.sh("two", "echo two > /xfs/f; sync /xfs/f; echo raw | dd of=/raw conv=fsync");
+    let shared = scene.object(&format!("pv/{}", volumes[3])).unwrap()["spec"]["csi"].take();
+
+    // As GitOps would, apply nearly all before anyone has run recover. No node is chosen now.
+    scene.lose_etcd(["node1", "node2"]);
+    install(&scene, &[]);
+    let claims = claims.map(|mut claim| {
+        claim["metadata"]["annotations"].take();
+        claim
+    });
+    scene.put(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": scene.name}}));
+    scene.put_all(claims[..3].to_vec());
+    eventually("the service account", || scene.object("serviceaccount/default").map(drop));
+    scene.put_all(pods.clone());
+    scene.beside("lost").class("lost-xfs", json!({"parameters": {"csi.storage.k8s.io/fstype": "xfs"}}));
+    ["plain", "xfs", "raw"]
+        .into_iter()
+        .for_each(|claim| scene.await_warning(claim, &["an orphan", "mountwright recover"]));
+    scene.await_orphans(4);
+    assert!(
+        scene
+            .operate("recover --dry-run")
+            .contains(&format!("recover {} (16Mi in pool default on node1) for claim lost/plain", volumes[0]))
+    );
+    assert_eq!(scene.run("get pv,localvolumes -o name"), "");
+    scene.operate("recover");
+    assert!(scene.operate("recover").starts_with("Nothing to do"));
+    scene.put_all(claims);
+    assert_old_data();
+    assert_eq!(scene.run("get pv -o jsonpath={..persistentVolumeReclaimPolicy}"), ["Retain"; 4].join(" "));
+    assert_eq!(scene.object(&format!("pv/{}", volumes[3])).unwrap()["spec"]["csi"], shared);
+    scene.await_health();
+
+    let (old, new) = (scene.node("node2"), scene.node("node3"));
+    old.stop().unwrap();
+    new.take_disk_of(&old).unwrap();
+    new.start().unwrap();
+    scene.await_orphans(3);
+    scene.await_answer("recover --yes", 1, &["kubectl delete node node2"]);
+    scene.run("delete node/node2 pod/two --force");
+    scene.await_answer("doctor", 1, &["holds 3 volumes, and is not in the cluster"]);
+    scene.await_answer("recover", 1, &["make PersistentVolume", "not confirmed"]);
+    scene.operate("recover --yes");
+    assert_old_data();
+    assert_eq!(scene.run("get pod two -o jsonpath={.spec.nodeName}"), "node3");
+
+    // The node dies, and is forgotten. When its disk turns up after all, the volumes are orphans.
+    scene.await_answer("node forget node3 --yes", 1, &["is Ready"]);
+    new.stop().unwrap();
+    scene.run("delete node/node3 pod/two --force");
+    scene.run("-n mountwright delete pods --force --field-selector=spec.nodeName!=node1");
+    assert!(scene.operate("node forget node3 --dry-run").contains("claim lost/xfs becomes Lost"));
+    scene.plugin("node forget node3 --delete-claims").stdin("y\n").run().unwrap();
+    eventually("its objects to go", || {
+        let left = scene.try_run("get pv,pvc,localvolumes,storagenodes -o name")?;
+        ensure!(left.lines().count() == 4, "{left}");
+        Ok(())
+    });
+    old.take_disk_of(&new).unwrap();
+    old.start().unwrap();
+    scene.await_orphans(3);
+
+    scene.put(scene.claim_on("node2", "raw", "16Mi", json!({})));
+    scene.await_warning("raw", &["an orphan"]);
+    scene.run("annotate pvc raw mountwright.dev/start-empty=true");
+    assert_ne!(scene.volume_of("raw"), volumes[2]);
+
+    let erase = format!("orphans erase {}", volumes[1..].join(" "));
+    scene.await_answer(&format!("orphans erase {} --yes", volumes[0]), 1, &["has that handle"]);
+    scene.await_answer(&erase, 1, &["for good", "not confirmed"]);
+    scene.operate(&format!("{erase} --dry-run --yes"));
+    assert_eq!(scene.files("node2").unwrap().len(), 8);
+    scene.operate(&format!("{erase} --yes"));
+    assert_eq!(scene.files("node2").unwrap().len(), 2);
+    scene.run(&format!("patch pv {} -p {}", volumes[0], json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}})));
+    scene.run("delete storageclass lost-xfs");
+    scene.leave();
+    scene.await_health();
+}
+
+#[test]
+fn the_plain_manifest_serves_a_claim_after_one_apply() {
+    let scene = Scene::alone("plain");
+    let manifest = release_dir(&scene).join("install.yaml").display().to_string();
+    scene.helm(&["uninstall", "mountwright", "-n", "mountwright", "--wait"]).unwrap();
+    scene.kubectl(&["delete", "crd", "-l", "app.kubernetes.io/name=mountwright"]).unwrap();
+    scene.kubectl(&["apply", "-f", &manifest]).unwrap();
+    eventually("the default pool", || scene.object("storagepool/default").map(drop));
+    // The machine's own disk may be fuller than the default reserve allows.
+    scene.run(
+        r#"patch storagepool default --type=json -p [{"op":"add","path":"/spec/nodes/0/file/reserve","value":0}]"#,
+    );
+    scene.app_with_data(json!({"storageClassName": "mountwright"}));
+    scene.run("delete pod/app pvc/data");
+    eventually("the volume to go", || scene.list("pv,localvolumes")?.is_empty().then_some(()).context("it is there"));
+    scene.run("delete storagepool/default storageclass/plain storagepool/plain");
+    scene.kubectl(&["delete", "-f", &manifest]).unwrap();
+    install(&scene, &["--wait"]);
+}

@@ -1,0 +1,172 @@
+//! `orphans`: the volumes that the agents have found and no object claims.
+
+use anyhow::{Result, bail, ensure};
+use api::{
+    LocalVolume, NodeName,
+    attributes::Attributes,
+    local_volume::{LocalVolumeSpec, Location, State},
+    orphan::Orphan,
+};
+use kube::ResourceExt;
+use serde::Serialize;
+
+use super::{
+    output::{count, plain, size, table},
+    plan::{Action, Plan},
+    snapshot::{Snapshot, is_within, named, place_of},
+};
+
+#[derive(Serialize)]
+pub struct Found {
+    #[serde(flatten)]
+    pub orphan: Orphan,
+    pub node: NodeName,
+    pub pool: String,
+    pub location: Location,
+}
+
+#[derive(Serialize)]
+pub struct List {
+    pub orphans: Vec<Found>,
+    /// Why there may be more.
+    pub notes: Vec<String>,
+}
+
+impl Found {
+    pub fn place(&self) -> Attributes {
+        Attributes { node: self.node.clone(), pool: self.pool.clone(), location: self.location.clone() }
+    }
+
+    pub fn describe(&self) -> String {
+        format!("{} ({} in pool {} on {})", self.orphan.id, size(self.orphan.size), self.pool, self.node)
+    }
+}
+
+pub fn list(cluster: &Snapshot, namespace: Option<&str>) -> List {
+    let (mut orphans, mut notes) = (Vec::new(), Vec::new());
+    for node in cluster.storage_nodes.iter().filter(|node| !node.spec.pools.is_empty()) {
+        let name = NodeName(node.name_any());
+        if !cluster.is_served(node) {
+            notes.push(format!("{name} was not searched, because its agent does not run"));
+            continue;
+        }
+        for pool in &node.spec.pools {
+            let Some(report) = node.report_on(pool).filter(|report| report.was_measured()) else {
+                notes.push(format!("pool {} on {name} was not searched; `mountwright doctor` says why", pool.name));
+                continue;
+            };
+            let unlisted = (report.orphan_count as usize).saturating_sub(report.orphans.len());
+            notes.extend((unlisted > 0).then(|| {
+                format!(
+                    "pool {} on {name} has {} more, which show once these are dealt with",
+                    pool.name,
+                    count(unlisted, "orphan")
+                )
+            }));
+            // The report is a moment older than the objects.
+            let is_claimed = |id: &str| {
+                let mut places = cluster.holders(id).into_iter().filter_map(place_of);
+                named(&cluster.locals, id).is_some_and(|local| local.spec.node == name)
+                    || places.any(|place| place.node == name)
+            };
+            let wanted = report
+                .orphans
+                .iter()
+                .filter(|orphan| is_within(namespace, orphan.claim.as_deref()) && !is_claimed(&orphan.id));
+            orphans.extend(wanted.map(|orphan| Found {
+                orphan: orphan.clone(),
+                node: name.clone(),
+                pool: report.name.clone(),
+                location: report.location.clone(),
+            }));
+        }
+    }
+    notes.extend(
+        cluster.pools.is_empty().then(|| "only pools are searched, and there is none; apply your StoragePools".into()),
+    );
+    let unseen = cluster.nodes.iter().filter(|node| named(&cluster.storage_nodes, &node.name_any()).is_none());
+    notes.extend(
+        unseen.map(|node| format!("{} was not searched, because the controller has not seen it", node.name_any())),
+    );
+    orphans.sort_by(|one, other| one.orphan.claim.cmp(&other.orphan.claim));
+    List { orphans, notes }
+}
+
+impl List {
+    pub fn render(&self) -> String {
+        let rows = self.orphans.iter().map(|found| {
+            let claim = plain(found.orphan.claim.as_deref().unwrap_or("unknown"));
+            [found.orphan.id.clone(), found.node.to_string(), found.pool.clone(), size(found.orphan.size), claim]
+        });
+        let page = if self.orphans.is_empty() {
+            "No orphans.\n".into()
+        } else {
+            table(["ID", "NODE", "POOL", "SIZE", "LAST CLAIM"], rows)
+        };
+        self.notes.iter().fold(page, |page, note| format!("{page}Note: {note}\n"))
+    }
+}
+
+/// One wrong name refuses them all.
+pub fn plan_erasure(cluster: &Snapshot, namespace: Option<&str>, ids: &[String], node: Option<&str>) -> Result<Plan> {
+    let (list, mut plan) = (list(cluster, namespace), Plan::default());
+    for id in std::collections::BTreeSet::from_iter(ids) {
+        if let Some(holder) = cluster.holders(id).first() {
+            bail!("{id} is not free to erase: PersistentVolume {} has that handle", holder.name_any());
+        }
+        ensure!(named(&cluster.locals, id).is_none(), "{id} is not free to erase: it has a LocalVolume");
+        let candidates = list
+            .orphans
+            .iter()
+            .filter(|found| found.orphan.id == *id && node.is_none_or(|node| found.node.as_str() == node));
+        let found = match Vec::from_iter(candidates)[..] {
+            [found] => found,
+            [] => bail!("there is no orphan {id}; `mountwright orphans` lists them"),
+            [one, other, ..] => bail!("both {} and {} exist; choose with --node", one.describe(), other.describe()),
+        };
+        let spec = LocalVolumeSpec {
+            state: State::Erase,
+            node: found.node.clone(),
+            pool: found.pool.clone(),
+            location: found.location.clone(),
+            size: found.orphan.size,
+            filesystem: found.orphan.filesystem.unwrap_or_default(),
+            root: None,
+            claim: None,
+            mounted: false,
+        };
+        let summary = format!(
+            "erase {} for good, with the data of claim {}",
+            found.describe(),
+            found.orphan.claim.as_deref().unwrap_or("unknown")
+        );
+        plan.add(summary, [Action::Erase(LocalVolume::labelled(id, spec).into())]);
+    }
+    Ok(plan)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::operator::snapshot::tests::{bind, cluster, orphan, report};
+
+    #[test]
+    fn only_a_listed_orphan_that_nothing_holds_is_erased() {
+        let cluster = cluster(|all| {
+            report(all)["orphans"] = json!([orphan("free", "team/a"), orphan("moved", "team/data")]);
+            bind(all, "moved", "old-name");
+        });
+        let erase = |namespace, ids: &[&str]| {
+            let ids = Vec::from_iter(ids.iter().map(ToString::to_string));
+            plan_erasure(&cluster, namespace, &ids, None)
+                .map(|plan| plan.steps.len())
+                .map_err(|error| error.to_string())
+        };
+        assert_eq!(erase(None, &["free", "free"]), Ok(1));
+        assert!(erase(None, &["free", "typo"]).unwrap_err().contains("no orphan typo"));
+        assert!(erase(Some("other"), &["free"]).unwrap_err().contains("no orphan free"));
+        assert!(erase(None, &["moved"]).unwrap_err().contains("has that handle"));
+    }
+}
