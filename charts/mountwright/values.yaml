@@ -29,7 +29,7 @@ defaultPool:
   reserve: ""
   # The most that volumes on one node may add up to. Empty: no limit.
   limit: ""
-  # Leave it to the controller, which makes it if it starts in a cluster with no pool. Use this where
+  # Leave it to the controller, which makes it at its start if it is missing. Use this where
   # CRDs and their objects are applied in one step, as with `helm template | kubectl apply`.
   byController: false
 

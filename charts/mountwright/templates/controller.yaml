@@ -65,7 +65,7 @@ spec:
             {{- end }}
             {{- end }}
             {{- if and .Values.defaultPool.enabled .Values.defaultPool.byController }}
-            - {{ printf "--first-pool=%s" (include "mountwright.defaultPool" . | fromYaml | toJson) | quote }}
+            - {{ printf "--default-pool=%s" (include "mountwright.defaultPool" . | fromYaml | toJson) | quote }}
             {{- end }}
             {{- if $bundles }}
             - --bundles=/bundles

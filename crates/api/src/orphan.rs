@@ -10,6 +10,10 @@ pub const LISTED_ORPHANS: usize = 500;
 
 /// On a PersistentVolume that `recover` made. The claim that it waits for gets no new volume.
 pub const RECOVERED: &str = "mountwright.dev/recovered";
+/// On a PersistentVolume: the `order` in its volume's record.
+pub const ORDER: &str = "mountwright.dev/order";
+/// On a LocalVolume by which the operator erases an orphan: that orphan's id.
+pub const ERASES: &str = "mountwright.dev/erases-orphan";
 /// With the value `true`, gives a claim a new volume although an old one has its name.
 pub const START_EMPTY: &str = "mountwright.dev/start-empty";
 
@@ -32,4 +36,7 @@ pub struct Orphan {
     /// Its filesystem; `none` for a raw block volume.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub filesystem: Option<Filesystem>,
+    /// The UID of the LocalVolume that had it made. It tells two volumes with one id apart.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub order: String,
 }

@@ -2,9 +2,9 @@
 //! PersistentVolumes, and orders erasure. It never touches a disk.
 
 mod credentials;
+mod default_pool;
 mod definitions;
 mod directories;
-mod first_pool;
 mod helpers;
 mod leader;
 mod local_lvm;
@@ -34,7 +34,7 @@ use crate::{leader::Election, observed::Observed};
 pub use crate::{
     leader::{LEASE, LeaseLost},
     local_lvm::{LocalLvm, SOURCE as LOCAL_LVM_SOURCE, pool_for as local_lvm_pool},
-    observed::claims_of,
+    observed::{SELECTED_NODE, claims_of},
     profiles::Bundles,
     shares::Shares,
 };
@@ -57,8 +57,8 @@ pub struct Config {
     pub heal_other_drivers: bool,
     pub shares: Shares,
     pub bundles: Bundles,
-    /// The pool `default`, to make at the start if the cluster has no pool.
-    pub first_pool: Option<api::storage_pool::StoragePoolSpec>,
+    /// The pool `default`, to make at the start if it is missing.
+    pub default_pool: Option<api::storage_pool::StoragePoolSpec>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -76,8 +76,8 @@ enum Job {
     Pool(String),
     /// Write the pool that stands for local-lvm-provisioner's ConfigMap.
     LocalLvm,
-    /// Make the first pool.
-    FirstPool,
+    /// Make the default pool.
+    DefaultPool,
     /// Start and stop a node's helpers.
     Helpers(NodeName),
     /// Remove a released PersistentVolume on a remote filesystem.
@@ -184,7 +184,7 @@ impl Controller {
             );
         }
         self.replan();
-        self.queue.add(Job::FirstPool);
+        self.queue.add(Job::DefaultPool);
         self.working.store(true, Ordering::Relaxed);
         probes.set_ready(true);
         tracing::info!("the controller has started");
@@ -210,7 +210,7 @@ impl Controller {
                         Ok(())
                     }
                     Job::LocalLvm => local_lvm::write_pool(&controller).await,
-                    Job::FirstPool => first_pool::make(&controller).await,
+                    Job::DefaultPool => default_pool::make(&controller).await,
                     Job::Claims => {
                         controller.wake_claims();
                         Ok(())

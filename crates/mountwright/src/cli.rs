@@ -151,9 +151,9 @@ pub struct ControllerArgs {
     /// A directory with the driver bundles that profiles may install, each as NAME.yaml
     #[arg(long, value_name = "DIR")]
     bundles: Option<PathBuf>,
-    /// If the cluster has no StoragePool at the start, make the pool default with this spec
+    /// Make the StoragePool default with this spec, if it is missing at the start
     #[arg(long, value_parser = json::<StoragePoolSpec>, value_name = "JSON")]
-    first_pool: Option<StoragePoolSpec>,
+    default_pool: Option<StoragePoolSpec>,
     /// Take local-lvm-provisioner's place: serve its classes, its volumes and its ConfigMap
     #[arg(long)]
     replace_local_lvm: bool,
@@ -246,7 +246,7 @@ impl ControllerArgs {
         });
         Ok(controller::Config {
             bundles,
-            first_pool: self.first_pool,
+            default_pool: self.default_pool,
             namespace,
             identity,
             departed_node_grace: self.departed_node_grace,

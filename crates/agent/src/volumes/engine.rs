@@ -182,6 +182,7 @@ impl Engine {
             let mut orphan = Orphan { id: id.to_string(), size, ..Orphan::default() };
             let Some(record) = records.remove(&id) else { return orphan };
             (orphan.size, orphan.filesystem) = (Bytes(record.size), record.filesystem());
+            orphan.order = record.order;
             if let Some(claim) = record.claim {
                 orphan.claim = Some(format!("{}/{}", claim.namespace, claim.name));
                 (orphan.storage_class_name, orphan.access_modes) = (claim.storage_class_name, claim.access_modes);

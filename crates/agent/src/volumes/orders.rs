@@ -7,6 +7,7 @@ use api::{
     LocalVolume, VolumeId,
     condition::Verdict,
     local_volume::{LocalVolumeStatus, Location, PENDING, State, reason},
+    orphan::ERASES,
     storage_node::NodePool,
 };
 use kube::ResourceExt;
@@ -116,7 +117,10 @@ impl Order<'_> {
     }
 
     async fn erase(&mut self) -> Result<Verdict, Error> {
-        let (id, location) = (self.id.clone(), self.volume.spec.location.clone());
+        // The order for a stray copy cannot have its id as its name, which the real volume has.
+        let id =
+            self.volume.annotations().get(ERASES).and_then(|id| id.parse().ok()).unwrap_or_else(|| self.id.clone());
+        let location = self.volume.spec.location.clone();
         let abandoned = self.volume.annotations().contains_key(PENDING).then(|| self.volume.uid().unwrap_or_default());
         let shared = self
             .agent

@@ -45,7 +45,7 @@ pub(crate) async fn run(agent: &Arc<Agent>, location: Location) -> Result<(), Jo
         Ok(outcome) => outcome,
         Err(_) => {
             let problem = format!("{location} has not answered for {DEADLINE:?}; check its disk");
-            publish(agent, &pool, PoolReport { problem: Some(problem), ..blank_report(&pool) });
+            publish(agent, &pool, failed_report(agent, &pool, problem));
             examination.await
         }
     };
@@ -56,7 +56,7 @@ pub(crate) async fn run(agent: &Arc<Agent>, location: Location) -> Result<(), Jo
             Ok(())
         }
         Err(error) => {
-            publish(agent, &pool, PoolReport { problem: Some(error.to_string()), ..blank_report(&pool) });
+            publish(agent, &pool, failed_report(agent, &pool, error.to_string()));
             recheck_volumes(agent, &location, |_| false);
             Err(error.into())
         }
@@ -122,6 +122,13 @@ fn recheck_volumes(agent: &Agent, location: &Location, present: impl Fn(&VolumeI
 fn steady_capacity(inventory: &Inventory, published: Option<Bytes>) -> Bytes {
     let close = |published: &Bytes| published.0.abs_diff(inventory.capacity.0) < inventory.room().0 / DRIFT_DIVISOR;
     published.filter(close).unwrap_or(inventory.capacity)
+}
+
+/// It keeps the orphans that were last seen, or the claims that are held for them would get empty volumes.
+fn failed_report(agent: &Agent, pool: &NodePool, problem: String) -> PoolReport {
+    let last =
+        agent.storage_node().and_then(|node| node.report_on(pool).cloned()).unwrap_or_else(|| blank_report(pool));
+    PoolReport { problem: Some(problem), capacity: Bytes::ZERO, unit: None, thin: None, ..last }
 }
 
 fn blank_report(pool: &NodePool) -> PoolReport {

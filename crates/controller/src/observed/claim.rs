@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{
 use runtime::{Cached, client::Revision};
 
 /// Set by the scheduler. Removing it asks the scheduler to choose again.
-pub(crate) const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 /// Set by Kubernetes once it has found no existing volume for the claim.
 const PROVISIONER: [&str; 2] =
     ["volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner"];

@@ -19,9 +19,9 @@ use k8s_openapi::api::{
 use kube::ResourceExt;
 use runtime::{Cache, Cached, cache::Whole};
 
-pub use self::claim::claims_of;
+pub use self::claim::{SELECTED_NODE, claims_of};
 pub(crate) use self::{
-    claim::{Claim, GrowingClaim, RESIZE_CONDITIONS, SELECTED_NODE, WaitingPod, claim_reference},
+    claim::{Claim, GrowingClaim, RESIZE_CONDITIONS, WaitingPod, claim_reference},
     cluster::{AgentPod, Capacity, Class, Namespace, Node},
     persistent::{FINALIZER, Persistent, Phase},
     remote::{CLIENT, Helper, PlacedPod, RemoteVolume, SECRET_VERSION, SPEC_DIGEST},

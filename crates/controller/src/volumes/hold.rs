@@ -1,7 +1,7 @@
 //! Keeps a claim from getting an empty volume while its old one lies on a disk, as after etcd is lost.
 //! A database that starts on an empty volume may overwrite its replicas and its backups.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use api::{NodeName, names::digest, orphan::START_EMPTY};
 use jiff::Timestamp;
@@ -10,11 +10,13 @@ use kube::ResourceExt;
 use super::room;
 use crate::{
     nodes,
-    observed::{Claim, Observed},
+    observed::{Claim, Node, Observed},
 };
 
-/// A cluster that has lost its objects has only new pools. Its agents start and report within this.
-const FIRST_REPORTS: Duration = Duration::from_secs(60);
+/// A cluster that has lost its objects has only new pools. An agent that runs reports on one within this.
+const FIRST_REPORT: Duration = Duration::from_secs(60);
+/// One that has never run may first have to pull its image.
+const FIRST_START: Duration = Duration::from_secs(600);
 
 /// Why the claim must not get a new volume, and the ways out.
 pub(super) fn reason(observed: &Observed, claim: &Claim) -> Option<String> {
@@ -32,12 +34,12 @@ pub(super) fn reason(observed: &Observed, claim: &Claim) -> Option<String> {
         ));
     }
     for node in observed.storage_nodes.all() {
+        // A node takes up the volume that an earlier attempt for this very claim has left there.
+        let is_chosen = claim.selected_node.as_ref().map(NodeName::as_str) == node.metadata.name.as_deref();
         for report in node.pool_reports() {
-            // One with the claim's own id is what a failed attempt left.
-            let listed = report
-                .orphans
-                .iter()
-                .find(|orphan| orphan.claim.as_ref() == Some(&key) && orphan.id != claim.volume.as_str());
+            let listed = report.orphans.iter().find(|orphan| {
+                orphan.claim.as_ref() == Some(&key) && !(is_chosen && orphan.id == claim.volume.as_str())
+            });
             let unlisted = !report.unlisted_claims.is_empty() && report.unlisted_claims.contains(&digest(&key));
             if let Some(volume) = listed.map(|orphan| orphan.id.as_str()).or(unlisted.then_some("a volume")) {
                 return Some(format!(
@@ -50,15 +52,21 @@ pub(super) fn reason(observed: &Observed, claim: &Claim) -> Option<String> {
     None
 }
 
-/// A node that has not yet said what lies in this new pool, and how much longer to wait for it.
+/// A node that has not yet said what lies in this new pool, and the pool's age.
 pub(super) fn unsearched_node(observed: &Observed, pool: &str) -> Option<(NodeName, Duration)> {
     let pool = observed.pools.get(pool)?;
     let age = Timestamp::now().duration_since(pool.creation_timestamp()?.0).unsigned_abs();
-    let left = FIRST_REPORTS.checked_sub(age)?;
-    let nodes = observed.nodes.all().into_iter();
-    let silent = nodes.filter(|node| !node.down && !nodes::places(&pool, node).is_empty()).find(|node| {
-        let storage = observed.storage_nodes.get(node.name.as_str()).filter(|storage| storage.status.is_some());
-        storage.is_none_or(|_| room::absence(observed, &node.name) == Some(room::Absence::Unreported))
-    })?;
-    Some((silent.name.clone(), left))
+    if age > FIRST_START {
+        return None;
+    }
+    let is_awaited = |node: &Arc<Node>| {
+        let has_reported =
+            observed.storage_nodes.get(node.name.as_str()).is_some_and(|storage| storage.status.is_some());
+        match has_reported {
+            true => age < FIRST_REPORT && room::absence(observed, &node.name) == Some(room::Absence::Unreported),
+            false => age < FIRST_REPORT || !observed.agents.find(node.name.as_str()).is_empty(),
+        }
+    };
+    let mut nodes = observed.nodes.all().into_iter().filter(|node| !node.down).filter(is_awaited);
+    nodes.find(|node| !nodes::places(&pool, node).is_empty()).map(|node| (node.name.clone(), age))
 }

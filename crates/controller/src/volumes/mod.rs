@@ -73,6 +73,7 @@ pub(crate) async fn advance(controller: &Controller, id: &VolumeId) -> Result<()
         Step::Dismiss(holder) => upkeep::dismiss(controller, holder).await,
         Step::Erase(local) => upkeep::order_erasure(controller, local, &objects.holders).await,
         Step::AwaitErasure(local) => upkeep::await_erasure(controller, local, &objects).await,
+        Step::Expire(local) => upkeep::expire(controller, local).await,
         Step::Finish(local) => upkeep::finish(controller, local, &objects.holders).await,
     }
 }

@@ -4,6 +4,7 @@ use api::{
     LocalVolume, VolumeId,
     attributes::Attributes,
     local_volume::{LocalVolumeSpec, PENDING},
+    orphan::ORDER,
 };
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeSpec};
 use kube::ResourceExt;
@@ -44,6 +45,7 @@ pub(super) fn persistent_volume(local: &LocalVolume, terms: Terms) -> Persistent
     };
     let place = Attributes { node, pool, location };
     let mut volume = api::persistent_volume::new(&local.name_any(), &place, size, filesystem, terms);
+    volume.annotations_mut().extend(local.uid().map(|uid| (ORDER.into(), uid)));
     // Under Retain too, until the LocalVolume has lost its `PENDING`.
     volume.metadata.finalizers = Some(vec![FINALIZER.into()]);
     volume

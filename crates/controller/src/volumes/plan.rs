@@ -1,7 +1,11 @@
 //! A volume's next step, as a pure function of its objects. Two steps destroy storage: `Abandon`,
 //! of a volume that never had a PersistentVolume, and `Erase`, which each of them must ask for.
 
-use api::local_volume::{State, reason};
+use api::{
+    local_volume::{State, reason},
+    orphan::ERASES,
+};
+use kube::ResourceExt;
 
 use super::objects::Terms;
 use crate::observed::{Claim, Local, Persistent, Phase};
@@ -41,6 +45,8 @@ pub(super) enum Step<'a> {
     Dismiss(&'a Persistent),
     Erase(&'a Local),
     AwaitErasure(&'a Local),
+    /// The operator's command waits for this order and then removes it, unless it was interrupted.
+    Expire(&'a Local),
     /// The storage is gone: remove the objects.
     Finish(&'a Local),
 }
@@ -81,6 +87,7 @@ pub(super) fn next<'a>(objects: &Objects<'a>) -> Step<'a> {
             .iter()
             .find(|holder| holder.asks_for_erasure())
             .map_or(Step::Tend(Some(local)), |holder| Step::Dismiss(holder)),
+        State::Erase if holders.is_empty() && local.annotations().contains_key(ERASES) => Step::Expire(local),
         State::Erase => match local.answer().map(|answer| answer.reason.as_str()) {
             Some(reason::ERASED) => Step::Finish(local),
             // The operator has had second thoughts. The LocalVolume comes back as `Committed`.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use api::{
     LocalVolume, NodeName,
     local_volume::{LocalVolumeSpec, PENDING, State, reason},
+    orphan::START_EMPTY,
 };
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::ResourceExt;
@@ -117,9 +118,15 @@ async fn is_held(controller: &Controller, claim: &Claim, group: &Group) -> Resul
             format!("waiting for claim {} of the same pod, which has an old volume", held.revision.name),
         );
         unselect(controller, claim).await?;
-    } else if let Some((node, left)) = hold::unsearched_node(observed, &group.first().parameters.pool) {
-        tracing::debug!(claim = claim.key(), %node, "waiting for a node's first report on a new pool");
-        controller.queue.add_within(Job::Volume(claim.volume.clone()), left);
+    } else if let Some((node, age)) =
+        hold::unsearched_node(observed, &group.first().parameters.pool).filter(|_| !claim.starts_empty)
+    {
+        if age > PATIENCE {
+            let why =
+                format!("the pool is new, and node {node} has not said whether it has an old volume of this claim");
+            refuse(controller, claim, format!("{why}; check its agent, or annotate the claim with {START_EMPTY}=true"));
+        }
+        controller.queue.add_within(Job::Volume(claim.volume.clone()), COOL_DOWN);
     } else {
         return Ok(false);
     }

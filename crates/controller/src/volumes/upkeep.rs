@@ -20,6 +20,8 @@ use crate::{
     observed::{FINALIZER, Local, Persistent, Phase, claim_reference},
 };
 
+/// Twice as long as `orphans erase` waits.
+const ORDER_LIFE: std::time::Duration = std::time::Duration::from_secs(120);
 const NOT_DELETED: &str = "VolumeFailedDelete";
 
 async fn read_live(controller: &Controller, name: &str) -> Result<Option<Persistent>, ApiError> {
@@ -176,6 +178,14 @@ pub(super) async fn await_erasure(
                 format!("node {node} has not erased the volume: {cause}"),
             );
         }
+    }
+    Ok(())
+}
+
+/// An order that stayed would strike when nobody expects it. Zeroing that has begun goes on without it.
+pub(super) async fn expire(controller: &Controller, local: &Local) -> Result<(), ApiError> {
+    if controller.overdue(&local.id, format!("the operator's {:?}", local.metadata.uid), ORDER_LIFE) {
+        remove_local(controller, local).await?;
     }
     Ok(())
 }

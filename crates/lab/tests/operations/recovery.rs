@@ -133,6 +133,21 @@ fn the_same_manifests_find_their_data_after_etcd_is_lost_and_after_a_node_is_ren
     scene.run("annotate pvc raw mountwright.dev/start-empty=true");
     assert_ne!(scene.volume_of("raw"), volumes[2]);
 
+    // A copy of the volume that node1 has, as a node leaves that goes away while it makes one.
+    for extension in ["img", "json"] {
+        let (file, parcel) = (
+            format!("/var/lib/mountwright/pools/default/volumes/{}.{extension}", volumes[0]),
+            scene.dir().join("parcel"),
+        );
+        scene.node("node1").command("cp").arg(&file).arg(&parcel).run().unwrap();
+        old.command("cp").arg(&parcel).arg(&file).run().unwrap();
+    }
+    scene.await_answer(&format!("recover {}", volumes[0]), 1, &["stray copy"]);
+    scene.operate(&format!("orphans erase {} --yes", volumes[0]));
+    assert_eq!(scene.on_host("ls -A /var/lib/mountwright/pools/default/volumes"), "");
+    assert_eq!(scene.sh("one", "cat /plain/f"), "one");
+    scene.await_orphans(3);
+
     let erase = format!("orphans erase {}", volumes[1..].join(" "));
     scene.await_answer(&format!("orphans erase {} --yes", volumes[0]), 1, &["has that handle"]);
     scene.await_answer(&erase, 1, &["for good", "not confirmed"]);

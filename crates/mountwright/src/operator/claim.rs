@@ -44,6 +44,17 @@ fn phase(pod: &Pod) -> &str {
     pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or_default()
 }
 
+/// Kubelet makes a pod's sandbox only after it has mounted every volume.
+fn has_its_volumes(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| &status.conditions).flatten();
+    conditions.any(|condition| condition.type_ == "PodReadyToStartContainers" && condition.status == "True")
+}
+
+/// By the words of the scheduler's volume plug-ins.
+fn is_about_storage(why: &str) -> bool {
+    ["volume", "free storage"].iter().any(|word| why.to_lowercase().contains(word))
+}
+
 fn uses(pod: &Pod, claim: &PersistentVolumeClaim) -> bool {
     pod.metadata.namespace == claim.metadata.namespace && controller::claims_of(pod).contains(&key(claim))
 }
@@ -96,14 +107,12 @@ fn complaints(cluster: &Snapshot, claim: &PersistentVolumeClaim) -> Vec<Finding>
         let Some(event) = cluster.warning_on(pod) else { continue };
         let (name, why) = (pod.name_any(), event.message.as_deref().unwrap_or_default());
         match event.reason.as_deref() {
-            Some("FailedMount" | "FailedMapVolume") => {
-                findings.push(Finding::reported(
-                    &object,
-                    &format!("pod {name} cannot mount its volumes: {why}"),
-                    &more,
-                ));
+            Some("FailedMount" | "FailedMapVolume")
+                if !has_its_volumes(pod) && volume_of(claim).is_some_and(|volume| why.contains(volume)) =>
+            {
+                findings.push(Finding::reported(&object, &format!("pod {name} cannot mount it: {why}"), &more));
             }
-            Some("FailedScheduling") if findings.is_empty() && node_of(pod).is_none() => {
+            Some("FailedScheduling") if findings.is_empty() && node_of(pod).is_none() && is_about_storage(why) => {
                 let cure = "a pod runs only where its local volumes are, or fit: make room there, or lift what keeps it off that node";
                 findings.push(Finding::error(&object, format!("pod {name} has no node: {why}"), cure));
             }

@@ -2,6 +2,7 @@
 //! come back, their volumes are orphans that `recover` can bring back.
 
 use anyhow::{Result, ensure};
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 
 use super::{
@@ -27,6 +28,11 @@ pub fn plan(cluster: &Snapshot, node: &str, delete_claims: bool) -> Result<Plan>
         let name = volume.name_any();
         let claim =
             claim_of(volume).and_then(|key| cluster.claim(&key)).filter(|claim| volume_of(claim) == Some(&name));
+        if place_of(volume).is_none() {
+            plan.notes.push(format!(
+                "{name} is local-lvm-provisioner's, and `recover` cannot bring it back; save its manifest first"
+            ));
+        }
         let release = Action::Release((&volume.metadata).into());
         match claim {
             Some(claim) if delete_claims => {
@@ -44,6 +50,19 @@ pub fn plan(cluster: &Snapshot, node: &str, delete_claims: bool) -> Result<Plan>
             }
             None => plan.add(format!("delete PersistentVolume {name}"), [release]),
         }
+    }
+    // What an earlier run has left.
+    let was_here = |claim: &&PersistentVolumeClaim| {
+        let is_lost = volume_of(claim).is_some_and(|name| named(&cluster.volumes, name).is_none());
+        delete_claims
+            && is_lost
+            && claim.annotations().get(controller::SELECTED_NODE).is_some_and(|chosen| chosen == node)
+    };
+    for claim in cluster.claims.iter().filter(was_here) {
+        plan.add(
+            format!("delete claim {}", key(claim)),
+            [Action::DeleteClaim(claim.namespace().unwrap_or_default(), (&claim.metadata).into())],
+        );
     }
     if !locals.is_empty() {
         let deletions = locals.iter().map(|local| Action::DeleteLocal((&local.metadata).into()));
@@ -63,6 +82,9 @@ pub fn plan(cluster: &Snapshot, node: &str, delete_claims: bool) -> Result<Plan>
     plan.notes.extend((lost > 0).then(|| {
         "a pod cannot start on a Lost claim. Delete the claim to start afresh, or give --delete-claims".into()
     }));
+    plan.notes.extend(
+        delete_claims.then(|| "a claim goes only with its last pod, so delete those on other nodes too".into()),
+    );
     Ok(plan)
 }
 

@@ -14,11 +14,11 @@ mod status;
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use runtime::{ApiError, client::ConnectError};
 
-use self::{output::Format, snapshot::Snapshot};
+use self::{output::Format, plan::Plan, snapshot::Snapshot};
 use crate::cli::Access;
 
 pub const UNREACHABLE: u8 = 3;
@@ -136,7 +136,7 @@ pub async fn run(command: Command, access: &Access) -> Result<ExitCode> {
             findings.healthy
         }
         Command::Recover { ids, change } => {
-            recover::plan(&read().await?, namespace, &ids).carry_out(&client, &change).await?
+            Plan::carry_out(&client, &change, |cluster| Ok(recover::plan(cluster, namespace, &ids))).await?
         }
         Command::Orphans { action: None, format }
         | Command::Orphans { action: Some(OrphanAction::List { format }), .. } => {
@@ -144,10 +144,14 @@ pub async fn run(command: Command, access: &Access) -> Result<ExitCode> {
             format.print(&list, || list.render()).map(|()| true)?
         }
         Command::Orphans { action: Some(OrphanAction::Erase { ids, node, change }), .. } => {
-            orphans::plan_erasure(&read().await?, namespace, &ids, node.as_deref())?.carry_out(&client, &change).await?
+            Plan::carry_out(&client, &change, |cluster| {
+                orphans::plan_erasure(cluster, namespace, &ids, node.as_deref())
+            })
+            .await?
         }
         Command::Node(NodeAction::Forget { node, delete_claims, change }) => {
-            forget::plan(&read().await?, &node, delete_claims)?.carry_out(&client, &change).await?
+            ensure!(namespace.is_none(), "a node is forgotten for all namespaces at once; leave out --namespace");
+            Plan::carry_out(&client, &change, |cluster| forget::plan(cluster, &node, delete_claims)).await?
         }
     };
     Ok(if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE })

@@ -5,7 +5,8 @@ use api::{
     LocalVolume, NodeName,
     attributes::Attributes,
     local_volume::{LocalVolumeSpec, Location, State},
-    orphan::Orphan,
+    names::digest,
+    orphan::{ERASES, Orphan},
 };
 use kube::ResourceExt;
 use serde::Serialize;
@@ -107,14 +108,30 @@ impl List {
     }
 }
 
+/// Whether the volume with this id is in order on a node that is up. An orphan with its id is then a stray
+/// copy, such as a node leaves that goes away while it makes a volume.
+pub fn has_sound_original(cluster: &Snapshot, id: &str) -> bool {
+    named(&cluster.locals, id).is_some_and(|local| {
+        let is_available = local.answer().is_some_and(|answer| answer.status == "True");
+        is_available && local.spec.state == State::Committed && cluster.is_up(local.spec.node.as_str()) == Some(true)
+    })
+}
+
 /// One wrong name refuses them all.
 pub fn plan_erasure(cluster: &Snapshot, namespace: Option<&str>, ids: &[String], node: Option<&str>) -> Result<Plan> {
     let (list, mut plan) = (list(cluster, namespace), Plan::default());
     for id in std::collections::BTreeSet::from_iter(ids) {
-        if let Some(holder) = cluster.holders(id).first() {
+        let is_copy = has_sound_original(cluster, id);
+        let name = if is_copy { format!("copy-{}", digest(id)) } else { id.clone() };
+        if let Some(holder) =
+            cluster.holders(id).first().filter(|_| !is_copy || list.orphans.iter().all(|found| found.orphan.id != *id))
+        {
             bail!("{id} is not free to erase: PersistentVolume {} has that handle", holder.name_any());
         }
-        ensure!(named(&cluster.locals, id).is_none(), "{id} is not free to erase: it has a LocalVolume");
+        ensure!(
+            named(&cluster.locals, &name).is_none(),
+            "{id} has a LocalVolume; that of an interrupted erasure lapses within two minutes"
+        );
         let candidates = list
             .orphans
             .iter()
@@ -140,7 +157,13 @@ pub fn plan_erasure(cluster: &Snapshot, namespace: Option<&str>, ids: &[String],
             found.describe(),
             found.orphan.claim.as_deref().unwrap_or("unknown")
         );
-        plan.add(summary, [Action::Erase(LocalVolume::labelled(id, spec).into())]);
+        plan.notes.extend(
+            is_copy
+                .then(|| format!("this is a copy; the volume {id} that its claim has is on another node, and stays")),
+        );
+        let mut order = LocalVolume::labelled(&name, spec);
+        order.annotations_mut().insert(ERASES.into(), id.clone());
+        plan.add(summary, [Action::Erase(order.into())]);
     }
     Ok(plan)
 }
@@ -168,5 +191,26 @@ mod tests {
         assert!(erase(None, &["free", "typo"]).unwrap_err().contains("no orphan typo"));
         assert!(erase(Some("other"), &["free"]).unwrap_err().contains("no orphan free"));
         assert!(erase(None, &["moved"]).unwrap_err().contains("has that handle"));
+    }
+
+    #[test]
+    fn a_stray_copy_is_erased_only_while_the_real_volume_is_sound() {
+        let erase = |status: &str| {
+            let cluster = cluster(|all| {
+                report(all)["orphans"] = json!([orphan("a", "team/data")]);
+                bind(all, "a", "other");
+                let mut other = all["nodes"][0].clone();
+                let mut conditions = other["status"]["conditions"].clone();
+                (other["metadata"]["name"], conditions[0]["status"]) = (json!("other"), json!(status));
+                all["nodes"].as_array_mut().unwrap().push(other);
+                all["locals"] = json!([{"metadata": {"name": "a"}, "status": {"conditions": conditions}, "spec":
+                    {"state": "Committed", "node": "other", "pool": "p", "location": {"directory": "/p"}, "size": "32Mi", "filesystem": "xfs"}}]);
+            });
+            plan_erasure(&cluster, None, &["a".into()], None).map(|mut plan| plan.steps.remove(0).actions.remove(0))
+        };
+        assert!(
+            matches!(erase("True"), Ok(Action::Erase(order)) if order.spec.node.as_str() == "n" && order.name_any() != "a")
+        );
+        assert!(erase("False").is_err());
     }
 }

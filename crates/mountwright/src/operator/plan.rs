@@ -2,11 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
-use api::{
-    LocalVolume,
-    local_volume::{State, reason},
-};
+use anyhow::{Result, anyhow, bail, ensure};
+use api::{LocalVolume, local_volume::reason, orphan::ERASES};
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
 use kube::ResourceExt;
 use runtime::{Client, client::Revision};
@@ -16,6 +13,7 @@ use serde_json::json;
 use super::{
     Change,
     output::{YELLOW, count, paint, plain},
+    snapshot::Snapshot,
 };
 
 /// An agent answers an order in well under a second.
@@ -28,6 +26,9 @@ pub struct Plan {
     /// What was asked for and is left undone, and why.
     pub refused: Vec<String>,
     pub notes: Vec<String>,
+    /// It rests on a search that was not complete.
+    #[serde(skip)]
+    pub is_doubtful: bool,
 }
 
 #[derive(Serialize)]
@@ -63,24 +64,37 @@ impl Plan {
         std::iter::once(heading.into()).chain(steps).chain(refused).chain(notes).collect()
     }
 
-    /// Returns whether all that was asked for is done, or with `--dry-run` would be.
-    pub async fn carry_out(self, client: &Client, change: &Change) -> Result<bool> {
-        change.format.print(&self, || self.render())?;
-        if self.steps.is_empty() {
-            return Ok(self.refused.is_empty());
+    /// Works the plan out, shows it and carries it out. Returns whether all that was asked for is done, or with
+    /// `--dry-run` would be.
+    pub async fn carry_out(client: &Client, change: &Change, make: impl Fn(&Snapshot) -> Result<Self>) -> Result<bool> {
+        let plan = make(&Snapshot::read(client).await?)?;
+        change.format.print(&plan, || plan.render())?;
+        if plan.steps.is_empty() {
+            return Ok(plan.refused.is_empty());
         }
         if change.dry_run {
             eprintln!("This was a dry run: nothing has changed.");
-            return Ok(self.refused.is_empty());
+            return Ok(plan.refused.is_empty());
         }
         let destroys =
-            self.steps.iter().flat_map(|step| &step.actions).any(|action| !matches!(action, Action::Create(_)));
-        if destroys && !change.yes {
+            plan.steps.iter().flat_map(|step| &step.actions).any(|action| !matches!(action, Action::Create(_)));
+        if (destroys || plan.is_doubtful) && !change.yes {
             if !change.format.is_text() {
-                anstream::eprint!("{}", self.render());
+                anstream::eprint!("{}", plan.render());
             }
             confirm()?;
+            // The answer may have taken long.
+            let fresh = make(&Snapshot::read(client).await?)?;
+            ensure!(
+                fresh.render() == plan.render(),
+                "the cluster has changed meanwhile, so nothing was done; run the command again"
+            );
+            return fresh.apply(client).await;
         }
+        plan.apply(client).await
+    }
+
+    async fn apply(&self, client: &Client) -> Result<bool> {
         let mut failures = 0;
         for step in &self.steps {
             let outcome = async {
@@ -147,33 +161,24 @@ async fn release(client: &Client, seen: &Revision) -> Result<()> {
 }
 
 async fn erase(client: &Client, order: &LocalVolume) -> Result<()> {
-    let (locals, id, started) = (client.all::<LocalVolume>(), order.name_any(), Instant::now());
-    // The user may have taken long to answer.
-    if client.all::<PersistentVolume>().get(&id).await?.is_some() {
-        bail!("{id} stays: it has been recovered meanwhile");
-    }
+    let (locals, id, started) = (client.all::<LocalVolume>(), &order.annotations()[ERASES], Instant::now());
     let placed = Revision::from(&locals.create(order).await?.metadata);
-    loop {
-        let live = locals
-            .get(&id)
-            .await?
-            .filter(|live| live.uid().as_ref() == Some(&placed.uid) && live.spec.state == State::Erase);
-        let Some(live) = live else { return Ok(()) };
-        let failure = match live.answer() {
-            Some(answer) if answer.reason == reason::ERASED => return Ok(locals.delete_regardless(&placed).await?),
+    let outcome = loop {
+        let live = locals.get(&placed.name).await?.filter(|live| live.uid().as_ref() == Some(&placed.uid));
+        let Some(live) = live else { bail!("the order to erase {id} was called off; see `mountwright orphans`") };
+        match live.answer() {
+            Some(answer) if answer.reason == reason::ERASED => break Ok(()),
             Some(answer) if answer.reason == reason::WORKING => {
                 eprintln!("{id} is being zeroed. That goes on by itself, and its space is free after it.");
-                return Ok(());
+                break Ok(());
             }
-            Some(answer) => answer.message.clone(),
-            None if started.elapsed() > PATIENCE => format!("the agent on {} has not answered", live.spec.node),
-            None => {
-                tokio::time::sleep(POLL).await;
-                continue;
+            Some(answer) => break Err(answer.message.clone()),
+            None if started.elapsed() > PATIENCE => {
+                break Err(format!("the agent on {} has not answered", live.spec.node));
             }
-        };
-        // An order that stayed would strike when nobody expects it.
-        locals.delete_regardless(&placed).await?;
-        bail!("the order to erase {id} is withdrawn: {failure}");
-    }
+            None => tokio::time::sleep(POLL).await,
+        }
+    };
+    locals.delete_regardless(&placed).await?;
+    outcome.map_err(|failure| anyhow!("the order to erase {id} is withdrawn: {failure}"))
 }

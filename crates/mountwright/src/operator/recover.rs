@@ -1,7 +1,10 @@
 //! `recover`: a PersistentVolume for each orphan, set aside for the claim that its record names. The
 //! controller rebuilds the rest. Where two volumes could be meant, it does not guess.
 
-use api::{local_volume::Filesystem, orphan::RECOVERED};
+use api::{
+    local_volume::Filesystem,
+    orphan::{ORDER, RECOVERED},
+};
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeSpec};
 use kube::ResourceExt;
 
@@ -15,19 +18,20 @@ pub fn plan(cluster: &Snapshot, namespace: Option<&str>, ids: &[String]) -> Plan
     let list = orphans::list(cluster, namespace);
     let chosen: Vec<&Found> =
         list.orphans.iter().filter(|found| ids.is_empty() || ids.contains(&found.orphan.id)).collect();
-    let mut plan = Plan { notes: list.notes.clone(), ..Plan::default() };
+    let mut plan = Plan { notes: list.notes.clone(), is_doubtful: !list.notes.is_empty(), ..Plan::default() };
     for id in ids.iter().filter(|id| chosen.iter().all(|found| found.orphan.id != **id)) {
         plan.refused.push(format!("there is no orphan {id}; `mountwright orphans` lists them"));
     }
     for found in &chosen {
-        if let Err(why) = add(&mut plan, cluster, found, &chosen) {
+        if let Err(why) = add(&mut plan, cluster, found, &chosen, !ids.is_empty()) {
             plan.refused.push(format!("{}: {why}", found.describe()));
         }
     }
     plan
 }
 
-fn add(plan: &mut Plan, cluster: &Snapshot, found: &Found, chosen: &[&Found]) -> Result<(), String> {
+/// What is likely to be a mistake is done only to a volume that `is_named`.
+fn add(plan: &mut Plan, cluster: &Snapshot, found: &Found, chosen: &[&Found], is_named: bool) -> Result<(), String> {
     let (orphan, id) = (&found.orphan, found.orphan.id.as_str());
     let others = || chosen.iter().filter(|other| !std::ptr::eq(**other, found));
     if let Some(twin) = others().find(|other| other.orphan.id == id) {
@@ -35,7 +39,16 @@ fn add(plan: &mut Plan, cluster: &Snapshot, found: &Found, chosen: &[&Found]) ->
     }
     let by_hand = "write its PersistentVolume by hand, as docs/volumes.md shows, or erase it";
     let filesystem = orphan.filesystem.ok_or(format!("it is unfinished, or its record is damaged; {by_hand}"))?;
-    if let [_, ..] = cluster.holders(id)[..] {
+    if orphans::has_sound_original(cluster, id) {
+        return Err("it is a stray copy of a volume that is in order on another node; erase it".into());
+    }
+    if let [holder, ..] = cluster.holders(id)[..] {
+        if !is_named && holder.annotations().get(ORDER).is_some_and(|order| *order != orphan.order) {
+            return Err(
+                "it may be the empty leftover of a failed attempt; to give it to its claim all the same, name it"
+                    .into(),
+            );
+        }
         return cluster
             .holders(id)
             .into_iter()
@@ -59,6 +72,11 @@ fn add(plan: &mut Plan, cluster: &Snapshot, found: &Found, chosen: &[&Found]) ->
         }
     }
     let taken = claim.and_then(volume_of).filter(|_| owner.is_none());
+    if let Some(other) = taken.filter(|_| !is_named) {
+        return Err(format!(
+            "claim {key} has the volume {other} now; to set this one aside for its successor, name it"
+        ));
+    }
     plan.notes.extend(
         taken.map(|other| format!("claim {key} has the volume {other} now, and gets {id} only if you create it again")),
     );
@@ -108,6 +126,11 @@ fn follow_renaming(
     let node = place_of(old)
         .ok_or(format!("PersistentVolume {name} has its handle, with attributes that are not valid"))?
         .node;
+    if cluster.is_up(node.as_str()) == Some(true) {
+        return Err(format!(
+            "PersistentVolume {name} has it on node {node}. To use this copy instead, set that to Retain and delete it"
+        ));
+    }
     if cluster.is_up(node.as_str()).is_some() {
         return Err(format!(
             "PersistentVolume {name} has it on node {node}. If that is this machine's old name, run `kubectl delete node {node}` first"
@@ -118,7 +141,7 @@ fn follow_renaming(
     let ours = std::mem::replace(volume.annotations_mut(), old.annotations().clone());
     volume.annotations_mut().extend(ours);
     let summary = format!(
-        "make PersistentVolume {name} of claim {} again, to follow {} from {node}",
+        "make PersistentVolume {name} of claim {} again, as Retain, to follow {} from {node}",
         claim_of(old).unwrap_or("none".into()),
         found.describe()
     );
@@ -175,6 +198,19 @@ mod tests {
             (1, 2, 1)
         );
         assert_eq!(outcome(orphans, &["b"], |_| {}).0[0]["csi"]["volumeHandle"], "b");
+    }
+
+    #[test]
+    fn an_old_volume_of_a_claim_that_has_moved_on_or_another_attempts_leftover_must_be_named() {
+        let moved_on = |all: &mut Value| bind(all, "new", "n");
+        let of_another_order = |all: &mut Value| {
+            bind(all, "a", "gone");
+            all["volumes"][0]["metadata"]["annotations"] = json!({ORDER: "second"});
+        };
+        for edit in [moved_on, of_another_order] {
+            let made = |ids| outcome(json!([orphan("a", "team/data")]), ids, edit).0.len();
+            assert_eq!([made(&[]), made(&["a"])], [0, 1]);
+        }
     }
 
     #[test]

@@ -67,8 +67,9 @@ pub(super) fn others(cluster: &Snapshot, namespace: Option<&str>) -> Vec<Finding
 }
 
 fn unready<K: Resource<DynamicType = ()>>(object: &K, conditions: &[Condition]) -> Option<Finding> {
-    // A rotation runs its Jobs after every renewal.
-    let ready = condition::ready(conditions).filter(|ready| ready.status == "False" && ready.reason != "JobRunning")?;
+    // A rotation runs its Jobs after every renewal, and is suspended only on purpose.
+    let ready = condition::ready(conditions)
+        .filter(|ready| ready.status == "False" && !["JobRunning", "Suspended"].contains(&ready.reason.as_str()))?;
     let (kind, within) =
         (K::kind(&()).to_lowercase(), object.namespace().map(|name| format!("-n {name} ")).unwrap_or_default());
     let otherwise = format!("put that right; `kubectl {within}describe {kind} {}` shows more", object.name_any());

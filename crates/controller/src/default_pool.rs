@@ -7,9 +7,11 @@ use runtime::ApiError;
 use crate::Controller;
 
 pub(crate) async fn make(controller: &Controller) -> Result<(), ApiError> {
-    if let Some(spec) = controller.config.first_pool.clone().filter(|_| controller.observed.pools.all().is_empty()) {
+    if let Some(spec) =
+        controller.config.default_pool.clone().filter(|_| controller.observed.pools.get(DEFAULT_POOL).is_none())
+    {
         controller.client.all().create(&StoragePool::new(DEFAULT_POOL, spec)).await?;
-        tracing::info!("made StoragePool {DEFAULT_POOL}, because the cluster had no pool");
+        tracing::info!("made StoragePool {DEFAULT_POOL}");
     }
     Ok(())
 }
