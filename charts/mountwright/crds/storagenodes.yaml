@@ -545,6 +545,11 @@ spec:
                           id:
                             description: The volume's id, which was its PersistentVolume's handle.
                             type: string
+                          order:
+                            description: >-
+                              The UID of the LocalVolume that had it made. It tells two volumes with one id
+                              apart.
+                            type: string
                           size:
                             description: Its size.
                             minimum: 0.0

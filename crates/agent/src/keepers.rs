@@ -14,10 +14,12 @@ use host::Context;
 use keeper::protocol::{self, Order, Report};
 use parking_lot::Mutex;
 use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    io::AsyncWriteExt,
     net::{UnixListener, UnixStream},
     sync::mpsc,
 };
+use tokio_stream::StreamExt;
+use tokio_util::codec::{FramedRead, LinesCodec};
 
 use crate::{Agent, Job};
 
@@ -86,16 +88,17 @@ pub(crate) async fn accept(agent: &Arc<Agent>, listener: UnixListener) {
 
 async fn converse(agent: Arc<Agent>, stream: UnixStream) {
     let ((reader, mut writer), (orders, mut outbox)) = (stream.into_split(), mpsc::unbounded_channel());
-    let (mut lines, mut last) = (BufReader::new(reader).lines(), None);
+    let (mut lines, mut last) =
+        (FramedRead::new(reader, LinesCodec::new_with_max_length(protocol::LONGEST_LINE)), None);
     loop {
         let line = tokio::select! {
-            line = lines.next_line() => line,
+            line = lines.next() => line.and_then(Result::ok),
             Some(order) = outbox.recv() => match writer.write_all(&protocol::to_line(&order)).await {
                 Ok(()) => continue,
-                Err(error) => Err(error),
+                Err(_) => None,
             },
         };
-        let report = line.ok().flatten().and_then(|line| serde_json::from_str::<Report>(&line).ok());
+        let report = line.and_then(|line| serde_json::from_str::<Report>(&line).ok());
         // The name becomes a directory's.
         let Some(report) = report.filter(|report| report.client.parse::<api::VolumeId>().is_ok()) else { break };
         let mut keepers = agent.keepers.0.lock();

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 /// The quantities that our own fields accept: no sign, exponent or milli-bytes.
 pub(crate) const PATTERN: &str = r"[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?";
+/// The largest size has 20 digits.
+const LONGEST: usize = 128;
 const BINARY_SUFFIXES: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
 const DECIMAL_SUFFIXES: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
 
@@ -56,6 +58,9 @@ impl FromStr for Bytes {
 }
 
 fn parse(text: &str) -> Option<Bytes> {
+    if text.len() > LONGEST {
+        return None;
+    }
     let text = text.strip_prefix('+').unwrap_or(text);
     let end = text.find(|c: char| !c.is_ascii_digit() && c != '.');
     let (number, suffix) = text.split_at(end.unwrap_or(text.len()));
@@ -197,6 +202,17 @@ mod tests {
         assert_eq!(Bytes(1025).to_string(), "1025");
         assert_eq!(Bytes::ZERO.to_string(), "0");
         assert_eq!(Bytes::mib(50_000).coarse().to_string(), "48Gi");
+    }
+
+    #[test]
+    fn fuzz_quantities() {
+        assert!(format!("{}1", "0".repeat(LONGEST)).parse::<Bytes>().is_err());
+        lab::fuzz(&["64Mi", "+1.5e3", "18446744073709551615", "0.001E", "100m"], |input| {
+            let size: Bytes = str::from_utf8(input).ok()?.parse().ok()?;
+            assert_eq!(size.to_string().parse(), Ok(size));
+            assert!(size.coarse() <= size && size.round_up(Bytes::MIB) >= size);
+            Some(())
+        });
     }
 
     proptest! {

@@ -23,6 +23,8 @@ const FILE: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);
 const PRIVATE_FILE: Mode = Mode::RUSR.union(Mode::WUSR);
 /// The unit of `st_blocks`, whatever the filesystem's block size.
 const STAT_BLOCK: u64 = 512;
+/// A record has some 300 bytes, and the longest list of an export's clients fits into one API object.
+const LARGEST_FILE: u64 = 4 << 20;
 
 #[derive(Debug)]
 pub struct Dir {
@@ -127,7 +129,12 @@ impl Dir {
     pub fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
         let read = || {
             let mut bytes = Vec::new();
-            File::from(fs::openat(&self.fd, name, FILE, Mode::empty())?).read_to_end(&mut bytes).map(|_| bytes)
+            // Opening a pipe would wait for its writer.
+            let file = File::from(fs::openat(&self.fd, name, FILE | OFlags::NONBLOCK, Mode::empty())?);
+            match file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)? as u64 {
+                ..=LARGEST_FILE => Ok(bytes),
+                _ => Err(std::io::Error::other("it has more than 4 MiB, so it is not ours; move it away")),
+            }
         };
         if_present(read()).context(|| self.step("read", name))
     }
@@ -212,6 +219,13 @@ mod tests {
         let dir = Dir::root(root.path()).unwrap();
         assert!(dir.open_file("file").is_err());
         assert!(dir.open_file("other").unwrap().is_none());
+    }
+
+    #[test]
+    fn a_huge_file_is_refused_unread() {
+        let root = tempfile::tempdir().unwrap();
+        File::create(root.path().join("huge")).unwrap().set_len(1 << 40).unwrap();
+        assert!(Dir::root(root.path()).unwrap().read("huge").unwrap_err().to_string().contains("more than 4 MiB"));
     }
 
     #[test]

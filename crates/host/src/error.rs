@@ -34,7 +34,13 @@ pub trait Context<T>: Sized {
 
 impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
     fn context<S: Into<String>>(self, step: impl FnOnce() -> S) -> Result<T> {
-        self.map_err(|cause| Error::new(step(), cause))
+        match self {
+            Ok(value) => {
+                crate::steps::passed(|| step().into());
+                Ok(value)
+            }
+            Err(cause) => Err(Error::new(step(), cause)),
+        }
     }
 }
 

@@ -17,6 +17,7 @@ pub mod mount_options;
 pub mod mountinfo;
 pub mod namespace;
 pub mod probe;
+pub mod steps;
 pub mod swap;
 mod sys;
 

@@ -20,7 +20,7 @@ use rustix::{
     },
 };
 
-use crate::{Context, Result, error::if_present, filesystem::Kind, mount_options::MountOptions, sys};
+use crate::{Context, Result, error::if_present, filesystem::Kind, mount_options::MountOptions, steps, sys};
 
 /// A mount that is in no directory tree. Dropping it unmounts it.
 #[derive(Debug)]
@@ -161,7 +161,10 @@ fn unmount_all(point: &Path, flags: UnmountFlags) -> Result<bool> {
     let mut changed = false;
     loop {
         match sys_mount::unmount(point, flags) {
-            Ok(()) => changed = true,
+            Ok(()) => {
+                steps::passed(|| format!("unmount {}", point.display()));
+                changed = true;
+            }
             Err(Errno::INVAL | Errno::NOENT) => return Ok(changed),
             Err(error) => return Err(error).context(|| format!("unmount {}", point.display())),
         }

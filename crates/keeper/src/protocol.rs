@@ -4,6 +4,8 @@
 use serde::{Deserialize, Serialize};
 
 pub const VERSION: u32 = 1;
+/// A report has a few hundred bytes, and a daemon's last words. A longer line ends the connection.
+pub const LONGEST_LINE: usize = 1 << 20;
 
 /// From the keeper: all of its state, when it connects and at each change.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -60,6 +62,26 @@ mod tests {
     use super::*;
 
     /// Running helpers speak this. Never edit it.
+    #[test]
+    fn fuzz_the_protocol() {
+        let report = Report { client: "a".into(), problem: Some("b".into()), ..Report::default() };
+        let lines = [
+            to_line(&report),
+            to_line(&Order::Configure { hang_timeout: Some(5), flush_period: 10 }),
+            to_line(&Order::Dismiss),
+        ];
+        fn round_trip<T: Serialize + serde::de::DeserializeOwned + PartialEq>(input: &[u8]) -> Option<()> {
+            let message: T = serde_json::from_slice(input).ok()?;
+            let line = to_line(&message);
+            assert!(
+                line.iter().filter(|byte| **byte == b'\n').count() == 1
+                    && serde_json::from_slice::<T>(&line).unwrap() == message
+            );
+            Some(())
+        }
+        lab::fuzz(&lines, |input| round_trip::<Report>(input).or(round_trip::<Order>(input)));
+    }
+
     #[test]
     fn version_1_is_understood() {
         let line = r#"{"version":1,"client":"c","keeper":"k","generation":2,"serving":true,"problem":null,"retiring":false,"outage":9}"#;

@@ -26,6 +26,8 @@ pub struct Options {
     /// Gives each node a filesystem of this many bytes for /var/lib and /srv, and switches on
     /// kubelet's disk eviction. Otherwise they are plain directories on the machine's disk.
     pub disk: Option<u64>,
+    /// Has kubelet restart a container within a second, however often it has ended.
+    pub quick_restarts: bool,
     /// Once the cluster has started, leave it running until [`Cluster::down`].
     pub keep: bool,
 }
@@ -33,7 +35,7 @@ pub struct Options {
 impl Options {
     /// Two nodes with plain directories, which end with their owner.
     pub fn new(helper: impl Into<PathBuf>) -> Self {
-        Self { helper: helper.into(), nodes: 2, disk: None, keep: false }
+        Self { helper: helper.into(), nodes: 2, disk: None, quick_restarts: false, keep: false }
     }
 }
 
@@ -57,6 +59,7 @@ impl Cluster {
         let state = State::create(Spec {
             nodes: options.nodes,
             disk: options.disk,
+            quick_restarts: options.quick_restarts,
             log_archive: workspace::target_dir().join("lab-logs"),
         })?;
         let tether = Cmd::new(&options.helper)

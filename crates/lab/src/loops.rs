@@ -177,7 +177,14 @@ fn describe(attached: Attached) -> LoopDevice {
 
 /// Detaches the devices that are backed by files on the node's disk.
 pub(crate) fn release(node: &NodeState) -> Result<()> {
-    detach_all(node, || on_disk(node, Attached::list(None)?))
+    detach_all(node, || {
+        let ours = on_disk(node, Attached::list(None)?)?;
+        // Kubelet holds a raw volume by a loop device of its own, on top of the volume's.
+        let nodes = Vec::from_iter(ours.iter().filter_map(|device| file_id(&device.name)));
+        let on_top =
+            Attached::list(None)?.into_iter().filter(|device| device.backing().is_some_and(|id| nodes.contains(&id)));
+        Ok(on_top.chain(ours).collect())
+    })
 }
 
 /// Detaches the device that is the node's disk. Call [`release`] first.

@@ -3,7 +3,7 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{CWD, RenameFlags};
@@ -87,6 +87,11 @@ impl Node {
             return loops::all_seen_by(self.command("losetup"));
         }
         loops::of_node(&self.own)
+    }
+
+    /// The node's own /proc, as the machine can reach it. A guest's is out of reach.
+    pub fn proc_dir(&self) -> Result<PathBuf> {
+        Ok(format!("/proc/{}/root/proc", self.own.init()?.pid.as_raw_nonzero()).into())
     }
 
     /// The node's mount table, as kubelet sees it. A stopped node has no mounts.

@@ -19,6 +19,7 @@ const PARENT: &str = "/var/tmp";
 pub(crate) struct Spec {
     pub nodes: u8,
     pub disk: Option<u64>,
+    pub quick_restarts: bool,
     /// Where the logs go when the cluster ends.
     pub log_archive: PathBuf,
 }

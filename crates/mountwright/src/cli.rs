@@ -31,6 +31,8 @@ pub struct Cli {
     /// How log lines are written
     #[arg(long, global = true, value_enum, default_value_t, value_name = "FORMAT")]
     pub log_format: LogFormat,
+    #[arg(long, hide = true)]
+    pub crash_log: Option<PathBuf>,
     #[command(flatten)]
     pub access: Access,
     #[command(subcommand)]

@@ -49,7 +49,9 @@ fn candidates(words: &[String]) -> Vec<String> {
     };
     let all: Vec<String> = match command.get_arguments().find(is_last).filter(|flag| flag.get_action().takes_values()) {
         Some(flag) => flag.get_possible_values().iter().map(|value| value.get_name().into()).collect(),
-        None if begun.starts_with('-') => command.get_arguments().filter_map(long).collect(),
+        None if begun.starts_with('-') => {
+            command.get_arguments().filter(|flag| !flag.is_hide_set()).filter_map(long).collect()
+        }
         None => subcommands(command).map(|command| command.get_name().into()).collect(),
     };
     all.into_iter().filter(|word| word.starts_with(begun)).collect()
@@ -61,8 +63,9 @@ pub fn reference() -> Value {
 }
 
 fn describe(command: &Command, is_root: bool) -> Value {
-    let is_own =
-        |arg: &&Arg| (is_root || !arg.is_global_set()) && !["help", "version"].contains(&arg.get_id().as_str());
+    let is_own = |arg: &&Arg| {
+        !arg.is_hide_set() && (is_root || !arg.is_global_set()) && !["help", "version"].contains(&arg.get_id().as_str())
+    };
     let argument = |arg: &Arg| {
         let takes = arg.get_action().takes_values();
         let values =

@@ -2,6 +2,7 @@
 
 mod cli;
 mod convert;
+mod crash;
 mod introspection;
 mod operator;
 
@@ -23,6 +24,9 @@ fn main() -> ExitCode {
     match cli.log_format {
         LogFormat::Text => log.init(),
         LogFormat::Json => log.json().flatten_event(true).init(),
+    }
+    if let Some(log) = &cli.crash_log {
+        crash::arm(log.clone());
     }
     let is_for_people = matches!(cli.command, Command::Convert { .. } | Command::Operator(_));
     run(cli).unwrap_or_else(|error| {

@@ -1,7 +1,7 @@
 //! Calls to the API server. Each has a deadline, and each change to an object that was read
 //! earlier applies only if that object is still the same.
 
-use std::{fmt::Debug, path::Path, time::Duration};
+use std::{fmt::Debug, path::Path, sync::OnceLock, time::Duration};
 
 use kube::{
     Api, Config, Resource, ResourceExt,
@@ -17,6 +17,13 @@ const DEADLINE: Duration = Duration::from_secs(30);
 /// What kubectl asks for at a time.
 const PAGE_SIZE: u32 = 500;
 const FIELD_MANAGER: &str = "mountwright";
+
+static OBSERVER: OnceLock<fn(&str)> = OnceLock::new();
+
+/// Has `observer` called after each write, for the rest of the process. It is for the crash test.
+pub fn observe_writes(observer: fn(&str)) {
+    OBSERVER.get_or_init(|| observer);
+}
 
 pub trait Object:
     Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static
@@ -218,7 +225,12 @@ async fn call<K: Object, T>(
 ) -> Result<T, ApiError> {
     // Boxed, because a request's future is large and every job would otherwise carry several.
     let cause = match tokio::time::timeout(DEADLINE, Box::pin(request)).await {
-        Ok(Ok(value)) => return Ok(value),
+        Ok(Ok(value)) => {
+            if let Some(observer) = OBSERVER.get().filter(|_| !["read", "list"].contains(&verb)) {
+                observer(&format!("{verb} {}", K::kind(&())));
+            }
+            return Ok(value);
+        }
         Ok(Err(error)) => Some(Box::new(error)),
         Err(_) => None,
     };

@@ -115,7 +115,7 @@ fn link() -> PathBuf {
     workspace::target_dir().join("lab")
 }
 
-fn open() -> Result<Cluster> {
+pub fn open() -> Result<Cluster> {
     Cluster::open(link()).context("start a cluster with `cargo xtask lab up`")
 }
 

@@ -1,10 +1,12 @@
 //! Mountwright's development commands, run as `cargo xtask`. Each installs what it needs.
 //! This program also serves as the lab's background processes.
 
+mod bench;
 mod demo;
 mod generate;
 mod kept;
 mod reference;
+mod soak;
 mod test;
 
 use std::process::ExitCode;
@@ -17,6 +19,8 @@ use lab::{Cmd, tools, workspace};
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Time storage classes against a provisioner that does nothing, and take the other figures
+    Bench(bench::Args),
     /// Start a cluster, install Mountwright, and walk through a claim and a repair
     Demo {
         /// Leave the cluster running
@@ -28,6 +32,12 @@ enum Task {
         /// Where you will push the image
         #[arg(long, default_value = "mountwright")]
         repository: String,
+    },
+    /// Fuzz each parser from a fresh seed
+    Fuzz {
+        /// For how long each
+        #[arg(long, default_value_t = 60)]
+        seconds: u32,
     },
     /// Write the chart's CRDs and the reference pages
     Generate {
@@ -42,6 +52,8 @@ enum Task {
     Lab(kept::Task),
     /// Check the shell scripts and the chart
     Lint,
+    /// Run a seeded mix of work under faults, and check that nothing is lost or leaked
+    Soak(soak::Args),
     /// Build the image and run every test
     Test {
         /// Passed on to `cargo test`
@@ -66,9 +78,15 @@ fn run(task: Task) -> Result<ExitCode> {
             let release = lab::dist::build(&dir, &repository)?;
             print!("{}:\n{}", dir.display(), std::fs::read_to_string(release.checksums)?);
         }
+        Task::Fuzz { seconds } => {
+            let cargo = workspace::cargo().env(lab::FUZZ_SECONDS, seconds.to_string());
+            cargo.args(["test", "--workspace", "--locked", "--lib", "--bins", "--", "--nocapture", "fuzz_"]).show()?;
+        }
         Task::Generate { check } => generate::run(check)?,
         Task::Image => println!("{}", lab::image::build()?.display()),
         Task::Lab(task) => return kept::run(task),
+        Task::Bench(args) => bench::run(&args)?,
+        Task::Soak(args) => soak::run(&args)?,
         Task::Lint => lint()?,
         Task::Test { args } => test::run(&args)?,
     }
@@ -77,7 +95,7 @@ fn run(task: Task) -> Result<ExitCode> {
 
 fn lint() -> Result<()> {
     tools::ensure()?;
-    let scripts = [".ci/run", "crates/lab/src/guest/init.sh", "crates/lab/tests/upkeep/stand-in.sh"]
+    let scripts = [".ci/run", "formats/make.sh", "crates/lab/src/guest/init.sh", "crates/lab/tests/upkeep/stand-in.sh"]
         .map(|script| workspace::root().join(script));
     Cmd::new("shellcheck").args(scripts).show()?;
     let helm = Cmd::new("helm").args(["lint", "--strict", "--set=profiles.bundles={aliyun-disk,aliyun-nas}"]);

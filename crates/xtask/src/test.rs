@@ -1,4 +1,4 @@
-//! Running the tests. Cargo runs one test program at a time. Three of ours mostly wait, so a full run has
+//! Running the tests. Cargo runs one test program at a time. Four of ours mostly wait, so a full run has
 //! them side by side. Those with emulated guests need the processors to themselves.
 
 use std::time::Duration;
@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use lab::{Cmd, workspace};
 use serde_json::Value;
 
-const TOGETHER: [&str; 3] = ["cluster", "operations", "upkeep"];
+const TOGETHER: [&str; 4] = ["cluster", "operations", "soak", "upkeep"];
 /// How many tests an emulated node bears at once.
 const ON_ONE_GUEST: &str = "3";
 const DEADLINE: Duration = Duration::from_secs(3600);

@@ -1,4 +1,5 @@
-//! Reading a table of mounts as a tree, to find what needs repair. These functions do no I/O.
+//! Reading a table of mounts as a tree, to find what needs repair. These functions do no I/O. A table
+//! that changed while it was read may have a circle in it, so no walk is longer than the table.
 
 use std::path::{Path, PathBuf};
 
@@ -23,7 +24,7 @@ impl<'a> Table<'a> {
 
     /// The mounts that hold this one's mount point, from the inside out.
     pub(crate) fn containers(self, mount: &'a Mount) -> impl Iterator<Item = &'a Mount> {
-        let chain = std::iter::successors(Some(mount), move |below| self.parent(below));
+        let chain = std::iter::successors(Some(mount), move |below| self.parent(below)).take(self.0.len());
         chain.clone().zip(chain.skip(1)).filter(|(inner, outer)| inner.point != outer.point).map(|(_, outer)| outer)
     }
 
@@ -43,7 +44,8 @@ impl<'a> Table<'a> {
     /// What is seen directly inside the mount, by path from its root.
     pub(crate) fn nested(self, mount: &Mount) -> Vec<(PathBuf, &'a Mount)> {
         let children = self.0.iter().filter(|child| child.parent == mount.id && child.point != mount.point);
-        let top = |child: &'a Mount| std::iter::successors(Some(child), |layer| self.over(layer)).last();
+        let top =
+            |child: &'a Mount| std::iter::successors(Some(child), |layer| self.over(layer)).take(self.0.len()).last();
         children
             .filter_map(|child| Some((child.point.strip_prefix(&mount.point).ok()?.to_owned(), top(child)?)))
             .collect()
@@ -145,6 +147,18 @@ mod tests {
             (5, 2, 7, "/", "/data"),
         ]);
         assert_eq!(dead(&floor), [0; 0]);
+    }
+
+    #[test]
+    fn fuzz_tables_of_mounts() {
+        let table = "1 0 8:1 / / rw shared:1 - ext4 /dev/a rw\n2 1 0:9 / /a\\040b ro - fuse x rw\n3 2 0:9 /f//deleted /a\\040b rw - nfs4 h:/p rw\n";
+        lab::fuzz(&[table], |input| {
+            let mounts = host::mountinfo::parse(input).ok()?;
+            assert_eq!(mounts.len(), input.split(|byte| *byte == b'\n').filter(|line| !line.is_empty()).count());
+            let table = Table(&mounts);
+            table.victims(|_| true).into_iter().for_each(|mount| drop((table.nested(mount), table.origin_of(mount))));
+            Some(())
+        });
     }
 
     #[test]

@@ -239,7 +239,9 @@ fn instruct(
             keeper.order(Order::Configure { hang_timeout: grant.hang_timeout_seconds.map(Into::into), flush_period });
         }
         if leader.is_some() || !in_use {
-            keeper.order(Order::Release { below: report.generation + u64::from(!leads && !report.serving) });
+            keeper.order(Order::Release {
+                below: report.generation.saturating_add(u64::from(!leads && !report.serving)),
+            });
         }
         if report.retiring && (!in_use || (leader.is_some() && !leads && !is_held(keeper))) {
             agent.keepers.dismiss(keeper);

@@ -130,6 +130,16 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_records() {
+        lab::fuzz(&[RECORD_1], |input| {
+            let record: Record = decode(input).ok()?;
+            assert!(record.format <= FORMAT);
+            assert_eq!(decode(&encode(&record)), Ok(record));
+            Some(())
+        });
+    }
+
+    #[test]
     fn a_later_format_is_told_from_damage() {
         assert_eq!(decode::<Record>(br#"{"format": 2}"#), Err(DecodeError::LaterFormat(2)));
         for cut in 0..RECORD_1.len() {

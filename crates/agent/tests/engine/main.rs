@@ -1,6 +1,8 @@
 //! The engine on real kernels: loop devices, LVM, ext4 and XFS. Each test has its own mount namespace
 //! or its own guest, and its own disks.
 
+mod crashes;
+mod formats;
 mod growth;
 mod lvm;
 mod mounts;

@@ -10,6 +10,9 @@ use api::{
 use serde_json::{Map, Value};
 
 const DEFAULT_NODE: &str = "DEFAULT_VGS_FOR_NON_LISTED_NODES";
+/// What a StoragePool can hold.
+const MOST_NODES: usize = 1024;
+const MOST_GROUPS: usize = 64;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum InvalidConfig {
@@ -17,6 +20,8 @@ pub enum InvalidConfig {
     Syntax(String),
     #[error("it has no list nodeVGMap with an entry")]
     NoEntries,
+    #[error("it lists more than {MOST_NODES} nodes, or more than {MOST_GROUPS} volume groups for one")]
+    TooLong,
     #[error("entry {0} of nodeVGMap is {1}, not an object")]
     Entry(usize, String),
     #[error("entry {0} of nodeVGMap names no node")]
@@ -42,6 +47,9 @@ pub(super) fn parse(text: &str) -> Result<Vec<NodeEntry>, InvalidConfig> {
     let list = config.as_object().and_then(|config| field(config, "nodeVGMap")?.as_array());
     let (mut seen, mut entries) = (BTreeSet::new(), Vec::new());
     for (number, entry) in (1..).zip(list.filter(|list| !list.is_empty()).ok_or(InvalidConfig::NoEntries)?) {
+        if number > MOST_NODES {
+            return Err(InvalidConfig::TooLong);
+        }
         let entry = entry.as_object().ok_or_else(|| InvalidConfig::Entry(number, entry.to_string()))?;
         let node = field(entry, "node")
             .and_then(Value::as_str)
@@ -94,6 +102,9 @@ fn groups(node: &str, list: Option<&Value>) -> Result<Vec<String>, InvalidConfig
         if names.contains(&name) {
             return Err(InvalidConfig::RepeatedGroup(node.into(), name));
         }
+        if names.len() == MOST_GROUPS {
+            return Err(InvalidConfig::TooLong);
+        }
         names.push(name);
     }
     Ok(names)
@@ -135,12 +146,30 @@ mod tests {
             (json!([entry("a", "/d", json!(["-f"]))]), "holds \"-f\""),
             (json!([entry("a", "/d", json!("vg"))]), "holds \"vg\""),
             (json!([{"path": "/d"}]), "entry 1 of nodeVGMap names no node"),
+            (
+                Value::from_iter((0..2000).map(|node| json!({"node": node.to_string(), "path": "/d"}))),
+                "more than 1024 nodes",
+            ),
+            (
+                json!([entry("a", "/d", Value::from_iter((0..65).map(|group| format!("vg{group}"))))]),
+                "more than 64 volume groups",
+            ),
             (json!([]), "no list nodeVGMap"),
         ] {
             let error = parse(&json!({"nodeVGMap": entries}).to_string()).unwrap_err().to_string();
             assert!(error.contains(words), "{error}");
         }
         assert!(parse("{\n,").unwrap_err().to_string().contains("line 2"));
+    }
+
+    #[test]
+    fn fuzz_configs() {
+        lab::fuzz(&[CLEAN], |input| {
+            let entries = parse(&api::text::decode(input)).ok()?;
+            let mut groups = entries.iter().flat_map(|entry| &entry.lvm).flat_map(|lvm| &lvm.volume_groups);
+            assert!(groups.all(|name| api::storage_pool::is_lvm_name(name)));
+            Some(())
+        });
     }
 
     proptest! {

@@ -17,7 +17,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 
 pub use self::report::{LogicalVolume, VolumeGroup};
 use self::{config::NodeSettings, shell::Shell};
-use crate::{Context, DeviceNumber, Result, block, command};
+use crate::{Context, DeviceNumber, Error, Result, block, command};
 
 /// A shell is replaced after this many commands, in case it leaks: every eight hours of idle surveys.
 const SHELL_LIFE: u32 = 2000;
@@ -127,13 +127,13 @@ impl Lvm {
     fn rows<T: DeserializeOwned>(&self, words: &[&str]) -> Result<Vec<T>> {
         let step = || format!("run {}", words.first().unwrap_or(&"lvm"));
         let (mut shell, loops) = self.take_shell()?;
-        let answer = shell.run(words).context(step)?;
+        let answer = shell.run(words).map_err(|cause| Error::new(step(), cause))?;
         let mut state = self.state.lock();
         if shell.commands < SHELL_LIFE && state.loops.as_ref() == Some(&loops) {
             state.idle.push(shell);
         }
         drop(state);
-        let rows = answer.map_err(io::Error::other).context(step)?;
+        let rows = answer.map_err(|refusal| Error::new(step(), io::Error::other(refusal)))?;
         rows.into_iter().map(serde_json::from_value).collect::<serde_json::Result<_>>().context(step)
     }
 

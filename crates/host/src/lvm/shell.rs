@@ -2,7 +2,7 @@
 //! document on a descriptor of its own.
 
 use std::{
-    io::{self, BufReader},
+    io::{self, BufReader, Read},
     path::Path,
     time::Duration,
 };
@@ -16,6 +16,8 @@ use crate::command::Dialogue;
 const DEADLINE: Duration = Duration::from_secs(120);
 /// `MAX_ARGS` in LVM's source. The shell drops such a line without an answer.
 const TOO_MANY_WORDS: usize = 64;
+/// A logical volume takes under 1 KiB, and a group holds a few thousand.
+const LARGEST_ANSWER: u64 = 32 << 20;
 
 pub(super) struct Shell {
     dialogue: Dialogue,
@@ -60,7 +62,7 @@ impl Shell {
         self.commands += 1;
         let reply = self.dialogue.say(&words.join(" "), DEADLINE)?;
         // Nothing follows a document until the next command, so the buffer can go with it.
-        let answer = Answer::deserialize(&mut serde_json::Deserializer::from_reader(BufReader::new(reply)));
+        let answer = Answer::read(reply);
         let noise = self.dialogue.take_errors()?;
         Ok(answer.map_err(|error| io::Error::other(format!("{error} {noise}")))?.into_rows(&noise))
     }
@@ -72,6 +74,10 @@ fn is_one_word(word: &str) -> bool {
 }
 
 impl Answer {
+    fn read(reply: impl Read) -> serde_json::Result<Self> {
+        Self::deserialize(&mut serde_json::Deserializer::from_reader(BufReader::new(reply.take(LARGEST_ANSWER))))
+    }
+
     fn into_rows(self, noise: &str) -> Result<Vec<Value>, String> {
         let status = self.log.last().filter(|line| line.log_type == "status" && line.log_object_type == "cmd");
         if status.is_some_and(|status| status.log_message == "success") {
@@ -92,6 +98,23 @@ mod tests {
     fn no_text_can_become_a_second_word_or_command() {
         assert!(is_one_word("/dev/disk/by-id/nvme-A_1:0-9"));
         assert!(["", "a b", "a\nlvremove", "#a", "'a", "a\"", "a\t", "é"].iter().all(|word| !is_one_word(word)));
+    }
+
+    #[test]
+    fn fuzz_reports() {
+        let row = r#"{"vg_name":"vg","lv_name":"a","lv_size":"4194304","lv_tags":"x,y=1","pool_lv":"","data_percent":"1.50","metadata_percent":"",
+            "lv_health_status":"","lv_attr":"twi-aotz--","vg_uuid":"a-b","lv_uuid":"c-d","lv_kernel_major":"253","lv_kernel_minor":"0",
+            "vg_free":"0","vg_extent_size":"4194304","vg_tags":"","vg_missing_pv_count":"0"}"#;
+        let answer = format!(
+            r#"{{"report":[{{"lv":[{row}]}}],"log":[{{"log_type":"status","log_object_type":"cmd","log_message":"success"}}]}}"#
+        );
+        lab::fuzz(&[answer], |input| {
+            let row = Answer::read(input).ok()?.into_rows("").ok()?.pop()?;
+            assert!(String::from_utf8_lossy(input).contains("success") || input.contains(&b'\\'));
+            let volume: crate::lvm::LogicalVolume = from_value(row.clone()).ok()?;
+            let _ = (volume.device(), volume.is_open(), volume.is_suspended(), volume.zeroes_new_blocks());
+            from_value::<crate::lvm::VolumeGroup>(row).ok()
+        });
     }
 
     #[test]

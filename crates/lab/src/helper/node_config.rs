@@ -109,6 +109,8 @@ fn kubelet(state: &State) -> Value {
         "cgroupsPerQOS": false,
         "enforceNodeAllocatable": [],
         "failSwapOn": false,
+        "featureGates": {"KubeletCrashLoopBackOffMax": state.spec.quick_restarts},
+        "crashLoopBackOff": {"maxContainerRestartPeriod": state.spec.quick_restarts.then_some("1s")},
         "oomScoreAdj": 0,
         "resolvConf": "",
         // Room for a burst of 100 claims on one node, beside other tests.

@@ -76,14 +76,26 @@ pub(super) fn ensure() -> Result<()> {
     }
     refresh_lists();
     if !install.is_empty() {
-        let packages = packages(&install);
-        eprintln!("Installing {}", packages.join(", "));
-        apt_get("install").args(["--no-install-recommends", "--no-remove"]).args(packages).run()?;
+        install_packages(&packages(&install))?;
     }
     if !unpack.is_empty() {
         unpack_into_cache(&unpack)?;
     }
     Ok(())
+}
+
+fn install_packages(packages: &[&str]) -> Result<()> {
+    eprintln!("Installing {}", packages.join(", "));
+    apt_get("install").args(["--no-install-recommends", "--no-remove"]).args(packages).run().map(drop)
+}
+
+pub(super) fn ensure_fio() -> Result<()> {
+    if find("fio").is_some() {
+        return Ok(());
+    }
+    ensure!(find("apt-get").is_some(), "install fio, and try again");
+    refresh_lists();
+    install_packages(&["fio"])
 }
 
 /// It was part of the package prometheus until Debian 13.

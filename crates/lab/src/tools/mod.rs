@@ -55,6 +55,12 @@ pub fn ensure_promtool() -> Result<()> {
     debian::ensure_promtool()
 }
 
+/// Makes sure of `fio`, which times disks.
+pub fn ensure_fio() -> Result<()> {
+    let _one_installer = ensure_debian()?;
+    debian::ensure_fio()
+}
+
 /// The part of [`ensure`] that a guest needs. Returns the lock that keeps other installers out.
 fn ensure_debian() -> Result<fs::File> {
     ensure!(cfg!(target_os = "linux"), "the lab needs Linux: it runs Kubernetes in Linux namespaces");

@@ -1,5 +1,6 @@
 //! An operator's work, with only the files of a release, outside the checkout. node3 is a spare name.
 
+mod crashes;
 mod doctor;
 mod manifests;
 mod monitoring;

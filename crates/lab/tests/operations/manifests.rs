@@ -3,6 +3,7 @@
 use std::{fs, path::Path};
 
 use lab::{Cmd, workspace};
+use serde_json::{Value, json};
 
 use crate::scene::Scene;
 
@@ -41,6 +42,21 @@ fn every_example_and_every_manifest_in_the_docs_applies() {
         } else {
             run("helm", &["template", &workspace::chart().display().to_string(), "--values=-"]);
         }
+    }
+    // Today's schemas take what earlier versions have stored.
+    let stored = files(&workspace::root().join("formats"), "objects.json");
+    assert!(!stored.is_empty());
+    for file in stored {
+        let mut list: Value = serde_json::from_str(&read(&file)).unwrap();
+        for object in list["items"].as_array_mut().unwrap() {
+            object["metadata"] = json!({"generateName": "stored-", "namespace": object["metadata"]["namespace"]});
+        }
+        scene
+            .command("kubectl")
+            .args(["create", "--dry-run=server", "--validate=strict", "-f", "-"])
+            .stdin(list.to_string())
+            .run()
+            .unwrap();
     }
     // A profile's class outlives it.
     for class in scene.list("storageclasses").unwrap().iter().filter_map(|class| class["metadata"]["name"].as_str()) {

@@ -176,7 +176,7 @@ fn the_plain_manifest_serves_a_claim_after_one_apply() {
     scene.app_with_data(json!({"storageClassName": "mountwright"}));
     scene.run("delete pod/app pvc/data");
     eventually("the volume to go", || scene.list("pv,localvolumes")?.is_empty().then_some(()).context("it is there"));
-    scene.run("delete storagepool/default storageclass/plain storagepool/plain");
+    scene.run("delete storagepool/default storageclass/plain");
     scene.kubectl(&["delete", "-f", &manifest]).unwrap();
     install(&scene, &["--wait"]);
 }

@@ -148,6 +148,15 @@ mod tests {
         assert!(convert(std::io::repeat(b' '), "").unwrap_err().to_string().contains("more than 4 MiB"));
     }
 
+    #[test]
+    fn fuzz_imports() {
+        lab::fuzz(&[CLEAN.into(), json!(documents(CLEAN).unwrap()[0]).to_string()], |input| {
+            let converted = read(input).ok()?;
+            assert_eq!(documents(&converted.to_yaml().unwrap()).unwrap().len(), converted.objects.len());
+            Some(())
+        });
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 

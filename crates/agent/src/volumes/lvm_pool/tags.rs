@@ -115,6 +115,15 @@ mod tests {
         assert_eq!(changes(&tags, &grown), ["--deltag=mountwright/size=4194304", "--addtag=mountwright/size=8388608"]);
     }
 
+    #[test]
+    fn fuzz_tags() {
+        lab::fuzz(&[format_1().join(",") + ",mountwright/access=ReadWriteOnce"], |input| {
+            let record = decode(&Vec::from_iter(String::from_utf8_lossy(input).split(',').map(String::from)))?;
+            assert_eq!(decode(&encode(&record)).map(|again| again.size), Some(record.size));
+            Some(())
+        });
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 

@@ -1,0 +1,117 @@
+//! The soak's faults. Each is over when its function returns. The lengths of time here are the faults' own.
+
+use std::{thread::sleep, time::Duration};
+
+use anyhow::Result;
+
+use super::Soak;
+use crate::Node;
+
+#[derive(Clone, Copy)]
+pub(super) enum Fault {
+    /// Of the processes whose command line matches.
+    Kill(&'static str, &'static str),
+    Kubelet,
+    PowerCut,
+    Outage,
+    Partition,
+    FullDisk,
+}
+
+const FAULTS: [Fault; 11] = [
+    Fault::Kill("the controller", "^/usr/local/bin/mountwright controller"),
+    Fault::Kill("the agents", "^/usr/local/bin/mountwright agent"),
+    Fault::Kill("the keepers", "^[^ ]*/mountwright [^ ]* ?keeper "),
+    Fault::Kill("the NFS keepers", "^[^ ]*/mountwright [^ ]* ?nfs-keeper "),
+    Fault::Kill("the FUSE clients", "^bindfs "),
+    Fault::Kill("the NFS servers", "^[^ ]*ganesha.nfsd "),
+    Fault::Kubelet,
+    Fault::PowerCut,
+    Fault::Outage,
+    Fault::Partition,
+    Fault::FullDisk,
+];
+const FILLER: &str = "/srv/filler";
+
+impl Soak {
+    /// Every fault comes once in this many rounds.
+    pub const ROUNDS_OF_ALL_FAULTS: usize = FAULTS.len();
+
+    pub(super) fn cause_fault(&mut self) -> Result<()> {
+        if self.deck.is_empty() {
+            self.deck = FAULTS.into();
+            self.rng.shuffle(&mut self.deck);
+        }
+        let (fault, node) = (self.deck.remove(0), self.cluster.nodes().remove(self.rng.usize(..2)));
+        // Most are brief. Some outlast the controller's Lease, or the time after which a node is not Ready.
+        let length = if self.rng.usize(..4) == 0 { self.longest_fault } else { 8 };
+        let length = Duration::from_secs(self.rng.u64(2..=length));
+        sleep(Duration::from_millis(self.rng.u64(..1500)));
+        match fault {
+            Fault::Kill(what, pattern) => self.kill(what, pattern)?,
+            Fault::Kubelet => {
+                self.note("kill kubelet", node.name());
+                node.restart_kubelet()?;
+            }
+            Fault::PowerCut => {
+                self.note("power cut", &format!("{} for {length:?}", node.name()));
+                drop_unwritten_data(&node)?;
+                node.stop()?;
+                sleep(length);
+                node.start()?;
+            }
+            Fault::Outage => {
+                self.note("API outage", &format!("{length:?}"));
+                self.cluster.stop_control_plane()?;
+                sleep(length);
+                self.cluster.start_control_plane()?;
+            }
+            Fault::Partition => {
+                self.note("partition", &format!("{} for {length:?}", node.name()));
+                self.cluster.command("ip").args(["link", "set", node.name(), "nomaster"]).run()?;
+                self.change()?;
+                sleep(length);
+                self.cluster
+                    .command("ip")
+                    .args(["link", "set", node.name(), "master", crate::network::BRIDGE])
+                    .run()?;
+            }
+            Fault::FullDisk => {
+                // A guest's disk is too large, and sparse.
+                let node = if node.own.guest { self.cluster.node("node1") } else { node };
+                self.note("full disk", &format!("{} for {length:?}", node.name()));
+                // It takes what there is, and then fails.
+                node.command("fallocate").args(["--length=1T", FILLER]).output()?;
+                self.change()?;
+                sleep(length);
+                node.run(&["rm", FILLER])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A node sees only its own processes.
+    fn kill(&mut self, what: &str, pattern: &str) -> Result<()> {
+        let mut killed = 0;
+        for node in self.cluster.nodes() {
+            for id in node.command("pgrep").args(["-f", pattern]).output()?.stdout.lines() {
+                killed += usize::from(node.run(&["kill", "-KILL", id]).is_ok());
+            }
+        }
+        if killed > 0 {
+            self.note(&format!("kill {what}"), &format!("{killed} processes"));
+        }
+        Ok(())
+    }
+}
+
+/// Shuts each volume's filesystem down without flushing it. Stopping a guest does that by itself.
+fn drop_unwritten_data(node: &Node) -> Result<()> {
+    let volumes = node.mounts()?.into_iter().filter(|mount| !node.own.guest && mount.target.ends_with("globalmount"));
+    for mount in volumes.filter(|mount| mount.source.starts_with("/dev/loop")) {
+        // If it has just been unmounted, the path leads to the node's own disk.
+        let script = r#"cd "$0" && [ $(stat -c %d .) != $(stat -c %d /srv) ] && xfs_io -x -c shutdown ."#;
+        node.command("sh").args(["-c", script]).arg(mount.target).output()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,31 @@
+//! What must be gone once every claim is.
+
+use anyhow::{Result, ensure};
+
+use super::{POOL, Soak};
+use crate::files;
+
+const EXPORTS: &str = "/var/lib/kubelet/plugins/csi.mountwright.dev/exports";
+
+impl Soak {
+    pub fn ensure_no_leak(&self) -> Result<()> {
+        let mut left = vec![
+            self.kubectl("get pods,pvc,pv,localvolumes,nfsshares -o name")?,
+            self.kubectl("-n mountwright get pods,services -l mountwright.dev/client -o name")?,
+            self.kubectl("get storagenodes -o jsonpath={..remotes[*]}{..exports[*]}{..orphans[*]}")?,
+        ];
+        left.extend(files::list(self.backend().as_ref()).iter().map(|path| path.display().to_string()));
+        for node in self.cluster.nodes() {
+            left.push(node.run(&["sh", "-c", &format!("ls -A {POOL}; [ ! -d {EXPORTS} ] || ls -A {EXPORTS}")])?);
+            left.extend(node.loop_devices()?.iter().map(|device| format!("{device:?}")));
+            let mounts = node.mounts()?.into_iter().map(|mount| mount.target.display().to_string());
+            left.extend(mounts.filter(|target| target.contains("csi")));
+            if node.own.guest {
+                left.push(node.run(&["lvs", "--noheadings", "-o", "lv_name", "-S", "lv_name!=pool"])?);
+            }
+        }
+        left.retain(|text| !text.trim().is_empty());
+        ensure!(left.is_empty(), "these have leaked: {left:#?}");
+        Ok(())
+    }
+}

@@ -1,0 +1,137 @@
+//! The soak: a seeded mix of work under faults. Each round makes a few changes and causes a fault at once,
+//! while they are under way. Now and then it lets the cluster settle, and checks every acknowledged record.
+
+mod faults;
+mod leaks;
+mod records;
+mod workload;
+
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use fastrand::Rng;
+use serde_json::json;
+
+use self::workload::App;
+use crate::{Cluster, Options, image, wait_for};
+
+/// Small enough to fill at once.
+const DISK: u64 = 6 << 30;
+const NAMESPACE: &str = "soak";
+const POOL: &str = "/var/lib/mountwright/pools/default/volumes";
+const GROUP: &str = "soak";
+const ROUNDS_BETWEEN_CHECKS: usize = 6;
+/// Kubelet pauses for two minutes after several failed mounts, and may do so twice.
+const PATIENCE: Duration = Duration::from_secs(420);
+
+pub struct Soak {
+    cluster: Cluster,
+    rng: Rng,
+    began: Instant,
+    /// The guest, whose volumes are in LVM.
+    guest: Option<String>,
+    apps: Vec<App>,
+    made: usize,
+    /// The faults that are still to come before any comes again.
+    deck: Vec<faults::Fault>,
+    /// In seconds.
+    pub longest_fault: u64,
+    /// How often each thing has happened.
+    pub tally: BTreeMap<String, usize>,
+}
+
+impl Soak {
+    /// Starts a cluster of two nodes. With `lvm`, the second is a guest.
+    pub fn start(helper: PathBuf, seed: u64, lvm: bool) -> Result<Self> {
+        let images = [image::build()?, image::clients()?];
+        let options =
+            Options { nodes: if lvm { 1 } else { 2 }, disk: Some(DISK), quick_restarts: true, ..Options::new(helper) };
+        let cluster = Cluster::start(options)?;
+        images.iter().try_for_each(|image| cluster.import_image(image))?;
+        let guest = lvm.then(|| cluster.add_guest()).transpose()?.map(|node| node.name().to_owned());
+        cluster.install(&[r#"--set-json=controller.nodeSelector={"kubernetes.io/hostname":"node1"}"#])?;
+        let (rng, began) = (Rng::with_seed(seed), Instant::now());
+        let soak = Self {
+            cluster,
+            rng,
+            began,
+            guest,
+            apps: Vec::new(),
+            made: 0,
+            deck: Vec::new(),
+            longest_fault: 70,
+            tally: BTreeMap::new(),
+        };
+        soak.cluster.apply(&json!({"apiVersion": "v1", "kind": "List", "items": soak.surroundings()?}).to_string())?;
+        wait_for("the service account", || soak.kubectl("get serviceaccount default").map(Some))?;
+        Ok(soak)
+    }
+
+    pub fn cluster(&self) -> &Cluster {
+        &self.cluster
+    }
+
+    /// Plays rounds until `is_enough` of them have been played, and ends with a check.
+    pub fn run(&mut self, is_enough: impl Fn(usize) -> bool) -> Result<()> {
+        self.populate()?;
+        self.check()?;
+        for round in 1.. {
+            (0..self.rng.usize(1..=3)).try_for_each(|_| self.change())?;
+            self.cause_fault()?;
+            let is_last = is_enough(round);
+            if is_last || round % ROUNDS_BETWEEN_CHECKS == 0 {
+                self.check()?;
+            }
+            if is_last {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits until every volume has its size and takes writes, and then verifies its records.
+    pub fn check(&mut self) -> Result<()> {
+        let mut records = 0;
+        for index in 0..self.apps.len() {
+            let mut written = None;
+            let settled = crate::wait_within(PATIENCE, &self.apps[index].name.clone(), || {
+                self.revive()?;
+                self.ensure_settled(index, &mut written)?;
+                self.verify(&self.apps[index]).map(Some)
+            });
+            records += settled.with_context(|| self.diagnosis())??;
+        }
+        self.note("check", &format!("{records} acknowledged records on {} volumes are whole", self.apps.len()));
+        Ok(())
+    }
+
+    /// Deletes everything, and fails if anything is left in the end.
+    pub fn finish(&mut self) -> Result<()> {
+        self.apps.clear();
+        self.kubectl("delete pods,pvc,nfsshares --all --wait=false")?;
+        let clean = crate::wait_within(PATIENCE, "all to go", || self.ensure_no_leak().map(Some));
+        clean.with_context(|| self.diagnosis())
+    }
+
+    fn diagnosis(&self) -> String {
+        let doctor = image::binary().and_then(|program| self.cluster.command(program).arg("doctor").output());
+        let objects = self.kubectl("get pods,pvc,pv,localvolumes -A -o wide").unwrap_or_default();
+        doctor.map(|output| output.stdout).unwrap_or_default()
+            + &objects
+            + &self.kubectl("events --types=Warning").unwrap_or_default()
+    }
+
+    fn kubectl(&self, line: &str) -> Result<String> {
+        self.cluster
+            .kubectl(&Vec::from_iter(["-n", NAMESPACE, "--request-timeout=20s"].into_iter().chain(line.split(' '))))
+    }
+
+    fn note(&mut self, what: &str, detail: &str) {
+        println!("{:>5} s  {what}: {detail}", self.began.elapsed().as_secs());
+        *self.tally.entry(what.into()).or_default() += 1;
+    }
+}

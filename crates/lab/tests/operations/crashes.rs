@@ -1,0 +1,115 @@
+//! The controller and an agent, killed after each step that changes the API, a disk or a mount. The engine's own
+//! crash tests cover staging, where kubelet's pauses would double with each kill, and LVM.
+
+use std::fs;
+
+use anyhow::{Context, ensure};
+use lab::dist::VERSION;
+use serde_json::json;
+
+use crate::{
+    install, release_dir,
+    scene::{Scene, eventually},
+};
+
+#[test]
+fn every_operation_ends_well_though_both_processes_die_after_each_of_its_steps() {
+    let scene = Scene::alone("crashes");
+    install(
+        &scene,
+        &["--set=controller.replicas=0", r#"--set-json=agent.nodeSelector={"kubernetes.io/hostname":"node1"}"#],
+    );
+    eventually("the pods to stop", || {
+        let running = [
+            scene.process(&scene.host(), "agent"),
+            scene.process(&scene.host(), "controller"),
+            scene.process(&scene.node("node1"), "controller"),
+        ];
+        running.iter().all(Option::is_none).then_some(()).context("one runs")
+    });
+    let log = scene.dir().join("crashes");
+    let keep_running = |role: &[&str]| {
+        let command = scene
+            .host()
+            .command("sh")
+            .args(["-c", r#"while :; do "$@"; done"#, "sh"])
+            .arg(release_dir(&scene).join("mountwright"));
+        command.arg("--crash-log").arg(&log).args(role).log_to(scene.dir().join("log/crashes.log")).spawn().unwrap()
+    };
+    let processes = [
+        keep_running(&[
+            "controller",
+            "--identity=crashing",
+            &format!("--image=registry.example/mountwright:{VERSION}"),
+        ]),
+        keep_running(&["agent", "--node-name=node2"]),
+    ];
+    scene.await_pool(scene.name);
+    let crashing = |operation: &str, steps: &[&str], work: &dyn Fn()| {
+        fs::write(&log, "").unwrap();
+        work();
+        let crashes = fs::read_to_string(&log).unwrap();
+        fs::remove_file(&log).unwrap();
+        println!("{operation}: {} kills", crashes.lines().count());
+        // A step goes unlisted if another thread's has just killed the process.
+        assert!(steps.iter().any(|step| crashes.contains(step)), "{operation}: {crashes}");
+    };
+
+    scene.class(
+        "crashes-xfs",
+        json!({"allowVolumeExpansion": true, "parameters": {"csi.storage.k8s.io/fstype": "xfs"}}),
+    );
+    crashing(
+        "create",
+        &["create LocalVolume", "run mkfs", "rename", "update LocalVolume", "create PersistentVolume"],
+        &|| {
+            scene.put(scene.claim_on("node2", "data", "300Mi", json!({"storageClassName": "crashes-xfs"})));
+            scene.volume_of("data");
+        },
+    );
+    let remote = scene.beside("crashes-remote");
+    remote.prepare_backend(json!({}));
+    remote.put(remote.five_mounts("app"));
+    scene.start_writer(json!({}));
+    remote.await_pod("app");
+    let (counts, containers) =
+        (remote.mount_counts("app"), scene.run("get pods -A -l !mountwright.dev/client -o jsonpath={..containerID}"));
+
+    crashing("grow", &["reserve", "grow xfs", "update PersistentVolume"], &|| {
+        scene.resize("data", "400Mi");
+        scene.await_size("data", "400Mi");
+    });
+    assert!(scene.mebibytes() > 300);
+    crashing("export", &["apply Service", "create Pod", "mount on", "export json"], &|| {
+        scene.put(json!({"apiVersion": "mountwright.dev/v1alpha1", "kind": "NFSShare", "metadata": {"namespace": scene.name, "name": "data"},
+            "spec": {"claimName": "data", "clients": ["192.0.2.7"]}}));
+        scene.run("wait --for=condition=Ready --timeout=3m nfsshare/data");
+    });
+    crashing("withdraw", &["unmount", "delete Pod"], &|| {
+        scene.run("delete nfsshare/data");
+        eventually("the export to go", || {
+            let left = scene.try_run("-n mountwright get pods,services -o name")?
+                + &scene.on_host("ls /var/lib/kubelet/plugins/csi.mountwright.dev/exports");
+            ensure!(!left.contains("nfs-") && !left.contains("share-"), "{left}");
+            Ok(())
+        });
+    });
+    crashing("repair", &["replace the mount", "share a mount", "mount on"], &|| {
+        remote.signal_client("KILL");
+        remote.await_five_mounts("app");
+        remote.await_mount_counts("app", &counts);
+    });
+    scene.assert_writes_go_on();
+    assert_eq!(scene.run("get pods -A -l !mountwright.dev/client -o jsonpath={..containerID}"), containers);
+    remote.clear_remote();
+    scene.run("delete pod app");
+    crashing("erase", &["update LocalVolume", "remove", "delete PersistentVolume"], &|| scene.clear());
+
+    drop(processes);
+    scene.run("-n mountwright delete lease mountwright-controller");
+    install(&scene, &["--wait"]);
+    scene.run("delete remotefilesystem/crashes-remote storageclass/crashes-remote-data storageclass/crashes-xfs");
+    remote.leave();
+    scene.leave();
+    scene.await_health();
+}

@@ -1,0 +1,107 @@
+//! `cargo xtask bench`. Each part prints a table. docs/performance.md says what the figures mean.
+
+mod api;
+mod claims;
+mod disk;
+mod fleet;
+mod floor;
+mod idle;
+mod process;
+mod repair;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use lab::{Cluster, Options};
+
+use self::claims::Bench;
+use crate::kept;
+
+const OUR_CLASS: &str = "mountwright";
+const NODE: &str = "node1";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Other storage classes to time, in the cluster of `cargo xtask lab up`
+    #[arg(value_name = "CLASS")]
+    classes: Vec<String>,
+    /// What to measure
+    #[arg(long, value_delimiter = ',', default_value = "claims")]
+    parts: Vec<Part>,
+    /// How often each figure of claims is taken
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u8).range(1..))]
+    runs: u8,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    /// Binding, deleting, starting a pod, 100 at once, and memory
+    Claims,
+    /// Writes, processor time and logs while nothing happens
+    Idle,
+    /// From the kill of a FUSE client until its pods can read
+    Repair,
+    /// fio on a file volume, against the pool's own disk
+    Disk,
+    /// The same for LVM, on a guest that it adds
+    Lvm,
+    /// 1,000 volumes on one node, against 100
+    Node,
+    /// 10,000 claims on 200 simulated agents, against 1,000 on 20
+    Fleet,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    if args.parts.iter().any(|part| matches!(part, Part::Fleet | Part::Lvm)) {
+        kept::ensure_none().context("fleet and lvm add nodes, so they take a cluster of their own")?;
+    }
+    let cluster = match kept::ensure_none() {
+        Ok(()) => Cluster::start(Options::new(std::env::current_exe()?))?,
+        Err(_) => kept::open()?,
+    };
+    cluster.import_image(lab::image::build()?)?;
+    // New processes, whose memory owes nothing to earlier work.
+    cluster.kubectl(&["delete", "pods", "--all", "--namespace=mountwright"])?;
+    cluster.install(&["--reuse-values", "--set=defaultPool.reserve=0"])?;
+    let bench = Bench::start(&cluster)?;
+    let classes = Vec::from_iter(
+        [floor::CLASS, OUR_CLASS]
+            .into_iter()
+            .chain(args.classes.iter().map(String::as_str).filter(|class| *class != OUR_CLASS)),
+    );
+    let measured = args.parts.iter().try_for_each(|part| {
+        println!();
+        match part {
+            Part::Claims => claims::compare(&bench, &classes, args.runs),
+            Part::Idle => idle::measure(&bench),
+            Part::Repair => repair::measure(&bench),
+            Part::Disk => disk::of_files(&bench),
+            Part::Lvm => disk::of_lvm(&bench),
+            Part::Node => claims::fill_one_node(&bench),
+            Part::Fleet => fleet::measure(&bench),
+        }
+    });
+    measured.and(bench.clear())
+}
+
+fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}
+
+fn milliseconds(duration: Duration) -> f64 {
+    duration.as_secs_f64() * 1000.0
+}
+
+/// Does `work` for each item, on as many threads as a busy client would have requests under way.
+fn in_parallel<T: Sync>(items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
+    const THREADS: usize = 8;
+    std::thread::scope(|scope| {
+        let share = |first| items.iter().skip(first).step_by(THREADS).try_for_each(&work);
+        let threads = Vec::from_iter((0..THREADS).map(|first| scope.spawn(move || share(first))));
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
+}

@@ -1,0 +1,85 @@
+//! From the kill of a FUSE client until a file has been read through the new mount in every pod.
+
+use std::{
+    fs,
+    os::unix::fs::MetadataExt,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use lab::wait_for;
+use serde_json::json;
+
+use super::{
+    NODE,
+    claims::{Bench, SLEEPER},
+    median, milliseconds,
+    process::Process,
+};
+
+const KILLS: usize = 15;
+/// Lets the work after a repair end. A client that dies sooner after its start is restarted with a delay.
+const PAUSE: Duration = Duration::from_millis(1200);
+const PATIENCE: Duration = Duration::from_secs(30);
+const CLIENTS: [&[&str]; 2] = [
+    &["bindfs", "-f", "/backend", "$(MOUNT_POINT)"],
+    &["rclone", "mount", "/backend", "$(MOUNT_POINT)", "--allow-other"],
+];
+
+pub fn measure(bench: &Bench) -> Result<()> {
+    bench.cluster.import_image(lab::image::clients()?)?;
+    println!("| Client | Pods | Its start-up | Kill to readable |\n|---|---|---|---|");
+    for command in CLIENTS {
+        let name = command[0];
+        let template = json!({"spec": {"containers": [{"name": "client", "volumeMounts": [{"name": "backend", "mountPath": "/backend"}]}],
+            "volumes": [{"name": "backend", "hostPath": {"path": "/srv/bench", "type": "DirectoryOrCreate"}}]}});
+        let fuse =
+            json!({"image": lab::image::CLIENTS, "command": command, "flushPeriodSeconds": 0, "podTemplate": template});
+        let objects = json!({"apiVersion": "v1", "kind": "List", "items": [
+            {"apiVersion": "mountwright.dev/v1alpha1", "kind": "RemoteFilesystem", "metadata": {"name": name}, "spec": {"allowedNamespaces": {}, "fuse": fuse}},
+            {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": name}, "provisioner": "csi.mountwright.dev", "parameters": {"filesystem": name}}]});
+        bench.cluster.apply(&objects.to_string())?;
+        let ((claim, _), mut pods) = (bench.bind(name, "1Gi", &[NODE])?, Vec::new());
+        for count in [1, 50] {
+            pods.extend(bench.start_pods(&claim[0], NODE, count - pods.len())?.0);
+            let times = (0..KILLS).map(|_| kill_and_read(bench, name, count)).collect::<Result<_>>()?;
+            println!("| {name} | {count} | {:.0} ms | {:.0} ms |", start_up(bench, name)?, median(times));
+        }
+        bench.stop_pods(&pods)?;
+        bench.release(&claim)?;
+        bench.cluster.kubectl(&["delete", "storageclass,remotefilesystem", name])?;
+    }
+    Ok(())
+}
+
+fn kill_and_read(bench: &Bench, client: &str, pods: usize) -> Result<f64> {
+    std::thread::sleep(PAUSE);
+    let node = bench.cluster.node(NODE);
+    let files = Vec::from_iter(Process::all(&node, SLEEPER)?.into_iter().map(|pod| pod.0.join("root/data/file")));
+    ensure!(files.len() == pods, "found {} of {pods} pods", files.len());
+    let dead = wait_for("the file", || Ok(Some(fs::metadata(&files[0])?.dev())))?;
+    let (process, began) = (Process::all(&node, client)?.pop().context("the client does not run")?, Instant::now());
+    process.kill()?;
+    for path in &files {
+        let is_repaired = |file: fs::File| {
+            file.metadata().is_ok_and(|found| found.dev() != dead) && std::io::read_to_string(file).is_ok()
+        };
+        while !fs::File::open(path).is_ok_and(is_repaired) {
+            ensure!(began.elapsed() < PATIENCE, "{} was not repaired", path.display());
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    }
+    Ok(milliseconds(began.elapsed()))
+}
+
+/// From the keeper's log.
+fn start_up(bench: &Bench, client: &str) -> Result<f64> {
+    let helpers = bench.cluster.kubectl(&["-n", "mountwright", "get", "pods", "-o", "name"])?;
+    let helper = helpers.lines().find(|name| name.contains(client)).context("no helper")?;
+    let log = bench.cluster.kubectl(&["-n", "mountwright", "logs", helper])?;
+    let times =
+        log.lines().rev().filter_map(|line| line.split_once("serves, after ")?.1.split_once("ms")?.0.parse().ok());
+    let times = Vec::from_iter(times.take(KILLS));
+    ensure!(!times.is_empty(), "the keeper has logged no start");
+    Ok(median(times))
+}

@@ -1,0 +1,39 @@
+//! `cargo xtask soak`.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use lab::soak::Soak;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Decides the work and the faults, though not their exact timing
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// How long to go on causing faults
+    #[arg(long, default_value_t = 30)]
+    minutes: u64,
+    /// Make the second node a guest with thick and thin LVM pools, in place of the remote filesystem
+    #[arg(long)]
+    lvm: bool,
+    /// Damage one record at the end, so that the run must fail
+    #[arg(long)]
+    plant_loss: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let mut soak = Soak::start(std::env::current_exe()?, args.seed, args.lvm)?;
+    let (began, logs) = (Instant::now(), soak.cluster().saved_logs());
+    let mut play = || {
+        soak.run(|_| began.elapsed() >= Duration::from_secs(args.minutes.saturating_mul(60)))?;
+        if args.plant_loss {
+            soak.plant_loss()?;
+            soak.check()?;
+        }
+        soak.finish()
+    };
+    play().with_context(|| format!("seed {} failed; see {}", args.seed, logs.display()))?;
+    println!("\nSeed {}: nothing was lost or leaked in {} s.", args.seed, began.elapsed().as_secs());
+    soak.tally.iter().for_each(|(what, times)| println!("{times:>6}  {what}"));
+    Ok(())
+}
