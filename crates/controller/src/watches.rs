@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use api::{CredentialRotation, NodeName, StorageClassProfile, local_volume::State, names::DRIVER};
 use kube::{ResourceExt, runtime::watcher::Config};
+use runtime::watch;
 
 use crate::{
     Controller, Job,
@@ -27,23 +28,56 @@ pub(crate) async fn follow(controller: &Controller) {
     let Controller { observed, client, queue, config, .. } = controller;
     let every = Config::default;
     tokio::join!(
-        observed.claims.follow(client.all(), every(), |claim| {
-            queue.add(Job::Volume(claim.volume.clone()));
-            controller.wake_siblings(&claim.key());
-            controller.wake_profiles(|profile| profile.metadata.deletion_timestamp.is_some());
-            controller.shares_changed();
-        }),
+        watch::follow(
+            client.all(),
+            every(),
+            vec![
+                observed.claims.feed(|claim| {
+                    queue.add(Job::Volume(claim.volume.clone()));
+                    controller.wake_siblings(&claim.key());
+                    controller.wake_profiles(|profile| profile.metadata.deletion_timestamp.is_some());
+                    controller.shares_changed();
+                }),
+                observed.growing_claims.feed(|claim| controller.wake_growing(claim)),
+            ]
+        ),
+        watch::follow(
+            client.all(),
+            every(),
+            vec![
+                observed.persistents.feed(|volume| {
+                    let affected =
+                        observed.rivals(volume).into_iter().map(|rival| rival.id.clone()).chain([volume.id.clone()]);
+                    let held = volume.recovered_for.iter().filter_map(|key| observed.claims.get(key));
+                    affected.chain(held.map(|claim| claim.volume.clone())).for_each(|id| queue.add(Job::Volume(id)));
+                }),
+                observed.shareable.feed(|_| {
+                    controller.shares_changed();
+                    controller.wake_profiles(|profile| profile.metadata.deletion_timestamp.is_some());
+                }),
+                observed.remote_volumes.feed(|volume| {
+                    queue.add(Job::RemoteVolume(volume.revision.name.clone()));
+                    let users = volume.claim.iter().flat_map(|claim| observed.placed_pods.find(claim));
+                    users.for_each(|pod| controller.remotes_changed(&pod.node));
+                }),
+            ]
+        ),
+        watch::follow(
+            client.all(),
+            every(),
+            vec![
+                observed.classes.feed(|_| {
+                    queue.add_within(Job::Claims, SOON);
+                    observed.nodes.all().iter().for_each(|node| controller.room_changed(&node.name));
+                }),
+                observed.all_classes.feed(|_| controller.wake_profiles(|_| true)),
+            ]
+        ),
         observed.pods.follow(client.all(), every().fields("spec.nodeName="), |pod| {
             let claims = pod.claims.iter().filter_map(|key| observed.claims.get(key));
             claims.for_each(|claim| queue.add(Job::Volume(claim.volume.clone())));
         }),
-        observed.persistents.follow(client.all(), every(), |volume| {
-            let affected = observed.rivals(volume).into_iter().map(|rival| rival.id.clone()).chain([volume.id.clone()]);
-            let held = volume.recovered_for.iter().filter_map(|key| observed.claims.get(key));
-            affected.chain(held.map(|claim| claim.volume.clone())).for_each(|id| queue.add(Job::Volume(id)));
-        }),
         observed.locals.follow(client.all(), every(), |local| controller.local_changed(local)),
-        observed.growing_claims.follow(client.all(), every(), |claim| controller.wake_growing(claim)),
         async {
             let Some(old) = &config.local_lvm else { return };
             let by_name = every().fields(&format!("metadata.name={}", old.config_map));
@@ -65,10 +99,6 @@ pub(crate) async fn follow(controller: &Controller) {
             controller.shares_changed();
             controller.remotes_changed(&helper.node);
         }),
-        observed.shareable.follow(client.all(), every(), |_| {
-            controller.shares_changed();
-            controller.wake_profiles(|profile| profile.metadata.deletion_timestamp.is_some());
-        }),
         observed.shares.follow(client.all(), every(), |share| {
             controller.shares_changed();
             share.pod_key().into_iter().for_each(|pod| queue.add(Job::LabelledPod(pod)));
@@ -86,11 +116,6 @@ pub(crate) async fn follow(controller: &Controller) {
                     .await;
             }
         },
-        observed.remote_volumes.follow(client.all(), every(), |volume| {
-            queue.add(Job::RemoteVolume(volume.revision.name.clone()));
-            let users = volume.claim.iter().flat_map(|claim| observed.placed_pods.find(claim));
-            users.for_each(|pod| controller.remotes_changed(&pod.node));
-        }),
         observed.rotations.follow(client.all(), every(), |_| controller.wake_rotations(|_| true)),
         observed.secrets.follow(
             client.within(&config.namespace),
@@ -123,7 +148,6 @@ pub(crate) async fn follow(controller: &Controller) {
             }
         }),
         observed.profiles.follow(client.all(), every(), |profile| queue.add(Job::Profiles(Group::of(profile)))),
-        observed.all_classes.follow(client.all(), every(), |_| controller.wake_profiles(|_| true)),
         observed.registrations.follow(client.all(), every(), |_| controller.wake_profiles(|_| true)),
         async {
             if config.bundles.has_more_than_nfs() {
@@ -135,10 +159,6 @@ pub(crate) async fn follow(controller: &Controller) {
                 );
             }
         },
-        observed.classes.follow(client.all(), every(), |_| {
-            queue.add_within(Job::Claims, SOON);
-            observed.nodes.all().iter().for_each(|node| controller.room_changed(&node.name));
-        }),
         observed.pools.follow(client.all(), every(), |pool| {
             controller.wake_profiles(|profile| {
                 profile.spec.driver.as_ref().is_some_and(|driver| !config.bundles.installs(&driver.bundle))

@@ -3,26 +3,17 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    pin::pin,
     sync::Arc,
-    time::Duration,
 };
 
-use futures::StreamExt;
-use kube::{
-    Api, Resource,
-    core::DeserializeGuard,
-    runtime::watcher::{Config, Event, watcher},
-};
+use kube::runtime::watcher::Config;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::client::{Object, Objects};
-
-/// Small pages keep the peak of memory low while a large collection is listed.
-const PAGE_SIZE: u32 = 100;
-const FIRST_RETRY: Duration = Duration::from_millis(200);
-const LAST_RETRY: Duration = Duration::from_secs(5);
+use crate::{
+    client::{Object, Objects},
+    watch::{Change, Feed, follow},
+};
 
 /// What a cache keeps of an object.
 pub trait Cached: PartialEq + Send + Sync + Sized + 'static {
@@ -87,46 +78,25 @@ impl<T: Cached> Cache<T> {
         let _ = self.filled.subscribe().wait_for(|filled| *filled).await;
     }
 
-    /// Keeps the cache current, for ever. After each change, `changed` is called with the old value
-    /// and with the new, where there is one.
-    pub async fn follow(&self, objects: Objects<T::Source>, filter: Config, changed: impl Fn(&T)) {
-        let kind = T::Source::kind(&());
-        let api: Api<DeserializeGuard<T::Source>> = objects.guarded();
-        let mut events = pin!(watcher(api, filter.page_size(PAGE_SIZE)));
+    /// What keeps the cache current, when it is given to [`follow`]. After each change, `changed` is called
+    /// with the old value and with the new, where there is one.
+    pub fn feed<'a>(&'a self, changed: impl Fn(&T) + 'a) -> Feed<'a, T::Source> {
         let mut listing = BTreeMap::new();
-        let (mut retry, mut warned) = (FIRST_RETRY, false);
-        while let Some(event) = events.next().await {
-            let touched = match event {
-                Ok(Event::Init) => {
-                    listing.clear();
-                    continue;
-                }
-                Ok(Event::InitApply(object)) => {
-                    let key = key_of(&object);
-                    listing.extend(readable(object).and_then(|object| self.view_of(object)).map(|value| (key, value)));
-                    continue;
-                }
-                Ok(Event::InitDone) => self.replace_all(std::mem::take(&mut listing)),
-                Ok(Event::Apply(object)) => {
-                    self.state.lock().set(key_of(&object), readable(object).and_then(|object| self.view_of(object)))
-                }
-                Ok(Event::Delete(object)) => self.state.lock().set(key_of(&object), None),
-                Err(error) => {
-                    // One failure is routine: a watch expired, or a CRD is a moment late.
-                    if retry > FIRST_RETRY && !std::mem::replace(&mut warned, true) {
-                        tracing::warn!(%kind, %error, "cannot watch; trying again");
-                    }
-                    tokio::time::sleep(retry).await;
-                    retry = LAST_RETRY.min(retry * 2);
-                    continue;
-                }
+        Box::new(move |change| {
+            let view = |object: &Option<T::Source>| self.view_of(object.clone()?);
+            let touched = match change {
+                Change::ListBegins => return listing.clear(),
+                Change::Listed(key, object) => return listing.extend(view(object).map(|value| (key.clone(), value))),
+                Change::ListEnds => self.replace_all(std::mem::take(&mut listing)),
+                Change::Is(key, object) => self.state.lock().set(key.clone(), view(object)),
             };
-            if std::mem::take(&mut warned) {
-                tracing::info!(%kind, "watching again");
-            }
-            retry = FIRST_RETRY;
             touched.iter().for_each(|value| changed(value));
-        }
+        })
+    }
+
+    /// Keeps the cache current by a watch of its own, for ever.
+    pub async fn follow(&self, objects: Objects<T::Source>, filter: Config, changed: impl Fn(&T)) {
+        follow(objects, filter, vec![self.feed(changed)]).await;
     }
 
     /// Takes a new list in one step, so that no reader sees half of it.
@@ -156,26 +126,6 @@ impl<T: Cached> State<T> {
             self.items.insert(key, new.clone());
         }
         old.into_iter().chain(new).collect()
-    }
-}
-
-fn key_of(object: &impl Resource) -> String {
-    let (meta, name) = (object.meta(), object.meta().name.as_deref().unwrap_or_default());
-    meta.namespace.as_ref().map_or_else(|| name.to_owned(), |namespace| format!("{namespace}/{name}"))
-}
-
-/// One object that we cannot read must not hide all the others.
-pub(crate) fn readable<K: Object>(object: DeserializeGuard<K>) -> Option<K> {
-    match object.0 {
-        Ok(mut source) => {
-            source.meta_mut().managed_fields = None;
-            Some(source)
-        }
-        Err(invalid) => {
-            let (kind, name) = (K::kind(&()), invalid.metadata.name.unwrap_or_default());
-            tracing::warn!(%kind, name, error = invalid.error, "ignoring an object that cannot be read");
-            None
-        }
     }
 }
 

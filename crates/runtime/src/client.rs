@@ -150,7 +150,7 @@ impl<K: Object> Objects<K> {
                 Err(error) if error.code() == Some(404) => return Ok(objects),
                 page => page?,
             };
-            objects.extend(page.items.into_iter().filter_map(crate::cache::readable));
+            objects.extend(page.items.into_iter().filter_map(readable));
             match page.metadata.continue_.filter(|token| !token.is_empty()) {
                 Some(token) => params = params.continue_token(&token),
                 None => return Ok(objects),
@@ -178,6 +178,19 @@ impl<K: Object> Objects<K> {
     /// Applies a JSON merge patch that is right whatever else has changed.
     pub async fn patch_regardless(&self, name: &str, patch: Value) -> Result<K, ApiError> {
         call::<K, _>("update", name, self.0.patch(name, &merging(), &Patch::Merge(patch))).await
+    }
+
+    /// Adds or removes the finalizer `ours`, unless the object has changed since it had the finalizers `all`.
+    pub async fn set_finalizer(
+        &self,
+        seen: &Revision,
+        all: &[String],
+        ours: &str,
+        present: bool,
+    ) -> Result<K, ApiError> {
+        let others = all.iter().map(String::as_str).filter(|finalizer| *finalizer != ours);
+        self.patch(seen, json!({"metadata": {"finalizers": Vec::from_iter(others.chain(present.then_some(ours)))}}))
+            .await
     }
 
     /// Sets the status, unless the object has changed since `seen`.
@@ -210,6 +223,21 @@ impl<K: Object> Objects<K> {
         match call::<K, _>("delete", &seen.name, self.0.delete(&seen.name, &params)).await {
             Err(error) if error.code() != Some(404) => Err(error),
             _ => Ok(()),
+        }
+    }
+}
+
+/// One object that we cannot read must not hide all the others.
+pub(crate) fn readable<K: Object>(object: DeserializeGuard<K>) -> Option<K> {
+    match object.0 {
+        Ok(mut source) => {
+            source.meta_mut().managed_fields = None;
+            Some(source)
+        }
+        Err(invalid) => {
+            let (kind, name) = (K::kind(&()), invalid.metadata.name.unwrap_or_default());
+            tracing::warn!(%kind, name, error = invalid.error, "ignoring an object that cannot be read");
+            None
         }
     }
 }

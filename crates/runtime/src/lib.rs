@@ -6,6 +6,7 @@ pub mod client;
 pub mod events;
 pub mod probes;
 pub mod queue;
+pub mod watch;
 
 pub use cache::{Cache, Cached};
 pub use client::{ApiError, Client};

@@ -13,7 +13,6 @@ use api::{
 };
 use kube::{Resource, ResourceExt};
 use runtime::{ApiError, events::Notice};
-use serde_json::json;
 
 pub use self::bundle::Bundles;
 pub(crate) use self::driver::{Installed, Registrations};
@@ -182,9 +181,8 @@ fn pool_works(controller: &Controller, class: &k8s_openapi::api::storage::v1::St
 }
 
 async fn set_finalizer(controller: &Controller, profile: &StorageClassProfile, present: bool) -> Result<(), ApiError> {
-    let others = profile.finalizers().iter().map(String::as_str).filter(|finalizer| *finalizer != FINALIZER);
-    let patch = json!({"metadata": {"finalizers": Vec::from_iter(others.chain(present.then_some(FINALIZER)))}});
-    controller.client.all::<StorageClassProfile>().patch(&(&profile.metadata).into(), patch).await.map(drop)
+    let (profiles, seen) = (controller.client.all::<StorageClassProfile>(), (&profile.metadata).into());
+    profiles.set_finalizer(&seen, profile.finalizers(), FINALIZER, present).await.map(drop)
 }
 
 async fn report(

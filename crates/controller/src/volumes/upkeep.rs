@@ -209,8 +209,6 @@ async fn remove_persistent(controller: &Controller, holder: &Persistent) -> Resu
 }
 
 async fn set_finalizer(controller: &Controller, holder: &Persistent, present: bool) -> Result<Revision, ApiError> {
-    let others = holder.finalizers.iter().map(String::as_str).filter(|finalizer| *finalizer != FINALIZER);
-    let finalizers: Vec<&str> = others.chain(present.then_some(FINALIZER)).collect();
-    let patch = json!({"metadata": {"finalizers": finalizers}});
-    Ok((&controller.client.all::<PersistentVolume>().patch(&holder.revision, patch).await?.metadata).into())
+    let volumes = controller.client.all::<PersistentVolume>();
+    Ok((&volumes.set_finalizer(&holder.revision, &holder.finalizers, FINALIZER, present).await?.metadata).into())
 }

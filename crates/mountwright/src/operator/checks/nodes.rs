@@ -90,11 +90,15 @@ fn machine(node: &StorageNode, machine: &Machine, object: &str) -> Vec<Finding> 
         return vec![Finding::ok(object, "kubelet has accepted the driver")];
     }
     let has_files = || node.spec.pools.iter().map(|pool| matches!(pool.location, Location::Directory(_)));
+    // A module may have been loaded since the agent started.
+    let unmounted = || {
+        node.spec.remotes.iter().filter(|grant| node.report_on_client(&grant.name).is_none_or(|report| !report.serving))
+    };
     let is_needed = |name: &str| match name {
         "loop" => has_files().any(|files| files),
         "lvm" => has_files().any(|files| !files),
-        "fuse" => node.spec.remotes.iter().any(|grant| grant.kernel.is_none()),
-        "nfsv4" => node.spec.remotes.iter().flat_map(|grant| &grant.kernel).any(|mount| mount.kind.starts_with("nfs")),
+        "fuse" => unmounted().any(|grant| grant.kernel.is_none()),
+        "nfsv4" => unmounted().flat_map(|grant| &grant.kernel).any(|mount| mount.kind.starts_with("nfs")),
         _ => !node.spec.pools.is_empty(),
     };
     let lack = |name: &String| {
