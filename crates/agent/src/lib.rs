@@ -50,6 +50,11 @@ pub struct Config {
 }
 
 impl Config {
+    /// Kubelet's directory as the calling thread's table of mounts spells it.
+    fn real_kubelet_dir(&self) -> host::Result<PathBuf> {
+        self.kubelet_dir.canonicalize().context(|| "find kubelet's directory")
+    }
+
     /// The driver's own directory.
     fn home(&self) -> PathBuf {
         self.kubelet_dir.join("plugins").join(DRIVER)

@@ -32,7 +32,7 @@ pub(crate) fn other_kubelet_dir(config: &Config) -> Option<PathBuf> {
             let (pod, _) = mount.point.to_str()?.split_once("/volumes/kubernetes.io~projected/")?;
             Some(PathBuf::from(pod.rsplit_once("/pods/")?.0))
         });
-        let (found, ours): (Vec<PathBuf>, _) = (of_tokens.collect(), config.kubelet_dir.canonicalize().ok()?);
+        let (found, ours): (Vec<PathBuf>, _) = (of_tokens.collect(), config.real_kubelet_dir().ok()?);
         found.first().filter(|_| !found.contains(&ours)).cloned()
     };
     namespace::on_host(&config.host_root, look).ok()?

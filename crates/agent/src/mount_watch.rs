@@ -34,7 +34,7 @@ pub(crate) fn start(agent: &Arc<Agent>) {
 
 fn look_for_vanished(agent: &Agent) {
     let Some(node) = agent.storage_node().filter(|node| !node.spec.remotes.is_empty()) else { return };
-    let (Ok(kubelet_dir), Ok(mounts)) = (agent.config.kubelet_dir.canonicalize(), mountinfo::read()) else { return };
+    let (Ok(kubelet_dir), Ok(mounts)) = (agent.config.real_kubelet_dir(), mountinfo::read()) else { return };
     let incomplete = node
         .spec
         .remotes

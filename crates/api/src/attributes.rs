@@ -33,10 +33,7 @@ impl Attributes {
     pub fn parse(map: &BTreeMap<String, String>) -> Result<Self, InvalidAttributes> {
         let get = |key| map.get(key).filter(|v| !v.is_empty()).cloned().ok_or(InvalidAttributes::Missing(key));
         let location = match get(VOLUME_GROUP) {
-            Ok(group) => get(THIN_POOL).map_or_else(
-                |_| Location::VolumeGroup(group.clone()),
-                |pool| Location::ThinPool(format!("{group}/{pool}")),
-            ),
+            Ok(group) => Location::lvm(&group, get(THIN_POOL).ok().as_deref()),
             Err(_) => match get(DIRECTORY)? {
                 path if path.starts_with('/') => Location::directory(&path),
                 path => return Err(InvalidAttributes::RelativeDirectory(path)),

@@ -8,7 +8,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, NodeName, condition, names::NODE_LABEL};
+use crate::{Bytes, NodeName, attributes::Attributes, condition, names::NODE_LABEL};
 
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[kube(
@@ -83,6 +83,11 @@ pub enum Location {
 }
 
 impl Location {
+    /// A volume group, or a thin pool in it.
+    pub fn lvm(group: &str, thin: Option<&str>) -> Self {
+        thin.map_or_else(|| Self::VolumeGroup(group.into()), |thin| Self::ThinPool(format!("{group}/{thin}")))
+    }
+
     /// The directory at an absolute `path`, in one spelling, so that equal places compare equal.
     pub fn directory(path: &str) -> Self {
         let parts = path.split('/').filter(|part| !part.is_empty());
@@ -213,6 +218,21 @@ pub mod reason {
     pub const MISSING: &str = "Missing";
     pub const IN_USE: &str = "InUse";
     pub const FAILED: &str = "Failed";
+}
+
+impl LocalVolumeSpec {
+    /// For a volume that exists.
+    pub fn committed(place: Attributes, size: Bytes, filesystem: Filesystem, claim: Option<ClaimRef>) -> Self {
+        let Attributes { node, pool, location } = place;
+        Self { state: State::Committed, node, pool, location, size, filesystem, root: None, claim, mounted: false }
+    }
+}
+
+impl ClaimRef {
+    /// `namespace/name`.
+    pub fn key(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
 }
 
 impl LocalVolume {

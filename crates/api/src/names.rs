@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 pub const DRIVER: &str = "csi.mountwright.dev";
 /// Holds [`NodeName::label`]: on Nodes as the topology key, and on LocalVolumes.
 pub const NODE_LABEL: &str = "mountwright.dev/node";
-/// The key and value of the label on our CRDs.
+/// The key and value of the label on our CRDs and pods.
 pub const PRODUCT_LABEL: [&str; 2] = ["app.kubernetes.io/name", "mountwright"];
 /// Kubernetes' limit on a label's value.
 const LABEL_LENGTH: usize = 63;

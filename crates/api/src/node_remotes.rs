@@ -9,7 +9,7 @@ use crate::remote_filesystem::KernelMount;
 /// Under the driver's directory in kubelet's: each client's mounts, in a directory of its name.
 pub const REMOTES_DIR: &str = "remotes";
 /// Beside it: what every helper gets.
-pub const SHARED_DIR: &str = "shared";
+pub const HELPERS_DIR: &str = "shared";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

@@ -1,8 +1,8 @@
 //! The PersistentVolume that stands for a local volume.
 
 use k8s_openapi::api::core::v1::{
-    CSIPersistentVolumeSource, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PersistentVolume,
-    PersistentVolumeSpec, VolumeNodeAffinity,
+    CSIPersistentVolumeSource, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, ObjectReference,
+    PersistentVolume, PersistentVolumeSpec, VolumeNodeAffinity,
 };
 use kube::api::ObjectMeta;
 
@@ -19,6 +19,11 @@ pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 /// Whether pods get the volume over NFS.
 pub fn is_shared(access_modes: &[String]) -> bool {
     access_modes.iter().any(|mode| mode == "ReadWriteMany")
+}
+
+/// `namespace/name` of a PersistentVolume's `claimRef`.
+pub fn claim_key(claim: &ObjectReference) -> Option<String> {
+    Some(format!("{}/{}", claim.namespace.as_ref()?, claim.name.as_ref()?))
 }
 
 /// The volume `id` at `place`. Its claim and its class's settings are those of `terms`.

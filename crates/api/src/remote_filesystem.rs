@@ -165,7 +165,7 @@ impl Directory {
 /// The directory that a volume's attributes name, with no `/` at either end, or why it is not valid.
 pub fn directory_in(attributes: &BTreeMap<String, String>) -> Result<String, String> {
     let path = attributes.get(PATH).map_or("", String::as_str);
-    let parts: Vec<&str> = path.split('/').filter(|part| !["", "."].contains(part)).collect();
+    let parts = crate::text::parts(path);
     if parts.contains(&"..") {
         Err(format!("the volume's path {path:?} contains ..; create the PersistentVolume again without that"))
     } else {

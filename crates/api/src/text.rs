@@ -1,4 +1,9 @@
-//! Files as people save them.
+//! Files and paths as people write them.
+
+/// A path's names, without those that lead nowhere.
+pub fn parts(path: &str) -> Vec<&str> {
+    path.split('/').filter(|part| !["", "."].contains(part)).collect()
+}
 
 /// Reads UTF-16 with a byte order mark, as Windows saves it, and anything else as UTF-8.
 pub fn decode(bytes: &[u8]) -> String {

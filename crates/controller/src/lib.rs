@@ -43,7 +43,7 @@ pub use crate::{
 const PARALLEL_JOBS: usize = 32;
 
 pub struct Config {
-    /// Holds the Lease and the CSIStorageCapacity objects.
+    /// Mountwright's own namespace.
     pub namespace: String,
     /// This controller's name in the Lease. No two running controllers may share one.
     pub identity: String,

@@ -66,10 +66,7 @@ pub(crate) fn places(pool: &StoragePool, node: &Node) -> Vec<NodePool> {
     let in_group = |lvm: &LvmStorage, group: &String| NodePool {
         devices: lvm.devices.clone(),
         overcommit_percent: lvm.thin.as_ref().and_then(|thin| thin.overcommit_percent),
-        ..at(lvm.thin.as_ref().map_or_else(
-            || Location::VolumeGroup(group.clone()),
-            |thin| Location::ThinPool(format!("{group}/{}", thin.pool)),
-        ))
+        ..at(Location::lvm(group, lvm.thin.as_ref().map(|thin| thin.pool.as_str())))
     };
     file.chain(entry.lvm.iter().flat_map(|lvm| lvm.volume_groups.iter().map(|group| in_group(lvm, group)))).collect()
 }

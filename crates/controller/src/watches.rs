@@ -73,7 +73,7 @@ pub(crate) async fn follow(controller: &Controller) {
                 observed.all_classes.feed(|_| controller.wake_profiles(|_| true)),
             ]
         ),
-        observed.pods.follow(client.all(), every().fields("spec.nodeName="), |pod| {
+        observed.waiting_pods.follow(client.all(), every().fields("spec.nodeName="), |pod| {
             let claims = pod.claims.iter().filter_map(|key| observed.claims.get(key));
             claims.for_each(|claim| queue.add(Job::Volume(claim.volume.clone())));
         }),
@@ -258,7 +258,7 @@ impl Controller {
         self.queue.add_within(Job::Pool(local.spec.pool.clone()), UNHURRIED);
         self.room_changed(&local.spec.node);
         if let Some(claim) = &local.spec.claim {
-            self.wake_siblings(&format!("{}/{}", claim.namespace, claim.name));
+            self.wake_siblings(&claim.key());
         }
         match self.observed.locals.get(local.id.as_str()) {
             // From here on the volume counts for itself.

@@ -1,4 +1,4 @@
-//! The one gateway to other programs: no shell, always a deadline, and errors that carry the
+//! The one gateway to other programs: no shell, a deadline for all but daemons, and errors that carry the
 //! program's own words.
 
 use std::{

@@ -13,10 +13,10 @@ use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     fs::{OFlags, fcntl_setfl},
     io::{Errno, read, write},
-    process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, kill_process, pidfd_getfd, pidfd_open},
+    process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open},
 };
 
-use crate::{Context, Result};
+use crate::{Context, Result, processes};
 
 // From linux/fuse.h.
 const NOTIFY_RESEND: i32 = 7;
@@ -36,26 +36,11 @@ pub struct Connection {
     copy: Option<OwnedFd>,
 }
 
-/// The other live processes of our PID namespace. Empty unless we are its first process.
-pub fn our_processes() -> Vec<Pid> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten().filter(|_| std::process::id() == 1);
-    let alive = entries.filter(|entry| fs::read_link(entry.path().join("exe")).is_ok());
-    alive
-        .filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
-        .filter(|pid| !pid.is_init())
-        .collect()
-}
-
-/// Returns whether there were any.
-pub fn signal_our_processes(signal: Signal) -> bool {
-    our_processes().into_iter().filter(|pid| kill_process(*pid, signal).is_ok()).count() > 0
-}
-
 impl Connection {
     /// Call it before the mount has users: the probe for parking would repeat their requests.
     pub fn of_our_processes() -> Result<Self> {
         let (mut daemons, mut copy) = (Vec::new(), None);
-        for pid in our_processes() {
+        for pid in processes::all() {
             let descriptors =
                 fs::read_dir(format!("/proc/{}/fd", pid.as_raw_nonzero())).into_iter().flatten().flatten();
             let mut of_fuse = descriptors

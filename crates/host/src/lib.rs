@@ -1,5 +1,5 @@
 //! Linux, as Mountwright needs it: commands, directories, loop devices, LVM, filesystems, mounts.
-//! Every function here may block. Nothing here knows Kubernetes.
+//! Every function here may block. Nothing here calls the Kubernetes API.
 
 pub mod bare;
 pub mod beneath;
@@ -17,6 +17,7 @@ pub mod mount_options;
 pub mod mountinfo;
 pub mod namespace;
 pub mod probe;
+pub mod processes;
 pub mod steps;
 pub mod swap;
 mod sys;

@@ -43,7 +43,7 @@ impl Daemon {
     }
 
     pub(crate) fn kill(self) {
-        host::fuse::signal_our_processes(Signal::KILL);
+        host::processes::signal_all(Signal::KILL);
         self.await_end();
     }
 

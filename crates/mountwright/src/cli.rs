@@ -201,15 +201,12 @@ pub struct CsiArgs {
 
 impl CsiArgs {
     pub fn into_plugin(self) -> agent::Standalone {
-        let group = self.volume_group.unwrap_or_default();
-        let in_lvm = self
-            .thin_pool
-            .map_or_else(|| Location::VolumeGroup(group.clone()), |thin| Location::ThinPool(format!("{group}/{thin}")));
+        let in_lvm = Location::lvm(&self.volume_group.unwrap_or_default(), self.thin_pool.as_deref());
         let pool = NodePool {
             // No kubelet needs room here.
             reserve: Some(Reserve::Size(self.reserve.unwrap_or_default())),
             overcommit_percent: self.overcommit_percent,
-            ..NodePool::new("default", self.file_pool.unwrap_or(in_lvm))
+            ..NodePool::new(api::parameters::DEFAULT_POOL, self.file_pool.unwrap_or(in_lvm))
         };
         let state_dir = self.state_dir.unwrap_or_else(|| self.socket.with_added_extension("state"));
         agent::Standalone { socket: self.socket, state_dir, node: NodeName(self.node_name), pool }

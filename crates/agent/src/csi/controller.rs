@@ -6,7 +6,7 @@ use std::sync::Arc;
 use api::{
     Bytes, VolumeId,
     attributes::Attributes,
-    local_volume::{Filesystem, LocalVolumeSpec, State},
+    local_volume::{Filesystem, LocalVolumeSpec},
     names::digest,
     parameters::Parameters,
     storage_node::NodePool,
@@ -89,31 +89,23 @@ impl Service {
         }
     }
 
-    fn spec(&self, size: Bytes, filesystem: Filesystem) -> LocalVolumeSpec {
-        let (node, pool, location) = (self.plugin.node.clone(), self.pool.name.clone(), self.pool.location.clone());
-        LocalVolumeSpec {
-            state: State::Committed,
-            node,
-            pool,
-            location,
-            size,
-            filesystem,
-            root: None,
-            claim: None,
-            mounted: false,
-        }
-    }
-
-    fn volume(&self, id: &VolumeId, size: Bytes) -> Volume {
-        let attributes = Attributes {
+    fn place(&self) -> Attributes {
+        Attributes {
             node: self.plugin.node.clone(),
             pool: self.pool.name.clone(),
             location: self.pool.location.clone(),
-        };
+        }
+    }
+
+    fn spec(&self, size: Bytes, filesystem: Filesystem) -> LocalVolumeSpec {
+        LocalVolumeSpec::committed(self.place(), size, filesystem, None)
+    }
+
+    fn volume(&self, id: &VolumeId, size: Bytes) -> Volume {
         Volume {
             capacity_bytes: signed(size),
             volume_id: id.to_string(),
-            volume_context: attributes.to_map().into_iter().collect(),
+            volume_context: self.place().to_map().into_iter().collect(),
             accessible_topology: vec![self.plugin.topology()],
         }
     }

@@ -9,7 +9,7 @@ use std::{
 
 use api::node_remotes::HealedPod;
 use host::{
-    Context, DeviceNumber,
+    DeviceNumber,
     mountinfo::{self, Mount},
     namespace,
     probe::Vitality,
@@ -41,7 +41,7 @@ pub(crate) fn heal(
     tell: impl Fn(crate::remotes::Notices),
 ) -> host::Result<bool> {
     let (started, mounts) = (Instant::now(), mountinfo::read()?);
-    let kubelet_dir = agent.config.kubelet_dir.canonicalize().context(|| "find kubelet's directory")?;
+    let kubelet_dir = agent.config.real_kubelet_dir()?;
     let (host, pods_dir) = (Table(&mounts), kubelet_dir.join("pods"));
     let published = mounts.iter().filter(|mount| mount.filesystem.starts_with("fuse") && host.is_visible(mount));
     let listed = published.filter_map(|mount| {

@@ -17,7 +17,7 @@ use std::{
 
 use api::{
     helper::{PROGRAM, SOCKET},
-    node_remotes::{ClientReport, HealedPod, REMOTES_DIR, RemoteClient, SHARED_DIR},
+    node_remotes::{ClientReport, HELPERS_DIR, HealedPod, REMOTES_DIR, RemoteClient},
 };
 use host::{Context, namespace};
 use k8s_openapi::api::core::v1::ObjectReference;
@@ -106,7 +106,7 @@ impl Agent {
 }
 
 pub(crate) async fn serve(agent: &Arc<Agent>) -> Result<(), Error> {
-    let shared = agent.config.home().join(SHARED_DIR);
+    let shared = agent.config.home().join(HELPERS_DIR);
     install_keeper(&shared).context(|| format!("put the keeper in {}", shared.display()))?;
     let listener = keepers::listen(&shared.join(SOCKET))?;
     let work = async {

@@ -30,7 +30,8 @@ fn key_of(pods_dir: &Path, target: &Path) -> Option<(String, String)> {
     kubelet_mount(pods_dir, target).map(|found| (found.pod.into(), found.volume.into()))
 }
 
-/// The client's name, the pod's grant and the mount to copy; or why there is none, and whether to wait.
+/// The client's name, whether it is read-only, the pod's grant and the mount to copy; or why there is none, and
+/// whether to wait.
 fn find(
     agent: &Agent,
     (pod, volume): &(String, String),

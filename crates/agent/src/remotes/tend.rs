@@ -12,7 +12,7 @@ use api::{
     node_remotes::{ClientReport, RemoteClient},
 };
 use host::{
-    Context, DeviceNumber, mount,
+    DeviceNumber, mount,
     mountinfo::{self, Mount},
     namespace,
     probe::Vitality,
@@ -52,7 +52,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     let (remotes, grant, started) = (&agent.remotes, agent.grant(client), Instant::now());
     // Before the table, so that the table has the mount of each keeper that says it serves.
     let keepers = agent.keepers.of(client);
-    let kubelet_dir = agent.config.kubelet_dir.canonicalize().context(|| "find kubelet's directory")?;
+    let kubelet_dir = agent.config.real_kubelet_dir()?;
     let directory =
         kubelet_dir.join(agent.mounts_of(client).strip_prefix(&agent.config.kubelet_dir).unwrap_or(Path::new("")));
     let mut mounts = mountinfo::read()?;

@@ -4,7 +4,6 @@ use std::path::Path;
 
 use api::{VolumeId, local_volume::State, node_exports::NodeExport};
 use host::{
-    Context,
     mount::{self, Detached},
     mount_options::MountOptions,
     mountinfo, swap,
@@ -37,7 +36,7 @@ pub(super) fn provide(agent: &Agent, export: &NodeExport, point: &Path) -> Resul
 }
 
 fn borrow(agent: &Agent, export: &NodeExport, point: &Path) -> host::Result<Option<String>> {
-    let pods_dir = agent.config.kubelet_dir.canonicalize().context(|| "find kubelet's directory")?.join("pods");
+    let pods_dir = agent.config.real_kubelet_dir()?.join("pods");
     let mounts = mountinfo::read()?;
     let published = mounts.iter().filter(|mount| {
         // An inline volume's directory has whatever name its pod likes.

@@ -17,7 +17,7 @@ pub(crate) use self::resolve::StatefulSet;
 use crate::{
     Controller,
     observed::{Node, Observed},
-    volumes::{Absence, absence},
+    volumes::{Absence, outage},
 };
 
 /// A third of what etcd takes for one object. A StorageNode that grew past that would stop all its work.
@@ -67,7 +67,7 @@ pub(crate) async fn write_status(controller: &Controller, name: &str) -> Result<
         let storage = observed.storage_nodes.get(node.name.as_str());
         let mut reports = storage.iter().flat_map(|found| &found.status).flat_map(|status| &status.directories);
         let report = reports.find(|report| report.name == name && report.digest == set.digest());
-        let mut problems = match (absence(observed, &node.name).filter(|why| *why != Absence::Unreported), report) {
+        let mut problems = match (outage(observed, &node.name), report) {
             (None, Some(report)) => report.problems.clone(),
             (why, _) => vec![why.unwrap_or(Absence::Unreported).to_string()],
         };

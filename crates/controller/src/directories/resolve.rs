@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use api::{
     node_directory::{Directory, DirectoryEntry, NodeDirectorySpec, StatefulSets},
     selector::Labels,
+    text::parts,
 };
 use k8s_openapi::api::apps::v1 as apps;
 use runtime::Cached;
@@ -87,10 +88,6 @@ pub(super) fn from_outermost(entry: DirectoryEntry, roots: &[&String]) -> Direct
     let names = parts(&full);
     let (root, path) = names.split_at(depth.unwrap_or(own.len()));
     DirectoryEntry { root: format!("/{}", root.join("/")), path: path.join("/"), access: entry.access.clone() }
-}
-
-fn parts(path: &str) -> Vec<&str> {
-    path.split('/').filter(|part| !["", "."].contains(part)).collect()
 }
 
 fn confine(spec: &NodeDirectorySpec, path: &str, directory: &Directory) -> Result<DirectoryEntry, String> {

@@ -1,7 +1,7 @@
 //! A helper pod. It has an owner, a node, every toleration and no emptyDir, so a drain needs no extra
 //! flag for it.
 
-use api::{helper::SHARED_DIR as SHARED_MOUNT, names::DRIVER, node_remotes::SHARED_DIR};
+use api::{helper::SHARED_DIR, names::DRIVER, node_remotes::HELPERS_DIR};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
@@ -27,8 +27,8 @@ pub(crate) fn home(kubelet_dir: &str) -> String {
 
 impl Recipe {
     pub(super) fn build(self, name: &str, client: &str, node: &Node, kubelet_dir: &str) -> serde_json::Result<Pod> {
-        let mount = json!({"name": "mountwright-shared", "mountPath": SHARED_MOUNT, "readOnly": true});
-        let directory = json!({"path": format!("{}/{SHARED_DIR}", home(kubelet_dir)), "type": "Directory"});
+        let mount = json!({"name": "mountwright-shared", "mountPath": SHARED_DIR, "readOnly": true});
+        let directory = json!({"path": format!("{}/{HELPERS_DIR}", home(kubelet_dir)), "type": "Directory"});
         let mut pod = json!({
             "spec": {
                 "automountServiceAccountToken": false,

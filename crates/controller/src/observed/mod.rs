@@ -40,7 +40,7 @@ use crate::{
 pub(crate) struct Observed {
     pub(crate) claims: Cache<Claim>,
     pub(crate) growing_claims: Cache<GrowingClaim>,
-    pub(crate) pods: Cache<WaitingPod>,
+    pub(crate) waiting_pods: Cache<WaitingPod>,
     pub(crate) persistents: Cache<Persistent>,
     pub(crate) classes: Cache<Class>,
     pub(crate) namespaces: Cache<Namespace>,
@@ -104,7 +104,7 @@ impl Observed {
         tokio::join!(
             self.claims.filled(),
             self.growing_claims.filled(),
-            self.pods.filled(),
+            self.waiting_pods.filled(),
             self.persistents.filled(),
             self.classes.filled(),
             self.namespaces.filled(),
@@ -134,7 +134,7 @@ impl Observed {
 
     /// The other waiting claims of the unscheduled pods that use the claim with this key.
     pub(crate) fn siblings(&self, key: &str) -> Vec<Arc<Claim>> {
-        let pods = self.pods.find(key);
+        let pods = self.waiting_pods.find(key);
         let keys: BTreeSet<_> = pods.iter().flat_map(|pod| &pod.claims).filter(|other| *other != key).collect();
         keys.into_iter().filter_map(|other| self.claims.get(other)).collect()
     }

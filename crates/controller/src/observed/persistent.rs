@@ -3,10 +3,10 @@
 use api::{
     Bytes, VolumeId,
     attributes::{Attributes, InvalidAttributes},
-    local_volume::{ClaimRef, Filesystem, LocalVolumeSpec, Location, State},
+    local_volume::{ClaimRef, Filesystem, LocalVolumeSpec, Location},
     names::DRIVER,
     orphan::RECOVERED,
-    persistent_volume::PROVISIONED_BY,
+    persistent_volume::{PROVISIONED_BY, claim_key},
 };
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeSpec};
 use runtime::{Cached, client::Revision};
@@ -81,9 +81,8 @@ impl Cached for Persistent {
             })
         };
         let recovered = meta.annotations.as_ref().is_some_and(|annotations| annotations.contains_key(RECOVERED));
-        let key = |claim: &ObjectReference| Some(format!("{}/{}", claim.namespace.as_ref()?, claim.name.as_ref()?));
         Some(Self {
-            recovered_for: spec.claim_ref.as_ref().filter(|_| recovered).and_then(key),
+            recovered_for: spec.claim_ref.as_ref().filter(|_| recovered).and_then(claim_key),
             revision: (&meta).into(),
             id,
             attributes,
@@ -117,7 +116,7 @@ fn host_path_attributes(spec: &PersistentVolumeSpec) -> Option<Attributes> {
     let on_node = requirements.find(|found| found.key == "kubernetes.io/hostname" && found.operator == "In")?;
     let [node] = on_node.values.as_deref()? else { return None };
     // Its paths are a directory and a name below that.
-    let parts: Vec<&str> = path.split('/').filter(|part| !["", "."].contains(part)).collect();
+    let parts = api::text::parts(path);
     let location = Location::HostPath(format!("/{}", parts.join("/")));
     (path.starts_with('/') && parts.len() >= 2).then(|| Attributes {
         node: node.as_str().into(),
@@ -153,19 +152,7 @@ impl Persistent {
 
     /// Its LocalVolume, if its attributes say where it is.
     pub(crate) fn to_spec(&self) -> Option<LocalVolumeSpec> {
-        let Attributes { node, pool, location } = self.attributes.clone().ok()?;
-        let (size, filesystem, claim) = (self.size, self.filesystem, self.claim.clone());
-        Some(LocalVolumeSpec {
-            state: State::Committed,
-            node,
-            pool,
-            location,
-            size,
-            filesystem,
-            root: None,
-            claim,
-            mounted: false,
-        })
+        Some(LocalVolumeSpec::committed(self.attributes.clone().ok()?, self.size, self.filesystem, self.claim.clone()))
     }
 
     pub(crate) fn reference(&self) -> ObjectReference {

@@ -5,7 +5,7 @@ use api::{
     NodeName,
     names::DRIVER,
     node_remotes::{HealedPod, Repair},
-    persistent_volume::PROVISIONED_BY,
+    persistent_volume::{PROVISIONED_BY, claim_key},
     remote_filesystem::{self, FILESYSTEM},
 };
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, Pod};
@@ -49,9 +49,7 @@ impl Cached for RemoteVolume {
             reference: volume.object_ref(&()),
             filesystem: attributes.get(FILESYSTEM)?.clone(),
             path: remote_filesystem::directory_in(attributes),
-            claim: claim
-                .filter(|_| !released)
-                .and_then(|claim| Some(format!("{}/{}", claim.namespace.as_ref()?, claim.name.as_ref()?))),
+            claim: claim.filter(|_| !released).and_then(claim_key),
             doomed: ours
                 && released
                 && claim.is_some()

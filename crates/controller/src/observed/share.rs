@@ -61,8 +61,7 @@ impl Cached for ShareableVolume {
                 }))
             }
         };
-        let claim =
-            spec.claim_ref.filter(|_| bound).and_then(|claim| Some(format!("{}/{}", claim.namespace?, claim.name?)));
+        let claim = spec.claim_ref.as_ref().filter(|_| bound).and_then(api::persistent_volume::claim_key);
         Some(Self { name, claim, class, driver, source })
     }
 

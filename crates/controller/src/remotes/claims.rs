@@ -17,7 +17,7 @@ use super::grants;
 use crate::{
     Controller, Job,
     observed::{Claim, Class, RemoteVolume, claim_reference},
-    volumes::{RESTATE, check_source, is_serving},
+    volumes::{NOT_DELETED, RESTATE, check_source, is_serving},
 };
 
 const FLUSH_CHECK: std::time::Duration = std::time::Duration::from_secs(1);
@@ -123,7 +123,7 @@ pub(crate) async fn reclaim(controller: &Controller, name: &str) -> Result<(), A
     let complain = |why: String| {
         controller.events.record(
             volume.reference.clone(),
-            Notice::warning("VolumeFailedDelete", format!("the volume's directory has not been erased: {why}")),
+            Notice::warning(NOT_DELETED, format!("the volume's directory has not been erased: {why}")),
         );
         controller.queue.add_within(Job::RemoteVolume(name.into()), RESTATE);
     };
@@ -156,7 +156,7 @@ pub(crate) async fn reclaim(controller: &Controller, name: &str) -> Result<(), A
     let Some(grant) = storage.spec.remotes.iter().find(|grant| grant.erase.iter().any(|path| path == name)) else {
         return Ok(());
     };
-    let report = storage.status.iter().flat_map(|status| &status.remotes).find(|report| report.name == grant.name);
+    let report = storage.report_on_client(&grant.name);
     if report.is_some_and(|report| report.erased.iter().any(|path| path == name)) {
         return volumes.delete(&volume.revision).await;
     }

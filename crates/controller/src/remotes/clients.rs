@@ -127,5 +127,5 @@ fn may_be_renewed(controller: &Controller, helper: &Helper, grant: &RemoteClient
 
 fn report_on(controller: &Controller, node: &NodeName, grant: &RemoteClient) -> Option<ClientReport> {
     let storage = controller.observed.storage_nodes.get(node.as_str())?;
-    storage.status.as_ref()?.remotes.iter().find(|report| report.name == grant.name).cloned()
+    storage.report_on_client(&grant.name).cloned()
 }

@@ -1,7 +1,7 @@
 //! Growing a volume whose claim asks for more. The agent grows the device and the filesystem, and
 //! we then write both capacities ourselves, so nothing waits for kubelet's next look at the pod.
 
-use api::{Bytes, LocalVolume, local_volume::Location};
+use api::{Bytes, local_volume::Location};
 use k8s_openapi::{
     api::core::v1::{PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimCondition},
     apimachinery::pkg::apis::meta::v1::Time,
@@ -9,7 +9,10 @@ use k8s_openapi::{
 use runtime::{ApiError, events::Notice};
 use serde_json::{Value, json};
 
-use super::room::{self, Room};
+use super::{
+    objects,
+    room::{self, Room},
+};
 use crate::{
     Controller,
     observed::{GrowingClaim, Local, Persistent, RESIZE_CONDITIONS, claim_reference},
@@ -50,7 +53,7 @@ fn next(asked: Bytes, has: Bytes, ordered: Bytes, problem: Option<&str>, room: R
 
 pub(super) async fn advance(controller: &Controller, local: &Local, holder: &Persistent) -> Result<(), ApiError> {
     let Some(owner) = &holder.claim else { return Ok(()) };
-    let growing = controller.observed.growing_claims.get(&format!("{}/{}", owner.namespace, owner.name));
+    let growing = controller.observed.growing_claims.get(&owner.key());
     let Some(claim) = growing.filter(|claim| claim.revision.uid == owner.uid) else { return Ok(()) };
     let (node, status) = (&local.spec.node, local.status.clone().unwrap_or_default());
     let step = match (status.size, &local.spec.location) {
@@ -74,10 +77,7 @@ pub(super) async fn advance(controller: &Controller, local: &Local, holder: &Per
         }
     };
 
-    let order = async |size: Bytes| {
-        let (locals, seen) = (controller.client.all::<LocalVolume>(), (&local.metadata).into());
-        locals.patch(&seen, json!({"spec": {"size": size}})).await.map(drop)
-    };
+    let order = async |size: Bytes| objects::patch(controller, local, json!({"spec": {"size": size}})).await.map(drop);
     match step {
         Step::Order(size) => order(size).await,
         Step::Wait => report(controller, &claim, ("Resizing", "ControllerResizeInProgress"), "").await,

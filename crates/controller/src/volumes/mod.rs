@@ -28,10 +28,11 @@ use self::plan::{Objects, Step};
 pub(crate) use self::{
     memory::Memory,
     request::check_source,
-    room::{Absence, absence, is_serving},
+    room::{Absence, absence, is_serving, outage},
 };
 use crate::{Controller, Job};
 
+pub(crate) const NOT_DELETED: &str = "VolumeFailedDelete";
 /// How often a lasting problem is looked at, so that its Event is renewed before it expires.
 pub(crate) const RESTATE: Duration = Duration::from_secs(REPEAT_AFTER.as_secs() / 3);
 

@@ -3,14 +3,19 @@
 use api::{
     LocalVolume, VolumeId,
     attributes::Attributes,
-    local_volume::{LocalVolumeSpec, PENDING},
+    local_volume::{LocalVolumeSpec, PENDING, State},
     orphan::ORDER,
 };
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeSpec};
 use kube::ResourceExt;
+use runtime::ApiError;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-use crate::observed::{FINALIZER, claim_reference};
+use crate::{
+    Controller,
+    observed::{FINALIZER, claim_reference},
+};
 
 /// What the PersistentVolume takes from the claim and the class, which may be gone by then.
 #[derive(Debug, Serialize, Deserialize)]
@@ -29,8 +34,21 @@ impl Terms {
 
 pub(super) fn local_volume(id: &VolumeId, spec: LocalVolumeSpec, terms: Option<Terms>) -> LocalVolume {
     let mut local = LocalVolume::labelled(id.as_str(), spec);
-    local.metadata.annotations = terms.map(|terms| [(PENDING.into(), serde_json::json!(terms).to_string())].into());
+    local.metadata.annotations = terms.map(|terms| [(PENDING.into(), json!(terms).to_string())].into());
     local
+}
+
+/// Applies a merge patch, unless the object has changed since it was seen.
+pub(super) async fn patch(controller: &Controller, local: &LocalVolume, patch: Value) -> Result<LocalVolume, ApiError> {
+    controller.client.all().patch(&(&local.metadata).into(), patch).await
+}
+
+pub(super) async fn set_state(
+    controller: &Controller,
+    local: &LocalVolume,
+    state: State,
+) -> Result<LocalVolume, ApiError> {
+    patch(controller, local, json!({"spec": {"state": state}})).await
 }
 
 pub(super) fn persistent_volume(local: &LocalVolume, terms: Terms) -> PersistentVolume {
@@ -73,11 +91,12 @@ pub(super) mod tests {
     #[test]
     fn a_persistent_volume_holds_enough_to_rebuild_its_local_volume() {
         let spec = json!({"state": "Committed", "node": "n1", "pool": "p", "location": {"directory": "/p"}, "size": "300Mi",
-            "filesystem": "xfs", "claim": claim(json!({})).to_ref()});
+            "filesystem": "xfs"});
         let spec: LocalVolumeSpec = from_value(spec).unwrap();
         for mode in ["ReadWriteOnce", "ReadWriteMany"] {
+            let spec = LocalVolumeSpec { claim: Some(claim(json!({"accessModes": [mode]})).to_ref()), ..spec.clone() };
             let terms = Terms { access_modes: vec![mode.into()], reclaim_policy: None, mount_options: None };
-            let local = local_volume(&"pvc-1".parse().unwrap(), spec.clone(), Some(terms));
+            let local = local_volume(&"pvc-1".parse().unwrap(), spec, Some(terms));
             let holder = Persistent::from_source(persistent_volume(&local, Terms::of(&local).unwrap())).unwrap();
             assert_eq!(holder.to_spec(), Some(local.spec));
         }

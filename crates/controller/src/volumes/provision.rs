@@ -18,7 +18,7 @@ use super::{
     PATIENCE,
     group::{self, Group, Obstacle},
     hold,
-    objects::{self, Terms},
+    objects::{self, Terms, set_state},
     placement::Misfit,
     request::Request,
     room::{self, Absence},
@@ -181,8 +181,7 @@ async fn unselect(controller: &Controller, claim: &Claim) -> Result<(), ApiError
 }
 
 pub(super) async fn await_agent(controller: &Controller, local: &Local, claim: &Claim) -> Result<(), ApiError> {
-    let absence =
-        room::absence(&controller.observed, &local.spec.node).filter(|absence| *absence != Absence::Unreported);
+    let absence = room::outage(&controller.observed, &local.spec.node);
     // An absence is timed by itself, so an agent's restart does not undo hours of zeroing.
     let overdue =
         |limit| controller.overdue(&local.id, format!("the making of {:?}, {}", local.uid(), absence.is_some()), limit);
@@ -219,12 +218,7 @@ pub(super) async fn relocate(
     if let Some(place) =
         places.find(|place| Some(&place.location.to_string()) == found_in && place.location != local.spec.location)
     {
-        return controller
-            .client
-            .all::<LocalVolume>()
-            .patch(&(&local.metadata).into(), json!({"spec": {"location": place.location}}))
-            .await
-            .map(drop);
+        return objects::patch(controller, local, json!({"spec": {"location": place.location}})).await.map(drop);
     }
     if let Some(group) = group_of(controller, claim) {
         group.divert(controller, &local.spec.node);
@@ -297,8 +291,4 @@ async fn publish(controller: &Controller, local: &LocalVolume) -> Result<(), Api
     }
     let published = json!({"metadata": {"annotations": {PENDING: null}}});
     controller.client.all::<LocalVolume>().patch_regardless(&local.name_any(), published).await.map(drop)
-}
-
-pub(super) async fn set_state(controller: &Controller, local: &Local, state: State) -> Result<LocalVolume, ApiError> {
-    controller.client.all().patch(&(&local.metadata).into(), json!({"spec": {"state": state}})).await
 }

@@ -54,8 +54,13 @@ pub(crate) fn absence(observed: &Observed, name: &NodeName) -> Option<Absence> {
     }
 }
 
+/// An absence that is more than a report on its way.
+pub(crate) fn outage(observed: &Observed, node: &NodeName) -> Option<Absence> {
+    absence(observed, node).filter(|absence| *absence != Absence::Unreported)
+}
+
 pub(crate) fn is_serving(observed: &Observed, node: &NodeName) -> bool {
-    absence(observed, node).is_none_or(|absence| absence == Absence::Unreported)
+    outage(observed, node).is_none()
 }
 
 /// The node's places, as if the volumes in `placing` had nothing reserved.

@@ -10,9 +10,9 @@ use runtime::{ApiError, client::Revision, events::Notice};
 use serde_json::json;
 
 use super::{
-    PATIENCE, growth, objects,
+    NOT_DELETED, PATIENCE, growth,
+    objects::{self, set_state},
     plan::Objects,
-    provision::set_state,
     room::{self, Absence},
 };
 use crate::{
@@ -22,7 +22,6 @@ use crate::{
 
 /// Twice as long as `orphans erase` waits.
 const ORDER_LIFE: std::time::Duration = std::time::Duration::from_secs(120);
-const NOT_DELETED: &str = "VolumeFailedDelete";
 
 async fn read_live(controller: &Controller, name: &str) -> Result<Option<Persistent>, ApiError> {
     Ok(controller
@@ -35,7 +34,7 @@ async fn read_live(controller: &Controller, name: &str) -> Result<Option<Persist
 
 pub(super) async fn adopt(controller: &Controller, local: &Local) -> Result<(), ApiError> {
     let patch = json!({"metadata": {"annotations": {PENDING: null}}, "spec": {"state": State::Committed}});
-    controller.client.all::<LocalVolume>().patch(&(&local.metadata).into(), patch).await.map(drop)
+    objects::patch(controller, local, patch).await.map(drop)
 }
 
 pub(super) async fn rebuild(controller: &Controller, holder: &Persistent) -> Result<(), ApiError> {
@@ -94,7 +93,7 @@ pub(super) async fn tend(
     let mounted = bound.is_some_and(|holder| holder.inherited_from.is_some() && has_its_path_alone(controller, holder));
     if (claim.is_some() && claim != local.spec.claim.as_ref()) || mounted != local.spec.mounted {
         let patch = json!({"spec": {"claim": claim.or(local.spec.claim.as_ref()), "mounted": mounted}});
-        return controller.client.all::<LocalVolume>().patch(&(&local.metadata).into(), patch).await.map(drop);
+        return objects::patch(controller, local, patch).await.map(drop);
     }
     match bound {
         Some(holder) => growth::advance(controller, local, holder).await,
@@ -147,7 +146,7 @@ pub(super) async fn await_erasure(
     objects: &Objects<'_>,
 ) -> Result<(), ApiError> {
     let (node, holders) = (&local.spec.node, &objects.holders);
-    let absence = room::absence(&controller.observed, node).filter(|absence| *absence != Absence::Unreported);
+    let absence = room::outage(&controller.observed, node);
     let failure = local.answer().filter(|answer| answer.reason != reason::WORKING).map(|answer| answer.message.clone());
     let departed = absence == Some(Absence::Departed);
     let overdue =

@@ -39,11 +39,13 @@ fn release_dir(cluster: &Cluster) -> PathBuf {
     cluster.dir().join("release")
 }
 
-/// How full the machine's own disk is must not decide a test, so the default pool has no reserve.
+/// How full the machine's own disk is must not decide a test, so the default pool has no reserve. The controller
+/// stays on the node that no test takes away.
 fn install(cluster: &Cluster, flags: &[&str]) {
     let chart = release_dir(cluster).join(format!("mountwright-{}.tgz", dist::VERSION));
     let helm = cluster.command("helm").args(["upgrade", "--install", "mountwright"]).arg(chart);
     helm.args(["-n", "mountwright", "--create-namespace", "--set=logFormat=json,defaultPool.reserve=0"])
+        .arg(r#"--set-json=controller.nodeSelector={"kubernetes.io/hostname":"node1"}"#)
         .args(flags)
         .run()
         .unwrap();

@@ -141,17 +141,13 @@ pub fn plan_erasure(cluster: &Snapshot, namespace: Option<&str>, ids: &[String],
             [] => bail!("there is no orphan {id}; `mountwright orphans` lists them"),
             [one, other, ..] => bail!("both {} and {} exist; choose with --node", one.describe(), other.describe()),
         };
-        let spec = LocalVolumeSpec {
-            state: State::Erase,
-            node: found.node.clone(),
-            pool: found.pool.clone(),
-            location: found.location.clone(),
-            size: found.orphan.size,
-            filesystem: found.orphan.filesystem.unwrap_or_default(),
-            root: None,
-            claim: None,
-            mounted: false,
-        };
+        let volume = LocalVolumeSpec::committed(
+            found.place(),
+            found.orphan.size,
+            found.orphan.filesystem.unwrap_or_default(),
+            None,
+        );
+        let spec = LocalVolumeSpec { state: State::Erase, ..volume };
         let summary = format!(
             "erase {} for good, with the data of claim {}",
             found.describe(),

@@ -207,8 +207,7 @@ pub fn place_of(volume: &PersistentVolume) -> Option<api::attributes::Attributes
 
 /// The key of the claim that has the volume, had it, or is waited for.
 pub fn claim_of(volume: &PersistentVolume) -> Option<String> {
-    let claim = volume.spec.as_ref()?.claim_ref.as_ref()?;
-    Some(format!("{}/{}", claim.namespace.as_ref()?, claim.name.as_ref()?))
+    api::persistent_volume::claim_key(volume.spec.as_ref()?.claim_ref.as_ref()?)
 }
 
 /// The name of the PersistentVolume that the claim has or asks for.

@@ -126,7 +126,7 @@ pub fn gather(cluster: &Snapshot, namespace: Option<&str>) -> Status {
 fn volumes(cluster: &Snapshot, namespace: Option<&str>) -> Vec<Volume> {
     let all = cluster.locals.iter().map(|local| Volume {
         id: local.name_any(),
-        claim: local.spec.claim.as_ref().map(|claim| format!("{}/{}", claim.namespace, claim.name)),
+        claim: local.spec.claim.as_ref().map(api::local_volume::ClaimRef::key),
         node: local.spec.node.to_string(),
         pool: local.spec.pool.clone(),
         size_bytes: local.spec.size.0,

@@ -1,5 +1,5 @@
 //! A volume group, or a thin pool in one. A volume is a logical volume that has its id as its name
-//! and in its tags. It bears the tag `partial` until it is whole, and only then is it formatted.
+//! and in its tags. It bears the tag `partial` until it is whole, and is formatted only while it does.
 
 mod setup;
 mod space;
@@ -72,10 +72,10 @@ impl<'a> LvmPool<'a> {
                     problem: DecodeError::LaterFormat(format).to_string(),
                 }),
             },
-            (None, Some(other)) => Err(Error::Elsewhere(match other.thin_pool.as_str() {
-                "" => Location::VolumeGroup(other.group.clone()),
-                thin => Location::ThinPool(format!("{}/{thin}", other.group)),
-            })),
+            (None, Some(other)) => Err(Error::Elsewhere(Location::lvm(
+                &other.group,
+                Some(other.thin_pool.as_str()).filter(|thin| !thin.is_empty()),
+            ))),
             // A group whose disks are away must not look like one that lacks the volume.
             (None, None) => self.require_group().map(|_| None),
         }

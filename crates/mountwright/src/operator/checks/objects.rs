@@ -45,7 +45,7 @@ pub fn pool(pool: &StoragePool) -> Option<Finding> {
 pub(super) fn others(cluster: &Snapshot, namespace: Option<&str>) -> Vec<Finding> {
     let shares = cluster.shares.iter().filter(|share| is_within(namespace, Some(&key(*share))));
     let ailing = cluster.locals.iter().filter_map(|local| {
-        let claim = local.spec.claim.as_ref().map(|claim| format!("{}/{}", claim.namespace, claim.name));
+        let claim = local.spec.claim.as_ref().map(api::local_volume::ClaimRef::key);
         let message = format!(
             "on node {}, of claim {}: {}",
             local.spec.node,
