@@ -46,6 +46,8 @@ spec:
             - --heal-driver={{ . }}
             {{- end }}
           env:
+            # Otherwise each of a burst's threads leaves a heap of its own behind.
+            - {name: MALLOC_ARENA_MAX, value: "1"}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
           startupProbe:

@@ -28,6 +28,7 @@ pub struct Mount {
     pub filesystem_options: Vec<String>,
 }
 
+/// Its only limit is the kernel's, `fs.mount-max`. To refuse a large table would stop every mount on the node.
 pub fn read() -> Result<Vec<Mount>> {
     std::fs::read("/proc/thread-self/mountinfo").and_then(|text| parse(&text)).context(|| "read the table of mounts")
 }

@@ -65,6 +65,7 @@ pub fn replace(old: &Mount, new: Tree) -> Result<Vec<Error>> {
     let place = open(old)?;
     match move_mount(&new.mount, "", &place, "", BY_DESCRIPTOR | MoveMountFlags::MOVE_MOUNT_BENEATH) {
         Ok(()) => {
+            crate::steps::passed(|| format!("mount beneath {}", old.point.display()));
             // They go in while the new mount is still covered, so nobody sees it without them.
             let errors = nest(&new.mount, new.nested);
             detach_opened(&place).context(step)?;

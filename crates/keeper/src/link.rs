@@ -1,7 +1,7 @@
 //! The connection to the agent. The agent may come and go; the keeper only ever tells it the present.
 
 use std::{
-    io::{BufRead, BufReader, Write},
+    io::{BufReader, Write},
     os::unix::net::UnixStream,
     path::Path,
     sync::{Arc, mpsc::Sender},
@@ -36,12 +36,8 @@ impl Link {
                     state.1 = stream.try_clone().ok();
                     send(&mut state);
                     drop(state);
-                    // A later agent may have orders that we do not know.
-                    let orders = BufReader::new(stream)
-                        .lines()
-                        .map_while(Result::ok)
-                        .filter_map(|line| serde_json::from_str(&line).ok());
-                    orders.for_each(|order| drop(events.send(Event::Order(order))));
+                    protocol::orders(BufReader::new(&stream)).for_each(|order| drop(events.send(Event::Order(order))));
+                    let _ = stream.shutdown(std::net::Shutdown::Both);
                 }
                 thread::sleep(RECONNECT);
             }

@@ -1,6 +1,8 @@
 //! What a keeper and its node's agent say to each other: one JSON value on each line. A busy helper
 //! outlives upgrades, so a field or a variant may be added, but none may change or go.
 
+use std::io::{BufRead, Read};
+
 use serde::{Deserialize, Serialize};
 
 pub const VERSION: u32 = 1;
@@ -57,11 +59,20 @@ pub fn to_line(message: &impl Serialize) -> Vec<u8> {
     line
 }
 
+/// Skips the orders that only a later keeper knows.
+pub(crate) fn orders(mut stream: impl BufRead) -> impl Iterator<Item = Order> {
+    let lines = std::iter::from_fn(move || {
+        let mut line = Vec::new();
+        stream.by_ref().take(LONGEST_LINE as u64 + 1).read_until(b'\n', &mut line).ok()?;
+        line.ends_with(b"\n").then_some(line)
+    });
+    lines.filter_map(|line| serde_json::from_slice(&line).ok())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Running helpers speak this. Never edit it.
     #[test]
     fn fuzz_the_protocol() {
         let report = Report { client: "a".into(), problem: Some("b".into()), ..Report::default() };
@@ -82,6 +93,14 @@ mod tests {
         lab::fuzz(&lines, |input| round_trip::<Report>(input).or(round_trip::<Order>(input)));
     }
 
+    #[test]
+    fn orders_end_at_a_line_that_is_too_long_but_not_at_an_unknown_one() {
+        let after = |length: usize| format!("\"Reload\"\n{}\n\"Dismiss\"\n", "x".repeat(length));
+        assert_eq!(Vec::from_iter(orders(after(LONGEST_LINE).as_bytes())), [Order::Reload, Order::Dismiss]);
+        assert_eq!(Vec::from_iter(orders(after(LONGEST_LINE + 1).as_bytes())), [Order::Reload]);
+    }
+
+    /// Running helpers speak this. Never edit it.
     #[test]
     fn version_1_is_understood() {
         let line = r#"{"version":1,"client":"c","keeper":"k","generation":2,"serving":true,"problem":null,"retiring":false,"outage":9}"#;

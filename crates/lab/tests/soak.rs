@@ -7,11 +7,8 @@ fn nothing_is_lost_or_leaked_under_every_fault_and_the_checks_can_fail() {
     let mut soak = Soak::start(env!("CARGO_BIN_EXE_lab").into(), 4, false).unwrap();
     soak.longest_fault = 8;
     soak.run(|round| round == Soak::ROUNDS_OF_ALL_FAULTS).unwrap();
-    assert!(
-        soak.tally.contains_key("kill the agents") && soak.tally.contains_key("kill the controller"),
-        "{:?}",
-        soak.tally
-    );
+    let kills = soak.tally.keys().filter(|what| what.starts_with("kill ")).count();
+    assert!(kills == 7 && soak.tally.contains_key("shut down unflushed"), "{:?}", soak.tally);
 
     assert!(soak.ensure_no_leak().unwrap_err().to_string().contains(".img"));
     soak.plant_loss().unwrap();

@@ -8,7 +8,10 @@ use std::{
     sync::Mutex,
 };
 
-use api::{Bytes, local_volume::Filesystem};
+use api::{
+    Bytes,
+    local_volume::{Filesystem, Location},
+};
 use lab::{in_guest, isolated};
 use mountwright_agent::volumes::{Error, Staging};
 
@@ -74,8 +77,13 @@ fn persist<T>(operation: &'static str, work: impl Fn() -> Result<T, Error>, mean
 fn live(bench: &Bench, filesystem: &str, only: Option<usize>) -> BTreeSet<String> {
     host::steps::observe(passed);
     with_plan(|plan| *plan = Plan { only, ..Plan::default() });
-    let (engine, raw, sizes) =
-        (&bench.engine, filesystem == "none", if filesystem == "xfs" { [300, 332] } else { [16, 32] });
+    let (engine, raw) = (&bench.engine, filesystem == "none");
+    let sizes = match filesystem {
+        "xfs" => [300, 332],
+        // Growing ext4 takes a capability that the machine may lack, so that is left to the guest.
+        "ext4" if matches!(bench.pool.location, Location::Directory(_)) => [16, 16],
+        _ => [16, 32],
+    };
     let staging =
         Staging { filesystem: if raw { Filesystem::Raw } else { Filesystem::Ext4 }, ..bench.staging("a", &[]) };
     let (volume, location, target) = (&staging.id, &staging.location, bench.dir.join("target"));
@@ -150,17 +158,10 @@ fn assert_crashed_after(crashes: &BTreeSet<String>, steps: &[&str]) {
 fn a_file_volume_survives_one_crash_after_any_step() {
     isolated(|dir| {
         let bench = Bench::new(dir);
-        for filesystem in ["xfs", "none"] {
+        for (filesystem, own) in [("ext4", "create: run mkfs"), ("xfs", "grow: grow"), ("none", "grow: reserve")] {
             let crashes =
                 (1..).map(|step| live(&bench, filesystem, Some(step))).take_while(|crashes| !crashes.is_empty());
-            let steps = [
-                "create: rename",
-                "stage: mount on",
-                "publish: mount on",
-                "grow: reserve",
-                "unstage: ",
-                "erase: remove",
-            ];
+            let steps = ["create: rename", "stage: mount on", "publish: mount on", "unstage: ", "erase: remove", own];
             assert_crashed_after(&crashes.flatten().collect(), &steps);
         }
     });
@@ -187,14 +188,16 @@ fn an_order_that_is_undone_after_a_crash_at_any_step_leaves_nothing() {
 fn logical_volumes_survive_a_crash_after_every_step() {
     in_guest(|dir| {
         sh("yes old | dd of=/dev/scratch0 bs=1M seek=1 count=40 iflag=fullblock status=none");
+        let assert_zeroed =
+            || assert_eq!(sh("tail -c +1048577 /dev/scratch0 | head -c 40M | grep -ac precious || true"), "0");
         let thick = Bench::on_lvm(dir, "thick", &["/dev/scratch0"]);
         assert_crashed_after(
             &live(&thick, "none", None),
             &["create: run lvcreate", "grow: run lvextend", "erase: run lvrename"],
         );
+        assert_zeroed();
         assert_crashed_after(&live(&thick, "ext4", None), &["create: run mkfs", "grow: grow", "erase: run lvremove"]);
-        // What was erased is zeros.
-        assert_eq!(sh("tail -c +1048577 /dev/scratch0 | head -c 40M | grep -ac precious || true"), "0");
+        assert_zeroed();
         let thin = Bench::on_lvm(dir, "vg/thin", &["/dev/scratch1"]);
         assert_crashed_after(
             &live(&thin, "ext4", None),

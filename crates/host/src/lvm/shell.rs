@@ -118,6 +118,12 @@ mod tests {
     }
 
     #[test]
+    fn an_answer_past_the_limit_is_refused() {
+        let padded = |length| Answer::read(io::repeat(b' ').take(length).chain(&br#"{"log":[]}"#[..]));
+        assert!(padded(1).is_ok() && padded(LARGEST_ANSWER).is_err());
+    }
+
+    #[test]
     fn only_the_commands_own_status_counts_as_success() {
         let line = |kind, object, message| json!({"log_type": kind, "log_object_type": object, "log_message": message});
         let rows = |log| from_value::<Answer>(json!({"report": [{"vg": [{}]}], "log": log})).unwrap().into_rows("");

@@ -1,16 +1,16 @@
 //! The soak's faults. Each is over when its function returns. The lengths of time here are the faults' own.
 
-use std::{thread::sleep, time::Duration};
+use std::{collections::BTreeMap, thread::sleep, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 
-use super::Soak;
-use crate::Node;
+use super::{PATIENCE, Soak};
+use crate::{Node, mounts::Mount, wait_within};
 
 #[derive(Clone, Copy)]
 pub(super) enum Fault {
-    /// Of the processes whose command line matches.
-    Kill(&'static str, &'static str),
+    /// Of the processes whose command line matches. Some run only for a claim of one class.
+    Kill(&'static str, &'static str, Option<&'static str>),
     Kubelet,
     PowerCut,
     Outage,
@@ -19,12 +19,12 @@ pub(super) enum Fault {
 }
 
 const FAULTS: [Fault; 11] = [
-    Fault::Kill("the controller", "^/usr/local/bin/mountwright controller"),
-    Fault::Kill("the agents", "^/usr/local/bin/mountwright agent"),
-    Fault::Kill("the keepers", "^[^ ]*/mountwright [^ ]* ?keeper "),
-    Fault::Kill("the NFS keepers", "^[^ ]*/mountwright [^ ]* ?nfs-keeper "),
-    Fault::Kill("the FUSE clients", "^bindfs "),
-    Fault::Kill("the NFS servers", "^[^ ]*ganesha.nfsd "),
+    Fault::Kill("the controller", "^/usr/local/bin/mountwright controller", None),
+    Fault::Kill("the agents", "^/usr/local/bin/mountwright agent", None),
+    Fault::Kill("the keepers", "^[^ ]*/mountwright ([^ ]+ )?keeper ", Some("remote")),
+    Fault::Kill("the NFS keepers", "^[^ ]*/mountwright ([^ ]+ )?nfs-keeper ", Some("ext4")),
+    Fault::Kill("the FUSE clients", "^bindfs ", Some("remote")),
+    Fault::Kill("the NFS servers", "^[^ ]*ganesha.nfsd ", Some("ext4")),
     Fault::Kubelet,
     Fault::PowerCut,
     Fault::Outage,
@@ -48,14 +48,20 @@ impl Soak {
         let length = Duration::from_secs(self.rng.u64(2..=length));
         sleep(Duration::from_millis(self.rng.u64(..1500)));
         match fault {
-            Fault::Kill(what, pattern) => self.kill(what, pattern)?,
+            Fault::Kill(_, _, Some(class)) if !self.classes().contains(&class) => {}
+            Fault::Kill(what, pattern, class) => {
+                if let Some(class) = class.filter(|class| self.apps.iter().all(|app| app.class != *class)) {
+                    self.create(class)?;
+                }
+                self.kill(what, pattern)?;
+            }
             Fault::Kubelet => {
                 self.note("kill kubelet", node.name());
                 node.restart_kubelet()?;
             }
             Fault::PowerCut => {
                 self.note("power cut", &format!("{} for {length:?}", node.name()));
-                drop_unwritten_data(&node)?;
+                self.drop_unwritten_data(&node)?;
                 node.stop()?;
                 sleep(length);
                 node.start()?;
@@ -81,7 +87,9 @@ impl Soak {
                 let node = if node.own.guest { self.cluster.node("node1") } else { node };
                 self.note("full disk", &format!("{} for {length:?}", node.name()));
                 // It takes what there is, and then fails.
-                node.command("fallocate").args(["--length=1T", FILLER]).output()?;
+                let said = node.command("fallocate").args(["--length=1T", FILLER]).output()?.stderr;
+                let taken = node.run(&["stat", "--format=%b", FILLER])?;
+                ensure!(said.contains("No space left") && taken.trim() != "0", "the disk was not filled: {said}");
                 self.change()?;
                 sleep(length);
                 node.run(&["rm", FILLER])?;
@@ -90,28 +98,36 @@ impl Soak {
         Ok(())
     }
 
-    /// A node sees only its own processes.
+    /// Waits until there is one to kill. A node sees only its own processes.
     fn kill(&mut self, what: &str, pattern: &str) -> Result<()> {
-        let mut killed = 0;
-        for node in self.cluster.nodes() {
-            for id in node.command("pgrep").args(["-f", pattern]).output()?.stdout.lines() {
-                killed += usize::from(node.run(&["kill", "-KILL", id]).is_ok());
+        let killed = wait_within(PATIENCE, &format!("{what} to run"), || {
+            let mut killed = 0;
+            for node in self.cluster.nodes() {
+                for id in node.command("pgrep").args(["-f", pattern]).output()?.stdout.lines() {
+                    killed += usize::from(node.run(&["kill", "-KILL", id]).is_ok());
+                }
             }
-        }
-        if killed > 0 {
-            self.note(&format!("kill {what}"), &format!("{killed} processes"));
+            if killed == 0 {
+                self.revive()?;
+            }
+            Ok((killed > 0).then_some(killed))
+        });
+        let killed = killed.with_context(|| self.diagnosis())?;
+        self.note(&format!("kill {what}"), &format!("{killed} processes"));
+        Ok(())
+    }
+
+    /// Shuts each volume's filesystem down without flushing it. Stopping a guest does that by itself.
+    fn drop_unwritten_data(&mut self, node: &Node) -> Result<()> {
+        let is_volume = |mount: &Mount| mount.target.ends_with("globalmount") && mount.source.starts_with("/dev/loop");
+        let volumes = node.mounts()?.into_iter().filter(|mount| !node.own.guest && is_volume(mount));
+        for (device, point) in BTreeMap::from_iter(volumes.map(|mount| (mount.source, mount.target))) {
+            // If it has just been unmounted, the path leads to the node's own disk.
+            let script = r#"cd "$0" && [ $(stat -c %d .) != $(stat -c %d /srv) ] && xfs_io -x -c shutdown ."#;
+            if node.command("sh").args(["-c", script]).arg(point).run().is_ok() {
+                self.note("shut down unflushed", &device);
+            }
         }
         Ok(())
     }
-}
-
-/// Shuts each volume's filesystem down without flushing it. Stopping a guest does that by itself.
-fn drop_unwritten_data(node: &Node) -> Result<()> {
-    let volumes = node.mounts()?.into_iter().filter(|mount| !node.own.guest && mount.target.ends_with("globalmount"));
-    for mount in volumes.filter(|mount| mount.source.starts_with("/dev/loop")) {
-        // If it has just been unmounted, the path leads to the node's own disk.
-        let script = r#"cd "$0" && [ $(stat -c %d .) != $(stat -c %d /srv) ] && xfs_io -x -c shutdown ."#;
-        node.command("sh").args(["-c", script]).arg(mount.target).output()?;
-    }
-    Ok(())
 }

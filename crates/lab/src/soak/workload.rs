@@ -15,7 +15,7 @@ const LARGEST_MIB: u64 = 512;
 pub(super) struct App {
     pub(super) name: String,
     node: String,
-    class: &'static str,
+    pub(super) class: &'static str,
     mib: u64,
     /// Counts its pods.
     life: usize,
@@ -74,7 +74,7 @@ impl Soak {
         Ok(objects)
     }
 
-    fn classes(&self) -> &'static [&'static str] {
+    pub(super) fn classes(&self) -> &'static [&'static str] {
         if self.guest.is_some() { &["xfs", "ext4", "thick", "thin"] } else { &["xfs", "ext4", "remote", "xfs"] }
     }
 
@@ -105,12 +105,13 @@ impl Soak {
             .map(drop)
     }
 
-    fn create(&mut self, class: &'static str) -> Result<()> {
+    pub(super) fn create(&mut self, class: &'static str) -> Result<()> {
         self.made += 1;
         let node = match (&self.guest, class) {
             (Some(guest), "thick" | "thin") => guest.clone(),
-            (Some(_), _) => "node1".into(),
-            (None, _) => format!("node{}", self.rng.u8(1..=2)),
+            // An NFS server is too much for an emulated node. Only a guest's power cut loses a pool's own cache.
+            (Some(_), "ext4") => "node1".into(),
+            _ => format!("node{}", self.rng.u8(1..=2)),
         };
         let app = App {
             name: format!("app{}", self.made),
@@ -204,7 +205,7 @@ impl Soak {
         let log = self.cluster.exec(
             NAMESPACE,
             &app.pod_name(),
-            "if [ -e /data/log ]; then cat /data/log; else ls /data; fi",
+            "names=$(ls /data) && case $names in *log*) cat /data/log;; esac",
         )?;
         Ok(records::verify(&app.name, &acknowledgements, &log))
     }

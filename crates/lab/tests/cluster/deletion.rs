@@ -103,9 +103,12 @@ fn a_retained_volume_is_bound_again_with_its_data() {
     let orphans = || Ok::<_, anyhow::Error>(scene.object("storagepool/retain")?["status"]["orphans"].take());
     eventually("an orphan", || (orphans()? == 1).then_some(()).context("none"));
     let listed = scene.run(r#"get storagenode node2 -o jsonpath={.status.pools[?(@.name=="retain")].orphans}"#);
+    let mut listed: Value = serde_json::from_str(&listed).unwrap();
+    assert!(listed[0]["order"].take().is_string());
     assert_eq!(
-        serde_json::from_str::<Value>(&listed).unwrap(),
-        json!([{"id": volume, "size": "32Mi", "claim": "retain/data"}])
+        listed,
+        json!([{"id": volume, "size": "32Mi", "claim": "retain/data", "order": null, "filesystem": "ext4",
+            "storageClassName": "retain-kept", "accessModes": ["ReadWriteOnce"]}])
     );
     scene.put_all([by_hand, claim("retain-by-hand")]);
     scene.recreate_and_read(&pod);

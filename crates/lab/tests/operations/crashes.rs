@@ -45,47 +45,46 @@ fn every_operation_ends_well_though_both_processes_die_after_each_of_its_steps()
         keep_running(&["agent", "--node-name=node2"]),
     ];
     scene.await_pool(scene.name);
-    let crashing = |operation: &str, steps: &[&str], work: &dyn Fn()| {
+    let crashing = |operation: &str, steps: &[&[&str]], work: &dyn Fn()| {
         fs::write(&log, "").unwrap();
         work();
         let crashes = fs::read_to_string(&log).unwrap();
         fs::remove_file(&log).unwrap();
         println!("{operation}: {} kills", crashes.lines().count());
-        // A step goes unlisted if another thread's has just killed the process.
-        assert!(steps.iter().any(|step| crashes.contains(step)), "{operation}: {crashes}");
+        // There is a list for each process. A step goes unlisted if another thread's has just killed it.
+        assert!(steps.iter().all(|own| own.iter().any(|step| crashes.contains(step))), "{operation}: {crashes}");
     };
 
     scene.class(
         "crashes-xfs",
         json!({"allowVolumeExpansion": true, "parameters": {"csi.storage.k8s.io/fstype": "xfs"}}),
     );
-    crashing(
-        "create",
-        &["create LocalVolume", "run mkfs", "rename", "update LocalVolume", "create PersistentVolume"],
-        &|| {
-            scene.put(scene.claim_on("node2", "data", "300Mi", json!({"storageClassName": "crashes-xfs"})));
-            scene.volume_of("data");
-        },
-    );
+    crashing("create", &[&["create LocalVolume", "create PersistentVolume"], &["run mkfs", "rename"]], &|| {
+        scene.put(scene.claim_on("node2", "data", "300Mi", json!({"storageClassName": "crashes-xfs"})));
+        scene.volume_of("data");
+    });
     let remote = scene.beside("crashes-remote");
     remote.prepare_backend(json!({}));
-    remote.put(remote.five_mounts("app"));
+    let mut pod = remote.five_mounts("app");
+    let script = "trap exit TERM; while :; do true > /data/probe; true > /sub/probe; usleep 50000; done # prober";
+    pod["spec"]["containers"][0]["command"] = json!(["sh", "-c", script]);
+    remote.put(pod);
     scene.start_writer(json!({}));
     remote.await_pod("app");
     let (counts, containers) =
         (remote.mount_counts("app"), scene.run("get pods -A -l !mountwright.dev/client -o jsonpath={..containerID}"));
 
-    crashing("grow", &["reserve", "grow xfs", "update PersistentVolume"], &|| {
+    crashing("grow", &[&["update PersistentVolume"], &["reserve", "grow xfs"]], &|| {
         scene.resize("data", "400Mi");
         scene.await_size("data", "400Mi");
     });
     assert!(scene.mebibytes() > 300);
-    crashing("export", &["apply Service", "create Pod", "mount on", "export json"], &|| {
+    crashing("export", &[&["apply Service", "create Pod"], &["mount on", "export json"]], &|| {
         scene.put(json!({"apiVersion": "mountwright.dev/v1alpha1", "kind": "NFSShare", "metadata": {"namespace": scene.name, "name": "data"},
             "spec": {"claimName": "data", "clients": ["192.0.2.7"]}}));
         scene.run("wait --for=condition=Ready --timeout=3m nfsshare/data");
     });
-    crashing("withdraw", &["unmount", "delete Pod"], &|| {
+    crashing("withdraw", &[&["delete Pod", "delete Service"], &["unmount", "remove"]], &|| {
         scene.run("delete nfsshare/data");
         eventually("the export to go", || {
             let left = scene.try_run("-n mountwright get pods,services -o name")?
@@ -94,16 +93,17 @@ fn every_operation_ends_well_though_both_processes_die_after_each_of_its_steps()
             Ok(())
         });
     });
-    crashing("repair", &["replace the mount", "share a mount", "mount on"], &|| {
+    crashing("repair", &[&["mount beneath", "replace the mount"]], &|| {
         remote.signal_client("KILL");
         remote.await_five_mounts("app");
         remote.await_mount_counts("app", &counts);
     });
+    remote.assert_nothing_under_the_mounts("prober");
     scene.assert_writes_go_on();
     assert_eq!(scene.run("get pods -A -l !mountwright.dev/client -o jsonpath={..containerID}"), containers);
     remote.clear_remote();
     scene.run("delete pod app");
-    crashing("erase", &["update LocalVolume", "remove", "delete PersistentVolume"], &|| scene.clear());
+    crashing("erase", &[&["delete LocalVolume", "delete PersistentVolume"], &["remove"]], &|| scene.clear());
 
     drop(processes);
     scene.run("-n mountwright delete lease mountwright-controller");

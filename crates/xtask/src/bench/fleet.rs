@@ -2,11 +2,12 @@
 //! every order. The real agent of node1 has no part in it, and should not notice.
 
 use std::{
+    collections::BTreeMap,
     sync::mpsc::{self, RecvTimeoutError},
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use lab::wait_for;
 use serde_json::{Value, json};
 
@@ -59,12 +60,15 @@ fn beat(api: &Api, names: &[String], beats: u32) {
     names.iter().for_each(|name| drop(api.call("PATCH", &format!("{LEASES}/{name}"), &patch)));
 }
 
-/// The bytes that node1 has received on its connections to the API server from the agent.
-fn agents_traffic(bench: &Bench) -> Result<u64> {
+/// The bytes that node1's agent has received from the API server, by the local address of each connection.
+fn agents_traffic(bench: &Bench) -> Result<BTreeMap<String, u64>> {
     let sockets =
         bench.cluster.node(NODE).run(&["ss", "--tcp", "--info", "--processes", "--oneline", "dport", "=", ":443"])?;
-    let ours = sockets.lines().filter(|line| line.contains("\"mountwright\""));
-    Ok(ours.filter_map(|line| line.split_once("bytes_received:")?.1.split(' ').next()?.parse::<u64>().ok()).sum())
+    let read = |line: &str| {
+        let received = line.split_once("bytes_received:")?.1.split(' ').next()?.parse().ok()?;
+        Some((line.split_whitespace().nth(3)?.to_owned(), received))
+    };
+    Ok(sockets.lines().filter(|line| line.contains("\"mountwright\"")).filter_map(read).collect())
 }
 
 pub fn measure(bench: &Bench) -> Result<()> {
@@ -83,7 +87,9 @@ pub fn measure(bench: &Bench) -> Result<()> {
         "| Nodes | Claims | For each of the last 1,000 | The controller's processor time in that | Controller | A bystander agent | Its traffic |"
     );
     println!("|---|---|---|---|---|---|---|");
-    let traffic = agents_traffic(bench)?;
+    let mut traffic = agents_traffic(bench)?;
+    ensure!(!traffic.is_empty(), "found no connection of the agent's");
+    let at_first: u64 = traffic.values().sum();
     for (step, newcomers) in (1..).zip(names.chunks(20)) {
         in_parallel(newcomers, |name| join(&bench.api, name))?;
         wait_for("the new nodes", || {
@@ -97,8 +103,9 @@ pub fn measure(bench: &Bench) -> Result<()> {
             nodes.chunks(AT_ONCE).map(|nodes| Ok(bench.bind(OUR_CLASS, "64Mi", nodes)?.1)).sum::<Result<f64>>()?;
         let [each, busy] =
             [took, milliseconds(controller.processor_time()? - before)].map(|all| all / nodes.len() as f64);
+        traffic.extend(agents_traffic(bench)?);
         let (memory, received) =
-            ([controller.resident_mib()?, agent.resident_mib()?], agents_traffic(bench)?.saturating_sub(traffic));
+            ([controller.resident_mib()?, agent.resident_mib()?], traffic.values().sum::<u64>() - at_first);
         println!(
             "| {} | {} | {each:.1} ms | {busy:.1} ms | {:.1} MiB | {:.1} MiB | {received} bytes |",
             step * 20,

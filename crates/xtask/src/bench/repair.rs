@@ -43,7 +43,7 @@ pub fn measure(bench: &Bench) -> Result<()> {
         for count in [1, 50] {
             pods.extend(bench.start_pods(&claim[0], NODE, count - pods.len())?.0);
             let times = (0..KILLS).map(|_| kill_and_read(bench, name, count)).collect::<Result<_>>()?;
-            println!("| {name} | {count} | {:.0} ms | {:.0} ms |", start_up(bench, name)?, median(times));
+            println!("| {name} | {count} | {:.0} ms | {:.0} ms |", start_up(bench, command)?, median(times));
         }
         bench.stop_pods(&pods)?;
         bench.release(&claim)?;
@@ -72,14 +72,15 @@ fn kill_and_read(bench: &Bench, client: &str, pods: usize) -> Result<f64> {
     Ok(milliseconds(began.elapsed()))
 }
 
-/// From the keeper's log.
-fn start_up(bench: &Bench, client: &str) -> Result<f64> {
+/// The client by itself, in its helper's container, from its being started until its mount shows the file.
+fn start_up(bench: &Bench, command: &[&str]) -> Result<f64> {
+    const SCRIPT: &str = r#"mkdir -p /tmp/alone; began=${EPOCHREALTIME/./}; "$@" & until [ -e /tmp/alone/file ]; do :; done
+        echo $((${EPOCHREALTIME/./} - began)); umount /tmp/alone; wait"#;
     let helpers = bench.cluster.kubectl(&["-n", "mountwright", "get", "pods", "-o", "name"])?;
-    let helper = helpers.lines().find(|name| name.contains(client)).context("no helper")?;
-    let log = bench.cluster.kubectl(&["-n", "mountwright", "logs", helper])?;
-    let times =
-        log.lines().rev().filter_map(|line| line.split_once("serves, after ")?.1.split_once("ms")?.0.parse().ok());
-    let times = Vec::from_iter(times.take(KILLS));
-    ensure!(!times.is_empty(), "the keeper has logged no start");
-    Ok(median(times))
+    let helper = helpers.lines().find(|name| name.contains(command[0])).context("no helper")?;
+    let words = command.iter().map(|word| if *word == "$(MOUNT_POINT)" { "/tmp/alone" } else { word });
+    let exec = ["-n", "mountwright", "exec", helper, "--", "bash", "-ec", SCRIPT, "bash"];
+    let exec = Vec::from_iter(exec.into_iter().chain(words));
+    let once = |_| Ok(bench.cluster.kubectl(&exec)?.trim().parse::<f64>()? / 1000.0);
+    Ok(median((0..KILLS).map(once).collect::<Result<_>>()?))
 }
