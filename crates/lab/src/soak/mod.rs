@@ -122,7 +122,7 @@ impl Soak {
         let objects = self.kubectl("get pods,pvc,pv,localvolumes -A -o wide").unwrap_or_default();
         doctor.map(|output| output.stdout).unwrap_or_default()
             + &objects
-            + &self.kubectl("events --types=Warning").unwrap_or_default()
+            + &self.kubectl("get events --field-selector=type=Warning,reason!=MissingClusterDNS").unwrap_or_default()
     }
 
     fn kubectl(&self, line: &str) -> Result<String> {
