@@ -78,12 +78,7 @@ fn live(bench: &Bench, filesystem: &str, only: Option<usize>) -> BTreeSet<String
     host::steps::observe(passed);
     with_plan(|plan| *plan = Plan { only, ..Plan::default() });
     let (engine, raw) = (&bench.engine, filesystem == "none");
-    let sizes = match filesystem {
-        "xfs" => [300, 332],
-        // Growing ext4 takes a capability that the machine may lack, so that is left to the guest.
-        "ext4" if matches!(bench.pool.location, Location::Directory(_)) => [16, 16],
-        _ => [16, 32],
-    };
+    let sizes = if filesystem == "xfs" { [300, 332] } else { [16, 32] };
     let staging =
         Staging { filesystem: if raw { Filesystem::Raw } else { Filesystem::Ext4 }, ..bench.staging("a", &[]) };
     let (volume, location, target) = (&staging.id, &staging.location, bench.dir.join("target"));
@@ -106,21 +101,27 @@ fn live(bench: &Bench, filesystem: &str, only: Option<usize>) -> BTreeSet<String
 
     // The order is repeated, as after a crash before its answer. That must format nothing.
     persist("create again", || bench.create("a", filesystem, sizes[0]), assert_data);
-    let usable = || host::filesystem::usage(&target).unwrap().bytes.total >> 20;
-    let before = usable();
-    persist(
-        "grow",
-        || bench.grow("a", filesystem, sizes[1]),
-        || {
-            let reported = engine.check(volume, &bench.spec(filesystem, sizes[1])).unwrap();
-            assert!(reported == Bytes::mib(sizes[0]) || raw || usable() > before, "it reports a size that it lacks");
-        },
-    );
-    assert_eq!(engine.check(volume, &bench.spec(filesystem, sizes[1])).unwrap(), Bytes::mib(sizes[1]));
-    if raw {
-        assert_zeros(&data, 1, sizes[1] - 1);
-    } else {
-        assert!(usable() - before >= (sizes[1] - sizes[0]) * 8 / 10);
+    // Growing ext4 takes a capability that the machine may lack, so that is left to the guest.
+    if filesystem != "ext4" || !matches!(location, Location::Directory(_)) {
+        let usable = || host::filesystem::usage(&target).unwrap().bytes.total >> 20;
+        let before = usable();
+        persist(
+            "grow",
+            || bench.grow("a", filesystem, sizes[1]),
+            || {
+                let reported = engine.check(volume, &bench.spec(filesystem, sizes[1])).unwrap();
+                assert!(
+                    reported == Bytes::mib(sizes[0]) || raw || usable() > before,
+                    "it reports a size that it lacks"
+                );
+            },
+        );
+        assert_eq!(engine.check(volume, &bench.spec(filesystem, sizes[1])).unwrap(), Bytes::mib(sizes[1]));
+        if raw {
+            assert_zeros(&data, 1, sizes[1] - 1);
+        } else {
+            assert!(usable() - before >= (sizes[1] - sizes[0]) * 8 / 10);
+        }
     }
 
     let take_away = || {
