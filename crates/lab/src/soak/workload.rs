@@ -32,8 +32,9 @@ impl App {
             "volumeMounts": [{"name": "data", "mountPath": "/data"}, {"name": "acks", "mountPath": "/acks"}]});
         let volumes = json!([{"name": "data", "persistentVolumeClaim": {"claimName": self.name}},
             {"name": "acks", "hostPath": {"path": ACKS, "type": "DirectoryOrCreate"}}]);
+        // A power cut can leave containerd's record of a pod's network empty, and the pod stuck for good.
         json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": NAMESPACE, "name": self.pod_name(), "labels": {"app": self.name}},
-            "spec": {"nodeSelector": {"kubernetes.io/hostname": self.node}, "containers": [container], "volumes": volumes}})
+            "spec": {"hostNetwork": true, "nodeSelector": {"kubernetes.io/hostname": self.node}, "containers": [container], "volumes": volumes}})
     }
 }
 
