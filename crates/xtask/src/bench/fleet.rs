@@ -51,12 +51,21 @@ fn join(api: &Api, name: &str) -> Result<()> {
         "/api/v1/nodes",
         &json!({"metadata": {"name": name, "labels": {"mountwright.dev/node": name}}, "status": status}),
     )?;
-    api.call("POST", LEASES, &json!({"metadata": {"name": name}, "spec": {"holderIdentity": name}})).map(drop)
+    api.call(
+        "POST",
+        LEASES,
+        &json!({"metadata": {"name": name}, "spec": {"holderIdentity": name, "renewTime": renewal(0)}}),
+    )
+    .map(drop)
 }
 
-/// Kubernetes only looks whether a Lease's time has advanced.
+/// Kubernetes only looks whether a Lease's time has advanced from the first that it saw.
+fn renewal(beats: u32) -> String {
+    format!("{}-01-01T00:00:00.000000Z", 2100 + beats)
+}
+
 fn beat(api: &Api, names: &[String], beats: u32) {
-    let patch = json!({"spec": {"renewTime": format!("{}-01-01T00:00:00.000000Z", 2100 + beats)}});
+    let patch = json!({"spec": {"renewTime": renewal(beats)}});
     names.iter().for_each(|name| drop(api.call("PATCH", &format!("{LEASES}/{name}"), &patch)));
 }
 
