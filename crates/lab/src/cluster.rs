@@ -7,12 +7,11 @@ use std::path::{Path, PathBuf};
 use std::process::ChildStdin;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
 use crate::helper::{self, Role};
 use crate::network::MAX_NODES;
 use crate::state::{Spec, State};
-use crate::{Cmd, Node, base_images, files, guest, pki, tools, wait_for, workspace};
+use crate::{Api, Cmd, Node, base_images, files, guest, pki, tools, wait_for, workspace};
 
 /// A node keeps Mountwright's image twice, packed and unpacked, and kubelet wants 15% free.
 const SMALLEST_DISK: u64 = 1 << 30;
@@ -107,6 +106,10 @@ impl Cluster {
         self.state.command(program)
     }
 
+    pub fn api(&self) -> Api {
+        self.state.api()
+    }
+
     pub fn kubectl(&self, args: &[&str]) -> Result<String> {
         self.command("kubectl").args(args).run()
     }
@@ -115,18 +118,10 @@ impl Cluster {
         self.command("helm").args(args).run()
     }
 
+    /// `kubectl apply`, as a user would run it.
     pub fn apply(&self, manifest: &str) -> Result<()> {
         let apply = self.command("kubectl").args(["apply", "-f", "-"]);
         apply.stdin(manifest).run().map(drop)
-    }
-
-    /// `kubectl get ARGS -o json`; null if that prints nothing, as with `--ignore-not-found`.
-    pub fn get(&self, args: &[&str]) -> Result<Value> {
-        let json = self.kubectl(&[&["get", "-o", "json"], args].concat())?;
-        if json.is_empty() {
-            return Ok(Value::Null);
-        }
-        Ok(serde_json::from_str(&json)?)
     }
 
     /// Runs a shell script in a pod, and returns its stdout.
@@ -236,7 +231,7 @@ impl Cluster {
         base_images::write_archive(&self.state.images().join("0000.tar"))?;
         self.on_every_node(Node::start)?;
         // Until this account exists, the API server refuses pods.
-        wait_for("the default service account", || self.get(&["serviceaccount", "default"]).map(|_| Some(())))
+        wait_for("the default service account", || self.api().get("serviceaccount/default").map(|_| Some(())))
     }
 
     fn on_every_node(&self, action: impl Fn(&Node) -> Result<()> + Sync) -> Result<()> {

@@ -2,6 +2,7 @@
 //! The API is synchronous, and parallel tests can share one [`Cluster`].
 //! docs/development.md tells how the lab works and where it differs from real machines.
 
+mod api;
 mod base_images;
 mod cluster;
 mod command;
@@ -24,6 +25,7 @@ pub mod tools;
 mod wait;
 pub mod workspace;
 
+pub use api::Api;
 pub use cluster::{Cluster, Options};
 pub use command::{Child, Cmd, LONG_DEADLINE, Output};
 pub use fuzz::{FUZZ_SECONDS, fuzz};

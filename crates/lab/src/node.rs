@@ -153,14 +153,14 @@ impl Node {
             // A pod that connects in that gap hangs until its own timeout.
             self.wait_for("Services", || self.run(&["busybox", "nc", "-w", "1", API_SERVICE_ADDRESS, "443"]))?;
         }
-        let query = r#"jsonpath={.status.conditions[?(@.type=="Ready")].status} {.spec.taints}"#;
         self.wait_for("Ready condition", || {
-            let kubectl = self.cluster.command("kubectl");
-            let answer = kubectl.args(["get", "node", self.name(), "-o", query]);
-            let answer = answer.run()?;
-            let tainted = answer.contains("/not-ready") || answer.contains("/unreachable");
-            ensure!(answer.starts_with("True") && !tainted, "Ready is {answer}");
-            Ok(answer)
+            let node = self.cluster.api().get(&format!("node/{}", self.name()))?;
+            let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
+            let is_ready = conditions.any(|found| found["type"] == "Ready" && found["status"] == "True");
+            let taints = node["spec"]["taints"].to_string();
+            let is_tainted = taints.contains("/not-ready") || taints.contains("/unreachable");
+            ensure!(is_ready && !is_tainted, "Ready is {is_ready}, and its taints are {taints}");
+            Ok(taints)
         })
     }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::network::MAX_NODES;
 use crate::process::Process;
-use crate::{Cmd, files};
+use crate::{Api, Cmd, files};
 
 /// On a disk, unlike many a /tmp, and outside the directories that nodes cover with their own.
 const PARENT: &str = "/var/tmp";
@@ -93,6 +93,10 @@ impl State {
     /// Exists once the bridge and the disks are there.
     pub fn open_to_nodes(&self) -> PathBuf {
         self.dir.join("open-to-nodes")
+    }
+
+    pub fn api(&self) -> Api {
+        Api(self.dir.join("api.sock"))
     }
 
     /// Exists once the API server is ready.

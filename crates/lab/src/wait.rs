@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 /// Covers kubelet's longest pause between two attempts at a mount, 2 min 2 s, with room to spare.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(180);
 
-/// Pauses double between these bounds. Most probes run kubectl, which costs about 50 ms of CPU.
+/// Pauses double between these bounds. Many probes start a process.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 

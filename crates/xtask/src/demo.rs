@@ -171,7 +171,7 @@ fn kill_client(cluster: &Cluster) -> Result<()> {
     wait_for("the repair", || Ok(cluster.kubectl(&repairs)?.contains("repaired").then_some(())))?;
     show(cluster, &repairs)?;
     read_file(cluster)?;
-    let restarts = &cluster.get(&["pod", "writer"])?["status"]["containerStatuses"][0]["restartCount"];
+    let restarts = &cluster.api().get("pod/writer")?["status"]["containerStatuses"][0]["restartCount"];
     ensure!(restarts == 0, "the container has restarted");
     show(cluster, &["get", "pod", "writer"])?;
     operate(cluster, "status")?;

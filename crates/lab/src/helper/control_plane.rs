@@ -1,5 +1,5 @@
 //! PID 1 of the cluster. It makes the network and the nodes' disks, and runs etcd, the API server,
-//! the controller manager and the scheduler. If one of them ends unasked, so does the cluster.
+//! a proxy for it, the controller manager and the scheduler. If one of them ends unasked, so does the cluster.
 
 use std::fs::{self, File};
 use std::net::TcpStream;
@@ -48,7 +48,8 @@ fn serve(state: &State) -> Result<()> {
     files::write(Path::new(ETCD_PID_FILE), start("etcd", etcd()?)?.as_raw_nonzero().to_string())?;
     wait_for("etcd", || Ok(Some(TcpStream::connect("127.0.0.1:2379")?)))?;
     start("kube-apiserver", api_server(state))?;
-    wait_for("the API server", || ask_if_ready(state).map(Some))?;
+    start("kubectl-proxy", Cmd::new("kubectl").args(["proxy", "--unix-socket"]).arg(state.api().0))?;
+    wait_for("the API server", || state.api().stream("/readyz").map(Some))?;
     start("kube-controller-manager", controller_manager(state))?;
     start("kube-scheduler", api_client(state, "kube-scheduler"))?;
     files::write(&state.api_ready(), "")?;
@@ -113,17 +114,6 @@ fn api_server(state: &State) -> Cmd {
             // Streaming lists depend on progress reports that Debian's etcd 3.4 cannot give.
             "--feature-gates=WatchList=false",
         ])
-}
-
-/// With curl, because starting kubectl this often would slow the API server's own start.
-fn ask_if_ready(state: &State) -> Result<String> {
-    Cmd::new("curl")
-        .args(["-fsS", "-m", "5", "--noproxy", "*"])
-        .args(["--cacert", &state.pki("ca.crt")])
-        .args(["--cert", &state.pki("admin.crt")])
-        .args(["--key", &state.pki("admin.key")])
-        .arg(format!("https://{API_ADDRESS}:6443/readyz"))
-        .run()
 }
 
 fn controller_manager(state: &State) -> Cmd {

@@ -19,6 +19,7 @@ use crate::{Cmd, files, network, wait_for};
 
 pub(crate) const KUBELET_PID_FILE: &str = "/run/lab/kubelet.pid";
 pub(crate) const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
+const CNI_RECORDS: &str = "/var/lib/cni";
 
 /// Kubelet writes these for the whole machine, unless it reads the values that it wants. They are
 /// in `setupKernelTunables` of its container manager.
@@ -129,5 +130,8 @@ fn mount_disk(node: &NodeState, disk: &Path) -> Result<()> {
         fs::create_dir_all(&source)?;
         mount_bind(&source, target).with_context(|| format!("cannot mount the node's {target}"))?;
     }
-    Ok(())
+    // A full disk or a power cut can leave containerd's record of a pod's network empty. That pod would then
+    // neither start nor stop.
+    fs::create_dir_all(CNI_RECORDS)?;
+    mount_new("tmpfs", CNI_RECORDS)
 }

@@ -93,16 +93,6 @@ impl Soak {
                 self.change()?;
                 sleep(length);
                 node.run(&["rm", FILLER])?;
-                // containerd can never stop a pod whose network record it has failed to write.
-                node.run(&[
-                    "find",
-                    "/var/lib/cni",
-                    "-ignore_readdir_race",
-                    "-path",
-                    "*/results/*",
-                    "-empty",
-                    "-delete",
-                ])?;
             }
         }
         Ok(())

@@ -14,7 +14,6 @@ use std::{
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
-use serde_json::json;
 
 use self::workload::App;
 use crate::{Cluster, Options, image, wait_for};
@@ -66,8 +65,8 @@ impl Soak {
             longest_fault: 70,
             tally: BTreeMap::new(),
         };
-        soak.cluster.apply(&json!({"apiVersion": "v1", "kind": "List", "items": soak.surroundings()?}).to_string())?;
-        wait_for("the service account", || soak.kubectl("get serviceaccount default").map(Some))?;
+        soak.surroundings()?.iter().try_for_each(|object| soak.put(object))?;
+        wait_for("the service account", || soak.get("serviceaccount/default").map(Some))?;
         Ok(soak)
     }
 
@@ -123,6 +122,10 @@ impl Soak {
         doctor.map(|output| output.stdout).unwrap_or_default()
             + &objects
             + &self.kubectl("get events --field-selector=type=Warning,reason!=MissingClusterDNS").unwrap_or_default()
+    }
+
+    fn get(&self, words: &str) -> Result<serde_json::Value> {
+        self.cluster.api().get(&format!("-n {NAMESPACE} {words}"))
     }
 
     fn kubectl(&self, line: &str) -> Result<String> {

@@ -32,7 +32,7 @@ impl App {
             "volumeMounts": [{"name": "data", "mountPath": "/data"}, {"name": "acks", "mountPath": "/acks"}]});
         let volumes = json!([{"name": "data", "persistentVolumeClaim": {"claimName": self.name}},
             {"name": "acks", "hostPath": {"path": ACKS, "type": "DirectoryOrCreate"}}]);
-        // A power cut can leave containerd's record of a pod's network empty, and the pod stuck for good.
+        // A pod network would cost a guest more than the pod's own work.
         json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": NAMESPACE, "name": self.pod_name(), "labels": {"app": self.name}},
             "spec": {"hostNetwork": true, "nodeSelector": {"kubernetes.io/hostname": self.node}, "containers": [container], "volumes": volumes}})
     }
@@ -97,8 +97,8 @@ impl Soak {
         }
     }
 
-    fn put(&self, object: &Value) -> Result<()> {
-        wait_for("the API server", || self.cluster.apply(&object.to_string()).map(Some))
+    pub(super) fn put(&self, object: &Value) -> Result<()> {
+        wait_for("the API server", || self.cluster.api().apply(object).map(Some))
     }
 
     fn remove(&self, what: &str) -> Result<()> {
@@ -131,7 +131,7 @@ impl Soak {
             let spec = json!({"claimName": app.name, "clients": ["192.0.2.7"]});
             objects.push(json!({"apiVersion": "mountwright.dev/v1alpha1", "kind": "NFSShare", "metadata": metadata, "spec": spec}));
         }
-        self.put(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?;
+        objects.iter().try_for_each(|object| self.put(object))?;
         self.note("create", &format!("{} of class {class} on {}", app.name, app.node));
         self.apps.push(app);
         Ok(())
@@ -170,9 +170,10 @@ impl Soak {
 
     /// Replaces the pods that kubelet has evicted or refused, as a workload's controller would.
     pub(super) fn revive(&mut self) -> Result<()> {
-        let query = "get pods --field-selector=status.phase!=Failed,status.phase!=Succeeded -o name";
-        let alive = wait_for("the API server", || self.kubectl(query).map(Some))?;
-        let is_gone = |index: &usize| alive.lines().all(|line| line != format!("pod/{}", self.apps[*index].pod_name()));
+        let query = "pods --field-selector=status.phase!=Failed,status.phase!=Succeeded";
+        let alive = wait_for("the API server", || self.get(query).map(Some))?;
+        let names = Vec::from_iter(alive["items"].as_array().into_iter().flatten().map(|pod| &pod["metadata"]["name"]));
+        let is_gone = |index: &usize| names.iter().all(|name| **name != self.apps[*index].pod_name());
         Vec::from_iter((0..self.apps.len()).filter(is_gone)).into_iter().try_for_each(|index| self.replace_pod(index))
     }
 
@@ -183,11 +184,12 @@ impl Soak {
     /// Fails unless the app has its size, its share serves, and it has written since `before`.
     pub(super) fn ensure_settled(&self, index: usize, before: &mut Option<usize>) -> Result<()> {
         let app = &self.apps[index];
-        let size = self.kubectl(&format!("get pvc {} -o jsonpath={{.status.capacity.storage}}", app.name))?;
-        ensure!(size == format!("{}Mi", app.mib), "its claim has {size:?}");
-        let shares =
-            self.kubectl(&format!("get nfsshares -l app={} -o jsonpath={{..conditions[0].status}}", app.name))?;
-        ensure!(shares == if app.class == "ext4" { "True" } else { "" }, "its share is not Ready");
+        let size = self.get(&format!("pvc/{}", app.name))?["status"]["capacity"]["storage"].take();
+        ensure!(size == format!("{}Mi", app.mib), "its claim has {size}");
+        if app.class == "ext4" {
+            let ready = self.get(&format!("nfsshare/{}", app.name))?["status"]["conditions"][0].take();
+            ensure!(ready["status"] == "True", "its share says {ready}");
+        }
         let mib: u64 = self
             .cluster
             .exec(NAMESPACE, &app.pod_name(), "echo $(($(stat -fc '%b * %S' /data) >> 20))")?

@@ -69,12 +69,12 @@ impl Scene {
 
     #[track_caller]
     pub fn put(&self, object: Value) {
-        self.apply(&object.to_string()).unwrap();
+        self.api().apply(&object).unwrap();
     }
 
     #[track_caller]
     pub fn put_all(&self, objects: impl IntoIterator<Item = Value>) {
-        self.put(json!({"apiVersion": "v1", "kind": "List", "items": objects.into_iter().collect::<Vec<_>>()}));
+        objects.into_iter().for_each(|object| self.put(object));
     }
 
     /// Runs kubectl in the namespace. `line` is split at spaces.
@@ -88,7 +88,7 @@ impl Scene {
     }
 
     pub fn object(&self, what: &str) -> Result<Value> {
-        Ok(serde_json::from_str(&self.try_run(&format!("get -o json {what}"))?)?)
+        self.api().get(&format!("-n {} {what}", self.name))
     }
 
     pub fn list(&self, what: &str) -> Result<Vec<Value>> {

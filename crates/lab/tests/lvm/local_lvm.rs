@@ -56,7 +56,7 @@ fn its_class_serves_claims_whose_names_used_to_collide(scene: &Scene) {
         (claim["metadata"]["namespace"], pod["metadata"]["namespace"]) = (json!(namespace), json!(namespace));
         scene.run(&format!("create namespace {namespace}"));
         eventually("the pod to be accepted", || {
-            scene.apply(&json!({"apiVersion": "v1", "kind": "List", "items": [claim, pod]}).to_string())
+            [&claim, &pod].into_iter().try_for_each(|object| scene.api().apply(object))
         });
     }
     for (namespace, name) in [("a-b", "c"), ("a", "b-c")] {

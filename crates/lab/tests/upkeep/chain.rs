@@ -26,10 +26,9 @@ fn credential(n: u32) -> Vec<String> {
 impl Scene {
     /// Runs the script of one of the example's containers. The lab has no image with kubectl.
     fn run_script_of(&self, object: &str, path: &str) {
-        let script = self.object(&format!("-n mountwright {object}")).unwrap().pointer(path).unwrap()["containers"][0]
-            ["command"][2]
-            .clone();
-        self.command("sh").args(["-ec", script.as_str().unwrap()]).run().unwrap();
+        let script = self.run(&format!("-n mountwright get {object} -o jsonpath={{{path}.containers[0].command[2]}}"));
+        assert_ne!(script, "");
+        self.command("sh").args(["-ec", &script]).run().unwrap();
     }
 
     /// A template whose Job notes the credential that it saw, and fails while `NAME.fails` exists.
@@ -87,7 +86,7 @@ fn a_chain_of_one_time_credentials_survives_every_failure_but_a_crash() {
         .unwrap();
     scene.await_status(rotation, "put the first credential in the target");
     scene.put_template("first");
-    scene.run_script_of("job/olares-seed", "/spec/template/spec");
+    scene.run_script_of("job/olares-seed", ".spec.template.spec");
     scene.await_status(rotation, "CronJob second does not exist");
     scene.put_template("second");
     let reaches = |n| {
@@ -100,9 +99,10 @@ fn a_chain_of_one_time_credentials_survives_every_failure_but_a_crash() {
         scene.await_status(rotation, "\"Valid\"");
     };
     reaches(1);
-    scene.run_script_of("job/olares-seed", "/spec/template/spec");
-    scene.run_script_of("cronjob/olares-annotate", "/spec/jobTemplate/spec/template/spec");
-    assert_eq!(scene.object("terminus/terminus").unwrap()["metadata"]["annotations"], annotations(1));
+    scene.run_script_of("job/olares-seed", ".spec.template.spec");
+    scene.run_script_of("cronjob/olares-annotate", ".spec.jobTemplate.spec.template.spec");
+    let written = scene.run("get terminus/terminus -o jsonpath={.metadata.annotations}");
+    assert_eq!(serde_json::from_str::<Value>(&written).unwrap(), annotations(1));
     scene.run("-n mountwright delete job olares-seed");
 
     let secrets = Vec::from_iter((0..=5).flat_map(credential));

@@ -7,14 +7,14 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lab::{Child, Cluster, wait_for};
+use lab::{Api, Cluster, wait_for};
 use serde_json::{Value, json};
 
 use super::{
     NODE, OUR_CLASS,
-    api::{Api, Timeline},
     floor, in_parallel, median, milliseconds,
     process::Process,
+    watch::Timeline,
 };
 
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
@@ -33,19 +33,18 @@ pub struct Bench<'a> {
     volumes: Timeline,
     pods: Timeline,
     serial: AtomicUsize,
-    _proxy: Child,
 }
 
 impl<'a> Bench<'a> {
     pub fn start(cluster: &'a Cluster) -> Result<Self> {
-        let (api, _proxy) = Api::start(cluster)?;
+        let api = cluster.api();
         cluster.kubectl(&["delete", "--ignore-not-found", "namespace/bench", "storageclass/floor"])?;
         cluster.kubectl(&["create", "namespace", "bench"])?;
-        wait_for("the service account", || cluster.get(&["-n", "bench", "serviceaccount", "default"]).map(Some))?;
+        wait_for("the service account", || api.get("-n bench serviceaccount/default").map(Some))?;
         cluster.kubectl(&["wait", "--for=condition=Ready", "storagepool/default"])?;
         floor::start(&api, CLAIMS)?;
         let [claims, volumes, pods] = [CLAIMS, VOLUMES, PODS].map(|path| Timeline::of(&api, path));
-        Ok(Self { cluster, claims: claims?, volumes: volumes?, pods: pods?, api, serial: AtomicUsize::new(0), _proxy })
+        Ok(Self { cluster, claims: claims?, volumes: volumes?, pods: pods?, api, serial: AtomicUsize::new(0) })
     }
 
     pub fn clear(&self) -> Result<()> {
@@ -75,7 +74,7 @@ impl<'a> Bench<'a> {
     }
 
     pub fn volume_of(&self, claim: &str) -> Result<String> {
-        let claim = self.api.call("GET", &format!("{CLAIMS}/{claim}"), &Value::Null)?;
+        let claim = self.api.get(&format!("-n bench pvc/{claim}"))?;
         Ok(claim["spec"]["volumeName"].as_str().context("the claim is not bound")?.into())
     }
 
@@ -126,7 +125,7 @@ impl<'a> Bench<'a> {
     /// Waits until the agents have answered every order, so that one run's last work does not fall into the next.
     pub fn await_quiet(&self) -> Result<()> {
         wait_for("the agents", || {
-            let volumes = self.api.call("GET", "/apis/mountwright.dev/v1alpha1/localvolumes", &Value::Null)?;
+            let volumes = self.api.get("localvolumes")?;
             let is_settled = |volume: &Value| {
                 volume["spec"]["state"] == "Committed"
                     && volume["metadata"]["annotations"].is_null()

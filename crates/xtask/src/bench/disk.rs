@@ -24,10 +24,8 @@ pub fn of_lvm(bench: &Bench) -> Result<()> {
     lab::tools::ensure_fio()?;
     let node = bench.cluster.add_guest()?;
     let entry = json!({"nodeNames": [node.name()], "lvm": {"volumeGroups": ["bench"], "devices": ["/dev/scratch0"]}});
-    let objects = json!({"apiVersion": "v1", "kind": "List", "items": [
-        {"apiVersion": "mountwright.dev/v1alpha1", "kind": "StoragePool", "metadata": {"name": "bench-lvm"}, "spec": {"nodes": [entry]}},
-        {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "bench-lvm"}, "provisioner": "csi.mountwright.dev", "parameters": {"pool": "bench-lvm"}}]});
-    bench.cluster.apply(&objects.to_string())?;
+    bench.api.apply(&json!({"apiVersion": "mountwright.dev/v1alpha1", "kind": "StoragePool", "metadata": {"name": "bench-lvm"}, "spec": {"nodes": [entry]}}))?;
+    bench.api.apply(&json!({"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "bench-lvm"}, "provisioner": "csi.mountwright.dev", "parameters": {"pool": "bench-lvm"}}))?;
     bench.cluster.kubectl(&["wait", "--for=condition=Ready", "--timeout=5m", "storagepool/bench-lvm"])?;
     node.run(&["sh", "-ec", "mkfs.ext4 -q /dev/scratch1; mkdir /srv/plain; mount /dev/scratch1 /srv/plain"])?;
     compare(bench, &node, "bench-lvm", "/srv/plain")

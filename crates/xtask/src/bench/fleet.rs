@@ -8,10 +8,10 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use lab::wait_for;
+use lab::{Api, wait_for};
 use serde_json::{Value, json};
 
-use super::{NODE, OUR_CLASS, api::Api, claims::Bench, in_parallel, milliseconds};
+use super::{NODE, OUR_CLASS, claims::Bench, in_parallel, milliseconds, watch::react};
 
 const PREFIX: &str = "simulated-";
 const OURS: &str = "/apis/mountwright.dev/v1alpha1";
@@ -29,13 +29,13 @@ fn ready(object: &Value, reason: &str) -> Value {
 fn simulate_agents(api: &Api) -> Result<()> {
     let is_new =
         |object: &Value| object["status"]["conditions"][0]["observedGeneration"] != object["metadata"]["generation"];
-    api.react(&format!("{OURS}/storagenodes"), move |node| {
+    react(api, &format!("{OURS}/storagenodes"), move |node| {
         let name = node["metadata"]["name"].as_str().filter(|name| name.starts_with(PREFIX) && is_new(node))?;
         let report = |pool: &Value| json!({"name": pool["name"], "location": pool["location"], "capacity": "1Ti", "unit": "1Mi"});
         let status = json!({"conditions": ready(node, "Serving"), "pools": Vec::from_iter(node["spec"]["pools"].as_array()?.iter().map(report))});
         Some(("PATCH", format!("{OURS}/storagenodes/{name}/status"), json!({"status": status})))
     })?;
-    api.react(&format!("{OURS}/localvolumes"), move |volume| {
+    react(api, &format!("{OURS}/localvolumes"), move |volume| {
         let (meta, spec) = (&volume["metadata"], &volume["spec"]);
         spec["node"].as_str().filter(|node| node.starts_with(PREFIX) && is_new(volume))?;
         let status = json!({"conditions": ready(volume, if spec["state"] == "Erase" { "Erased" } else { "Available" }), "size": spec["size"]});
@@ -102,7 +102,7 @@ pub fn measure(bench: &Bench) -> Result<()> {
     for (step, newcomers) in (1..).zip(names.chunks(20)) {
         in_parallel(newcomers, |name| join(&bench.api, name))?;
         wait_for("the new nodes", || {
-            let pool = bench.api.call("GET", &format!("{OURS}/storagepools/default"), &Value::Null)?;
+            let pool = bench.api.get("storagepool/default")?;
             Ok((pool["status"]["readyNodes"] == step * 20 + bench.cluster.nodes().len()).then_some(()))
         })?;
         let nodes =

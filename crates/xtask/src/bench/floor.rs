@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
+use lab::Api;
 use serde_json::json;
 
 use super::{
-    api::Api,
     claims::{SELECTED_NODE, VOLUMES},
+    watch::react,
 };
 
 pub const CLASS: &str = "floor";
@@ -16,7 +17,7 @@ pub fn start(api: &Api, claims: &str) -> Result<()> {
     let class = json!({"metadata": {"name": CLASS}, "provisioner": "floor.example/none", "volumeBindingMode": "WaitForFirstConsumer"});
     api.call("POST", "/apis/storage.k8s.io/v1/storageclasses", &class)?;
     let mut answered = HashSet::new();
-    api.react(claims, move |claim| {
+    react(api, claims, move |claim| {
         let (meta, spec) = (&claim["metadata"], &claim["spec"]);
         let name = format!("pvc-{}", meta["uid"].as_str()?);
         let is_due = spec["storageClassName"] == CLASS && meta["annotations"][SELECTED_NODE].is_string() && answered.insert(name.clone());
@@ -28,7 +29,7 @@ pub fn start(api: &Api, claims: &str) -> Result<()> {
         })
     })?;
     let mut deleted = HashSet::new();
-    api.react(VOLUMES, move |volume| {
+    react(api, VOLUMES, move |volume| {
         let path = format!("{VOLUMES}/{}", volume["metadata"]["name"].as_str()?);
         let is_due = volume["spec"]["storageClassName"] == CLASS
             && volume["status"]["phase"] == "Released"

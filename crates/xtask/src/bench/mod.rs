@@ -1,6 +1,5 @@
 //! `cargo xtask bench`. Each part prints a table. docs/performance.md says what the figures mean.
 
-mod api;
 mod claims;
 mod disk;
 mod fleet;
@@ -8,6 +7,7 @@ mod floor;
 mod idle;
 mod process;
 mod repair;
+mod watch;
 
 use std::time::Duration;
 

@@ -35,10 +35,8 @@ pub fn measure(bench: &Bench) -> Result<()> {
             "volumes": [{"name": "backend", "hostPath": {"path": "/srv/bench", "type": "DirectoryOrCreate"}}]}});
         let fuse =
             json!({"image": lab::image::CLIENTS, "command": command, "flushPeriodSeconds": 0, "podTemplate": template});
-        let objects = json!({"apiVersion": "v1", "kind": "List", "items": [
-            {"apiVersion": "mountwright.dev/v1alpha1", "kind": "RemoteFilesystem", "metadata": {"name": name}, "spec": {"allowedNamespaces": {}, "fuse": fuse}},
-            {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": name}, "provisioner": "csi.mountwright.dev", "parameters": {"filesystem": name}}]});
-        bench.cluster.apply(&objects.to_string())?;
+        bench.api.apply(&json!({"apiVersion": "mountwright.dev/v1alpha1", "kind": "RemoteFilesystem", "metadata": {"name": name}, "spec": {"allowedNamespaces": {}, "fuse": fuse}}))?;
+        bench.api.apply(&json!({"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": name}, "provisioner": "csi.mountwright.dev", "parameters": {"filesystem": name}}))?;
         let ((claim, _), mut pods) = (bench.bind(name, "1Gi", &[NODE])?, Vec::new());
         for count in [1, 50] {
             pods.extend(bench.start_pods(&claim[0], NODE, count - pods.len())?.0);
