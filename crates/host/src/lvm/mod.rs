@@ -21,6 +21,8 @@ use crate::{Context, DeviceNumber, Error, Result, block, command};
 
 /// A shell is replaced after this many commands, in case it leaks: every eight hours of idle surveys.
 const SHELL_LIFE: u32 = 2000;
+/// As many as the agent runs jobs at once. A burst may start more.
+const MOST_IDLE: usize = 8;
 const MODULE_DEADLINE: Duration = Duration::from_secs(60);
 
 pub struct Lvm {
@@ -129,7 +131,7 @@ impl Lvm {
         let (mut shell, loops) = self.take_shell()?;
         let answer = shell.run(words).map_err(|cause| Error::new(step(), cause))?;
         let mut state = self.state.lock();
-        if shell.commands < SHELL_LIFE && state.loops.as_ref() == Some(&loops) {
+        if shell.commands < SHELL_LIFE && state.idle.len() < MOST_IDLE && state.loops.as_ref() == Some(&loops) {
             state.idle.push(shell);
         }
         drop(state);

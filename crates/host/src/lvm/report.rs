@@ -26,6 +26,8 @@ impl VolumeGroup {
 pub struct LogicalVolume {
     #[serde(rename = "vg_name")]
     pub group: String,
+    #[serde(rename = "vg_free", deserialize_with = "number")]
+    pub group_free: u64,
     #[serde(rename = "lv_name")]
     pub name: String,
     #[serde(rename = "lv_size", deserialize_with = "number")]
@@ -51,7 +53,7 @@ pub struct LogicalVolume {
 }
 
 impl LogicalVolume {
-    pub(super) const FIELDS: &str = "vg_name,lv_name,lv_size,lv_tags,pool_lv,data_percent,metadata_percent,\
+    pub(super) const FIELDS: &str = "vg_name,vg_free,lv_name,lv_size,lv_tags,pool_lv,data_percent,metadata_percent,\
         lv_health_status,lv_attr,vg_uuid,lv_uuid,lv_kernel_major,lv_kernel_minor";
 
     /// `group/name`, as commands take it.

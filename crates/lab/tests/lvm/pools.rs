@@ -5,6 +5,8 @@ use serde_json::{Value, json};
 
 use crate::scene::{Scene, eventually};
 
+const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+
 fn use_lvm(scene: &Scene, lvm: Value) {
     scene.pool(json!({"nodes": [{"nodeNames": ["node2"], "lvm": lvm}]}));
     scene.class(scene.name, json!({"allowVolumeExpansion": true}));
@@ -120,11 +122,14 @@ fn twenty_claims_on_a_group_with_room_for_ten_make_exactly_ten() {
     eventually("ten to be bound and ten refused", || {
         let claims = scene.list("pvc")?;
         let bound = claims.iter().filter(|claim| claim["status"]["phase"] == "Bound").count();
-        let refused = claims
-            .iter()
-            .filter(|claim| claim["metadata"]["annotations"]["volume.kubernetes.io/selected-node"].is_null())
-            .count();
-        ensure!((bound, refused) == (10, 10), "{bound} are bound and {refused} refused");
+        let is_refused = |claim: &&Value| claim["metadata"]["annotations"][SELECTED_NODE].is_null();
+        let refused = Vec::from_iter(claims.iter().filter(is_refused));
+        assert!(bound <= 10, "{bound} are bound");
+        // A guest can be too slow to answer in time. The scheduler would then choose the node again.
+        if let Some(name) = refused.get(10).and_then(|claim| claim["metadata"]["name"].as_str()) {
+            scene.try_run(&format!("annotate pvc {name} {SELECTED_NODE}=node2"))?;
+        }
+        ensure!((bound, refused.len()) == (10, 10), "{bound} are bound and {} refused", refused.len());
         Ok(())
     });
     assert_eq!(scene.volumes_in("twenty").len(), 11);

@@ -97,17 +97,9 @@ impl<'a> LvmPool<'a> {
         {
             self.lvm.run(&["lvchange", "--activate=y", &pool.full_name()])?;
         }
-        let inventory = self.count(terms)?;
+        let inventory = self.inventory(terms)?;
         let size = size.round_up(inventory.unit);
         inventory.admit(size, terms).map(|()| size)
-    }
-
-    fn count(&self, terms: &NodePool) -> Result<Inventory, Error> {
-        let (group, volumes) = (self.require_group()?, self.lvm.volumes_in(&self.group)?);
-        match &self.thin {
-            None => Ok(space::thick(&self.group, &group, &volumes)),
-            Some(thin) => space::thin(&self.group, &group, &volumes, thin, terms.overcommit_percent.unwrap_or(100)),
-        }
     }
 
     /// An unfinished logical volume of this size: the one that an earlier attempt left, or a new one.
@@ -146,9 +138,13 @@ fn is_finished(volume: &LogicalVolume) -> bool {
 }
 
 impl Store for LvmPool<'_> {
+    /// It takes no lock, so a survey does not queue behind a burst of claims.
     fn inventory(&self, terms: &NodePool) -> Result<Inventory, Error> {
-        let _group = self.groups.lock(&self.group)?;
-        self.count(terms)
+        let (group, volumes) = (self.require_group()?, self.lvm.volumes_in(&self.group)?);
+        match &self.thin {
+            None => Ok(space::thick(&self.group, &group, &volumes)),
+            Some(thin) => space::thin(&self.group, &group, &volumes, thin, terms.overcommit_percent.unwrap_or(100)),
+        }
     }
 
     fn find(&self, id: &VolumeId) -> Result<Option<Stored>, Error> {

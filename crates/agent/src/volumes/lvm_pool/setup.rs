@@ -19,7 +19,8 @@ impl LvmPool<'_> {
         if terms.devices.is_empty() {
             return Ok(());
         }
-        let _group = self.groups.lock(&self.group)?;
+        // Two pools may share the group. Allocations need not wait, nor be waited for: LVM keeps them apart.
+        let _set_up = self.groups.lock(&format!("{}/", self.group))?;
         let (lvm, group) = (self.lvm, self.group.as_str());
         let found = lvm.group(group)?;
         let members = if found.is_some() { lvm.disks_of(group)? } else { Vec::new() };

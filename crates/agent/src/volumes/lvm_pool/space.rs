@@ -14,7 +14,9 @@ const THIN_LIMIT_PERCENT: f64 = 80.0;
 
 pub(super) fn thick(name: &str, group: &VolumeGroup, volumes: &[LogicalVolume]) -> Inventory {
     let mut inventory = ours(name, group, volumes.iter().filter(|volume| volume.thin_pool.is_empty()));
-    inventory.capacity = Bytes(group.free) + inventory.volumes.values().copied().sum();
+    // The figure that came with the volumes, so that no allocation falls between the two.
+    let free = volumes.first().map_or(group.free, |volume| volume.group_free);
+    inventory.capacity = Bytes(free) + inventory.volumes.values().copied().sum();
     inventory
 }
 
@@ -95,7 +97,7 @@ mod tests {
 
     fn volume(name: &str, mib: u64, id: Option<&str>, pool: &str, attributes: &str, used: [&str; 2]) -> LogicalVolume {
         let tags = id.map(|id| tags::identity(&id.parse().unwrap()).join(",")).unwrap_or_default();
-        from_value(json!({"vg_name": "vg", "lv_name": name, "lv_size": (mib << 20).to_string(), "lv_tags": tags, "pool_lv": pool,
+        from_value(json!({"vg_name": "vg", "vg_free": (100 << 20).to_string(), "lv_name": name, "lv_size": (mib << 20).to_string(), "lv_tags": tags, "pool_lv": pool,
             "data_percent": used[0], "metadata_percent": used[1], "lv_health_status": "", "lv_attr": attributes,
             "vg_uuid": "", "lv_uuid": "", "lv_kernel_major": "-1", "lv_kernel_minor": "-1"}))
         .unwrap()
@@ -115,6 +117,13 @@ mod tests {
         );
         assert_eq!((inventory.capacity, inventory.room()), (Bytes::mib(160), Bytes::mib(100)));
         assert_eq!(inventory.ended, ["b".parse().unwrap()].into());
+    }
+
+    #[test]
+    fn a_volume_that_is_made_during_the_count_does_not_change_the_capacity() {
+        let before = VolumeGroup { free: 120 << 20, ..group() };
+        let made = volume("a", 20, Some("a"), "", "-wi-a-----", ["", ""]);
+        assert_eq!([thick("vg", &before, &[]).capacity, thick("vg", &before, &[made]).capacity], [Bytes::mib(120); 2]);
     }
 
     #[test]
