@@ -25,7 +25,6 @@ use api::{
     LocalVolume, NodeName, StorageNode, VolumeId,
     local_volume::Location,
     names::{DRIVER, NODE_LABEL},
-    node_directory::DirectorySet,
     storage_node::{Machine, NodePool},
 };
 use host::Context;
@@ -186,28 +185,7 @@ impl Agent {
         let by_name = watcher::Config::default().fields(&format!("metadata.name={node}"));
         let by_label = watcher::Config::default().labels(&format!("{NODE_LABEL}={}", node.label()));
         tokio::join!(
-            self.storage_node.follow(self.client.all(), by_name, |node| {
-                self.queue.add(Job::Report);
-                self.remotes.follow(&node.spec.remotes);
-                shares::wake_all(self);
-                // Our own report changes the object too, and must not hasten the next look.
-                let is_known = |set: &&DirectorySet| {
-                    self.directories.lock().get(&set.name).is_some_and(|done| done.digest == set.digest())
-                };
-                node.spec
-                    .directories
-                    .iter()
-                    .filter(|set| !is_known(set))
-                    .for_each(|set| self.queue.add(Job::Directories(set.name.clone())));
-                let surveys = self.surveys.lock();
-                // Our own report changes the object too, and must not cause another survey.
-                let news = node
-                    .spec
-                    .pools
-                    .iter()
-                    .filter(|pool| surveys.get(&pool.location).is_none_or(|last| last.report_on(pool).is_none()));
-                news.for_each(|pool| self.queue.add(Job::Survey(pool.location.clone())));
-            }),
+            self.storage_node.follow(self.client.all(), by_name, |node| self.node_changed(node)),
             self.volumes.follow(self.client.all(), by_label, |volume| {
                 if let Ok(id) = volume.name_any().parse() {
                     self.queue.add(Job::Volume(id));
@@ -215,6 +193,23 @@ impl Agent {
                 self.queue.add_within(Job::Survey(volume.spec.location.clone()), volumes::survey::AFTER_A_CHANGE);
             }),
         );
+    }
+
+    /// Our own report changes the object too, so directories and pools are looked at only where there is news.
+    fn node_changed(&self, node: &StorageNode) {
+        self.queue.add(Job::Report);
+        self.remotes.follow(&node.spec.remotes);
+        shares::wake_all(self);
+        for set in &node.spec.directories {
+            if self.directories.lock().get(&set.name).is_none_or(|done| done.digest != set.digest()) {
+                self.queue.add(Job::Directories(set.name.clone()));
+            }
+        }
+        for pool in &node.spec.pools {
+            if self.surveys.lock().get(&pool.location).is_none_or(|last| last.report_on(pool).is_none()) {
+                self.queue.add(Job::Survey(pool.location.clone()));
+            }
+        }
     }
 
     async fn work(self: &Arc<Self>) {
@@ -245,8 +240,8 @@ impl Agent {
         self.storage_node.get(self.config.node.as_str())
     }
 
-    /// The terms of the pool that uses this place.
-    fn terms_at(&self, location: &Location) -> Option<NodePool> {
+    /// The pool that uses this place.
+    fn pool_at(&self, location: &Location) -> Option<NodePool> {
         self.storage_node()?.spec.pools.iter().find(|pool| pool.location == *location).cloned()
     }
 

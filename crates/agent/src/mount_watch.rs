@@ -6,7 +6,7 @@ use host::{mountinfo, namespace};
 
 use crate::{
     Agent, Job,
-    remotes::{RemoteJob, publish},
+    remotes::{RemoteJob, vanished},
 };
 
 /// Lets a driver finish a series of mounts before we look.
@@ -35,10 +35,7 @@ pub(crate) fn start(agent: &Arc<Agent>) {
 fn look_for_vanished(agent: &Agent) {
     let Some(node) = agent.storage_node().filter(|node| !node.spec.remotes.is_empty()) else { return };
     let (Ok(kubelet_dir), Ok(mounts)) = (agent.config.real_kubelet_dir(), mountinfo::read()) else { return };
-    let incomplete = node
-        .spec
-        .remotes
-        .iter()
-        .filter(|grant| !publish::vanished(grant, &kubelet_dir.join("pods"), &mounts).is_empty());
+    let incomplete =
+        node.spec.remotes.iter().filter(|grant| !vanished::find(grant, &kubelet_dir.join("pods"), &mounts).is_empty());
     incomplete.for_each(|grant| agent.remotes.wake(grant.name.clone()));
 }

@@ -216,7 +216,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+        #![proptest_config(lab::seeded())]
 
         #[test]
         fn a_printed_size_reads_back(bytes: u64, shift in 0..64) {

@@ -2,6 +2,7 @@
 //! Doc comments on resource fields become the descriptions in the CRDs and in docs/api.md.
 
 pub mod attributes;
+pub mod builtin;
 pub mod bytes;
 pub mod condition;
 pub mod credential_rotation;
@@ -54,14 +55,4 @@ pub fn definitions() -> Vec<CustomResourceDefinition> {
         definition.metadata.labels = Some([names::PRODUCT_LABEL.map(String::from).into()].into());
     }
     definitions
-}
-
-/// Property tests run the same cases every time, so a failure repeats.
-#[cfg(test)]
-pub(crate) fn seeded() -> proptest::test_runner::Config {
-    proptest::test_runner::Config {
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Default::default()
-    }
 }

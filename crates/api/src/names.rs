@@ -17,15 +17,22 @@ const LABEL_LENGTH: usize = 63;
 /// Leaves room for a suffix within a file name (255) and for a prefix within an LV name (127).
 const VOLUME_ID_LENGTH: usize = 100;
 
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub fn sha256(text: &str) -> String {
+    hex(&Sha256::digest(text))
+}
+
 /// Sixteen hexadecimal digits that stand for `text` where it is too long or not a valid name.
 pub fn digest(text: &str) -> String {
-    Sha256::digest(text)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+    sha256(text)[..16].into()
 }
 
 /// Where kubelet has a driver stage a volume, from its own directory.
 pub fn staging_path(driver: &str, handle: &str) -> String {
-    let hash: String = Sha256::digest(handle).iter().map(|byte| format!("{byte:02x}")).collect();
-    format!("plugins/kubernetes.io/csi/{driver}/{hash}/globalmount")
+    format!("plugins/kubernetes.io/csi/{driver}/{}/globalmount", sha256(handle))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]

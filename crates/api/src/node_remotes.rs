@@ -1,10 +1,11 @@
 //! The part of a StorageNode that is about remote filesystems. The agent reads no pod and no
 //! RemoteFilesystem: it mounts only what the controller has granted here.
 
+use k8s_openapi::api::core::v1::ObjectReference;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::remote_filesystem::KernelMount;
+use crate::{builtin, remote_filesystem::KernelMount};
 
 /// Under the driver's directory in kubelet's: each client's mounts, in a directory of its name.
 pub const REMOTES_DIR: &str = "remotes";
@@ -81,6 +82,12 @@ pub struct HealedPod {
     /// It is being deleted.
     #[serde(default)]
     pub terminating: bool,
+}
+
+impl HealedPod {
+    pub fn reference(&self) -> ObjectReference {
+        builtin::reference("Pod", Some(&self.namespace), &self.name, Some(&self.uid))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -141,12 +141,12 @@ pub const FILESYSTEM: &str = "filesystem";
 pub const PATH: &str = "path";
 
 /// What a class gives each claim, unless that is the whole filesystem.
-pub enum Directory {
+pub enum ClaimDirectory {
     PerClaim,
     PerClaimName,
 }
 
-impl Directory {
+impl ClaimDirectory {
     /// Reads the parameters of a class that names a filesystem.
     pub fn parse(parameters: &BTreeMap<String, String>) -> Result<Option<Self>, String> {
         const DIRECTORY: &str = "directory";

@@ -34,13 +34,14 @@ use crate::{leader::Election, observed::Observed};
 pub use crate::{
     leader::{LEASE, LeaseLost},
     local_lvm::{LocalLvm, SOURCE as LOCAL_LVM_SOURCE, pool_for as local_lvm_pool},
-    observed::{SELECTED_NODE, claims_of},
     profiles::Bundles,
-    shares::Shares,
+    shares::ShareSettings,
 };
 
 /// Jobs only wait for the API server, whose fairness rules pace us.
 const PARALLEL_JOBS: usize = 32;
+/// Nothing tells us when the API server would take an object that it has refused, as after a quota is raised.
+const REFUSAL_RETRY: Duration = Duration::from_secs(10);
 
 pub struct Config {
     /// Mountwright's own namespace.
@@ -55,7 +56,7 @@ pub struct Config {
     pub kubelet_dir: String,
     /// The agents repair other drivers' mounts, and so must know of their pods.
     pub heal_other_drivers: bool,
-    pub shares: Shares,
+    pub shares: ShareSettings,
     pub bundles: Bundles,
     /// The pool `default`, to make at the start if it is missing.
     pub default_pool: Option<api::storage_pool::StoragePoolSpec>,
@@ -115,7 +116,7 @@ struct Controller {
     refused_helpers: Mutex<BTreeMap<(NodeName, String), String>>,
     /// Why a Service could not be written, by its name.
     refused_services: Mutex<BTreeMap<String, String>>,
-    shares: Mutex<Arc<shares::Plan>>,
+    share_plan: Mutex<Arc<shares::Plan>>,
     credentials: credentials::Credentials,
 }
 
@@ -139,7 +140,7 @@ pub async fn run(
         erasures: Mutex::default(),
         refused_helpers: Mutex::default(),
         refused_services: Mutex::default(),
-        shares: Mutex::default(),
+        share_plan: Mutex::default(),
         credentials: Default::default(),
     });
     probes.offer_metrics(metrics::renderer(controller.clone()));
@@ -183,7 +184,7 @@ impl Controller {
                 self.observed.deployments.filled()
             );
         }
-        self.replan();
+        self.replan_shares();
         self.queue.add(Job::DefaultPool);
         self.working.store(true, Ordering::Relaxed);
         probes.set_ready(true);
@@ -206,7 +207,7 @@ impl Controller {
                     Job::Directory(name) => directories::write_status(&controller, &name).await,
                     Job::Profiles(group) => profiles::tend(&controller, &group).await,
                     Job::Shares => {
-                        controller.replan();
+                        controller.replan_shares();
                         Ok(())
                     }
                     Job::LocalLvm => local_lvm::write_pool(&controller).await,

@@ -20,7 +20,7 @@ pub(crate) async fn write(controller: &Controller, name: &NodeName) -> Result<()
     let Controller { observed, client, .. } = controller;
     let wanted = observed.nodes.get(name.as_str()).map(|node| {
         let (remotes, pods) = crate::remotes::grants::for_node(controller, name);
-        let plan = controller.plan();
+        let plan = controller.share_plan();
         let exports = plan.exports.values().filter(|export| export.node == *name).map(|export| export.spec.clone());
         StorageNodeSpec {
             pools: pools_for(observed, &node),

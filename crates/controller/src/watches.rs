@@ -25,8 +25,36 @@ const UNHURRIED: Duration = Duration::from_secs(1);
 const AGENTS: &str = "app.kubernetes.io/name=mountwright,app.kubernetes.io/component=agent";
 
 pub(crate) async fn follow(controller: &Controller) {
+    tokio::join!(
+        surroundings(controller),
+        volumes(controller),
+        remotes_and_shares(controller),
+        credentials(controller),
+        directories(controller),
+        profiles(controller)
+    );
+}
+
+fn every() -> Config {
+    Config::default()
+}
+
+async fn surroundings(controller: &Controller) {
+    let Controller { observed, client, config, .. } = controller;
+    tokio::join!(
+        observed.namespaces.follow(client.all(), every(), |_| controller.rules_changed()),
+        observed.nodes.follow(client.all(), every(), |node| controller.node_changed(&node.name)),
+        observed
+            .agents
+            .follow(client.within(&config.namespace), every().labels(AGENTS), |pod| controller.node_changed(&pod.node)),
+        observed
+            .storage_nodes
+            .follow(client.all(), every(), |node| controller.node_changed(&NodeName(node.name_any()))),
+    );
+}
+
+async fn volumes(controller: &Controller) {
     let Controller { observed, client, queue, config, .. } = controller;
-    let every = Config::default;
     tokio::join!(
         watch::follow(
             client.all(),
@@ -86,7 +114,28 @@ pub(crate) async fn follow(controller: &Controller) {
                 .follow(client.within(&old.namespace), by_name, |_| queue.add(Job::LocalLvm))
                 .await;
         },
-        observed.namespaces.follow(client.all(), every(), |_| controller.rules_changed()),
+        observed.pools.follow(client.all(), every(), |pool| {
+            controller.wake_profiles(|profile| {
+                profile.spec.driver.as_ref().is_some_and(|driver| !config.bundles.installs(&driver.bundle))
+            });
+            queue.add(Job::LocalLvm);
+            queue.add_within(Job::Claims, SOON);
+            queue.add_within(Job::Pool(pool.name_any()), UNHURRIED);
+            observed.nodes.all().iter().for_each(|node| queue.add(Job::Node(node.name.clone())));
+        }),
+        observed.capacities.follow(
+            client.within(&config.namespace),
+            every().labels(&format!("{DRIVER_LABEL}={DRIVER}")),
+            |capacity| {
+                controller.room_changed(&capacity.node);
+            }
+        ),
+    );
+}
+
+async fn remotes_and_shares(controller: &Controller) {
+    let Controller { observed, client, queue, config, .. } = controller;
+    tokio::join!(
         observed.filesystems.follow(client.all(), every(), |filesystem| {
             queue.add_within(Job::Filesystem(filesystem.name_any()), UNHURRIED);
             controller.rules_changed();
@@ -116,6 +165,12 @@ pub(crate) async fn follow(controller: &Controller) {
                     .await;
             }
         },
+    );
+}
+
+async fn credentials(controller: &Controller) {
+    let Controller { observed, client, queue, config, .. } = controller;
+    tokio::join!(
         observed.rotations.follow(client.all(), every(), |_| controller.wake_rotations(|_| true)),
         observed.secrets.follow(
             client.within(&config.namespace),
@@ -136,6 +191,12 @@ pub(crate) async fn follow(controller: &Controller) {
         observed.jobs.follow(client.within(&config.namespace), every().labels(ROTATION_LABEL), |_| {
             controller.wake_rotations(|rotation| !rotation.spec.after.is_empty());
         }),
+    );
+}
+
+async fn directories(controller: &Controller) {
+    let Controller { observed, client, .. } = controller;
+    tokio::join!(
         observed.directories.follow(client.all(), every(), |_| controller.directories_changed()),
         observed.stateful_sets.follow(client.all(), every(), |set| {
             let wanted = observed.directories.all();
@@ -147,6 +208,12 @@ pub(crate) async fn follow(controller: &Controller) {
                 controller.directories_changed();
             }
         }),
+    );
+}
+
+async fn profiles(controller: &Controller) {
+    let Controller { observed, client, queue, config, .. } = controller;
+    tokio::join!(
         observed.profiles.follow(client.all(), every(), |profile| queue.add(Job::Profiles(Group::of(profile)))),
         observed.registrations.follow(client.all(), every(), |_| controller.wake_profiles(|_| true)),
         async {
@@ -159,29 +226,6 @@ pub(crate) async fn follow(controller: &Controller) {
                 );
             }
         },
-        observed.pools.follow(client.all(), every(), |pool| {
-            controller.wake_profiles(|profile| {
-                profile.spec.driver.as_ref().is_some_and(|driver| !config.bundles.installs(&driver.bundle))
-            });
-            queue.add(Job::LocalLvm);
-            queue.add_within(Job::Claims, SOON);
-            queue.add_within(Job::Pool(pool.name_any()), UNHURRIED);
-            observed.nodes.all().iter().for_each(|node| queue.add(Job::Node(node.name.clone())));
-        }),
-        observed.nodes.follow(client.all(), every(), |node| controller.node_changed(&node.name)),
-        observed
-            .agents
-            .follow(client.within(&config.namespace), every().labels(AGENTS), |pod| controller.node_changed(&pod.node)),
-        observed
-            .storage_nodes
-            .follow(client.all(), every(), |node| controller.node_changed(&NodeName(node.name_any()))),
-        observed.capacities.follow(
-            client.within(&config.namespace),
-            every().labels(&format!("{DRIVER_LABEL}={DRIVER}")),
-            |capacity| {
-                controller.room_changed(&capacity.node);
-            }
-        ),
     );
 }
 

@@ -75,7 +75,7 @@ fn split(entry: &str) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
 
     use super::*;
 
@@ -93,7 +93,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(lab::seeded())]
 
         #[test]
         fn a_list_and_one_joined_entry_mean_the_same(list in prop::collection::vec("ro|rw|noatime|nodev|[a-z]{1,4}(=[0-9=]{0,3})?", 0..8)) {

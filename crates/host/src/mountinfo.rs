@@ -116,7 +116,7 @@ fn unescape(mut text: &[u8]) -> Vec<u8> {
 mod tests {
     use std::os::unix::ffi::OsStrExt;
 
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
 
     use super::*;
 
@@ -151,7 +151,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(lab::seeded())]
 
         #[test]
         fn any_path_survives_the_kernels_escaping(path in prop::collection::vec(prop::sample::select(b" \t\n\\-040a\xff".to_vec()), 1..20)) {

@@ -1,10 +1,9 @@
 //! A keeper is the first process of a helper pod, and supervises its daemon: `fuse` a FUSE client, and
 //! `server` an NFS server.
 
-mod client;
 pub mod credentials;
 mod daemon;
-mod fuse;
+pub mod fuse;
 mod link;
 pub mod protocol;
 pub mod server;
@@ -23,7 +22,6 @@ use signal_hook::{
     iterator::Signals,
 };
 
-pub use crate::fuse::run;
 use crate::protocol::{Order, Report};
 
 const LAST_BACKOFF: Duration = Duration::from_secs(30);

@@ -21,11 +21,16 @@ const RECONNECT: Duration = Duration::from_millis(100);
 /// An agent that has stopped reading must not stop us.
 const WRITE_DEADLINE: Duration = Duration::from_secs(1);
 
-pub(crate) struct Link(Arc<Mutex<(Report, Option<UnixStream>)>>);
+pub(crate) struct Link(Arc<Mutex<State>>);
+
+struct State {
+    report: Report,
+    agent: Option<UnixStream>,
+}
 
 impl Link {
     pub(crate) fn start(report: Report, events: Sender<Event>) -> Self {
-        let shared = Arc::new(Mutex::new((report, None)));
+        let shared = Arc::new(Mutex::new(State { report, agent: None }));
         let link = Self(shared.clone());
         thread::spawn(move || {
             loop {
@@ -33,7 +38,7 @@ impl Link {
                     && stream.set_write_timeout(Some(WRITE_DEADLINE)).is_ok()
                 {
                     let mut state = shared.lock();
-                    state.1 = stream.try_clone().ok();
+                    state.agent = stream.try_clone().ok();
                     send(&mut state);
                     drop(state);
                     protocol::orders(BufReader::new(&stream)).for_each(|order| drop(events.send(Event::Order(order))));
@@ -47,15 +52,15 @@ impl Link {
 
     pub(crate) fn report(&self, report: &Report) {
         let mut state = self.0.lock();
-        if state.0 != *report {
-            state.0 = report.clone();
+        if state.report != *report {
+            state.report = report.clone();
             send(&mut state);
         }
     }
 }
 
-fn send((report, stream): &mut (Report, Option<UnixStream>)) {
-    if let Some(broken) = stream.take_if(|stream| stream.write_all(&protocol::to_line(report)).is_err()) {
+fn send(State { report, agent }: &mut State) {
+    if let Some(broken) = agent.take_if(|stream| stream.write_all(&protocol::to_line(report)).is_err()) {
         let _ = broken.shutdown(std::net::Shutdown::Both);
     }
 }

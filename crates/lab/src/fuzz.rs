@@ -7,6 +7,7 @@ use std::{
 };
 
 use fastrand::Rng;
+use proptest::test_runner::{Config, RngSeed};
 
 /// Set it to fuzz for that long from a fresh seed. Otherwise the same few cases run every time.
 pub const FUZZ_SECONDS: &str = "MOUNTWRIGHT_FUZZ_SECONDS";
@@ -81,4 +82,9 @@ fn mutate(input: &mut Vec<u8>, corpus: &[Vec<u8>], rng: &mut Rng) {
         _ => donor[span(donor.len(), rng)].into(),
     };
     input.splice(replaced, replacement);
+}
+
+/// Has property tests run the same cases every time, so that a failure repeats.
+pub fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 1000, ..Config::default() }
 }

@@ -28,7 +28,7 @@ pub mod workspace;
 pub use api::Api;
 pub use cluster::{Cluster, Options};
 pub use command::{Child, Cmd, LONG_DEADLINE, Output};
-pub use fuzz::{FUZZ_SECONDS, fuzz};
+pub use fuzz::{FUZZ_SECONDS, fuzz, seeded};
 pub use guest::in_guest;
 pub use isolate::isolated;
 pub use loops::LoopDevice;

@@ -53,7 +53,9 @@ fn run(Cli { access, command, .. }: Cli) -> Result<ExitCode> {
         })?,
         Command::Csi(args) => block_on(async { Ok(args.into_plugin().run(stop_signal()?).await?) })?,
         // A keeper takes signals and reaps children itself.
-        Command::Keeper { client, command, credential_process } => keeper::run(client, command, credential_process)?,
+        Command::Keeper { client, command, credential_process } => {
+            keeper::fuse::run(client, command, credential_process)?
+        }
         Command::NfsKeeper { export } => keeper::server::run(export)?,
         Command::CredentialProcess => writeln!(std::io::stdout(), "{}", keeper::credentials::document()?)?,
         Command::Convert { file } => print_converted(&file, &access.own_namespace())?,

@@ -23,7 +23,7 @@ pub trait Cached: PartialEq + Send + Sync + Sized + 'static {
     fn from_source(source: Self::Source) -> Option<Self>;
 
     /// The terms under which [`Cache::find`] returns it.
-    fn terms(&self) -> Vec<String> {
+    fn found_by(&self) -> Vec<String> {
         Vec::new()
     }
 }
@@ -118,11 +118,11 @@ impl<T: Cached> State<T> {
             return Vec::new();
         }
         let (old, new) = (self.items.remove(&key), new.map(Arc::new));
-        for term in old.iter().flat_map(|old| old.terms()) {
+        for term in old.iter().flat_map(|old| old.found_by()) {
             self.index.remove(&(term, key.clone()));
         }
         if let Some(new) = &new {
-            self.index.extend(new.terms().into_iter().map(|term| (term, key.clone())));
+            self.index.extend(new.found_by().into_iter().map(|term| (term, key.clone())));
             self.items.insert(key, new.clone());
         }
         old.into_iter().chain(new).collect()
@@ -165,7 +165,7 @@ mod tests {
             None
         }
 
-        fn terms(&self) -> Vec<String> {
+        fn found_by(&self) -> Vec<String> {
             vec![self.0.into()]
         }
     }

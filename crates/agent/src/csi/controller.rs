@@ -16,7 +16,7 @@ use tonic::{Request, Response, Result, Status};
 use super::{
     Plugin,
     proto::{controller_server::Controller, controller_service_capability::rpc::Type, *},
-    request::{self, invalid},
+    request::{self, invalid, signed},
 };
 use crate::volumes::{Description, Engine, Error};
 
@@ -42,10 +42,6 @@ fn to_the_end<T>(mut work: impl FnMut() -> std::result::Result<T, Error>) -> std
             outcome => return outcome,
         }
     }
-}
-
-fn signed(size: Bytes) -> i64 {
-    size.0.try_into().unwrap_or(i64::MAX)
 }
 
 impl CapacityRange {
@@ -103,7 +99,7 @@ impl Service {
 
     fn volume(&self, id: &VolumeId, size: Bytes) -> Volume {
         Volume {
-            capacity_bytes: signed(size),
+            capacity_bytes: signed(size.0),
             volume_id: id.to_string(),
             volume_context: self.place().to_map().into_iter().collect(),
             accessible_topology: vec![self.plugin.topology()],
@@ -242,7 +238,7 @@ impl Controller for Service {
         let here = request.into_inner().accessible_topology.is_none_or(|topology| topology == self.plugin.topology());
         let inventory = self.with_pool(|engine, pool| engine.survey(pool, true)).await?;
         let room = if here && inventory.closed.is_none() { inventory.room() } else { Bytes::ZERO };
-        Ok(GetCapacityResponse { available_capacity: signed(room) }.into())
+        Ok(GetCapacityResponse { available_capacity: signed(room.0) }.into())
     }
 
     async fn controller_expand_volume(
@@ -257,6 +253,6 @@ impl Controller for Service {
             let spec = self.spec(self.real_size(required, limit).await?, found.filesystem.unwrap_or_default());
             size = self.with_pool(move |engine, pool| to_the_end(|| engine.grow(&id, &spec, pool))).await?;
         }
-        Ok(ControllerExpandVolumeResponse { capacity_bytes: signed(size), node_expansion_required: false }.into())
+        Ok(ControllerExpandVolumeResponse { capacity_bytes: signed(size.0), node_expansion_required: false }.into())
     }
 }

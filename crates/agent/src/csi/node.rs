@@ -20,7 +20,7 @@ use super::{
         node_server::Node, node_service_capability::rpc::Type, volume_capability::access_mode::Mode,
         volume_usage::Unit, *,
     },
-    request::{self, invalid},
+    request::{self, invalid, signed},
 };
 use crate::{
     Agent,
@@ -99,8 +99,7 @@ fn answer(action: &str, id: &VolumeId, outcome: std::result::Result<bool, Error>
 }
 
 fn figure(amounts: Amounts, unit: Unit) -> VolumeUsage {
-    let [available, total, used] =
-        [amounts.available, amounts.total, amounts.used].map(|amount| amount.try_into().unwrap_or(i64::MAX));
+    let [available, total, used] = [amounts.available, amounts.total, amounts.used].map(signed);
     VolumeUsage { available, total, used, unit: unit.into() }
 }
 
@@ -202,7 +201,7 @@ impl Node for Service {
             let capacity_bytes = request.capacity_range.unwrap_or_default().required_bytes;
             return Ok(NodeExpandVolumeResponse { capacity_bytes }.into());
         }
-        let size = self.0.on_disk(move |engine| engine.fill(&id, &path)).await?.try_into().unwrap_or(i64::MAX);
+        let size = signed(self.0.on_disk(move |engine| engine.fill(&id, &path)).await?);
         if size < request.capacity_range.unwrap_or_default().required_bytes {
             return Err(Status::failed_precondition(format!("the volume's device has only {size} bytes so far")));
         }

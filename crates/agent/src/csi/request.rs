@@ -33,6 +33,11 @@ pub(super) fn invalid(problem: impl ToString) -> Status {
     Status::invalid_argument(problem.to_string())
 }
 
+/// CSI has no unsigned figures.
+pub(super) fn signed(amount: u64) -> i64 {
+    amount.try_into().unwrap_or(i64::MAX)
+}
+
 pub(super) fn required<'a>(field: &str, text: &'a str) -> Result<&'a str> {
     if text.is_empty() { Err(invalid(format!("{field} is missing"))) } else { Ok(text) }
 }

@@ -17,17 +17,6 @@ use runtime::events::Notice;
 
 use self::pass::Outcome;
 
-pub(crate) fn reference(pod: &HealedPod) -> ObjectReference {
-    ObjectReference {
-        api_version: Some("v1".into()),
-        kind: Some("Pod".into()),
-        namespace: Some(pod.namespace.clone()),
-        name: Some(pod.name.clone()),
-        uid: Some(pod.uid.clone()),
-        ..Default::default()
-    }
-}
-
 /// Looks for processes that still hold dead files, restarts their containers if the pod wants that,
 /// and returns the pods' Events. It runs after waiting callers have been let go, as it is slower.
 /// In a `planned` swap the old client goes on serving, so no file is dead.
@@ -60,14 +49,14 @@ pub(crate) fn conclude(
         if !result.containers.is_empty() && result.repaired > 0 {
             let message =
                 format!("repaired {} mounts of {what} in {} ms. {holders}", result.repaired, took.as_millis());
-            notices.push((reference(pod), Notice::normal("MountRepaired", message)));
+            notices.push((pod.reference(), Notice::normal("MountRepaired", message)));
         }
         if !result.problems.is_empty() {
             let message = format!(
                 "not all mounts of {what} work: {}. Put that right, or restart the pod",
                 result.problems.join("; ")
             );
-            notices.push((reference(pod), Notice::warning("MountRepairFailed", message)));
+            notices.push((pod.reference(), Notice::warning("MountRepairFailed", message)));
         }
     }
     notices

@@ -12,14 +12,43 @@ use host::{
     Context,
     mount::{self, Detached},
     mount_options::MountOptions,
+    mountinfo::{self, Mount},
     namespace,
+    probe::Vitality,
 };
+
+use crate::healing::pass::vitality;
 
 /// Less than TCP takes to try again.
 const CONNECT_DEADLINE: Duration = Duration::from_millis(900);
 
+/// The kernel's mount, which is made if it `may_mount` and there is none that lives. One that is slow stays.
+pub(super) fn live_mount(
+    spec: &KernelMount,
+    may_mount: bool,
+    directory: &Path,
+    mounts: &mut Vec<Mount>,
+    problem: &mut Option<String>,
+) -> host::Result<Option<Mount>> {
+    let find = |mounts: &[Mount]| {
+        let ours = mounts.iter().rev().filter(|mount| mount.point.parent() == Some(directory));
+        ours.filter_map(|mount| Some((mount.clone(), vitality(mount)?)))
+            .find(|(_, vitality)| *vitality != Vitality::Dead)
+    };
+    let mut found = find(mounts);
+    if found.is_none() && may_mount {
+        *problem = mount(spec, directory).err().map(|error| error.to_string());
+        *mounts = mountinfo::read()?;
+        found = find(mounts);
+    }
+    if found.as_ref().is_some_and(|(_, vitality)| *vitality == Vitality::Slow) {
+        *problem = Some(format!("{} is slow to answer; check the server", spec.source));
+    }
+    Ok(found.map(|(mount, _)| mount))
+}
+
 /// Mounts it at a new directory in `directory`.
-pub(super) fn mount(spec: &KernelMount, directory: &Path) -> host::Result<()> {
+fn mount(spec: &KernelMount, directory: &Path) -> host::Result<()> {
     let mut options = spec.options.clone();
     if spec.kind.starts_with("nfs") {
         // Otherwise a new mount would share the stale one's superblock.
@@ -51,5 +80,5 @@ pub(super) fn mount(spec: &KernelMount, directory: &Path) -> host::Result<()> {
 
 /// Does not look inside, where a stale mount would fail or hang.
 fn taken(point: &Path) -> bool {
-    host::mountinfo::at(point).is_ok_and(|mount| mount.is_some())
+    mountinfo::at(point).is_ok_and(|mount| mount.is_some())
 }

@@ -4,7 +4,9 @@
 mod erase;
 mod kernel;
 pub(crate) mod publish;
+mod read_only;
 mod tend;
+pub(crate) mod vanished;
 
 use std::{
     collections::BTreeMap,

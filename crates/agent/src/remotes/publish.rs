@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use api::node_remotes::{RemoteClient, RemoteUser};
+use api::node_remotes::RemoteUser;
 use host::{
     beneath,
     filesystem::Usage,
@@ -18,7 +18,7 @@ use host::{
 };
 use tonic::{Result, Status};
 
-use super::RemoteJob;
+use super::{RemoteJob, read_only};
 use crate::{Agent, healing::table::kubelet_mount, keepers};
 
 /// A helper starts well within this. Kubelet asks again, after showing our reason as an Event.
@@ -30,22 +30,32 @@ fn key_of(pods_dir: &Path, target: &Path) -> Option<(String, String)> {
     kubelet_mount(pods_dir, target).map(|found| (found.pod.into(), found.volume.into()))
 }
 
-/// The client's name, whether it is read-only, the pod's grant and the mount to copy; or why there is none, and
-/// whether to wait.
-fn find(
-    agent: &Agent,
-    (pod, volume): &(String, String),
-) -> std::result::Result<(String, bool, RemoteUser, Mount), (String, bool)> {
+/// What a pod's volume is to be a copy of.
+struct Origin {
+    client: String,
+    always_read_only: bool,
+    user: RemoteUser,
+    live: Mount,
+}
+
+/// Why a pod's volume has no origin.
+enum Obstacle {
+    /// It should be over in a moment.
+    Passing(String),
+    Lasting(String),
+}
+
+fn find(agent: &Agent, (pod, volume): &(String, String)) -> std::result::Result<Origin, Obstacle> {
     let node = agent.storage_node();
     let mut grants = node
         .iter()
         .flat_map(|node| &node.spec.remotes)
         .flat_map(|client| client.users.iter().map(move |user| (client, user)));
     let found = grants.find(|(_, user)| user.pod == *pod && user.volume == *volume);
-    let (client, user) =
-        found.ok_or(("Mountwright's controller has not granted this mount; check that it runs".to_owned(), true))?;
+    let (client, user) = found
+        .ok_or(Obstacle::Passing("Mountwright's controller has not granted this mount; check that it runs".into()))?;
     if let Some(refusal) = &user.refusal {
-        return Err((refusal.clone(), false));
+        return Err(Obstacle::Lasting(refusal.clone()));
     }
     // The last pass may be older than the client's death.
     let serving = client.kernel.is_some() || keepers::leader(&agent.keepers.of(&client.name)).is_some();
@@ -54,11 +64,14 @@ fn find(
     let problem = state.and_then(|state| state.report.problem.as_ref()).or(client.problem.as_ref());
     match (state.and_then(|state| state.live.clone()).filter(|_| serving), problem) {
         (Some(live), _) if state.is_some_and(|state| state.report.problem.is_none()) => {
-            Ok((client.name.clone(), client.read_only, user.clone(), live))
+            Ok(Origin { client: client.name.clone(), always_read_only: client.read_only, user: user.clone(), live })
         }
-        // A server of ours is made on demand, and takes a moment to be reachable.
-        (_, Some(problem)) => Err((format!("{}: {problem}", client.title()), client.is_shared_volume())),
-        _ => Err((format!("the client of {} has not started yet", client.title()), true)),
+        (_, Some(problem)) => {
+            // A server of ours is made on demand, and takes a moment to be reachable.
+            let obstacle = if client.is_shared_volume() { Obstacle::Passing } else { Obstacle::Lasting };
+            Err(obstacle(format!("{}: {problem}", client.title())))
+        }
+        _ => Err(Obstacle::Passing(format!("the client of {} has not started yet", client.title()))),
     }
 }
 
@@ -71,19 +84,19 @@ pub(crate) async fn publish(
     let key = key_of(&agent.config.kubelet_dir.join("pods"), &target)
         .ok_or_else(|| Status::invalid_argument("target_path is not a pod's volume"))?;
     let (mut news, end) = (agent.remotes.news.subscribe(), tokio::time::Instant::now() + PATIENCE);
-    let (client, always_read_only, user, live) = loop {
+    let Origin { client, always_read_only, user, live } = loop {
         match find(agent, &key) {
             Ok(found) => break found,
-            Err((_, true)) if tokio::time::timeout_at(end, news.changed()).await.is_ok() => {}
+            Err(Obstacle::Passing(_)) if tokio::time::timeout_at(end, news.changed()).await.is_ok() => {}
             // At a code that it takes for final, kubelet would remove a volume that is mounted already.
-            Err((why, _)) => return Err(Status::unavailable(why)),
+            Err(Obstacle::Passing(why) | Obstacle::Lasting(why)) => return Err(Status::unavailable(why)),
         }
     };
     options.extend((read_only || always_read_only).then(|| "ro".into()));
     let attach = move |agent: &Arc<Agent>| {
         let (root, path) = (swap::open(&live)?, Path::new(&user.path));
         let place = if always_read_only {
-            mountinfo::at(&live.point)?.iter().try_for_each(|live| enforce(live, true))?;
+            mountinfo::at(&live.point)?.iter().try_for_each(|live| read_only::enforce(live, true))?;
             beneath::open(root.as_fd(), path)
         } else {
             beneath::open_or_create(root.as_fd(), path, 0o777)
@@ -101,56 +114,10 @@ pub(crate) async fn publish(
     attached.map_err(|error| Status::unavailable(error.to_string()))
 }
 
-fn bind(place: impl AsFd, options: &MountOptions, target: &Path) -> host::Result<()> {
+pub(super) fn bind(place: impl AsFd, options: &MountOptions, target: &Path) -> host::Result<()> {
     let copy = Detached::private_copy(place, options)?;
     copy.share()?;
     copy.attach(target)
-}
-
-/// Whether its filesystem is read-only, though it was not mounted so.
-pub(super) fn was_made_read_only(mount: &Mount) -> bool {
-    !mount.read_only && mount.filesystem_options.iter().any(|option| option == "ro")
-}
-
-/// Makes the filesystem read-only, or takes that back.
-pub(super) fn enforce(live: &Mount, read_only: bool) -> host::Result<()> {
-    if live.read_only || was_made_read_only(live) == read_only {
-        return Ok(());
-    }
-    mount::set_read_only(swap::open(live)?, read_only)
-}
-
-/// The pods' volumes that have been published and are not mounted. Kubelet would start the pod's next
-/// container on the bare directory.
-pub(crate) fn vanished<'a>(
-    grant: &'a RemoteClient,
-    pods_dir: &Path,
-    mounts: &[Mount],
-) -> Vec<(&'a RemoteUser, PathBuf)> {
-    let target =
-        |user: &RemoteUser| pods_dir.join(format!("{}/volumes/kubernetes.io~csi/{}/mount", user.pod, user.volume));
-    let granted = grant.users.iter().filter(|user| user.refusal.is_none()).map(|user| (user, target(user)));
-    granted.filter(|(_, target)| mounts.iter().all(|mount| mount.point != *target) && target.is_dir()).collect()
-}
-
-pub(super) fn restore(
-    agent: &Agent,
-    grant: &RemoteClient,
-    pods_dir: &Path,
-    mounts: &[Mount],
-    live: &Mount,
-) -> host::Result<()> {
-    for (user, target) in vanished(grant, pods_dir, mounts) {
-        let Ok(place) = beneath::open(swap::open(live)?.as_fd(), Path::new(&user.path)) else { continue };
-        // Unpublishing removes the directory, under the same lock.
-        let _target = agent.remotes.targets.lock(&(user.pod.clone(), user.volume.clone()));
-        if mountinfo::at(&target)?.is_none() && target.is_dir() {
-            bind(place, &MountOptions::default(), &target)?;
-            tracing::info!(path = %target.display(), "mounted a pod's volume again that was not mounted");
-            agent.remotes.wake(grant.name.clone());
-        }
-    }
-    Ok(())
 }
 
 /// Whether `target` holds anything but a local volume, which is on a block device or is one's node.

@@ -20,7 +20,7 @@ use host::{
 use keeper::protocol::Order;
 use runtime::events::Notice;
 
-use super::{RemoteJob, SOON, SWEEP, kernel, publish};
+use super::{RemoteJob, SOON, SWEEP, kernel, read_only, vanished};
 use crate::{
     Agent, Job,
     healing::{
@@ -47,6 +47,23 @@ pub(super) struct ClientState {
     failing: Option<Instant>,
 }
 
+impl ClientState {
+    /// A container that began before a swap may show itself after it, so look again, ever less often.
+    fn next_look(&mut self, outcome: &Outcome, is_the_kernels: bool) -> Duration {
+        if outcome.pods.values().any(|pod| pod.repaired > 0) || (outcome.unsettled && self.disturbed.is_none()) {
+            self.disturbed = Some(Instant::now());
+        }
+        self.disturbed.take_if(|at| !outcome.unsettled && at.elapsed() > SWEEP);
+        let is_failing = is_the_kernels && self.report.problem.is_some();
+        self.failing = is_failing.then(|| self.failing.unwrap_or_else(Instant::now));
+        match (self.failing, self.disturbed) {
+            (Some(since), _) => (since.elapsed() / 2).clamp(SOON, KERNEL_RETRY),
+            (None, Some(at)) => at.elapsed().clamp(SOON, SWEEP),
+            (None, None) => SWEEP,
+        }
+    }
+}
+
 /// Returns when to run again, unless the client is gone.
 pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>> {
     let (remotes, grant, started) = (&agent.remotes, agent.grant(client), Instant::now());
@@ -59,7 +76,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     let mut problem =
         keepers.iter().filter(|keeper| !keeper.dismissed).find_map(|keeper| keeper.report.problem.clone());
     let live = match grant.as_ref().and_then(|grant| grant.kernel.as_ref()) {
-        Some(spec) => kernel_mount(
+        Some(spec) => kernel::live_mount(
             spec,
             grant.as_ref().is_some_and(|grant| grant.problem.is_none()),
             &directory,
@@ -98,8 +115,8 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     still_used.extend(in_pods.iter().map(|(mount, _)| mount.device));
     let mut outcome = Outcome::default();
     if let Some(live) = &live {
-        let as_before = || generations.iter().any(|mount| publish::was_made_read_only(mount));
-        let enforced = publish::enforce(live, grant.as_ref().map_or_else(as_before, |grant| grant.read_only));
+        let as_before = || generations.iter().any(|mount| read_only::is_enforced(mount));
+        let enforced = read_only::enforce(live, grant.as_ref().map_or_else(as_before, |grant| grant.read_only));
         problem = problem.or(enforced.err().map(|error| format!("{error}; stop the pods that write to it")));
     }
     if let Some(live) = live.as_ref().filter(|_| !dead.is_empty()) {
@@ -134,7 +151,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
         let affected = pods.iter().filter(|pod| in_pods.iter().any(|(_, found)| found.pod == pod.uid));
         agent.tell(
             affected
-                .map(|pod| (healing::reference(pod), Notice::warning("RemoteUnhealthy", format!("{what}: {problem}"))))
+                .map(|pod| (pod.reference(), Notice::warning("RemoteUnhealthy", format!("{what}: {problem}"))))
                 .collect(),
         );
     }
@@ -162,15 +179,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     if std::mem::replace(&mut state.report, report) != state.report {
         agent.queue.add(Job::Report);
     }
-    // A container that began before the swap may show itself after it, so look again, ever less often.
-    if !outcome.pods.values().all(|pod| pod.repaired == 0) || (outcome.unsettled && state.disturbed.is_none()) {
-        state.disturbed = Some(Instant::now());
-    }
-    state.disturbed.take_if(|at| !outcome.unsettled && at.elapsed() > SWEEP);
-    let again = state.disturbed.map_or(SWEEP, |at| at.elapsed().clamp(SOON, SWEEP));
-    let failing = state.report.problem.is_some() && grant.as_ref().is_some_and(|grant| grant.kernel.is_some());
-    state.failing = failing.then(|| state.failing.unwrap_or_else(Instant::now));
-    let again = state.failing.map_or(again, |since| (since.elapsed() / 2).clamp(SOON, KERNEL_RETRY));
+    let again = state.next_look(&outcome, grant.as_ref().is_some_and(|grant| grant.kernel.is_some()));
     // A network plug-in may give the node another address with its first pod.
     if client.starts_with(MOUNT_PREFIX) {
         agent.queue.add(Job::Report);
@@ -180,7 +189,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     remotes.news.send_replace(());
 
     if let Some((live, grant)) = live.zip(grant) {
-        publish::restore(agent, &grant, &pods_dir, &mounts, &live)?;
+        vanished::restore(agent, &grant, &pods_dir, &mounts, &live)?;
         if !grant.erase.is_empty() {
             remotes.queue.add(RemoteJob::Erase(client.into()));
         }
@@ -196,31 +205,6 @@ fn successors(agent: &Agent, mounts: &[Mount]) -> Vec<(DeviceNumber, Mount)> {
         Some((mount.device, live.clone()))
     };
     mounts.iter().filter_map(successor).collect()
-}
-
-/// The kernel's mount, which is made if it `may_mount` and there is none that lives. One that is slow stays.
-fn kernel_mount(
-    spec: &api::remote_filesystem::KernelMount,
-    may_mount: bool,
-    directory: &Path,
-    mounts: &mut Vec<Mount>,
-    problem: &mut Option<String>,
-) -> host::Result<Option<Mount>> {
-    let find = |mounts: &[Mount]| {
-        let ours = mounts.iter().rev().filter(|mount| mount.point.parent() == Some(directory));
-        ours.filter_map(|mount| Some((mount.clone(), vitality(mount)?)))
-            .find(|(_, vitality)| *vitality != Vitality::Dead)
-    };
-    let mut found = find(mounts);
-    if found.is_none() && may_mount {
-        *problem = kernel::mount(spec, directory).err().map(|error| error.to_string());
-        *mounts = mountinfo::read()?;
-        found = find(mounts);
-    }
-    if found.as_ref().is_some_and(|(_, vitality)| *vitality == Vitality::Slow) {
-        *problem = Some(format!("{} is slow to answer; check the server", spec.source));
-    }
-    Ok(found.map(|(mount, _)| mount))
 }
 
 fn instruct(

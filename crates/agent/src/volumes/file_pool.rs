@@ -70,7 +70,7 @@ impl<'a> FilePool<'a> {
         Ok(())
     }
 
-    fn count(&self, terms: &NodePool) -> Result<Inventory, Error> {
+    fn count(&self, pool: &NodePool) -> Result<Inventory, Error> {
         let (mut volumes, mut allocated) = (BTreeMap::new(), Bytes::ZERO);
         for file in self.volumes.names()? {
             let Some((stem, IMAGE | PARTIAL)) = file.rsplit_once('.') else { continue };
@@ -90,10 +90,10 @@ impl<'a> FilePool<'a> {
         // it is never promised twice.
         let disk = self.volumes.usage()?.bytes;
         let total = Bytes(disk.total);
-        let reserve = terms.reserve.map_or(Reserve::default_for(total), |reserve| reserve.of(total));
+        let reserve = pool.reserve.map_or(Reserve::default_for(total), |reserve| reserve.of(total));
         let on_disk = Bytes(disk.available) + allocated - reserve;
         Ok(Inventory {
-            capacity: terms.limit.map_or(on_disk, |limit| limit.min(on_disk)).round_down(Bytes::MIB),
+            capacity: pool.limit.map_or(on_disk, |limit| limit.min(on_disk)).round_down(Bytes::MIB),
             unit: Bytes::MIB,
             volumes,
             ended: BTreeSet::new(),
@@ -106,30 +106,30 @@ impl<'a> FilePool<'a> {
         self.volumes.open_file(&name(id, IMAGE))?.ok_or_else(|| Error::Missing(self.location.clone()))
     }
 
-    fn build_partial(&self, plan: &Blueprint<'_>, terms: &NodePool) -> Result<(), Error> {
+    fn build_partial(&self, blueprint: &Blueprint<'_>, pool: &NodePool) -> Result<(), Error> {
         let disk = self.disks.lock(&self.volumes.device()?)?;
-        self.count(terms)?.admit(plan.size, terms)?;
-        let image = self.volumes.create_file(&name(plan.id, PARTIAL))?;
-        filesystem::allocate(&image, plan.size.0)?;
+        self.count(pool)?.admit(blueprint.size, pool)?;
+        let image = self.volumes.create_file(&name(blueprint.id, PARTIAL))?;
+        filesystem::allocate(&image, blueprint.size.0)?;
         drop(disk);
 
-        match kind_of(plan.filesystem) {
+        match kind_of(blueprint.filesystem) {
             Some(kind) => {
                 filesystem::format(&image, kind, true)?;
                 let device = LoopDevice::attach(&image)?;
-                plan.prepare_root(&device.path(), kind)?;
+                blueprint.prepare_root(&device.path(), kind)?;
             }
             None => image.sync_all().context(|| "flush the image")?,
         }
-        Ok(self.volumes.replace(&name(plan.id, RECORD), &records::encode(&plan.record))?)
+        Ok(self.volumes.replace(&name(blueprint.id, RECORD), &records::encode(&blueprint.record))?)
     }
 }
 
 impl Store for FilePool<'_> {
     /// Counts under the disk's lock, so that no allocation falls between the two measurements.
-    fn inventory(&self, terms: &NodePool) -> Result<Inventory, Error> {
+    fn inventory(&self, pool: &NodePool) -> Result<Inventory, Error> {
         let _disk = self.disks.lock(&self.volumes.device()?)?;
-        self.count(terms)
+        self.count(pool)
     }
 
     fn find(&self, id: &VolumeId) -> Result<Option<Stored>, Error> {
@@ -144,16 +144,16 @@ impl Store for FilePool<'_> {
         Ok(self.volumes.size_of(&name(id, IMAGE))?.map(|size| Stored { size: Bytes(size.length), record }))
     }
 
-    fn build(&self, plan: &Blueprint<'_>, terms: &NodePool) -> Result<(), Error> {
-        let partial = name(plan.id, PARTIAL);
+    fn build(&self, blueprint: &Blueprint<'_>, pool: &NodePool) -> Result<(), Error> {
+        let partial = name(blueprint.id, PARTIAL);
         // Start afresh: an earlier attempt's mkfs may still be writing to its file.
         self.volumes.remove_file(&partial)?;
-        self.build_partial(plan, terms).inspect_err(|_| {
+        self.build_partial(blueprint, pool).inspect_err(|_| {
             if let Err(error) = self.volumes.remove_file(&partial) {
-                tracing::warn!(volume = %plan.id, %error, "a failed attempt left its file");
+                tracing::warn!(volume = %blueprint.id, %error, "a failed attempt left its file");
             }
         })?;
-        self.volumes.rename(&partial, &name(plan.id, IMAGE))?;
+        self.volumes.rename(&partial, &name(blueprint.id, IMAGE))?;
         Ok(self.volumes.sync()?)
     }
 
@@ -162,10 +162,10 @@ impl Store for FilePool<'_> {
         Ok(self.volumes.sync()?)
     }
 
-    fn extend(&self, id: &VolumeId, size: Bytes, _raw: bool, terms: &NodePool) -> Result<(), Error> {
+    fn extend(&self, id: &VolumeId, size: Bytes, _raw: bool, pool: &NodePool) -> Result<(), Error> {
         let (image, disk) = (self.image(id)?, self.disks.lock(&self.volumes.device()?)?);
-        let inventory = self.count(terms)?;
-        inventory.admit(size - inventory.volumes.get(id).copied().unwrap_or_default(), terms)?;
+        let inventory = self.count(pool)?;
+        inventory.admit(size - inventory.volumes.get(id).copied().unwrap_or_default(), pool)?;
         filesystem::allocate(&image, size.0)?;
         drop(disk);
         Ok(image.sync_all().context(|| "flush the image")?)

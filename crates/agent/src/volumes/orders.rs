@@ -69,7 +69,7 @@ fn available() -> Verdict {
 impl Order<'_> {
     async fn create(&mut self) -> Result<Verdict, Error> {
         let (id, order, spec) = (self.id.clone(), self.volume.uid().unwrap_or_default(), self.volume.spec.clone());
-        let pool = self.terms()?;
+        let pool = self.pool()?;
         if self.agent.on_disk(move |engine| engine.create(&id, &order, &spec, &pool)).await? {
             tracing::info!(volume = %self.id, pool = self.volume.spec.pool, size = %self.volume.spec.size, "made a volume");
         }
@@ -101,7 +101,7 @@ impl Order<'_> {
         if self.status.size.is_none_or(|size| size >= spec.size) {
             return Ok(());
         }
-        let grown = match self.terms() {
+        let grown = match self.pool() {
             Ok(pool) => self.agent.on_disk(move |engine| engine.grow(&id, &spec, &pool)).await,
             Err(error) => Err(error),
         };
@@ -164,9 +164,9 @@ impl Order<'_> {
         agent.continue_if_unfinished(Job::Volume(self.id), outcome)
     }
 
-    fn terms(&self) -> Result<NodePool, Error> {
+    fn pool(&self) -> Result<NodePool, Error> {
         let spec = &self.volume.spec;
-        self.agent.terms_at(&spec.location).ok_or_else(|| {
+        self.agent.pool_at(&spec.location).ok_or_else(|| {
             Error::Unusable(format!("no pool uses {} any more; bring pool {} back", spec.location, spec.pool))
         })
     }

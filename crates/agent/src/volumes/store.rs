@@ -19,7 +19,7 @@ use host::{
 use super::{Error, records::Record};
 
 pub(super) trait Store {
-    fn inventory(&self, terms: &NodePool) -> Result<Inventory, Error>;
+    fn inventory(&self, pool: &NodePool) -> Result<Inventory, Error>;
 
     /// The volume, if it has been finished.
     fn find(&self, id: &VolumeId) -> Result<Option<Stored>, Error>;
@@ -30,12 +30,12 @@ pub(super) trait Store {
     }
 
     /// Makes a volume that [`Store::find`] did not find. One step finishes it, record and all.
-    fn build(&self, plan: &Blueprint<'_>, terms: &NodePool) -> Result<(), Error>;
+    fn build(&self, blueprint: &Blueprint<'_>, pool: &NodePool) -> Result<(), Error>;
 
     fn write_record(&self, id: &VolumeId, record: &Record) -> Result<(), Error>;
 
     /// Enlarges the volume's device. If it is `raw`, the new part reads as zeros from the start.
-    fn extend(&self, id: &VolumeId, size: Bytes, raw: bool, terms: &NodePool) -> Result<(), Error>;
+    fn extend(&self, id: &VolumeId, size: Bytes, raw: bool, pool: &NodePool) -> Result<(), Error>;
 
     /// The volume's block device, attached or activated if need be.
     fn device(&self, id: &VolumeId) -> Result<Device, Error>;
@@ -69,10 +69,10 @@ impl Inventory {
         self.capacity - self.volumes.values().copied().sum()
     }
 
-    pub(super) fn admit(&self, size: Bytes, terms: &NodePool) -> Result<(), Error> {
+    pub(super) fn admit(&self, size: Bytes, pool: &NodePool) -> Result<(), Error> {
         match (&self.closed, self.room()) {
             (Some(why), _) => Err(Error::Unusable(why.clone())),
-            (None, room) if size > room => Err(Error::NoSpace { location: terms.location.clone(), size, room }),
+            (None, room) if size > room => Err(Error::NoSpace { location: pool.location.clone(), size, room }),
             _ => Ok(()),
         }
     }

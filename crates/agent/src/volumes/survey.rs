@@ -24,7 +24,7 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const DRIFT_DIVISOR: u64 = 100;
 
 pub(crate) struct Findings {
-    /// The terms under which the place was examined.
+    /// The pool as it was when the place was examined.
     pool: NodePool,
     report: PoolReport,
 }
@@ -36,7 +36,7 @@ impl Findings {
 }
 
 pub(crate) async fn run(agent: &Arc<Agent>, location: Location) -> Result<(), JobError> {
-    let Some(pool) = agent.terms_at(&location) else {
+    let Some(pool) = agent.pool_at(&location) else {
         agent.surveys.lock().remove(&location);
         return Ok(());
     };
@@ -66,8 +66,8 @@ pub(crate) async fn run(agent: &Arc<Agent>, location: Location) -> Result<(), Jo
 async fn examine(agent: &Arc<Agent>, pool: &NodePool) -> Result<PoolReport, Error> {
     let here = || agent.volumes.all().into_iter().filter(|volume| volume.spec.location == pool.location);
     let mut claimed: BTreeSet<String> = here().map(|volume| volume.name_any()).collect();
-    let (terms, has_volumes) = (pool.clone(), here().any(|volume| volume.spec.state != State::Provisioning));
-    let mut inventory = agent.on_disk(move |engine| engine.survey(&terms, has_volumes)).await?;
+    let (copy, has_volumes) = (pool.clone(), here().any(|volume| volume.spec.state != State::Provisioning));
+    let mut inventory = agent.on_disk(move |engine| engine.survey(&copy, has_volumes)).await?;
     // A volume that came or went during the survey is no orphan.
     claimed.extend(here().map(|volume| volume.name_any()));
     recheck_volumes(agent, &pool.location, |id| inventory.volumes.contains_key(id));

@@ -15,7 +15,7 @@ use api::{
 use lab::{in_guest, isolated};
 use mountwright_agent::volumes::{Error, Staging};
 
-use crate::{Bench, growth::assert_zeros, id, sh};
+use crate::{Rig, growth::assert_zeros, id, sh};
 
 struct Crash;
 
@@ -74,21 +74,20 @@ fn persist<T>(operation: &'static str, work: impl Fn() -> Result<T, Error>, mean
 }
 
 /// Returns the steps after which it crashed.
-fn live(bench: &Bench, filesystem: &str, only: Option<usize>) -> BTreeSet<String> {
+fn live(rig: &Rig, filesystem: &str, only: Option<usize>) -> BTreeSet<String> {
     host::steps::observe(passed);
     with_plan(|plan| *plan = Plan { only, ..Plan::default() });
-    let (engine, raw) = (&bench.engine, filesystem == "none");
+    let (engine, raw) = (&rig.engine, filesystem == "none");
     let sizes = if filesystem == "xfs" { [300, 332] } else { [16, 32] };
-    let staging =
-        Staging { filesystem: if raw { Filesystem::Raw } else { Filesystem::Ext4 }, ..bench.staging("a", &[]) };
-    let (volume, location, target) = (&staging.id, &staging.location, bench.dir.join("target"));
+    let staging = Staging { filesystem: if raw { Filesystem::Raw } else { Filesystem::Ext4 }, ..rig.staging("a", &[]) };
+    let (volume, location, target) = (&staging.id, &staging.location, rig.dir.join("target"));
     let data = if raw { target.clone() } else { target.join("kept") }.display().to_string();
     let is_mounted = || host::mountinfo::at(&target).unwrap().is_some();
     let assert_data = || assert_eq!(sh(&format!("head -c 8 {data}")), "precious");
 
     let assert_whole_or_absent =
         || assert!(engine.describe(volume, location).unwrap().is_none_or(|found| found.filesystem.is_some()));
-    persist("create", || bench.create("a", filesystem, sizes[0]), assert_whole_or_absent);
+    persist("create", || rig.create("a", filesystem, sizes[0]), assert_whole_or_absent);
     persist("stage", || engine.stage(&staging), || {});
     persist("publish", || engine.publish(&staging, &target, false), || {});
     assert!(is_mounted());
@@ -100,23 +99,23 @@ fn live(bench: &Bench, filesystem: &str, only: Option<usize>) -> BTreeSet<String
     sh(&format!("printf precious | dd of={data} conv=fsync status=none"));
 
     // The order is repeated, as after a crash before its answer. That must format nothing.
-    persist("create again", || bench.create("a", filesystem, sizes[0]), assert_data);
+    persist("create again", || rig.create("a", filesystem, sizes[0]), assert_data);
     // Growing ext4 takes a capability that the machine may lack, so that is left to the guest.
     if filesystem != "ext4" || !matches!(location, Location::Directory(_)) {
         let usable = || host::filesystem::usage(&target).unwrap().bytes.total >> 20;
         let before = usable();
         persist(
             "grow",
-            || bench.grow("a", filesystem, sizes[1]),
+            || rig.grow("a", filesystem, sizes[1]),
             || {
-                let reported = engine.check(volume, &bench.spec(filesystem, sizes[1])).unwrap();
+                let reported = engine.check(volume, &rig.spec(filesystem, sizes[1])).unwrap();
                 assert!(
                     reported == Bytes::mib(sizes[0]) || raw || usable() > before,
                     "it reports a size that it lacks"
                 );
             },
         );
-        assert_eq!(engine.check(volume, &bench.spec(filesystem, sizes[1])).unwrap(), Bytes::mib(sizes[1]));
+        assert_eq!(engine.check(volume, &rig.spec(filesystem, sizes[1])).unwrap(), Bytes::mib(sizes[1]));
         if raw {
             assert_zeros(&data, 1, sizes[1] - 1);
         } else {
@@ -136,15 +135,15 @@ fn live(bench: &Bench, filesystem: &str, only: Option<usize>) -> BTreeSet<String
 
     persist("erase", || engine.erase(volume, location), || {});
     assert!(!fs::exists(&target).unwrap() && fs::read_dir(&staging.point).unwrap().next().is_none());
-    assert_empty(bench);
+    assert_empty(rig);
     with_plan(|plan| plan.crashes.clone())
 }
 
-fn assert_empty(bench: &Bench) {
-    assert_eq!(bench.engine.survey(&bench.pool, true).unwrap().volumes, [].into());
-    if bench.file("").exists() {
-        assert_eq!(bench.files(), "");
-        let attached = || sh(&format!("losetup -nO BACK-FILE | grep -F {} || true", bench.file("").display()));
+fn assert_empty(rig: &Rig) {
+    assert_eq!(rig.engine.survey(&rig.pool, true).unwrap().volumes, [].into());
+    if rig.file("").exists() {
+        assert_eq!(rig.files(), "");
+        let attached = || sh(&format!("losetup -nO BACK-FILE | grep -F {} || true", rig.file("").display()));
         lab::wait_for("the loop devices to go", || Ok(attached().is_empty().then_some(()))).unwrap();
     }
 }
@@ -158,10 +157,10 @@ fn assert_crashed_after(crashes: &BTreeSet<String>, steps: &[&str]) {
 #[test]
 fn a_file_volume_survives_one_crash_after_any_step() {
     isolated(|dir| {
-        let bench = Bench::new(dir);
+        let rig = Rig::new(dir);
         for (filesystem, own) in [("ext4", "create: run mkfs"), ("xfs", "grow: grow"), ("none", "grow: reserve")] {
             let crashes =
-                (1..).map(|step| live(&bench, filesystem, Some(step))).take_while(|crashes| !crashes.is_empty());
+                (1..).map(|step| live(&rig, filesystem, Some(step))).take_while(|crashes| !crashes.is_empty());
             let steps = ["create: rename", "stage: mount on", "publish: mount on", "unstage: ", "erase: remove", own];
             assert_crashed_after(&crashes.flatten().collect(), &steps);
         }
@@ -171,14 +170,13 @@ fn a_file_volume_survives_one_crash_after_any_step() {
 #[test]
 fn an_order_that_is_undone_after_a_crash_at_any_step_leaves_nothing() {
     isolated(|dir| {
-        let bench = Bench::new(dir);
+        let rig = Rig::new(dir);
         host::steps::observe(passed);
         let cut_off = (1..).take_while(|step| {
             with_plan(|plan| *plan = Plan { only: Some(*step), ..Plan::default() });
-            let ended = attempt("create", &|| bench.create("a", "ext4", 16));
-            lab::wait_for("the undoing", || Ok(Some(bench.engine.undo(&id("a"), "first", &bench.pool.location)?)))
-                .unwrap();
-            assert_empty(&bench);
+            let ended = attempt("create", &|| rig.create("a", "ext4", 16));
+            lab::wait_for("the undoing", || Ok(Some(rig.engine.undo(&id("a"), "first", &rig.pool.location)?))).unwrap();
+            assert_empty(&rig);
             !ended
         });
         assert!(cut_off.count() > 8);
@@ -191,7 +189,7 @@ fn logical_volumes_survive_a_crash_after_every_step() {
         sh("yes old | dd of=/dev/scratch0 bs=1M seek=1 count=40 iflag=fullblock status=none");
         let assert_zeroed =
             || assert_eq!(sh("tail -c +1048577 /dev/scratch0 | head -c 40M | grep -ac precious || true"), "0");
-        let thick = Bench::on_lvm(dir, "thick", &["/dev/scratch0"]);
+        let thick = Rig::on_lvm(dir, "thick", &["/dev/scratch0"]);
         assert_crashed_after(
             &live(&thick, "none", None),
             &["create: run lvcreate", "grow: run lvextend", "erase: run lvrename"],
@@ -199,7 +197,7 @@ fn logical_volumes_survive_a_crash_after_every_step() {
         assert_zeroed();
         assert_crashed_after(&live(&thick, "ext4", None), &["create: run mkfs", "grow: grow", "erase: run lvremove"]);
         assert_zeroed();
-        let thin = Bench::on_lvm(dir, "vg/thin", &["/dev/scratch1"]);
+        let thin = Rig::on_lvm(dir, "vg/thin", &["/dev/scratch1"]);
         assert_crashed_after(
             &live(&thin, "ext4", None),
             &["create: run lvchange", "stage: mount on", "erase: run lvremove"],

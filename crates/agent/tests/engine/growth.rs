@@ -7,9 +7,9 @@ use api::{Bytes, local_volume::Filesystem};
 use lab::in_guest;
 use mountwright_agent::volumes::{Error, Staging};
 
-use crate::{Bench, id, sh};
+use crate::{Rig, id, sh};
 
-impl Bench {
+impl Rig {
     pub fn grow(&self, name: &str, filesystem: &str, mib: u64) -> Result<Bytes, Error> {
         self.engine.grow(&id(name), &self.spec(filesystem, mib), &self.pool)
     }
@@ -38,54 +38,54 @@ pub fn assert_zeros(device: &str, skip_mib: u64, mib: u64) {
     sh(&format!("cmp -i {skip_mib}M -n {mib}M {device} /dev/zero"));
 }
 
-fn filesystems_grow_mounted_or_not(bench: &Bench) {
+fn filesystems_grow_mounted_or_not(rig: &Rig) {
     for (filesystem, sizes) in [("ext4", [16, 64, 128]), ("xfs", [300, 400, 500])] {
-        bench.create(filesystem, filesystem, sizes[0]).unwrap();
-        let staging = bench.staging(filesystem, &[]);
+        rig.create(filesystem, filesystem, sizes[0]).unwrap();
+        let staging = rig.staging(filesystem, &[]);
         let total = || host::filesystem::usage(&staging.point).unwrap().bytes.total >> 20;
-        bench.engine.stage(&staging).unwrap();
+        rig.engine.stage(&staging).unwrap();
         fs::write(staging.point.join("kept"), "x").unwrap();
         let before = total();
-        assert_eq!(bench.grow(filesystem, filesystem, sizes[1]).unwrap(), Bytes::mib(sizes[1]));
+        assert_eq!(rig.grow(filesystem, filesystem, sizes[1]).unwrap(), Bytes::mib(sizes[1]));
         assert!(total() - before >= (sizes[1] - sizes[0]) * 9 / 10, "{filesystem} went from {before} to {}", total());
 
-        bench.engine.unstage(&staging.id, &staging.point).unwrap();
-        assert!(matches!(bench.grow(filesystem, filesystem, 100_000), Err(Error::NoSpace { .. })));
-        assert_eq!(bench.grow(filesystem, filesystem, sizes[2]).unwrap(), Bytes::mib(sizes[2]));
-        assert_eq!(bench.engine.check(&staging.id, &bench.spec(filesystem, sizes[2])).unwrap(), Bytes::mib(sizes[2]));
-        bench.engine.stage(&staging).unwrap();
+        rig.engine.unstage(&staging.id, &staging.point).unwrap();
+        assert!(matches!(rig.grow(filesystem, filesystem, 100_000), Err(Error::NoSpace { .. })));
+        assert_eq!(rig.grow(filesystem, filesystem, sizes[2]).unwrap(), Bytes::mib(sizes[2]));
+        assert_eq!(rig.engine.check(&staging.id, &rig.spec(filesystem, sizes[2])).unwrap(), Bytes::mib(sizes[2]));
+        rig.engine.stage(&staging).unwrap();
         assert!(total() - before >= (sizes[2] - sizes[0]) * 9 / 10, "{filesystem} went from {before} to {}", total());
         assert_eq!(sh(&format!("ls -A {}", staging.point.display())), "kept");
     }
 }
 
-fn a_raw_volume_grows_with_zeros_and_stays_until_it_is_unstaged(bench: &Bench) {
-    let (staging, device) = bench.raw_volume("raw", 8);
+fn a_raw_volume_grows_with_zeros_and_stays_until_it_is_unstaged(rig: &Rig) {
+    let (staging, device) = rig.raw_volume("raw", 8);
     assert_zeros(&device, 0, 8);
     sh(&format!("echo mine | dd of={device} conv=fsync status=none"));
-    assert!(!bench.engine.publish(&staging, device.as_ref(), false).unwrap());
-    assert_eq!(bench.grow("raw", "none", 24).unwrap(), Bytes::mib(24));
+    assert!(!rig.engine.publish(&staging, device.as_ref(), false).unwrap());
+    assert_eq!(rig.grow("raw", "none", 24).unwrap(), Bytes::mib(24));
     assert_eq!(sh(&format!("head -1 {device}")), "mine");
     assert_zeros(&device, 1, 23);
-    assert_eq!(bench.engine.inspect(&staging.id, device.as_ref()).unwrap().device_size, Some(24 << 20));
-    assert!(matches!(bench.engine.erase(&staging.id, &staging.location), Err(Error::InUse { .. })));
-    bench.erase_raw(&staging, &device);
+    assert_eq!(rig.engine.inspect(&staging.id, device.as_ref()).unwrap().device_size, Some(24 << 20));
+    assert!(matches!(rig.engine.erase(&staging.id, &staging.location), Err(Error::InUse { .. })));
+    rig.erase_raw(&staging, &device);
 }
 
 #[test]
 fn volumes_grow_in_a_file_pool() {
     in_guest(|dir| {
-        let bench = Bench::new(dir);
-        a_raw_volume_grows_with_zeros_and_stays_until_it_is_unstaged(&bench);
-        assert_eq!(bench.files(), "");
+        let rig = Rig::new(dir);
+        a_raw_volume_grows_with_zeros_and_stays_until_it_is_unstaged(&rig);
+        assert_eq!(rig.files(), "");
 
         // The next user of a loop device's number must get discards again.
-        let staging = bench.volume_with_data("a");
+        let staging = rig.volume_with_data("a");
         let queue = sh(&format!("echo /sys/block/$(basename $(findmnt -no SOURCE {}))/queue", staging.point.display()));
         assert_eq!(sh(&format!("cat {queue}/discard_max_bytes")), "0");
-        bench.unstage(&staging);
+        rig.unstage(&staging);
         assert!(!fs::exists(queue).unwrap());
-        filesystems_grow_mounted_or_not(&bench);
+        filesystems_grow_mounted_or_not(&rig);
     });
 }
 
@@ -95,19 +95,19 @@ fn volumes_grow_in_a_thick_pool_beside_udev() {
         lab::guest::start_udev();
         // What others left on the disk must not show either.
         sh("yes old | dd of=/dev/scratch0 bs=1M seek=1 count=40 iflag=fullblock status=none");
-        let bench = Bench::on_lvm(dir, "vg", &["/dev/scratch0"]);
-        a_raw_volume_grows_with_zeros_and_stays_until_it_is_unstaged(&bench);
+        let rig = Rig::on_lvm(dir, "vg", &["/dev/scratch0"]);
+        a_raw_volume_grows_with_zeros_and_stays_until_it_is_unstaged(&rig);
         sh("udevadm settle");
         assert_eq!(sh("lvs --noheadings; find /dev/mapper /dev/vg -name '*vg*' -not -type d 2>/dev/null || true"), "");
-        filesystems_grow_mounted_or_not(&bench);
+        filesystems_grow_mounted_or_not(&rig);
     });
 }
 
 #[test]
 fn volumes_grow_in_a_thin_pool() {
     in_guest(|dir| {
-        let bench = Bench::on_lvm(dir, "vg/thin", &["/dev/scratch0"]);
-        a_raw_volume_grows_with_zeros_and_stays_until_it_is_unstaged(&bench);
-        filesystems_grow_mounted_or_not(&bench);
+        let rig = Rig::on_lvm(dir, "vg/thin", &["/dev/scratch0"]);
+        a_raw_volume_grows_with_zeros_and_stays_until_it_is_unstaged(&rig);
+        filesystems_grow_mounted_or_not(&rig);
     });
 }

@@ -6,7 +6,7 @@ use api::{Bytes, local_volume::Location, storage_node::NodePool};
 use lab::in_guest;
 use mountwright_agent::volumes::{Engine, Error};
 
-use crate::{Bench, growth::assert_zeros, id, sh};
+use crate::{Rig, growth::assert_zeros, id, sh};
 
 fn pool(name: &str, devices: &[&str]) -> NodePool {
     let location =
@@ -23,16 +23,16 @@ fn names() -> String {
     lvm("lvs --noheadings -o lv_full_name | xargs")
 }
 
-impl Bench {
+impl Rig {
     pub fn on_lvm(dir: &Path, name: &str, devices: &[&str]) -> Self {
         fs::create_dir_all(dir.join("kubelet")).unwrap();
-        let bench = Self {
+        let rig = Self {
             dir: dir.into(),
             engine: Engine::new(Path::new("/"), &dir.join("home")).unwrap(),
             pool: pool(name, devices),
         };
-        bench.engine.survey(&bench.pool, false).unwrap();
-        bench
+        rig.engine.survey(&rig.pool, false).unwrap();
+        rig
     }
 
     fn room(&self) -> Bytes {
@@ -77,30 +77,30 @@ fn a_group_is_made_from_blank_disks_only() {
 fn a_volume_outlives_deactivation_and_needs_no_new_lvm_process() {
     in_guest(|dir| {
         for (name, disk) in [("thick", "/dev/scratch0"), ("vg/thin", "/dev/scratch1")] {
-            let bench = Bench::on_lvm(dir, name, &[disk]);
-            let (room, processes) = (bench.room(), bench.engine.lvm_processes_started());
-            let staging = bench.volume_with_data("a");
-            bench.engine.check(&staging.id, &bench.spec("ext4", 32)).unwrap();
-            assert_eq!(bench.engine.lvm_processes_started(), processes);
-            assert_eq!(bench.room(), room - Bytes::mib(32));
+            let rig = Rig::on_lvm(dir, name, &[disk]);
+            let (room, processes) = (rig.room(), rig.engine.lvm_processes_started());
+            let staging = rig.volume_with_data("a");
+            rig.engine.check(&staging.id, &rig.spec("ext4", 32)).unwrap();
+            assert_eq!(rig.engine.lvm_processes_started(), processes);
+            assert_eq!(rig.room(), room - Bytes::mib(32));
             let found =
-                bench.engine.identify(vec![(id("a"), Bytes::MIB), (id("b"), Bytes::MIB)], &staging.location).unwrap();
+                rig.engine.identify(vec![(id("a"), Bytes::MIB), (id("b"), Bytes::MIB)], &staging.location).unwrap();
             assert_eq!([found[0].claim.as_deref(), found[1].claim.as_deref()], [Some("team/data"), None]);
             assert_eq!(found[0].access_modes, ["ReadWriteMany"]);
-            assert_eq!(bench.engine.survey(&bench.pool, true).unwrap().thin.is_some(), name.contains('/'));
-            assert!(matches!(bench.engine.erase(&staging.id, &staging.location), Err(Error::InUse { .. })));
-            bench.engine.unstage(&staging.id, &staging.point).unwrap();
+            assert_eq!(rig.engine.survey(&rig.pool, true).unwrap().thin.is_some(), name.contains('/'));
+            assert!(matches!(rig.engine.erase(&staging.id, &staging.location), Err(Error::InUse { .. })));
+            rig.engine.unstage(&staging.id, &staging.point).unwrap();
 
             lvm("vgchange -an");
-            let bench = Bench::on_lvm(dir, name, &[disk]);
-            assert!(!bench.create("a", "ext4", 32).unwrap());
-            bench.engine.stage(&staging).unwrap();
+            let rig = Rig::on_lvm(dir, name, &[disk]);
+            assert!(!rig.create("a", "ext4", 32).unwrap());
+            rig.engine.stage(&staging).unwrap();
             assert_eq!(fs::read_to_string(staging.point.join("kept")).unwrap(), "a");
-            bench.engine.unstage(&staging.id, &staging.point).unwrap();
+            rig.engine.unstage(&staging.id, &staging.point).unwrap();
             lvm("vgchange -an");
-            assert!(bench.engine.erase(&staging.id, &staging.location).unwrap());
-            assert!(matches!(bench.engine.stage(&staging), Err(Error::Missing(_))));
-            assert_eq!(bench.room(), room);
+            assert!(rig.engine.erase(&staging.id, &staging.location).unwrap());
+            assert!(matches!(rig.engine.stage(&staging), Err(Error::Missing(_))));
+            assert_eq!(rig.room(), room);
         }
         assert_eq!(names(), "vg/thin");
     });
@@ -112,16 +112,16 @@ fn reused_extents_read_as_zeros_to_us_and_to_others() {
         lvm("pvcreate -y --setphysicalvolumesize 33m /dev/scratch0; vgcreate thick /dev/scratch0
              vgcreate vg /dev/scratch1; lvcreate -L 40m -T vg/thin");
         for name in ["thick", "vg/thin"] {
-            let bench = Bench::on_lvm(dir, name, &[]);
-            let (staging, device) = bench.raw_volume("old", 28);
+            let rig = Rig::on_lvm(dir, name, &[]);
+            let (staging, device) = rig.raw_volume("old", 28);
             sh(&format!("yes secret | dd of={device} bs=1M count=28 iflag=fullblock conv=fsync status=none"));
-            bench.erase_raw(&staging, &device);
-            let (staging, device) = bench.raw_volume("new", 28);
+            rig.erase_raw(&staging, &device);
+            let (staging, device) = rig.raw_volume("new", 28);
             // A thin volume gets its blocks when it is written, so write a byte to each.
             sh(&format!("dd if=/dev/zero of={device} bs=4k count=1 seek=17 oflag=direct status=none"));
             assert_zeros(&device, 0, 28);
             sh(&format!("yes secret | dd of={device} bs=1M count=28 iflag=fullblock conv=fsync status=none"));
-            bench.erase_raw(&staging, &device);
+            rig.erase_raw(&staging, &device);
         }
         assert_eq!(sh("head -c 40M /dev/scratch0 | grep -ac secret || true"), "0");
     });
@@ -139,31 +139,31 @@ fn a_slow_wipe_delays_nobody_keeps_its_space_and_survives_a_crash() {
         let delay_by =
             |milliseconds| lvm(&format!("{} | dmsetup reload slow; dmsetup resume slow", table(milliseconds)));
         lvm(&format!("{} | dmsetup create slow; vgcreate vg /dev/mapper/slow; lvcreate -L 96m -n fast vg", table(0)));
-        let bench = Bench::on_lvm(dir, "vg", &[]);
-        bench.create("large", "ext4", 1948).unwrap();
+        let rig = Rig::on_lvm(dir, "vg", &[]);
+        rig.create("large", "ext4", 1948).unwrap();
         lvm("echo secret | dd of=/dev/vg/large bs=1M seek=1947 conv=fsync status=none; lvremove -y vg/fast");
-        let (large, room) = (id("large"), bench.room());
+        let (large, room) = (id("large"), rig.room());
         delay_by(500);
-        assert!(matches!(bench.engine.erase(&large, &bench.pool.location), Err(Error::Unfinished { .. })));
-        assert!(matches!(bench.engine.stage(&bench.staging("large", &[])), Err(Error::Missing(_))));
+        assert!(matches!(rig.engine.erase(&large, &rig.pool.location), Err(Error::Unfinished { .. })));
+        assert!(matches!(rig.engine.stage(&rig.staging("large", &[])), Err(Error::Missing(_))));
         // This lies in the part that is done, so it is still there later unless the wipe starts over.
         lvm("echo bookmark | dd of=$(echo /dev/vg/mountwright-erasing-*) conv=fsync status=none");
 
-        let bench = Bench::on_lvm(dir, "vg", &[]);
-        assert_eq!(bench.engine.survey(&bench.pool, true).unwrap().ended, [large.clone()].into());
+        let rig = Rig::on_lvm(dir, "vg", &[]);
+        assert_eq!(rig.engine.survey(&rig.pool, true).unwrap().ended, [large.clone()].into());
         delay_by(3_600_000);
         std::thread::scope(|scope| {
-            let wipe = scope
-                .spawn(|| lab::wait_for("the wipe", || Ok(Some(bench.engine.scrub(&large, &bench.pool.location)?))));
+            let wipe =
+                scope.spawn(|| lab::wait_for("the wipe", || Ok(Some(rig.engine.scrub(&large, &rig.pool.location)?))));
             lab::wait_for("the wipe to start", || Ok(lvm("lvs -o lv_attr").contains("-ao").then_some(()))).unwrap();
             let small =
-                bench.create("small", "ext4", 16).and_then(|_| bench.engine.erase(&id("small"), &bench.pool.location));
-            let meanwhile = (small.ok(), bench.room(), wipe.is_finished());
+                rig.create("small", "ext4", 16).and_then(|_| rig.engine.erase(&id("small"), &rig.pool.location));
+            let meanwhile = (small.ok(), rig.room(), wipe.is_finished());
             delay_by(0);
             assert_eq!(meanwhile, (Some(true), room, false));
             wipe.join().unwrap().unwrap();
         });
-        assert_eq!(bench.room(), room + Bytes::mib(1948));
+        assert_eq!(rig.room(), room + Bytes::mib(1948));
         assert_eq!(
             sh("(head -c 110M /dev/scratch0; tail -c 100M /dev/scratch0) | grep -ao 'secret\\|bookmark'"),
             "bookmark"
@@ -175,19 +175,19 @@ fn a_slow_wipe_delays_nobody_keeps_its_space_and_survives_a_crash() {
 fn what_a_killed_command_left_is_put_right() {
     in_guest(|dir| {
         lvm("vgcreate --addtag mountwright/made vg /dev/scratch1; lvcreate -L 8m -n thin --addtag mountwright/made vg");
-        assert!(Bench::on_lvm(dir, "vg/thin", &["/dev/scratch1"]).room() > Bytes::mib(1900));
+        assert!(Rig::on_lvm(dir, "vg/thin", &["/dev/scratch1"]).room() > Bytes::mib(1900));
 
         // Killed between writing the new size and resuming the device.
-        let bench = Bench::on_lvm(dir, "thick", &["/dev/scratch0"]);
-        let staging = bench.volume_with_data("a");
+        let rig = Rig::on_lvm(dir, "thick", &["/dev/scratch0"]);
+        let staging = rig.volume_with_data("a");
         lvm("lvextend --driverloaded n -L 64m thick/a; dmsetup suspend thick-a");
-        assert_eq!(bench.engine.check(&staging.id, &bench.spec("ext4", 64)).unwrap(), Bytes::mib(32));
-        assert_eq!(bench.grow("a", "ext4", 64).unwrap(), Bytes::mib(64));
+        assert_eq!(rig.engine.check(&staging.id, &rig.spec("ext4", 64)).unwrap(), Bytes::mib(32));
+        assert_eq!(rig.grow("a", "ext4", 64).unwrap(), Bytes::mib(64));
         fs::write(staging.point.join("big"), vec![1; 40 << 20]).unwrap();
-        bench.engine.unstage(&staging.id, &staging.point).unwrap();
+        rig.engine.unstage(&staging.id, &staging.point).unwrap();
 
         lvm("lvcreate -s -L 8m -n backup thick/a");
-        assert!(bench.engine.erase(&staging.id, &staging.location).unwrap_err().to_string().contains("has a snapshot"));
+        assert!(rig.engine.erase(&staging.id, &staging.location).unwrap_err().to_string().contains("has a snapshot"));
         assert_eq!(names(), "thick/a thick/backup vg/thin");
     });
 }
@@ -196,24 +196,24 @@ fn what_a_killed_command_left_is_put_right() {
 fn a_thin_pool_closes_before_it_fills() {
     in_guest(|dir| {
         lvm("vgcreate vg /dev/scratch0; lvcreate -L 40m -T vg/thin");
-        let mut bench = Bench::on_lvm(dir, "vg/thin", &[]);
-        assert!(matches!(bench.create("a", "none", 44), Err(Error::NoSpace { .. })));
-        bench.pool.overcommit_percent = Some(300);
-        let (_, device) = bench.raw_volume("a", 44);
+        let mut rig = Rig::on_lvm(dir, "vg/thin", &[]);
+        assert!(matches!(rig.create("a", "none", 44), Err(Error::NoSpace { .. })));
+        rig.pool.overcommit_percent = Some(300);
+        let (_, device) = rig.raw_volume("a", 44);
         sh(&format!("dd if=/dev/zero of={device} bs=1M count=33 conv=fsync status=none"));
-        let closed = bench.engine.survey(&bench.pool, true).unwrap().closed.unwrap();
+        let closed = rig.engine.survey(&rig.pool, true).unwrap().closed.unwrap();
         assert!(closed.contains("vg/thin has used 82% of its data space"), "{closed}");
-        assert_eq!(bench.create("b", "none", 4).unwrap_err().to_string(), closed);
-        assert_eq!(bench.grow("a", "none", 48).unwrap_err().to_string(), closed);
+        assert_eq!(rig.create("b", "none", 4).unwrap_err().to_string(), closed);
+        assert_eq!(rig.grow("a", "none", 48).unwrap_err().to_string(), closed);
         lvm("lvextend -L 80m vg/thin");
-        assert!(bench.create("b", "none", 4).unwrap());
+        assert!(rig.create("b", "none", 4).unwrap());
     });
 }
 
 #[test]
 fn only_our_own_volumes_are_found_finished_or_touched() {
     in_guest(|dir| {
-        let (one, two) = (Bench::on_lvm(dir, "one", &["/dev/scratch0"]), Bench::on_lvm(dir, "two", &["/dev/scratch1"]));
+        let (one, two) = (Rig::on_lvm(dir, "one", &["/dev/scratch0"]), Rig::on_lvm(dir, "two", &["/dev/scratch1"]));
         lvm("lvcreate -L 16m -n theirs one; echo precious > /dev/one/theirs; sync
              lvcreate -L 16m -n half --addtag mountwright/format=1 --addtag mountwright/id=half --addtag mountwright/partial one");
         assert!(one.create("theirs", "ext4", 16).unwrap_err().to_string().contains("already exists"));
@@ -230,7 +230,7 @@ fn only_our_own_volumes_are_found_finished_or_touched() {
         // A tenant's raw image that looks like one of our groups must not be taken for it.
         let files = dir.join("files");
         fs::create_dir(&files).unwrap();
-        let (_, device) = Bench::new(&files).raw_volume("tenant", 8);
+        let (_, device) = Rig::new(&files).raw_volume("tenant", 8);
         sh(&format!("dd if=/dev/scratch0 of={device} bs=1M count=8 conv=fsync status=none"));
         assert!(one.create("more", "ext4", 16).unwrap());
 

@@ -33,13 +33,13 @@ fn id(name: &str) -> VolumeId {
 }
 
 /// A node whose pool lies on a disk of 1 GiB.
-struct Bench {
+struct Rig {
     dir: PathBuf,
     engine: Engine,
     pool: NodePool,
 }
 
-impl Bench {
+impl Rig {
     fn new(dir: &Path) -> Self {
         Self::with_sectors(dir, 512)
     }

@@ -52,7 +52,7 @@ impl Cached for AfterJob {
         })
     }
 
-    fn terms(&self) -> Vec<String> {
+    fn found_by(&self) -> Vec<String> {
         vec![self.rotation.clone()]
     }
 }

@@ -176,11 +176,22 @@ async fn tend(
     };
     let job_failure = if let after::Progress::Failed(why) = &jobs { Some(why.clone()) } else { None };
     status.last_error = failure.as_ref().map(|failure| failure.message.clone()).or(job_failure);
-    let verdict = match (valid, failure, jobs) {
+    let verdict = judge(valid, failure, jobs, spec.suspend);
+    Ok(match schedule {
+        Err(why) if verdict.ready == Some(true) => {
+            Verdict::not_ready("InvalidSchedule", format!("{why}; only the expiry counts"))
+        }
+        Err(why) => Verdict { message: format!("{}. Also, {why}", verdict.message), ..verdict },
+        Ok(_) => verdict,
+    })
+}
+
+fn judge(valid: Option<Record>, failure: Option<Failure>, jobs: after::Progress, is_suspended: bool) -> Verdict {
+    match (valid, failure, jobs) {
         (None, Some(failure), ..) => {
             Verdict::not_ready("NoCredential", format!("no valid credential is known: {}", failure.message))
         }
-        _ if spec.suspend => Verdict::not_ready("Suspended", "nothing is renewed until spec.suspend is false"),
+        _ if is_suspended => Verdict::not_ready("Suspended", "nothing is renewed until spec.suspend is false"),
         (None, ..) => Verdict::not_ready("NoCredential", "another controller was fetching one; waiting for it"),
         (_, Some(failure), ..) => Verdict::not_ready(
             "RotationFailing",
@@ -191,12 +202,5 @@ async fn tend(
             Verdict::not_ready("JobRunning", format!("the credential is stored; {job} comes next"))
         }
         (.., after::Progress::Done) => Verdict::ready("Valid", "a valid credential is stored"),
-    };
-    Ok(match schedule {
-        Err(why) if verdict.ready == Some(true) => {
-            Verdict::not_ready("InvalidSchedule", format!("{why}; only the expiry counts"))
-        }
-        Err(why) => Verdict { message: format!("{}. Also, {why}", verdict.message), ..verdict },
-        Ok(_) => verdict,
-    })
+    }
 }

@@ -113,7 +113,7 @@ pub(super) fn from_sts(status: StatusCode, body: &[u8]) -> Result<Credential, St
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
     use serde_json::json;
 
     use super::*;
@@ -163,7 +163,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(lab::seeded())]
 
         #[test]
         fn a_reply_that_is_cut_short_gives_no_credential(cut in 1..150usize) {

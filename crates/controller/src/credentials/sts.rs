@@ -3,9 +3,12 @@
 
 use std::collections::BTreeMap;
 
-use api::credential_rotation::{ACCESS_KEY_ID, SECRET_ACCESS_KEY, SESSION_TOKEN, Sts};
+use api::{
+    credential_rotation::{ACCESS_KEY_ID, SECRET_ACCESS_KEY, SESSION_TOKEN, Sts},
+    names::{hex, sha256},
+};
 use jiff::{SignedDuration, Timestamp};
-use ring::{digest, hmac};
+use ring::hmac;
 
 pub(super) const FORM: &str = "application/x-www-form-urlencoded";
 
@@ -59,12 +62,4 @@ pub(super) fn request(
     let request =
         headers.into_iter().fold(http::Request::post(url), |request, (name, value)| request.header(name, value));
     request.body(body).map_err(|error| format!("Secret {} has a key that cannot be sent: {error}", sts.secret_ref.name))
-}
-
-fn sha256(text: &str) -> String {
-    hex(digest::digest(&digest::SHA256, text.as_bytes()).as_ref())
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

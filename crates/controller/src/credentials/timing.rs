@@ -51,7 +51,7 @@ pub(super) fn job_retry(rotated_at: Timestamp, failed_at: Timestamp) -> Timestam
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
 
     use super::*;
 
@@ -90,7 +90,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(lab::seeded())]
 
         #[test]
         fn renewal_leaves_two_fifths_of_the_life(from in 0..4_000_000_000i64, life in 10..40_000_000i64) {

@@ -107,7 +107,7 @@ fn confine(spec: &NodeDirectorySpec, path: &str, directory: &Directory) -> Resul
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
     use serde_json::json;
 
     use super::*;
@@ -151,7 +151,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(lab::seeded())]
 
         #[test]
         fn no_annotation_leads_out_of_the_root(base in r"(/data)?(/|\.|\.\.|data|x){0,6}") {

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 use runtime::ApiError;
 use serde_json::json;
 
-use crate::{Controller, Job, observed::SECRET_VERSION};
+use crate::{Controller, Job, REFUSAL_RETRY, observed::SECRET_VERSION};
 
 /// Leaves room for the rest of a helper's name within a host name's 63 characters.
 const STEM_LENGTH: usize = 32;
@@ -82,7 +82,7 @@ pub(crate) async fn run(controller: &Controller, name: &NodeName) -> Result<(), 
         controller.queue.add(Job::Shares);
     }
     if !refused.is_empty() {
-        controller.queue.add_within(Job::Helpers(name.clone()), crate::volumes::PATIENCE);
+        controller.queue.add_within(Job::Helpers(name.clone()), REFUSAL_RETRY);
     }
     known.extend(refused);
     Ok(())

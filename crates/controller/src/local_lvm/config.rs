@@ -112,7 +112,7 @@ fn groups(node: &str, list: Option<&Value>) -> Result<Vec<String>, InvalidConfig
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
     use serde_json::json;
 
     use super::*;
@@ -173,7 +173,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(lab::seeded())]
 
         #[test]
         fn a_config_as_people_save_it_reads_like_a_clean_one(

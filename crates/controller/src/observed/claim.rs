@@ -1,14 +1,17 @@
 //! Claims that wait for a volume or for more room, and the pods that wait for them. Other claims
 //! and scheduled pods are not kept.
 
-use api::{Bytes, NodeName, VolumeId, local_volume::ClaimRef, orphan::START_EMPTY};
+use api::{
+    Bytes, NodeName, VolumeId,
+    builtin::{SELECTED_NODE, claims_of},
+    local_volume::ClaimRef,
+    orphan::START_EMPTY,
+};
 use k8s_openapi::api::core::v1::{
-    ObjectReference, PersistentVolumeClaim, PersistentVolumeClaimCondition, PersistentVolumeClaimSpec, Pod, Volume,
+    PersistentVolumeClaim, PersistentVolumeClaimCondition, PersistentVolumeClaimSpec, Pod,
 };
 use runtime::{Cached, client::Revision};
 
-/// Set by the scheduler. Removing it asks the scheduler to choose again.
-pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 /// Set by Kubernetes once it has found no existing volume for the claim.
 const PROVISIONER: [&str; 2] =
     ["volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner"];
@@ -50,7 +53,7 @@ impl Cached for Claim {
         })
     }
 
-    fn terms(&self) -> Vec<String> {
+    fn found_by(&self) -> Vec<String> {
         vec![self.volume.to_string()]
     }
 }
@@ -68,17 +71,6 @@ impl Claim {
             storage_class_name: self.class.clone(),
             access_modes: self.spec.access_modes.clone().unwrap_or_default(),
         }
-    }
-}
-
-pub(crate) fn claim_reference(claim: &ClaimRef) -> ObjectReference {
-    ObjectReference {
-        api_version: Some("v1".into()),
-        kind: Some("PersistentVolumeClaim".into()),
-        namespace: Some(claim.namespace.clone()),
-        name: Some(claim.name.clone()),
-        uid: Some(claim.uid.clone()),
-        ..Default::default()
     }
 }
 
@@ -125,23 +117,7 @@ impl Cached for WaitingPod {
         (claims.len() > 1 && pod.metadata.deletion_timestamp.is_none()).then_some(Self { claims })
     }
 
-    fn terms(&self) -> Vec<String> {
+    fn found_by(&self) -> Vec<String> {
         self.claims.clone()
-    }
-}
-
-/// The keys of a pod's claims.
-pub fn claims_of(pod: &Pod) -> Vec<String> {
-    let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
-    let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
-    volumes.filter_map(|volume| Some(format!("{namespace}/{}", claim_of(pod, volume)?))).collect()
-}
-
-/// The name of a volume's claim. An ephemeral volume has one too.
-pub(super) fn claim_of(pod: &Pod, volume: &Volume) -> Option<String> {
-    match (&volume.persistent_volume_claim, &volume.ephemeral) {
-        (Some(source), _) => Some(source.claim_name.clone()),
-        (_, Some(_)) => Some(format!("{}-{}", pod.metadata.name.as_ref()?, volume.name)),
-        _ => None,
     }
 }

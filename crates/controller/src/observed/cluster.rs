@@ -124,13 +124,11 @@ impl Cached for AgentPod {
     type Source = core::Pod;
 
     fn from_source(pod: core::Pod) -> Option<Self> {
-        let containers = pod.status.and_then(|status| status.container_statuses).unwrap_or_default();
-        let running =
-            containers.into_iter().any(|container| container.state.is_some_and(|state| state.running.is_some()));
+        let running = api::builtin::is_running(&pod);
         Some(Self { node: NodeName(pod.spec?.node_name?), running })
     }
 
-    fn terms(&self) -> Vec<String> {
+    fn found_by(&self) -> Vec<String> {
         vec![self.node.to_string()]
     }
 }
@@ -157,7 +155,7 @@ impl Cached for Capacity {
         })
     }
 
-    fn terms(&self) -> Vec<String> {
+    fn found_by(&self) -> Vec<String> {
         vec![self.node.to_string()]
     }
 }

@@ -19,9 +19,8 @@ use k8s_openapi::api::{
 use kube::ResourceExt;
 use runtime::{Cache, Cached, cache::Whole};
 
-pub use self::claim::{SELECTED_NODE, claims_of};
 pub(crate) use self::{
-    claim::{Claim, GrowingClaim, RESIZE_CONDITIONS, WaitingPod, claim_reference},
+    claim::{Claim, GrowingClaim, RESIZE_CONDITIONS, WaitingPod},
     cluster::{AgentPod, Capacity, Class, Namespace, Node},
     persistent::{FINALIZER, Persistent, Phase},
     remote::{CLIENT, Helper, PlacedPod, RemoteVolume, SECRET_VERSION, SPEC_DIGEST},
@@ -154,7 +153,7 @@ impl Cached for Local {
         Some(Self { id: object.name_any().parse().ok()?, object })
     }
 
-    fn terms(&self) -> Vec<String> {
+    fn found_by(&self) -> Vec<String> {
         vec![self.spec.node.to_string()]
     }
 }

@@ -3,6 +3,7 @@
 use api::{
     Bytes, VolumeId,
     attributes::{Attributes, InvalidAttributes},
+    builtin,
     local_volume::{ClaimRef, Filesystem, LocalVolumeSpec, Location},
     names::DRIVER,
     orphan::RECOVERED,
@@ -103,7 +104,7 @@ impl Cached for Persistent {
         })
     }
 
-    fn terms(&self) -> Vec<String> {
+    fn found_by(&self) -> Vec<String> {
         self.host_path().into_iter().chain(self.recovered_for.clone()).chain([self.id.to_string()]).collect()
     }
 }
@@ -156,12 +157,6 @@ impl Persistent {
     }
 
     pub(crate) fn reference(&self) -> ObjectReference {
-        ObjectReference {
-            api_version: Some("v1".into()),
-            kind: Some("PersistentVolume".into()),
-            name: Some(self.revision.name.clone()),
-            uid: Some(self.revision.uid.clone()),
-            ..Default::default()
-        }
+        builtin::reference("PersistentVolume", None, &self.revision.name, Some(&self.revision.uid))
     }
 }

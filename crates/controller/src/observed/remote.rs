@@ -3,6 +3,7 @@
 
 use api::{
     NodeName,
+    builtin::{claims_of, has_ended, phase},
     names::DRIVER,
     node_remotes::{HealedPod, Repair},
     persistent_volume::{PROVISIONED_BY, claim_key},
@@ -11,8 +12,6 @@ use api::{
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, Pod};
 use kube::{Resource, ResourceExt};
 use runtime::{Cached, client::Revision};
-
-use super::claim::claims_of;
 
 const REPAIR: &str = "mountwright.dev/repair";
 /// On a helper: its client's name, and a digest of the spec that it was made from.
@@ -57,7 +56,7 @@ impl Cached for RemoteVolume {
         })
     }
 
-    fn terms(&self) -> Vec<String> {
+    fn found_by(&self) -> Vec<String> {
         self.claim.iter().cloned().chain([self.filesystem.clone()]).collect()
     }
 }
@@ -78,8 +77,7 @@ impl Cached for PlacedPod {
     fn from_source(pod: Pod) -> Option<Self> {
         let (spec, claims) = (pod.spec.as_ref()?, claims_of(&pod));
         let inline = spec.volumes.iter().flatten().any(|volume| volume.csi.is_some());
-        let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-        let (ended, running) = (matches!(phase, Some("Succeeded" | "Failed")), phase == Some("Running"));
+        let (ended, running) = (has_ended(&pod), phase(&pod) == "Running");
         let repair = match pod.annotations().get(REPAIR).map(|value| value.to_ascii_lowercase()).as_deref() {
             Some("restart") => Repair::Restart,
             Some("off") => Repair::Off,
@@ -92,7 +90,7 @@ impl Cached for PlacedPod {
         (!ended && (inline || !claims.is_empty())).then_some(Self { identity, node, claims, running, outlasts_drain })
     }
 
-    fn terms(&self) -> Vec<String> {
+    fn found_by(&self) -> Vec<String> {
         self.claims.iter().cloned().chain([self.node.to_string()]).collect()
     }
 }
@@ -126,12 +124,12 @@ impl Cached for Helper {
             digest: pod.annotations().get(SPEC_DIGEST).cloned().unwrap_or_default(),
             secret_version: pod.annotations().get(SECRET_VERSION).cloned(),
             terminating: pod.metadata.deletion_timestamp.is_some(),
-            ended: matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")),
+            ended: has_ended(&pod),
             problem: waiting.find_map(|state| state.message).or(status.message),
         })
     }
 
-    fn terms(&self) -> Vec<String> {
+    fn found_by(&self) -> Vec<String> {
         vec![self.node.to_string()]
     }
 }

@@ -4,6 +4,7 @@
 use api::{
     NFSShare, NodeName,
     attributes::{Attributes, SHARED},
+    builtin::{self, claim_name, has_ended},
     names::DRIVER,
     nfs_share::ServiceType,
 };
@@ -11,7 +12,7 @@ use k8s_openapi::api::core::v1::{self as core, ObjectReference, PersistentVolume
 use kube::{Resource, ResourceExt};
 use runtime::{Cached, client::Revision};
 
-use super::{CLIENT, claim::claim_of};
+use super::CLIENT;
 
 /// k8s-nfs's label on a pod.
 pub(crate) const POD_LABEL: &str = "NFSShare";
@@ -65,7 +66,7 @@ impl Cached for ShareableVolume {
         Some(Self { name, claim, class, driver, source })
     }
 
-    fn terms(&self) -> Vec<String> {
+    fn found_by(&self) -> Vec<String> {
         self.claim.iter().cloned().chain(self.is_shared().then(|| SHARED_VOLUMES.into())).collect()
     }
 }
@@ -88,18 +89,13 @@ impl Cached for Share {
 
     fn from_source(object: NFSShare) -> Option<Self> {
         let owner = object.owner_references().iter().find(|owner| owner.kind == "Pod");
-        let pod = owner.filter(|_| object.labels().contains_key(FROM_POD)).map(|owner| ObjectReference {
-            api_version: Some("v1".into()),
-            kind: Some("Pod".into()),
-            namespace: object.namespace(),
-            name: Some(owner.name.clone()),
-            uid: Some(owner.uid.clone()),
-            ..Default::default()
+        let pod = owner.filter(|_| object.labels().contains_key(FROM_POD)).map(|owner| {
+            builtin::reference("Pod", object.metadata.namespace.as_deref(), &owner.name, Some(&owner.uid))
         });
         Some(Self { object, pod })
     }
 
-    fn terms(&self) -> Vec<String> {
+    fn found_by(&self) -> Vec<String> {
         self.pod_key().into_iter().collect()
     }
 }
@@ -139,8 +135,7 @@ impl Cached for LabelledPod {
     type Source = Pod;
 
     fn from_source(pod: Pod) -> Option<Self> {
-        let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-        if pod.metadata.deletion_timestamp.is_some() || matches!(phase, Some("Succeeded" | "Failed")) {
+        if pod.metadata.deletion_timestamp.is_some() || has_ended(&pod) {
             return None;
         }
         let names: std::collections::BTreeSet<&str> = pod.labels().get(POD_LABEL)?.split('.').collect();
@@ -158,7 +153,7 @@ fn labelled_volume(pod: &Pod, name: &str) -> Result<LabelledVolume, String> {
     let volume = volume
         .ok_or_else(|| format!("the pod has no volume {name:?}; name entries of spec.volumes, joined by dots"))?;
     let claim =
-        claim_of(pod, volume).ok_or_else(|| format!("volume {name} is not a claim, and only those are shared"))?;
+        claim_name(pod, volume).ok_or_else(|| format!("volume {name} is not a claim, and only those are shared"))?;
     let containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
     let mut mounts = containers
         .flat_map(|container| container.volume_mounts.iter().flatten())

@@ -43,7 +43,7 @@ impl<K: Object> Cached for Installed<K> {
         })
     }
 
-    fn terms(&self) -> Vec<String> {
+    fn found_by(&self) -> Vec<String> {
         self.bundle.iter().cloned().collect()
     }
 }
@@ -59,7 +59,7 @@ impl Cached for Registrations {
         Some(Self(node.spec.drivers.into_iter().map(|driver| driver.name).collect()))
     }
 
-    fn terms(&self) -> Vec<String> {
+    fn found_by(&self) -> Vec<String> {
         self.0.clone()
     }
 }

@@ -16,7 +16,7 @@ use runtime::{ApiError, events::Notice};
 
 pub use self::bundle::Bundles;
 pub(crate) use self::driver::{Installed, Registrations};
-use crate::{Controller, Job, volumes::PATIENCE};
+use crate::{Controller, Job, REFUSAL_RETRY};
 
 /// Keeps a profile while volumes use its driver.
 const FINALIZER: &str = "mountwright.dev/driver";
@@ -193,7 +193,7 @@ async fn report(
 ) -> Result<(), ApiError> {
     let verdict = outcome.err().unwrap_or_else(|| Verdict::ready("Available", "the class can be used"));
     if verdict.reason == REFUSED {
-        controller.queue.add_within(Job::Profiles(Group::of(profile)), PATIENCE);
+        controller.queue.add_within(Job::Profiles(Group::of(profile)), REFUSAL_RETRY);
     }
     let (before, generation) = (profile.status.clone().unwrap_or_default(), profile.metadata.generation);
     let progress = Verdict { ready: Some(verdict.reason == PROGRESSING), ..verdict.clone() };

@@ -7,7 +7,7 @@ use api::{
     NodeName,
     names::DRIVER,
     persistent_volume::PROVISIONED_BY,
-    remote_filesystem::{Directory, FILESYSTEM, PATH},
+    remote_filesystem::{ClaimDirectory, FILESYSTEM, PATH},
 };
 use k8s_openapi::api::core::v1::{CSIPersistentVolumeSource, PersistentVolume, PersistentVolumeSpec};
 use kube::api::ObjectMeta;
@@ -16,7 +16,7 @@ use runtime::{ApiError, Cached, events::Notice};
 use super::grants;
 use crate::{
     Controller, Job,
-    observed::{Claim, Class, RemoteVolume, claim_reference},
+    observed::{Claim, Class, RemoteVolume},
     volumes::{NOT_DELETED, RESTATE, check_source, is_serving},
 };
 
@@ -29,12 +29,12 @@ fn attributes(
     class: &Class,
     filesystem: &str,
 ) -> Result<BTreeMap<String, String>, String> {
-    let directory = Directory::parse(&class.parameters).map_err(|problem| {
+    let directory = ClaimDirectory::parse(&class.parameters).map_err(|problem| {
         format!("storage class {}: {problem}; create the class again with that corrected", class.name)
     })?;
     let path = directory.map(|directory| match directory {
-        Directory::PerClaim => claim.volume.to_string(),
-        Directory::PerClaimName => claim.key(),
+        ClaimDirectory::PerClaim => claim.volume.to_string(),
+        ClaimDirectory::PerClaimName => claim.key(),
     });
     check_source(&claim.spec)?;
     if claim.spec.volume_mode.as_deref() == Some("Block") {
@@ -59,7 +59,7 @@ pub(crate) async fn provision(controller: &Controller, claim: &Claim) -> Result<
     else {
         return Ok(());
     };
-    let about = claim_reference(&claim.to_ref());
+    let about = claim.to_ref().reference();
     let attributes = match attributes(controller, claim, &class, filesystem) {
         Ok(_) if claim.provisioner.as_deref() != Some(DRIVER) => return Ok(()),
         Ok(attributes) => attributes,

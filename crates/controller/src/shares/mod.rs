@@ -15,7 +15,7 @@ use api::selector::Selector;
 pub(crate) use self::plan::Plan;
 use crate::{Controller, Job};
 
-pub struct Shares {
+pub struct ShareSettings {
     /// An image of Mountwright, for the servers.
     pub image: String,
     /// Merged over a server's pod.
@@ -28,16 +28,16 @@ pub struct Shares {
 }
 
 impl Controller {
-    pub(crate) fn plan(&self) -> Arc<Plan> {
-        self.shares.lock().clone()
+    pub(crate) fn share_plan(&self) -> Arc<Plan> {
+        self.share_plan.lock().clone()
     }
 
     /// Makes a new plan, and wakes whatever it concerns. It must run before any node's spec is
     /// written, or that would withdraw the node's exports.
-    pub(crate) fn replan(&self) {
-        let old = self.plan();
+    pub(crate) fn replan_shares(&self) {
+        let old = self.share_plan();
         let new = Arc::new(Plan::make(self, &old));
-        *self.shares.lock() = new.clone();
+        *self.share_plan.lock() = new.clone();
         let both = || [(&old, &new), (&new, &old)].into_iter();
         let changed = both().flat_map(|(one, other)| {
             one.exports

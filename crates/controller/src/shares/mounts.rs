@@ -38,7 +38,7 @@ pub(crate) fn grant(
 }
 
 fn client(controller: &Controller, node: &NodeName, volume: &str) -> RemoteClient {
-    let plan = controller.plan();
+    let plan = controller.share_plan();
     let export = plan.exports.get(&super::plan::export_name(volume, "/"));
     let kernel = export.and_then(|export| export.address.as_ref()).map(|address| {
         let (host, protocol) =

@@ -173,15 +173,15 @@ impl Plan {
     }
 
     fn serve_share(&mut self, controller: &Controller, before: &Self, share: &Share) -> Result<String, Verdict> {
-        let (observed, rules, spec) = (&controller.observed, &controller.config.shares, &share.object.spec);
+        let (observed, settings, spec) = (&controller.observed, &controller.config.shares, &share.object.spec);
         let (namespace, claim) = (share.namespace(), &spec.claim_name);
-        if !observed.namespaces.get(namespace).is_some_and(|found| rules.allowed_namespaces.matches(&found.labels)) {
+        if !observed.namespaces.get(namespace).is_some_and(|found| settings.allowed_namespaces.matches(&found.labels)) {
             let why = format!(
                 "namespace {namespace} may not share volumes; label it to match the chart's shares.allowedNamespaces"
             );
             return Err(Verdict::not_ready("Forbidden", why));
         }
-        if share.pod.is_some() && rules.pod_label_clients.is_empty() {
+        if share.pod.is_some() && settings.pod_label_clients.is_empty() {
             return Err(Verdict::not_ready("Forbidden", "the chart's shares.podLabel has been turned off"));
         }
         let networks: Result<Vec<_>, _> = spec.clients.iter().map(|client| parse_network(client)).collect();

@@ -14,7 +14,7 @@ use crate::{
 
 /// A server is never renewed unasked, as that stalls its clients. Deleting its pod does it safely.
 pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
-    let (config, plan) = (&controller.config, controller.plan());
+    let (config, plan) = (&controller.config, controller.share_plan());
     let server = |name: &String| {
         let directory = format!("{}/{EXPORTS_DIR}/{name}", pod::home(&config.kubelet_dir));
         let mount = json!({"name": "export", "mountPath": EXPORT_DIR, "mountPropagation": "HostToContainer"});

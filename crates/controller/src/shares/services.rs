@@ -7,10 +7,10 @@ use runtime::ApiError;
 use serde_json::json;
 
 use super::plan::WantedService;
-use crate::{Controller, Job, observed::CLIENT, volumes::PATIENCE};
+use crate::{Controller, Job, REFUSAL_RETRY, observed::CLIENT};
 
 pub(crate) async fn write(controller: &Controller, name: &str) -> Result<(), ApiError> {
-    let (namespace, plan) = (&controller.config.namespace, controller.plan());
+    let (namespace, plan) = (&controller.config.namespace, controller.share_plan());
     let services = controller.client.within::<Service>(namespace);
     let outcome = match (controller.observed.services.get(&format!("{namespace}/{name}")), plan.services.get(name)) {
         (Some(found), None) => return services.delete(&found.revision).await,
@@ -35,7 +35,7 @@ pub(crate) async fn write(controller: &Controller, name: &str) -> Result<(), Api
     }
     if let Some(problem) = problem {
         refused.insert(name.into(), problem);
-        controller.queue.add_within(Job::Service(name.into()), PATIENCE / 6);
+        controller.queue.add_within(Job::Service(name.into()), REFUSAL_RETRY);
     }
     Ok(())
 }

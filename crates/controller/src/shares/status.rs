@@ -14,7 +14,7 @@ use crate::{Controller, observed::Share};
 const STARTING: &str = "Starting";
 
 pub(crate) async fn write(controller: &Controller, key: &str) -> Result<(), ApiError> {
-    let plan = controller.plan();
+    let plan = controller.share_plan();
     let Some((share, outcome)) = controller.observed.shares.get(key).zip(plan.shares.get(key)) else { return Ok(()) };
     // The plan is older than the share, and the next one wakes us.
     if outcome.0 != share.object.metadata.generation {

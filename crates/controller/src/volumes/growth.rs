@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Controller,
-    observed::{GrowingClaim, Local, Persistent, RESIZE_CONDITIONS, claim_reference},
+    observed::{GrowingClaim, Local, Persistent, RESIZE_CONDITIONS},
 };
 
 /// LVM's default extent. Quota does not charge for that much rounding, which nobody asked for.
@@ -86,7 +86,7 @@ pub(super) async fn advance(controller: &Controller, local: &Local, holder: &Per
                 "the volume cannot grow to {} on node {node}: {cause}. Put that right, or ask for less",
                 claim.asked
             );
-            controller.complain(&local.id, claim_reference(owner), "VolumeResizeFailed", message.clone());
+            controller.complain(&local.id, owner.reference(), "VolumeResizeFailed", message.clone());
             report(controller, &claim, ("ControllerResizeError", "ControllerResizeInfeasible"), &message).await
         }
         Step::Finish(size) if local.spec.size != size => order(size).await,
@@ -100,7 +100,7 @@ pub(super) async fn advance(controller: &Controller, local: &Local, holder: &Per
             let status = json!({"capacity": {"storage": size}, "allocatedResources": {"storage": charged}, "allocatedResourceStatuses": null});
             write_status(controller, &claim, None, status).await?;
             controller.events.record(
-                claim_reference(owner),
+                owner.reference(),
                 Notice::normal("VolumeResizeSuccessful", format!("the volume has grown to {size}")),
             );
             Ok(())
@@ -181,7 +181,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::volumes::objects::tests::seeded())]
+        #![proptest_config(lab::seeded())]
 
         #[test]
         fn an_order_never_shrinks_a_volume_or_exceeds_the_room(asked in 1..200u64, has in 1..100u64, pending in 0..100u64, free in 0..100u64) {

@@ -7,7 +7,6 @@ mod growth;
 mod hold;
 mod memory;
 mod objects;
-
 mod placement;
 mod plan;
 pub(crate) mod pool_status;
@@ -37,7 +36,7 @@ pub(crate) const NOT_DELETED: &str = "VolumeFailedDelete";
 pub(crate) const RESTATE: Duration = Duration::from_secs(REPEAT_AFTER.as_secs() / 3);
 
 /// An agent that restarts is back well within this.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(crate) async fn advance(controller: &Controller, id: &VolumeId) -> Result<(), ApiError> {
     let observed = &controller.observed;

@@ -3,7 +3,7 @@
 use api::{
     LocalVolume, VolumeId,
     attributes::Attributes,
-    local_volume::{LocalVolumeSpec, PENDING, State},
+    local_volume::{ClaimRef, LocalVolumeSpec, PENDING, State},
     orphan::ORDER,
 };
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeSpec};
@@ -12,10 +12,7 @@ use runtime::ApiError;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{
-    Controller,
-    observed::{FINALIZER, claim_reference},
-};
+use crate::{Controller, observed::FINALIZER};
 
 /// What the PersistentVolume takes from the claim and the class, which may be gone by then.
 #[derive(Debug, Serialize, Deserialize)]
@@ -55,7 +52,7 @@ pub(super) fn persistent_volume(local: &LocalVolume, terms: Terms) -> Persistent
     let LocalVolumeSpec { node, pool, location, size, filesystem, claim, .. } = local.spec.clone();
     let terms = PersistentVolumeSpec {
         access_modes: Some(terms.access_modes),
-        claim_ref: claim.as_ref().map(claim_reference),
+        claim_ref: claim.as_ref().map(ClaimRef::reference),
         mount_options: terms.mount_options,
         persistent_volume_reclaim_policy: terms.reclaim_policy,
         storage_class_name: claim.map(|claim| claim.storage_class_name),
@@ -71,16 +68,11 @@ pub(super) fn persistent_volume(local: &LocalVolume, terms: Terms) -> Persistent
 
 #[cfg(test)]
 pub(super) mod tests {
-    use proptest::test_runner::{Config, RngSeed};
     use runtime::Cached;
     use serde_json::{Value, from_value, json};
 
     use super::*;
     use crate::observed::{Claim, Persistent};
-
-    pub(in crate::volumes) fn seeded() -> Config {
-        Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 1000, ..Default::default() }
-    }
 
     pub(in crate::volumes) fn claim(mut spec: Value) -> Claim {
         spec["storageClassName"] = json!("class");

@@ -94,7 +94,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::volumes::objects::tests::seeded())]
+        #![proptest_config(lab::seeded())]
 
         #[test]
         fn no_place_is_overfilled_and_one_that_could_hold_all_is_never_refused(

@@ -191,7 +191,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::volumes::objects::tests::seeded())]
+        #![proptest_config(lab::seeded())]
 
         #[test]
         fn nothing_is_destroyed_that_a_persistent_volume_still_needs(

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use api::{
     LocalVolume, NodeName,
+    builtin::SELECTED_NODE,
     local_volume::{LocalVolumeSpec, PENDING, State, reason},
     orphan::START_EMPTY,
 };
@@ -25,7 +26,7 @@ use super::{
 };
 use crate::{
     Controller, Job,
-    observed::{Claim, Local, SELECTED_NODE, claim_reference},
+    observed::{Claim, Local},
 };
 
 /// An agent that runs but has made no volume in this time is taken to be stuck.
@@ -34,7 +35,7 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(120);
 const COOL_DOWN: Duration = Duration::from_secs(5);
 
 fn refuse(controller: &Controller, claim: &Claim, message: String) {
-    controller.complain(&claim.volume, claim_reference(&claim.to_ref()), "ProvisioningFailed", message);
+    controller.complain(&claim.volume, claim.to_ref().reference(), "ProvisioningFailed", message);
 }
 
 fn group_of(controller: &Controller, claim: &Claim) -> Option<Group> {
@@ -107,7 +108,7 @@ pub(super) async fn admit(controller: &Controller, claim: &Claim) -> Result<(), 
 async fn is_held(controller: &Controller, claim: &Claim, group: &Group) -> Result<bool, ApiError> {
     let observed = &controller.observed;
     if let Some(why) = hold::reason(observed, claim) {
-        controller.complain(&claim.volume, claim_reference(&claim.to_ref()), "OldVolumeFound", why);
+        controller.complain(&claim.volume, claim.to_ref().reference(), "OldVolumeFound", why);
     } else if let Some(held) =
         observed.siblings(&claim.key()).iter().find(|other| hold::reason(observed, other).is_some())
     {
@@ -275,9 +276,8 @@ pub(super) async fn resume_publishing(controller: &Controller, local: &Local) ->
 async fn publish(controller: &Controller, local: &LocalVolume) -> Result<(), ApiError> {
     let Some(terms) = Terms::of(local) else { return Ok(()) };
     let LocalVolumeSpec { size, pool, node, claim, .. } = &local.spec;
-    let tell = |notice: Notice| {
-        claim.iter().for_each(|claim| controller.events.record(claim_reference(claim), notice.clone()))
-    };
+    let tell =
+        |notice: Notice| claim.iter().for_each(|claim| controller.events.record(claim.reference(), notice.clone()));
     match controller.client.all().create(&objects::persistent_volume(local, terms)).await {
         Ok(_) => tell(Notice::normal(
             "ProvisioningSucceeded",

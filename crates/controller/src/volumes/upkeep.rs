@@ -3,7 +3,7 @@
 
 use api::{
     LocalVolume,
-    local_volume::{PENDING, State, reason},
+    local_volume::{ClaimRef, PENDING, State, reason},
 };
 use k8s_openapi::api::core::v1::PersistentVolume;
 use runtime::{ApiError, client::Revision, events::Notice};
@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Controller,
-    observed::{FINALIZER, Local, Persistent, Phase, claim_reference},
+    observed::{FINALIZER, Local, Persistent, Phase},
 };
 
 /// Twice as long as `orphans erase` waits.
@@ -81,7 +81,7 @@ pub(super) async fn tend(
     let bound = holders.iter().find(|holder| holder.phase == Phase::Bound && holder.describes(&local.spec));
     let claim = bound.and_then(|holder| holder.claim.as_ref());
     if let Some(answer) = local.answer().filter(|answer| answer.reason != reason::AVAILABLE)
-        && let Some(about) = claim.map(claim_reference).or(holders.first().map(|holder| holder.reference()))
+        && let Some(about) = claim.map(ClaimRef::reference).or(holders.first().map(|holder| holder.reference()))
     {
         controller.complain(
             &local.id,
@@ -110,7 +110,7 @@ fn has_its_path_alone(controller: &Controller, holder: &Persistent) -> bool {
             "PersistentVolume {} has the same hostPath, so neither will be mounted again; create one of them again with another path",
             rival.revision.name
         );
-        controller.complain(&holder.id, claim_reference(claim), "VolumeUnhealthy", message);
+        controller.complain(&holder.id, claim.reference(), "VolumeUnhealthy", message);
     }
     rival.is_none()
 }

@@ -64,7 +64,7 @@ fn client(rule: &AccessRule) -> Result<String, String> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
 
     use super::*;
 
@@ -83,7 +83,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(lab::seeded())]
 
         #[test]
         fn no_text_changes_the_structure(path in r#"/[a/"; {}#\n\\%]{0,3}"#, network in r#"10\.0\.0\.0(/8)?[;"}\n*]?"#) {

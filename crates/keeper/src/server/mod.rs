@@ -37,6 +37,13 @@ const OVERDUE: Duration = Duration::from_secs(5);
 /// With our address gone, they would wait for a time-out.
 const LINGER: Duration = Duration::from_secs(3);
 
+struct Configuration {
+    digest: String,
+    /// The only address that it answers probes from.
+    prober: Ipv4Addr,
+    since: Instant,
+}
+
 struct Running {
     daemon: Daemon,
     mount: u64,
@@ -44,8 +51,7 @@ struct Running {
     root: File,
     /// Two servers of one export would each grant the same locks.
     _only_server: File,
-    /// The digest of its configuration, the only address that this answers probes from, and its age.
-    told: (String, Ipv4Addr, Instant),
+    told: Configuration,
     /// It takes no signal before it has answered.
     has_answered: bool,
 }
@@ -115,13 +121,13 @@ impl Keeper {
         let Self { running: Some(running), report, .. } = self else {
             return Ok(self.next_start.saturating_duration_since(Instant::now()).max(EAGER));
         };
-        if running.has_answered && running.told.0 != export.digest() {
+        if running.has_answered && running.told.digest != export.digest() {
             // SIGHUP gives no result. An answer to a new address shows that the new file is in force.
-            running.told = configure(&report.client, &export, running.told.1)?;
+            running.told = configure(&report.client, &export, running.told.prober)?;
             running.daemon.signal(Signal::HUP);
         }
 
-        let (digest, prober, since) = &running.told;
+        let Configuration { digest, prober, since } = &running.told;
         let answer = probe::inode_at(&export.path, *prober).and_then(|inode| {
             // Without its export, Ganesha answers from an empty root of its own.
             let is_ours = inode == running.root.metadata()?.ino();
@@ -196,9 +202,9 @@ impl Keeper {
 
 /// Writes the configuration, for the probing address after `last`. That is never 127.0.0.1, where
 /// a forwarded port arrives.
-fn configure(name: &str, export: &NodeExport, last: Ipv4Addr) -> Result<(String, Ipv4Addr, Instant), String> {
+fn configure(name: &str, export: &NodeExport, last: Ipv4Addr) -> Result<Configuration, String> {
     let (prober, draft) = (Ipv4Addr::new(127, 0, 1, last.octets()[3] % 250 + 1), format!("{CONFIG}.new"));
     let written = fs::write(&draft, config::render(name, export, prober)?).and_then(|()| fs::rename(&draft, CONFIG));
     written.map_err(|error| format!("cannot write {CONFIG}: {error}"))?;
-    Ok((export.digest(), prober, Instant::now()))
+    Ok(Configuration { digest: export.digest(), prober, since: Instant::now() })
 }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::scene::Scene;
+use crate::common::Scene;
 
 #[test]
 fn an_agent_can_only_report_on_its_own_node() {

@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use serde_json::json;
 
-use crate::scene::{Scene, eventually};
+use crate::common::{Scene, eventually};
 
 const CRDS: &str = "crd/storagepools.mountwright.dev crd/storagenodes.mountwright.dev crd/localvolumes.mountwright.dev";
 

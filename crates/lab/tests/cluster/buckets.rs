@@ -3,10 +3,7 @@
 use anyhow::ensure;
 use serde_json::json;
 
-use crate::{
-    bucket::Minio,
-    scene::{Scene, eventually},
-};
+use crate::common::{Scene, eventually, minio::Minio};
 
 #[test]
 fn the_examples_reach_a_bucket_and_heal() {

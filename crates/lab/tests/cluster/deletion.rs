@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
-use crate::scene::{Scene, eventually};
+use crate::common::{Scene, eventually};
 
 fn orders(scene: &Scene) -> anyhow::Result<Vec<Value>> {
     Ok(scene.list("localvolumes")?.into_iter().filter(|local| local["spec"]["pool"] == scene.name).collect())

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::scene::Scene;
+use crate::common::Scene;
 
 #[test]
 fn a_growth_that_does_not_fit_shows_on_the_claim_and_can_be_lowered() {

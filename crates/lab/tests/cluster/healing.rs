@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::scene::{Scene, eventually, merged};
+use crate::common::{Scene, eventually, merged};
 
 /// Kills the client that many times, each time as soon as the pod's process sees the new mount.
 fn kill_repeatedly(scene: &Scene, marker: &str, times: usize) {

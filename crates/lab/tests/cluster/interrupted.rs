@@ -4,7 +4,7 @@ use anyhow::{Context, ensure};
 use lab::{Child, wait_for};
 use serde_json::json;
 
-use crate::scene::{Scene, eventually};
+use crate::common::{Scene, eventually};
 
 /// Sends the signal to whichever thread or child of the process next makes this call.
 fn ambush(scene: &Scene, process: &str, call: &str, signal: &str) -> Child {

@@ -3,8 +3,9 @@
 
 mod access;
 mod accidents;
-mod bucket;
 mod buckets;
+#[path = "../common/mod.rs"]
+mod common;
 mod deletion;
 mod growth;
 mod healing;
@@ -14,10 +15,7 @@ mod placement;
 mod pods;
 mod processes;
 mod refusals;
-mod remote;
 mod remote_claims;
-mod scene;
-mod share;
 mod shares;
 
 use lab::{Cluster, Options};

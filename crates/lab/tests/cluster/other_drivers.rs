@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::scene::Scene;
+use crate::common::Scene;
 
 impl Scene {
     /// Starts the driver `SCENE.example` on the scene's backend, and makes the claim `data` of it.

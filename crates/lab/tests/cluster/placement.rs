@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
-use crate::scene::{Scene, eventually};
+use crate::common::{Scene, eventually};
 
 /// Makes the scheduler choose node1 whenever it believes that it can.
 fn preferring_node1() -> Value {

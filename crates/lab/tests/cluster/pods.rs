@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use serde_json::json;
 
-use crate::scene::{Scene, eventually};
+use crate::common::{Scene, eventually};
 
 #[test]
 fn data_survives_a_new_pod_a_killed_agent_and_a_reboot() {

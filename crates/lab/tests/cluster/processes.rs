@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use serde_json::json;
 
-use crate::scene::{Scene, eventually};
+use crate::common::{Scene, eventually};
 
 #[test]
 fn plain_processes_serve_claims_and_one_controller_leads() {

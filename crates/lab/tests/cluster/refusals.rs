@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::scene::Scene;
+use crate::common::Scene;
 
 #[test]
 fn a_claim_that_cannot_be_served_stays_pending_and_says_why() {

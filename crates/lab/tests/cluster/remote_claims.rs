@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use serde_json::json;
 
-use crate::scene::{Scene, eventually};
+use crate::common::{Scene, eventually};
 
 #[test]
 fn a_client_that_cannot_start_says_why_without_its_secrets() {

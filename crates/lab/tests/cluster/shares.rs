@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use serde_json::json;
 
-use crate::scene::{Scene, eventually, merged};
+use crate::common::{Scene, eventually, merged};
 
 #[test]
 fn what_cannot_be_shared_says_why_and_gets_no_server() {

@@ -3,7 +3,7 @@
 use anyhow::Context;
 use serde_json::json;
 
-use crate::scene::{Scene, eventually};
+use crate::common::{Scene, eventually};
 
 #[test]
 fn mounts_heal_on_an_old_kernel_without_piling_up_or_uncovering_the_directory() {

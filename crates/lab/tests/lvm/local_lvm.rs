@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
-use crate::scene::{Scene, eventually};
+use crate::common::{Scene, eventually};
 
 const OLD: &str = "mein.io/local-lvm";
 

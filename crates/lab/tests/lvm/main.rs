@@ -1,19 +1,11 @@
 //! Stories that need device-mapper or an NFS client, on a cluster whose node2 is an emulated guest with four blank
 //! disks. It has an LVM of its own, and no udev.
 
-#[path = "../upkeep/convert.rs"]
-mod convert;
+#[path = "../common/mod.rs"]
+mod common;
 mod healing;
 mod local_lvm;
 mod pools;
-#[path = "../cluster/remote.rs"]
-#[expect(dead_code, reason = "the other cluster's tests use the rest")]
-mod remote;
-#[path = "../cluster/scene.rs"]
-#[expect(dead_code, reason = "the other cluster's tests use the rest")]
-mod scene;
-#[path = "../cluster/share.rs"]
-mod share;
 mod shares;
 
 use lab::{Cluster, Options};
@@ -31,7 +23,7 @@ fn start() -> Cluster {
     cluster
 }
 
-impl scene::Scene {
+impl common::Scene {
     /// The names of a group's logical volumes.
     fn volumes_in(&self, group: &str) -> Vec<String> {
         self.on_host(&format!("lvs --noheadings -o lv_name {group}")).split_whitespace().map(String::from).collect()

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use lab::Cmd;
 use serde_json::{Value, json};
 
-use crate::scene::{Scene, eventually, merged};
+use crate::common::{Scene, eventually, merged};
 
 impl Scene {
     /// Makes the ReadWriteMany claim `data`, with its volume on node1. XFS is the harder case for

@@ -8,8 +8,8 @@ use lab::dist::VERSION;
 use serde_json::json;
 
 use crate::{
+    common::{Scene, eventually},
     install, release_dir,
-    scene::{Scene, eventually},
 };
 
 #[test]

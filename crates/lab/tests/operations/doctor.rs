@@ -4,8 +4,8 @@ use anyhow::ensure;
 use serde_json::{Value, json};
 
 use crate::{
+    common::{Scene, eventually},
     install,
-    scene::{Scene, eventually},
 };
 
 impl Scene {

@@ -1,16 +1,12 @@
 //! An operator's work, with only the files of a release, outside the checkout. node3 is a spare name.
 
+#[path = "../common/mod.rs"]
+mod common;
 mod crashes;
 mod doctor;
 mod manifests;
 mod monitoring;
 mod recovery;
-#[path = "../cluster/remote.rs"]
-#[expect(dead_code, reason = "the other cluster's tests use the rest")]
-mod remote;
-#[path = "../cluster/scene.rs"]
-#[expect(dead_code, reason = "the other cluster's tests use the rest")]
-mod scene;
 
 use std::path::PathBuf;
 
@@ -18,7 +14,7 @@ use anyhow::ensure;
 use lab::{Cluster, Cmd, Options, Output, dist};
 use serde_json::Value;
 
-use crate::scene::{Scene, eventually};
+use crate::common::{Scene, eventually};
 
 fn start() -> Cluster {
     let cluster = Cluster::start(Options { nodes: 3, ..Options::new(env!("CARGO_BIN_EXE_lab")) }).unwrap();

@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use lab::{Cmd, workspace};
 use serde_json::{Value, json};
 
-use crate::scene::Scene;
+use crate::common::Scene;
 
 fn files(dir: &Path, pattern: &str) -> Vec<String> {
     Cmd::new("find").arg(dir).args(["-type", "f", "-name", pattern]).run().unwrap().lines().map(String::from).collect()

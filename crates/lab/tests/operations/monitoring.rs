@@ -6,7 +6,7 @@ use anyhow::ensure;
 use lab::{Cmd, workspace};
 use serde_json::{Value, json};
 
-use crate::scene::{Scene, eventually};
+use crate::common::{Scene, eventually};
 
 fn of_chart(file: &str) -> String {
     fs::read_to_string(workspace::chart().join("monitoring").join(file)).unwrap()

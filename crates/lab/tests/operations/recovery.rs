@@ -4,8 +4,8 @@ use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
 use crate::{
+    common::{Scene, eventually},
     install, release_dir,
-    scene::{Scene, eventually},
 };
 
 impl Scene {

@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
-use crate::scene::{Scene, eventually, merged};
+use crate::common::{Scene, eventually, merged};
 
 /// `n` numbers the credential that is good. The file `mood` has a reply to give in its place, and while
 /// `hold` exists a credential is spent but its successor not sent.

@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
-use crate::scene::{Scene, eventually, merged};
+use crate::common::{Scene, eventually, merged};
 
 fn directory(name: &str, spec: Value) -> Value {
     json!({"apiVersion": "mountwright.dev/v1alpha1", "kind": "NodeDirectory", "metadata": {"name": name}, "spec": spec})

@@ -1,6 +1,6 @@
 //! Searching for secrets wherever Mountwright writes.
 
-use crate::scene::Scene;
+use crate::common::Scene;
 
 impl Scene {
     /// Looks through logs, Events, objects with their statuses, the controllers' HTTP ports, and the

@@ -1,26 +1,19 @@
 //! Credentials, node directories and profiles, on a cluster with two controllers and a third node that has not
 //! joined yet.
 
-#[path = "../cluster/bucket.rs"]
-mod bucket;
 mod chain;
-mod convert;
+#[path = "../common/mod.rs"]
+mod common;
 mod directories;
 mod leaks;
 mod profiles;
-#[path = "../cluster/remote.rs"]
-#[expect(dead_code, reason = "the other cluster's tests use the rest")]
-mod remote;
-#[path = "../cluster/scene.rs"]
-#[expect(dead_code, reason = "the other cluster's tests use the rest")]
-mod scene;
 mod sts;
 
 use anyhow::ensure;
 use lab::{Cluster, Options};
 use serde_json::Value;
 
-use crate::scene::{Scene, eventually};
+use crate::common::{Scene, eventually};
 
 fn start() -> Cluster {
     let image = lab::image::build().unwrap();

@@ -4,7 +4,7 @@ use anyhow::{Context, ensure};
 use lab::workspace;
 use serde_json::{Value, json};
 
-use crate::scene::{Scene, eventually};
+use crate::common::{Scene, eventually};
 
 const IMAGES: [&str; 5] = [
     "csi-plugin:v1.36.2",
@@ -129,7 +129,7 @@ fn a_profile_that_cannot_work_is_refused_or_says_why() {
 fn the_aliyun_bundles_install_roll_out_mend_themselves_and_outlast_their_volumes() {
     // Alone, so that no node joins while registration is held back.
     let scene = Scene::alone("aliyun");
-    let keys = |extra: Value| crate::scene::merged(json!({"accessKeyID": "id", "accessKeySecret": "key"}), extra);
+    let keys = |extra: Value| crate::common::merged(json!({"accessKeyID": "id", "accessKeySecret": "key"}), extra);
     let volume = |plugin: Value| json!({"csiPlugin": plugin, "imageRepository": "one.example/acs"});
     let nas = "nasplugin.csi.alibabacloud.com";
     scene.put(json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": nas}, "spec": {}}));

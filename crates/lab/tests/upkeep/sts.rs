@@ -3,9 +3,9 @@
 use anyhow::{Context, ensure};
 use serde_json::json;
 
-use crate::{
-    bucket::{AUTHORITY, Minio},
-    scene::{Scene, eventually},
+use crate::common::{
+    Scene, eventually,
+    minio::{AUTHORITY, Minio},
 };
 
 #[test]

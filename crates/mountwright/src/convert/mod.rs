@@ -107,7 +107,7 @@ fn local_lvm(config: &str) -> Result<Converted> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
 
     use super::*;
 
@@ -158,7 +158,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(lab::seeded())]
 
         #[test]
         fn a_file_as_people_save_it_reads_like_a_clean_one(

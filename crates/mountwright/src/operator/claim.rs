@@ -2,7 +2,12 @@
 //! state of all that it depends on.
 
 use anyhow::{Context, Result};
-use api::{names::DRIVER, parameters::Parameters, remote_filesystem::FILESYSTEM};
+use api::{
+    builtin::{claims_of, has_ended, phase},
+    names::DRIVER,
+    parameters::Parameters,
+    remote_filesystem::FILESYSTEM,
+};
 use k8s_openapi::api::{
     core::v1::{PersistentVolumeClaim, Pod},
     storage::v1::StorageClass,
@@ -20,7 +25,7 @@ pub async fn diagnose(client: &Client, namespace: &str, name: &str) -> Result<Fi
     let claim: PersistentVolumeClaim = (client.within(namespace).get(name).await?)
         .with_context(|| format!("namespace {namespace} has no claim {name}; name another with -n"))?;
     let mut pods: Vec<Pod> = client.within(namespace).list(ListParams::default()).await?;
-    pods.retain(|pod| uses(pod, &claim) && !matches!(phase(pod), "Succeeded" | "Failed"));
+    pods.retain(|pod| uses(pod, &claim) && !has_ended(pod));
     match Snapshot::read(client).await {
         Ok(cluster) => Ok(Findings::new(examine(&cluster, &claim, &pods))),
         Err(error) if error.is_forbidden() => {
@@ -40,10 +45,6 @@ pub async fn diagnose(client: &Client, namespace: &str, name: &str) -> Result<Fi
     }
 }
 
-fn phase(pod: &Pod) -> &str {
-    pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or_default()
-}
-
 /// Kubelet makes a pod's sandbox only after it has mounted every volume.
 fn has_its_volumes(pod: &Pod) -> bool {
     let mut conditions = pod.status.iter().flat_map(|status| &status.conditions).flatten();
@@ -56,7 +57,7 @@ fn is_about_storage(why: &str) -> bool {
 }
 
 fn uses(pod: &Pod, claim: &PersistentVolumeClaim) -> bool {
-    pod.metadata.namespace == claim.metadata.namespace && controller::claims_of(pod).contains(&key(claim))
+    pod.metadata.namespace == claim.metadata.namespace && claims_of(pod).contains(&key(claim))
 }
 
 fn class_name(claim: &PersistentVolumeClaim) -> &str {

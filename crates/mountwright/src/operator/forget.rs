@@ -56,7 +56,7 @@ pub fn plan(cluster: &Snapshot, node: &str, delete_claims: bool) -> Result<Plan>
         let is_lost = volume_of(claim).is_some_and(|name| named(&cluster.volumes, name).is_none());
         delete_claims
             && is_lost
-            && claim.annotations().get(controller::SELECTED_NODE).is_some_and(|chosen| chosen == node)
+            && claim.annotations().get(api::builtin::SELECTED_NODE).is_some_and(|chosen| chosen == node)
     };
     for claim in cluster.claims.iter().filter(was_here) {
         plan.add(

@@ -2,10 +2,11 @@
 //! controller rebuilds the rest. Where two volumes could be meant, it does not guess.
 
 use api::{
+    builtin,
     local_volume::Filesystem,
     orphan::{ORDER, RECOVERED},
 };
-use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeSpec};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeSpec};
 use kube::ResourceExt;
 
 use super::{
@@ -91,16 +92,10 @@ fn add(plan: &mut Plan, cluster: &Snapshot, found: &Found, chosen: &[&Found], is
         ));
     }
     let (namespace, name) = key.split_once('/').unwrap_or_default();
+    let uid = owner.and_then(|claim| claim.metadata.uid.as_deref());
     let terms = PersistentVolumeSpec {
         access_modes: Some(of_claim.or(recorded).unwrap_or_else(|| vec!["ReadWriteOnce".into()])),
-        claim_ref: Some(ObjectReference {
-            api_version: Some("v1".into()),
-            kind: Some("PersistentVolumeClaim".into()),
-            namespace: Some(namespace.into()),
-            name: Some(name.into()),
-            uid: owner.and_then(ResourceExt::uid),
-            ..Default::default()
-        }),
+        claim_ref: Some(builtin::reference("PersistentVolumeClaim", Some(namespace), name, uid)),
         mount_options: class
             .filter(|class| class.provisioner == api::names::DRIVER)
             .and_then(|class| class.mount_options.clone()),

@@ -2,7 +2,9 @@
 
 use api::{
     Bytes, CredentialRotation, LocalVolume, NFSShare, NodeDirectory, RemoteFilesystem, StorageClassProfile,
-    StorageNode, StoragePool, condition,
+    StorageNode, StoragePool,
+    builtin::is_running,
+    condition,
     names::{DRIVER, PRODUCT_LABEL},
     storage_node::{PoolReport, reason},
 };
@@ -217,11 +219,6 @@ pub fn volume_of(claim: &PersistentVolumeClaim) -> Option<&str> {
 
 pub fn node_of(pod: &Pod) -> Option<&str> {
     pod.spec.as_ref()?.node_name.as_deref()
-}
-
-pub fn is_running(pod: &Pod) -> bool {
-    let mut containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
-    containers.any(|container| container.state.as_ref().is_some_and(|state| state.running.is_some()))
 }
 
 #[cfg(test)]

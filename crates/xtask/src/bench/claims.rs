@@ -10,12 +10,7 @@ use anyhow::{Context, Result};
 use lab::{Api, Cluster, wait_for};
 use serde_json::{Value, json};
 
-use super::{
-    NODE, OUR_CLASS,
-    floor, in_parallel, median, milliseconds,
-    process::Process,
-    watch::Timeline,
-};
+use super::{NODE, OUR_CLASS, floor, in_parallel, median, milliseconds, process::Process, watch::Timeline};
 
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 pub const VOLUMES: &str = "/api/v1/persistentvolumes";

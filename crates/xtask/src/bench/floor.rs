@@ -20,7 +20,9 @@ pub fn start(api: &Api, claims: &str) -> Result<()> {
     react(api, claims, move |claim| {
         let (meta, spec) = (&claim["metadata"], &claim["spec"]);
         let name = format!("pvc-{}", meta["uid"].as_str()?);
-        let is_due = spec["storageClassName"] == CLASS && meta["annotations"][SELECTED_NODE].is_string() && answered.insert(name.clone());
+        let is_due = spec["storageClassName"] == CLASS
+            && meta["annotations"][SELECTED_NODE].is_string()
+            && answered.insert(name.clone());
         is_due.then(|| {
             let spec = json!({"storageClassName": CLASS, "accessModes": spec["accessModes"], "capacity": spec["resources"]["requests"],
                 "claimRef": {"namespace": meta["namespace"], "name": meta["name"], "uid": meta["uid"]},

@@ -86,24 +86,24 @@ impl<'a> LvmPool<'a> {
     }
 
     /// Checks that `size` more fits, and returns it in whole extents. The caller holds the group's lock.
-    fn admit(&self, size: Bytes, terms: &NodePool) -> Result<Bytes, Error> {
+    fn admit(&self, size: Bytes, pool: &NodePool) -> Result<Bytes, Error> {
         // Only an active thin pool tells how full it is.
         if let Some(thin) = &self.thin
-            && let Some(pool) = self
+            && let Some(inactive) = self
                 .lvm
                 .volumes_in(&self.group)?
                 .iter()
                 .find(|volume| volume.name == *thin && volume.data_percent.is_none())
         {
-            self.lvm.run(&["lvchange", "--activate=y", &pool.full_name()])?;
+            self.lvm.run(&["lvchange", "--activate=y", &inactive.full_name()])?;
         }
-        let inventory = self.inventory(terms)?;
+        let inventory = self.inventory(pool)?;
         let size = size.round_up(inventory.unit);
-        inventory.admit(size, terms).map(|()| size)
+        inventory.admit(size, pool).map(|()| size)
     }
 
     /// An unfinished logical volume of this size: the one that an earlier attempt left, or a new one.
-    fn partial(&self, id: &VolumeId, name: &str, size: Bytes, terms: &NodePool) -> Result<LogicalVolume, Error> {
+    fn partial(&self, id: &VolumeId, name: &str, size: Bytes, pool: &NodePool) -> Result<LogicalVolume, Error> {
         if let Some(earlier) = self.lookup(id, name)? {
             let unit = Bytes(self.require_group()?.extent).max(Bytes::MIB);
             if is_finished(&earlier) {
@@ -116,7 +116,7 @@ impl<'a> LvmPool<'a> {
             wipe::remove(self.lvm, &earlier)?;
         }
         let _group = self.groups.lock(&self.group)?;
-        let size = self.admit(size, terms)?.0;
+        let size = self.admit(size, pool)?.0;
         let shape = match &self.thin {
             Some(thin) => [format!("--virtualsize={size}b"), format!("--thinpool={thin}"), "--type=thin".into()],
             // An old signature at either end would mislead mkfs, and the node's udev.
@@ -139,11 +139,11 @@ fn is_finished(volume: &LogicalVolume) -> bool {
 
 impl Store for LvmPool<'_> {
     /// It takes no lock, so a survey does not queue behind a burst of claims.
-    fn inventory(&self, terms: &NodePool) -> Result<Inventory, Error> {
+    fn inventory(&self, pool: &NodePool) -> Result<Inventory, Error> {
         let (group, volumes) = (self.require_group()?, self.lvm.volumes_in(&self.group)?);
         match &self.thin {
             None => Ok(space::thick(&self.group, &group, &volumes)),
-            Some(thin) => space::thin(&self.group, &group, &volumes, thin, terms.overcommit_percent.unwrap_or(100)),
+            Some(thin) => space::thin(&self.group, &group, &volumes, thin, pool.overcommit_percent.unwrap_or(100)),
         }
     }
 
@@ -160,19 +160,19 @@ impl Store for LvmPool<'_> {
         Ok(self.lvm.volumes_in(&self.group)?.iter().filter(|volume| is_finished(volume)).filter_map(record).collect())
     }
 
-    fn build(&self, plan: &Blueprint<'_>, terms: &NodePool) -> Result<(), Error> {
-        let volume = self.partial(plan.id, plan.id.as_str(), plan.size, terms)?;
-        match kind_of(plan.filesystem) {
+    fn build(&self, blueprint: &Blueprint<'_>, pool: &NodePool) -> Result<(), Error> {
+        let volume = self.partial(blueprint.id, blueprint.id.as_str(), blueprint.size, pool)?;
+        match kind_of(blueprint.filesystem) {
             Some(kind) => {
                 let (file, device) = volume.open()?;
                 filesystem::format(&file, kind, self.thin.is_some())?;
-                plan.prepare_root(&device.node()?, kind)?;
+                blueprint.prepare_root(&device.node()?, kind)?;
             }
             // We wipe what we free, but these extents may have been somebody else's.
             None if self.thin.is_none() => wipe::zero(self.lvm, &volume)?,
             None => {}
         }
-        let record = tags::changes(&volume.tags, &Record { size: volume.size, ..plan.record.clone() });
+        let record = tags::changes(&volume.tags, &Record { size: volume.size, ..blueprint.record.clone() });
         wipe::change(
             self.lvm,
             &volume,
@@ -185,16 +185,16 @@ impl Store for LvmPool<'_> {
         wipe::change(self.lvm, &volume, tags::changes(&volume.tags, record))
     }
 
-    fn extend(&self, id: &VolumeId, size: Bytes, raw: bool, terms: &NodePool) -> Result<(), Error> {
+    fn extend(&self, id: &VolumeId, size: Bytes, raw: bool, pool: &NodePool) -> Result<(), Error> {
         let volume = self.finished(id)?;
         let more = size - Bytes(volume.size);
         if !raw || self.thin.is_some() {
             let _group = self.groups.lock(&self.group)?;
-            let size = format!("--size={}b", volume.size + self.admit(more, terms)?.0);
+            let size = format!("--size={}b", volume.size + self.admit(more, pool)?.0);
             return Ok(self.lvm.run(&["lvextend", &size, &volume.full_name()])?);
         }
         // A pod sees new extents at once, so zero them apart, and then add exactly those.
-        let annex = self.partial(id, &format!("{ANNEX}{}", volume.uuid()), more, terms)?;
+        let annex = self.partial(id, &format!("{ANNEX}{}", volume.uuid()), more, pool)?;
         wipe::zero(self.lvm, &annex)?;
         let _group = self.groups.lock(&self.group)?;
         let (extents, name) = (self.lvm.extents_of(&annex)?, volume.full_name());

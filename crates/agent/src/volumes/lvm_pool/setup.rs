@@ -15,8 +15,8 @@ const MADE_HERE: &str = "mountwright/made";
 const THIN_POOL_SHARE: &str = "--extents=95%FREE";
 
 impl LvmPool<'_> {
-    pub(in crate::volumes) fn set_up(&self, terms: &NodePool) -> Result<(), Error> {
-        if terms.devices.is_empty() {
+    pub(in crate::volumes) fn set_up(&self, pool: &NodePool) -> Result<(), Error> {
+        if pool.devices.is_empty() {
             return Ok(());
         }
         // Two pools may share the group. Allocations need not wait, nor be waited for: LVM keeps them apart.
@@ -28,7 +28,7 @@ impl LvmPool<'_> {
 
         // Every disk is examined before any is written.
         let mut new_disks = Vec::new();
-        for path in &terms.devices {
+        for path in &pool.devices {
             let refuse = |why: &str| Error::Unusable(format!("{path} {why}"));
             let number = block::at(Path::new(path))?
                 .ok_or_else(|| refuse("is not a block device; correct the pool's devices"))?;

@@ -83,7 +83,7 @@ pub(super) fn changes(tags: &[String], record: &Record) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
 
     use super::*;
 
@@ -125,7 +125,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(lab::seeded())]
 
         #[test]
         fn any_claim_survives_the_tags(names in prop::array::uniform4("[a-z0-9.-]{0,12}"), access_modes in prop::collection::vec("[A-Za-z]{1,16}", 0..3)) {

@@ -1,13 +1,13 @@
 //! Whether Mountwright is installed, may run, and has a leader.
 
-use api::names::DRIVER;
+use api::{builtin::is_running, names::DRIVER};
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use crate::operator::{
     findings::Finding,
-    snapshot::{Snapshot, is_running, node_of},
+    snapshot::{Snapshot, node_of},
 };
 
 const ENFORCE: &str = "pod-security.kubernetes.io/enforce";

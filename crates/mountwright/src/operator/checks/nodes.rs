@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use api::{
-    StorageNode, condition,
+    StorageNode,
+    builtin::is_running,
+    condition,
     local_volume::{Filesystem, Location},
     names::DRIVER,
     storage_node::{Machine, reason},
@@ -14,7 +16,7 @@ use super::installation::{look_at, why_not_running};
 use crate::operator::{
     findings::Finding,
     output::{count, size},
-    snapshot::{Place, Snapshot, is_running, named, place_of},
+    snapshot::{Place, Snapshot, named, place_of},
 };
 
 /// As in the chart's alerts.

@@ -4,7 +4,7 @@ use api::{
     StoragePool, condition,
     names::DRIVER,
     parameters::Parameters,
-    remote_filesystem::{Directory, FILESYSTEM},
+    remote_filesystem::{ClaimDirectory, FILESYSTEM},
 };
 use k8s_openapi::{api::storage::v1::StorageClass, apimachinery::pkg::apis::meta::v1::Condition};
 use kube::{Resource, ResourceExt};
@@ -24,7 +24,7 @@ pub fn class(cluster: &Snapshot, class: &StorageClass) -> Option<Finding> {
         Finding::error(&object, format!("{kind} {name:?} does not exist"), format!("create it, or {again}"))
     };
     match parameters.get(FILESYSTEM) {
-        Some(name) => match Directory::parse(&parameters) {
+        Some(name) => match ClaimDirectory::parse(&parameters) {
             Err(problem) => Some(Finding::error(&object, problem, again)),
             Ok(_) => named(&cluster.filesystems, name).is_none().then(|| missing("RemoteFilesystem", name)),
         },

@@ -2,9 +2,10 @@
 //! also for one that is down, and no node opens a port. A label holds a fixed word or the name of something
 //! that an administrator made, never that of a claim, a pod or a share, and never a message.
 
+mod scrape;
+
 use std::{
     collections::BTreeMap,
-    fmt,
     sync::{Arc, atomic::Ordering},
 };
 
@@ -15,13 +16,8 @@ use api::{
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::ResourceExt;
-use prometheus_client::{
-    collector::Collector,
-    encoding::{DescriptorEncoder, text},
-    metrics::MetricType,
-    registry::Registry,
-};
 
+pub(crate) use self::scrape::renderer;
 use crate::{Controller, volumes};
 
 /// The values of a metric's labels, and a figure. Figures with the same labels add up.
@@ -275,46 +271,5 @@ fn of_rotations(controller: &Controller, figure: impl Fn(&CredentialRotationStat
 impl Controller {
     fn is_working(&self) -> bool {
         self.working.load(Ordering::Relaxed)
-    }
-}
-
-struct Scrape(Arc<Controller>);
-
-impl fmt::Debug for Scrape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Scrape")
-    }
-}
-
-impl Collector for Scrape {
-    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        for metric in if self.0.is_working() { METRICS } else { &METRICS[..1] } {
-            let mut sums: BTreeMap<Vec<String>, f64> = BTreeMap::new();
-            for (values, figure) in (metric.read)(&self.0) {
-                *sums.entry(values).or_default() += figure;
-            }
-            let counter = metric.name.strip_suffix("_total");
-            let kind = if counter.is_some() { MetricType::Counter } else { MetricType::Gauge };
-            let mut family = encoder.encode_descriptor(counter.unwrap_or(metric.name), metric.help, None, kind)?;
-            for (values, figure) in sums {
-                let labels: Vec<(&str, String)> = metric.labels.iter().copied().zip(values).collect();
-                let mut series = family.encode_family(&labels)?;
-                match counter {
-                    Some(_) => series.encode_counter::<[(&str, &str); 0], _, f64>(&figure, None)?,
-                    None => series.encode_gauge(&figure)?,
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-pub(crate) fn renderer(controller: Arc<Controller>) -> impl Fn() -> String + Send + Sync {
-    let mut registry = Registry::default();
-    registry.register_collector(Box::new(Scrape(controller)));
-    move || {
-        let mut page = String::new();
-        text::encode(&mut page, &registry).expect("a string takes any text");
-        page
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use lab::{Child, Node};
 
-use crate::scene::{Scene, eventually};
+use super::{Scene, eventually};
 
 pub const ROOT: [&str; 2] = ["lab-access-key", "lab-secret-key"];
 /// The certificate authority that signed the server's.

@@ -1,6 +1,8 @@
 //! This keeper runs one FUSE client, and starts it again on a new mount whenever it dies. Meanwhile
 //! it holds the old connection, so that callers wait until the agent has moved their pod's mounts.
 
+mod client;
+
 use std::{
     path::Path,
     sync::mpsc::{self, Sender},
@@ -12,10 +14,9 @@ use api::helper::MOUNTS_DIR;
 use host::fuse::Connection;
 use rustix::process::Signal;
 
+use self::client::Client;
 use crate::{
-    Error, Event, LAST_BACKOFF, PROBE_INTERVAL, begin,
-    client::Client,
-    credentials,
+    Error, Event, LAST_BACKOFF, PROBE_INTERVAL, begin, credentials,
     link::Link,
     protocol::{Order, Report},
 };
@@ -55,8 +56,10 @@ struct Keeper {
     /// Dead generations whose callers wait, and until when.
     parked: Vec<(u64, Connection, Instant)>,
     backoff: Duration,
-    /// The last client that served, and whether something killed it, as opposed to its crashing.
-    last: (u32, bool),
+    /// The process of the last client that served.
+    last_process: u32,
+    /// Whether something killed that, as opposed to its crashing.
+    was_killed: bool,
     /// When the client last began to serve or stopped serving.
     turned: Instant,
     hang_timeout: Option<Duration>,
@@ -79,7 +82,8 @@ pub fn run(client: String, command: Vec<String>, credential_process: bool) -> Re
         connection: None,
         parked: Vec::new(),
         backoff: Duration::ZERO,
-        last: (0, true),
+        last_process: 0,
+        was_killed: true,
         turned: Instant::now(),
         hang_timeout: None,
         flush_period: Duration::ZERO,
@@ -106,9 +110,10 @@ impl Keeper {
     fn handle(&mut self, event: Event) {
         let current = self.report.generation;
         if let Event::Exited(pid, failure) = &event
-            && *pid == self.last.0
+            && *pid == self.last_process
         {
-            self.last.1 = failure.as_ref().is_some_and(|how| how.ends_with("signal 9") || how.ends_with("signal 15"));
+            self.was_killed =
+                failure.as_ref().is_some_and(|how| how.ends_with("signal 9") || how.ends_with("signal 15"));
         }
         match (event, self.phase) {
             (Event::Mounted(generation, connection), Phase::Starting) if generation == current => match connection {
@@ -156,7 +161,7 @@ impl Keeper {
                 self.parked
                     .extract_if(.., |(generation, ..)| *generation < below)
                     .for_each(|(_, connection, _)| connection.release());
-                if below >= current && self.report.serving && self.last.1 {
+                if below >= current && self.report.serving && self.was_killed {
                     self.backoff = Duration::ZERO;
                 }
             }
@@ -215,7 +220,7 @@ impl Keeper {
         let (events, generation) = (self.events.clone(), self.report.generation);
         connection.on_death(move || drop(events.send(Event::Died(generation))));
         (self.connection, self.report.old_secret) = (Some(connection), false);
-        self.last.0 = self.client.as_ref().map_or(0, |client| client.daemon.process);
+        self.last_process = self.client.as_ref().map_or(0, |client| client.daemon.process);
         let outage = std::mem::replace(&mut self.turned, Instant::now()).elapsed();
         (self.report.serving, self.report.problem, self.report.outage) = (true, None, outage.as_millis() as u64);
         tracing::info!(generation, "the client serves, after {outage:.0?}");

@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
-use crate::scene::{Scene, eventually, merged};
+use super::{Scene, eventually, merged};
 
 impl Scene {
     pub fn share_of_data(&self, name: &str, extra_spec: Value) -> Value {

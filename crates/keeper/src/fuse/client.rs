@@ -15,17 +15,17 @@ use crate::{Event, credentials, daemon::Daemon};
 /// How often a watcher of the mount table checks that it is still wanted.
 const WATCHER_PATIENCE: Duration = Duration::from_secs(1);
 
-pub(crate) struct Client {
-    pub(crate) daemon: Daemon,
-    pub(crate) started: Instant,
-    pub(crate) secret: Secrets,
+pub(super) struct Client {
+    pub(super) daemon: Daemon,
+    pub(super) started: Instant,
+    pub(super) secret: Secrets,
     /// The watcher ends with it.
-    pub(crate) point: Arc<PathBuf>,
+    pub(super) point: Arc<PathBuf>,
 }
 
 impl Client {
     /// Sends [`Event::Mounted`] once the mount answers.
-    pub(crate) fn start(
+    pub(super) fn start(
         command: &[String],
         credential_process: bool,
         point: PathBuf,

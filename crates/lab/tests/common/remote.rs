@@ -4,7 +4,7 @@ use anyhow::{Context, ensure};
 use lab::{Node, wait_for};
 use serde_json::{Value, json};
 
-use crate::scene::{Scene, eventually, merged};
+use super::{Scene, eventually, merged};
 
 const ALL_GOOD: &str = "data data inner file config";
 

@@ -1,9 +1,11 @@
 //! The command line. A flag that has been released keeps its name and its meaning.
 
+mod values;
+
 use std::{
     hash::{BuildHasher, RandomState},
     net::SocketAddr,
-    path::{Component, PathBuf},
+    path::PathBuf,
     time::Duration,
 };
 
@@ -16,6 +18,8 @@ use api::{
 };
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, builder::NonEmptyStringValueParser};
 use runtime::{Client, client::ConnectError};
+
+use self::values::{absolute, duration, json, lvm_name, network, pool_directory, socket};
 
 const EXIT_STATUS: &str = "Exit status: 0 if all went well; 1 if doctor has a finding, or something was refused or \
     failed; 2 for a wrong command line; 3 if the cluster could not be asked.";
@@ -252,7 +256,7 @@ impl ControllerArgs {
             local_lvm,
             kubelet_dir: self.kubelet_dir.display().to_string(),
             heal_other_drivers: self.heal_other_drivers,
-            shares: controller::Shares {
+            shares: controller::ShareSettings {
                 image: self.image,
                 pod_template: self.nfs_pod_template.into(),
                 lease_seconds: self.nfs_lease,
@@ -271,45 +275,5 @@ impl AgentArgs {
             host_root: self.host_root,
             other_drivers: self.heal_driver,
         }
-    }
-}
-
-fn duration(text: &str) -> Result<Duration, &'static str> {
-    let parsed = text.parse::<jiff::SignedDuration>().ok().and_then(|duration| duration.try_into().ok());
-    parsed.ok_or("write it like 90s, 30m or 24h")
-}
-
-fn json<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<T> {
-    serde_json::from_str(text)
-}
-
-fn network(text: &str) -> Result<String, String> {
-    api::node_exports::parse_network(text).map(|_| text.into())
-}
-
-fn absolute(text: &str) -> Result<PathBuf, &'static str> {
-    let path = PathBuf::from(text);
-    let plain = path.is_absolute() && path.components().all(|part| part != Component::ParentDir);
-    if plain { Ok(path) } else { Err("give an absolute path with no ..") }
-}
-
-/// Takes the `unix://` form too, which CSI's tools use.
-fn socket(text: &str) -> std::io::Result<PathBuf> {
-    std::path::absolute(text.strip_prefix("unix://").unwrap_or(text))
-}
-
-fn pool_directory(text: &str) -> Result<Location, &'static str> {
-    let path = std::path::absolute(text)
-        .ok()
-        .filter(|path| path.parent().is_some())
-        .ok_or("give the pool a directory of its own, not /")?;
-    Ok(Location::directory(&absolute(&path.to_string_lossy())?.to_string_lossy()))
-}
-
-fn lvm_name(text: &str) -> Result<String, &'static str> {
-    if api::storage_pool::is_lvm_name(text) {
-        Ok(text.into())
-    } else {
-        Err("LVM allows only letters, digits and +_.- in a name")
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::scene::Scene;
+use super::Scene;
 
 impl Scene {
     /// Converts a RainbondVolume with this spec, and applies the result.

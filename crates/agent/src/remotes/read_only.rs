@@ -1,0 +1,16 @@
+//! `readOnly` is kept on the filesystem itself, because a container runtime sets a mount's own flag anew.
+
+use host::{mount, mountinfo::Mount, swap};
+
+/// Whether its filesystem is read-only, though it was not mounted so.
+pub(super) fn is_enforced(mount: &Mount) -> bool {
+    !mount.read_only && mount.filesystem_options.iter().any(|option| option == "ro")
+}
+
+/// Makes the filesystem read-only, or takes that back.
+pub(super) fn enforce(live: &Mount, read_only: bool) -> host::Result<()> {
+    if live.read_only || is_enforced(live) == read_only {
+        return Ok(());
+    }
+    mount::set_read_only(swap::open(live)?, read_only)
+}

@@ -1,0 +1,49 @@
+//! What the controller, the agent and the command line all read from Kubernetes' own kinds.
+
+use k8s_openapi::api::core::v1::{ObjectReference, Pod, Volume};
+
+/// On a claim, set by the scheduler. Removing it asks the scheduler to choose again.
+pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+
+/// To an object of the core group, as an Event or a `claimRef` names it.
+pub fn reference(kind: &str, namespace: Option<&str>, name: &str, uid: Option<&str>) -> ObjectReference {
+    ObjectReference {
+        api_version: Some("v1".into()),
+        kind: Some(kind.into()),
+        namespace: namespace.map(Into::into),
+        name: Some(name.into()),
+        uid: uid.map(Into::into),
+        ..Default::default()
+    }
+}
+
+pub fn phase(pod: &Pod) -> &str {
+    pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or_default()
+}
+
+/// Whether kubelet will never start one of its containers again.
+pub fn has_ended(pod: &Pod) -> bool {
+    matches!(phase(pod), "Succeeded" | "Failed")
+}
+
+/// Whether one of its containers runs just now, which its phase does not tell.
+pub fn is_running(pod: &Pod) -> bool {
+    let mut containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
+    containers.any(|container| container.state.as_ref().is_some_and(|state| state.running.is_some()))
+}
+
+/// `namespace/name` of each of a pod's claims.
+pub fn claims_of(pod: &Pod) -> Vec<String> {
+    let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
+    let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
+    volumes.filter_map(|volume| Some(format!("{namespace}/{}", claim_name(pod, volume)?))).collect()
+}
+
+/// The name of a volume's claim. An ephemeral volume has one too.
+pub fn claim_name(pod: &Pod, volume: &Volume) -> Option<String> {
+    match (&volume.persistent_volume_claim, &volume.ephemeral) {
+        (Some(source), _) => Some(source.claim_name.clone()),
+        (_, Some(_)) => Some(format!("{}-{}", pod.metadata.name.as_ref()?, volume.name)),
+        _ => None,
+    }
+}

@@ -1,0 +1,10 @@
+//! What the test programs that have a cluster share. Each has a function `start` that makes its own.
+#![allow(dead_code, reason = "no program uses all of it")]
+
+mod convert;
+pub mod minio;
+mod remote;
+mod scene;
+mod share;
+
+pub use scene::{Scene, eventually, merged};

@@ -1,0 +1,48 @@
+//! Reading the values of flags.
+
+use std::{
+    path::{Component, PathBuf},
+    time::Duration,
+};
+
+use api::local_volume::Location;
+
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let parsed = text.parse::<jiff::SignedDuration>().ok().and_then(|duration| duration.try_into().ok());
+    parsed.ok_or("write it like 90s, 30m or 24h")
+}
+
+pub fn json<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+    serde_json::from_str(text)
+}
+
+pub fn network(text: &str) -> Result<String, String> {
+    api::node_exports::parse_network(text).map(|_| text.into())
+}
+
+pub fn absolute(text: &str) -> Result<PathBuf, &'static str> {
+    let path = PathBuf::from(text);
+    let plain = path.is_absolute() && path.components().all(|part| part != Component::ParentDir);
+    if plain { Ok(path) } else { Err("give an absolute path with no ..") }
+}
+
+/// Takes the `unix://` form too, which CSI's tools use.
+pub fn socket(text: &str) -> std::io::Result<PathBuf> {
+    std::path::absolute(text.strip_prefix("unix://").unwrap_or(text))
+}
+
+pub fn pool_directory(text: &str) -> Result<Location, &'static str> {
+    let path = std::path::absolute(text)
+        .ok()
+        .filter(|path| path.parent().is_some())
+        .ok_or("give the pool a directory of its own, not /")?;
+    Ok(Location::directory(&absolute(&path.to_string_lossy())?.to_string_lossy()))
+}
+
+pub fn lvm_name(text: &str) -> Result<String, &'static str> {
+    if api::storage_pool::is_lvm_name(text) {
+        Ok(text.into())
+    } else {
+        Err("LVM allows only letters, digits and +_.- in a name")
+    }
+}
