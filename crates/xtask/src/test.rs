@@ -1,22 +1,28 @@
-//! Running the tests. Cargo runs one test program at a time. Four of ours mostly wait, so a full run has
-//! them side by side. Those with emulated guests need the processors to themselves.
+//! Running the tests. Cargo runs one test program at a time, but those with a cluster of plain nodes mostly
+//! wait, so a full run has them side by side. Those with emulated guests need the processors to themselves.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use lab::{Cmd, workspace};
+use lab::{Cmd, image, tools, workspace};
 use serde_json::Value;
 
-const TOGETHER: [&str; 4] = ["cluster", "operations", "soak", "upkeep"];
+/// Each of these runs its programs in turn. On two cores, a fourth cluster starves the API servers.
+const LANES: [&[&str]; 3] = [&["cluster"], &["operations"], &["upkeep", "soak"]];
+/// More than there are cores, because most tests wait.
+const THREADS: &str = "8";
 /// How many tests an emulated node bears at once.
 const ON_ONE_GUEST: &str = "3";
 const DEADLINE: Duration = Duration::from_secs(3600);
 
+struct Program {
+    name: String,
+    executable: String,
+}
+
 pub fn run(args: &[String]) -> Result<()> {
-    lab::image::build()?;
-    // The cluster tests mostly wait, so more of them than cores can run at once.
-    let threads = std::env::var("RUST_TEST_THREADS").unwrap_or_else(|_| "8".into());
-    let cargo_test = || workspace::cargo().env("RUST_TEST_THREADS", &threads).args(["test", "--workspace", "--locked"]);
+    image::build()?;
+    let cargo_test = || with_threads(workspace::cargo(), THREADS).args(["test", "--workspace", "--locked"]);
     if !args.is_empty() {
         // clap swallows a leading `--`, but cargo needs it before the test harness's own options.
         let separated = std::env::args().nth(2).is_some_and(|first| first == "--");
@@ -24,30 +30,62 @@ pub fn run(args: &[String]) -> Result<()> {
     }
 
     cargo_test().arg("--no-run").show()?;
-    let built = cargo_test().args(["--no-run", "--message-format=json"]).run()?;
-    let artifacts = built.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let mut programs: Vec<(String, Cmd)> = artifacts
-        .filter(|artifact| artifact["profile"]["test"] == true)
-        .filter_map(|artifact| {
-            let program = Cmd::new(artifact["executable"].as_str()?).env("RUST_TEST_THREADS", &threads);
-            Some((artifact["target"]["name"].as_str()?.to_owned(), program.deadline(DEADLINE)))
-        })
-        .collect();
-    programs.sort_by(|one, other| one.0.cmp(&other.0));
-    let together = programs.extract_if(.., |(name, _)| TOGETHER.contains(&name.as_str()));
-    let together = together.map(|(name, program)| Ok((name, program.spawn()?))).collect::<Result<Vec<_>>>()?;
-    println!("     Running {}", TOGETHER.join(" and "));
-    let mut failed = Vec::new();
-    for (name, child) in together {
-        let output = child.wait(DEADLINE)?;
-        println!("{}{}", output.stderr, output.stdout);
-        failed.extend((!output.status.success()).then_some(name));
-    }
-    for (name, program) in programs {
-        println!("     Running {name}");
-        let program = if name == "lvm" { program.env("RUST_TEST_THREADS", ON_ONE_GUEST) } else { program };
-        failed.extend((!program.status()?.success()).then_some(name));
-    }
-    ensure!(failed.is_empty(), "tests failed in: {}", failed.join(", "));
+    let mut programs = programs_in(&cargo_test().args(["--no-run", "--message-format=json"]).run()?);
+    // A test would do this by itself, but would take the processors from the others.
+    image::clients()?;
+    image::vendor()?;
+    tools::ensure_minio()?;
+    tools::ensure_promtool()?;
+
+    let lanes = LANES.map(|names| {
+        let mut lane = Vec::from_iter(programs.extract_if(.., |program| names.contains(&program.name.as_str())));
+        lane.sort_by_key(|program| names.iter().position(|name| *name == program.name));
+        lane
+    });
+    println!("     Running {}", LANES.concat().join(", "));
+    let mut failures: Vec<_> = std::thread::scope(|scope| {
+        let threads = lanes.each_ref().map(|lane| scope.spawn(|| run_in_turn(lane)));
+        threads.into_iter().flat_map(|thread| thread.join().expect("a lane does not panic")).collect()
+    });
+    failures.extend(run_in_turn(&programs));
+
+    // Last, where a reader of a long log looks.
+    failures.iter().for_each(|(name, why)| println!("What failed in {name}:\n{why}"));
+    let names = Vec::from_iter(failures.iter().map(|(name, _)| *name));
+    ensure!(names.is_empty(), "tests failed in: {}", names.join(", "));
     Ok(())
+}
+
+fn with_threads(command: Cmd, default: &str) -> Cmd {
+    command.env("RUST_TEST_THREADS", std::env::var_os("RUST_TEST_THREADS").unwrap_or_else(|| default.into()))
+}
+
+/// From cargo's messages.
+fn programs_in(messages: &str) -> Vec<Program> {
+    let artifacts = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let program = |artifact: Value| {
+        let [name, executable] = [&artifact["target"]["name"], &artifact["executable"]].map(Value::as_str);
+        Some(Program { name: name?.into(), executable: executable?.into() })
+    };
+    let mut programs = Vec::from_iter(artifacts.filter(|found| found["profile"]["test"] == true).filter_map(program));
+    programs.sort_by(|one, other| one.name.cmp(&other.name));
+    programs
+}
+
+/// Returns the name of each program that has failed, and why.
+fn run_in_turn(programs: &[Program]) -> Vec<(&str, String)> {
+    programs.iter().filter_map(|program| Some((program.name.as_str(), program.run().err()?.to_string()))).collect()
+}
+
+impl Program {
+    fn run(&self) -> Result<()> {
+        let (began, threads) = (Instant::now(), if self.name == "lvm" { ON_ONE_GUEST } else { THREADS });
+        let command = with_threads(Cmd::new(&self.executable), threads).env("RUST_BACKTRACE", "0");
+        let output = command.deadline(DEADLINE).output()?;
+        let (results, failures) = output.stdout.split_once("\nfailures:\n").unwrap_or((&output.stdout, ""));
+        let results = Vec::from_iter(results.lines().filter(|line| !line.ends_with("for over 60 seconds"))).join("\n");
+        println!("         Ran {} in {:.0?}{results}", self.name, began.elapsed());
+        ensure!(output.status.success(), "{}{failures}({})", output.stderr, output.status);
+        Ok(())
+    }
 }

@@ -64,6 +64,10 @@ pub(super) fn run_in_guest(state: &State, node: &NodeState) -> Result<()> {
 fn serve(state: &State, node: &NodeState) -> Result<()> {
     wait_for_path("/sys/class/net/eth0")?;
     network::set_up_node(state, node)?;
+    // A full disk or a power cut can leave containerd's record of a pod's network empty. That pod would then
+    // neither start nor stop.
+    fs::create_dir_all(CNI_RECORDS)?;
+    mount_new("tmpfs", CNI_RECORDS)?;
 
     let mut running = Vec::new();
     let mut launch = |name| start(state, node, name).map(|pid| running.push((pid, name)));
@@ -130,8 +134,5 @@ fn mount_disk(node: &NodeState, disk: &Path) -> Result<()> {
         fs::create_dir_all(&source)?;
         mount_bind(&source, target).with_context(|| format!("cannot mount the node's {target}"))?;
     }
-    // A full disk or a power cut can leave containerd's record of a pod's network empty. That pod would then
-    // neither start nor stop.
-    fs::create_dir_all(CNI_RECORDS)?;
-    mount_new("tmpfs", CNI_RECORDS)
+    Ok(())
 }

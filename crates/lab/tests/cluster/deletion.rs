@@ -63,10 +63,8 @@ fn claims_deleted_at_any_moment_leave_nothing() {
 
     // Deleted as they come, with both programs killed in the thick of it.
     std::thread::scope(|threads| {
-        let (cluster, batch): (&lab::Cluster, _) = (&scene, [claims("c"), claims("d"), claims("e")].concat());
-        let creator = threads.spawn(move || {
-            cluster.apply(&json!({"apiVersion": "v1", "kind": "List", "items": batch}).to_string()).unwrap()
-        });
+        let (api, batch) = (scene.api(), [claims("c"), claims("d"), claims("e")].concat());
+        let creator = threads.spawn(move || batch.iter().for_each(|claim| api.apply(claim).unwrap()));
         eventually("a file", || scene.files("node1")?.pop().map(drop).context("none"));
         scene.signal("agent", "KILL");
         scene.signal("controller", "KILL");
@@ -87,7 +85,7 @@ fn a_retained_volume_is_bound_again_with_its_data() {
     let claim =
         |volume: &str| scene.claim("data", "32Mi", json!({"storageClassName": "retain-kept", "volumeName": volume}));
     scene.run("delete pod/app pvc/data");
-    scene.run(&format!("wait --for=jsonpath={{.status.phase}}=Released pv/{volume}"));
+    scene.run(&format!("wait --timeout=3m --for=jsonpath={{.status.phase}}=Released pv/{volume}"));
     scene.run(&format!(r#"patch pv {volume} -p {{"spec":{{"claimRef":null}}}}"#));
     scene.put(claim(&volume));
     scene.recreate_and_read(&pod);
@@ -125,7 +123,7 @@ fn data_stays_while_a_second_persistent_volume_has_its_handle() {
     let volume = scene.volume_of("data");
     scene.put(copy_of(&scene, &volume, "twin-by-hand"));
     scene.run("delete pod/app pvc/data");
-    scene.run(&format!("wait --for=delete --timeout=3m pv/{volume}"));
+    scene.run(&format!("wait --timeout=3m --for=delete --timeout=3m pv/{volume}"));
     scene.put(scene.claim("data", "32Mi", json!({"volumeName": "twin-by-hand"})));
     scene.recreate_and_read(&pod);
     hand_back(&scene, "twin-by-hand");

@@ -16,14 +16,14 @@ fn a_growth_that_does_not_fit_shows_on_the_claim_and_can_be_lowered() {
 
     scene.resize("data", "1Gi");
     scene.await_warning("data", &["cannot grow to 1Gi", "500Mi at most", "ask for less"]);
-    scene.run("wait --for=condition=ControllerResizeError pvc/data");
+    scene.run("wait --timeout=3m --for=condition=ControllerResizeError pvc/data");
     scene.resize("data", "400Mi");
     scene.await_size("data", "400Mi");
     assert_eq!(scene.mebibytes(), before + 100);
 
     // One that was refused goes ahead by itself once there is room.
     scene.resize("data", "600Mi");
-    scene.run("wait --for=condition=ControllerResizeError pvc/data");
+    scene.run("wait --timeout=3m --for=condition=ControllerResizeError pvc/data");
     scene.limit(["600Mi", "600Mi"]);
     scene.await_size("data", "600Mi");
     assert_eq!(scene.mebibytes(), before + 300);

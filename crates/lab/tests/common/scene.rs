@@ -1,6 +1,7 @@
 //! A test's corner of the shared cluster.
 
 use std::{
+    fs::File,
     ops::Deref,
     sync::{LazyLock, PoisonError, RwLock},
 };
@@ -9,7 +10,12 @@ use anyhow::{Context, Result, ensure};
 use lab::{Cluster, Node, wait_for};
 use serde_json::{Value, json};
 
-static CLUSTER: LazyLock<Cluster> = LazyLock::new(crate::start);
+/// Test programs run side by side, but clusters that start together starve each other's API servers.
+static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
+    let turn = File::create(concat!(env!("CARGO_TARGET_TMPDIR"), "/starting-a-cluster")).unwrap();
+    turn.lock().unwrap();
+    crate::start()
+});
 static STAGE: RwLock<()> = RwLock::new(());
 
 /// Waits until `check` stops failing.

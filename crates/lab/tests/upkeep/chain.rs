@@ -196,7 +196,9 @@ fn a_rotation_that_cannot_work_is_refused_or_says_why() {
     scene.put(rotation("mountwright", "two", json!({})));
     scene.await_status("credentialrotation/two", "one writes Secret unrotated already");
     scene.put(rotation(scene.name, "astray", json!({})));
-    scene.run("wait --for=jsonpath={.status.conditions[0].reason}=WrongNamespace credentialrotation/astray");
+    scene.run(
+        "wait --timeout=3m --for=jsonpath={.status.conditions[0].reason}=WrongNamespace credentialrotation/astray",
+    );
 }
 
 #[test]
