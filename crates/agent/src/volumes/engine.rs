@@ -56,8 +56,8 @@ impl Engine {
             volumes: Locks::default(),
             inspections: Locks::default(),
             scrubs: Locks::default(),
-            disks: Locks::default(),
-            groups: Locks::default(),
+            disks: Locks::with_queues(),
+            groups: Locks::with_queues(),
         })
     }
 

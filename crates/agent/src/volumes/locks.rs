@@ -1,10 +1,6 @@
 //! A lock for each key, so that work on one volume or disk never waits for another's.
 
-use std::{
-    collections::HashMap,
-    hash::Hash,
-    time::{Duration, Instant},
-};
+use std::{collections::HashSet, hash::Hash, time::Duration};
 
 use parking_lot::{Condvar, Mutex};
 
@@ -12,11 +8,13 @@ use super::Error;
 
 /// Well within the two minutes that kubelet gives a call, so that it hears why.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// A burst of claims queues for one disk. The controller, like kubelet, waits two minutes for each.
+const PATIENCE_IN_A_QUEUE: Duration = Duration::from_secs(110);
 
 pub(crate) struct Locks<K> {
-    /// Since when each key's present holder has had it.
-    held: Mutex<HashMap<K, Instant>>,
+    held: Mutex<HashSet<K>>,
     released: Condvar,
+    patience: Duration,
 }
 
 pub(crate) struct Guard<'a, K: Eq + Hash> {
@@ -26,25 +24,24 @@ pub(crate) struct Guard<'a, K: Eq + Hash> {
 
 impl<K> Default for Locks<K> {
     fn default() -> Self {
-        Self { held: Mutex::default(), released: Condvar::new() }
+        Self { held: Mutex::default(), released: Condvar::new(), patience: PATIENCE }
     }
 }
 
 impl<K: Clone + Eq + Hash> Locks<K> {
+    /// For keys that many volumes share.
+    pub(crate) fn with_queues() -> Self {
+        Self { patience: PATIENCE_IN_A_QUEUE, ..Self::default() }
+    }
+
     pub(crate) fn lock(&self, key: &K) -> Result<Guard<'_, K>, Error> {
-        let (mut held, arrived) = (self.held.lock(), Instant::now());
-        while let Some(since) = held.get(key) {
-            let left = patience_left(arrived, *since, Instant::now()).ok_or(Error::Busy)?;
-            self.released.wait_for(&mut held, left);
+        let mut held = self.held.lock();
+        self.released.wait_while_for(&mut held, |held| held.contains(key), self.patience);
+        if !held.insert(key.clone()) {
+            return Err(Error::Busy);
         }
-        held.insert(key.clone(), Instant::now());
         Ok(Guard { locks: self, key: key.clone() })
     }
-}
-
-/// Only one holder that is stuck ends the waiting. A long queue that moves, as in a burst of claims, does not.
-fn patience_left(arrived: Instant, held_since: Instant, now: Instant) -> Option<Duration> {
-    (arrived.max(held_since) + PATIENCE).checked_duration_since(now)
 }
 
 impl<K: Eq + Hash> Drop for Guard<'_, K> {
@@ -59,12 +56,25 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_holder_gets_the_whole_patience() {
-        let start = Instant::now();
-        let left = |seconds: [u64; 3]| {
-            let [arrived, held_since, now] = seconds.map(|second| start + Duration::from_secs(second));
-            patience_left(arrived, held_since, now).map(|left| left.as_secs())
+    fn a_key_is_refused_only_while_it_is_held() {
+        let locks = Locks { patience: Duration::ZERO, ..Locks::default() };
+        let first = locks.lock(&1).unwrap();
+        assert!(matches!(locks.lock(&1), Err(Error::Busy)));
+        assert!(locks.lock(&2).is_ok());
+        drop(first);
+        assert!(locks.lock(&1).is_ok());
+    }
+
+    #[test]
+    fn everyone_in_a_queue_gets_a_turn_alone() {
+        let (locks, turns) = (Locks::with_queues(), Mutex::new(0));
+        let take_a_turn = || {
+            let _turn = locks.lock(&()).unwrap();
+            let mut turns = turns.try_lock().expect("no other holder");
+            std::thread::yield_now();
+            *turns += 1;
         };
-        assert_eq!([[0, 0, 31], [0, 95, 100], [100, 0, 101]].map(left), [None, Some(25), Some(29)]);
+        std::thread::scope(|threads| (0..50).for_each(|_| drop(threads.spawn(take_a_turn))));
+        assert_eq!(turns.into_inner(), 50);
     }
 }

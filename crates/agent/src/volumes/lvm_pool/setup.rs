@@ -19,7 +19,7 @@ impl LvmPool<'_> {
         if pool.devices.is_empty() {
             return Ok(());
         }
-        // Two pools may share the group. Allocations need not wait, nor be waited for: LVM keeps them apart.
+        // Two pools may share the group. Every survey comes here, so this key is not the one that claims queue for.
         let _set_up = self.groups.lock(&format!("{}/", self.group))?;
         let (lvm, group) = (self.lvm, self.group.as_str());
         let found = lvm.group(group)?;
@@ -69,6 +69,8 @@ impl LvmPool<'_> {
             Some(_) => return Ok(()),
             None => {}
         }
+        // Another pool's volume may be about to take the extents that are free.
+        let _group = self.groups.lock(&self.group)?;
         let mark = format!("--addtag={MADE_HERE}");
         lvm.run(&["lvcreate", "--yes", "--type=thin-pool", "--zero=y", THIN_POOL_SHARE, &mark, "--name", thin, group])?;
         tracing::info!(group, thin, "made a thin pool");
