@@ -254,8 +254,8 @@ impl Child {
             let pid = Pid::from_child(&self.inner);
             let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
             if !exits_within(&pidfd, deadline)? {
-                let stderr = self.stderr()?;
-                bail!("`{}` ran past {deadline:?}: {}", self.label, stderr.trim());
+                let said = self.stdout()? + &self.stderr()?;
+                bail!("`{}` ran past {deadline:?}: {}", self.label, said.trim());
             }
         }
         Ok(Output { status: self.inner.wait()?, stdout: self.stdout()?, stderr: self.stderr()? })

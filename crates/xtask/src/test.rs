@@ -22,11 +22,12 @@ struct Program {
 
 pub fn run(args: &[String]) -> Result<()> {
     image::build()?;
-    let cargo_test = || with_threads(workspace::cargo(), THREADS).args(["test", "--workspace", "--locked"]);
+    let cargo_test = || workspace::cargo().args(["test", "--workspace", "--locked"]);
     if !args.is_empty() {
         // clap swallows a leading `--`, but cargo needs it before the test harness's own options.
         let separated = std::env::args().nth(2).is_some_and(|first| first == "--");
-        return cargo_test().args(separated.then_some("--")).args(args).show();
+        let threads = std::env::var_os("RUST_TEST_THREADS").unwrap_or_else(|| THREADS.into());
+        return cargo_test().env("RUST_TEST_THREADS", threads).args(separated.then_some("--")).args(args).show();
     }
 
     cargo_test().arg("--no-run").show()?;
@@ -56,10 +57,6 @@ pub fn run(args: &[String]) -> Result<()> {
     Ok(())
 }
 
-fn with_threads(command: Cmd, default: &str) -> Cmd {
-    command.env("RUST_TEST_THREADS", std::env::var_os("RUST_TEST_THREADS").unwrap_or_else(|| default.into()))
-}
-
 /// From cargo's messages.
 fn programs_in(messages: &str) -> Vec<Program> {
     let artifacts = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
@@ -80,7 +77,7 @@ fn run_in_turn(programs: &[Program]) -> Vec<(&str, String)> {
 impl Program {
     fn run(&self) -> Result<()> {
         let (began, threads) = (Instant::now(), if self.name == "lvm" { ON_ONE_GUEST } else { THREADS });
-        let command = with_threads(Cmd::new(&self.executable), threads).env("RUST_BACKTRACE", "0");
+        let command = Cmd::new(&self.executable).env("RUST_TEST_THREADS", threads).env("RUST_BACKTRACE", "0");
         let output = command.deadline(DEADLINE).output()?;
         let (results, failures) = output.stdout.split_once("\nfailures:\n").unwrap_or((&output.stdout, ""));
         let results = Vec::from_iter(results.lines().filter(|line| !line.ends_with("for over 60 seconds"))).join("\n");

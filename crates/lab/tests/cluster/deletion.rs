@@ -62,15 +62,21 @@ fn claims_deleted_at_any_moment_leave_nothing() {
     scene.clear();
 
     // Deleted as they come, with both programs killed in the thick of it.
+    scene.put_all(claims("c"));
     std::thread::scope(|threads| {
-        let (api, batch) = (scene.api(), [claims("c"), claims("d"), claims("e")].concat());
-        let creator = threads.spawn(move || batch.iter().for_each(|claim| api.apply(claim).unwrap()));
+        let (api, batch) = (scene.api(), [claims("d"), claims("e")].concat());
+        threads.spawn(move || {
+            for few in batch.chunks(3) {
+                few.iter().for_each(|claim| api.apply(claim).unwrap());
+                for name in few.iter().filter_map(|claim| claim["metadata"]["name"].as_str()) {
+                    let path = format!("/api/v1/namespaces/churn/persistentvolumeclaims/{name}");
+                    api.call("DELETE", &path, &Value::Null).unwrap();
+                }
+            }
+        });
         eventually("a file", || scene.files("node1")?.pop().map(drop).context("none"));
         scene.signal("agent", "KILL");
         scene.signal("controller", "KILL");
-        while !creator.is_finished() {
-            scene.run("delete pvc --all --wait=false");
-        }
     });
     scene.restart_mountwright();
     scene.clear();
@@ -123,7 +129,7 @@ fn data_stays_while_a_second_persistent_volume_has_its_handle() {
     let volume = scene.volume_of("data");
     scene.put(copy_of(&scene, &volume, "twin-by-hand"));
     scene.run("delete pod/app pvc/data");
-    scene.run(&format!("wait --timeout=3m --for=delete --timeout=3m pv/{volume}"));
+    scene.run(&format!("wait --for=delete --timeout=3m pv/{volume}"));
     scene.put(scene.claim("data", "32Mi", json!({"volumeName": "twin-by-hand"})));
     scene.recreate_and_read(&pod);
     hand_back(&scene, "twin-by-hand");
