@@ -186,10 +186,11 @@ impl Soak {
         let app = &self.apps[index];
         let size = self.get(&format!("pvc/{}", app.name))?["status"]["capacity"]["storage"].take();
         ensure!(size == format!("{}Mi", app.mib), "its claim has {size}");
-        if app.class == "ext4" {
-            let ready = self.get(&format!("nfsshare/{}", app.name))?["status"]["conditions"][0].take();
-            ensure!(ready["status"] == "True", "its share says {ready}");
-        }
+        let shares = self.get(&format!("nfsshares -l app={}", app.name))?;
+        let shares = shares["items"].as_array().into_iter().flatten();
+        let ready = Vec::from_iter(shares.map(|share| &share["status"]["conditions"][0]["status"]));
+        let expected = Vec::from_iter((app.class == "ext4").then_some("True"));
+        ensure!(ready == expected, "its shares' readiness is {ready:?}, not {expected:?}");
         let mib: u64 = self
             .cluster
             .exec(NAMESPACE, &app.pod_name(), "echo $(($(stat -fc '%b * %S' /data) >> 20))")?
