@@ -11,6 +11,7 @@ use kube::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
+use tokio::sync::Mutex;
 
 /// Half the API server's own limit on a request.
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -18,11 +19,12 @@ const DEADLINE: Duration = Duration::from_secs(30);
 const PAGE_SIZE: u32 = 500;
 const FIELD_MANAGER: &str = "mountwright";
 
-static OBSERVER: OnceLock<fn(&str)> = OnceLock::new();
+static OBSERVER: OnceLock<Mutex<fn(&str)>> = OnceLock::new();
 
-/// Has `observer` called after each write, for the rest of the process. It is for the crash test.
+/// Has `observer` called after each write, for the rest of the process. It is for the crash test. Writes then
+/// go one at a time, so that an observer which ends the process has seen every write that took effect.
 pub fn observe_writes(observer: fn(&str)) {
-    OBSERVER.get_or_init(|| observer);
+    OBSERVER.get_or_init(|| Mutex::new(observer));
 }
 
 pub trait Object:
@@ -251,10 +253,14 @@ async fn call<K: Object, T>(
     name: &str,
     request: impl Future<Output = kube::Result<T>>,
 ) -> Result<T, ApiError> {
+    let observer = match OBSERVER.get().filter(|_| !["read", "list"].contains(&verb)) {
+        Some(observer) => Some(observer.lock().await),
+        None => None,
+    };
     // Boxed, because a request's future is large and every job would otherwise carry several.
     let cause = match tokio::time::timeout(DEADLINE, Box::pin(request)).await {
         Ok(Ok(value)) => {
-            if let Some(observer) = OBSERVER.get().filter(|_| !["read", "list"].contains(&verb)) {
+            if let Some(observer) = observer {
                 observer(&format!("{verb} {}", K::kind(&())));
             }
             return Ok(value);

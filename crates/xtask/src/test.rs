@@ -13,6 +13,7 @@ const LANES: [&[&str]; 3] = [&["cluster"], &["operations"], &["upkeep", "soak"]]
 const THREADS: &str = "8";
 /// How many tests an emulated node bears at once.
 const ON_ONE_GUEST: &str = "3";
+const CAUSE_LINES: usize = 15;
 const DEADLINE: Duration = Duration::from_secs(3600);
 
 struct Program {
@@ -50,11 +51,18 @@ pub fn run(args: &[String]) -> Result<()> {
     });
     failures.extend(run_in_turn(&programs));
 
-    // Last, where a reader of a long log looks.
     failures.iter().for_each(|(name, why)| println!("What failed in {name}:\n{why}"));
-    let names = Vec::from_iter(failures.iter().map(|(name, _)| *name));
-    ensure!(names.is_empty(), "tests failed in: {}", names.join(", "));
+    // Last, where a reader of a long log looks.
+    let causes = Vec::from_iter(failures.iter().map(|(name, why)| format!("{name}: {}", first_failure(why))));
+    ensure!(causes.is_empty(), "tests failed. The first failure of each program:\n{}", causes.join("\n"));
     Ok(())
+}
+
+/// The start of the first panic in a program's report. Later ones often only follow from it.
+fn first_failure(report: &str) -> String {
+    let lines = report.lines().skip_while(|line| !line.contains("panicked at"));
+    let lines = lines.take_while(|line| !line.starts_with("---- ") && *line != "failures:");
+    Vec::from_iter(lines.filter(|line| !line.is_empty()).take(CAUSE_LINES)).join("\n")
 }
 
 /// From cargo's messages.

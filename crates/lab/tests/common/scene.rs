@@ -3,7 +3,7 @@
 use std::{
     fs::File,
     ops::Deref,
-    sync::{LazyLock, PoisonError, RwLock},
+    sync::{LazyLock, RwLock},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -17,6 +17,7 @@ static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
     crate::start()
 });
 static STAGE: RwLock<()> = RwLock::new(());
+const WRECKED: &str = "not run: a test that had the cluster to itself has failed, and has not put it back in order";
 
 /// Waits until `check` stops failing.
 #[track_caller]
@@ -53,11 +54,11 @@ impl Deref for Scene {
 
 impl Scene {
     pub fn shared(name: &'static str) -> Self {
-        Self { name, _turn: Box::new(STAGE.read().unwrap_or_else(PoisonError::into_inner)) }.set_up()
+        Self { name, _turn: Box::new(STAGE.read().expect(WRECKED)) }.set_up()
     }
 
     pub fn alone(name: &'static str) -> Self {
-        Self { name, _turn: Box::new(STAGE.write().unwrap_or_else(PoisonError::into_inner)) }.set_up()
+        Self { name, _turn: Box::new(STAGE.write().expect(WRECKED)) }.set_up()
     }
 
     /// A second scene for the same test, under the first one's turn.

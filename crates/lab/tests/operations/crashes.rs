@@ -27,39 +27,44 @@ fn every_operation_ends_well_though_both_processes_die_after_each_of_its_steps()
         ];
         running.iter().all(Option::is_none).then_some(()).context("one runs")
     });
-    let log = scene.dir().join("crashes");
-    let keep_running = |role: &[&str]| {
+    let log = |role: &str| scene.dir().join(format!("crashes-of-{role}"));
+    let keep_running = |role: &str, flags: &[&str]| {
         let command = scene
             .host()
             .command("sh")
             .args(["-c", r#"while :; do "$@"; done"#, "sh"])
             .arg(release_dir(&scene).join("mountwright"));
-        command.arg("--crash-log").arg(&log).args(role).log_to(scene.dir().join("log/crashes.log")).spawn().unwrap()
+        let command = command.arg("--crash-log").arg(log(role)).arg(role).args(flags);
+        command.log_to(scene.dir().join(format!("log/crashing-{role}.log"))).spawn().unwrap()
     };
     let processes = [
-        keep_running(&[
+        keep_running(
             "controller",
-            "--identity=crashing",
-            &format!("--image=registry.example/mountwright:{VERSION}"),
-        ]),
-        keep_running(&["agent", "--node-name=node2"]),
+            &["--identity=crashing", &format!("--image=registry.example/mountwright:{VERSION}")],
+        ),
+        keep_running("agent", &["--node-name=node2"]),
     ];
     scene.await_pool(scene.name);
-    let crashing = |operation: &str, steps: &[&[&str]], work: &dyn Fn()| {
-        fs::write(&log, "").unwrap();
+    // The controller lists every write. One of the agent's steps goes unlisted if another thread kills it just then.
+    let crashing = |operation: &str, all_of_controller: &[&str], any_of_agent: &[&str], work: &dyn Fn()| {
+        let logs = ["controller", "agent"].map(log);
+        logs.iter().for_each(|log| fs::write(log, "").unwrap());
         work();
-        let crashes = fs::read_to_string(&log).unwrap();
-        fs::remove_file(&log).unwrap();
-        println!("{operation}: {} kills", crashes.lines().count());
-        // There is a list for each process. A step goes unlisted if another thread's has just killed it.
-        assert!(steps.iter().all(|own| own.iter().any(|step| crashes.contains(step))), "{operation}: {crashes}");
+        eventually(&format!("the kills of {operation} to be listed"), || {
+            let (controller, agent) = (fs::read_to_string(&logs[0])?, fs::read_to_string(&logs[1])?);
+            ensure!(all_of_controller.iter().all(|step| controller.contains(step)), "{controller}");
+            ensure!(any_of_agent.iter().any(|step| agent.contains(step)), "{agent}");
+            println!("{operation}: {} and {} kills", controller.lines().count(), agent.lines().count());
+            Ok(())
+        });
+        logs.iter().for_each(|log| fs::remove_file(log).unwrap());
     };
 
     scene.class(
         "crashes-xfs",
         json!({"allowVolumeExpansion": true, "parameters": {"csi.storage.k8s.io/fstype": "xfs"}}),
     );
-    crashing("create", &[&["create LocalVolume", "create PersistentVolume"], &["run mkfs", "rename"]], &|| {
+    crashing("create", &["create LocalVolume", "create PersistentVolume"], &["run mkfs", "rename"], &|| {
         scene.put(scene.claim_on("node2", "data", "300Mi", json!({"storageClassName": "crashes-xfs"})));
         scene.volume_of("data");
     });
@@ -74,17 +79,17 @@ fn every_operation_ends_well_though_both_processes_die_after_each_of_its_steps()
     let (counts, containers) =
         (remote.mount_counts("app"), scene.run("get pods -A -l !mountwright.dev/client -o jsonpath={..containerID}"));
 
-    crashing("grow", &[&["update PersistentVolume"], &["reserve", "grow xfs"]], &|| {
+    crashing("grow", &["update PersistentVolume"], &["reserve", "grow xfs"], &|| {
         scene.resize("data", "400Mi");
         scene.await_size("data", "400Mi");
     });
     assert!(scene.mebibytes() > 300);
-    crashing("export", &[&["apply Service", "create Pod"], &["mount on", "export json"]], &|| {
+    crashing("export", &["apply Service", "create Pod"], &["mount on", "export json"], &|| {
         scene.put(json!({"apiVersion": "mountwright.dev/v1alpha1", "kind": "NFSShare", "metadata": {"namespace": scene.name, "name": "data"},
             "spec": {"claimName": "data", "clients": ["192.0.2.7"]}}));
         scene.run("wait --for=condition=Ready --timeout=3m nfsshare/data");
     });
-    crashing("withdraw", &[&["delete Pod", "delete Service"], &["unmount", "remove"]], &|| {
+    crashing("withdraw", &["delete Pod", "delete Service"], &["unmount", "remove"], &|| {
         scene.run("delete nfsshare/data");
         eventually("the export to go", || {
             let left = scene.try_run("-n mountwright get pods,services -o name")?
@@ -93,7 +98,7 @@ fn every_operation_ends_well_though_both_processes_die_after_each_of_its_steps()
             Ok(())
         });
     });
-    crashing("repair", &[&["mount beneath", "replace the mount"]], &|| {
+    crashing("repair", &[], &["mount beneath", "replace the mount"], &|| {
         remote.signal_client("KILL");
         remote.await_five_mounts("app");
         remote.await_mount_counts("app", &counts);
@@ -103,7 +108,7 @@ fn every_operation_ends_well_though_both_processes_die_after_each_of_its_steps()
     assert_eq!(scene.run("get pods -A -l !mountwright.dev/client -o jsonpath={..containerID}"), containers);
     remote.clear_remote();
     scene.run("delete pod app");
-    crashing("erase", &[&["delete LocalVolume", "delete PersistentVolume"], &["remove"]], &|| scene.clear());
+    crashing("erase", &["delete LocalVolume", "delete PersistentVolume"], &["remove"], &|| scene.clear());
 
     drop(processes);
     scene.run("-n mountwright delete lease mountwright-controller");
