@@ -17,7 +17,10 @@ use runtime::ApiError;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::room;
+use super::{
+    PATIENCE,
+    room::{self, Absence},
+};
 use crate::{Controller, Job, observed::Class};
 
 pub(crate) const DRIVER_LABEL: &str = "csi.storage.k8s.io/drivername";
@@ -32,10 +35,11 @@ struct Offer {
 }
 
 pub(crate) async fn publish(controller: &Controller, node: &NodeName) -> Result<(), ApiError> {
-    let mut offers = offers(controller, node);
+    let (mut offers, awaits_report) = (offers(controller, node), awaits_report(controller, node));
     let capacities = controller.client.within::<CSIStorageCapacity>(&controller.config.namespace);
     for found in controller.observed.capacities.find(node.as_str()) {
         match offers.remove(&found.revision.name) {
+            None if awaits_report => {}
             None => capacities.delete(&found.revision).await?,
             Some(offer) if (found.total, found.largest) != (Some(offer.total), Some(offer.largest)) => {
                 capacities
@@ -49,6 +53,18 @@ pub(crate) async fn publish(controller: &Controller, node: &NodeName) -> Result<
         capacities.create(&object(name, node, offer)).await?;
     }
     Ok(())
+}
+
+/// Any change to a StorageNode outdates its report for a moment. Its offers stand meanwhile, or the scheduler
+/// would pass the node over.
+fn awaits_report(controller: &Controller, node: &NodeName) -> bool {
+    let mut memory = controller.memory.lock();
+    if room::absence(&controller.observed, node) != Some(Absence::Unreported) {
+        memory.unreported.remove(node);
+        return false;
+    }
+    let left = PATIENCE.checked_sub(memory.unreported.entry(node.clone()).or_insert_with(Instant::now).elapsed());
+    left.inspect(|left| controller.queue.add_within(Job::Capacity(node.clone()), *left)).is_some()
 }
 
 /// What the node offers now, by the name of its object.

@@ -16,12 +16,14 @@ pub(crate) struct Memory {
     /// Room that is promised, until the volume's LocalVolume is in the cache.
     reservations: HashMap<VolumeId, Reservation>,
     detours: HashMap<VolumeId, Detour>,
-    /// When each claim's last attempt failed.
-    pub(super) failures: HashMap<VolumeId, Instant>,
+    /// Where each claim's last attempt failed, and when.
+    pub(super) failures: HashMap<VolumeId, (NodeName, Instant)>,
     /// Claims that must leave a node, because another claim of their pod has.
     pub(super) recalls: HashMap<VolumeId, NodeName>,
     /// What each volume last waited for, and since when.
     waits: HashMap<VolumeId, (String, Instant)>,
+    /// Since when each node's report has been outstanding.
+    pub(super) unreported: HashMap<NodeName, Instant>,
 }
 
 #[derive(Clone)]

@@ -33,6 +33,7 @@ use crate::{
 const GIVE_UP_AFTER: Duration = Duration::from_secs(120);
 /// Between attempts at a claim that the scheduler does not pace.
 const COOL_DOWN: Duration = Duration::from_secs(5);
+const SIBLING_FAILED: &str = "another claim of the same pod failed there";
 
 fn refuse(controller: &Controller, claim: &Claim, message: String) {
     controller.complain(&claim.volume, claim.to_ref().reference(), "ProvisioningFailed", message);
@@ -144,7 +145,7 @@ fn node_for(controller: &Controller, claim: &Claim, group: &Group) -> Option<Nod
     if group.first().class.waits_for_consumer {
         return None;
     }
-    let failed = controller.memory.lock().failures.get(&claim.volume).copied();
+    let failed = controller.memory.lock().failures.get(&claim.volume).map(|(_, at)| *at);
     match failed.and_then(|at| COOL_DOWN.checked_sub(at.elapsed())) {
         Some(wait) => {
             controller.queue.add_within(Job::Volume(claim.volume.clone()), wait);
@@ -159,7 +160,7 @@ async fn send_back(controller: &Controller, claim: &Claim, node: &NodeName, caus
     refuse(controller, claim, format!("node {node} cannot take the volume: {cause}. Looking for another node"));
     let reserved_on = {
         let mut memory = controller.memory.lock();
-        memory.failures.insert(claim.volume.clone(), Instant::now());
+        memory.failures.insert(claim.volume.clone(), (node.clone(), Instant::now()));
         memory.release(&claim.volume)
     };
     reserved_on.iter().for_each(|node| controller.room_changed(node));
@@ -244,7 +245,7 @@ pub(super) async fn abandon(controller: &Controller, local: &Local) -> Result<()
 pub(super) async fn commit(controller: &Controller, local: &Local, claim: &Claim) -> Result<(), ApiError> {
     let (observed, node) = (&controller.observed, &local.spec.node);
     if controller.memory.lock().recalls.get(&claim.volume) == Some(node) {
-        return give_up(controller, local, claim, "another claim of the same pod failed there").await;
+        return give_up(controller, local, claim, SIBLING_FAILED).await;
     }
     let made = |sibling: &Claim| {
         let other = observed.locals.get(sibling.volume.as_str()).filter(|other| other.spec.node == *node);
@@ -257,6 +258,14 @@ pub(super) async fn commit(controller: &Controller, local: &Local, claim: &Claim
         let coming = unmade.iter().any(|sibling| sibling.selected_node.as_ref() == Some(node));
         if coming || !controller.overdue(&local.id, format!("the siblings of {:?}", local.uid()), PATIENCE) {
             return Ok(());
+        }
+        // One that failed before this volume was ordered could not recall it.
+        let failed_here = |sibling: &Claim| {
+            let last = controller.memory.lock().failures.get(&sibling.volume).cloned();
+            last.is_some_and(|(failed_on, at)| failed_on == *node && at.elapsed() < GIVE_UP_AFTER)
+        };
+        if unmade.iter().any(|sibling| failed_here(sibling)) {
+            return relocate(controller, local, claim, SIBLING_FAILED).await;
         }
         if let Err(obstacle) = group.reserve(controller, node) {
             return relocate(controller, local, claim, &format!("for the pod's other claims, {obstacle}")).await;

@@ -105,13 +105,28 @@ fn a_pods_claims_move_on_together_when_one_fails_on_the_disk() {
 }
 
 #[test]
-fn a_node_whose_agent_cannot_start_offers_no_room() {
+fn a_node_offers_room_while_its_agent_is_slow_but_not_when_that_cannot_start() {
     let scene = Scene::alone("no-agent");
-    let offers = || scene.try_run("-n mountwright get csistoragecapacities -l mountwright.dev/node=node1 -o name");
-    eventually("an offer", || offers()?.lines().next().map(drop).context("none"));
-    // A crash that kubelet cannot mend: the agent's next start finds its directory taken.
+    let offers = || scene.list("-n mountwright csistoragecapacities -l mountwright.dev/node=node1");
+    let own = || Ok(offers()?.into_iter().find(|offer| offer["storageClassName"] == scene.name));
+    let offer = lab::wait_for("an offer", own).unwrap();
     let (node, home) = (scene.node("node1"), "/var/lib/kubelet/plugins/csi.mountwright.dev");
     let agent = scene.process(&node, "agent").unwrap();
+
+    // An agent that is merely slow to answer an edit keeps its offers.
+    node.run(&["kill", "-STOP", &agent]).unwrap();
+    scene.run(
+        r#"patch storagepool no-agent --type=json -p [{"op":"add","path":"/spec/nodes/0/file/limit","value":"64Mi"}]"#,
+    );
+    eventually("the report to be missed", || {
+        let message = scene.try_run("get storagepool no-agent -o jsonpath={.status.conditions[0].message}")?;
+        message.contains("node1: its agent has not reported").then_some(()).context(message)
+    });
+    node.run(&["kill", "-CONT", &agent]).unwrap();
+    let edited = lab::wait_for("the new offer", || Ok(own()?.filter(|offer| offer["capacity"] == "64Mi"))).unwrap();
+    assert_eq!(edited["metadata"]["uid"], offer["metadata"]["uid"]);
+
+    // A crash that kubelet cannot mend: the agent's next start finds its directory taken.
     node.run(&["sh", "-ec", &format!("mv {home} {home}.away; touch {home}; kill -KILL {agent}")]).unwrap();
     eventually("the pool to say so", || {
         let message = scene.try_run("get storagepool no-agent -o jsonpath={.status.conditions[0].message}")?;
