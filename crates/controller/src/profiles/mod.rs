@@ -5,18 +5,24 @@ mod bundle;
 mod class;
 mod driver;
 
+use std::sync::Arc;
+
 use api::{
     StorageClassProfile,
     condition::{self, Verdict},
     names::DRIVER,
     storage_class_profile::{ClassSpec, Driver, StorageClassProfileStatus},
 };
+use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::{Resource, ResourceExt};
-use runtime::{ApiError, events::Notice};
+use runtime::{ApiError, Cached, events::Notice};
 
 pub use self::bundle::Bundles;
 pub(crate) use self::driver::{Installed, Registrations};
-use crate::{Controller, Job, REFUSAL_RETRY};
+use crate::{
+    Controller, Job, REFUSAL_RETRY,
+    observed::{Claim, ShareableVolume},
+};
 
 /// Keeps a profile while volumes use its driver.
 const FINALIZER: &str = "mountwright.dev/driver";
@@ -98,7 +104,10 @@ async fn tend_one(
             });
             let decides = members[0].uid() == profile.uid() && !has_heir;
             let owns_driver = decides && driver::is_installed(controller, &driver.bundle);
-            let users = if deleted { users(controller, &name, &wanted.provisioner, owns_driver) } else { Vec::new() };
+            let mut users = Vec::new();
+            if deleted {
+                users = users_of(controller, &name, &wanted.provisioner, owns_driver).await?;
+            }
             if deleted && users.is_empty() {
                 let gone = !owns_driver || driver::uninstall(controller, &driver.bundle).await?;
                 return if gone { set_finalizer(controller, profile, false).await } else { Ok(()) };
@@ -140,8 +149,25 @@ async fn tend_one(
 }
 
 /// The driver's PersistentVolumes, and the claims that it may be making one for: `all`, or those of the class.
-fn users(controller: &Controller, class: &str, driver: &String, all: bool) -> Vec<String> {
-    let (volumes, claims) = (controller.observed.shareable.all(), controller.observed.claims.all());
+async fn users_of(controller: &Controller, class: &str, driver: &String, all: bool) -> Result<Vec<String>, ApiError> {
+    let claims = controller.observed.claims.all();
+    let cached = users_among(&controller.observed.shareable.all(), &claims, class, driver, all);
+    if !cached.is_empty() {
+        return Ok(cached);
+    }
+    // The cache may be behind, and a volume whose driver has gone cannot be mounted or deleted.
+    let live = controller.client.all::<PersistentVolume>().list(Default::default()).await?;
+    let volumes = Vec::from_iter(live.into_iter().filter_map(ShareableVolume::from_source).map(Arc::new));
+    Ok(users_among(&volumes, &claims, class, driver, all))
+}
+
+fn users_among(
+    volumes: &[Arc<ShareableVolume>],
+    claims: &[Arc<Claim>],
+    class: &str,
+    driver: &String,
+    all: bool,
+) -> Vec<String> {
     let volumes = volumes.iter().map(|volume| (volume.name.clone(), volume.driver.as_ref(), volume.class.as_deref()));
     let claims =
         claims.iter().map(|claim| (format!("claim {}", claim.key()), claim.provisioner.as_ref(), Some(&*claim.class)));
