@@ -34,7 +34,8 @@ const SWEEP: Duration = Duration::from_secs(30);
 /// For a container that was being created.
 const SOON: Duration = Duration::from_millis(200);
 /// Repair waits this long to learn which pods want none, and then goes ahead without the API server.
-const API_PATIENCE: Duration = Duration::from_secs(3);
+/// It is well within the time for which a keeper has callers wait.
+const API_PATIENCE: Duration = Duration::from_secs(10);
 /// Each job holds a thread or two.
 const PARALLEL_JOBS: usize = 8;
 

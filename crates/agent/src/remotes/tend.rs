@@ -35,6 +35,8 @@ use crate::{
 const DEFAULT_FLUSH_PERIOD: u32 = 10;
 /// The longest pause between attempts at a kernel mount that fails or is slow.
 const KERNEL_RETRY: Duration = Duration::from_secs(5);
+/// An `open` that was under way at a swap has no descriptor yet by which we could see it. It gets this long.
+const HANDOVER: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct ClientState {
@@ -48,6 +50,10 @@ pub(super) struct ClientState {
 }
 
 impl ClientState {
+    fn is_handing_over(&self) -> bool {
+        self.disturbed.is_some_and(|at| at.elapsed() < HANDOVER)
+    }
+
     /// A container that began before a swap may show itself after it, so look again, ever less often.
     fn next_look(&mut self, outcome: &Outcome, is_the_kernels: bool) -> Duration {
         if outcome.pods.values().any(|pod| pod.repaired > 0) || (outcome.unsettled && self.disturbed.is_none()) {
@@ -127,13 +133,15 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     }
     outcome.unsettled |= lingers;
     // A client that has been relieved goes on serving the files that are open in it.
+    let is_handing_over = remotes.clients.lock().get(client).is_some_and(ClientState::is_handing_over);
     let is_held = |keeper: &Keeper| {
         let own = generations.iter().find(|mount| mount.point == directory.join(keeper.report.mount_name()));
         own.filter(|_| keeper.report.serving).is_some_and(|own| {
             let of_pods = namespaces.iter().filter(|found| {
                 found.container().is_some_and(|(pod, _)| in_pods.iter().any(|(_, user)| user.pod == pod))
             });
-            still_used.contains(&own.device)
+            is_handing_over
+                || still_used.contains(&own.device)
                 || of_pods.into_iter().any(|found| !found.users_of(&[own.device]).is_empty())
         })
     };

@@ -33,7 +33,8 @@ fn a_pod_survives_a_hundred_kills_without_one_failed_open() {
     scene.await_five_mounts("app");
     let counts = scene.mount_counts("app");
 
-    kill_repeatedly(&scene, "opener", 100);
+    // In several commands, because each has a deadline.
+    (0..10).for_each(|_| kill_repeatedly(&scene, "opener", 10));
     scene.await_five_mounts("app");
     assert_eq!(scene.sh("app", "cat /tmp/failed"), "");
     assert_eq!(scene.run("get pod app -o jsonpath={.status.containerStatuses[0].restartCount}"), "0");
@@ -162,13 +163,21 @@ fn a_deleted_helper_serves_the_files_that_are_open_until_they_are_closed() {
     let script = "trap exit TERM; exec 3> /data/open; until [ -e /tmp/go ]; do usleep 50000; done; echo late >&3; exec 3>&-; sleep inf & wait";
     pod["spec"]["containers"][0]["command"] = json!(["sh", "-c", script]);
     scene.start(&pod);
-    let helpers = scene.run("-n mountwright get pods -o name");
-    let helper = helpers.lines().find(|name| name.contains("-relieved-")).unwrap();
-    scene.run(&format!("-n mountwright delete {helper} --wait=false"));
-    scene.await_repairs("app", 1);
-    scene.await_five_mounts("app");
+    eventually("the open file", || scene.exec(scene.name, "app", "test -e /data/open").map(drop));
+    let relieve = |other_than: &str, repairs| {
+        let helpers = scene.run("-n mountwright get pods -o name");
+        let helper = helpers.lines().find(|name| name.contains("-relieved-") && *name != other_than).unwrap();
+        scene.run(&format!("-n mountwright delete {helper} --wait=false"));
+        scene.await_repairs("app", repairs);
+        scene.await_five_mounts("app");
+        helper.to_owned()
+    };
+    let await_end = |helper: &str| scene.run(&format!("-n mountwright wait --for=delete --timeout=3m {helper}"));
+    let first = relieve("", 1);
+    // Its successor has no open file, and so shows when a helper that nothing holds would go.
+    await_end(&relieve(&first, 2));
     scene.sh("app", "touch /tmp/go");
-    scene.run(&format!("-n mountwright wait --for=delete --timeout=3m {helper}"));
+    await_end(&first);
     assert_eq!(scene.on_host(&format!("cat {}/open", scene.backend())), "late");
     scene.clear_remote();
 }
