@@ -91,6 +91,11 @@ impl Cluster {
         &self.state.dir
     }
 
+    /// Whether it was started with [`Options::disk`].
+    pub fn has_own_disks(&self) -> bool {
+        self.state.spec.disk.is_some()
+    }
+
     /// Where the logs of the components and the pods go when the cluster ends.
     pub fn saved_logs(&self) -> PathBuf {
         helper::saved_logs(&self.state)

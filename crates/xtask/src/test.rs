@@ -60,9 +60,10 @@ pub fn run(args: &[String]) -> Result<()> {
 
 /// The start of the first panic in a program's report. Later ones often only follow from it.
 fn first_failure(report: &str) -> String {
-    let lines = report.lines().skip_while(|line| !line.contains("panicked at"));
-    let lines = lines.take_while(|line| !line.starts_with("---- ") && *line != "failures:");
-    Vec::from_iter(lines.filter(|line| !line.is_empty()).take(CAUSE_LINES)).join("\n")
+    let first = report.split("\n---- ").find(|test| test.contains("panicked at") && !test.contains("not run: "));
+    let Some(first) = first else { return report.lines().last().unwrap_or_default().into() };
+    let lines = first.lines().skip_while(|line| !line.contains("panicked at"));
+    Vec::from_iter(lines.take_while(|line| *line != "failures:").take(CAUSE_LINES)).join("\n").trim().into()
 }
 
 /// From cargo's messages.
@@ -92,5 +93,19 @@ impl Program {
         println!("         Ran {} in {:.0?}{results}", self.name, began.elapsed());
         ensure!(output.status.success(), "{}{failures}({})", output.stderr, output.status);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_failure_is_that_of_a_test_which_ran() {
+        let test =
+            |name, why| format!("\n---- {name} stdout ----\nchatter\n\nthread '{name}' panicked at a.rs:1:\n{why}\n");
+        let report = test("waiter", "not run: wrecked") + &test("cause", "3 != 4") + "\nfailures:\n    cause\n";
+        assert_eq!(first_failure(&report), "thread 'cause' panicked at a.rs:1:\n3 != 4");
+        assert_eq!(first_failure("running 1 test\n(signal: 9)"), "(signal: 9)");
     }
 }

@@ -86,8 +86,12 @@ impl Rig {
 
     fn unstage(&self, staging: &Staging) {
         self.engine.unstage(&staging.id, &staging.point).unwrap();
-        lab::wait_for("the loop device to go", || Ok(self.loop_devices(staging.id.as_str()).is_empty().then_some(())))
-            .unwrap();
+        self.await_detached(staging.id.as_str());
+    }
+
+    /// A loop device goes only when no other test is looking at it.
+    fn await_detached(&self, name: &str) {
+        lab::wait_for("the loop device to go", || Ok(self.loop_devices(name).is_empty().then_some(()))).unwrap();
     }
 
     fn file(&self, name: &str) -> PathBuf {

@@ -148,6 +148,7 @@ fn an_order_that_is_undone_takes_only_what_it_made() {
         assert!(!rig.engine.create(&id("a"), "second", &rig.spec("ext4", 16), &rig.pool).unwrap());
         assert!(!rig.engine.undo(&id("a"), "second", &rig.pool.location).unwrap());
         assert_eq!(rig.files(), "a.img a.json");
+        rig.await_detached("a");
         assert!(rig.engine.undo(&id("a"), "first", &rig.pool.location).unwrap());
         assert_eq!(rig.files(), "");
     });

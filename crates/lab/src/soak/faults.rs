@@ -1,6 +1,6 @@
 //! The soak's faults. Each is over when its function returns. The lengths of time here are the faults' own.
 
-use std::{collections::BTreeMap, thread::sleep, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 
@@ -60,6 +60,9 @@ impl Soak {
                 node.restart_kubelet()?;
             }
             Fault::PowerCut => {
+                // The scheduler may have left that node without a volume to lose.
+                let has_volumes = |node: &Node| node.own.guest || staged_on(node).is_ok_and(|found| !found.is_empty());
+                let node = [node.clone()].into_iter().chain(self.cluster.nodes()).find(has_volumes).unwrap_or(node);
                 self.note("power cut", &format!("{} for {length:?}", node.name()));
                 self.drop_unwritten_data(&node)?;
                 node.stop()?;
@@ -119,9 +122,7 @@ impl Soak {
 
     /// Shuts each volume's filesystem down without flushing it. Stopping a guest does that by itself.
     fn drop_unwritten_data(&mut self, node: &Node) -> Result<()> {
-        let is_volume = |mount: &Mount| mount.target.ends_with("globalmount") && mount.source.starts_with("/dev/loop");
-        let volumes = node.mounts()?.into_iter().filter(|mount| !node.own.guest && is_volume(mount));
-        for (device, point) in BTreeMap::from_iter(volumes.map(|mount| (mount.source, mount.target))) {
+        for (device, point) in if node.own.guest { BTreeMap::new() } else { staged_on(node)? } {
             // If it has just been unmounted, the path leads to the node's own disk.
             let script = r#"cd "$0" && [ $(stat -c %d .) != $(stat -c %d /srv) ] && xfs_io -x -c shutdown ."#;
             if node.command("sh").args(["-c", script]).arg(point).run().is_ok() {
@@ -130,4 +131,10 @@ impl Soak {
         }
         Ok(())
     }
+}
+
+/// A mount point for each loop device that holds a staged volume.
+fn staged_on(node: &Node) -> Result<BTreeMap<String, PathBuf>> {
+    let is_volume = |mount: &Mount| mount.target.ends_with("globalmount") && mount.source.starts_with("/dev/loop");
+    Ok(node.mounts()?.into_iter().filter(is_volume).map(|mount| (mount.source, mount.target)).collect())
 }

@@ -7,7 +7,7 @@ use crate::common::{Scene, eventually};
 
 const CRDS: &str = "crd/storagepools.mountwright.dev crd/storagenodes.mountwright.dev crd/localvolumes.mountwright.dev";
 
-fn await_rebuilt(scene: &Scene, volume: &str) {
+pub fn await_rebuilt(scene: &Scene, volume: &str) {
     eventually("the LocalVolume to be rebuilt", || {
         let local = scene.object(&format!("localvolume/{volume}"))?;
         ensure!(

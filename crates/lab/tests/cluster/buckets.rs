@@ -44,4 +44,12 @@ fn the_examples_reach_a_bucket_and_heal() {
     scene.clear();
     assert!(format!("{:#}", read(&own).unwrap_err()).contains("does not exist"));
     assert_eq!(read("archive/f").unwrap(), "two\n");
+    // A later test counts the node's mounts.
+    eventually("the clients' mounts to go", || {
+        let mounts = scene.host().mounts()?;
+        let left =
+            Vec::from_iter(mounts.iter().filter(|mount| mount.source.contains("datasets") || mount.source == "s3fs"));
+        ensure!(left.is_empty(), "{left:#?}");
+        Ok(())
+    });
 }

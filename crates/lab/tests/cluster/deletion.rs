@@ -3,6 +3,7 @@
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
+use crate::accidents::await_rebuilt;
 use crate::common::{Scene, eventually};
 
 fn orders(scene: &Scene) -> anyhow::Result<Vec<Value>> {
@@ -160,9 +161,8 @@ fn an_erasure_that_waits_is_called_off_by_retain() {
     scene.run(&format!(
         r#"patch pv {volume} -p {{"spec":{{"persistentVolumeReclaimPolicy":"Retain","claimRef":null}}}}"#
     ));
-    eventually("the order to be withdrawn", || {
-        (orders(&scene)?.pop().context("none")?["spec"]["state"] == "Committed").then_some(()).context("it stands")
-    });
+    // The agent's answer also shows that its last attempt at erasing is over.
+    await_rebuilt(&scene, &volume);
     node.run(&["umount", hold]).unwrap();
     scene.put(scene.claim("data", "32Mi", json!({"volumeName": volume})));
     scene.recreate_and_read(&pod);
@@ -180,6 +180,7 @@ fn the_objects_of_a_departed_node_go_after_a_grace_and_its_data_stays() {
             r#"controller.nodeSelector={"kubernetes.io/hostname":"node1"}"#,
         ])
         .unwrap();
+    scene.await_mountwright();
     scene.put(scene.claim_on("node2", "data", "16Mi", json!({})));
     let (volume, node) = (scene.volume_of("data"), scene.node("node2"));
     node.stop().unwrap();

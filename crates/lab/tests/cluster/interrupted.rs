@@ -79,7 +79,7 @@ fn a_container_that_was_being_created_at_the_kill_heals_when_it_runs() {
     let old = device();
     scene.signal_client("KILL");
     eventually("kubelet's mounts to be repaired", || {
-        ensure!(device().lines().all(|new| !old.contains(new)), "{old}");
+        ensure!(device().lines().all(|new| old.lines().all(|old| old != new)), "{old}");
         Ok(())
     });
     scene.on_host(&format!("kill -CONT {runtime}"));

@@ -31,6 +31,13 @@ fn a_client_that_cannot_start_says_why_without_its_secrets() {
     scene.await_five_mounts("app");
     // An edit leaves a busy helper alone.
     let client = scene.client();
+    eventually("the agent to report it busy", || {
+        let node = scene.object("storagenode/node2")?;
+        let clients = |part: &str| node[part]["remotes"].as_array().into_iter().flatten();
+        let ours = clients("spec").find(|client| client["filesystem"] == scene.name).context("no client")?;
+        ensure!(clients("status").any(|report| report["name"] == ours["name"] && report["inUse"] == true), "{node}");
+        Ok(())
+    });
     scene.filesystem(json!({"secretName": "broken"}));
     eventually("the helper to count as outdated", || {
         let status = scene.object("remotefilesystem/broken")?["status"].take();

@@ -111,9 +111,14 @@ impl Scene {
         format!("/var/lib/mountwright/pools/{}", self.name)
     }
 
+    /// The pool's storage. How full the machine's own disk is must not decide a test.
+    fn storage(&self) -> Value {
+        merged(json!({"path": self.directory()}), if self.has_own_disks() { json!({}) } else { json!({"reserve": 0}) })
+    }
+
     /// Applies the pool, and waits until it works.
     pub fn pool(&self, extra: Value) {
-        let spec = merged(json!({"nodes": [{"file": {"path": self.directory()}}]}), extra);
+        let spec = merged(json!({"nodes": [{"file": self.storage()}]}), extra);
         self.put(json!({"apiVersion": "mountwright.dev/v1alpha1", "kind": "StoragePool", "metadata": {"name": self.name}, "spec": spec}));
         self.await_pool(self.name);
     }
@@ -132,7 +137,7 @@ impl Scene {
 
     /// Gives the pool a limit on node1 and another on node2.
     pub fn limit(&self, limits: [&str; 2]) {
-        let entry = |node, limit| json!({"selector": {"matchLabels": {"kubernetes.io/hostname": node}}, "file": {"path": self.directory(), "limit": limit}});
+        let entry = |node, limit| json!({"selector": {"matchLabels": {"kubernetes.io/hostname": node}}, "file": merged(self.storage(), json!({"limit": limit}))});
         self.pool(json!({"nodes": [entry("node1", limits[0]), entry("node2", limits[1])]}));
     }
 

@@ -143,7 +143,7 @@ fn twenty_claims_on_a_group_with_room_for_ten_make_exactly_ten() {
 
 #[test]
 fn a_volume_goes_to_the_roomiest_group_unless_an_earlier_attempt_left_it_in_another() {
-    let scene = Scene::shared("groups");
+    let scene = Scene::alone("groups");
     scene.on_host("for group in small:50M large:100M; do truncate -s ${group#*:} /srv/$group; vgcreate ${group%:*} $(losetup -f --show /srv/$group); done");
     scene.put_all([
         scene.claim("fresh", "4Mi", json!({"volumeMode": "Block"})),

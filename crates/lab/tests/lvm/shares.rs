@@ -283,6 +283,8 @@ fn a_labelled_pods_volumes_are_mounted_from_outside_until_the_label_goes() {
         reaches("app.remote", "cat f; touch g 2>&1 || true").starts_with("remote\ntouch: cannot touch 'g': Read-only")
     );
 
+    let export = scene.export_of("data");
+
     // The rules change under a server that goes on running.
     scene.share("own", json!({"clients": ["0.0.0.0/0"], "readOnly": true, "service": {"type": "NodePort"}}));
     scene.await_share("own", "Serving");
@@ -292,11 +294,10 @@ fn a_labelled_pods_volumes_are_mounted_from_outside_until_the_label_goes() {
     ensure_refused(scene.as_outsider("own", "ls")).unwrap();
     scene.run("delete nfsshare own");
 
-    let export = scene.export_of("data");
     scene.run("label pod app NFSShare-");
     scene.run("delete pod twin");
     scene.await_no_export(&export);
-    assert_eq!(scene.run("get nfsshares -o name"), "");
+    eventually("the shares to go", || scene.list("nfsshares")?.is_empty().then_some(()).context("some are left"));
     assert!(scene.at_endpoint(&endpoint, "vers=4.1", "ls").is_err());
     scene.clear_remote();
 }

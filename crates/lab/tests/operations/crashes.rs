@@ -44,7 +44,8 @@ fn every_operation_ends_well_though_both_processes_die_after_each_of_its_steps()
         ),
         keep_running("agent", &["--node-name=node2"]),
     ];
-    scene.await_pool(scene.name);
+    // An edit, so that only these two can make the pool Ready.
+    scene.limit(["2Gi", "2Gi"]);
     // The controller lists every write. One of the agent's steps goes unlisted if another thread kills it just then.
     let crashing = |operation: &str, all_of_controller: &[&str], any_of_agent: &[&str], work: &dyn Fn()| {
         let logs = ["controller", "agent"].map(log);

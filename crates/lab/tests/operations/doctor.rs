@@ -61,7 +61,7 @@ fn doctor_finds_each_fault_with_its_cure_and_nothing_on_a_healthy_cluster() {
     scene.await_finding("node/node2", "its disk is probably not mounted", "mount it");
     scene.put(scene.pod("app", &["data"], json!({})));
     scene.await_answer("doctor pvc/data -n doctor", 1, &["pod app cannot mount", "not mounted"]);
-    node.run(&["umount", &directory]).unwrap();
+    node.run(&["umount", "--lazy", &directory]).unwrap();
 
     scene.pool_unchecked(
         json!([{"nodeNames": ["node1"], "lvm": {"volumeGroups": ["no-such-group"]}}, {"file": {"path": directory}}]),

@@ -61,7 +61,7 @@ fn every_example_and_every_manifest_in_the_docs_applies() {
     // A profile's class outlives it.
     for class in scene.list("storageclasses").unwrap().iter().filter_map(|class| class["metadata"]["name"].as_str()) {
         if !["mountwright", scene.name].contains(&class) {
-            scene.run(&format!("delete storageclass {class}"));
+            scene.run(&format!("delete --ignore-not-found storageclass {class}"));
         }
     }
     scene.leave();

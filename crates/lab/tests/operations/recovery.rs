@@ -128,6 +128,8 @@ fn the_same_manifests_find_their_data_after_etcd_is_lost_and_after_a_node_is_ren
     old.start().unwrap();
     scene.await_orphans(3);
 
+    // The earlier claim of that name had the same warning.
+    scene.run("delete events --field-selector=involvedObject.name=raw");
     scene.put(scene.claim_on("node2", "raw", "16Mi", json!({})));
     scene.await_warning("raw", &["an orphan"]);
     scene.run("annotate pvc raw mountwright.dev/start-empty=true");

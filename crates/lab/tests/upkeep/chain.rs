@@ -120,7 +120,7 @@ fn a_chain_of_one_time_credentials_survives_every_failure_but_a_crash() {
     }
     on_service("touch first.fails; rm mood");
     scene.await_status(rotation, "JobFailing");
-    assert_eq!(on_service("rm first.fails; tail -n 1 jobs"), "second 1");
+    assert_eq!(on_service("tail -n 1 jobs; rm first.fails"), "second 1");
     reaches(2);
 
     // The leader is told to stop while the service has spent the credential.

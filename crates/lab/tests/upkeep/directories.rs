@@ -93,7 +93,8 @@ fn a_tenant_who_swaps_a_directory_for_a_link_gets_nothing_outside() {
     // Each edit makes the agent look again.
     (1001..1020).for_each(put);
     drop(swapper);
-    scene.on_host("rm -rf /srv/swap/tenant/x");
+    // In one step, because the agent may still be making directories there.
+    scene.on_host("cd /srv/swap/tenant; mv -T x gone || true");
     put(1020);
     scene.await_status("nodedirectory/swapped", "InPlace");
     assert_eq!(scene.on_host("find /srv/outside -printf '%P %U %m,'"), "0 755,a 0 755,");

@@ -22,7 +22,12 @@ fn start() -> Cluster {
     cluster.kubectl(&["delete", "node", "node3"]).unwrap();
     cluster.import_image(image).unwrap();
     cluster.import_image(lab::image::clients().unwrap()).unwrap();
-    cluster.install(&["--set=controller.replicas=2,logLevel=debug,profiles.bundles={aliyun-disk,aliyun-nas}"]).unwrap();
+    cluster
+        .install(&[
+            "--set=controller.replicas=2,logLevel=debug,profiles.bundles={aliyun-disk,aliyun-nas}",
+            "--set=defaultPool.reserve=0",
+        ])
+        .unwrap();
     cluster
 }
 

@@ -75,7 +75,7 @@ fn rclone_and_s3fs_read_on_while_each_earlier_credential_is_revoked() {
     let script = "trap exit TERM; while :; do cmp /rclone/f /s3fs/f >> /tmp/failed 2>&1; echo >> /tmp/rounds; usleep 50000; done";
     pod["spec"]["containers"][0]["command"] = json!(["sh", "-c", script]);
     scene.start(&pod);
-    let rclone = scene.on_host("pgrep -x rclone");
+    let rclone = scene.on_host("pgrep -o -x rclone");
 
     for round in 1..=3 {
         let (earlier, s3fs) = (credential, scene.on_host("pgrep -x s3fs"));
@@ -106,7 +106,7 @@ fn rclone_and_s3fs_read_on_while_each_earlier_credential_is_revoked() {
     }
     assert_eq!(scene.sh("app", "cat /tmp/failed"), "");
     assert_eq!(scene.run("get pod app -o jsonpath={.status.containerStatuses[0].restartCount}"), "0");
-    assert_eq!(scene.on_host("pgrep -x rclone"), rclone);
+    assert_eq!(scene.on_host("pgrep -o -x rclone"), rclone);
     scene.assert_no_leak(&secrets);
     scene.run("delete pod app");
 }
