@@ -48,6 +48,8 @@ fn live_and_die(disk: Option<u64>) -> Result<()> {
 
     cluster.apply(POD)?;
     wait_for_pod(&cluster)?;
+    kill_as_after_a_cancelled_start(&cluster, &node)?;
+    wait_for_pod(&cluster)?;
     node.restart_kubelet()?;
     wait_for_pod(&cluster)?;
 
@@ -96,6 +98,16 @@ fn wait_for_pod(cluster: &Cluster) -> Result<()> {
     wait_for("the pod to answer", || {
         let name = cluster.exec("default", "sleeper", "hostname")?;
         Ok((name == "sleeper\n").then_some(()))
+    })
+}
+
+fn kill_as_after_a_cancelled_start(cluster: &Cluster, node: &Node) -> Result<()> {
+    let ctr = || node.command("ctr").arg("--namespace=k8s.io");
+    let id = ctr().args(["containers", "list", "--quiet", r#"labels."io.kubernetes.container.name"==main"#]).run()?;
+    ctr().args(["tasks", "kill", "--all", "--signal=SIGKILL", id.trim()]).run()?;
+    wait_for("the container to start again", || {
+        let pod = cluster.api().get("pod/sleeper")?;
+        Ok((pod["status"]["containerStatuses"][0]["restartCount"] == 1).then_some(()))
     })
 }
 

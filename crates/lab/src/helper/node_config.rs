@@ -16,13 +16,23 @@ const CONTAINERD: &str = "/run/lab/containerd.toml";
 const KUBELET: &str = "/run/lab/kubelet.json";
 const CNI: &str = "/run/lab/cni";
 const RUNTIME: &str = "/run/lab/crun-without-cgroups";
+/// Without a cgroup, `kill --all` signals nobody. containerd ends a container that way when its start is
+/// cancelled, as by kubelet's death, so the container would live on and hold its volumes and ports. Here the
+/// signal goes to its first process. Like `--all`, this succeeds when that has ended already.
+const RUNTIME_SCRIPT: &str = r#"#!/bin/sh
+case " $* " in *" kill --all "*)
+    for word; do shift; [ "$word" = --all ] || set -- "$@" "$word"; done
+    crun --cgroup-manager=disabled "$@"
+    exit 0
+esac
+exec crun --cgroup-manager=disabled "$@"
+"#;
 
 /// The daemon that only a guest has.
 pub(super) const COMMAND_SERVER: &str = "commands";
 
 pub(super) fn write(state: &State, node: &NodeState) -> Result<()> {
-    let script = "#!/bin/sh\nexec crun --cgroup-manager=disabled \"$@\"\n";
-    fs::write(RUNTIME, script)?;
+    fs::write(RUNTIME, RUNTIME_SCRIPT)?;
     fs::set_permissions(RUNTIME, Permissions::from_mode(0o755))?;
     fs::create_dir(CNI)?;
     fs::write(format!("{CNI}/lab.conflist"), pod_network(node).to_string())?;
