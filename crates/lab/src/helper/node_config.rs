@@ -18,7 +18,7 @@ const CNI: &str = "/run/lab/cni";
 const RUNTIME: &str = "/run/lab/crun-without-cgroups";
 /// Without a cgroup, `kill --all` signals nobody. containerd ends a container that way when its start is
 /// cancelled, as by kubelet's death, so the container would live on and hold its volumes and ports. Here the
-/// signal goes to its first process. Like `--all`, this succeeds when that has ended already.
+/// signal goes to the container's first process. containerd also sends it after every exit, so a failure is ignored.
 const RUNTIME_SCRIPT: &str = r#"#!/bin/sh
 case " $* " in *" kill --all "*)
     for word; do shift; [ "$word" = --all ] || set -- "$@" "$word"; done
@@ -84,6 +84,10 @@ fn containerd() -> Result<String> {
         r#"version = 2
 # This plugin would create /opt/containerd on the machine.
 disabled_plugins = ["io.containerd.internal.v1.opt"]
+
+# With the usual 5 s, a slow node would keep a container whose creation was cancelled.
+[timeouts]
+"io.containerd.timeout.shim.cleanup" = "60s"
 
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{PAUSE}"
