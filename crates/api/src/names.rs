@@ -35,6 +35,11 @@ pub fn staging_path(driver: &str, handle: &str) -> String {
     format!("plugins/kubernetes.io/csi/{driver}/{}/globalmount", sha256(handle))
 }
 
+/// The same for a raw volume, which goes by the name of its PersistentVolume.
+pub fn raw_staging_path(persistent_volume: &str) -> String {
+    format!("plugins/kubernetes.io/csi/volumeDevices/staging/{persistent_volume}")
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct NodeName(pub String);

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use api::{
     VolumeId,
     local_volume::{Filesystem, Location},
+    names::{DRIVER, raw_staging_path, staging_path},
 };
 use host::{
     DeviceNumber, block,
@@ -93,20 +94,30 @@ impl Engine {
     /// Unmounts the volume, and frees its loop device if it has one.
     pub fn unstage(&self, id: &VolumeId, point: &Path) -> Result<bool, Error> {
         let _volume = self.volumes.lock(id)?;
-        let (source, found) = match attachment(point)? {
-            Some(found) => (point.to_owned(), Some(found)),
-            None => (point.join(NODE), attachment(&point.join(NODE))?),
-        };
-        // A stale node can lead to a loop device that is now somebody else's, or to none.
-        let device = found.as_ref().and_then(|found| LoopDevice::open(found.device).ok().flatten());
-        let device = device.filter(|device| device.serves(&image_name(id)).unwrap_or(false));
-        device.as_ref().map(|device| device.persist(false)).transpose()?;
-        let changed = mount::unmount(&source)?;
-        if source != point {
-            mount::remove_point(&source)?;
-        }
-        if let Some(Err(error)) = device.map(LoopDevice::retire) {
-            tracing::debug!(volume = %id, %error, "the loop device stays, with its discards off");
+        unstage_locked(id, point)
+    }
+
+    /// Unstages the volume as kubelet would, unless it has another mount under `kubelet_dir`, which must hold
+    /// no link. A kubelet that restarts just after a volume's last pod has gone never does that itself.
+    pub fn unstage_if_idle(&self, id: &VolumeId, kubelet_dir: &Path) -> Result<bool, Error> {
+        let _volume = self.volumes.lock(id)?;
+        let mut changed = false;
+        for point in [staging_path(DRIVER, id.as_str()), raw_staging_path(id.as_str())] {
+            let point = kubelet_dir.join(point);
+            if let (_, Some(Attachment { mount: staged, .. })) = staged_at(&point)? {
+                let is_copy = |other: &mountinfo::Mount| {
+                    other.point != staged.point
+                        && other.point.starts_with(kubelet_dir)
+                        && other.device == staged.device
+                        && other.root.starts_with(&staged.root)
+                };
+                if mountinfo::read()?.iter().any(is_copy) {
+                    continue;
+                }
+                changed |= unstage_locked(id, &point)?;
+            }
+            // This also detaches the copies in containers that get no propagation.
+            mount::remove_point(&point)?;
         }
         Ok(changed)
     }
@@ -175,6 +186,30 @@ impl Staging {
     fn source(&self) -> PathBuf {
         if self.filesystem == Filesystem::Raw { self.point.join(NODE) } else { self.point.clone() }
     }
+}
+
+/// Where the mount is in a staging directory, and what it holds.
+fn staged_at(point: &Path) -> host::Result<(PathBuf, Option<Attachment>)> {
+    Ok(match attachment(point)? {
+        Some(found) => (point.to_owned(), Some(found)),
+        None => (point.join(NODE), attachment(&point.join(NODE))?),
+    })
+}
+
+fn unstage_locked(id: &VolumeId, point: &Path) -> Result<bool, Error> {
+    let (source, found) = staged_at(point)?;
+    // A stale node can lead to a loop device that is now somebody else's, or to none.
+    let device = found.as_ref().and_then(|found| LoopDevice::open(found.device).ok().flatten());
+    let device = device.filter(|device| device.serves(&image_name(id)).unwrap_or(false));
+    device.as_ref().map(|device| device.persist(false)).transpose()?;
+    let changed = mount::unmount(&source)?;
+    if source != point {
+        mount::remove_point(&source)?;
+    }
+    if let Some(Err(error)) = device.map(LoopDevice::retire) {
+        tracing::debug!(volume = %id, %error, "the loop device stays, with its discards off");
+    }
+    Ok(changed)
 }
 
 fn mount_device(device: &Device, kind: Option<Kind>, staging: &Staging) -> Result<Detached, Error> {

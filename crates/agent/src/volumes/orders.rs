@@ -44,6 +44,7 @@ pub(crate) async fn carry_out(agent: &Arc<Agent>, id: VolumeId) -> Result<(), Jo
         _ if settled => return Ok(()),
         State::Provisioning => order.create().await,
         State::Erase => {
+            order.unstage_if_idle().await;
             // The order may have been called off while we could not hear.
             let live = agent.client.all::<LocalVolume>().get(order.id.as_str()).await?;
             if live.is_none_or(|live| live.uid() != volume.uid()) {
@@ -114,6 +115,17 @@ impl Order<'_> {
             Err(error) => self.status.growth_problem = Some(error.to_string()),
         }
         grown.map(drop)
+    }
+
+    /// It needs no confirmed order, because publishing stages a volume again. If it fails, the erasure says
+    /// that the volume is in use.
+    async fn unstage_if_idle(&self) {
+        let (id, kubelet_dir) = (self.id.clone(), self.agent.config.real_kubelet_dir());
+        match self.agent.on_disk(move |engine| engine.unstage_if_idle(&id, &kubelet_dir?)).await {
+            Ok(true) => tracing::info!(volume = %self.id, "unstaged a volume that no pod has"),
+            Ok(false) => {}
+            Err(error) => tracing::debug!(volume = %self.id, %error, "the volume stays staged"),
+        }
     }
 
     async fn erase(&mut self) -> Result<Verdict, Error> {

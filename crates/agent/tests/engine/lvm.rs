@@ -6,7 +6,7 @@ use api::{Bytes, local_volume::Location, storage_node::NodePool};
 use lab::in_guest;
 use mountwright_agent::volumes::{Engine, Error};
 
-use crate::{Rig, growth::assert_zeros, id, sh};
+use crate::{Rig, growth::assert_zeros, id, sh, storage::only_an_idle_volume_is_unstaged_without_kubelet};
 
 fn pool(name: &str, devices: &[&str]) -> NodePool {
     let location =
@@ -101,6 +101,7 @@ fn a_volume_outlives_deactivation_and_needs_no_new_lvm_process() {
             assert!(rig.engine.erase(&staging.id, &staging.location).unwrap());
             assert!(matches!(rig.engine.stage(&staging), Err(Error::Missing(_))));
             assert_eq!(rig.room(), room);
+            only_an_idle_volume_is_unstaged_without_kubelet(&rig);
         }
         assert_eq!(names(), "vg/thin");
     });

@@ -3,9 +3,14 @@ use std::{
     os::unix::fs::{MetadataExt, PermissionsExt},
 };
 
-use api::{Bytes, local_volume::RootDirectory, storage_pool::Reserve};
-use lab::isolated;
-use mountwright_agent::volumes::Error;
+use api::{
+    Bytes,
+    local_volume::{Filesystem, RootDirectory},
+    names::{DRIVER, raw_staging_path, staging_path},
+    storage_pool::Reserve,
+};
+use lab::{Cmd, isolated};
+use mountwright_agent::volumes::{Error, Staging};
 
 use crate::{Rig, id, sh};
 
@@ -152,6 +157,44 @@ fn an_order_that_is_undone_takes_only_what_it_made() {
         assert!(rig.engine.undo(&id("a"), "first", &rig.pool.location).unwrap());
         assert_eq!(rig.files(), "");
     });
+}
+
+pub fn only_an_idle_volume_is_unstaged_without_kubelet(rig: &Rig) {
+    let kubelet = rig.dir.join("kubelet");
+    for (name, kind, filesystem, point) in [
+        ("idle", "ext4", Filesystem::default(), staging_path(DRIVER, "idle")),
+        ("idle-raw", "none", Filesystem::Raw, raw_staging_path("idle-raw")),
+    ] {
+        let staging = Staging { filesystem, point: kubelet.join(point), ..rig.staging(name, &[]) };
+        let target = kubelet.join("pod");
+        fs::create_dir_all(&staging.point).unwrap();
+        rig.create(name, kind, 16).unwrap();
+        rig.engine.publish(&staging, &target, false).unwrap();
+        let erase = || rig.engine.erase(&staging.id, &staging.location);
+        let unstage = || rig.engine.unstage_if_idle(&staging.id, &kubelet).unwrap();
+        assert!(!unstage(), "a pod has {name}");
+        // As a subPath would, this outlasts the pod's own mount.
+        let (part, make) = if kind == "none" { (target.clone(), "touch") } else { (target.join("part"), "mkdir") };
+        let copy = kubelet.join(name).display().to_string();
+        sh(&format!("{make} {0} {copy}; mount --bind {0} {copy}", part.display()));
+        rig.engine.unpublish(&staging.id, &target).unwrap();
+        assert!(!unstage(), "a copy of {name} is left");
+        sh(&format!("umount {copy}"));
+        assert!(matches!(erase(), Err(Error::InUse { .. })));
+
+        // A container that sees the node's directories without propagation.
+        let ready = rig.dir.join(format!("{name}-copied"));
+        let _container =
+            Cmd::new("unshare").args(["--mount", "sh", "-c", "touch $0; exec sleep inf"]).arg(&ready).spawn().unwrap();
+        lab::wait_for("the container", || Ok(ready.exists().then_some(()))).unwrap();
+        assert!(unstage() && !unstage() && !staging.point.exists());
+        lab::wait_for("the erasure", || Ok(Some(erase()?))).unwrap();
+    }
+}
+
+#[test]
+fn an_idle_volume_of_a_file_pool_is_unstaged_without_kubelet() {
+    isolated(|dir| only_an_idle_volume_is_unstaged_without_kubelet(&Rig::new(dir)));
 }
 
 #[test]

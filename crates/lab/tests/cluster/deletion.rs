@@ -170,6 +170,46 @@ fn an_erasure_that_waits_is_called_off_by_retain() {
     scene.clear();
 }
 
+/// The mounts are made again by hand, where kubelet had them: it forgets one only if it dies at the right moment.
+#[test]
+fn a_staging_mount_that_kubelet_has_forgotten_holds_up_no_erasure() {
+    let scene = Scene::shared("forgotten");
+    let node = scene.node("node2");
+    scene.put(scene.claim_on("node2", "data", "16Mi", json!({})));
+    scene.put(scene.claim_on("node2", "raw", "16Mi", json!({"volumeMode": "Block"})));
+    let mut pod = scene.pod("app", &["data", "raw"], json!({"securityContext": {"runAsUser": 0}}));
+    pod["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap().pop();
+    pod["spec"]["containers"][0]["volumeDevices"] = json!([{"name": "raw", "devicePath": "/raw"}]);
+    scene.start(&pod);
+    let [data, raw] = ["data", "raw"].map(|claim| scene.volume_of(claim));
+    let device = scene.sh("app", "awk '$2 == \"/data\" { print $1 }' /proc/mounts");
+    let mounts = node.mounts().unwrap();
+    let staged = [
+        mounts.iter().find(|mount| mount.source == device && mount.target.ends_with("globalmount")),
+        mounts.iter().find(|mount| mount.target.ends_with(format!("{raw}/device"))),
+    ];
+    let [point, raw_point] = staged.map(|mount| mount.unwrap().target.clone());
+
+    scene.run("delete pod/app");
+    eventually("kubelet to unstage them", || {
+        node.command("sh").args(["-c", "[ ! -e ${0%/*} -a ! -e ${1%/*} ]"]).args([&point, &raw_point]).run().map(drop)
+    });
+    // Another agent may remove the free loop device that these have chosen.
+    let pool = format!("{}/volumes", scene.directory());
+    for script in [
+        format!("mount --mkdir -o loop {pool}/{data}.img $0"),
+        format!(
+            "mkdir -p ${{1%/*}}; touch $1; device=$(losetup --find --show {pool}/{raw}.img); mount --bind $device $1"
+        ),
+    ] {
+        eventually("the mount", || {
+            node.command("sh").args(["-ec", &script]).args([&point, &raw_point]).run().map(drop)
+        });
+    }
+    scene.clear();
+    assert!(node.mounts().unwrap().iter().all(|mount| mount.target != point && mount.target != raw_point));
+}
+
 #[test]
 fn the_objects_of_a_departed_node_go_after_a_grace_and_its_data_stays() {
     let scene = Scene::alone("departed");
