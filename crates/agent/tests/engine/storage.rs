@@ -1,6 +1,7 @@
 use std::{
     fs,
     os::unix::fs::{MetadataExt, PermissionsExt},
+    path::PathBuf,
 };
 
 use api::{
@@ -160,7 +161,7 @@ fn an_order_that_is_undone_takes_only_what_it_made() {
 }
 
 pub fn only_an_idle_volume_is_unstaged_without_kubelet(rig: &Rig) {
-    let kubelet = rig.dir.join("kubelet");
+    let kubelet = PathBuf::from(sh(&format!("mktemp -d -p {}", rig.dir.display())));
     for (name, kind, filesystem, point) in [
         ("idle", "ext4", Filesystem::default(), staging_path(DRIVER, "idle")),
         ("idle-raw", "none", Filesystem::Raw, raw_staging_path("idle-raw")),
@@ -183,7 +184,7 @@ pub fn only_an_idle_volume_is_unstaged_without_kubelet(rig: &Rig) {
         assert!(matches!(erase(), Err(Error::InUse { .. })));
 
         // A container that sees the node's directories without propagation.
-        let ready = rig.dir.join(format!("{name}-copied"));
+        let ready = kubelet.join(format!("{name}-copied"));
         let _container =
             Cmd::new("unshare").args(["--mount", "sh", "-c", "touch $0; exec sleep inf"]).arg(&ready).spawn().unwrap();
         lab::wait_for("the container", || Ok(ready.exists().then_some(()))).unwrap();
