@@ -174,6 +174,11 @@ fn kill_client(cluster: &Cluster) -> Result<()> {
     let restarts = &cluster.api().get("pod/writer")?["status"]["containerStatuses"][0]["restartCount"];
     ensure!(restarts == 0, "the container has restarted");
     show(cluster, &["get", "pod", "writer"])?;
+    // The controller takes a moment to sum up the nodes' reports.
+    wait_for("the filesystem to be Ready", || {
+        let filesystem = cluster.api().get("remotefilesystem/trial")?;
+        Ok((filesystem["status"]["conditions"][0]["status"] == "True").then_some(()))
+    })?;
     operate(cluster, "status")?;
     operate(cluster, "doctor")
 }
