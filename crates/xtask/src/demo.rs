@@ -175,10 +175,7 @@ fn kill_client(cluster: &Cluster) -> Result<()> {
     ensure!(restarts == 0, "the container has restarted");
     show(cluster, &["get", "pod", "writer"])?;
     // The controller takes a moment to sum up the nodes' reports.
-    wait_for("the filesystem to be Ready", || {
-        let filesystem = cluster.api().get("remotefilesystem/trial")?;
-        Ok((filesystem["status"]["conditions"][0]["status"] == "True").then_some(()))
-    })?;
+    cluster.kubectl(&["wait", "--for=condition=Ready", "remotefilesystem/trial", "--timeout=3m"])?;
     operate(cluster, "status")?;
     operate(cluster, "doctor")
 }

@@ -177,10 +177,7 @@ fn a_staging_mount_that_kubelet_has_forgotten_holds_up_no_erasure() {
     let node = scene.node("node2");
     scene.put(scene.claim_on("node2", "data", "16Mi", json!({})));
     scene.put(scene.claim_on("node2", "raw", "16Mi", json!({"volumeMode": "Block"})));
-    let mut pod = scene.pod("app", &["data", "raw"], json!({"securityContext": {"runAsUser": 0}}));
-    pod["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap().pop();
-    pod["spec"]["containers"][0]["volumeDevices"] = json!([{"name": "raw", "devicePath": "/raw"}]);
-    scene.start(&pod);
+    scene.start(&scene.pod_with_device("app", &["data", "raw"], "/raw", json!({})));
     let [data, raw] = ["data", "raw"].map(|claim| scene.volume_of(claim));
     let device = scene.sh("app", "awk '$2 == \"/data\" { print $1 }' /proc/mounts");
     let mounts = node.mounts().unwrap();

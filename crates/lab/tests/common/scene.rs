@@ -172,6 +172,15 @@ impl Scene {
         json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": self.name, "name": name}, "spec": merged(spec, extra_spec)})
     }
 
+    /// The same as root, with the last claim as a raw device at `path`.
+    pub fn pod_with_device(&self, name: &str, claims: &[&str], path: &str, extra_spec: Value) -> Value {
+        let mut pod = self.pod(name, claims, merged(json!({"securityContext": {"runAsUser": 0}}), extra_spec));
+        let container = &mut pod["spec"]["containers"][0];
+        let raw = container["volumeMounts"].as_array_mut().unwrap().pop().unwrap();
+        container["volumeDevices"] = json!([{"name": raw["name"], "devicePath": path}]);
+        pod
+    }
+
     /// Applies the pod, and waits until it runs.
     pub fn start(&self, pod: &Value) {
         self.put(pod.clone());

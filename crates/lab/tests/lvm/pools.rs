@@ -14,13 +14,8 @@ fn use_lvm(scene: &Scene, lvm: Value) {
 
 /// The pod `raw` on the guest, which has the claim at /dev/raw.
 fn start_raw(scene: &Scene, claim: &str, size: &str) {
-    let mut pod = scene.pod(
-        "raw",
-        &[claim],
-        json!({"nodeSelector": {"kubernetes.io/hostname": "node2"}, "securityContext": {"runAsUser": 0}}),
-    );
-    pod["spec"]["containers"][0]["volumeMounts"] = json!([]);
-    pod["spec"]["containers"][0]["volumeDevices"] = json!([{"name": claim, "devicePath": "/dev/raw"}]);
+    let on_guest = json!({"nodeSelector": {"kubernetes.io/hostname": "node2"}});
+    let pod = scene.pod_with_device("raw", &[claim], "/dev/raw", on_guest);
     scene.put(scene.claim(claim, size, json!({"volumeMode": "Block"})));
     scene.start(&pod);
 }

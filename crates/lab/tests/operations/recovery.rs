@@ -46,9 +46,7 @@ fn the_same_manifests_find_their_data_after_etcd_is_lost_and_after_a_node_is_ren
         scene.claim_on("node2", "raw", "16Mi", json!({"volumeMode": "Block"})),
         scene.claim_on("node2", "many", "16Mi", json!({"accessModes": ["ReadWriteMany"]})),
     ];
-    let mut two = scene.pod("two", &["xfs", "raw"], json!({"securityContext": {"runAsUser": 0}}));
-    two["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap().pop();
-    two["spec"]["containers"][0]["volumeDevices"] = json!([{"name": "raw", "devicePath": "/raw"}]);
+    let two = scene.pod_with_device("two", &["xfs", "raw"], "/raw", json!({}));
     let pods = [scene.pod("one", &["plain"], json!({})), two];
     scene.put_all(claims.clone());
     let volumes = ["plain", "xfs", "raw", "many"].map(|claim| scene.volume_of(claim));
