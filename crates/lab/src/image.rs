@@ -21,7 +21,7 @@ const BUILT_BINARY: &str = "out/mountwright";
 
 /// Builds the image, and returns the path of its docker-archive.
 pub fn build() -> Result<PathBuf> {
-    build_if_outdated(false)
+    if crate::released::is_chosen() { crate::released::image() } else { build_if_outdated(false) }
 }
 
 /// All clones share buildah's storage, so what is there may be another's even if our archive is current.
@@ -66,7 +66,7 @@ fn build_if_outdated(always: bool) -> Result<PathBuf> {
 }
 
 /// Builds the image, and writes it as a docker-archive with this name in place of the lab's.
-pub(crate) fn export(name: &str, archive: &Path) -> Result<()> {
+pub fn export(name: &str, archive: &Path) -> Result<()> {
     build_if_outdated(true)?;
     let _one_builder = files::lock(&tools::cache_dir().join("image.lock"))?;
     buildah("push").args([TAG, &format!("docker-archive:{}:{name}", archive.display())]).run().map(drop)

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::{Cmd, LONG_DEADLINE};
+use crate::{Cmd, LONG_DEADLINE, released};
 
 pub fn root() -> &'static Path {
     let this_crate = Path::new(env!("CARGO_MANIFEST_DIR"));
@@ -17,8 +17,13 @@ pub fn target_dir() -> PathBuf {
     root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
 }
 
+/// Where the chart and the examples under test are.
+fn product() -> PathBuf {
+    if released::is_chosen() { released::tree() } else { root().into() }
+}
+
 pub fn chart() -> PathBuf {
-    root().join("charts/mountwright")
+    product().join("charts/mountwright")
 }
 
 /// Cargo, at the root of the workspace.
@@ -36,7 +41,12 @@ pub fn cargo() -> Cmd {
 
 /// The text of an example, with the lab's image in place of those of FUSE clients.
 pub fn example(path: &str) -> Result<String> {
-    let text = std::fs::read_to_string(root().join(path)).with_context(|| format!("cannot read {path}"))?;
+    example_in(&product(), path)
+}
+
+/// The same from another tree.
+pub fn example_in(tree: &Path, path: &str) -> Result<String> {
+    let text = std::fs::read_to_string(tree.join(path)).with_context(|| format!("cannot read {path}"))?;
     let images = ["rclone/rclone:1.71", "registry.example/s3fs"];
     Ok(images.into_iter().fold(text, |text, image| text.replace(image, crate::image::CLIENTS)))
 }

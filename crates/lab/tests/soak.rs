@@ -12,6 +12,6 @@ fn nothing_is_lost_or_leaked_under_every_fault_and_the_checks_can_fail() {
 
     assert!(soak.ensure_no_leak().unwrap_err().to_string().contains(".img"));
     soak.plant_loss().unwrap();
-    assert!(soak.check().unwrap_err().to_string().contains("has lost 1 acknowledged records"));
+    assert!(soak.check().unwrap_err().to_string().contains("has lost 1, the first being"));
     soak.finish().unwrap();
 }

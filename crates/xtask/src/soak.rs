@@ -13,10 +13,10 @@ pub struct Args {
     /// How long to go on causing faults
     #[arg(long, default_value_t = 30)]
     minutes: u64,
-    /// Make the second node a guest with thick and thin LVM pools, in place of the remote filesystem
+    /// Make the second node a guest with thick and thin LVM pools, and the client of ReadWriteMany volumes
     #[arg(long)]
     lvm: bool,
-    /// Damage one record at the end, so that the run must fail
+    /// Withhold one acknowledged write at the end, so that the run must fail
     #[arg(long)]
     plant_loss: bool,
 }

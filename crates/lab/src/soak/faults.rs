@@ -21,9 +21,9 @@ pub(super) enum Fault {
 const FAULTS: [Fault; 11] = [
     Fault::Kill("the controller", "^/usr/local/bin/mountwright controller", None),
     Fault::Kill("the agents", "^/usr/local/bin/mountwright agent", None),
-    Fault::Kill("the keepers", "^[^ ]*/mountwright ([^ ]+ )?keeper ", Some("remote")),
+    Fault::Kill("the keepers", "^[^ ]*/mountwright ([^ ]+ )?keeper ", Some("bucket")),
     Fault::Kill("the NFS keepers", "^[^ ]*/mountwright ([^ ]+ )?nfs-keeper ", Some("ext4")),
-    Fault::Kill("the FUSE clients", "^bindfs ", Some("remote")),
+    Fault::Kill("the FUSE clients", "^(bindfs|s3fs) ", Some("bucket")),
     Fault::Kill("the NFS servers", "^[^ ]*ganesha.nfsd ", Some("ext4")),
     Fault::Kubelet,
     Fault::PowerCut,

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::{POOL, Soak};
+use super::{BUCKET, POOL, Soak};
 use crate::files;
 
 const EXPORTS: &str = "/var/lib/kubelet/plugins/csi.mountwright.dev/exports";
@@ -13,6 +13,7 @@ impl Soak {
             self.kubectl("get pods,pvc,pv,localvolumes,nfsshares -o name")?,
             self.kubectl("-n mountwright get pods,services -l mountwright.dev/client -o name")?,
             self.kubectl("get storagenodes -o jsonpath={..remotes[*]}{..exports[*]}{..orphans[*]}")?,
+            self.minio.mc(&format!("ls --recursive lab/{BUCKET}"))?,
         ];
         left.extend(files::list(self.backend().as_ref()).iter().map(|path| path.display().to_string()));
         for node in self.cluster.nodes() {

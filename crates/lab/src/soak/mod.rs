@@ -1,9 +1,8 @@
 //! The soak: a seeded mix of work under faults. Each round makes a few changes and causes a fault at once,
-//! while they are under way. Now and then it lets the cluster settle, and checks every acknowledged record.
+//! while they are under way. Now and then it lets the cluster settle, and judges every ledger.
 
 mod faults;
 mod leaks;
-mod records;
 mod workload;
 
 use std::{
@@ -16,22 +15,26 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 
 use self::workload::App;
-use crate::{Cluster, Options, image, wait_for};
+use crate::{Cluster, Options, image, minio::Minio, wait_for};
 
 /// Small enough to fill at once.
 const DISK: u64 = 6 << 30;
 const NAMESPACE: &str = "soak";
 const POOL: &str = "/var/lib/mountwright/pools/default/volumes";
 const GROUP: &str = "soak";
+const BUCKET: &str = "soak";
 const ROUNDS_BETWEEN_CHECKS: usize = 6;
+/// A writer that works has come to rest well within this.
+const REST_PATIENCE: Duration = Duration::from_secs(20);
 /// Kubelet pauses for two minutes after several failed mounts, and may do so twice.
 const PATIENCE: Duration = Duration::from_secs(420);
 
 pub struct Soak {
+    minio: Minio,
     cluster: Cluster,
     rng: Rng,
     began: Instant,
-    /// The guest, whose volumes are in LVM.
+    /// The guest, which has the LVM pools and is the NFS client.
     guest: Option<String>,
     apps: Vec<App>,
     made: usize,
@@ -51,10 +54,13 @@ impl Soak {
             Options { nodes: if lvm { 1 } else { 2 }, disk: Some(DISK), quick_restarts: true, ..Options::new(helper) };
         let cluster = Cluster::start(options)?;
         images.iter().try_for_each(|image| cluster.import_image(image))?;
+        cluster.import_ledger()?;
+        let minio = Minio::start(&cluster, "http", BUCKET)?;
         let guest = lvm.then(|| cluster.add_guest()).transpose()?.map(|node| node.name().to_owned());
         cluster.install(&[r#"--set-json=controller.nodeSelector={"kubernetes.io/hostname":"node1"}"#])?;
         let (rng, began) = (Rng::with_seed(seed), Instant::now());
         let soak = Self {
+            minio,
             cluster,
             rng,
             began,
@@ -92,19 +98,19 @@ impl Soak {
         Ok(())
     }
 
-    /// Waits until every volume has its size and takes writes, and then verifies its records.
+    /// Waits until every volume has its size and takes writes, and then judges its ledger.
     pub fn check(&mut self) -> Result<()> {
-        let mut records = 0;
+        let mut steps = 0;
         for index in 0..self.apps.len() {
             let mut written = None;
             let settled = crate::wait_within(PATIENCE, &self.apps[index].name.clone(), || {
                 self.revive()?;
                 self.ensure_settled(index, &mut written)?;
-                self.verify(&self.apps[index]).map(Some)
+                self.verify(&self.apps[index], REST_PATIENCE).map(Some)
             });
-            records += settled.with_context(|| self.diagnosis())??;
+            steps += settled.with_context(|| self.diagnosis())??;
         }
-        self.note("check", &format!("{records} acknowledged records on {} volumes are whole", self.apps.len()));
+        self.note("check", &format!("{steps} acknowledged steps on {} volumes are whole", self.apps.len()));
         Ok(())
     }
 

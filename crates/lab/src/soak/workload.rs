@@ -1,20 +1,27 @@
 //! The soak's claims, each with a pod that writes to it.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::{GROUP, NAMESPACE, Soak, records};
-use crate::{image, wait_for};
+use super::{BUCKET, GROUP, NAMESPACE, POOL, Soak};
+use crate::ledger::{Ledger, Mode, Verdict};
+use crate::{image, minio, wait_for};
 
 const APPS: std::ops::RangeInclusive<usize> = 4..=7;
-/// On no disk that the soak fills or cuts off.
-const ACKS: &str = "/var/log/soak";
+/// Between two steps of a ledger. An hour of them fits on the smallest volume.
+const PAUSE: Duration = Duration::from_millis(400);
+/// How long a deletion waits to judge its volume first.
+const LAST_LOOK: Duration = Duration::from_secs(2);
 const STEP_MIB: u64 = 32;
 const LARGEST_MIB: u64 = 512;
+/// The class of the ReadWriteMany claims, whose volumes are on node1 and whose pods are on the guest.
+const SHARED: &str = "shared";
 
 pub(super) struct App {
     pub(super) name: String,
-    node: String,
+    ledger: Ledger,
     pub(super) class: &'static str,
     mib: u64,
     /// Counts its pods.
@@ -27,14 +34,12 @@ impl App {
     }
 
     fn pod(&self) -> Value {
-        let container = json!({"name": "writer", "image": "busybox:lab", "command": ["sh", "-c", records::WRITER.replace('$', "$$")],
-            "env": [{"name": "NAME", "value": self.name}],
-            "volumeMounts": [{"name": "data", "mountPath": "/data"}, {"name": "acks", "mountPath": "/acks"}]});
-        let volumes = json!([{"name": "data", "persistentVolumeClaim": {"claimName": self.name}},
-            {"name": "acks", "hostPath": {"path": ACKS, "type": "DirectoryOrCreate"}}]);
-        // A pod network would cost a guest more than the pod's own work.
         json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": NAMESPACE, "name": self.pod_name(), "labels": {"app": self.name}},
-            "spec": {"hostNetwork": true, "nodeSelector": {"kubernetes.io/hostname": self.node}, "containers": [container], "volumes": volumes}})
+            "spec": self.ledger.pod_spec(&self.name, PAUSE)})
+    }
+
+    fn is_remote(&self) -> bool {
+        ["remote", "bucket"].contains(&self.class)
     }
 }
 
@@ -55,7 +60,14 @@ impl Soak {
         let template = json!({"spec": {"containers": [{"name": "client", "volumeMounts": [{"name": "backend", "mountPath": "/backend"}]}],
             "volumes": [{"name": "backend", "hostPath": {"path": backend}}]}});
         let fuse = json!({"image": image::CLIENTS, "command": ["bindfs", "-f", "/backend", "$(MOUNT_POINT)"], "flushPeriodSeconds": 0, "podTemplate": template});
+        let options = format!("-oallow_other,use_path_request_style,url={}", self.minio.url);
+        let s3fs = json!({"image": image::CLIENTS, "command": ["s3fs", BUCKET, "$(MOUNT_POINT)", "-f", options], "secretName": "bucket", "flushPeriodSeconds": 0});
+        let keys = json!({"AWS_ACCESS_KEY_ID": minio::ROOT[0], "AWS_SECRET_ACCESS_KEY": minio::ROOT[1]});
         let mut objects = vec![
+            json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"namespace": "mountwright", "name": "bucket"}, "stringData": keys}),
+            class("bucket", json!({"filesystem": "bucket", "directory": "PerClaim"})),
+            ours("RemoteFilesystem", "bucket", json!({"allowedNamespaces": {}, "fuse": s3fs})),
+            class(SHARED, json!({"csi.storage.k8s.io/fstype": "xfs"})),
             json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}}),
             class("ext4", json!({})),
             class("xfs", json!({"csi.storage.k8s.io/fstype": "xfs"})),
@@ -76,7 +88,10 @@ impl Soak {
     }
 
     pub(super) fn classes(&self) -> &'static [&'static str] {
-        if self.guest.is_some() { &["xfs", "ext4", "thick", "thin"] } else { &["xfs", "ext4", "remote", "xfs"] }
+        match self.guest {
+            Some(_) => &["xfs", "ext4", "thick", "thin", SHARED, "bucket"],
+            None => &["xfs", "ext4", "remote", "bucket"],
+        }
     }
 
     /// Makes one app of each class.
@@ -88,7 +103,7 @@ impl Soak {
         let (chosen, classes) = (self.rng.usize(..self.apps.len()), self.classes());
         let class = classes[self.rng.usize(..classes.len())];
         // Growing ext4 takes a capability that the machine may lack, and a guest has.
-        let can_grow = |app: &App| !["ext4", "remote"].contains(&app.class) && app.mib < LARGEST_MIB;
+        let can_grow = |app: &App| app.class != "ext4" && !app.is_remote() && app.mib < LARGEST_MIB;
         match self.rng.usize(..4) {
             0 if self.apps.len() < *APPS.end() => self.create(class),
             1 if self.apps.len() > *APPS.start() => self.delete(chosen),
@@ -109,38 +124,42 @@ impl Soak {
     pub(super) fn create(&mut self, class: &'static str) -> Result<()> {
         self.made += 1;
         let node = match (&self.guest, class) {
-            (Some(guest), "thick" | "thin") => guest.clone(),
-            // An NFS server is too much for an emulated node. Only a guest's power cut loses a pool's own cache.
-            (Some(_), "ext4") => "node1".into(),
+            (Some(guest), "thick" | "thin" | SHARED) => guest.clone(),
+            // A helper is too much for an emulated node. Only a guest's power cut loses a pool's own cache.
+            (Some(_), "ext4" | "bucket") => "node1".into(),
             _ => format!("node{}", self.rng.u8(1..=2)),
         };
+        let name = format!("app{}", self.made);
         let app = App {
-            name: format!("app{}", self.made),
-            node,
+            ledger: Ledger { name: name.clone(), node: self.cluster.node(&node) },
+            name,
             class,
-            mib: if class == "xfs" { 300 } else { STEP_MIB },
+            mib: if ["xfs", SHARED].contains(&class) { 300 } else { STEP_MIB },
             life: 0,
         };
         let metadata = json!({"namespace": NAMESPACE, "name": app.name, "labels": {"app": app.name}});
         let spec = json!({"storageClassName": class, "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": format!("{}Mi", app.mib)}}});
-        let mut objects = vec![
-            json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}),
-            app.pod(),
-        ];
+        let mut claim =
+            json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec});
+        if class == SHARED {
+            claim["metadata"]["annotations"] = json!({"volume.kubernetes.io/selected-node": "node1"});
+            claim["spec"]["accessModes"] = json!(["ReadWriteMany"]);
+        }
+        let mut objects = vec![claim, app.pod()];
         if class == "ext4" {
             let spec = json!({"claimName": app.name, "clients": ["192.0.2.7"]});
             objects.push(json!({"apiVersion": "mountwright.dev/v1alpha1", "kind": "NFSShare", "metadata": metadata, "spec": spec}));
         }
         objects.iter().try_for_each(|object| self.put(object))?;
-        self.note("create", &format!("{} of class {class} on {}", app.name, app.node));
+        self.note("create", &format!("{} of class {class} on {node}", app.name));
         self.apps.push(app);
         Ok(())
     }
 
-    /// A volume that is not mounted just now goes unchecked.
+    /// A volume whose writer does not answer just now goes unchecked.
     fn delete(&mut self, index: usize) -> Result<()> {
         let app = self.apps.remove(index);
-        if let Ok(verdict) = self.verify(&app) {
+        if let Ok(verdict) = self.verify(&app, LAST_LOOK) {
             verdict?;
         }
         self.remove(&format!("pods,pvc,nfsshares -l app={}", app.name))?;
@@ -177,12 +196,8 @@ impl Soak {
         Vec::from_iter((0..self.apps.len()).filter(is_gone)).into_iter().try_for_each(|index| self.replace_pod(index))
     }
 
-    fn acknowledgements(&self, app: &App) -> Result<String> {
-        self.cluster.node(&app.node).run(&["cat", &format!("{ACKS}/{}", app.name)])
-    }
-
     /// Fails unless the app has its size, its share serves, and it has written since `before`.
-    pub(super) fn ensure_settled(&self, index: usize, before: &mut Option<usize>) -> Result<()> {
+    pub(super) fn ensure_settled(&self, index: usize, before: &mut Option<u64>) -> Result<()> {
         let app = &self.apps[index];
         let size = self.get(&format!("pvc/{}", app.name))?["status"]["capacity"]["storage"].take();
         ensure!(size == format!("{}Mi", app.mib), "its claim has {size}");
@@ -191,36 +206,42 @@ impl Soak {
         let ready = Vec::from_iter(shares.map(|share| &share["status"]["conditions"][0]["status"]));
         let expected = Vec::from_iter((app.class == "ext4").then_some("True"));
         ensure!(ready == expected, "its shares' readiness is {ready:?}, not {expected:?}");
-        let mib: u64 = self
-            .cluster
-            .exec(NAMESPACE, &app.pod_name(), "echo $(($(stat -fc '%b * %S' /data) >> 20))")?
-            .trim()
-            .parse()?;
-        let overhead = if app.class == "xfs" { 70 } else { 8 + app.mib / 8 };
-        ensure!(mib + overhead >= app.mib, "its filesystem has only {mib} MiB");
-        let written = self.acknowledgements(app)?.len();
-        ensure!(written > *before.get_or_insert(written), "it does not write");
+        if !app.is_remote() {
+            let size = self.cluster.exec(NAMESPACE, &app.pod_name(), "echo $(($(stat -fc '%b * %S' /data) >> 20))")?;
+            let mib: u64 = size.trim().parse()?;
+            let overhead = if ["xfs", SHARED].contains(&app.class) { 70 } else { 8 + app.mib / 8 };
+            ensure!(mib + overhead >= app.mib, "its filesystem has only {mib} MiB");
+        }
+        let written = app.ledger.acknowledged()?;
+        ensure!(
+            written > *before.get_or_insert(written),
+            "it does not write: {:?}",
+            app.ledger.errors()?.lines().last()
+        );
         Ok(())
     }
 
-    /// The outer error says that the volume could not be read, and the inner that it has lost a record.
-    pub(super) fn verify(&self, app: &App) -> Result<Result<usize>> {
-        let acknowledgements = self.acknowledgements(app)?;
-        let log = self.cluster.exec(
-            NAMESPACE,
-            &app.pod_name(),
-            "names=$(ls /data) && case $names in *log*) cat /data/log;; esac",
-        )?;
-        Ok(records::verify(&app.name, &acknowledgements, &log))
+    /// Judges the ledger by what the backend holds. An error says that this could not be read.
+    pub(super) fn verify(&self, app: &App, patience: Duration) -> Result<Verdict> {
+        let claim = self.get(&format!("pvc/{}", app.name))?;
+        let volume = claim["spec"]["volumeName"].as_str().context("the claim is not bound")?;
+        let (ledger, node1) = (&app.ledger, self.cluster.node("node1"));
+        let verdict = ledger.set_within(patience, Mode::Rest).and_then(|()| match app.class {
+            "remote" => ledger.judge_directory(&node1, &format!("{}/{volume}", self.backend())),
+            "bucket" => self.minio.judge(ledger, &format!("{BUCKET}/{volume}")),
+            SHARED => ledger.judge_disk(&node1, &format!("{POOL}/{volume}.img")),
+            "thick" | "thin" => {
+                let find = format!("$(lvs --noheadings -o lv_dm_path -S 'lv_name=~{volume}' | xargs)");
+                ledger.judge_disk(&ledger.node, &find)
+            }
+            _ => ledger.judge_disk(&ledger.node, &format!("{POOL}/{volume}.img")),
+        });
+        ledger.ask_for(Mode::Write)?;
+        verdict
     }
 
-    /// Damages one acknowledged record, to show that the check can fail.
+    /// Has a writer acknowledge a step that it does not take, to show that the check can fail.
     pub fn plant_loss(&self) -> Result<()> {
-        let app = self.apps.first().context("there is no volume")?;
-        let number = self.acknowledgements(app)?.lines().next().context("nothing is acknowledged")?.to_owned();
-        let script = format!(
-            "at=$(awk '$3 == {number} {{ print at }} {{ at += length + 1 }}' /data/log | head -n 1); printf x | dd of=/data/log bs=1 seek=$at conv=notrunc"
-        );
-        self.cluster.exec(NAMESPACE, &app.pod_name(), &script).map(drop)
+        self.apps.first().context("there is no volume")?.ledger.set(Mode::Withhold)
     }
 }

@@ -1,18 +1,19 @@
 //! The examples for rclone and s3fs, against MinIO.
 
 use anyhow::ensure;
+use lab::minio::Minio;
 use serde_json::json;
 
-use crate::common::{Scene, eventually, minio::Minio};
+use crate::common::{Scene, eventually};
 
 #[test]
 fn the_examples_reach_a_bucket_and_heal() {
     let scene = Scene::shared("buckets");
-    let minio = Minio::start(&scene, "http");
+    let minio = Minio::start(&scene, "http", "datasets").unwrap();
     minio.mc("mb lab/archive").unwrap();
     let read = |path: &str| minio.mc(&format!("cat lab/{path}"));
     for (example, name) in [("rclone", "datasets"), ("s3fs", "archive")] {
-        scene.apply(&minio.example(&format!("examples/remotes/{example}.yaml"))).unwrap();
+        scene.apply(&minio.example(&format!("examples/remotes/{example}.yaml")).unwrap()).unwrap();
         scene.put(scene.claim(name, "1Gi", json!({"storageClassName": name, "accessModes": ["ReadWriteMany"]})));
     }
     let mut pod = scene.pod_on_host("app", &["datasets", "archive"]);

@@ -2,7 +2,7 @@
 #![allow(dead_code, reason = "no program uses all of it")]
 
 mod convert;
-pub mod minio;
+pub mod ledger;
 mod remote;
 mod scene;
 mod share;

@@ -1,21 +1,20 @@
 //! Credentials from MinIO's STS, and the clients that follow them.
 
 use anyhow::{Context, ensure};
+use lab::minio::Minio;
 use serde_json::json;
 
-use crate::common::{
-    Scene, eventually,
-    minio::{AUTHORITY, Minio},
-};
+use crate::common::{Scene, eventually};
 
 #[test]
 fn rclone_and_s3fs_read_on_while_each_earlier_credential_is_revoked() {
     let scene = Scene::shared("sts");
-    let minio = Minio::start(&scene, "https");
+    let minio = Minio::start(&scene, "https", "datasets").unwrap();
     minio.mc("cp /etc/passwd lab/datasets/f").unwrap();
     // Trusting the server is the rotation's part of this story. No read may come from a cache.
     let example = minio
         .example("examples/credentials/sts.yaml")
+        .unwrap()
         .replace("- --umask=0", "- --umask=0\n      - --no-check-certificate");
     scene
         .apply(
@@ -26,8 +25,7 @@ fn rclone_and_s3fs_read_on_while_each_earlier_credential_is_revoked() {
         )
         .unwrap();
     scene.await_status("credentialrotation/datasets", "UnknownIssuer");
-    let trust =
-        json!({"spec": {"source": {"caBundle": scene.node("node1").run(&["cat", AUTHORITY]).unwrap()}}}).to_string();
+    let trust = json!({"spec": {"source": {"caBundle": minio.authority().unwrap()}}}).to_string();
     let sign_with = |user: &str| {
         let keys =
             json!({"stringData": {"AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": format!("{user}-password")}});
@@ -46,8 +44,7 @@ fn rclone_and_s3fs_read_on_while_each_earlier_credential_is_revoked() {
         if !earlier.is_empty() {
             scene.assert_no_leak(&secrets);
         }
-        minio.mc(&format!("admin user add lab {user} {user}-password")).unwrap();
-        minio.mc(&format!("admin policy attach lab readwrite --user {user}")).unwrap();
+        minio.add_user(user).unwrap();
         // Its own request, or the change of keys could meet a retry and make two.
         scene.run("-n mountwright patch credentialrotation/datasets --type=merge -p {\"spec\":{\"suspend\":true}}");
         scene.await_status("credentialrotation/datasets", "\"observedGeneration\"");
