@@ -7,7 +7,16 @@ spec:
   allowedNamespaces: {}
   fuse:
     image: rclone/rclone:1.71
-    command: [rclone, mount, /backend, "$(MOUNT_POINT)", --allow-other, --umask=0]
+    command:
+      - rclone
+      - mount
+      - /backend
+      - $(MOUNT_POINT)
+      - --allow-other
+      - --umask=0
+      - --vfs-cache-mode=writes
+      - --vfs-write-back=1s
+      - --vfs-cache-max-size=1G
     flushPeriodSeconds: 0
     podTemplate:
       spec:

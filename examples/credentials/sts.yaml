@@ -1,4 +1,5 @@
-# One-hour credentials from STS, and two clients that follow them. See docs/credentials.md.
+# One-hour credentials from STS, and two clients that follow them, each on a bucket of its own.
+# See docs/credentials.md.
 apiVersion: v1
 kind: Secret
 metadata:
@@ -17,12 +18,12 @@ spec:
   source:
     # AWS also needs roleArn, and its region.
     sts: {endpoint: "https://s3.example", secretRef: {name: long-lived}, duration: 1h}
-  target: {secretName: datasets-keys}
+  target: {secretName: rotated-keys}
 ---
 apiVersion: mountwright.dev/v1alpha1
 kind: RemoteFilesystem
 metadata:
-  name: datasets
+  name: results
 spec:
   allowedNamespaces: {}
   fuse:
@@ -30,33 +31,43 @@ spec:
     command:
       - rclone
       - mount
-      - ":s3:datasets"
+      - ":s3:results"
       - $(MOUNT_POINT)
       - --s3-provider=Minio
       - --s3-endpoint=https://s3.example
       - --s3-env-auth
       - --allow-other
       - --umask=0
-    secretName: datasets-keys
+      # Writes go to a cache on the node, and are uploaded a second after their file is closed.
+      - --vfs-cache-mode=writes
+      - --vfs-write-back=1s
+      - --vfs-cache-max-size=10G
+      # How long another node's changes may stay unseen.
+      - --dir-cache-time=5s
+    secretName: rotated-keys
     # Its AWS SDK asks for the current keys.
     credentials: Process
 ---
 apiVersion: mountwright.dev/v1alpha1
 kind: RemoteFilesystem
 metadata:
-  name: datasets-s3fs
+  name: reports
 spec:
   allowedNamespaces: {}
   fuse:
     image: registry.example/s3fs
     command:
       - s3fs
-      - datasets
+      - reports
       - $(MOUNT_POINT)
       - -f
       - -oallow_other,umask=0
       - -ourl=https://s3.example,use_path_request_style
-    secretName: datasets-keys
-    # It reads its keys once, so a new one takes over.
+      # How long another node's changes may stay unseen.
+      - -ostat_cache_expire=1
+      # It keeps open files in its container, and leaves this many megabytes of the disk free.
+      - -oensure_diskfree=1024
+    secretName: rotated-keys
+    # It reads its keys once, so a new one takes over when no file is open for writing.
     credentials: Swap
     flushPeriodSeconds: 0

@@ -1,4 +1,5 @@
-# A JuiceFS volume that has been formatted already, with a directory for each claim.
+# A JuiceFS volume that has been formatted already. Every claim gets all of it: JuiceFS cannot keep a pod
+# within one directory. Give each tenant a JuiceFS volume of its own.
 apiVersion: v1
 kind: Secret
 metadata:
@@ -16,7 +17,15 @@ spec:
   fuse:
     image: juicedata/mount:ce-v1.3.0
     # Run as root, it sets allow_other itself.
-    command: [juicefs, mount, "redis://redis.example:6379/1", "$(MOUNT_POINT)", --cache-dir=/cache, --no-usage-report]
+    command:
+      - juicefs
+      - mount
+      - redis://redis.example:6379/1
+      - $(MOUNT_POINT)
+      - --no-usage-report
+      # For reading only, of up to this many mebibytes.
+      - --cache-dir=/cache
+      - --cache-size=10240
     secretName: jfs-keys
     # On the node, so that it outlives the helper.
     podTemplate:
@@ -36,4 +45,4 @@ kind: StorageClass
 metadata:
   name: jfs
 provisioner: csi.mountwright.dev
-parameters: {filesystem: jfs, directory: PerClaim}
+parameters: {filesystem: jfs}

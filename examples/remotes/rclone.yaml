@@ -26,24 +26,19 @@ spec:
       - --s3-env-auth
       - --allow-other
       - --umask=0
+      # Writes go to a cache on the node, and are uploaded a second after their file is closed.
       - --vfs-cache-mode=writes
-      - --vfs-write-back=0s
-      - --cache-dir=/cache
+      - --vfs-write-back=1s
+      - --vfs-cache-max-size=10G
+      # How long another node's changes may stay unseen.
+      - --dir-cache-time=5s
     secretName: datasets-keys
-    # Longer than your largest upload takes.
-    flushPeriodSeconds: 10
-    # On the node, so that writes which wait for upload outlive the helper.
     podTemplate:
       spec:
         containers:
           - name: client
             resources:
               requests: {cpu: 50m, memory: 128Mi}
-            volumeMounts:
-              - {name: cache, mountPath: /cache}
-        volumes:
-          - name: cache
-            hostPath: {path: /var/lib/mountwright/cache/datasets, type: DirectoryOrCreate}
 ---
 apiVersion: storage.k8s.io/v1
 kind: StorageClass

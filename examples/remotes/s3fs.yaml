@@ -23,6 +23,10 @@ spec:
       - -oallow_other,umask=0
       - -opasswd_file=/.mountwright/secret/passwd
       - -ourl=https://s3.example,use_path_request_style
+      # How long another node's changes may stay unseen.
+      - -ostat_cache_expire=1
+      # It keeps open files in its container, and leaves this many megabytes of the disk free.
+      - -oensure_diskfree=1024
     secretName: archive-keys
     # It uploads a file before close returns.
     flushPeriodSeconds: 0

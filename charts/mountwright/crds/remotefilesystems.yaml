@@ -89,6 +89,11 @@ spec:
                 description: Mount it with a FUSE client, which runs in a helper pod.
                 nullable: true
                 properties:
+                  claimsTrustEachOther:
+                    description: >-
+                      Allow volumes that are directories of a JuiceFS volume, though each can read
+                      and erase the others.
+                    type: boolean
                   command:
                     description: The client and its arguments. It must mount `$(MOUNT_POINT)` with `allow_other`.
                     items:
@@ -107,7 +112,7 @@ spec:
                     - Swap
                     type: string
                   flushPeriodSeconds:
-                    description: "How long a client runs on after its last pod, to write out what it has cached. Absent: 10."
+                    description: "The least time that a client runs on after its last pod, to write out what it has cached. Absent: 10."
                     format: int32
                     maximum: 1800.0
                     minimum: 0.0
@@ -125,7 +130,9 @@ spec:
                     type: string
                   isolation:
                     default: PerNode
-                    description: One client for each node, or one for each volume on each node.
+                    description: |-
+                      One client for each node, or one for each volume on each node. A bucket's volumes whose directories
+                      overlap share one.
                     enum:
                     - PerNode
                     - PerVolume
@@ -140,6 +147,13 @@ spec:
                       /.mountwright/secret.
                     nullable: true
                     type: string
+                  uploadTimeoutSeconds:
+                    description: "How much longer it may run while it still has data to upload. Absent: 1800."
+                    format: int32
+                    maximum: 604800.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
                 required:
                 - command
                 - image
@@ -192,7 +206,9 @@ spec:
                 type: integer
               conditions:
                 default: []
-                description: "`Ready` is true when every mount of it works. With none, nothing has been checked, and it is Unknown."
+                description: |-
+                  `Ready` is true when every mount of it works, and no node holds data that could not be uploaded. With no
+                  mount, nothing has been checked, and it is Unknown. `HandoverWaiting` is there while a new client waits.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

@@ -250,6 +250,9 @@ spec:
                 description: One entry for each mount of a remote filesystem that this node's pods need.
                 items:
                   properties:
+                    claimsTrustEachOther:
+                      description: As in the RemoteFilesystem.
+                      type: boolean
                     erase:
                       description: The directories of deleted claims that the agent is to remove.
                       items:
@@ -302,11 +305,22 @@ spec:
                       default: false
                       description: Pods get it read-only.
                       type: boolean
+                    uploadTimeoutSeconds:
+                      description: As in the RemoteFilesystem.
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     users:
                       default: []
                       description: The pods' volumes that it serves.
                       items:
                         properties:
+                          options:
+                            description: The volume's mount options.
+                            items:
+                              type: string
+                            type: array
                           path:
                             default: ""
                             description: The volume's directory in the filesystem.
@@ -617,6 +631,10 @@ spec:
                       items:
                         type: string
                       type: array
+                    handover:
+                      description: What a new client waits for, before it takes over.
+                      nullable: true
+                      type: string
                     inUse:
                       default: false
                       description: A pod has it mounted.
@@ -636,6 +654,40 @@ spec:
                       default: false
                       description: It is mounted. With a `problem` too, it is slow.
                       type: boolean
+                    unsent:
+                      description: Files that pods wrote, and that could not be uploaded.
+                      nullable: true
+                      properties:
+                        directory:
+                          description: Where they are on the node.
+                          type: string
+                        examples:
+                          description: One path for each of up to 50 directories.
+                          items:
+                            type: string
+                          type: array
+                        filesystem:
+                          description: The RemoteFilesystem.
+                          type: string
+                        kept:
+                          description: >-
+                            How many are never uploaded, because the backend has changed since or they are
+                            damaged.
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                        waiting:
+                          description: How many are uploaded as soon as the backend takes them.
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - directory
+                      - examples
+                      - filesystem
+                      - kept
+                      - waiting
+                      type: object
                   required:
                   - name
                   type: object

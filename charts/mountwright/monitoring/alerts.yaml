@@ -65,6 +65,22 @@ groups:
         annotations:
           summary: "Pods on node {{ $labels.node }} have dead mounts"
           description: "`mountwright status` says what is in the way of their repair."
+      - alert: MountwrightDataNotUploaded
+        expr: >-
+          max by (node) (mountwright_remote_unsent_files) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Node {{ $labels.node }} holds files that could not be uploaded"
+          description: "`mountwright doctor` says which, and where they are."
+      - alert: MountwrightHandoverWaiting
+        expr: >-
+          max by (node) (mountwright_remote_handovers_waiting) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A new client on node {{ $labels.node }} waits, and its pods may still have old keys"
+          description: "`mountwright doctor` names the pod that keeps a file open."
       # A credential is renewed with two fifths or more of its life left.
       - alert: MountwrightCredentialNearExpiry
         expr: >-

@@ -11,7 +11,7 @@ use std::{
 };
 
 use host::Context;
-use keeper::protocol::{self, Order, Report};
+use keeper::protocol::{self, Order, Report, Role};
 use parking_lot::Mutex;
 use tokio::{
     io::AsyncWriteExt,
@@ -31,7 +31,9 @@ pub(crate) struct Keeper {
     pub(crate) report: Report,
     /// When its present generation began to serve, as far as we know.
     pub(crate) since: Instant,
-    pub(crate) dismissed: bool,
+    /// These two follow our orders at once, and the report only later.
+    pub(crate) role: Role,
+    dismissed: bool,
     orders: mpsc::UnboundedSender<Order>,
 }
 
@@ -39,6 +41,10 @@ impl Keeper {
     /// A keeper that has gone needs no order.
     pub(crate) fn order(&self, order: Order) {
         let _ = self.orders.send(order);
+    }
+
+    pub(crate) fn is_dismissed(&self) -> bool {
+        self.dismissed || self.report.flushing
     }
 }
 
@@ -52,8 +58,27 @@ impl Keepers {
     }
 
     pub(crate) fn dismiss(&self, keeper: &Keeper) {
-        keeper.order(Order::Dismiss);
-        self.0.lock().entry(keeper.report.keeper.clone()).and_modify(|keeper| keeper.dismissed = true);
+        self.order(keeper, Order::Dismiss, |keeper| keeper.dismissed = true);
+    }
+
+    pub(crate) fn recall(&self, keeper: &Keeper) {
+        self.order(keeper, Order::Recall, |keeper| keeper.dismissed = false);
+    }
+
+    pub(crate) fn relieve(&self, keeper: &Keeper) {
+        self.order(keeper, Order::Relieve, |keeper| keeper.role = Role::Relieved);
+    }
+
+    pub(crate) fn admit(&self, keeper: &Keeper) {
+        // A client of the first version runs on the cache directory itself, until it has been relieved.
+        let has_own_cache = |other: &Keeper| other.report.version > 1 || other.role == Role::Relieved;
+        let alone = self.0.lock().values().filter(|other| !is_server(&other.report.client)).all(has_own_cache);
+        self.order(keeper, Order::Serve { alone }, |keeper| keeper.role = Role::Writer);
+    }
+
+    fn order(&self, keeper: &Keeper, order: Order, note: impl FnOnce(&mut Keeper)) {
+        keeper.order(order);
+        self.0.lock().entry(keeper.report.keeper.clone()).and_modify(note);
     }
 }
 
@@ -61,7 +86,7 @@ impl Keepers {
 pub(crate) fn leader(keepers: &[Keeper]) -> Option<&Keeper> {
     keepers
         .iter()
-        .filter(|keeper| keeper.report.serving && !keeper.dismissed)
+        .filter(|keeper| keeper.report.serving && keeper.role == Role::Writer && !keeper.is_dismissed())
         .max_by_key(|keeper| (!keeper.report.retiring, keeper.since))
 }
 
@@ -107,6 +132,7 @@ async fn converse(agent: Arc<Agent>, stream: UnixStream) {
             .filter(|known| known.report.serving && known.report.generation == report.generation)
             .map_or_else(Instant::now, |known| known.since);
         let keeper = Keeper {
+            role: known.map_or(report.role, |known| known.role.max(report.role)),
             dismissed: known.is_some_and(|known| known.dismissed),
             since,
             orders: orders.clone(),
@@ -123,8 +149,12 @@ async fn converse(agent: Arc<Agent>, stream: UnixStream) {
     }
 }
 
+fn is_server(client: &str) -> bool {
+    client.starts_with(api::node_exports::EXPORT_PREFIX)
+}
+
 fn wake(agent: &Agent, client: String) {
-    if client.starts_with(api::node_exports::EXPORT_PREFIX) {
+    if is_server(&client) {
         agent.queue.add(Job::Export(client));
     } else {
         agent.remotes.wake(client);

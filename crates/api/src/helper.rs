@@ -7,6 +7,10 @@ pub const SHARED_DIR: &str = "/.mountwright/shared";
 pub const MOUNTS_DIR: &str = "/.mountwright/mounts";
 /// The Secret's keys, as files.
 pub const SECRET_DIR: &str = "/.mountwright/secret";
+/// A directory of the node, for a client's cache unless its command names another that lasts.
+pub const CACHE_DIR: &str = "/.mountwright/cache";
+/// A variable that says: this client's cache on the node is every helper's, so it must never run beside another.
+pub const SHARES_CACHE: &str = "MOUNTWRIGHT_SHARES_CACHE";
 /// An NFS server's export: its settings, its volume and its records.
 pub const EXPORT_DIR: &str = "/.mountwright/export";
 pub const SOCKET: &str = "agent.sock";

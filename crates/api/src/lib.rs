@@ -6,6 +6,7 @@ pub mod builtin;
 pub mod bytes;
 pub mod condition;
 pub mod credential_rotation;
+pub mod fuse_client;
 pub mod helper;
 pub mod local_volume;
 pub mod names;

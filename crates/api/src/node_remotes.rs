@@ -9,6 +9,8 @@ use crate::{builtin, remote_filesystem::KernelMount};
 
 /// Under the driver's directory in kubelet's: each client's mounts, in a directory of its name.
 pub const REMOTES_DIR: &str = "remotes";
+/// Beside it: each client's cache, in a directory of its name.
+pub const CACHES_DIR: &str = "caches";
 /// Beside it: what every helper gets.
 pub const HELPERS_DIR: &str = "shared";
 
@@ -31,6 +33,12 @@ pub struct RemoteClient {
     /// As in the RemoteFilesystem.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub flush_period_seconds: Option<u32>,
+    /// As in the RemoteFilesystem.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub upload_timeout_seconds: Option<u32>,
+    /// As in the RemoteFilesystem.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub claims_trust_each_other: bool,
     /// Why it cannot be mounted now, such as a helper that does not run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
@@ -54,7 +62,7 @@ impl RemoteClient {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RemoteUser {
     /// The pod's UID.
     pub pod: String,
@@ -63,6 +71,9 @@ pub struct RemoteUser {
     /// The volume's directory in the filesystem.
     #[serde(default)]
     pub path: String,
+    /// The volume's mount options.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub options: Vec<String>,
     /// Why the pod may not mount it. A mount that it has already stays.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub refusal: Option<String>,
@@ -121,4 +132,47 @@ pub struct ClientReport {
     /// Why the others are not.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub erase_problem: Option<String>,
+    /// What a new client waits for, before it takes over.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub handover: Option<String>,
+    /// Files that pods wrote, and that could not be uploaded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unsent: Option<UnsentFiles>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct UnsentFiles {
+    /// The RemoteFilesystem.
+    pub filesystem: String,
+    /// Where they are on the node.
+    pub directory: String,
+    /// How many are uploaded as soon as the backend takes them.
+    pub waiting: u32,
+    /// How many are never uploaded, because the backend has changed since, or they are damaged or too large.
+    pub kept: u32,
+    /// One path for each of up to 50 directories.
+    pub examples: Vec<String>,
+}
+
+impl UnsentFiles {
+    /// A path within this directory of the filesystem.
+    pub fn example_in(&self, directory: &str) -> Option<&std::path::Path> {
+        self.examples.iter().find_map(|path| std::path::Path::new(path).strip_prefix(directory).ok())
+    }
+
+    /// What is wrong and what to do, with one of the files.
+    pub fn describe(&self, node: &str, example: Option<&std::path::Path>) -> (String, String) {
+        let Self { filesystem, directory, waiting, kept, .. } = self;
+        let example = example.map(|path| format!(", such as {}", path.display())).unwrap_or_default();
+        let cause = format!(
+            "node {node} holds files of RemoteFilesystem {filesystem} that could not be uploaded ({} in all){example}",
+            waiting + kept
+        );
+        let retried = "put the keys or the backend right, and they are uploaded by themselves";
+        let set_aside = format!(
+            "those in {directory}/kept would replace newer data, or are damaged or too large: take what you want from there, then remove that directory"
+        );
+        let cures = [(*waiting > 0).then_some(retried), (*kept > 0).then_some(&set_aside)];
+        (cause, Vec::from_iter(cures.into_iter().flatten()).join(", but "))
+    }
 }

@@ -21,6 +21,16 @@ pub fn is_shared(access_modes: &[String]) -> bool {
     access_modes.iter().any(|mode| mode == "ReadWriteMany")
 }
 
+/// Whether no pod may write to it. Kubelet tells a driver only the first access mode, so we look at all.
+pub fn is_read_only(spec: &PersistentVolumeSpec) -> bool {
+    let modes = spec.access_modes.as_deref().unwrap_or_default();
+    let mut options = spec.mount_options.iter().flatten().flat_map(|entry| entry.split(',')).map(str::trim);
+    let last_word = options.rfind(|option| ["ro", "rw"].contains(option));
+    (!modes.is_empty() && modes.iter().all(|mode| mode == "ReadOnlyMany"))
+        || last_word == Some("ro")
+        || spec.csi.as_ref().is_some_and(|csi| csi.read_only == Some(true))
+}
+
 /// `namespace/name` of a PersistentVolume's `claimRef`.
 pub fn claim_key(claim: &ObjectReference) -> Option<String> {
     Some(format!("{}/{}", claim.namespace.as_ref()?, claim.name.as_ref()?))

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use k8s_openapi::{api::core::v1::PersistentVolumeSpec, apimachinery::pkg::apis::meta::v1::Condition};
 use kube::{CustomResource, KubeSchema};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
@@ -63,7 +63,8 @@ pub struct Fuse {
     /// asks the keeper. `Swap`: a new client takes over.
     #[serde(default)]
     pub credentials: Credentials,
-    /// One client for each node, or one for each volume on each node.
+    /// One client for each node, or one for each volume on each node. A bucket's volumes whose directories
+    /// overlap share one.
     #[serde(default)]
     pub isolation: Isolation,
     /// Merged over the helper pod, whose container is named `client`.
@@ -74,11 +75,23 @@ pub struct Fuse {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i32>", range(min = 1))]
     pub hang_timeout_seconds: Option<u32>,
-    /// How long a client runs on after its last pod, to write out what it has cached. Absent: 10.
+    /// The least time that a client runs on after its last pod, to write out what it has cached. Absent: 10.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i32>", range(min = 0, max = 1800))]
     pub flush_period_seconds: Option<u32>,
+    /// How much longer it may run while it still has data to upload. Absent: 1800.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>", range(min = 0, max = 604_800))]
+    pub upload_timeout_seconds: Option<u32>,
+    /// Allow volumes that are directories of a JuiceFS volume, though each can read and erase the others.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub claims_trust_each_other: bool,
 }
+
+/// Twice the 5 s for which rclone holds back a closed file.
+pub const DEFAULT_FLUSH_PERIOD: u32 = 10;
+/// A drain waits this long at most for a node's uploads.
+pub const DEFAULT_UPLOAD_TIMEOUT: u32 = 1800;
 
 fn any_object(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
@@ -124,7 +137,8 @@ impl KernelMount {
 #[serde(rename_all = "camelCase")]
 /// The state of its mounts.
 pub struct RemoteFilesystemStatus {
-    /// `Ready` is true when every mount of it works. With none, nothing has been checked, and it is Unknown.
+    /// `Ready` is true when every mount of it works, and no node holds data that could not be uploaded. With no
+    /// mount, nothing has been checked, and it is Unknown. `HandoverWaiting` is there while a new client waits.
     #[serde(default)]
     pub conditions: Vec<Condition>,
     /// How many mounts of it the nodes have, or are making.
@@ -134,6 +148,9 @@ pub struct RemoteFilesystemStatus {
     #[serde(default)]
     pub outdated_clients: u32,
 }
+
+/// The reason of `Ready` while a node holds data that could not be uploaded.
+pub const NOT_UPLOADED: &str = "DataNotUploaded";
 
 /// The class parameter and the volume attribute that name a RemoteFilesystem.
 pub const FILESYSTEM: &str = "filesystem";
@@ -173,8 +190,93 @@ pub fn directory_in(attributes: &BTreeMap<String, String>) -> Result<String, Str
     }
 }
 
+/// Refuses what a PersistentVolume on a remote filesystem asks for and would not get. Another driver's attribute
+/// for a directory would otherwise give its pods the whole filesystem.
+pub fn check_settings(spec: &PersistentVolumeSpec) -> Result<(), String> {
+    let Some(csi) = &spec.csi else { return Ok(()) };
+    let is_known = |key: &str| {
+        [FILESYSTEM, PATH, "storage.kubernetes.io/csiProvisionerIdentity"].contains(&key)
+            || key.starts_with("csi.storage.k8s.io/")
+    };
+    let unknown = csi.volume_attributes.iter().flatten().find(|(key, _)| !is_known(key));
+    let (setting, instead) = match unknown {
+        Some((key, _)) => (format!("attribute {key:?}"), "the only ones are filesystem and path"),
+        None if csi.node_publish_secret_ref.is_some() => {
+            ("nodePublishSecretRef".into(), "the keys are the filesystem's")
+        }
+        None if csi.node_stage_secret_ref.is_some() => ("nodeStageSecretRef".into(), "the keys are the filesystem's"),
+        None if spec.volume_attributes_class_name.is_some() => ("volumeAttributesClassName".into(), "there are none"),
+        None if spec.volume_mode.as_deref() == Some("Block") => ("volumeMode Block".into(), "it has only files"),
+        None => return Ok(()),
+    };
+    Err(format!("the volume's {setting} is not supported ({instead}); create the PersistentVolume again without it"))
+}
+
+/// The options that each pod's mount can have for itself. Any other would be the whole filesystem's.
+const MOUNT_OPTIONS: [&str; 20] = [
+    "ro",
+    "rw",
+    "noexec",
+    "exec",
+    "nosuid",
+    "suid",
+    "nodev",
+    "dev",
+    "nosymfollow",
+    "symfollow",
+    "noatime",
+    "atime",
+    "relatime",
+    "strictatime",
+    "nodiratime",
+    "diratime",
+    "defaults",
+    "_netdev",
+    "nofail",
+    "",
+];
+
+/// The single options of a class's or a volume's list, or why they cannot be obeyed.
+pub fn mount_options(entries: &[String]) -> Result<Vec<String>, String> {
+    let check = |option: &str| match MOUNT_OPTIONS.contains(&option) {
+        true => Ok(option.to_owned()),
+        false => Err(format!(
+            "mount option {:?} cannot be given to one volume of a remote filesystem; put it in the RemoteFilesystem",
+            // Its value may be a secret.
+            option.split('=').next().unwrap_or_default()
+        )),
+    };
+    entries.iter().flat_map(|entry| entry.split(',')).map(str::trim).map(check).collect()
+}
+
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
+    #[test]
+    fn a_setting_that_would_not_be_obeyed_is_refused_by_name() {
+        let check =
+            |csi: serde_json::Value| super::check_settings(&serde_json::from_value(json!({"csi": csi})).unwrap());
+        let attributes = json!({"filesystem": "f", "path": "p", "storage.kubernetes.io/csiProvisionerIdentity": "1"});
+        check(json!({"volumeAttributes": attributes})).unwrap();
+        for (csi, name) in [
+            (json!({"volumeAttributes": {"filesystem": "f", "subDir": "team"}}), "\"subDir\""),
+            (json!({"volumeAttributes": {"Path": "team"}}), "\"Path\""),
+            (json!({"nodePublishSecretRef": {"name": "own-keys"}}), "nodePublishSecretRef"),
+            (json!({"nodeStageSecretRef": {"name": "own-keys"}}), "nodeStageSecretRef"),
+        ] {
+            assert!(check(csi).unwrap_err().contains(name), "{name}");
+        }
+    }
+
+    #[test]
+    fn an_option_of_the_whole_filesystem_is_refused_by_its_name_alone() {
+        let parse = |entries: [&str; 2]| super::mount_options(&entries.map(String::from));
+        assert_eq!(parse(["ro, noexec", "noatime"]).unwrap(), ["ro", "noexec", "noatime"]);
+        let refusal = parse(["ro", "password=hunter2"]).unwrap_err();
+        assert!(refusal.contains("\"password\"") && !refusal.contains("hunter2"), "{refusal}");
+    }
+
     #[test]
     fn the_server_is_a_name_or_an_address() {
         for (source, server) in

@@ -182,6 +182,11 @@ impl StorageNode {
         self.status.as_ref().map_or(&[], |status| &status.pools)
     }
 
+    /// What pods on the node wrote to remote filesystems, and could not be uploaded.
+    pub fn unsent_files(&self) -> impl Iterator<Item = &crate::node_remotes::UnsentFiles> {
+        self.status.iter().flat_map(|status| &status.remotes).filter_map(|report| report.unsent.as_ref())
+    }
+
     pub fn report_on_client(&self, name: &str) -> Option<&ClientReport> {
         self.status.as_ref()?.remotes.iter().find(|report| report.name == name)
     }

@@ -34,8 +34,8 @@ impl BareDirectory {
         let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let fd = fs::openat(view.as_fd(), name, flags, Mode::empty()).context(step)?;
 
-        let above = mountinfo::read()?.into_iter().filter(|mount| parent.starts_with(&mount.point));
-        let holder = above.max_by_key(|mount| mount.point.components().count()).ok_or(Errno::NOENT).context(step)?;
+        let mounts = mountinfo::read()?;
+        let holder = mountinfo::holder(&mounts, &parent).ok_or(Errno::NOENT).context(step)?;
         let inner_path = holder.root.join(parent.strip_prefix(&holder.point).unwrap_or(&parent)).join(name);
         Ok(Self { fd, device: holder.device, inner_path, point: point.to_owned() })
     }

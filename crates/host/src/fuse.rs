@@ -11,12 +11,12 @@ use std::{
 
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
-    fs::{OFlags, fcntl_setfl},
+    fs::{Mode, OFlags, fcntl_setfl, openat},
     io::{Errno, read, write},
     process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open},
 };
 
-use crate::{Context, Result, processes};
+use crate::{Context, DeviceNumber, Result, mount::Detached, mount_options::MountOptions, processes};
 
 // From linux/fuse.h.
 const NOTIFY_RESEND: i32 = 7;
@@ -75,9 +75,9 @@ impl Connection {
 
     /// Answers the waiting callers with ESTALE, at which the kernel looks their paths up again, and
     /// so finds the mount that has replaced this one. Then the connection ends.
-    pub fn release(self) {
-        let Some(copy) = self.copy else { return };
-        thread::spawn(move || {
+    pub fn release(self) -> Option<thread::JoinHandle<()>> {
+        let copy = self.copy?;
+        Some(thread::spawn(move || {
             // This also brings back the requests that the daemon had read but not answered.
             let _ = reply(&copy, 0, NOTIFY_RESEND).and(fcntl_setfl(&copy, OFlags::NONBLOCK));
             let (mut request, started) = (vec![0; REQUEST_BYTES], std::time::Instant::now());
@@ -95,8 +95,18 @@ impl Connection {
                     Err(_) => break,
                 }
             }
-        });
+        }))
     }
+}
+
+/// How many requests of a FUSE filesystem have not been answered, whether or not its daemon has read them.
+pub fn calls_under_way(device: DeviceNumber) -> Result<u32> {
+    let control = Detached::of_type("fusectl", Path::new("fusectl"), &[], &MountOptions::default())?;
+    let count = || {
+        let file = openat(&control, format!("{}/waiting", device.minor), OFlags::CLOEXEC, Mode::empty())?;
+        io::read_to_string(fs::File::from(file))?.trim().parse().map_err(io::Error::other)
+    };
+    count().context(|| "count the filesystem's calls")
 }
 
 /// Writes a bare `fuse_out_header`. With no request's number, `code` is a notification's.

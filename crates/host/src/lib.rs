@@ -16,6 +16,7 @@ pub mod mount;
 pub mod mount_options;
 pub mod mountinfo;
 pub mod namespace;
+pub mod open_files;
 pub mod probe;
 pub mod processes;
 pub mod steps;

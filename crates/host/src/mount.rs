@@ -74,8 +74,8 @@ impl Detached {
             let flags =
                 OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
             let mount = sys_mount::open_tree(place, "", flags)?;
-            let restrictions = options.attributes.difference(MountAttrFlags::MOUNT_ATTR__ATIME);
-            sys::mount_setattr(mount.as_fd(), restrictions.bits(), MountPropagationFlags::PRIVATE).map(|()| Self(mount))
+            sys::mount_setattr(mount.as_fd(), options.attributes.bits(), MountPropagationFlags::PRIVATE)?;
+            io::Result::Ok(Self(mount))
         };
         copy().context(|| "copy a mount")
     }
@@ -95,6 +95,12 @@ impl AsFd for Detached {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+/// Adds the restrictions of `options` to a mount that is in place.
+pub fn restrict(mount: impl AsFd, options: &MountOptions) -> Result<()> {
+    sys::mount_setattr(mount.as_fd(), options.attributes.bits(), MountPropagationFlags::empty())
+        .context(|| "restrict a mount")
 }
 
 /// Changes the filesystem itself, for all its mounts. A mount's own flag is not enough, because a

@@ -47,6 +47,11 @@ pub fn at(path: &Path) -> Result<Option<Mount>> {
     Ok(stack.iter().rfind(|mount| stack.iter().all(|other| other.parent != mount.id)).cloned())
 }
 
+/// The mount in which a path lies that has no link in it.
+pub fn holder<'a>(mounts: &'a [Mount], path: &Path) -> Option<&'a Mount> {
+    mounts.iter().filter(|mount| path.starts_with(&mount.point)).max_by_key(|mount| mount.point.components().count())
+}
+
 /// Tells when the calling thread's table changes.
 pub struct Changes(std::fs::File);
 

@@ -11,7 +11,6 @@ use std::{
 };
 
 use rustix::{
-    fs::{AtFlags, CWD, StatxFlags, statx},
     process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
     thread::{LinkNameSpaceType, move_into_link_name_space},
 };
@@ -19,6 +18,7 @@ use rustix::{
 use crate::{
     Context, DeviceNumber, Result,
     mountinfo::{self, Mount},
+    open_files::{self, entry},
     sys,
 };
 
@@ -55,23 +55,16 @@ pub fn others() -> Result<Vec<Namespace>> {
     let read = |who: &str| fs::read_link(format!("/proc/{who}/ns/mnt")).context(|| "find our mount namespace");
     let own = [read("self")?, read("thread-self")?];
     let mut members: BTreeMap<PathBuf, Vec<Pid>> = BTreeMap::new();
-    for entry in fs::read_dir("/proc").context(|| "list the processes")?.flatten() {
-        let pid = entry.file_name().to_str().and_then(|name| Pid::from_raw(name.parse().ok()?));
-        if let Some((pid, identity)) =
-            pid.and_then(|pid| Some((pid, identity_of(pid)?))).filter(|(_, found)| !own.contains(found))
-        {
+    for pid in open_files::processes()? {
+        if let Some(identity) = identity_of(pid).filter(|found| !own.contains(found)) {
             members.entry(identity).or_default().push(pid);
         }
     }
-    let table = |pid: &Pid| mountinfo::parse(&fs::read(self::entry(*pid, "mountinfo")).ok()?).ok();
+    let table = |pid: &Pid| mountinfo::parse(&fs::read(entry(*pid, "mountinfo")).ok()?).ok();
     let describe = |(identity, processes): (PathBuf, Vec<Pid>)| {
         Some(Namespace { mounts: processes.iter().find_map(table)?, identity, processes })
     };
     Ok(members.into_iter().filter_map(describe).collect())
-}
-
-fn entry(pid: Pid, name: &str) -> PathBuf {
-    format!("/proc/{}/{name}", pid.as_raw_nonzero()).into()
 }
 
 fn identity_of(pid: Pid) -> Option<PathBuf> {
@@ -87,6 +80,10 @@ impl Namespace {
             let [_, name, "containers", pod, "pods", ..] = parts[..] else { return None };
             Some((pod, name))
         })
+    }
+
+    pub fn has(&self, process: Pid) -> bool {
+        self.processes.contains(&process)
     }
 
     /// Whether a runtime is still setting it up, so that its root is still the calling thread's.
@@ -108,21 +105,9 @@ impl Namespace {
 
     /// The names of its processes that have a file of these filesystems open or mapped, or work in one.
     pub fn users_of(&self, devices: &[DeviceNumber]) -> Vec<String> {
-        let is_theirs = |link: PathBuf| {
-            let found = statx(CWD, link, AtFlags::STATX_DONT_SYNC, StatxFlags::empty());
-            found.is_ok_and(|found| {
-                devices.contains(&DeviceNumber { major: found.stx_dev_major, minor: found.stx_dev_minor })
-            })
-        };
-        let uses = |pid: &&Pid| {
-            let files = fs::read_dir(entry(**pid, "fd")).into_iter().flatten().flatten().map(|file| file.path());
-            let maps = fs::read_to_string(entry(**pid, "maps")).unwrap_or_default();
-            files.chain([entry(**pid, "cwd")]).any(is_theirs)
-                || devices.iter().any(|device| maps.contains(&format!(" {:02x}:{:02x} ", device.major, device.minor)))
-        };
         self.processes
             .iter()
-            .filter(uses)
+            .filter(|pid| open_files::access(**pid, devices).is_some())
             .filter_map(|pid| Some(fs::read_to_string(entry(*pid, "comm")).ok()?.trim().to_owned()))
             .collect()
     }

@@ -18,7 +18,10 @@ use linux_raw_sys::{
     ioctl::{BLKZEROOUT, EXT4_IOC_RESIZE_FS},
     loop_device as raw,
 };
-use rustix::{ioctl::opcode, mount::MountPropagationFlags};
+use rustix::{
+    ioctl::opcode,
+    mount::{MountAttrFlags, MountPropagationFlags},
+};
 
 fn check(result: i64) -> io::Result<u32> {
     u32::try_from(result).map_err(|_| io::Error::last_os_error())
@@ -67,7 +70,10 @@ pub(crate) fn loop_status(device: BorrowedFd<'_>) -> io::Result<raw::loop_info64
 
 /// Adds attributes to the mount that `mount` refers to, and sets its propagation if one is given.
 pub(crate) fn mount_setattr(mount: BorrowedFd<'_>, set: u32, propagation: MountPropagationFlags) -> io::Result<()> {
-    let attr = mount_attr { attr_set: set.into(), attr_clr: 0, propagation: propagation.bits().into(), userns_fd: 0 };
+    // The ways of keeping access times are values of one field, which must be cleared to take another.
+    let times = MountAttrFlags::MOUNT_ATTR__ATIME.bits();
+    let attr_clr = if set & times == 0 { 0 } else { times.into() };
+    let attr = mount_attr { attr_set: set.into(), attr_clr, propagation: propagation.bits().into(), userns_fd: 0 };
     let (fd, size) = (mount.as_raw_fd(), size_of::<mount_attr>());
     // SAFETY: the call reads a C string and `size` bytes of `attr`; both outlive it.
     let result =

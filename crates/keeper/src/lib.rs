@@ -6,13 +6,14 @@ mod daemon;
 pub mod fuse;
 mod link;
 pub mod protocol;
+pub mod rclone;
 pub mod server;
 
 use std::{
     hash::{BuildHasher, RandomState},
     sync::mpsc::Sender,
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use host::{Context, fuse::Connection};
@@ -22,7 +23,7 @@ use signal_hook::{
     iterator::Signals,
 };
 
-use crate::protocol::{Order, Report};
+use crate::protocol::{Order, Report, Uploads};
 
 const LAST_BACKOFF: Duration = Duration::from_secs(30);
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
@@ -42,6 +43,11 @@ enum Event {
     Mounted(u64, host::Result<Connection>),
     Died(u64),
     Answered(u64, bool),
+    /// With the time at which the look began.
+    Uploads(u64, Instant, Uploads),
+    Checked(u64, host::Result<()>, fuse::leftovers::Leftovers),
+    /// No agent has been there for so long that none may ever come.
+    Abandoned,
     /// A child's id, and how it failed if it did.
     Exited(u32, Option<String>),
     Order(Order),

@@ -6,7 +6,7 @@ use std::{
     path::Path,
     sync::{Arc, mpsc::Sender},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use api::helper::{SHARED_DIR, SOCKET};
@@ -18,6 +18,8 @@ use crate::{
 };
 
 const RECONNECT: Duration = Duration::from_millis(100);
+/// After an uninstall, nobody would ever dismiss a helper that has been deleted.
+const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 /// An agent that has stopped reading must not stop us.
 const WRITE_DEADLINE: Duration = Duration::from_secs(1);
 
@@ -33,6 +35,7 @@ impl Link {
         let shared = Arc::new(Mutex::new(State { report, agent: None }));
         let link = Self(shared.clone());
         thread::spawn(move || {
+            let mut last_contact = Instant::now();
             loop {
                 if let Ok(stream) = UnixStream::connect(Path::new(SHARED_DIR).join(SOCKET))
                     && stream.set_write_timeout(Some(WRITE_DEADLINE)).is_ok()
@@ -43,6 +46,10 @@ impl Link {
                     drop(state);
                     protocol::orders(BufReader::new(&stream)).for_each(|order| drop(events.send(Event::Order(order))));
                     let _ = stream.shutdown(std::net::Shutdown::Both);
+                    last_contact = Instant::now();
+                } else if last_contact.elapsed() >= ABANDONED_AFTER {
+                    let _ = events.send(Event::Abandoned);
+                    last_contact = Instant::now();
                 }
                 thread::sleep(RECONNECT);
             }

@@ -1,11 +1,16 @@
 //! What a keeper and its node's agent say to each other: one JSON value on each line. A busy helper
 //! outlives upgrades, so a field or a variant may be added, but none may change or go.
 
-use std::io::{BufRead, Read};
+use std::{
+    io::{BufRead, Read},
+    path::PathBuf,
+};
 
+use api::fuse_client::Writes;
 use serde::{Deserialize, Serialize};
 
-pub const VERSION: u32 = 1;
+/// Since version 2, a FUSE client waits for its turn, and rclone has a cache to itself.
+pub const VERSION: u32 = 2;
 /// A report has a few hundred bytes, and a daemon's last words. A longer line ends the connection.
 pub const LONGEST_LINE: usize = 1 << 20;
 
@@ -32,6 +37,55 @@ pub struct Report {
     /// The Secret's files have changed since the client started.
     #[serde(default)]
     pub old_secret: bool,
+    #[serde(default)]
+    pub role: Role,
+    /// A standby has done all that it may do before its turn.
+    #[serde(default)]
+    pub prepared: bool,
+    /// The client's processes are stopped, with no call under way.
+    #[serde(default)]
+    pub paused: bool,
+    /// It has been dismissed, and the client runs on for its uploads.
+    #[serde(default)]
+    pub flushing: bool,
+    #[serde(default)]
+    pub writes: Writes,
+    /// The client must never run beside another, because they would share a cache.
+    #[serde(default)]
+    pub shares_cache: bool,
+    #[serde(default)]
+    pub uploads: Uploads,
+    #[serde(default)]
+    pub cache: Option<CachePlace>,
+}
+
+/// A keeper has these in turn. Of one client's keepers, one at most is the writer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Role {
+    Standby,
+    #[default]
+    Writer,
+    /// Its client is read-only, or has ended.
+    Relieved,
+}
+
+/// What has been written and not yet uploaded. An unknown client has one file while it moves data.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Uploads {
+    pub files: u32,
+    pub bytes: u64,
+    /// They are due, and make no progress.
+    pub stalled: bool,
+}
+
+/// Where an rclone client's caches are.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CachePlace {
+    /// The major and minor number of a filesystem, and a path from its root.
+    pub device: [u32; 2],
+    pub directory: PathBuf,
+    /// The name of the one that the client has.
+    pub current: Option<String>,
 }
 
 impl Report {
@@ -44,13 +98,37 @@ impl Report {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
     /// Settings that apply without a new helper, in seconds.
-    Configure { hang_timeout: Option<u64>, flush_period: u64 },
+    Configure {
+        hang_timeout: Option<u64>,
+        flush_period: u64,
+    },
     /// Pods have been moved off the generations below this one, so their callers may try again.
-    Release { below: u64 },
+    Release {
+        below: u64,
+    },
     /// No pod needs this retiring keeper any more.
     Dismiss,
     /// An NFS server's directory may have changed.
     Reload,
+    /// How long a dismissed client may go on uploading.
+    LimitUploads {
+        seconds: u64,
+    },
+    /// No other client writes, so this standby may. If it is `alone`, none runs on the cache directory itself.
+    Serve {
+        alone: bool,
+    },
+    /// A pod needs this dismissed keeper after all.
+    Recall,
+    /// Stop the client's processes if no call is under way. One of the next three follows.
+    Pause,
+    Resume,
+    /// End the client for a successor. Callers wait.
+    GiveWay,
+    /// Start the client again, so that its stalled uploads are compared with the backend first.
+    Retry,
+    /// The client's filesystem has been made read-only, for a successor.
+    Relieve,
 }
 
 pub fn to_line(message: &impl Serialize) -> Vec<u8> {

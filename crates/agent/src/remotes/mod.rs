@@ -2,10 +2,13 @@
 //! start of it, and pods get copies. These jobs have their own queue, which needs no API server.
 
 mod erase;
+mod handover;
+mod instruct;
 mod kernel;
 pub(crate) mod publish;
 mod read_only;
 mod tend;
+mod unsent;
 pub(crate) mod vanished;
 
 use std::{

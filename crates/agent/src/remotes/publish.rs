@@ -7,7 +7,10 @@ use std::{
     time::Duration,
 };
 
-use api::node_remotes::RemoteUser;
+use api::{
+    fuse_client,
+    node_remotes::{RemoteClient, RemoteUser},
+};
 use host::{
     beneath,
     filesystem::Usage,
@@ -63,6 +66,9 @@ fn find(agent: &Agent, (pod, volume): &(String, String)) -> std::result::Result<
     let state = clients.get(&client.name);
     let problem = state.and_then(|state| state.report.problem.as_ref()).or(client.problem.as_ref());
     match (state.and_then(|state| state.live.clone()).filter(|_| serving), problem) {
+        (Some(live), _) if reaches_neighbours(client, user, &live) => {
+            Err(Obstacle::Lasting(fuse_client::juicefs_refusal(&client.filesystem)))
+        }
         (Some(live), _) if state.is_some_and(|state| state.report.problem.is_none()) => {
             Ok(Origin { client: client.name.clone(), always_read_only: client.read_only, user: user.clone(), live })
         }
@@ -73,6 +79,11 @@ fn find(agent: &Agent, (pod, volume): &(String, String)) -> std::result::Result<
         }
         _ => Err(Obstacle::Passing(format!("the client of {} has not started yet", client.title()))),
     }
+}
+
+/// By the mount's type, which tells the client even if a script has started it.
+pub(super) fn reaches_neighbours(client: &RemoteClient, user: &RemoteUser, live: &Mount) -> bool {
+    live.filesystem == "fuse.juicefs" && !user.path.is_empty() && !client.claims_trust_each_other
 }
 
 pub(crate) async fn publish(
@@ -92,7 +103,9 @@ pub(crate) async fn publish(
             Err(Obstacle::Passing(why) | Obstacle::Lasting(why)) => return Err(Status::unavailable(why)),
         }
     };
+    options.extend(user.options.iter().cloned());
     options.extend((read_only || always_read_only).then(|| "ro".into()));
+    let options = MountOptions::parse(&options);
     let attach = move |agent: &Arc<Agent>| {
         let (root, path) = (swap::open(&live)?, Path::new(&user.path));
         let place = if always_read_only {
@@ -102,12 +115,12 @@ pub(crate) async fn publish(
             beneath::open_or_create(root.as_fd(), path, 0o777)
         }?;
         let _target = agent.remotes.targets.lock(&key);
-        // A mount that is there already is left to the repair, if it needs any.
-        if mountinfo::at(&target)?.is_none() {
-            mount::make_point(&target)?;
-            bind(place, &MountOptions::parse(&options), &target)?;
+        // One that is there already is left to the repair. After a reboot we made it without asking kubelet.
+        if let Some(present) = mountinfo::at(&target)? {
+            return mount::restrict(swap::open(&present)?, &options);
         }
-        Ok(())
+        mount::make_point(&target)?;
+        bind(place, &options, &target)
     };
     let attached = agent.on_host(attach).await;
     agent.remotes.queue.add(RemoteJob::Tend(client));

@@ -1,4 +1,4 @@
-//! `readOnly` is kept on the filesystem itself, because a container runtime sets a mount's own flag anew.
+//! Read-only is kept on the filesystem itself, because a container runtime sets a mount's own flag anew.
 
 use host::{mount, mountinfo::Mount, swap};
 
@@ -9,8 +9,10 @@ pub(super) fn is_enforced(mount: &Mount) -> bool {
 
 /// Makes the filesystem read-only, or takes that back.
 pub(super) fn enforce(live: &Mount, read_only: bool) -> host::Result<()> {
-    if live.read_only || is_enforced(live) == read_only {
-        return Ok(());
-    }
-    mount::set_read_only(swap::open(live)?, read_only)
+    if is_enforced(live) == read_only { Ok(()) } else { enforce_anew(live, read_only) }
+}
+
+/// The same, for a filesystem that may have changed since the table was read.
+pub(super) fn enforce_anew(live: &Mount, read_only: bool) -> host::Result<()> {
+    if live.read_only { Ok(()) } else { mount::set_read_only(swap::open(live)?, read_only) }
 }

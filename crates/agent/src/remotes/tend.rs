@@ -10,6 +10,7 @@ use std::{
 use api::{
     node_exports::MOUNT_PREFIX,
     node_remotes::{ClientReport, RemoteClient},
+    remote_filesystem::DEFAULT_FLUSH_PERIOD,
 };
 use host::{
     DeviceNumber, mount,
@@ -17,10 +18,15 @@ use host::{
     namespace,
     probe::Vitality,
 };
-use keeper::protocol::Order;
+use keeper::protocol::Role;
 use runtime::events::Notice;
 
-use super::{RemoteJob, SOON, SWEEP, kernel, read_only, vanished};
+use super::{
+    RemoteJob, SOON, SWEEP,
+    handover::{Handover, Situation},
+    instruct::{Demand, instruct, retry_stalled},
+    kernel, read_only, unsent, vanished,
+};
 use crate::{
     Agent, Job,
     healing::{
@@ -31,12 +37,16 @@ use crate::{
     keepers::{self, Keeper},
 };
 
-/// Twice the 5 s for which rclone holds back a closed file.
-const DEFAULT_FLUSH_PERIOD: u32 = 10;
+/// Nothing tells us when a file is closed. A look for open files takes at most a twentieth of the time.
+const LOOK_FOR_OPEN_FILES: Duration = Duration::from_millis(50);
+const LOOK_SHARE: u32 = 20;
 /// The longest pause between attempts at a kernel mount that fails or is slow.
 const KERNEL_RETRY: Duration = Duration::from_secs(5);
 /// An `open` that was under way at a swap has no descriptor yet by which we could see it. It gets this long.
 const HANDOVER: Duration = Duration::from_secs(5);
+
+/// Stands for the keeper in the name of a mount that the kernel serves.
+const KERNEL: &str = "kernel";
 
 #[derive(Default)]
 pub(super) struct ClientState {
@@ -47,6 +57,7 @@ pub(super) struct ClientState {
     disturbed: Option<Instant>,
     /// Since when its kernel mount has had a problem.
     failing: Option<Instant>,
+    handover: Option<Handover>,
 }
 
 impl ClientState {
@@ -79,8 +90,8 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     let directory =
         kubelet_dir.join(agent.mounts_of(client).strip_prefix(&agent.config.kubelet_dir).unwrap_or(Path::new("")));
     let mut mounts = mountinfo::read()?;
-    let mut problem =
-        keepers.iter().filter(|keeper| !keeper.dismissed).find_map(|keeper| keeper.report.problem.clone());
+    let needed = keepers.iter().filter(|keeper| !keeper.is_dismissed() && keeper.role != Role::Relieved);
+    let mut problem = needed.into_iter().find_map(|keeper| keeper.report.problem.clone());
     let live = match grant.as_ref().and_then(|grant| grant.kernel.as_ref()) {
         Some(spec) => kernel::live_mount(
             spec,
@@ -112,19 +123,30 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     let (pods, what) =
         (agent.healed_pods(), grant.as_ref().map_or_else(|| "a remote filesystem".into(), RemoteClient::title));
     let is_live = |mount: &Mount| live.as_ref().is_some_and(|live| live.device == mount.device);
-    let dead: Vec<DeviceNumber> =
-        generations.iter().filter(|mount| !is_live(mount)).map(|mount| mount.device).collect();
+    let mount_of = |keeper: &Keeper| {
+        generations.iter().copied().find(|mount| mount.point == directory.join(keeper.report.mount_name()))
+    };
+    let unused = Vec::from_iter(keepers.iter().filter(|keeper| keeper.role == Role::Standby).filter_map(mount_of));
+    let dead = generations.iter().filter(|mount| !is_live(mount) && !unused.contains(mount));
+    let dead: Vec<DeviceNumber> = dead.map(|mount| mount.device).collect();
     let namespaces = if dead.is_empty() { Vec::new() } else { namespace::others()? };
     // As they were before the repair, so a filesystem is forgotten only when a later look finds it nowhere.
     let mut still_used = in_containers(&namespaces, &dead);
     let lingers = !still_used.is_empty();
     still_used.extend(in_pods.iter().map(|(mount, _)| mount.device));
-    let mut outcome = Outcome::default();
+
+    let (handover, reported) = remotes
+        .clients
+        .lock()
+        .get(client)
+        .map(|state| (state.handover.clone(), state.report.unsent.clone()))
+        .unwrap_or_default();
+    let is_read_only = grant.as_ref().map_or_else(|| was_read_only(&generations, &keepers), |grant| grant.read_only);
     if let Some(live) = &live {
-        let as_before = || generations.iter().any(|mount| read_only::is_enforced(mount));
-        let enforced = read_only::enforce(live, grant.as_ref().map_or_else(as_before, |grant| grant.read_only));
+        let enforced = read_only::enforce(live, is_read_only || handover.as_ref().is_some_and(Handover::is_sealed));
         problem = problem.or(enforced.err().map(|error| format!("{error}; stop the pods that write to it")));
     }
+    let mut outcome = Outcome::default();
     if let Some(live) = live.as_ref().filter(|_| !dead.is_empty()) {
         let (targets, successors, pods) = (&remotes.targets, &successors(agent, &mounts), pods.as_deref());
         let pass =
@@ -135,8 +157,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     // A client that has been relieved goes on serving the files that are open in it.
     let is_handing_over = remotes.clients.lock().get(client).is_some_and(ClientState::is_handing_over);
     let is_held = |keeper: &Keeper| {
-        let own = generations.iter().find(|mount| mount.point == directory.join(keeper.report.mount_name()));
-        own.filter(|_| keeper.report.serving).is_some_and(|own| {
+        mount_of(keeper).filter(|_| keeper.report.serving).is_some_and(|own| {
             let of_pods = namespaces.iter().filter(|found| {
                 found.container().is_some_and(|(pod, _)| in_pods.iter().any(|(_, user)| user.pod == pod))
             });
@@ -145,20 +166,59 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
                 || of_pods.into_iter().any(|found| !found.users_of(&[own.device]).is_empty())
         })
     };
-    instruct(agent, &keepers, grant.as_ref(), live.is_some(), !in_pods.is_empty(), is_held);
+    let pods = pods.unwrap_or_default();
+    let granted = || grant.iter().flat_map(|grant| &grant.users).filter(|user| user.refusal.is_none());
+    let awaited = granted().any(|user| pods.iter().any(|pod| pod.uid == user.pod && !pod.terminating));
+    let in_use = !in_pods.is_empty();
+    instruct(agent, &keepers, grant.as_ref(), Demand { moved: live.is_some(), in_use, awaited }, is_held);
+
+    let mounted_by =
+        Vec::from_iter(pods.iter().filter(|pod| in_pods.iter().any(|(_, found)| found.pod == pod.uid)).cloned());
+    let is_stranger = |mount: &&Mount| {
+        let has_keeper = keepers.iter().any(|keeper| keeper.report.keeper == owner_of(&mount.point).0);
+        !has_keeper
+            && owner_of(&mount.point).0 != KERNEL
+            && vitality(mount).is_some_and(|found| found != Vitality::Dead)
+    };
+    let has_stranger = generations.iter().any(is_stranger);
+    let flush_period = grant.as_ref().and_then(|grant| grant.flush_period_seconds).unwrap_or(DEFAULT_FLUSH_PERIOD);
+    let situation = Situation {
+        agent,
+        keepers: &keepers,
+        mounts: &mounts,
+        mount_of: &mount_of,
+        has_stranger,
+        pods: &mounted_by,
+        is_read_only,
+        flush_period: Duration::from_secs(flush_period.into()),
+    };
+    let handover = situation.advance(handover)?;
+    let leader = keepers::leader(&keepers).zip(live.as_ref());
+    if let Some((leader, live)) = leader.filter(|_| handover.is_none()) {
+        retry_stalled(leader, live, &mounts, &Vec::from_iter(granted().map(|user| user.path.as_str())))?;
+    }
+    let unsent = if has_stranger {
+        reported
+    } else {
+        let filesystem = grant.as_ref().map(|grant| grant.filesystem.as_str());
+        // The node's disk may be full, which must not keep pods from their mounts.
+        unsent::look(agent, client, filesystem, &keepers, &mounts, in_use, reported.as_ref()).unwrap_or_else(|error| {
+            tracing::warn!(%error, "cannot tell whether files wait for upload");
+            reported
+        })
+    };
 
     let took = keepers::leader(&keepers)
         .map_or(started.elapsed(), |leader| Duration::from_millis(leader.report.outage) + leader.since.elapsed());
-    let pods = pods.unwrap_or_default();
     let planned = keepers.iter().filter(|keeper| keeper.report.serving).count() > 1;
     agent.tell(healing::conclude(&outcome, &namespaces, &pods, &what, took, planned));
     if agent.repairs.enter(client, &what, &outcome, took) {
         agent.queue.add(Job::Report);
     }
     if let Some(problem) = &problem {
-        let affected = pods.iter().filter(|pod| in_pods.iter().any(|(_, found)| found.pod == pod.uid));
         agent.tell(
-            affected
+            mounted_by
+                .iter()
                 .map(|pod| (pod.reference(), Notice::warning("RemoteUnhealthy", format!("{what}: {problem}"))))
                 .collect(),
         );
@@ -167,7 +227,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     let left = tidy(&directory, &generations, &keepers, wanted);
 
     let mut clients = remotes.clients.lock();
-    if grant.is_none() && keepers.is_empty() && !left {
+    if grant.is_none() && keepers.is_empty() && !left && unsent.is_none() {
         if client.starts_with(MOUNT_PREFIX) {
             mount::remove_point(&directory)?;
         }
@@ -179,15 +239,21 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     let report = ClientReport {
         name: client.into(),
         serving: live.is_some(),
-        in_use: !in_pods.is_empty(),
+        in_use,
         old_secret: keepers::leader(&keepers).is_some_and(|leader| leader.report.old_secret),
         problem,
+        handover: handover.as_ref().and_then(Handover::obstacle),
+        unsent,
         ..state.report.clone()
     };
     if std::mem::replace(&mut state.report, report) != state.report {
         agent.queue.add(Job::Report);
     }
-    let again = state.next_look(&outcome, grant.as_ref().is_some_and(|grant| grant.kernel.is_some()));
+    let mut again = state.next_look(&outcome, grant.as_ref().is_some_and(|grant| grant.kernel.is_some()));
+    if handover.is_some() || has_stranger || leader.is_some_and(|(leader, _)| leader.report.uploads.stalled) {
+        again = again.min(LOOK_FOR_OPEN_FILES.max(started.elapsed() * LOOK_SHARE));
+    }
+    state.handover = handover;
     // A network plug-in may give the node another address with its first pod.
     if client.starts_with(MOUNT_PREFIX) {
         agent.queue.add(Job::Report);
@@ -205,6 +271,20 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     Ok(Some(again))
 }
 
+/// The keeper that a mount point is of, and its generation.
+fn owner_of(point: &Path) -> (&str, u64) {
+    let name = point.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+    name.split_once('.').map_or(("", 0), |(owner, number)| (owner, number.parse().unwrap_or(0)))
+}
+
+/// Without a grant, a filesystem stays as it has been. One that was made read-only for a handover does not count.
+fn was_read_only(generations: &[&Mount], keepers: &[Keeper]) -> bool {
+    let is_relieved = |mount: &Mount| {
+        keepers.iter().any(|keeper| keeper.role == Role::Relieved && keeper.report.keeper == owner_of(&mount.point).0)
+    };
+    generations.iter().any(|mount| read_only::is_enforced(mount) && !is_relieved(mount))
+}
+
 /// For each dead filesystem of any client, that client's live mount.
 fn successors(agent: &Agent, mounts: &[Mount]) -> Vec<(DeviceNumber, Mount)> {
     let lives: Vec<Mount> = agent.remotes.clients.lock().values().filter_map(|state| state.live.clone()).collect();
@@ -215,45 +295,17 @@ fn successors(agent: &Agent, mounts: &[Mount]) -> Vec<(DeviceNumber, Mount)> {
     mounts.iter().filter_map(successor).collect()
 }
 
-fn instruct(
-    agent: &Agent,
-    keepers: &[Keeper],
-    grant: Option<&RemoteClient>,
-    moved: bool,
-    in_use: bool,
-    is_held: impl Fn(&Keeper) -> bool,
-) {
-    let leader = keepers::leader(keepers).filter(|_| moved).map(|leader| &leader.report.keeper);
-    for keeper in keepers {
-        let (report, leads) = (&keeper.report, leader == Some(&keeper.report.keeper));
-        if let Some(grant) = grant {
-            let flush_period = grant.flush_period_seconds.unwrap_or(DEFAULT_FLUSH_PERIOD).into();
-            keeper.order(Order::Configure { hang_timeout: grant.hang_timeout_seconds.map(Into::into), flush_period });
-        }
-        if leader.is_some() || !in_use {
-            keeper.order(Order::Release {
-                below: report.generation.saturating_add(u64::from(!leads && !report.serving)),
-            });
-        }
-        if report.retiring && (!in_use || (leader.is_some() && !leads && !is_held(keeper))) {
-            agent.keepers.dismiss(keeper);
-        }
-    }
-}
-
 /// Removes the mounts that are neither `wanted` nor a keeper's, and returns whether any is left.
 /// The directory itself stays, because a helper that is starting has it mounted.
 fn tidy(directory: &Path, generations: &[&Mount], keepers: &[Keeper], wanted: impl Fn(&Mount) -> bool) -> bool {
     let mut left = false;
     for point in std::fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()) {
-        let name = point.file_name().unwrap_or_default().to_string_lossy();
-        let (owner, generation) =
-            name.split_once('.').map_or(("", 0), |(owner, number)| (owner, number.parse().unwrap_or(0)));
+        let (owner, generation) = owner_of(&point);
         let mounted = generations.iter().find(|mount| mount.point == point);
         let obsolete = match (keepers.iter().find(|keeper| keeper.report.keeper == owner), mounted) {
             (Some(keeper), _) => generation < keeper.report.generation,
             // Its keeper may only be about to connect.
-            (None, Some(mount)) => owner == "kernel" || vitality(mount) == Some(Vitality::Dead),
+            (None, Some(mount)) => owner == KERNEL || vitality(mount) == Some(Vitality::Dead),
             (None, None) => point
                 .symlink_metadata()
                 .and_then(|found| found.modified())

@@ -14,7 +14,7 @@ use host::{
     swap,
 };
 
-use super::publish::bind;
+use super::publish::{bind, reaches_neighbours};
 use crate::Agent;
 
 pub(crate) fn find<'a>(grant: &'a RemoteClient, pods_dir: &Path, mounts: &[Mount]) -> Vec<(&'a RemoteUser, PathBuf)> {
@@ -32,11 +32,15 @@ pub(super) fn restore(
     live: &Mount,
 ) -> host::Result<()> {
     for (user, target) in find(grant, pods_dir, mounts) {
+        if reaches_neighbours(grant, user, live) {
+            continue;
+        }
         let Ok(place) = beneath::open(swap::open(live)?.as_fd(), Path::new(&user.path)) else { continue };
         // Unpublishing removes the directory, under the same lock.
         let _target = agent.remotes.targets.lock(&(user.pod.clone(), user.volume.clone()));
         if mountinfo::at(&target)?.is_none() && target.is_dir() {
-            bind(place, &MountOptions::default(), &target)?;
+            let options = user.options.iter().map(String::as_str).chain(grant.read_only.then_some("ro"));
+            bind(place, &MountOptions::parse(&Vec::from_iter(options)), &target)?;
             tracing::info!(path = %target.display(), "mounted a pod's volume again that was not mounted");
             agent.remotes.wake(grant.name.clone());
         }

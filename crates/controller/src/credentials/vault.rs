@@ -1,7 +1,7 @@
 //! The target Secret. An exchange may spend the only credential that can buy the next, so it begins
 //! only after a write to the Secret has worked, and does not end before its result is stored.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use api::{
     credential_rotation::{ACCESS_KEY_ID, SECRET_ACCESS_KEY, SESSION_TOKEN},
@@ -50,21 +50,28 @@ pub(crate) struct SecretVersion {
     /// It changes with the content. Without the Secret's UID, no guess can be checked against it.
     pub(crate) version: String,
     pub(crate) keys: Vec<String>,
+    /// If a rotation fetched its credential.
+    pub(crate) expires_at: Option<Timestamp>,
 }
 
 impl Cached for SecretVersion {
     type Source = Secret;
 
     fn from_source(secret: Secret) -> Option<Self> {
+        let expires_at = record_of(&secret).map(|record| record.expires_at);
         let data = secret.data.filter(|data| !data.is_empty())?;
         let version = digest(&json!([secret.metadata.uid, data]).to_string());
-        Some(Self { name: secret.metadata.name?, version, keys: data.into_keys().collect() })
+        Some(Self { name: secret.metadata.name?, version, keys: data.into_keys().collect(), expires_at })
     }
 }
 
 impl Controller {
+    pub(crate) fn secret(&self, name: &str) -> Option<Arc<SecretVersion>> {
+        self.observed.secrets.get(&format!("{}/{name}", self.config.namespace))
+    }
+
     pub(crate) fn secret_version(&self, name: &str) -> Option<String> {
-        self.observed.secrets.get(&format!("{}/{name}", self.config.namespace)).map(|secret| secret.version.clone())
+        self.secret(name).map(|secret| secret.version.clone())
     }
 }
 
@@ -72,6 +79,11 @@ impl Controller {
 pub(super) fn values_of(secret: &Secret) -> BTreeMap<String, String> {
     let text = |value: &ByteString| String::from_utf8_lossy(&value.0).trim_end_matches(['\r', '\n']).to_owned();
     secret.data.iter().flatten().map(|(key, value)| (key.clone(), text(value))).collect()
+}
+
+fn record_of(secret: &Secret) -> Option<Record> {
+    let record: Record = serde_json::from_str(secret.annotations().get(RECORD)?).ok()?;
+    (record.fingerprint == fingerprint_of(secret)).then_some(record)
 }
 
 fn fingerprint_of(secret: &Secret) -> String {
@@ -99,8 +111,7 @@ impl Vault {
     }
 
     pub(super) fn record(&self) -> Option<Record> {
-        let stored = fingerprint_of(self.secret.as_ref()?);
-        self.annotation::<Record>(RECORD).filter(|record| record.fingerprint == stored)
+        record_of(self.secret.as_ref()?)
     }
 
     /// Until when a controller other than `us` may still be about to store a credential.

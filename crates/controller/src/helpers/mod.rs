@@ -3,12 +3,18 @@
 
 pub(crate) mod pod;
 
+use std::sync::Arc;
+
 use api::{NodeName, names::digest};
 use k8s_openapi::api::core::v1::Pod;
 use runtime::ApiError;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::{Controller, Job, REFUSAL_RETRY, observed::SECRET_VERSION};
+use crate::{
+    Controller, Job, REFUSAL_RETRY,
+    credentials::SecretVersion,
+    observed::{KEYS_EXPIRE, SECRET_VERSION},
+};
 
 /// Leaves room for the rest of a helper's name within a host name's 63 characters.
 const STEM_LENGTH: usize = 32;
@@ -23,7 +29,13 @@ pub(crate) struct Wanted {
     /// Its helper is to make way for a new one.
     pub(crate) renew: bool,
     /// The version of the Secret that its running helpers are to be told of.
-    pub(crate) secret_version: Option<String>,
+    pub(crate) secret_version: Option<Arc<SecretVersion>>,
+}
+
+/// What a helper says of the Secret that it has been given.
+pub(crate) fn secret_annotations(secret: Option<&SecretVersion>) -> Value {
+    let expiry = secret.and_then(|secret| secret.expires_at).map(|time| time.to_string());
+    json!({SECRET_VERSION: secret.map_or("", |secret| &secret.version), KEYS_EXPIRE: expiry.unwrap_or_default()})
 }
 
 pub(crate) async fn run(controller: &Controller, name: &NodeName) -> Result<(), ApiError> {
@@ -42,15 +54,10 @@ pub(crate) async fn run(controller: &Controller, name: &NodeName) -> Result<(), 
     // Any change to a pod makes kubelet renew its Secret's files, which can otherwise take over a minute.
     for helper in helpers.iter().filter(|helper| !helper.terminating) {
         let daemon = wanted.iter().find(|daemon| daemon.client == helper.client && !daemon.renew);
-        if let Some(version) = daemon
-            .and_then(|daemon| daemon.secret_version.as_ref())
-            .filter(|version| Some(*version) != helper.secret_version.as_ref())
-        {
-            pods.patch_regardless(
-                &helper.revision.name,
-                json!({"metadata": {"annotations": {SECRET_VERSION: version}}}),
-            )
-            .await?;
+        let secret = daemon.and_then(|daemon| daemon.secret_version.as_deref());
+        if secret.is_some_and(|secret| Some(&secret.version) != helper.secret_version.as_ref()) {
+            let patch = json!({"metadata": {"annotations": secret_annotations(secret)}});
+            pods.patch_regardless(&helper.revision.name, patch).await?;
         }
     }
 

@@ -142,6 +142,26 @@ pub const METRICS: &[Metric] = &[
         },
     },
     Metric {
+        name: "mountwright_remote_unsent_files",
+        labels: &["node"],
+        help: "Files that pods wrote to remote filesystems, and that could not be uploaded",
+        read: |controller| {
+            of_nodes(controller, |node| {
+                Some(node.unsent_files().map(|files| f64::from(files.waiting + files.kept)).sum())
+            })
+        },
+    },
+    Metric {
+        name: "mountwright_remote_handovers_waiting",
+        labels: &["node"],
+        help: "New clients, such as those with new keys, that wait for an old one",
+        read: |controller| {
+            of_nodes(controller, |node| {
+                Some(node.status.as_ref()?.remotes.iter().filter(|report| report.handover.is_some()).count() as f64)
+            })
+        },
+    },
+    Metric {
         name: "mountwright_repairs_total",
         labels: &["node"],
         help: "Repairs of pods' mounts since the node's agent started",

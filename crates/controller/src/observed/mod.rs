@@ -23,7 +23,7 @@ pub(crate) use self::{
     claim::{Claim, GrowingClaim, RESIZE_CONDITIONS, WaitingPod},
     cluster::{AgentPod, Capacity, Class, Namespace, Node},
     persistent::{FINALIZER, Persistent, Phase},
-    remote::{CLIENT, Helper, PlacedPod, RemoteVolume, SECRET_VERSION, SPEC_DIGEST},
+    remote::{CLIENT, Helper, KEYS_EXPIRE, PlacedPod, RemoteVolume, SECRET_VERSION, SPEC_DIGEST},
     share::{
         FROM_POD, LabelledPod, LabelledVolume, POD_LABEL, SHARED_VOLUMES, Service, Share, ShareableVolume, Source,
     },

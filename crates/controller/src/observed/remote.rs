@@ -9,6 +9,7 @@ use api::{
     persistent_volume::{PROVISIONED_BY, claim_key},
     remote_filesystem::{self, FILESYSTEM},
 };
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, Pod};
 use kube::{Resource, ResourceExt};
 use runtime::{Cached, client::Revision};
@@ -19,6 +20,8 @@ pub(crate) const CLIENT: &str = "mountwright.dev/client";
 pub(crate) const SPEC_DIGEST: &str = "mountwright.dev/spec";
 /// On a helper: the version of its Secret that it has been given.
 pub(crate) const SECRET_VERSION: &str = "mountwright.dev/secret";
+/// On a helper: when the keys of that version expire, if a rotation fetched them.
+pub(crate) const KEYS_EXPIRE: &str = "mountwright.dev/keys-expire";
 
 /// A PersistentVolume on a remote filesystem, found by its claim's key and by the filesystem's name.
 #[derive(Debug, PartialEq)]
@@ -27,8 +30,13 @@ pub(crate) struct RemoteVolume {
     pub(crate) reference: ObjectReference,
     pub(crate) filesystem: String,
     pub(crate) path: Result<String, String>,
+    /// Or why it asks for something that we would not obey.
+    pub(crate) options: Result<Vec<String>, String>,
+    /// No pod may write to it, whatever the pod says.
+    pub(crate) read_only: bool,
     /// `namespace/name`, while it is bound.
     pub(crate) claim: Option<String>,
+    pub(crate) claim_reference: Option<ObjectReference>,
     /// We made it, its policy is Delete, and it has been released.
     pub(crate) doomed: bool,
 }
@@ -48,7 +56,11 @@ impl Cached for RemoteVolume {
             reference: volume.object_ref(&()),
             filesystem: attributes.get(FILESYSTEM)?.clone(),
             path: remote_filesystem::directory_in(attributes),
+            options: remote_filesystem::check_settings(spec)
+                .and_then(|()| remote_filesystem::mount_options(spec.mount_options.as_deref().unwrap_or_default())),
+            read_only: api::persistent_volume::is_read_only(spec),
             claim: claim.filter(|_| !released).and_then(claim_key),
+            claim_reference: claim.filter(|_| !released).cloned(),
             doomed: ours
                 && released
                 && claim.is_some()
@@ -103,6 +115,7 @@ pub(crate) struct Helper {
     pub(crate) client: String,
     pub(crate) digest: String,
     pub(crate) secret_version: Option<String>,
+    pub(crate) keys_expire: Option<Timestamp>,
     pub(crate) terminating: bool,
     /// Kubelet has given up on it, as after an eviction.
     pub(crate) ended: bool,
@@ -123,6 +136,7 @@ impl Cached for Helper {
             client: pod.labels().get(CLIENT)?.clone(),
             digest: pod.annotations().get(SPEC_DIGEST).cloned().unwrap_or_default(),
             secret_version: pod.annotations().get(SECRET_VERSION).cloned(),
+            keys_expire: pod.annotations().get(KEYS_EXPIRE).and_then(|time| time.parse().ok()),
             terminating: pod.metadata.deletion_timestamp.is_some(),
             ended: has_ended(&pod),
             problem: waiting.find_map(|state| state.message).or(status.message),

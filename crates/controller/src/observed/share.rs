@@ -28,6 +28,7 @@ pub(crate) struct ShareableVolume {
     pub(crate) claim: Option<String>,
     pub(crate) class: Option<String>,
     pub(crate) driver: Option<String>,
+    pub(crate) read_only: bool,
     /// Or why it cannot be exported.
     pub(crate) source: Result<Source, String>,
 }
@@ -50,6 +51,7 @@ impl Cached for ShareableVolume {
     fn from_source(volume: PersistentVolume) -> Option<Self> {
         let (name, bound) = (volume.name_any(), volume.status?.phase.as_deref() == Some("Bound"));
         let spec = volume.spec?;
+        let read_only = api::persistent_volume::is_read_only(&spec);
         let (class, driver) = (spec.storage_class_name, spec.csi.as_ref().map(|csi| csi.driver.clone()));
         let source = match spec.csi {
             _ if spec.volume_mode.as_deref() == Some("Block") => Err("it is a block device, not a filesystem".into()),
@@ -63,7 +65,7 @@ impl Cached for ShareableVolume {
             }
         };
         let claim = spec.claim_ref.as_ref().filter(|_| bound).and_then(api::persistent_volume::claim_key);
-        Some(Self { name, claim, class, driver, source })
+        Some(Self { name, claim, class, driver, read_only, source })
     }
 
     fn found_by(&self) -> Vec<String> {

@@ -5,9 +5,10 @@ use std::{collections::BTreeMap, path::Path};
 
 use api::{
     NodeName,
+    fuse_client::{Program, juicefs_refusal},
     names::DRIVER,
     persistent_volume::PROVISIONED_BY,
-    remote_filesystem::{ClaimDirectory, FILESYSTEM, PATH},
+    remote_filesystem::{self, ClaimDirectory, FILESYSTEM, Fuse, PATH},
 };
 use k8s_openapi::api::core::v1::{CSIPersistentVolumeSource, PersistentVolume, PersistentVolumeSpec};
 use kube::api::ObjectMeta;
@@ -16,7 +17,7 @@ use runtime::{ApiError, Cached, events::Notice};
 use super::grants;
 use crate::{
     Controller, Job,
-    observed::{Claim, Class, RemoteVolume},
+    observed::{Claim, Class, Helper, RemoteVolume},
     volumes::{NOT_DELETED, RESTATE, check_source, is_serving},
 };
 
@@ -36,7 +37,15 @@ fn attributes(
         ClaimDirectory::PerClaim => claim.volume.to_string(),
         ClaimDirectory::PerClaimName => claim.key(),
     });
+    remote_filesystem::mount_options(class.mount_options.as_deref().unwrap_or_default())
+        .map_err(|problem| format!("storage class {}: {problem}", class.name))?;
     check_source(&claim.spec)?;
+    let found = controller.observed.filesystems.get(filesystem);
+    let is_open_to_neighbours =
+        |fuse: &Fuse| Program::of(&fuse.command) == Program::JuiceFs && !fuse.claims_trust_each_other;
+    if path.is_some() && found.is_some_and(|found| found.spec.fuse.as_ref().is_some_and(is_open_to_neighbours)) {
+        return Err(juicefs_refusal(filesystem));
+    }
     if claim.spec.volume_mode.as_deref() == Some("Block") {
         return Err("a remote filesystem has no volumeMode Block; use Filesystem".into());
     }
@@ -129,10 +138,14 @@ pub(crate) async fn reclaim(controller: &Controller, name: &str) -> Result<(), A
     };
     let assigned = controller.erasures.lock().get(name).cloned().filter(|node| is_serving(observed, node));
     let Some(storage) = assigned.and_then(|node| observed.storage_nodes.get(node.as_str())) else {
-        let (names, helpers) = (super::grants::client_names(&volume), observed.helpers.all());
+        let (names, helpers) = (super::assignment::writers_of(&volume.filesystem, name), observed.helpers.all());
         let clients = || helpers.iter().filter(|helper| names.contains(&helper.client));
         // What a departing client uploads would bring the directory back.
-        if clients().any(|helper| helper.terminating && is_serving(observed, &helper.node)) {
+        let is_in_use = |helper: &Helper| {
+            let storage = observed.storage_nodes.get(helper.node.as_str());
+            storage.is_some_and(|node| node.report_on_client(&helper.client).is_some_and(|report| report.in_use))
+        };
+        if clients().any(|helper| helper.terminating && is_serving(observed, &helper.node) && !is_in_use(helper)) {
             controller.queue.add_within(Job::RemoteVolume(name.into()), FLUSH_CHECK);
             return Ok(());
         }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use api::{
     NodeName,
-    helper::{MOUNTS_DIR, PROGRAM, SECRET_DIR, SHARED_DIR},
+    fuse_client::{self, Program},
+    helper::{CACHE_DIR, MOUNTS_DIR, PROGRAM, SECRET_DIR, SHARED_DIR, SHARES_CACHE},
     names::digest,
-    node_remotes::{ClientReport, REMOTES_DIR, RemoteClient},
+    node_remotes::{CACHES_DIR, ClientReport, REMOTES_DIR, RemoteClient},
     remote_filesystem::{Credentials, Fuse},
 };
 use serde_json::json;
@@ -14,9 +15,14 @@ use serde_json::json;
 use super::grants;
 use crate::{
     Controller,
-    helpers::{Wanted, pod},
-    observed::{Helper, SECRET_VERSION},
+    credentials::SecretVersion,
+    helpers::{self, Wanted, pod},
+    observed::Helper,
 };
+
+/// A year. A helper that is deleted stays for as long as a pod has a file open for writing, which kubelet's
+/// SIGKILL would cut short. Its keeper ends it as soon as that loses nothing.
+const GRACE_SECONDS: u32 = 365 * 24 * 3600;
 
 pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
     let observed = &controller.observed;
@@ -29,11 +35,12 @@ pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
             let placed = pods.iter().find(|placed| placed.identity.uid == pod);
             placed.is_some_and(|placed| !placed.identity.terminating && (!cordoned || placed.outlasts_drain))
         };
-        // A helper without users is flushing its cache, which a new one would share.
-        let ClientReport { in_use, old_secret, .. } = report_on(controller, node, &grant).unwrap_or_default();
+        // A helper without users is flushing its cache, and a new one would only wait for that.
+        let ClientReport { in_use, old_secret, unsent, .. } = report_on(controller, node, &grant).unwrap_or_default();
         let filesystem = observed.filesystems.get(&grant.filesystem);
         let fuse = filesystem.as_ref().and_then(|found| found.spec.fuse.as_ref());
-        let version = fuse.and_then(|fuse| controller.secret_version(fuse.secret_name.as_ref()?));
+        let secret = fuse.and_then(|fuse| controller.secret(fuse.secret_name.as_ref()?));
+        let version = secret.as_ref().map(|secret| secret.version.clone());
         let credentials = fuse.map(|fuse| fuse.credentials).unwrap_or_default();
         let has_old_keys = |helper: &Arc<Helper>| {
             let is_behind = version.is_some() && helper.secret_version != version;
@@ -47,7 +54,8 @@ pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
         };
         // Old keys will stop working, drain or no drain.
         let (is_first, must_swap) = (own().next().is_none(), in_use && own().all(has_old_keys));
-        let needed = (is_first && !grant.erase.is_empty())
+        let has_chores = !grant.erase.is_empty() || unsent.is_some_and(|files| files.waiting > 0);
+        let needed = (is_first && has_chores)
             || grant
                 .users
                 .iter()
@@ -55,11 +63,11 @@ pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
         Wanted {
             recipe: fuse
                 .filter(|_| needed)
-                .map(|fuse| recipe(&grant.name, fuse, version.as_ref(), &controller.config.kubelet_dir)),
+                .map(|fuse| recipe(&grant.name, fuse, secret.as_deref(), &controller.config.kubelet_dir)),
             renew: own().any(|helper| {
                 !helper.terminating && (has_old_keys(helper) || may_be_renewed(controller, helper, &grant))
             }),
-            secret_version: version.filter(|_| credentials != Credentials::Swap),
+            secret_version: secret.filter(|_| credentials != Credentials::Swap),
             client: grant.name,
             stem: grant.filesystem,
         }
@@ -76,18 +84,25 @@ fn spec_digest(fuse: &Fuse) -> String {
             fuse.secret_name,
             fuse.credentials,
             fuse.pod_template,
-            env!("CARGO_PKG_VERSION")
+            env!("CARGO_PKG_VERSION"),
+            GRACE_SECONDS
         ])
         .to_string(),
     )
 }
 
-fn recipe(client: &str, fuse: &Fuse, secret_version: Option<&String>, kubelet_dir: &str) -> pod::Recipe {
-    let directory = format!("{}/{REMOTES_DIR}/{client}", pod::home(kubelet_dir));
+fn recipe(client: &str, fuse: &Fuse, secret: Option<&SecretVersion>, kubelet_dir: &str) -> pod::Recipe {
+    let on_node = |name: &str, parent: &str| {
+        let path = format!("{}/{parent}/{client}", pod::home(kubelet_dir));
+        json!({"name": name, "hostPath": {"path": path, "type": "DirectoryOrCreate"}})
+    };
     let mut mounts =
         vec![json!({"name": "mountwright-mounts", "mountPath": MOUNTS_DIR, "mountPropagation": "Bidirectional"})];
-    let mut volumes =
-        vec![json!({"name": "mountwright-mounts", "hostPath": {"path": directory, "type": "DirectoryOrCreate"}})];
+    let mut volumes = vec![on_node("mountwright-mounts", REMOTES_DIR)];
+    if Program::of(&fuse.command) == Program::Rclone {
+        mounts.push(json!({"name": "mountwright-cache", "mountPath": CACHE_DIR}));
+        volumes.push(on_node("mountwright-cache", CACHES_DIR));
+    }
     let mut variables = Vec::new();
     if let Some(secret) = &fuse.secret_name {
         // The files follow the Secret. The variables make its absence show in the pod's status.
@@ -95,12 +110,15 @@ fn recipe(client: &str, fuse: &Fuse, secret_version: Option<&String>, kubelet_di
         volumes.push(json!({"name": "mountwright-secret", "secret": {"secretName": secret, "optional": true, "defaultMode": 0o400}}));
         variables.push(json!({"secretRef": {"name": secret}}));
     }
-    let container = json!({"name": pod::CONTAINER, "image": fuse.image, "volumeMounts": mounts, "envFrom": variables});
+    let own = Vec::from_iter(fuse_client::shares_cache(fuse).then(|| json!({"name": SHARES_CACHE, "value": "true"})));
+    let container =
+        json!({"name": pod::CONTAINER, "image": fuse.image, "volumeMounts": mounts, "envFrom": variables, "env": own});
+    let spec = json!({"containers": [container], "volumes": volumes, "terminationGracePeriodSeconds": GRACE_SECONDS});
     // The keeper expands `$(NAME)` itself, so kubelet must pass each word on as it is.
     let words = fuse.command.iter().map(|word| word.replace('$', "$$"));
     let process = (fuse.credentials == Credentials::Process).then(|| "--credential-process".into());
     pod::Recipe {
-        parts: json!({"metadata": {"annotations": {SECRET_VERSION: secret_version.map_or("", String::as_str)}}, "spec": {"containers": [container], "volumes": volumes}}),
+        parts: json!({"metadata": {"annotations": helpers::secret_annotations(secret)}, "spec": spec}),
         template: fuse.pod_template.clone().unwrap_or(json!({})),
         program: format!("{SHARED_DIR}/{PROGRAM}"),
         args: ["keeper".into(), format!("--client={client}")]

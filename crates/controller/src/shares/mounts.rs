@@ -7,7 +7,10 @@ use api::{
 };
 
 use super::plan::mount_name;
-use crate::{Controller, observed::PlacedPod};
+use crate::{
+    Controller,
+    observed::{PlacedPod, Source},
+};
 
 /// A hard mount waits for its server rather than lose a write.
 const OPTIONS: [&str; 3] = ["vers=4.2", "proto=tcp", "hard"];
@@ -24,14 +27,14 @@ pub(crate) fn grant(
     for volume in &volumes {
         let name = mount_name(&volume.name);
         if clients.iter().all(|client| client.name != name) {
-            clients.push(client(controller, node, &volume.name));
+            clients.push(RemoteClient { read_only: volume.read_only, ..client(controller, node, &volume.name) });
         }
-        let user = RemoteUser {
-            pod: pod.identity.uid.clone(),
-            volume: volume.name.clone(),
-            path: String::new(),
-            refusal: None,
+        let options = match &volume.source {
+            Ok(Source::Local { mount_options, .. }) => mount_options.clone(),
+            _ => Vec::new(),
         };
+        let user =
+            RemoteUser { pod: pod.identity.uid.clone(), volume: volume.name.clone(), options, ..Default::default() };
         clients.iter_mut().filter(|client| client.name == name).for_each(|client| client.users.push(user.clone()));
     }
     !volumes.is_empty()

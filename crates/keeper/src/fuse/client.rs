@@ -1,6 +1,7 @@
-//! One start of a FUSE client. Threads watch it and send events; nothing here blocks the keeper.
+//! One start of a FUSE client. Threads watch it and send events; nothing here waits for its backend.
 
 use std::{
+    collections::BTreeMap,
     path::PathBuf,
     sync::{Arc, mpsc::Sender},
     thread,
@@ -9,42 +10,69 @@ use std::{
 
 use api::secrets::{self, Secrets};
 use host::{Context, fuse::Connection, mountinfo};
+use rustix::process::Signal;
 
+use super::{leftovers::Leftovers, uploads::Monitor};
 use crate::{Event, credentials, daemon::Daemon};
 
 /// How often a watcher of the mount table checks that it is still wanted.
 const WATCHER_PATIENCE: Duration = Duration::from_secs(1);
+/// The least pause between two looks at the uploads. In a large cache it is this many times as long as a look.
+const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+const LOOK_SHARE: u32 = 50;
+
+/// A client's command for one start, with the Secret as it is now.
+pub(super) struct Launch {
+    pub(super) words: Vec<String>,
+    pub(super) variables: BTreeMap<String, String>,
+    secret: Secrets,
+    point: PathBuf,
+}
 
 pub(super) struct Client {
     pub(super) daemon: Daemon,
     pub(super) started: Instant,
     pub(super) secret: Secrets,
-    /// The watcher ends with it.
-    pub(super) point: Arc<PathBuf>,
+    /// The watchers end with it.
+    point: Arc<PathBuf>,
+    generation: u64,
+    events: Sender<Event>,
 }
 
-impl Client {
-    /// Sends [`Event::Mounted`] once the mount answers.
-    pub(super) fn start(
-        command: &[String],
-        credential_process: bool,
-        point: PathBuf,
-        generation: u64,
-        events: &Sender<Event>,
-    ) -> host::Result<Self> {
-        std::fs::create_dir(&point).context(|| format!("make {}", point.display()))?;
+impl Launch {
+    pub(super) fn new(command: &[String], point: PathBuf) -> Self {
         let secret = Secrets(credentials::read_secret());
         let mut variables = secret.0.clone();
         variables.insert("MOUNT_POINT".into(), point.display().to_string());
         let lookup = |name: &str| variables.get(name).cloned().or_else(|| std::env::var(name).ok());
-        let words: Vec<String> = command.iter().map(|word| secrets::expand(word, lookup)).collect();
+        let words = command.iter().map(|word| secrets::expand(word, lookup)).collect();
+        Self { words, variables, secret, point }
+    }
+
+    /// Sends [`Event::Mounted`] once the mount answers.
+    pub(super) fn start(
+        self,
+        credential_process: bool,
+        generation: u64,
+        events: &Sender<Event>,
+    ) -> host::Result<Client> {
+        let Self { words, variables, secret, point } = self;
+        std::fs::create_dir(&point).context(|| format!("make {}", point.display()))?;
         let mut variables = variables.into_iter().map(|(name, value)| (name, Some(value))).collect();
         if credential_process {
             credentials::redirect(&mut variables)?;
         }
-        let (daemon, point) = (Daemon::start(&words, &variables)?, Arc::new(point));
+        let daemon = Daemon::start(&words, &variables)?;
+        let client = Client {
+            daemon,
+            started: Instant::now(),
+            secret,
+            point: Arc::new(point),
+            generation,
+            events: events.clone(),
+        };
 
-        let (events, wanted) = (events.clone(), Arc::downgrade(&point));
+        let (events, wanted) = (events.clone(), Arc::downgrade(&client.point));
         thread::spawn(move || {
             let Ok(changes) = mountinfo::Changes::new() else { return };
             while let Some(watched) = wanted.upgrade() {
@@ -55,6 +83,59 @@ impl Client {
                 changes.wait(Some(WATCHER_PATIENCE));
             }
         });
-        Ok(Self { daemon, started: Instant::now(), secret, point })
+        Ok(client)
+    }
+}
+
+impl Client {
+    /// Sends [`Event::Uploads`] again and again, for as long as the client is there.
+    pub(super) fn follow_uploads(&self, mut monitor: Monitor) {
+        let (events, generation, wanted) = (self.events.clone(), self.generation, Arc::downgrade(&self.point));
+        thread::spawn(move || {
+            while wanted.strong_count() > 0 {
+                let began = Instant::now();
+                match monitor.look() {
+                    Ok(uploads) => drop(events.send(Event::Uploads(generation, began, uploads))),
+                    Err(error) => tracing::warn!(%error, "cannot read the client's cache"),
+                }
+                thread::sleep(LOOK_INTERVAL.max(began.elapsed() * LOOK_SHARE));
+            }
+        });
+    }
+
+    /// Sends [`Event::Answered`]. A thread that asks a hung client stays until that dies.
+    pub(super) fn probe(&self) {
+        let (events, generation, point) = (self.events.clone(), self.generation, self.point.clone());
+        // ENOTCONN can come from the client's backend too, so a mount that is gone is what counts.
+        thread::spawn(move || {
+            let _ = host::filesystem::usage(&point);
+            events.send(Event::Answered(generation, mountinfo::at(&point).map_or(true, |mount| mount.is_some())))
+        });
+    }
+
+    /// Sends [`Event::Checked`].
+    pub(super) fn take_over(&self, mut leftovers: Leftovers) {
+        let (events, generation, point) = (self.events.clone(), self.generation, self.point.clone());
+        thread::spawn(move || {
+            let outcome = leftovers.take_over(&point);
+            drop(events.send(Event::Checked(generation, outcome, leftovers)));
+        });
+    }
+
+    /// Stops the client's processes if it has no call under way, and returns whether it did.
+    pub(super) fn pause(&self) -> bool {
+        let is_idle = || {
+            let mount = mountinfo::at(&self.point).ok().flatten();
+            mount.is_some_and(|mount| host::fuse::calls_under_way(mount.device).is_ok_and(|count| count == 0))
+        };
+        let paused = is_idle() && host::processes::stop_all() && is_idle();
+        if !paused {
+            self.resume();
+        }
+        paused
+    }
+
+    pub(super) fn resume(&self) {
+        host::processes::signal_all(Signal::CONT);
     }
 }

@@ -156,29 +156,31 @@ fn a_volume_inside_another_heals_when_either_dies_or_both() {
 }
 
 #[test]
-fn a_deleted_helper_serves_the_files_that_are_open_until_they_are_closed() {
+fn a_deleted_helper_waits_for_its_writers_and_then_serves_only_its_readers() {
     let scene = Scene::shared("relieved");
     scene.prepare_backend(json!({}));
     let mut pod = scene.five_mounts("app");
-    let script = "trap exit TERM; exec 3> /data/open; until [ -e /tmp/go ]; do usleep 50000; done; echo late >&3; exec 3>&-; sleep inf & wait";
+    let script = "trap exit TERM; await() { until [ -e /tmp/$1 ]; do usleep 50000; done; }
+        exec 4< /data/f 3> /data/open; await write; echo late >&3; exec 3>&-
+        await read; cat <&4 > /tmp/got; exec 4<&-; sleep inf & wait";
     pod["spec"]["containers"][0]["command"] = json!(["sh", "-c", script]);
     scene.start(&pod);
     eventually("the open file", || scene.exec(scene.name, "app", "test -e /data/open").map(drop));
-    let relieve = |other_than: &str, repairs| {
-        let helpers = scene.run("-n mountwright get pods -o name");
-        let helper = helpers.lines().find(|name| name.contains("-relieved-") && *name != other_than).unwrap();
-        scene.run(&format!("-n mountwright delete {helper} --wait=false"));
-        scene.await_repairs("app", repairs);
-        scene.await_five_mounts("app");
-        helper.to_owned()
-    };
-    let await_end = |helper: &str| scene.run(&format!("-n mountwright wait --for=delete --timeout=3m {helper}"));
-    let first = relieve("", 1);
-    // Its successor has no open file, and so shows when a helper that nothing holds would go.
-    await_end(&relieve(&first, 2));
-    scene.sh("app", "touch /tmp/go");
-    await_end(&first);
+    let first = scene.helpers().remove(0);
+    scene.run(&format!("-n mountwright delete pod {first} --wait=false"));
+    scene.await_filesystem("pod relieved/app has a file open for writing");
+    scene.sh("app", "touch /tmp/write");
+    assert!(scene.await_repairs("app", 1)[0].contains("stay with the old client"));
+    scene.await_five_mounts("app");
     assert_eq!(scene.on_host(&format!("cat {}/open", scene.backend())), "late");
+
+    // Its successor has no open file, and so shows when a helper that nothing holds would go.
+    let second = scene.helpers().into_iter().find(|helper| *helper != first).unwrap();
+    scene.run(&format!("-n mountwright delete pod {second} --timeout=3m"));
+    scene.await_five_mounts("app");
+    scene.sh("app", "touch /tmp/read");
+    scene.run(&format!("-n mountwright wait --for=delete --timeout=3m pod/{first}"));
+    assert_eq!(scene.sh("app", "cat /tmp/got"), "data");
     scene.clear_remote();
 }
 

@@ -8,6 +8,7 @@ mod buckets;
 mod common;
 mod deletion;
 mod growth;
+mod handover;
 mod healing;
 mod interrupted;
 mod other_drivers;
@@ -16,7 +17,9 @@ mod pods;
 mod processes;
 mod refusals;
 mod remote_claims;
+mod remote_settings;
 mod shares;
+mod uploads;
 
 use lab::{Cluster, Options};
 
@@ -33,6 +36,7 @@ fn start() -> Cluster {
     let cluster = Cluster::start(Options { disk: Some(DISK), ..Options::new(env!("CARGO_BIN_EXE_lab")) }).unwrap();
     cluster.import_image(image).unwrap();
     cluster.import_image(lab::image::clients().unwrap()).unwrap();
+    cluster.import_ledger().unwrap();
     cluster.install(&[VALUES]).unwrap();
     cluster
 }

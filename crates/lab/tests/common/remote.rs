@@ -92,6 +92,38 @@ impl Scene {
         });
     }
 
+    /// The names of the helpers of the scene's filesystem.
+    pub fn helpers(&self) -> Vec<String> {
+        let pods = self.list("-n mountwright pods").unwrap();
+        let names = pods.iter().filter_map(|pod| pod["metadata"]["name"].as_str());
+        names.filter(|name| name.starts_with(&format!("mountwright-{}-", self.name))).map(String::from).collect()
+    }
+
+    /// The status of the scene's filesystem, as text.
+    pub fn filesystem_status(&self) -> anyhow::Result<String> {
+        Ok(self.object(&format!("remotefilesystem/{}", self.name))?["status"].to_string())
+    }
+
+    #[track_caller]
+    pub fn await_filesystem(&self, text: &str) {
+        eventually(&format!("the filesystem to say {text}"), || {
+            let status = self.filesystem_status()?;
+            ensure!(status.contains(text), "{status}");
+            Ok(())
+        });
+    }
+
+    #[track_caller]
+    pub fn edit_fuse(&self, fields: Value) {
+        let patch = json!({"spec": {"fuse": fields}}).to_string();
+        self.kubectl(&["patch", "remotefilesystem", self.name, "--type=merge", "-p", &patch]).unwrap();
+    }
+
+    /// How many repairs have been reported on the pod.
+    pub fn repairs(&self, pod: &str) -> usize {
+        self.await_repairs(pod, 0).len()
+    }
+
     /// The id of the scene's client on the node.
     pub fn client(&self) -> String {
         wait_for("the client", || {
@@ -152,8 +184,8 @@ impl Scene {
     pub fn clear_remote(&self) {
         self.clear();
         eventually("the helper and its mounts to go", || {
-            let helpers = self.kubectl(&["-n", "mountwright", "get", "pods", "-o", "name"])?;
-            ensure!(!helpers.contains(&format!("mountwright-{}-", self.name)), "{helpers}");
+            let helpers = self.helpers();
+            ensure!(helpers.is_empty(), "{helpers:?}");
             let mounts = self.host().mounts()?;
             mounts
                 .iter()

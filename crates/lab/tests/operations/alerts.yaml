@@ -20,6 +20,10 @@ tests:
       - {series: 'mountwright_pool_orphans{node="good",pool="p"}', values: 0x70}
       - {series: 'mountwright_repairs_failing{node="bad"}', values: 1x70}
       - {series: 'mountwright_repairs_failing{node="good"}', values: 0x70}
+      - {series: 'mountwright_remote_unsent_files{node="bad"}', values: 1x70}
+      - {series: 'mountwright_remote_unsent_files{node="good"}', values: 0x70}
+      - {series: 'mountwright_remote_handovers_waiting{node="bad"}', values: 1x70}
+      - {series: 'mountwright_remote_handovers_waiting{node="good"}', values: 0x70}
       - {series: 'mountwright_credential_rotation_timestamp_seconds{name="bad"}', values: 0x70}
       - {series: 'mountwright_credential_rotation_timestamp_seconds{name="good"}', values: 0x70}
       - {series: 'mountwright_credential_expiry_timestamp_seconds{name="bad"}', values: 4200x70}
@@ -38,4 +42,6 @@ tests:
           - {labels: '{alertname="MountwrightVolumeUnhealthy", node="bad"}', value: 1}
           - {labels: '{alertname="MountwrightOrphans", node="bad"}', value: 1}
           - {labels: '{alertname="MountwrightRepairFailing", node="bad"}', value: 1}
+          - {labels: '{alertname="MountwrightDataNotUploaded", node="bad"}', value: 1}
+          - {labels: '{alertname="MountwrightHandoverWaiting", node="bad"}', value: 1}
           - {labels: '{alertname="MountwrightCredentialNearExpiry", name="bad"}', value: 1}

@@ -11,10 +11,13 @@ fn rclone_and_s3fs_read_on_while_each_earlier_credential_is_revoked() {
     let scene = Scene::shared("sts");
     let minio = Minio::start(&scene, "https", "datasets").unwrap();
     minio.mc("cp /etc/passwd lab/datasets/f").unwrap();
-    // Trusting the server is the rotation's part of this story. No read may come from a cache.
+    // Trusting the server is the rotation's part of this story. No read may come from a cache. Each client shows
+    // what the other has uploaded.
     let example = minio
         .example("examples/credentials/sts.yaml")
         .unwrap()
+        .replace(":s3:results", ":s3:datasets")
+        .replace("- reports", "- datasets")
         .replace("- --umask=0", "- --umask=0\n      - --no-check-certificate");
     scene
         .apply(
@@ -39,7 +42,7 @@ fn rclone_and_s3fs_read_on_while_each_earlier_credential_is_revoked() {
 
     let mut secrets = Vec::new();
     let mut rotate = |user: &str| {
-        let earlier = scene.credential("datasets-keys");
+        let earlier = scene.credential("rotated-keys");
         // A helper's log goes with it.
         if !earlier.is_empty() {
             scene.assert_no_leak(&secrets);
@@ -55,13 +58,13 @@ fn rclone_and_s3fs_read_on_while_each_earlier_credential_is_revoked() {
         let [rotated, next, expires] =
             ["lastRotation", "nextAttempt", "expiresAt"].map(|field| status[field].as_str().unwrap());
         assert!(rotated < next && next < expires && status["lastError"].is_null(), "{status}");
-        let credential = scene.credential("datasets-keys");
+        let credential = scene.credential("rotated-keys");
         assert_ne!(credential, earlier);
         secrets.extend(credential.iter().cloned().chain([format!("{user}-password")]));
         credential
     };
     let mut credential = rotate("parent0");
-    for (claim, filesystem) in [("rclone", "datasets"), ("s3fs", "datasets-s3fs")] {
+    for (claim, filesystem) in [("rclone", "results"), ("s3fs", "reports")] {
         let attributes = json!({"filesystem": filesystem});
         scene.static_claim(
             claim,
@@ -96,11 +99,24 @@ fn rclone_and_s3fs_read_on_while_each_earlier_credential_is_revoked() {
         assert!(minio.mc_as(&earlier.join(":"), "cat lab/datasets/f").is_err());
 
         // Only a client that reaches the bucket can do this.
-        assert_eq!(scene.sh("app", &format!("echo {round} > /rclone/{round} && cat /s3fs/{round}")), round.to_string());
+        scene.sh("app", &format!("echo {round} > /rclone/{round}"));
+        eventually("the upload", || scene.exec(scene.name, "app", &format!("grep -x {round} /s3fs/{round}")).map(drop));
         let rounds = || scene.sh("app", "cat /tmp/rounds | wc -l").parse::<u32>().unwrap();
         let before = rounds();
         eventually("more reads", || (rounds() > before + 2).then_some(()).context("none"));
     }
+
+    // A file that is open for writing keeps s3fs on its old keys, which is told while they still work.
+    let expiry = scene.await_status("credentialrotation/datasets", "Valid")["expiresAt"].as_str().unwrap().to_owned();
+    scene.sh("app", "sh -c 'echo $$ > /tmp/holder; exec sleep inf' > /s3fs/held 2> /dev/null & until [ -s /tmp/holder ]; do usleep 10000; done");
+    rotate("parent4");
+    scene.await_warning("s3fs", &["pod sts/app has a file open for writing", &format!("which expire at {expiry}")]);
+    scene.sh("app", "kill $(cat /tmp/holder)");
+    eventually("the handover", || {
+        let status = scene.object("remotefilesystem/reports")?["status"].to_string();
+        ensure!(!status.contains("HandoverWaiting") && status.contains("Serving"), "{status}");
+        Ok(())
+    });
     assert_eq!(scene.sh("app", "cat /tmp/failed"), "");
     assert_eq!(scene.run("get pod app -o jsonpath={.status.containerStatuses[0].restartCount}"), "0");
     assert_eq!(scene.on_host("pgrep -o -x rclone"), rclone);

@@ -213,6 +213,15 @@ fn causes(cluster: &Snapshot, claim: &PersistentVolumeClaim, pods: &[Pod]) -> Ve
         .and_then(|csi| csi.volume_attributes.as_ref()?.get(FILESYSTEM))
         .cloned()
         .or(volume.map(ResourceExt::name_any));
+    let directory = source.and_then(|csi| api::remote_filesystem::directory_in(csi.volume_attributes.as_ref()?).ok());
+    for node in &cluster.storage_nodes {
+        for files in node.unsent_files().filter(|files| Some(&files.filesystem) == filesystem.as_ref()) {
+            if let Some(example) = directory.as_ref().and_then(|directory| files.example_in(directory)) {
+                let (cause, cure) = files.describe(&node.name_any(), Some(example));
+                findings.push(Finding::error(&object, cause, cure));
+            }
+        }
+    }
     for node in pods.iter().filter_map(|pod| named(&cluster.storage_nodes, node_of(pod)?)) {
         findings.extend(on_node(&node.name_any(), "").into_iter().flatten());
         for grant in node.spec.remotes.iter().filter(|grant| Some(&grant.filesystem) == filesystem.as_ref()) {

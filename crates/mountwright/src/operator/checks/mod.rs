@@ -67,6 +67,11 @@ mod tests {
         assert_finds("lacks loop", "modprobe", |all| {
             all["storage_nodes"][0]["status"]["machine"]["lacks"] = json!(["loop"])
         });
+        assert_finds("could not be uploaded (1 in all), such as a/f", "/cache/kept", |all| {
+            let unsent =
+                json!({"filesystem": "f", "directory": "/cache", "waiting": 0, "kept": 1, "examples": ["a/f"]});
+            all["storage_nodes"][0]["status"]["remotes"] = json!([{"name": "c", "unsent": unsent}]);
+        });
         assert_finds("is full", "limit", |all| report(all)["capacity"] = json!("8Mi"));
         assert_finds("metadata", "lvextend", |all| {
             report(all)["thin"] = json!({"dataPercent": 1, "metadataPercent": 75})

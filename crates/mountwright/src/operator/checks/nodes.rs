@@ -51,6 +51,18 @@ pub fn check(cluster: &Snapshot, node: &StorageNode, pool: Option<&str>) -> Vec<
             "put that right, and the repair goes on by itself; or restart those pods",
         ));
     }
+    for files in node.unsent_files().filter(|_| pool.is_none()) {
+        let (cause, cure) = files.describe(&name, files.example_in(""));
+        findings.push(Finding::error(&object, cause, cure));
+    }
+    for grant in node.spec.remotes.iter().filter(|_| pool.is_none()) {
+        findings.extend(node.report_on_client(&grant.name).and_then(|report| report.handover.as_ref()).map(
+            |obstacle| {
+                let message = format!("a new client of {} waits, because {obstacle}", grant.title());
+                Finding::warning(&object, message, "if the old keys are to expire first, restart the pods that write")
+            },
+        ));
+    }
     findings
 }
 

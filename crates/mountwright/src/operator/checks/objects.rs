@@ -4,7 +4,7 @@ use api::{
     StoragePool, condition,
     names::DRIVER,
     parameters::Parameters,
-    remote_filesystem::{ClaimDirectory, FILESYSTEM},
+    remote_filesystem::{self, ClaimDirectory, FILESYSTEM, NOT_UPLOADED},
 };
 use k8s_openapi::{api::storage::v1::StorageClass, apimachinery::pkg::apis::meta::v1::Condition};
 use kube::{Resource, ResourceExt};
@@ -24,7 +24,9 @@ pub fn class(cluster: &Snapshot, class: &StorageClass) -> Option<Finding> {
         Finding::error(&object, format!("{kind} {name:?} does not exist"), format!("create it, or {again}"))
     };
     match parameters.get(FILESYSTEM) {
-        Some(name) => match ClaimDirectory::parse(&parameters) {
+        Some(name) => match ClaimDirectory::parse(&parameters)
+            .and(remote_filesystem::mount_options(class.mount_options.as_deref().unwrap_or_default()))
+        {
             Err(problem) => Some(Finding::error(&object, problem, again)),
             Ok(_) => named(&cluster.filesystems, name).is_none().then(|| missing("RemoteFilesystem", name)),
         },
@@ -67,9 +69,11 @@ pub(super) fn others(cluster: &Snapshot, namespace: Option<&str>) -> Vec<Finding
 }
 
 fn unready<K: Resource<DynamicType = ()>>(object: &K, conditions: &[Condition]) -> Option<Finding> {
-    // A rotation runs its Jobs after every renewal, and is suspended only on purpose.
-    let ready = condition::ready(conditions)
-        .filter(|ready| ready.status == "False" && !["JobRunning", "Suspended"].contains(&ready.reason.as_str()))?;
+    // A rotation runs its Jobs after every renewal, and is suspended only on purpose. Files that could not be
+    // uploaded are their node's finding.
+    let ready = condition::ready(conditions).filter(|ready| {
+        ready.status == "False" && !["JobRunning", "Suspended", NOT_UPLOADED].contains(&ready.reason.as_str())
+    })?;
     let (kind, within) =
         (K::kind(&()).to_lowercase(), object.namespace().map(|name| format!("-n {name} ")).unwrap_or_default());
     let otherwise = format!("put that right; `kubectl {within}describe {kind} {}` shows more", object.name_any());

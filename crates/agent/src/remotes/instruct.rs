@@ -1,0 +1,72 @@
+//! The orders that a client's keepers get after each look at its mounts, apart from those of a handover.
+
+use api::{
+    node_remotes::RemoteClient,
+    remote_filesystem::{DEFAULT_FLUSH_PERIOD, DEFAULT_UPLOAD_TIMEOUT},
+};
+use host::{mountinfo::Mount, open_files};
+use keeper::protocol::{Order, Role};
+
+use super::unsent;
+use crate::{
+    Agent,
+    keepers::{self, Keeper},
+};
+
+/// What the pods have of one client.
+#[derive(Clone, Copy)]
+pub(super) struct Demand {
+    /// They have been moved to the leader's mount.
+    pub(super) moved: bool,
+    pub(super) in_use: bool,
+    /// One that is not being deleted has been granted it.
+    pub(super) awaited: bool,
+}
+
+/// `is_held` says whether files are still open in a keeper's client.
+pub(super) fn instruct(
+    agent: &Agent,
+    keepers: &[Keeper],
+    grant: Option<&RemoteClient>,
+    Demand { moved, in_use, awaited }: Demand,
+    is_held: impl Fn(&Keeper) -> bool,
+) {
+    let leader = keepers::leader(keepers).filter(|_| moved).map(|leader| &leader.report.keeper);
+    let has_successor = keepers.iter().any(|keeper| keeper.role == Role::Standby);
+    for keeper in keepers {
+        let (report, leads) = (&keeper.report, leader == Some(&keeper.report.keeper));
+        if let Some(grant) = grant {
+            let flush_period = grant.flush_period_seconds.unwrap_or(DEFAULT_FLUSH_PERIOD).into();
+            keeper.order(Order::Configure { hang_timeout: grant.hang_timeout_seconds.map(Into::into), flush_period });
+            let seconds = grant.upload_timeout_seconds.unwrap_or(DEFAULT_UPLOAD_TIMEOUT).into();
+            keeper.order(Order::LimitUploads { seconds });
+        }
+        if leader.is_some() || !in_use {
+            keeper.order(Order::Release {
+                below: report.generation.saturating_add(u64::from(!leads && !report.serving)),
+            });
+        }
+        // Otherwise a new pod would wait for the end of a long upload.
+        let is_uploading = keeper.role == Role::Writer && report.uploads.bytes > 0 && !report.uploads.stalled;
+        if awaited && is_uploading && !has_successor {
+            agent.keepers.recall(keeper);
+        } else if report.retiring && (!in_use || (leader.is_some() && !leads && !is_held(keeper))) {
+            agent.keepers.dismiss(keeper);
+        }
+    }
+}
+
+/// rclone repeats a stalled upload whatever the backend holds by then. So if the pod that wrote the file has left
+/// the node, and could be writing elsewhere, the client is started again as soon as no file is open in it.
+pub(super) fn retry_stalled(keeper: &Keeper, live: &Mount, mounts: &[Mount], in_use: &[&str]) -> host::Result<()> {
+    let is_due = keeper.report.uploads.stalled
+        && unsent::has_any_outside(keeper, mounts, in_use)
+        && open_files::busiest(live.device)?.is_none();
+    match (is_due, keeper.report.paused) {
+        (true, false) => keeper.order(Order::Pause),
+        (true, true) => keeper.order(Order::Retry),
+        (false, true) => keeper.order(Order::Resume),
+        (false, false) => {}
+    }
+    Ok(())
+}

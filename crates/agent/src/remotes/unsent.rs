@@ -1,0 +1,160 @@
+//! Files that pods wrote and that an rclone client could not upload. They stay in its cache on the node, so a
+//! note says where that is: the report outlives the helper, the agent and a reboot.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use api::node_remotes::{CACHES_DIR, UnsentFiles};
+use host::{Context, DeviceNumber, dir::Dir, mountinfo::Mount};
+use keeper::{
+    protocol::{Report, Role},
+    rclone,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Agent,
+    keepers::{self, Keeper},
+};
+
+const EXAMPLES: usize = 50;
+const EXAMPLE_BYTES: usize = 400;
+/// A claim's directory is at most this deep, unless its PersistentVolume was written by hand.
+const CLAIM_DEPTH: usize = 2;
+
+#[derive(Serialize, Deserialize)]
+struct Note {
+    filesystem: String,
+    directory: PathBuf,
+}
+
+/// Where the keeper's caches are, among the node's `mounts`.
+fn directory_of(keeper: &Keeper, mounts: &[Mount]) -> Option<PathBuf> {
+    let place = keeper.report.cache.as_ref()?;
+    let [major, minor] = place.device;
+    let of_disk = mounts.iter().filter(|mount| mount.device == DeviceNumber { major, minor });
+    let paths = of_disk.filter_map(|mount| Some(mount.point.join(place.directory.strip_prefix(&mount.root).ok()?)));
+    paths.filter(|path| path.is_dir()).min_by_key(|path| path.as_os_str().len())
+}
+
+fn cache_of(keeper: &Keeper, mounts: &[Mount]) -> Option<PathBuf> {
+    Some(directory_of(keeper, mounts)?.join(keeper.report.cache.as_ref()?.current.as_ref()?))
+}
+
+/// Whether the keeper's cache is known to hold nothing unsent.
+pub(super) fn is_clean(keeper: &Keeper, mounts: &[Mount]) -> bool {
+    cache_of(keeper, mounts).is_some_and(|cache| rclone::unsent(&cache).is_ok_and(|files| files.is_empty()))
+}
+
+/// Whether the keeper's cache holds an unsent file outside these directories of the filesystem.
+pub(super) fn has_any_outside(keeper: &Keeper, mounts: &[Mount], directories: &[&str]) -> bool {
+    let paths = cache_of(keeper, mounts).and_then(|cache| rclone::unsent_paths(&cache).ok()).unwrap_or_default();
+    paths.iter().any(|path| directories.iter().all(|directory| !path.starts_with(directory)))
+}
+
+/// What the client's caches hold that could not be uploaded. `reported` is what they held at the last look.
+pub(super) fn look(
+    agent: &Agent,
+    client: &str,
+    filesystem: Option<&str>,
+    keepers: &[Keeper],
+    mounts: &[Mount],
+    in_use: bool,
+    reported: Option<&UnsentFiles>,
+) -> host::Result<Option<UnsentFiles>> {
+    // Each helper of rclone has a directory made there.
+    let Some(notes) = Dir::root(Path::new("/"))?.resolve(&agent.config.home().join(CACHES_DIR))? else {
+        return Ok(None);
+    };
+    let name = format!("{client}.json");
+    let mut note: Option<Note> = notes.read(&name)?.and_then(|text| serde_json::from_slice(&text).ok());
+    let directory = keepers.iter().find_map(|keeper| directory_of(keeper, mounts));
+    if let Some((filesystem, directory)) = filesystem.zip(directory)
+        // After an edit of the cache's place, what lies in the old one must not be forgotten.
+        && note.as_ref().is_none_or(|old| old.directory != directory && old.look(&[]).is_ok_and(|found| found.is_none()))
+    {
+        note = Some(Note { filesystem: filesystem.into(), directory });
+        notes.replace(&name, serde_json::json!(note).to_string().as_bytes())?;
+        notes.sync()?;
+    }
+    let Some(note) = note else { return Ok(None) };
+
+    // One that is starting is about to take over what its predecessor has left.
+    let is_starting = |keeper: &Keeper| {
+        let report = &keeper.report;
+        keeper.role != Role::Relieved && !report.serving && !report.flushing && report.problem.is_none()
+    };
+    if keepers.iter().any(is_starting) && keepers::leader(keepers).is_none() {
+        return Ok(reported.cloned());
+    }
+    // A helper that runs only for such files goes as soon as they are no longer reported.
+    let is_catching_up = !in_use && reported.is_some_and(|files| files.waiting > 0);
+    let copes = |report: &&Report| (report.serving || report.flushing) && !report.uploads.stalled && !is_catching_up;
+    let coping = keepers.iter().map(|keeper| &keeper.report).filter(copes);
+    let left_out = Vec::from_iter(coping.filter_map(|report| report.cache.as_ref()?.current.as_deref()));
+    let found = note.look(&left_out).context(|| format!("look through {}", note.directory.display()))?;
+    if found.is_none() && keepers.is_empty() && filesystem.is_none() {
+        notes.remove_file(&name)?;
+    }
+    Ok(found)
+}
+
+impl Note {
+    fn look(&self, left_out: &[&str]) -> std::io::Result<Option<UnsentFiles>> {
+        let (mut waiting, mut kept) = (Vec::new(), Vec::new());
+        for entry in rclone::if_present(fs::read_dir(&self.directory))?.into_iter().flatten() {
+            let cache = entry?.path();
+            if cache.ends_with(rclone::KEPT) {
+                let below_their_time = |path: PathBuf| path.iter().skip(1).collect::<PathBuf>();
+                kept.extend(rclone::files_in(&cache)?.into_iter().map(below_their_time));
+            } else if cache.is_dir() && left_out.iter().all(|name| !cache.ends_with(name)) {
+                waiting.extend(rclone::unsent_paths(&cache)?);
+            }
+        }
+        let found = UnsentFiles {
+            filesystem: self.filesystem.clone(),
+            directory: self.directory.display().to_string(),
+            waiting: waiting.len() as u32,
+            kept: kept.len() as u32,
+            examples: examples([kept, waiting].concat()),
+        };
+        Ok((!found.examples.is_empty()).then_some(found))
+    }
+}
+
+/// One path for each claim's directory, as far as there is room.
+fn examples(mut paths: Vec<PathBuf>) -> Vec<String> {
+    paths.sort();
+    for depth in (1..=CLAIM_DEPTH).rev() {
+        let mut by_directory = BTreeMap::new();
+        for path in paths {
+            let directory: PathBuf = path.parent().unwrap_or(&path).iter().take(depth).collect();
+            by_directory.entry(directory).or_insert(path);
+        }
+        paths = by_directory.into_values().collect();
+        if paths.len() <= EXAMPLES {
+            break;
+        }
+    }
+    let shorten = |path: &PathBuf| {
+        let mut text = path.to_string_lossy().into_owned();
+        text.truncate(text.floor_char_boundary(EXAMPLE_BYTES));
+        text
+    };
+    paths.iter().take(EXAMPLES).map(shorten).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_claims_many_files_do_not_hide_anothers() {
+        let many = (0..200).map(|number| PathBuf::from(format!("pvc-a/{number}/f")));
+        assert_eq!(examples(many.chain(["pvc-b/f".into()]).collect()), ["pvc-a/0/f", "pvc-b/f"]);
+        assert_eq!(examples(["team/a/1", "team/a/2", "team/b/1"].map(Into::into).into()), ["team/a/1", "team/b/1"]);
+    }
+}

@@ -1,0 +1,250 @@
+//! The caches of an rclone client. No two running clients share one, and none starts on a cache with unsent files,
+//! which it would upload blindly. It starts on an empty one instead, and those files are then leftovers.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io,
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use api::helper::CACHE_DIR;
+use host::{Context, beneath, mountinfo};
+use jiff::SignedDuration;
+
+use super::leftovers::{self, Leftovers};
+use crate::{
+    protocol::CachePlace,
+    rclone::{self, KEPT, RECORDS, ROOT, if_present},
+};
+
+/// rclone's own default.
+const DEFAULT_WRITE_BACK: Duration = Duration::from_secs(5);
+/// With no delay at all, rclone never repeats an upload that fails, and does not mount until it has uploaded.
+const LEAST_WRITE_BACK: Duration = Duration::from_millis(100);
+
+/// One cache. Its lock says that a keeper has it.
+pub(super) struct Cache {
+    pub(super) path: PathBuf,
+    _lock: File,
+}
+
+pub(super) struct Caches {
+    /// What the command calls its cache directory, and the client's own directory in that.
+    given: PathBuf,
+    directory: PathBuf,
+    pub(super) write_back: Duration,
+    /// Whether it holds what was read too, which is worth keeping for the next helper.
+    holds_reads: bool,
+    current: Option<Cache>,
+    /// Whether the other caches have been dealt with since the client got this one.
+    is_checked: bool,
+}
+
+/// What must happen before a client that has mounted may serve.
+pub(super) enum Preparation {
+    None,
+    /// Start it again: it has been given an earlier cache, with what was read.
+    Restart,
+    TakeOver(Leftovers),
+}
+
+/// The value of one of rclone's options, from its last flag or else from its variable.
+fn option(name: &str, words: &[String], variables: &BTreeMap<String, String>) -> Option<String> {
+    let flag = format!("--{name}");
+    let value = |(index, word): (usize, &String)| match word.strip_prefix(&flag)? {
+        "" => words.get(index + 1).cloned(),
+        rest => rest.strip_prefix('=').map(String::from),
+    };
+    let variable = format!("RCLONE_{}", name.to_uppercase().replace('-', "_"));
+    let flagged = words.iter().enumerate().rev().find_map(value);
+    flagged.or_else(|| variables.get(&variable).cloned()).or_else(|| std::env::var(variable).ok())
+}
+
+fn parse_delay(text: &str) -> Option<Duration> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.or_else(|| text.parse::<SignedDuration>().ok()?.try_into().ok())
+}
+
+impl Caches {
+    pub(super) fn new(client: &str, words: &[String], variables: &BTreeMap<String, String>) -> host::Result<Self> {
+        let option = |name| option(name, words, variables);
+        // A directory of the container itself would go with it.
+        let mounts = mountinfo::read()?;
+        let lasts =
+            |path: &PathBuf| mountinfo::holder(&mounts, path).is_some_and(|mount| mount.point != Path::new("/"));
+        let real = |path: PathBuf| path.canonicalize().unwrap_or(path);
+        let given = option("cache-dir").map(PathBuf::from).map(real).filter(lasts).unwrap_or(CACHE_DIR.into());
+        let directory = given.join("mountwright").join(client);
+        fs::create_dir_all(&directory).context(|| format!("make {}", directory.display()))?;
+        Ok(Self {
+            given,
+            directory,
+            write_back: option("vfs-write-back").and_then(|text| parse_delay(&text)).unwrap_or(DEFAULT_WRITE_BACK),
+            holds_reads: option("vfs-cache-mode").is_some_and(|mode| mode.eq_ignore_ascii_case("full")),
+            current: None,
+            is_checked: false,
+        })
+    }
+
+    pub(super) fn current(&self) -> Option<&Path> {
+        self.current.as_ref().map(|cache| cache.path.as_path())
+    }
+
+    pub(super) fn place(&self) -> Option<CachePlace> {
+        let mounts = mountinfo::read().ok()?;
+        let holder = mountinfo::holder(&mounts, &self.directory)?;
+        Some(CachePlace {
+            device: [holder.device.major, holder.device.minor],
+            directory: holder.root.join(self.directory.strip_prefix(&holder.point).ok()?),
+            current: self.current().and_then(Path::file_name).map(|name| name.to_string_lossy().into_owned()),
+        })
+    }
+
+    /// Chooses the cache for the next start, and returns the flags that say so. A new one gets this name.
+    pub(super) fn prepare(&mut self, name: &str) -> host::Result<Vec<String>> {
+        if !self.current.as_ref().is_some_and(Cache::is_clean) {
+            let create = || {
+                let _no_search = self.lock_directory()?;
+                let path = self.directory.join(name);
+                fs::create_dir(&path)?;
+                Cache::take(path)?.ok_or_else(|| io::Error::from(io::ErrorKind::ResourceBusy))
+            };
+            self.current = Some(create().context(|| format!("make a cache in {}", self.directory.display()))?);
+            self.is_checked = false;
+        }
+        let cache = self.current().map(|cache| format!("--cache-dir={}", cache.display()));
+        let delay = self.write_back.is_zero().then(|| format!("--vfs-write-back={LEAST_WRITE_BACK:?}"));
+        Ok(cache.into_iter().chain(delay).collect())
+    }
+
+    fn lock_directory(&self) -> io::Result<File> {
+        let directory = File::open(&self.directory)?;
+        directory.lock()?;
+        Ok(directory)
+    }
+
+    /// Call it once the client has mounted, and no other writes.
+    pub(super) fn look_around(&mut self, with_shared: bool) -> host::Result<Preparation> {
+        let Some(current) = self.current().filter(|_| !self.is_checked).map(Path::to_owned) else {
+            return Ok(Preparation::None);
+        };
+        let found = note_root(&current).and_then(|root| Ok((root, self.take_others()?)));
+        let (root, mut caches) = found.context(|| format!("look through {}", self.directory.display()))?;
+        let shared = (with_shared && self.given.join(RECORDS).exists()).then(|| self.given.clone());
+        if caches.is_empty() && shared.is_none() {
+            self.is_checked = true;
+            return Ok(Preparation::None);
+        }
+        let holds_reads = self.holds_reads;
+        let is_of_use = |cache: &Cache| {
+            let its_root = fs::read_to_string(cache.path.join(ROOT)).ok().map(PathBuf::from);
+            holds_reads && its_root == root && cache.is_clean()
+        };
+        if let ([earlier], Some(current)) = (&mut caches[..], &mut self.current)
+            && is_of_use(earlier)
+        {
+            std::mem::swap(earlier, current);
+            // The new one has nothing in it, and must not be swapped back.
+            caches.drain(..).try_for_each(Cache::remove)?;
+            return Ok(Preparation::Restart);
+        }
+        let directory = self.directory.clone();
+        Ok(Preparation::TakeOver(Leftovers { directory, current, root, caches, shared, torn: None }))
+    }
+
+    fn take_others(&self) -> io::Result<Vec<Cache>> {
+        let _no_new_cache = self.lock_directory()?;
+        let mut caches = Vec::new();
+        for entry in fs::read_dir(&self.directory)? {
+            let path = entry?.path();
+            if !path.ends_with(KEPT) && path.is_dir() {
+                caches.extend(Cache::take(path)?);
+            }
+        }
+        Ok(caches)
+    }
+
+    /// Notes that the leftovers have been taken over.
+    pub(super) fn confirm(&mut self) {
+        self.is_checked = true;
+    }
+
+    /// Lets go of the cache, for a successor.
+    pub(super) fn release(&mut self) {
+        self.current = None;
+    }
+
+    /// Removes the cache if nothing in it is of use. No client may run.
+    pub(super) fn close(self) -> host::Result<()> {
+        let is_of_use = self.holds_reads && self.is_checked;
+        self.current.filter(|cache| !is_of_use && cache.is_clean()).map_or(Ok(()), Cache::remove)
+    }
+}
+
+impl Cache {
+    /// `None` if a keeper has it.
+    fn take(path: PathBuf) -> io::Result<Option<Self>> {
+        let lock = File::open(&path)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Some(Self { path, _lock: lock })),
+            Err(fs::TryLockError::WouldBlock) => Ok(None),
+            Err(fs::TryLockError::Error(error)) => Err(error),
+        }
+    }
+
+    fn is_clean(&self) -> bool {
+        !leftovers::is_unfinished(&self.path) && rclone::unsent(&self.path).is_ok_and(|files| files.is_empty())
+    }
+
+    pub(super) fn remove(self) -> host::Result<()> {
+        let directory = File::open(self.path.join("..")).context(|| format!("open {}", self.path.display()))?;
+        beneath::remove_tree(directory.as_fd(), &self.path.file_name().unwrap_or_default().to_string_lossy())
+    }
+}
+
+/// Finds the path that stands for the mount's root, and notes it in the cache. `None` if the client caches nothing.
+fn note_root(cache: &Path) -> io::Result<Option<PathBuf>> {
+    if let Some(noted) = if_present(fs::read_to_string(cache.join(ROOT)))? {
+        return Ok(Some(noted.into()));
+    }
+    // In a new cache, rclone has made just the directories that lead there.
+    let mut root = PathBuf::new();
+    while let Some(entry) = if_present(fs::read_dir(cache.join(RECORDS).join(&root)))?.and_then(|mut all| all.next()) {
+        root.push(entry?.file_name());
+    }
+    if root.parent().is_none() {
+        return Ok(None);
+    }
+    fs::write(cache.join(ROOT), root.as_os_str().as_encoded_bytes())?;
+    File::open(cache.join(ROOT))?.sync_all()?;
+    Ok(Some(root))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_option_is_read_as_rclone_reads_it() {
+        let variables = [("RCLONE_CACHE_DIR".into(), "/variable".into())].into();
+        for (flags, value) in [
+            ("--cache-dir=/a", "/a"),
+            ("--cache-dir /a", "/a"),
+            ("--cache-dir=/a --cache-dir /b", "/b"),
+            ("--cache-dirs=/a", "/variable"),
+        ] {
+            let words = Vec::from_iter(flags.split(' ').map(String::from));
+            assert_eq!(option("cache-dir", &words, &variables).as_deref(), Some(value), "{flags}");
+        }
+    }
+
+    #[test]
+    fn a_delay_has_units_or_is_in_seconds() {
+        for (text, milliseconds) in [("0", 0), ("0s", 0), ("2.5", 2500), ("500ms", 500), ("1m30s", 90_000)] {
+            assert_eq!(parse_delay(text), Some(Duration::from_millis(milliseconds)), "{text}");
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The files that earlier rclone clients have left unsent. Each is compared with the backend, through the new
+//! client's mount and before any pod has that. One that is safe is written through the mount again, and any other
+//! is kept aside.
+//!
+//! rclone could take up an old cache by itself. But it would upload over anything, and would go on showing the
+//! backend's earlier file afterwards, so that the next append undid the upload.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read, Seek, SeekFrom},
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use host::{Context, beneath, filesystem, mountinfo};
+use rustix::fs::{Mode, OFlags, openat, syncfs};
+
+use super::cache::Cache;
+use crate::rclone::{self, DATA, KEPT, RECORDS, Unsent, Version};
+
+/// In a cache, while files are written into it again. Such a cache counts for nothing: the originals are still there.
+const UNFINISHED: &str = "unfinished";
+/// What must stay free on the cache's disk beside a file's second copy.
+const SPARE_BYTES: u64 = 64 << 20;
+const DIRECTORY_MODE: u32 = 0o777;
+const FILE_MODE: u32 = 0o666;
+
+pub(crate) struct Leftovers {
+    /// The client's directory, and the new client's cache in it.
+    pub(super) directory: PathBuf,
+    pub(super) current: PathBuf,
+    /// Of the new client, unless it caches nothing.
+    pub(super) root: Option<PathBuf>,
+    pub(super) caches: Vec<Cache>,
+    /// A cache that lies in the given directory itself, as release 0.1 had it. Other remotes may have files there.
+    pub(super) shared: Option<PathBuf>,
+    /// A file that could not be written whole. Closing it would upload it, so end the client before you drop this.
+    pub(super) torn: Option<File>,
+}
+
+struct Leftover {
+    cache: PathBuf,
+    file: Unsent,
+    /// From the root of the mount.
+    path: PathBuf,
+}
+
+/// Whether a cache is nothing but an attempt that was cut short.
+pub(super) fn is_unfinished(cache: &Path) -> bool {
+    cache.join(UNFINISHED).exists()
+}
+
+impl Leftovers {
+    /// Takes every unsent file over or keeps it aside, and removes the old caches. It waits for the backend.
+    pub(super) fn take_over(&mut self, point: &Path) -> host::Result<()> {
+        let mount = File::open(point).context(|| "reach the backend")?;
+        let (safe, mut unsafe_files) = self.compare(&mount)?;
+        let marker = self.current.join(UNFINISHED);
+        let mut written = Vec::new();
+        if !safe.is_empty() {
+            let mark = File::create(&marker).and_then(|file| file.sync_all());
+            mark.context(|| format!("make {}", marker.display()))?;
+            for leftover in safe {
+                let list = if self.write_again(&mount, &leftover)? { &mut written } else { &mut unsafe_files };
+                list.push(leftover);
+            }
+            await_closing(point)?;
+            let finish = File::open(&self.current).and_then(|cache| Ok(syncfs(cache)?));
+            finish.and_then(|()| fs::remove_file(&marker)).context(|| "flush the cache")?;
+        }
+        for leftover in written {
+            let removed = [RECORDS, DATA].into_iter().try_for_each(|part| fs::remove_file(leftover.part(part)));
+            removed.context(|| format!("remove the old copy of {}", leftover.path.display()))?;
+        }
+        let kept = self.directory.join(KEPT).join(format!("{:.3}", jiff::Timestamp::now()));
+        for leftover in unsafe_files {
+            leftover.keep_in(&kept).context(|| format!("keep {}", leftover.path.display()))?;
+        }
+        self.caches.drain(..).try_for_each(Cache::remove)
+    }
+
+    /// The files that may be uploaded, and the others.
+    fn compare(&self, mount: &File) -> host::Result<(Vec<Leftover>, Vec<Leftover>)> {
+        let (mut safe, mut others) = (Vec::<Leftover>::new(), Vec::new());
+        let mut seen = std::collections::BTreeSet::new();
+        let own = self.caches.iter().map(|cache| &cache.path).filter(|cache| !is_unfinished(cache));
+        for cache in own.chain(&self.shared) {
+            for file in rclone::unsent(cache).context(|| format!("read {}", cache.display()))? {
+                let Some(path) = self.root.as_ref().and_then(|root| rclone::path_within(&file.path, root)) else {
+                    if Some(cache) != self.shared.as_ref() {
+                        others.push(Leftover { cache: cache.clone(), path: rclone::path_in(cache, &file), file });
+                    }
+                    continue;
+                };
+                let backend = version_at(mount, &path)?;
+                if file.is_same_as(backend) {
+                    continue;
+                }
+                // Of two states of one file, neither is known to include the other.
+                let list = if file.may_replace(backend) && seen.insert(path.clone()) { &mut safe } else { &mut others };
+                list.push(Leftover { cache: cache.clone(), file, path });
+            }
+        }
+        Ok((safe, others))
+    }
+
+    /// Returns false if the file cannot go there, and nothing has been changed.
+    fn write_again(&mut self, mount: &File, leftover: &Leftover) -> host::Result<bool> {
+        use io::ErrorKind::{IsADirectory, NotADirectory, PermissionDenied, ReadOnlyFilesystem};
+        if filesystem::usage(&self.current)?.bytes.available < leftover.file.version.size + SPARE_BYTES {
+            return Ok(false);
+        }
+        let mut target = match open_for_writing(mount, &leftover.path) {
+            Err(error)
+                if matches!(error.kind(), IsADirectory | NotADirectory | PermissionDenied | ReadOnlyFilesystem) =>
+            {
+                return Ok(false);
+            }
+            opened => opened?,
+        };
+        let written = leftover.copy_to(&mut target);
+        if written.is_err() {
+            self.torn = Some(target);
+        }
+        written.map(|()| true).context(|| format!("write {} again", leftover.path.display()))
+    }
+}
+
+fn version_at(mount: &File, path: &Path) -> host::Result<Option<Version>> {
+    match beneath::open(mount.as_fd(), path) {
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+        opened => {
+            let version = File::from(opened?).metadata().and_then(|found| Version::of(&found));
+            version.map(Some).context(|| format!("examine /{}", path.display()))
+        }
+    }
+}
+
+fn open_for_writing(mount: &File, path: &Path) -> host::Result<File> {
+    let parent = beneath::open_or_create(mount.as_fd(), path.parent().unwrap_or(path), DIRECTORY_MODE)?;
+    // With reading too, it goes to the cache in every mode that has one.
+    let flags = OFlags::RDWR | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let opened = openat(parent, path.file_name().unwrap_or_default(), flags, Mode::from_raw_mode(FILE_MODE));
+    opened.map(File::from).context(|| format!("open /{}", path.display()))
+}
+
+/// The kernel tells a client of a file's end only after `close` has returned, and rclone records the file then.
+fn await_closing(point: &Path) -> host::Result<()> {
+    let Some(mount) = mountinfo::at(point)? else { return Ok(()) };
+    while host::fuse::calls_under_way(mount.device)? > 0 {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Ok(())
+}
+
+impl Leftover {
+    fn part(&self, part: &str) -> PathBuf {
+        self.cache.join(part).join(&self.file.path)
+    }
+
+    fn copy_to(&self, target: &mut File) -> io::Result<()> {
+        let mut source = File::open(self.part(DATA))?;
+        for part in self.file.cached_parts() {
+            source.seek(SeekFrom::Start(part.start))?;
+            target.seek(SeekFrom::Start(part.start))?;
+            io::copy(&mut io::BufReader::with_capacity(1 << 20, source.by_ref().take(part.end - part.start)), target)?;
+        }
+        target.set_len(self.file.version.size)?;
+        target.set_modified(self.file.version.modified.into())
+    }
+
+    fn keep_in(&self, kept: &Path) -> io::Result<()> {
+        let mut place = kept.join(&self.path);
+        place.parent().map(fs::create_dir_all).transpose()?;
+        while place.exists() {
+            place.as_mut_os_string().push("~");
+        }
+        fs::rename(self.part(DATA), &place)?;
+        tracing::warn!("a file that is not to be uploaded is kept as {}", place.display());
+        fs::remove_file(self.part(RECORDS))
+    }
+}

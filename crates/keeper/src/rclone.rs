@@ -1,0 +1,214 @@
+//! rclone's cache, as its versions 1.60 to 1.75 keep it: a file's bytes under `vfs`, and a record of it at the
+//! same path under `vfsMeta`. A record says `Dirty` from the first write until the upload has ended.
+//!
+//! A client's directory holds one such cache for each start of it, and `kept` for what is never uploaded unasked.
+
+use std::{
+    fs, io,
+    ops::Range,
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use jiff::Timestamp;
+use serde::Deserialize;
+
+pub(crate) const DATA: &str = "vfs";
+pub(crate) const RECORDS: &str = "vfsMeta";
+/// In a cache: the path under `vfs` that stands for the root of the mount.
+pub(crate) const ROOT: &str = "root";
+/// In a client's directory. Each time that files are put there, they get a directory.
+pub const KEPT: &str = "kept";
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct Record {
+    /// Of the last write, or what a program has set.
+    mod_time: String,
+    size: u64,
+    /// The parts that the cache has. The others are to come from the backend.
+    rs: Option<Vec<Part>>,
+    /// `SIZE,TIME,HASH` of the backend's file that the writes began from, with what it can tell of the last two.
+    fingerprint: String,
+    dirty: bool,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Part {
+    pos: u64,
+    size: u64,
+}
+
+/// A file whose writes have not reached the backend.
+#[derive(Clone, Debug)]
+pub struct Unsent {
+    /// Under `vfs`.
+    pub(crate) path: PathBuf,
+    /// `None` if it cannot be read, as while it is being written.
+    pub(crate) record: Option<Record>,
+    /// When the record was written, which is whenever the file is opened or closed.
+    pub(crate) recorded: SystemTime,
+    pub(crate) version: Version,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Version {
+    pub(crate) size: u64,
+    pub(crate) modified: Timestamp,
+}
+
+impl Version {
+    pub(crate) fn of(file: &fs::Metadata) -> io::Result<Self> {
+        Ok(Self { size: file.len(), modified: file.modified()?.try_into().map_err(io::Error::other)? })
+    }
+}
+
+/// Files come and go while we look.
+pub fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// The files below a directory, by their paths from it.
+pub fn files_in(top: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    let mut directories = vec![PathBuf::new()];
+    while let Some(directory) = directories.pop() {
+        for entry in if_present(fs::read_dir(top.join(&directory)))?.into_iter().flatten() {
+            let entry = entry?;
+            let list = if entry.file_type()?.is_dir() { &mut directories } else { &mut files };
+            list.push(directory.join(entry.file_name()));
+        }
+    }
+    Ok(files)
+}
+
+pub fn unsent(cache: &Path) -> io::Result<Vec<Unsent>> {
+    let read = |path: PathBuf| {
+        let file = cache.join(RECORDS).join(&path);
+        let record = serde_json::from_slice::<Record>(&fs::read(&file)?).ok();
+        if record.as_ref().is_some_and(|record| !record.dirty) {
+            return Ok(None);
+        }
+        let version = Version::of(&cache.join(DATA).join(&path).metadata()?)?;
+        Ok(Some(Unsent { path, record, recorded: file.metadata()?.modified()?, version }))
+    };
+    let records = files_in(&cache.join(RECORDS))?;
+    records.into_iter().filter_map(|path| if_present(read(path)).map(Option::flatten).transpose()).collect()
+}
+
+/// An unsent file's path from the root of the mount that its cache was of.
+pub(crate) fn path_in(cache: &Path, file: &Unsent) -> PathBuf {
+    let root = fs::read_to_string(cache.join(ROOT)).ok();
+    root.and_then(|root| path_within(&file.path, root.as_ref())).unwrap_or_else(|| file.path.clone())
+}
+
+pub fn unsent_paths(cache: &Path) -> io::Result<Vec<PathBuf>> {
+    Ok(unsent(cache)?.iter().map(|file| path_in(cache, file)).collect())
+}
+
+/// A cached file's path from `root`, if it is of that remote. A remote's name ends in `{DIGEST}` of the options
+/// that were given for it, which may include its keys.
+pub(crate) fn path_within(path: &Path, root: &Path) -> Option<PathBuf> {
+    let split = |path: &Path| {
+        let mut parts = path.iter();
+        let remote = parts.next()?.to_str()?.split('{').next()?.to_owned();
+        Some((remote, parts.as_path().to_owned()))
+    };
+    let ((remote, path), (our_remote, root)) = split(path).zip(split(root))?;
+    path.strip_prefix(root).ok().filter(|_| remote == our_remote).map(Into::into)
+}
+
+impl Unsent {
+    /// Whether uploading it replaces nothing newer than itself. `backend` is what is there now.
+    pub(crate) fn may_replace(&self, backend: Option<Version>) -> bool {
+        // A power cut can leave a record without its bytes.
+        let Some(record) = self.record.as_ref().filter(|record| record.size <= self.version.size) else { return false };
+        let mut base = record.fingerprint.split(',');
+        let base_size: Option<u64> = base.next().and_then(|size| size.parse().ok());
+        let base_time = base.next().and_then(|time| time.replace(" +0000 UTC", "Z").parse::<Timestamp>().ok());
+        let Some(backend) = backend else {
+            // Otherwise it has been deleted since.
+            return base_size.is_none();
+        };
+        let is_unchanged = base_size == Some(backend.size) && base_time == Some(backend.modified);
+        // It may be an earlier state of this very file, whose upload ended just as its client did.
+        let written = record.mod_time.parse().unwrap_or(Timestamp::MIN).max(self.version.modified);
+        let is_earlier = base_time.is_none_or(|base| base < backend.modified) && backend.modified <= written;
+        is_unchanged || is_earlier
+    }
+
+    /// Whether its record was lost just as the backend had all of it.
+    pub(crate) fn is_same_as(&self, backend: Option<Version>) -> bool {
+        self.record.is_none() && backend == Some(self.version)
+    }
+
+    /// The parts that the cache has. What was appended to a file that was still open is not on record.
+    pub(crate) fn cached_parts(&self) -> Vec<Range<u64>> {
+        let Some(record) = &self.record else { return Vec::new() };
+        let recorded = record.rs.iter().flatten().map(|part| part.pos..(part.pos + part.size).min(record.size));
+        recorded.chain(std::iter::once(record.size..self.version.size)).filter(|part| !part.is_empty()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn version(size: u64, minute: u8) -> Version {
+        Version { size, modified: format!("2030-01-01T00:{minute:02}:00.5Z").parse().unwrap() }
+    }
+
+    /// Written at minute 20.
+    fn unsent_file(fingerprint: &str, size: u64) -> Unsent {
+        let record = json!({"ModTime": "2030-01-01T01:20:00.5+01:00", "Size": 9, "Rs": [{"Pos": 0, "Size": 9}],
+            "Fingerprint": fingerprint, "Dirty": true});
+        let record = serde_json::from_value(record).ok();
+        Unsent { path: "f".into(), record, recorded: SystemTime::UNIX_EPOCH, version: version(size, 20) }
+    }
+
+    #[test]
+    fn a_file_never_replaces_what_came_after_it() {
+        let at_10 = "5,2030-01-01 00:10:00.5 +0000 UTC,d41d8";
+        let at_40 = "5,2030-01-01 00:40:00.5 +0000 UTC,d41d8";
+        for (case, fingerprint, backend, expected) in [
+            ("a new file", "", None, true),
+            ("made by another node since", "", Some(version(9, 30)), false),
+            ("its own first upload", "", Some(version(4, 15)), true),
+            ("unchanged", at_10, Some(version(5, 10)), true),
+            ("unchanged, and dated after our write", at_40, Some(version(5, 40)), true),
+            ("changed since", at_10, Some(version(5, 30)), false),
+            ("replaced by a copy with an old date", at_10, Some(version(7, 5)), false),
+            ("replaced, with its date kept", at_10, Some(version(7, 10)), false),
+            ("deleted since", at_10, None, false),
+            ("uploaded already", at_10, Some(version(9, 20)), true),
+            ("a fingerprint without a time", "5,d41d8", Some(version(5, 10)), true),
+            ("the same, changed since", "5,d41d8", Some(version(5, 30)), false),
+        ] {
+            assert_eq!(unsent_file(fingerprint, 9).may_replace(backend), expected, "{case}");
+        }
+    }
+
+    #[test]
+    fn a_damaged_file_replaces_nothing() {
+        assert!(!unsent_file("", 0).may_replace(None));
+        assert!(!Unsent { record: None, ..unsent_file("", 9) }.may_replace(None));
+    }
+
+    #[test]
+    fn what_was_appended_to_an_open_file_counts_as_cached() {
+        assert_eq!(unsent_file("", 30).cached_parts(), [0..9, 9..30]);
+    }
+
+    #[test]
+    fn new_keys_are_the_same_remote_but_another_bucket_is_not() {
+        let within = |path: &str| path_within(path.as_ref(), ":s3{new}/bucket".as_ref());
+        assert_eq!(within(":s3{old}/bucket/a/b"), Some("a/b".into()));
+        assert_eq!([within(":s3{new}/bucket2/a"), within(":sftp/bucket/a")], [None, None]);
+    }
+}

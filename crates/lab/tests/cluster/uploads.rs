@@ -1,0 +1,146 @@
+//! What rclone has acknowledged and not yet uploaded, when its pod goes, its keys fail or it is killed.
+
+use anyhow::{Context, ensure};
+use serde_json::json;
+
+use crate::common::{Scene, bucket::Client, eventually};
+
+/// With this, rclone by itself never repeats an upload, and does not mount before it has uploaded.
+const NO_DELAY: &str = "--vfs-write-back=0s";
+
+impl Scene {
+    fn pod_on(&self, node: &str) -> serde_json::Value {
+        self.pod(node, &["data"], json!({"nodeSelector": {"kubernetes.io/hostname": node}}))
+    }
+
+    fn doctor(&self, args: &[&str]) -> String {
+        self.command(lab::image::binary().unwrap()).arg("doctor").args(args).output().unwrap().stdout
+    }
+}
+
+#[test]
+fn files_that_could_not_be_uploaded_are_reported_and_replace_nothing_newer() {
+    let scene = Scene::shared("stale");
+    let bucket = scene.bucket(Client::Rclone, &[NO_DELAY, "--dir-cache-time=1h"]);
+    scene.edit_fuse(json!({"flushPeriodSeconds": 0}));
+    scene.start(&scene.pod_on("node2"));
+    scene.sh("node2", "ls /data");
+    bucket.user("disable", "user0");
+    scene.sh("node2", "for name in contested alone; do echo old | dd of=/data/$name conv=fsync; done");
+    scene.run("delete pod node2");
+    let newer = scene.dir().join("newer");
+    std::fs::write(&newer, "new\n").unwrap();
+    bucket.minio.mc(&format!("cp {} lab/{}/contested", newer.display(), bucket.place_of("data"))).unwrap();
+    eventually("the helper to go, or the files to be reported", || {
+        ensure!(scene.helpers().is_empty() || scene.filesystem_status()?.contains("DataNotUploaded"));
+        Ok(())
+    });
+
+    bucket.user("enable", "user0");
+    scene.start(&scene.pod_on("node2"));
+    eventually("the file that replaces nothing", || (bucket.read("alone")? == "old\n").then_some(()).context("other"));
+    assert_eq!(scene.sh("node2", "cat /data/contested"), "new");
+    scene.run("delete pod node2");
+    bucket.await_no_helper();
+    assert_eq!(bucket.read("contested").unwrap(), "new\n");
+
+    scene.await_warning("data", &["node node2 holds files", "such as contested", "would replace newer data"]);
+    scene.await_filesystem("DataNotUploaded");
+    let said = scene.doctor(&["-n", scene.name, "pvc/data"]);
+    let kept = said.split_whitespace().find(|word| word.ends_with("/kept")).expect(&said);
+    assert_eq!(scene.on_host(&format!("cat {kept}/*/*/contested; rm -r {kept}")), "old");
+    // The agent would look again by itself within its sweep.
+    scene.start(&scene.pod_on("node2"));
+    scene.await_filesystem("every mount works");
+    scene.clear_remote();
+}
+
+#[test]
+fn a_client_runs_on_until_its_upload_is_done() {
+    let scene = Scene::shared("slow");
+    let bucket = scene.bucket(Client::Rclone, &["--bwlimit=500K"]);
+    scene.edit_fuse(json!({"flushPeriodSeconds": 1}));
+    scene.start(&scene.pod_on("node2"));
+    scene.sh("node2", "yes | head -c 10m | dd of=/data/large bs=1M conv=fsync");
+    scene.run("delete pod node2");
+    bucket.await_no_helper();
+    assert!(bucket.read("large").unwrap() == "y\n".repeat(5 << 20));
+    scene.clear_remote();
+}
+
+#[test]
+fn a_killed_client_mounts_before_it_uploads_and_what_outlasts_the_timeout_is_uploaded_later() {
+    let scene = Scene::shared("endless");
+    let bucket = scene.bucket(Client::Rclone, &[NO_DELAY, "--bwlimit=2K"]);
+    scene.start(&scene.pod_on("node2"));
+    scene.sh("node2", "yes | head -c 2m | dd of=/data/large bs=1M conv=fsync");
+    // Never closed, so rclone has not recorded its length.
+    let log =
+        "exec 3>> /data/log; for n in $(seq 53); do echo $n >&3; sync /data/log; done; touch /tmp/done; sleep inf";
+    scene.sh("node2", &format!("sh -c '{log}' > /dev/null 2>&1 & until [ -e /tmp/done ]; do usleep 10000; done"));
+    bucket.kill_client();
+    scene.await_repairs("node2", 1);
+    assert_eq!(scene.sh("node2", "echo $(wc -c < /data/large) $(wc -l < /data/log)"), "2097152 53");
+
+    scene.edit_fuse(json!({"flushPeriodSeconds": 0, "uploadTimeoutSeconds": 1}));
+    eventually("the node to hear of it", || {
+        let node = scene.object("storagenode/node2")?["spec"].to_string();
+        node.contains(r#""uploadTimeoutSeconds":1"#).then_some(()).context("not yet")
+    });
+    scene.run("delete pod node2");
+    scene.await_warning("data", &["could not be uploaded", "uploaded by themselves"]);
+    let mut command = scene.object("remotefilesystem/endless").unwrap()["spec"]["fuse"]["command"].take();
+    command.as_array_mut().unwrap().pop();
+    scene.edit_fuse(json!({"command": command}));
+    scene.await_filesystem("Idle");
+    assert!(bucket.read("large").unwrap() == "y\n".repeat(1 << 20));
+    assert_eq!(bucket.read("log").unwrap().lines().count(), 53);
+    scene.clear_remote();
+}
+
+#[test]
+fn a_file_that_was_taken_over_and_uploaded_can_be_appended_to() {
+    let scene = Scene::shared("taken");
+    let bucket = scene.bucket(Client::Rclone, &["--dir-cache-time=1h", "--vfs-write-back=3s"]);
+    scene.edit_fuse(json!({"flushPeriodSeconds": 0}));
+    scene.start(&scene.pod_on("node2"));
+    let await_object = |text: &str| {
+        eventually("the upload", || {
+            let found = bucket.read("log")?;
+            ensure!(found.len() == text.len(), "{found:?}");
+            Ok(())
+        });
+        assert_eq!(bucket.read("log").unwrap(), text);
+    };
+    scene.sh("node2", "echo 1 >> /data/log");
+    await_object("1\n");
+    scene.sh("node2", "echo 2 >> /data/log");
+    bucket.kill_client();
+    scene.await_repairs("node2", 1);
+    scene.sh("node2", "ls /data");
+    await_object("1\n2\n");
+    scene.sh("node2", "echo three >> /data/log");
+    await_object("1\n2\nthree\n");
+    scene.clear_remote();
+}
+
+#[test]
+fn no_example_replaces_anothers_objects_and_each_of_rclone_has_a_bounded_write_cache() {
+    let paths =
+        lab::Cmd::new("git").arg("-C").arg(lab::workspace::root()).args(["ls-files", "examples"]).run().unwrap();
+    let mut owners = std::collections::BTreeMap::new();
+    for path in paths.lines().filter(|path| path.contains("remote") || path.contains("credentials")) {
+        for object in lab::workspace::example(path).unwrap().split("\n---\n") {
+            let value = |key: &str| object.lines().find_map(|line| line.strip_prefix(key)).map(String::from);
+            let target = value("  target: {secretName: ").map(|name| ("Secret".into(), name.replace('}', "")));
+            for name in value("kind: ").zip(value("  name: ")).into_iter().chain(target) {
+                assert_eq!(owners.insert(name.clone(), path), None, "{path} has {name:?} too");
+            }
+            if object.contains("command:") && object.contains("rclone") {
+                let flags = ["--vfs-cache-mode=writes", "--vfs-write-back=1s", "--vfs-cache-max-size="];
+                assert!(flags.iter().all(|flag| object.contains(flag)), "{path}");
+            }
+        }
+    }
+    assert!(owners.contains_key(&("RemoteFilesystem".into(), "datasets".into())));
+}
