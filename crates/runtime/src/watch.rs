@@ -1,17 +1,28 @@
-//! One watch, which feeds any number of caches. It starts again after each failure.
+//! One watch, which feeds any number of caches. It resumes from its last version only when the API server has
+//! ended it on time. After any other end it lists again: etcd may have been restored meanwhile, and a watch from
+//! a version that etcd has not reached gets neither events nor an error. kube's own watcher would resume.
 
 use std::{pin::pin, time::Duration};
 
 use futures::StreamExt;
 use kube::{
-    Resource,
-    runtime::watcher::{Config, Event, watcher},
+    Api, Resource,
+    api::{ListParams, WatchEvent, WatchParams},
+    core::DeserializeGuard,
+    runtime::watcher::Config,
 };
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::client::{Object, Objects, readable};
 
 /// Small pages keep the peak of memory low while a large collection is listed.
 const PAGE_SIZE: u32 = 100;
+/// The API server's own limit on a request.
+const PAGE_DEADLINE: Duration = Duration::from_secs(60);
+/// We ask the API server to end each watch after this. kube allows less than 295 s.
+const WATCH_LIFE: Duration = Duration::from_secs(290);
+/// How far from that a watch may end, and still count as on time.
+const TOLERANCE: Duration = Duration::from_secs(5);
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LAST_RETRY: Duration = Duration::from_secs(5);
 
@@ -25,35 +36,124 @@ pub enum Change<K> {
 
 pub type Feed<'a, K> = Box<dyn FnMut(&Change<K>) + 'a>;
 
-/// Runs for ever.
-pub async fn follow<K: Object>(objects: Objects<K>, filter: Config, mut feeds: Vec<Feed<'_, K>>) {
-    let (kind, mut events) = (K::kind(&()), pin!(watcher(objects.guarded(), filter.page_size(PAGE_SIZE))));
-    let (mut retry, mut warned) = (FIRST_RETRY, false);
-    while let Some(event) = events.next().await {
-        let change = match event {
-            Ok(Event::Init) => Change::ListBegins,
-            Ok(Event::InitApply(object)) => Change::Listed(key_of(&object), readable(object)),
-            Ok(Event::InitDone) => Change::ListEnds,
-            Ok(Event::Apply(object)) => Change::Is(key_of(&object), readable(object)),
-            Ok(Event::Delete(object)) => Change::Is(key_of(&object), None),
-            Err(error) => {
-                // One failure is routine: a watch expired, or a CRD is a moment late.
-                if retry > FIRST_RETRY && !std::mem::replace(&mut warned, true) {
-                    tracing::warn!(%kind, %error, "cannot watch; trying again");
-                }
-                tokio::time::sleep(retry).await;
-                retry = LAST_RETRY.min(retry * 2);
-                continue;
+#[derive(Debug, thiserror::Error)]
+enum Interruption {
+    #[error(transparent)]
+    Failed(Box<kube::Error>),
+    #[error("the API server did not answer in time")]
+    Silent,
+    #[error("the API server ended the watch early")]
+    CutShort,
+}
+
+impl From<kube::Error> for Interruption {
+    fn from(error: kube::Error) -> Self {
+        Self::Failed(Box::new(error))
+    }
+}
+
+struct Watch<'a, K> {
+    api: Api<DeserializeGuard<K>>,
+    filter: Config,
+    feeds: Vec<Feed<'a, K>>,
+    /// The last one that we have heard of.
+    version: String,
+}
+
+/// Runs for ever. Of `filter`, only the selectors count.
+pub async fn follow<K: Object>(objects: Objects<K>, filter: Config, feeds: Vec<Feed<'_, K>>) {
+    let kind = K::kind(&());
+    let mut watch = Watch { api: objects.guarded(), filter, feeds, version: String::new() };
+    let mut retry = FIRST_RETRY;
+    let mut warned = false;
+    loop {
+        let mut outcome = watch.list().await;
+        let listed = Instant::now();
+        if outcome.is_ok() && std::mem::take(&mut warned) {
+            tracing::info!(%kind, "watching again");
+        }
+        let error = loop {
+            match outcome {
+                Ok(()) => outcome = watch.resume().await,
+                Err(error) => break error,
             }
         };
-        // A list begins before the API server has answered anything.
-        if matches!(change, Change::ListEnds | Change::Is(..)) {
+        if listed.elapsed() > LAST_RETRY {
             retry = FIRST_RETRY;
-            if std::mem::take(&mut warned) {
-                tracing::info!(%kind, "watching again");
+        }
+        // One failure is routine: a watch expired, or a CRD is a moment late.
+        if retry > FIRST_RETRY && !std::mem::replace(&mut warned, true) {
+            tracing::warn!(%kind, %error, "cannot watch; trying again");
+        }
+        sleep(retry).await;
+        retry = LAST_RETRY.min(retry * 2);
+    }
+}
+
+impl<K: Object> Watch<'_, K> {
+    fn tell(&mut self, change: Change<K>) {
+        self.feeds.iter_mut().for_each(|feed| feed(&change));
+    }
+
+    /// It names no version, so the answer is etcd's present state.
+    async fn list(&mut self) -> Result<(), Interruption> {
+        let mut params = ListParams {
+            label_selector: self.filter.label_selector.clone(),
+            field_selector: self.filter.field_selector.clone(),
+            limit: Some(PAGE_SIZE),
+            ..Default::default()
+        };
+        self.tell(Change::ListBegins);
+        loop {
+            let page = timeout(PAGE_DEADLINE, self.api.list(&params)).await.map_err(|_| Interruption::Silent)??;
+            for object in page.items {
+                self.tell(Change::Listed(key_of(&object), readable(object)));
+            }
+            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                self.version = page.metadata.resource_version.unwrap_or_default();
+                self.tell(Change::ListEnds);
+                return Ok(());
             }
         }
-        feeds.iter_mut().for_each(|feed| feed(&change));
+    }
+
+    /// Follows one watch, and succeeds if the API server ends it on time.
+    async fn resume(&mut self) -> Result<(), Interruption> {
+        let params = WatchParams {
+            label_selector: self.filter.label_selector.clone(),
+            field_selector: self.filter.field_selector.clone(),
+            timeout: Some(WATCH_LIFE.as_secs() as u32),
+            bookmarks: true,
+            ..Default::default()
+        };
+        let due = Instant::now() + WATCH_LIFE;
+        let (api, version) = (self.api.clone(), self.version.clone());
+        let opened = timeout(PAGE_DEADLINE, api.watch(&params, &version)).await;
+        let mut events = pin!(opened.map_err(|_| Interruption::Silent)??);
+        while let Some(event) = timeout_at(due + TOLERANCE, events.next()).await.map_err(|_| Interruption::Silent)? {
+            match event? {
+                WatchEvent::Added(object) | WatchEvent::Modified(object) => {
+                    self.note_version(&object);
+                    self.tell(Change::Is(key_of(&object), readable(object)));
+                }
+                WatchEvent::Deleted(object) => {
+                    self.note_version(&object);
+                    self.tell(Change::Is(key_of(&object), None));
+                }
+                WatchEvent::Bookmark(bookmark) => self.version = bookmark.metadata.resource_version,
+                WatchEvent::Error(status) => return Err(kube::Error::Api(status).into()),
+            }
+        }
+        // A process that was suspended sees the end late, whenever it came.
+        let is_on_time = (due - TOLERANCE..due + TOLERANCE).contains(&Instant::now());
+        if is_on_time { Ok(()) } else { Err(Interruption::CutShort) }
+    }
+
+    fn note_version(&mut self, object: &impl Resource) {
+        if let Some(version) = &object.meta().resource_version {
+            self.version.clone_from(version);
+        }
     }
 }
 
