@@ -7,18 +7,19 @@ use api::{
     storage_node::{NodePool, StorageNodeSpec},
     storage_pool::LvmStorage,
 };
+use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::ResourceExt;
-use runtime::ApiError;
+use runtime::{ApiError, Cached};
 use serde_json::json;
 
 use crate::{
     Controller,
-    observed::{Node, Observed},
+    observed::{Node, Observed, RemoteVolume},
 };
 
 pub(crate) async fn write(controller: &Controller, name: &NodeName) -> Result<(), ApiError> {
     let Controller { observed, client, .. } = controller;
-    let wanted = observed.nodes.get(name.as_str()).map(|node| {
+    let mut wanted = observed.nodes.get(name.as_str()).map(|node| {
         let (remotes, pods) = crate::remotes::grants::for_node(controller, name);
         let plan = controller.share_plan();
         let exports = plan.exports.values().filter(|export| export.node == *name).map(|export| export.spec.clone());
@@ -30,8 +31,12 @@ pub(crate) async fn write(controller: &Controller, name: &NodeName) -> Result<()
             directories: crate::directories::for_node(observed, &node).0,
         }
     });
+    let stored = observed.storage_nodes.get(name.as_str());
+    if let Some(spec) = &mut wanted {
+        drop_unconfirmed_erasures(controller, stored.as_ref().map(|found| &found.spec), spec).await?;
+    }
     let storage_nodes = client.all::<StorageNode>();
-    match (observed.storage_nodes.get(name.as_str()), wanted) {
+    match (stored, wanted) {
         (None, Some(spec)) => storage_nodes.create(&StorageNode::new(name.as_str(), spec)).await.map(drop),
         (Some(found), Some(spec)) if found.spec != spec => {
             storage_nodes.patch(&(&found.metadata).into(), json!({"spec": spec})).await.map(drop)
@@ -39,6 +44,26 @@ pub(crate) async fn write(controller: &Controller, name: &NodeName) -> Result<()
         (Some(found), None) => storage_nodes.delete(&(&found.metadata).into()).await,
         _ => Ok(()),
     }
+}
+
+/// An agent erases what its StorageNode names, so each new name is confirmed with the API server. After etcd is
+/// restored, our cache of StorageNodes can be current while that of PersistentVolumes is not.
+async fn drop_unconfirmed_erasures(
+    controller: &Controller,
+    stored: Option<&StorageNodeSpec>,
+    spec: &mut StorageNodeSpec,
+) -> Result<(), ApiError> {
+    let is_stored =
+        |name: &String| stored.iter().flat_map(|found| &found.remotes).any(|grant| grant.erase.contains(name));
+    for grant in &mut spec.remotes {
+        for name in grant.erase.clone().iter().filter(|name| !is_stored(name)) {
+            let live = controller.client.all::<PersistentVolume>().get(name).await?;
+            if !live.and_then(RemoteVolume::from_source).is_some_and(|live| live.doomed) {
+                grant.erase.retain(|other| other != name);
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Where two pools name one place, the older keeps it.

@@ -15,6 +15,8 @@ use crate::{Api, Cmd, Node, base_images, files, guest, pki, tools, wait_for, wor
 
 /// A node keeps Mountwright's image twice, packed and unpacked, and kubelet wants 15% free.
 const SMALLEST_DISK: u64 = 1 << 30;
+/// In the control plane's own /run.
+const ETCD_SNAPSHOT: &str = "/run/etcd-snapshot";
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -184,6 +186,17 @@ impl Cluster {
     /// Call it while the control plane is stopped. A kubelet registers again only when it restarts.
     pub fn wipe_etcd(&self) -> Result<()> {
         self.command("rm").args(["-rf", "--one-file-system", helper::ETCD_DATA]).run().map(drop)
+    }
+
+    /// Takes a snapshot of etcd. Call it while the control plane is stopped.
+    pub fn save_etcd(&self) -> Result<()> {
+        self.command("cp").args(["-aT", helper::ETCD_DATA, ETCD_SNAPSHOT]).run().map(drop)
+    }
+
+    /// Puts that snapshot back, with its old revision. Call it while the control plane is stopped.
+    pub fn restore_etcd(&self) -> Result<()> {
+        self.wipe_etcd()?;
+        self.command("mv").args(["-T", ETCD_SNAPSHOT, helper::ETCD_DATA]).run().map(drop)
     }
 
     pub fn start_control_plane(&self) -> Result<()> {

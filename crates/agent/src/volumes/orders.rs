@@ -45,9 +45,10 @@ pub(crate) async fn carry_out(agent: &Arc<Agent>, id: VolumeId) -> Result<(), Jo
         State::Provisioning => order.create().await,
         State::Erase => {
             order.unstage_if_idle().await;
-            // The order may have been called off while we could not hear.
+            // The order may have been called off while we could not hear. After etcd is restored, the same
+            // object can even be back in an earlier state.
             let live = agent.client.all::<LocalVolume>().get(order.id.as_str()).await?;
-            if live.is_none_or(|live| live.uid() != volume.uid()) {
+            if !live.is_some_and(|live| is_same_order(&live, &volume)) {
                 return Ok(());
             }
             order.erase().await
@@ -61,6 +62,10 @@ pub(crate) async fn carry_out(agent: &Arc<Agent>, id: VolumeId) -> Result<(), Jo
         Err(error) => (Verdict::not_ready(error.reason(), error.to_string()), Ok(())),
     };
     order.answer(verdict, outcome.and(growth)).await
+}
+
+fn is_same_order(one: &LocalVolume, other: &LocalVolume) -> bool {
+    one.uid() == other.uid() && one.spec == other.spec && one.annotations() == other.annotations()
 }
 
 fn available() -> Verdict {
