@@ -1,17 +1,19 @@
 //! The bare directory under a mount point, reached even while something is mounted on it.
 
 use std::{
-    os::fd::{AsFd, OwnedFd},
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
 };
 
 use rustix::{
-    fs::{self, IFlags, Mode, OFlags},
+    fs::{self, AtFlags, FileType, IFlags, Mode, OFlags},
     io::Errno,
 };
 
 use crate::{
     Context, DeviceNumber, Result,
+    beneath::{CONFINED, DEEPEST},
     mount::Detached,
     mountinfo::{self, Mount},
 };
@@ -40,18 +42,11 @@ impl BareDirectory {
         Ok(Self { fd, device: holder.device, inner_path, point: point.to_owned() })
     }
 
-    /// Not even root can add a file to an immutable directory, but it can be mounted on.
+    /// Not even root can add a file to an immutable directory, but it can be mounted on. What the directory
+    /// already holds gets the flag too, because a pod would write there just the same.
     pub fn set_immutable(&self, immutable: bool) -> Result<()> {
-        let set = || {
-            let mut flags = fs::ioctl_getflags(&self.fd)?;
-            if flags.contains(IFlags::IMMUTABLE) == immutable {
-                return Ok(());
-            }
-            flags.set(IFlags::IMMUTABLE, immutable);
-            fs::ioctl_setflags(&self.fd, flags)?;
-            fs::fsync(&self.fd)
-        };
-        set().context(|| format!("change the immutable flag of {}", self.point.display()))
+        set_flag_in_tree(self.fd.as_fd(), immutable, 0)
+            .context(|| format!("change the immutable flag of {}", self.point.display()))
     }
 
     pub fn is_empty(&self) -> Result<bool> {
@@ -66,4 +61,27 @@ impl BareDirectory {
         let is_top = |index: usize| mounts[index + 1..].iter().all(|later| later.point != mounts[index].point);
         mounts.iter().enumerate().filter(move |(index, mount)| is_bare(mount) && is_top(*index)).map(|(_, mount)| mount)
     }
+}
+
+/// A directory comes before its entries, which an immutable one cannot swap.
+fn set_flag_in_tree(file: BorrowedFd<'_>, immutable: bool, depth: usize) -> io::Result<()> {
+    let mut flags = fs::ioctl_getflags(file)?;
+    if flags.contains(IFlags::IMMUTABLE) != immutable {
+        flags.set(IFlags::IMMUTABLE, immutable);
+        fs::ioctl_setflags(file, flags)?;
+        fs::fsync(file)?;
+    }
+    if FileType::from_raw_mode(fs::fstat(file)?.st_mode) != FileType::Directory || depth >= DEEPEST {
+        return Ok(());
+    }
+    for entry in fs::Dir::read_from(file)? {
+        let entry = entry?;
+        let name = entry.file_name();
+        let kind = FileType::from_raw_mode(fs::statat(file, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode);
+        if matches!(kind, FileType::Directory | FileType::RegularFile) && ![c".", c".."].contains(&name) {
+            let inner = fs::openat2(file, name, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty(), CONFINED)?;
+            set_flag_in_tree(inner.as_fd(), immutable, depth + 1)?;
+        }
+    }
+    Ok(())
 }

@@ -15,9 +15,10 @@ use rustix::{
 
 use crate::{Context, Result, error::if_present};
 
-const CONFINED: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_SYMLINKS).union(ResolveFlags::NO_XDEV);
+pub(crate) const CONFINED: ResolveFlags =
+    ResolveFlags::BENEATH.union(ResolveFlags::NO_SYMLINKS).union(ResolveFlags::NO_XDEV);
 /// Each level of a removal holds a descriptor and a stack frame.
-const DEEPEST: usize = 512;
+pub(crate) const DEEPEST: usize = 512;
 
 /// Opens `path`, a file or a directory, for use as a place only. An empty path is `root` itself.
 pub fn open(root: BorrowedFd<'_>, path: &Path) -> Result<OwnedFd> {
