@@ -122,6 +122,9 @@ spec:
               pool:
                 description: The StoragePool that it was made from. The volume outlives the pool.
                 type: string
+              readOnly:
+                description: Its PersistentVolume allows no writes, so no pod may write to it.
+                type: boolean
               root:
                 description: The owner and mode that its root directory starts with.
                 nullable: true

@@ -4,13 +4,13 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     io::ErrorKind,
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
 
 use api::node_directory::{DirectoryEntry, DirectoryReport, LISTED_FAILURES};
-use host::dir::Dir;
+use host::{dir::Dir, fstab};
 use parking_lot::Mutex;
 
 use crate::{Agent, Job, JobError};
@@ -63,8 +63,15 @@ fn ensure(host_root: &Path, entry: &DirectoryEntry) -> Result<(), String> {
     if names.iter().any(|name| ["", ".", ".."].contains(name)) {
         return Err("the path is not a plain one".into());
     }
-    let root = Dir::root(host_root).and_then(|host| host.resolve_or_create(Path::new(&entry.root)));
-    let mut dir = root.map_err(|error| error.to_string())?;
+    let host = Dir::root(host_root).map_err(|error| error.to_string())?;
+    let path = PathBuf::from(entry.full_path());
+    // Pods would write there, and mounting the disk would hide what they wrote.
+    if matches!(host.resolve(&path), Ok(None))
+        && let Ok(Some(point)) = fstab::missing_mount(&host, &path)
+    {
+        return Err(format!("it belongs on the disk at {}, which is not mounted; mount it", point.display()));
+    }
+    let mut dir = host.resolve_or_create(Path::new(&entry.root)).map_err(|error| error.to_string())?;
     for (depth, name) in names.iter().enumerate() {
         // It is never more open than it is meant to be.
         let born = if depth + 1 == names.len() && mode.is_some() { 0o700 } else { DEFAULT_MODE };
@@ -92,6 +99,16 @@ mod tests {
     use api::node_directory::Access;
 
     use super::*;
+
+    #[test]
+    fn no_directory_is_made_under_a_disk_that_is_not_mounted() {
+        let host = tempfile::tempdir().unwrap();
+        fs::create_dir(host.path().join("etc")).unwrap();
+        fs::write(host.path().join("etc/fstab"), "/dev/sdb /srv ext4 nofail\n").unwrap();
+        let entry = DirectoryEntry { root: "/srv".into(), path: "models".into(), access: Access::default() };
+        assert!(ensure(host.path(), &entry).unwrap_err().contains("/srv, which is not mounted"));
+        assert!(!host.path().join("srv").exists());
+    }
 
     /// The cluster's agent looks every few seconds. This one looks as fast as the tenant swaps.
     #[test]

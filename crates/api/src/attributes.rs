@@ -12,6 +12,10 @@ const POOL: &str = "pool";
 const DIRECTORY: &str = "directory";
 const VOLUME_GROUP: &str = "volumeGroup";
 const THIN_POOL: &str = "thinPool";
+/// Kubelet adds the pod's name and the like under this.
+const KUBELETS_PREFIX: &str = "csi.storage.k8s.io/";
+/// Kubernetes' external provisioner leaves it on each volume, and it asks for nothing.
+const PROVISIONER_IDENTITY: &str = "storage.kubernetes.io/csiProvisionerIdentity";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attributes {
@@ -28,8 +32,32 @@ pub enum InvalidAttributes {
     RelativeDirectory(String),
 }
 
+/// A setting of a local volume's PersistentVolume that would have no effect.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Unobeyed {
+    #[error(
+        "the PersistentVolume has the attribute {0:?}, which Mountwright does not obey; create it again without that"
+    )]
+    Attribute(String),
+    #[error("the PersistentVolume has spec.csi.{0}, but a local volume uses no Secret; create it again without that")]
+    Secret(&'static str),
+}
+
+/// Refuses each attribute that neither says where the volume is nor comes from Kubernetes. It is apart from
+/// [`Attributes::parse`], because such a volume must still be found, reported on and erased.
+pub fn check_all_obeyed(map: &BTreeMap<String, String>) -> Result<(), Unobeyed> {
+    let has = |key| map.get(key).is_some_and(|value| !value.is_empty());
+    let is_obeyed = |key: &str| match key {
+        NODE | POOL | SHARED | VOLUME_GROUP | PROVISIONER_IDENTITY => true,
+        DIRECTORY => !has(DIRECTORY) || !has(VOLUME_GROUP),
+        THIN_POOL => !has(THIN_POOL) || has(VOLUME_GROUP),
+        _ => key.starts_with(KUBELETS_PREFIX),
+    };
+    map.keys().find(|key| !is_obeyed(key)).map_or(Ok(()), |key| Err(Unobeyed::Attribute(key.clone())))
+}
+
 impl Attributes {
-    /// Other keys are ignored: kubelet adds its own.
+    /// Other keys are left to [`check_all_obeyed`].
     pub fn parse(map: &BTreeMap<String, String>) -> Result<Self, InvalidAttributes> {
         let get = |key| map.get(key).filter(|v| !v.is_empty()).cloned().ok_or(InvalidAttributes::Missing(key));
         let location = match get(VOLUME_GROUP) {
@@ -72,6 +100,20 @@ mod tests {
             let map = from_value(stored).unwrap();
             let parsed = Attributes::parse(&map).unwrap();
             assert_eq!((&parsed.location, parsed.to_map()), (&location, map));
+        }
+    }
+
+    #[test]
+    fn an_attribute_that_would_have_no_effect_is_named() {
+        for (key, is_obeyed) in [
+            ("shared", true),
+            ("csi.storage.k8s.io/pod.name", true),
+            ("storage.kubernetes.io/csiProvisionerIdentity", true),
+            ("subDir", false),
+            ("thinPool", false),
+        ] {
+            let map = from_value(json!({"node": "n1", "pool": "p", "directory": "/srv/p", key: "x"})).unwrap();
+            assert_eq!(check_all_obeyed(&map).err(), (!is_obeyed).then(|| Unobeyed::Attribute(key.into())));
         }
     }
 

@@ -60,6 +60,9 @@ pub struct LocalVolumeSpec {
     /// For a volume at a `hostPath`: keep it mounted there.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub mounted: bool,
+    /// Its PersistentVolume allows no writes, so no pod may write to it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub read_only: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -224,7 +227,18 @@ impl LocalVolumeSpec {
     /// For a volume that exists.
     pub fn committed(place: Attributes, size: Bytes, filesystem: Filesystem, claim: Option<ClaimRef>) -> Self {
         let Attributes { node, pool, location } = place;
-        Self { state: State::Committed, node, pool, location, size, filesystem, root: None, claim, mounted: false }
+        Self {
+            state: State::Committed,
+            node,
+            pool,
+            location,
+            size,
+            filesystem,
+            root: None,
+            claim,
+            mounted: false,
+            read_only: false,
+        }
     }
 }
 

@@ -69,6 +69,8 @@ enum Job {
     Volume(VolumeId),
     /// Look again at every claim that waits for a volume or for more room.
     Claims,
+    /// Refuse the settings of a PersistentVolume and its claim that we do not obey.
+    Unobeyed(String),
     /// Write a node's StorageNode.
     Node(NodeName),
     /// Tell the scheduler how much room a node has.
@@ -208,6 +210,10 @@ impl Controller {
                     Job::Profiles(group) => profiles::tend(&controller, &group).await,
                     Job::Shares => {
                         controller.replan_shares();
+                        Ok(())
+                    }
+                    Job::Unobeyed(name) => {
+                        volumes::unobeyed::refuse(&controller, &name);
                         Ok(())
                     }
                     Job::LocalLvm => local_lvm::write_pool(&controller).await,

@@ -67,6 +67,7 @@ async fn volumes(controller: &Controller) {
                     controller.shares_changed();
                 }),
                 observed.growing_claims.feed(|claim| controller.wake_growing(claim)),
+                observed.claims_with_class.feed(|claim| queue.add(Job::Unobeyed(claim.volume.clone()))),
             ]
         ),
         watch::follow(
@@ -79,6 +80,7 @@ async fn volumes(controller: &Controller) {
                     let held = volume.recovered_for.iter().filter_map(|key| observed.claims.get(key));
                     affected.chain(held.map(|claim| claim.volume.clone())).for_each(|id| queue.add(Job::Volume(id)));
                 }),
+                observed.unobeyed_volumes.feed(|volume| queue.add(Job::Unobeyed(volume.name.clone()))),
                 observed.shareable.feed(|_| {
                     controller.shares_changed();
                     controller.wake_profiles(|profile| profile.metadata.deletion_timestamp.is_some());

@@ -47,6 +47,15 @@ pub fn size(device: DeviceNumber) -> Result<u64> {
     Ok(sectors.context(|| format!("measure device {device}"))? * SECTOR)
 }
 
+/// The least that the device reads or writes.
+pub fn sector_size(device: DeviceNumber) -> Result<u32> {
+    let read = |queue: &str| std::fs::read_to_string(format!("/sys/dev/block/{device}/{queue}/logical_block_size"));
+    // A partition has its disk's.
+    let text = read("queue").or_else(|_| read("../queue"));
+    text.and_then(|text| text.trim().parse().map_err(io::Error::other))
+        .context(|| format!("find the sector size of device {device}"))
+}
+
 /// A device that is open for writing, and that nothing has mounted or can mount meanwhile.
 pub struct Exclusive(File);
 

@@ -16,7 +16,11 @@ use rustix::{
     io::Errno,
 };
 
-use crate::{Context, DeviceNumber, Result, error::if_present, filesystem::Usage};
+use crate::{
+    Context, DeviceNumber, Result,
+    error::if_present,
+    filesystem::{self, Usage},
+};
 
 const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 const FILE: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);
@@ -48,16 +52,26 @@ impl Dir {
 
     /// Opens `path` as a process whose root is this directory would. Links cannot lead out.
     pub fn resolve(&self, path: &Path) -> Result<Option<Self>> {
-        let fd = loop {
-            match fs::openat2(&self.fd, path, DIRECTORY, Mode::empty(), ResolveFlags::IN_ROOT) {
+        Ok(self.open_in_root(path, DIRECTORY)?.map(|fd| self.child(path, fd)))
+    }
+
+    /// Reads the file at `path`, which is resolved in the same way.
+    pub(crate) fn read_text(&self, path: &Path) -> Result<Option<String>> {
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let Some(fd) = self.open_in_root(path, flags)? else { return Ok(None) };
+        let mut bytes = Vec::new();
+        File::from(fd).take(LARGEST_FILE).read_to_end(&mut bytes).context(|| self.step("read", path))?;
+        Ok(Some(String::from_utf8_lossy(&bytes).into_owned()))
+    }
+
+    fn open_in_root(&self, path: &Path, flags: OFlags) -> Result<Option<OwnedFd>> {
+        loop {
+            match fs::openat2(&self.fd, path, flags, Mode::empty(), ResolveFlags::IN_ROOT) {
                 // The kernel asks for another try when any mount or rename races with a "..".
                 Err(Errno::AGAIN) => {}
-                result => {
-                    break if_present(result).context(|| format!("open {}", path.display()))?;
-                }
+                result => return if_present(result).context(|| format!("open {}", path.display())),
             }
-        };
-        Ok(fd.map(|fd| self.child(path, fd)))
+        }
     }
 
     /// Like [`Dir::resolve`], but makes what is missing, as `mkdir -p` does.
@@ -181,6 +195,23 @@ impl Dir {
     /// The filesystem that holds the directory.
     pub fn device(&self) -> Result<DeviceNumber> {
         Ok(DeviceNumber::from_raw(self.fd.metadata().context(|| self.step("examine", ""))?.dev()))
+    }
+
+    pub(crate) fn is_mount_point(&self) -> Result<bool> {
+        let stat = fs::statx(&self.fd, "", AtFlags::EMPTY_PATH, fs::StatxFlags::empty());
+        Ok(stat.context(|| self.step("examine", ""))?.stx_attributes.contains(fs::StatxAttributes::MOUNT_ROOT))
+    }
+
+    /// The name of the directory's filesystem, if that cannot set space aside for a file.
+    pub fn cannot_reserve(&self) -> Result<Option<&'static str>> {
+        let stat = fs::fstatfs(&self.fd).context(|| self.step("examine", ""))?;
+        Ok(filesystem::cannot_reserve(stat.f_type as u32))
+    }
+
+    /// Opens a file for appending, after making it if it is missing.
+    pub(crate) fn append_to(&self, name: &str, mode: u32) -> Result<File> {
+        let flags = FILE | OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE;
+        fs::openat(&self.fd, name, flags, Mode::from_raw_mode(mode)).map(File::from).context(|| self.step("open", name))
     }
 
     /// How full that filesystem is.

@@ -3,7 +3,7 @@
 use std::{fmt, fs::File, os::fd::AsFd, path::Path, time::Duration};
 
 use rustix::{
-    fs::{self, AtFlags, FallocateFlags, Gid, Mode, OFlags, StatVfs, Uid},
+    fs::{self, AtFlags, FallocateFlags, Gid, IFlags, Mode, OFlags, StatVfs, Uid},
     io::Errno,
 };
 
@@ -11,14 +11,34 @@ use crate::{
     Context, DeviceNumber, Result,
     command::{self, GIVEN_FILE},
     error::if_present,
-    loop_device::LARGE_BLOCK,
     mount::Detached,
     mountinfo::Mount,
-    sys,
+    sectors, sys,
 };
 
 /// mkfs writes a few megabytes; only a dying disk takes this long.
 const MKFS_DEADLINE: Duration = Duration::from_secs(300);
+
+/// Linux 5.12 must mount what we make, and a node's older tools must check it. So every feature is named, and
+/// none is left to mkfs's defaults. `none` clears those, such as orphan_file (Linux 5.15, e2fsprogs 1.47).
+const EXT4_FEATURES: &str = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg,\
+    sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum";
+/// The same for XFS, each with the first xfsprogs that knows it: an older mkfs.xfs refuses the word. The newest
+/// that are on, bigtime and inobtcount, came with Linux 5.10.
+const XFS_FEATURES: [((u32, u32), [&str; 2]); 7] = [
+    ((4, 9), ["-m", "crc=1,finobt=1,reflink=1,rmapbt=0"]),
+    ((4, 9), ["-i", "sparse=1"]),
+    ((5, 10), ["-m", "bigtime=1,inobtcount=1"]),
+    ((5, 19), ["-i", "nrext64=0"]),
+    ((6, 10), ["-i", "exchange=0"]),
+    ((6, 10), ["-n", "parent=0"]),
+    ((6, 13), ["-m", "metadir=0"]),
+];
+
+// Values of statfs's `f_type`.
+const BTRFS: u32 = 0x9123_683e;
+const ZFS: u32 = 0x2fc1_2fc1;
+const BCACHEFS: u32 = 0xca45_1a4e;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -59,19 +79,55 @@ pub fn allocate(file: &File, length: u64) -> Result<()> {
     }
 }
 
+/// Has an empty file be overwritten in place. Btrfs would otherwise take new space for each write after a block's
+/// first, and so fail it on a full disk.
+pub fn overwrite_in_place(file: &File) -> Result<()> {
+    let set = || {
+        if fs::fstatfs(file)?.f_type as u32 != BTRFS {
+            return Ok(());
+        }
+        let flags = fs::ioctl_getflags(file)?.difference(IFlags::COMPRESSED);
+        // Btrfs refuses the one flag while the file has the other.
+        fs::ioctl_setflags(file, flags)?;
+        fs::ioctl_setflags(file, flags | IFlags::NOCOW)
+    };
+    set().context(|| "switch off copy-on-write for the image")
+}
+
+/// These accept `fallocate`, and still take new space when a file is overwritten.
+pub(crate) fn cannot_reserve(filesystem_type: u32) -> Option<&'static str> {
+    match filesystem_type {
+        ZFS => Some("ZFS"),
+        BCACHEFS => Some("bcachefs"),
+        _ => None,
+    }
+}
+
 /// Makes a filesystem on `target`, over whatever is there. `zeroed` says that it reads as zeros
 /// throughout. Nothing is discarded, because that would punch holes in an image.
 pub fn format(target: &File, kind: Kind, zeroed: bool) -> Result<()> {
-    let (block, sector) = (LARGE_BLOCK.to_string(), format!("size={LARGE_BLOCK}"));
+    let (block, sector) = (sectors::LARGE.to_string(), format!("size={}", sectors::LARGE));
     // Unless told of the zeros, the kernel writes them after the first mount, and a loop device does
     // that by punching holes too.
     let extended = format!("nodiscard,assume_storage_prezeroed={}", u8::from(zeroed));
-    let args: &[&str] = match kind {
+    let mut args = match kind {
         // No blocks are kept for root.
-        Kind::Ext4 => &["-qF", "-b", &block, "-m0", "-e", "remount-ro", "-E", &extended, GIVEN_FILE],
-        Kind::Xfs => &["-qfK", "-s", &sector, GIVEN_FILE],
+        Kind::Ext4 => vec!["-qF", "-b", &block, "-m0", "-e", "remount-ro", "-E", &extended, "-O", EXT4_FEATURES],
+        Kind::Xfs => {
+            let version = command::run("mkfs.xfs", &["-V"], None, MKFS_DEADLINE)?;
+            [vec!["-qfK", "-s", &sector], xfs_features(&version)].concat()
+        }
     };
-    command::run(&format!("mkfs.{kind}"), args, Some(target), MKFS_DEADLINE).map(drop)
+    args.push(GIVEN_FILE);
+    command::run(&format!("mkfs.{kind}"), &args, Some(target), MKFS_DEADLINE).map(drop)
+}
+
+/// `version` is like "mkfs.xfs version 6.13.0". One that cannot be read counts as the newest.
+fn xfs_features(version: &str) -> Vec<&'static str> {
+    let mut numbers = version.split([' ', '.']).filter_map(|word| word.parse::<u32>().ok());
+    let version = numbers.next().zip(numbers.next());
+    let known = XFS_FEATURES.into_iter().filter(|(since, _)| version.is_none_or(|version| version >= *since));
+    known.flat_map(|(_, words)| words).collect()
 }
 
 /// Grows a mounted filesystem to `size` bytes. The kernel journals this, so a crash does no harm.
@@ -154,4 +210,18 @@ pub fn fault(mount: &Mount) -> Option<String> {
     let counter = format!("/sys/fs/ext4/{}/errors_count", mount.device.kernel_name().ok()?);
     let errors: u32 = std::fs::read_to_string(counter).ok()?.trim().parse().ok()?;
     (errors > 0).then(|| format!("has recorded {errors} errors"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mkfs_xfs_is_told_of_exactly_the_features_that_it_knows() {
+        for (version, last) in
+            [("6.1.0", "nrext64=0"), ("6.12.0", "parent=0"), ("6.13.0", "metadir=0"), ("7.0.1", "metadir=0")]
+        {
+            assert_eq!(xfs_features(&format!("mkfs.xfs version {version}\n")).last(), Some(&last));
+        }
+    }
 }

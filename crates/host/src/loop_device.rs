@@ -8,22 +8,19 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use linux_raw_sys::loop_device::{LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO};
+use linux_raw_sys::loop_device::{LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO, LO_FLAGS_READ_ONLY, loop_info64};
 use rustix::{
     fs::{AtFlags, StatxFlags, statx},
     io::Errno,
 };
 
-use crate::{Context, DeviceNumber, Result, error::if_present, sys};
+use crate::{Context, DeviceNumber, Result, block, error::if_present, sectors, sys};
 
 const CONTROL: &str = "/dev/loop-control";
 /// `LOOP_MAJOR` in linux/major.h.
 const LOOP_MAJOR: u32 = 7;
 /// Another process can take or remove a free device between the kernel's naming it and our using it.
 const ATTEMPTS: usize = 64;
-const SMALL_BLOCK: u32 = 512;
-/// The sector size of the filesystems that we make. They mount on either size of block.
-pub(crate) const LARGE_BLOCK: u32 = 4096;
 
 /// An attached loop device. It stays attached at least as long as this value lives.
 #[derive(Debug)]
@@ -33,18 +30,62 @@ pub struct LoopDevice {
     fd: File,
 }
 
+/// A read-only loop device on top of a volume's device.
+pub struct View {
+    pub device: LoopDevice,
+    pub origin: DeviceNumber,
+    pub label: String,
+}
+
 impl LoopDevice {
     /// Attaches `image` to a free device. Two devices on one image corrupt it: ask
     /// [`LoopDevice::find`] first.
-    pub fn attach(image: &File) -> Result<Self> {
+    pub fn attach(image: &File, sector_size: u32) -> Result<Self> {
+        Self::configure(image, sector_size, 0, "")
+    }
+
+    /// Attaches a device that shows `origin` and refuses every write. `label` has at most 63 bytes.
+    pub fn attach_view(origin: DeviceNumber, label: &str) -> Result<Self> {
+        let node = origin.node()?;
+        let file = File::open(&node).context(|| format!("open {}", node.display()))?;
+        Self::configure(&file, block::sector_size(origin)?, LO_FLAGS_READ_ONLY as u32, label)
+    }
+
+    /// Every view on the machine.
+    pub fn views() -> Result<Vec<View>> {
+        let search = || {
+            let mut views = Vec::new();
+            for (name, _) in attached()?.into_iter().filter(|(_, file)| is_volume_node(file)) {
+                let Some((device, status)) = Self::open_attached(name)? else { continue };
+                if status.lo_flags & LO_FLAGS_READ_ONLY as u32 != 0 {
+                    let label = status.lo_file_name.split(|byte| *byte == 0).next().unwrap_or_default();
+                    let label = String::from_utf8_lossy(label).into_owned();
+                    views.push(View { device, origin: DeviceNumber::from_raw(status.lo_rdevice), label });
+                }
+            }
+            io::Result::Ok(views)
+        };
+        search().context(|| "look for read-only loop devices")
+    }
+
+    /// `None` if the device has detached just now.
+    fn open_attached(name: String) -> io::Result<Option<(Self, loop_info64)>> {
+        let opened = File::open(Path::new("/dev").join(&name));
+        match opened.and_then(|fd| Ok((sys::loop_status(fd.as_fd())?, fd))) {
+            Ok((status, fd)) => Ok(Some((Self { name, fd }, status))),
+            Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NXIO | Errno::NOENT)) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn configure(image: &File, sector_size: u32, flags: u32, label: &str) -> Result<Self> {
         let control = File::open(CONTROL).context(|| "open /dev/loop-control (is the kernel module loop loaded?)")?;
-        let flags = LO_FLAGS_AUTOCLEAR as u32 | LO_FLAGS_DIRECT_IO as u32;
-        let block_size = block_size_for(image);
+        let flags = flags | LO_FLAGS_AUTOCLEAR as u32 | LO_FLAGS_DIRECT_IO as u32;
         let attempt = || {
             let name = format!("loop{}", sys::loop_get_free(control.as_fd())?);
             let path = Path::new("/dev").join(&name);
             let writable = File::options().read(true).write(true).open(&path)?;
-            sys::loop_configure(writable.as_fd(), image.as_fd(), block_size, flags)?;
+            sys::loop_configure(writable.as_fd(), image.as_fd(), sector_size, flags, label)?;
             Ok(Self { name, fd: File::open(&path)? })
         };
         let lost_race =
@@ -64,19 +105,13 @@ impl LoopDevice {
         let search = || {
             let image = image.metadata()?;
             for (name, _) in attached()?.into_iter().filter(|(_, file)| file.ends_with(file_name)) {
-                let opened = File::open(Path::new("/dev").join(&name));
-                match opened.and_then(|fd| Ok((sys::loop_status(fd.as_fd())?, fd))) {
-                    Ok((status, fd)) if (status.lo_device, status.lo_inode) == (image.dev(), image.ino()) => {
-                        return Ok(Some(Self { name, fd }));
-                    }
-                    Err(error) if !matches!(Errno::from_io_error(&error), Some(Errno::NXIO | Errno::NOENT)) => {
-                        return Err(error);
-                    }
-                    // Another file of that name, or a device that detached just now.
-                    _ => {}
+                if let Some((device, status)) = Self::open_attached(name)?
+                    && (status.lo_device, status.lo_inode) == (image.dev(), image.ino())
+                {
+                    return Ok(Some(device));
                 }
             }
-            Ok(None)
+            io::Result::Ok(None)
         };
         search().context(|| format!("look for the loop device of {file_name}"))
     }
@@ -167,6 +202,15 @@ pub(crate) fn attached() -> io::Result<Vec<(String, PathBuf)>> {
     Ok(devices)
 }
 
+/// Whether a backing file is the node of a loop device or a logical volume. Once the container that attached it
+/// is gone, the kernel shows its path without `/dev`.
+pub(crate) fn is_volume_node(file: &Path) -> bool {
+    let path = file.to_string_lossy();
+    let path = path.strip_prefix("/dev").unwrap_or(&path);
+    let number = path.strip_prefix("/loop").or(path.strip_prefix("/dm-"));
+    number.is_some_and(|number| number.parse::<u32>().is_ok())
+}
+
 fn backing_file(device: &str) -> io::Result<Option<PathBuf>> {
     match if_present(fs::read_to_string(format!("/sys/block/{device}/loop/backing_file"))) {
         // The device detached between our opening the attribute and reading it.
@@ -179,10 +223,10 @@ fn backing_file(device: &str) -> io::Result<Option<PathBuf>> {
 
 /// The kernel silently drops direct I/O when a device's blocks are smaller than those of the disk
 /// below. Small blocks suit more applications, so take them wherever they work.
-fn block_size_for(image: &File) -> u32 {
+pub fn best_sector_size(image: &File) -> u32 {
     let Ok(stat) = statx(image, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) else {
-        return LARGE_BLOCK;
+        return sectors::LARGE;
     };
     // Zero means unknown: kernels before 6.1 do not tell.
-    if (1..=SMALL_BLOCK).contains(&stat.stx_dio_offset_align) { SMALL_BLOCK } else { LARGE_BLOCK }
+    if (1..=sectors::SMALL).contains(&stat.stx_dio_offset_align) { sectors::SMALL } else { sectors::LARGE }
 }

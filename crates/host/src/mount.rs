@@ -114,6 +114,12 @@ pub fn set_read_only(mount: impl AsFd, read_only: bool) -> Result<()> {
     set().context(|| format!("make the filesystem {}", if read_only { "read-only" } else { "writable" }))
 }
 
+/// Sets one mount's own read-only flag.
+pub fn restrict_to_reading(mount: impl AsFd) -> Result<()> {
+    sys::mount_setattr(mount.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY.bits(), MountPropagationFlags::empty())
+        .context(|| "make a mount read-only")
+}
+
 /// The kernel queues its reasons on the context, one to a read, each after a letter for severity.
 fn with_kernel_message(context: &OwnedFd, errno: Errno) -> io::Error {
     let mut buffer = [0; 512];

@@ -102,7 +102,7 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
 }
 
 /// The kernel writes a space, tab, newline or backslash as a backslash and three octal digits.
-fn unescape(mut text: &[u8]) -> Vec<u8> {
+pub(crate) fn unescape(mut text: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(text.len());
     loop {
         let (byte, rest) = match text {

@@ -50,12 +50,14 @@ pub(crate) fn loop_configure(
     file: BorrowedFd<'_>,
     block_size: u32,
     flags: u32,
+    label: &str,
 ) -> io::Result<()> {
     // SAFETY: the structure holds only integers, for which zero is valid.
     let mut config: raw::loop_config = unsafe { std::mem::zeroed() };
     config.fd = file.as_raw_fd().cast_unsigned();
     config.block_size = block_size;
     config.info.lo_flags = flags;
+    config.info.lo_file_name.iter_mut().zip(label.bytes()).for_each(|(slot, byte)| *slot = byte);
     // SAFETY: LOOP_CONFIGURE reads one loop_config, which outlives the call.
     unsafe { ioctl(device, raw::LOOP_CONFIGURE, (&raw mut config).cast()) }.map(drop)
 }

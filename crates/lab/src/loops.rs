@@ -179,12 +179,17 @@ fn describe(attached: Attached) -> LoopDevice {
 pub(crate) fn release(node: &NodeState) -> Result<()> {
     detach_all(node, || {
         let ours = on_disk(node, Attached::list(None)?)?;
-        // Kubelet holds a raw volume by a loop device of its own, on top of the volume's.
-        let nodes = Vec::from_iter(ours.iter().filter_map(|device| file_id(&device.name)));
-        let on_top =
-            Attached::list(None)?.into_iter().filter(|device| device.backing().is_some_and(|id| nodes.contains(&id)));
-        Ok(on_top.chain(ours).collect())
+        // Kubelet holds a raw volume by a loop device of its own, on top of the volume's or of a read-only view.
+        let second = on_top_of(&ours)?;
+        Ok(on_top_of(&second)?.into_iter().chain(second).chain(ours).collect())
     })
+}
+
+fn on_top_of(devices: &[Attached]) -> Result<Vec<Attached>> {
+    let nodes = Vec::from_iter(devices.iter().filter_map(|device| file_id(&device.name)));
+    let mut all = Attached::list(None)?;
+    all.retain(|device| device.backing().is_some_and(|id| nodes.contains(&id)));
+    Ok(all)
 }
 
 /// Detaches the device that is the node's disk. Call [`release`] first.

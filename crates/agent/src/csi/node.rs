@@ -1,12 +1,12 @@
 //! CSI's Node service. A volume is mounted once at its staging path, and bound from there into
 //! each pod. Everything needed comes with the request.
 
-use std::{collections::HashMap, path::PathBuf, sync::Arc};
+use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use api::{
     VolumeId,
-    attributes::Attributes,
-    local_volume::{Filesystem, State},
+    attributes::{self, Attributes, Unobeyed},
+    local_volume::{Filesystem, LocalVolumeSpec, State},
 };
 use host::{
     filesystem::{Amounts, Usage},
@@ -16,17 +16,17 @@ use tonic::{Request, Response, Result, Status};
 
 use super::{
     Plugin, Role,
-    proto::{
-        node_server::Node, node_service_capability::rpc::Type, volume_capability::access_mode::Mode,
-        volume_usage::Unit, *,
-    },
+    proto::{node_server::Node, node_service_capability::rpc::Type, volume_usage::Unit, *},
     request::{self, invalid, signed},
 };
 use crate::{
     Agent,
     remotes::publish,
-    volumes::{Error, Staging},
+    volumes::{Engine, Error, Staging},
 };
+
+/// An agent that has just started has its LocalVolumes well within this, if the API server answers.
+const API_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Service(pub(super) Arc<Plugin>);
 
@@ -44,6 +44,7 @@ impl Service {
         point: &str,
         capability: Option<&VolumeCapability>,
         context: HashMap<String, String>,
+        read_only: bool,
     ) -> Result<Staging> {
         let point = self.path("staging_target_path", point)?;
         let capability = capability.ok_or_else(|| invalid("volume_capability is missing"))?;
@@ -61,13 +62,53 @@ impl Service {
             }
             Role::Agent(_) => Attributes::parse(&context.into_iter().collect()).map_err(invalid)?.location,
         };
+        let mut options = capability.mount_flags();
+        options.extend(read_only.then(|| "ro".into()));
         Ok(Staging {
             id,
             location,
             filesystem: capability.filesystem(Filesystem::default())?,
-            options: MountOptions::parse(&capability.mount_flags()),
+            options: MountOptions::parse(&options),
             point,
         })
+    }
+
+    /// Refuses a setting of a local or a shared volume that would have no effect.
+    fn check_settings(&self, context: &HashMap<String, String>, secret_field: Option<&'static str>) -> Result<()> {
+        if matches!(self.0.role, Role::Standalone(_)) || context.contains_key(api::remote_filesystem::FILESYSTEM) {
+            return Ok(());
+        }
+        let checked = match secret_field {
+            Some(field) => Err(Unobeyed::Secret(field)),
+            None => attributes::check_all_obeyed(&context.clone().into_iter().collect()),
+        };
+        // At a code that it takes for final, kubelet would give up a volume that is mounted already.
+        checked.map_err(|refusal| Status::unavailable(refusal.to_string()))
+    }
+
+    /// Whether no pod may write to the volume, or `None` if that is not known yet.
+    async fn is_read_only(&self, id: &str, capability: Option<&VolumeCapability>) -> Option<bool> {
+        let Role::Agent(agent) = &self.0.role else { return Some(false) };
+        let _ = tokio::time::timeout(API_PATIENCE, agent.volumes.filled()).await;
+        let volume = agent.volumes.get(id);
+        is_read_only(capability.is_some_and(VolumeCapability::is_reader), volume.as_ref().map(|found| &found.spec))
+    }
+
+    /// Runs `work`, which may attach the volume's device.
+    async fn attach(
+        &self,
+        staging: Staging,
+        work: impl FnOnce(&Engine, &Staging) -> std::result::Result<bool, Error> + Send + 'static,
+    ) -> std::result::Result<bool, Error> {
+        let hide = staging.filesystem == Filesystem::Raw && matches!(self.0.role, Role::Agent(_));
+        let attach = move |engine: &Engine| {
+            // A node whose /etc is read-only must still serve its volumes.
+            if hide && let Err(error) = engine.hide_raw_volumes() {
+                tracing::warn!(volume = %staging.id, %error, "the node's own LVM can see into the volume");
+            }
+            work(engine, &staging)
+        };
+        self.0.on_disk(attach).await
     }
 
     fn agent_if_remote(&self, context: &HashMap<String, String>) -> Option<&Arc<Agent>> {
@@ -83,6 +124,20 @@ impl Service {
             agent.note_fault(id, fault, wake);
         }
     }
+}
+
+/// Kubelet sends only a PersistentVolume's first access mode. Where that is ReadOnlyMany, the others decide,
+/// and the LocalVolume has them once the controller has seen the same PersistentVolume.
+fn is_read_only(first_mode_is_reader: bool, volume: Option<&LocalVolumeSpec>) -> Option<bool> {
+    if volume.is_some_and(|volume| volume.read_only) {
+        return Some(true);
+    }
+    if !first_mode_is_reader {
+        return Some(false);
+    }
+    let modes = &volume?.claim.as_ref()?.access_modes;
+    let is_reader = |mode: &String| mode == "ReadOnlyMany";
+    modes.first().is_some_and(is_reader).then(|| modes.iter().all(is_reader))
 }
 
 /// Logs a real change, and every failure.
@@ -129,18 +184,25 @@ impl Node for Service {
 
     async fn node_stage_volume(&self, request: Request<NodeStageVolumeRequest>) -> Result<Response<Empty>> {
         let request = request.into_inner();
+        self.check_settings(&request.volume_context, (!request.secrets.is_empty()).then_some("nodeStageSecretRef"))?;
         // Pods get their copies straight from the client's mount.
         if self.agent_if_remote(&request.volume_context).is_some() {
             return Ok(Empty {}.into());
         }
+        let capability = request.volume_capability.as_ref();
+        // Publishing stages a volume too, and may know more by then.
+        let Some(read_only) = self.is_read_only(&request.volume_id, capability).await else {
+            return Ok(Empty {}.into());
+        };
         let staging = self.staging(
             &request.volume_id,
             &request.staging_target_path,
-            request.volume_capability.as_ref(),
+            capability,
             request.volume_context,
+            read_only,
         )?;
         let id = staging.id.clone();
-        answer("stage", &id, self.0.on_disk(move |engine| engine.stage(&staging)).await)
+        answer("stage", &id, self.attach(staging, Engine::stage).await)
     }
 
     async fn node_unstage_volume(&self, request: Request<NodeUnstageVolumeRequest>) -> Result<Response<Empty>> {
@@ -160,18 +222,37 @@ impl Node for Service {
         let request = request.into_inner();
         let target = self.path("target_path", &request.target_path)?;
         let capability = request.volume_capability.as_ref();
-        let reader = capability
-            .is_some_and(|found| matches!(found.mode(), Mode::SingleNodeReaderOnly | Mode::MultiNodeReaderOnly));
+        self.check_settings(&request.volume_context, (!request.secrets.is_empty()).then_some("nodePublishSecretRef"))?;
         if let Some(agent) = self.agent_if_remote(&request.volume_context) {
             let options = capability.map(VolumeCapability::mount_flags).unwrap_or_default();
-            return publish::publish(agent, target, options, request.readonly || reader)
-                .await
-                .map(|()| Empty {}.into());
+            return publish::publish(agent, target, options, request.readonly).await.map(|()| Empty {}.into());
         }
-        let staging =
-            self.staging(&request.volume_id, &request.staging_target_path, capability, request.volume_context)?;
-        let (id, read_only) = (staging.id.clone(), request.readonly || reader);
-        answer("publish", &id, self.0.on_disk(move |engine| engine.publish(&staging, &target, read_only)).await)
+        let for_all_pods = match self.is_read_only(&request.volume_id, capability).await {
+            Some(read_only) => read_only,
+            None if request.readonly => false,
+            None => {
+                return Err(Status::unavailable(
+                    "Mountwright's controller has not said whether the PersistentVolume allows more than ReadOnlyMany; check that it runs, or set readOnly on the pod's claim",
+                ));
+            }
+        };
+        let staging = self.staging(
+            &request.volume_id,
+            &request.staging_target_path,
+            capability,
+            request.volume_context,
+            for_all_pods,
+        )?;
+        let id = staging.id.clone();
+        let is_reader = capability.is_some_and(VolumeCapability::is_reader);
+        // Other callers than kubelet send the access mode that they mean.
+        let read_only = request.readonly || (is_reader && matches!(self.0.role, Role::Standalone(_)));
+        let publish = move |engine: &Engine, staging: &Staging| match engine.publish(staging, &target, read_only) {
+            // Release 0.1 bound such a volume read-only, and its pod may still run.
+            Err(Error::Occupied(_)) if is_reader => engine.publish(staging, &target, true),
+            outcome => outcome,
+        };
+        answer("publish", &id, self.attach(staging, publish).await)
     }
 
     async fn node_unpublish_volume(&self, request: Request<NodeUnpublishVolumeRequest>) -> Result<Response<Empty>> {
@@ -239,5 +320,27 @@ impl Node for Service {
                 message: health.fault.unwrap_or_else(|| "the volume is sound".into()),
             }),
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_first_access_mode_of_read_only_many_does_not_decide_alone() {
+        let volume = |modes: &[&str]| -> LocalVolumeSpec {
+            from_value(
+                json!({"state": "Committed", "node": "n", "pool": "p", "location": {"directory": "/p"}, "size": "1Gi",
+                "filesystem": "ext4", "claim": {"namespace": "n", "name": "c", "uid": "1", "accessModes": modes}}),
+            )
+            .unwrap()
+        };
+        assert_eq!(is_read_only(true, Some(&volume(&["ReadOnlyMany"]))), Some(true));
+        assert_eq!(is_read_only(true, Some(&volume(&["ReadOnlyMany", "ReadWriteOnce"]))), Some(false));
+        assert_eq!(is_read_only(true, Some(&volume(&["ReadWriteOnce"]))), None);
+        assert_eq!([is_read_only(true, None), is_read_only(false, None)], [None, Some(false)]);
     }
 }

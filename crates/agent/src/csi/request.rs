@@ -65,6 +65,10 @@ impl VolumeCapability {
         self.access_mode.unwrap_or_default().mode()
     }
 
+    pub(super) fn is_reader(&self) -> bool {
+        matches!(self.mode(), Mode::SingleNodeReaderOnly | Mode::MultiNodeReaderOnly)
+    }
+
     /// The filesystem that it asks for, or `default` if it leaves that open.
     pub(super) fn filesystem(&self, default: Filesystem) -> Result<Filesystem> {
         match &self.access_type {

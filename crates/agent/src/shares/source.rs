@@ -29,7 +29,8 @@ pub(super) fn provide(agent: &Agent, export: &NodeExport, point: &Path) -> Resul
         return Ok(Some(format!("volume {id} is not on this node")));
     };
     let (location, filesystem) = (volume.spec.location.clone(), volume.spec.filesystem);
-    let options = MountOptions::parse(&export.mount_options);
+    let read_only = volume.spec.read_only.then(|| "ro".to_owned());
+    let options = MountOptions::parse(&Vec::from_iter(export.mount_options.iter().chain(&read_only)));
     agent.engine.stage(&Staging { id, location, filesystem, options, point: point.into() })?;
     tracing::info!(volume = export.volume, "mounted a volume for its NFS server");
     Ok(None)

@@ -65,6 +65,11 @@ impl Engine {
         self.lvm.processes_started()
     }
 
+    /// Keeps the node's udev and LVM out of raw volumes. Call it before one is staged.
+    pub fn hide_raw_volumes(&self) -> host::Result<()> {
+        host::lvm::hide_tenants_devices(&self.host_root)
+    }
+
     /// Measures a pool, after starting it if it is new. `has_volumes` says that it is not.
     pub fn survey(&self, pool: &NodePool, has_volumes: bool) -> Result<Inventory, Error> {
         match &pool.location {
@@ -92,7 +97,7 @@ impl Engine {
         let store = self.store(&spec.location)?;
         if let Some(stored) = store.find(id)? {
             // The last attempt may have died before its work was durable.
-            store.write_record(id, &Record::updated(id, spec, &stored))?;
+            store.write_record(id, &current_record(&*store, id, spec, &stored)?)?;
             return Ok(false);
         }
         let record = Record::new(id, spec, spec.size, order);
@@ -113,10 +118,10 @@ impl Engine {
     pub fn check(&self, id: &VolumeId, spec: &LocalVolumeSpec) -> Result<Bytes, Error> {
         let _volume = self.volumes.lock(id)?;
         let (store, stored) = self.existing(id, &spec.location)?;
-        let record = Record::updated(id, spec, &stored);
-        if stored.size.0 < record.size {
+        if let Some(record) = stored.record.as_ref().filter(|record| stored.size.0 < record.size) {
             return Err(Error::Truncated { size: Bytes(record.size), found: stored.size });
         }
+        let record = current_record(&*store, id, spec, &stored)?;
         store.keep_reserved(id);
         if stored.record.as_ref() != Some(&record) {
             store.write_record(id, &record)?;
@@ -128,7 +133,7 @@ impl Engine {
     pub fn grow(&self, id: &VolumeId, spec: &LocalVolumeSpec, pool: &NodePool) -> Result<Bytes, Error> {
         let _volume = self.volumes.lock(id)?;
         let (store, stored) = self.existing(id, &spec.location)?;
-        let mut record = Record::updated(id, spec, &stored);
+        let mut record = current_record(&*store, id, spec, &stored)?;
         // A pod that has the device may have put anything on it.
         let kind = kind_of(spec.filesystem).and(record.filesystem().and_then(kind_of));
         if stored.record.is_none() {
@@ -224,4 +229,9 @@ impl Engine {
             ))),
         }
     }
+}
+
+/// What the volume's record should say now.
+fn current_record(store: &dyn Store, id: &VolumeId, spec: &LocalVolumeSpec, stored: &Stored) -> Result<Record, Error> {
+    Ok(Record { sector_size: store.sector_size(id)?, ..Record::updated(id, spec, stored) })
 }

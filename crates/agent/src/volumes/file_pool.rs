@@ -8,7 +8,13 @@ use std::{
 };
 
 use api::{Bytes, VolumeId, local_volume::Location, storage_node::NodePool, storage_pool::Reserve};
-use host::{Context, DeviceNumber, dir::Dir, filesystem, loop_device::LoopDevice};
+use host::{
+    Context, DeviceNumber, block,
+    dir::Dir,
+    filesystem, fstab,
+    loop_device::{self, LoopDevice},
+    sectors,
+};
 
 use super::{
     Error,
@@ -37,6 +43,22 @@ pub(super) fn image_name(id: &VolumeId) -> String {
     name(id, IMAGE)
 }
 
+/// A pool that started under a disk's mount point would be hidden, volumes and all, when the disk is mounted.
+fn refuse_bare_directory(root: &Dir, path: &str) -> Result<(), Error> {
+    if let Some(dir) = root.resolve(Path::new(path))?
+        && dir.size_of(MARKER)?.is_some()
+    {
+        return Ok(());
+    }
+    match fstab::missing_mount(root, Path::new(path))? {
+        None => Ok(()),
+        Some(point) => Err(Error::Unusable(format!(
+            "{path} belongs on the disk at {}, which is not mounted; mount it, or take it out of the node's /etc/fstab and mount units",
+            point.display()
+        ))),
+    }
+}
+
 impl<'a> FilePool<'a> {
     /// Opens a pool that has been started. Changes nothing.
     pub(super) fn open(root: &Dir, path: &str, disks: &'a Locks<DeviceNumber>) -> Result<Self, Error> {
@@ -57,6 +79,9 @@ impl<'a> FilePool<'a> {
 
     /// Starts the pool if its marker is empty, or is absent and it `may_be_new`.
     pub(super) fn start(root: &Dir, path: &str, pool: &str, may_be_new: bool) -> Result<(), Error> {
+        if may_be_new {
+            refuse_bare_directory(root, path)?;
+        }
         let dir =
             if may_be_new { Some(root.resolve_or_create(Path::new(path))?) } else { root.resolve(Path::new(path))? };
         if let Some(dir) = dir
@@ -92,12 +117,18 @@ impl<'a> FilePool<'a> {
         let total = Bytes(disk.total);
         let reserve = pool.reserve.map_or(Reserve::default_for(total), |reserve| reserve.of(total));
         let on_disk = Bytes(disk.available) + allocated - reserve;
+        let closed = self.volumes.cannot_reserve()?.map(|filesystem| {
+            format!(
+                "{} is on {filesystem}, which cannot reserve a volume's space; give the pool a directory on ext4, XFS or Btrfs, such as on a zvol",
+                self.location
+            )
+        });
         Ok(Inventory {
             capacity: pool.limit.map_or(on_disk, |limit| limit.min(on_disk)).round_down(Bytes::MIB),
             unit: Bytes::MIB,
             volumes,
             ended: BTreeSet::new(),
-            closed: None,
+            closed,
             thin: None,
         })
     }
@@ -110,18 +141,34 @@ impl<'a> FilePool<'a> {
         let disk = self.disks.lock(&self.volumes.device()?)?;
         self.count(pool)?.admit(blueprint.size, pool)?;
         let image = self.volumes.create_file(&name(blueprint.id, PARTIAL))?;
+        filesystem::overwrite_in_place(&image)?;
         filesystem::allocate(&image, blueprint.size.0)?;
         drop(disk);
 
+        let sector_size = loop_device::best_sector_size(&image);
         match kind_of(blueprint.filesystem) {
             Some(kind) => {
                 filesystem::format(&image, kind, true)?;
-                let device = LoopDevice::attach(&image)?;
+                let device = LoopDevice::attach(&image, sector_size)?;
                 blueprint.prepare_root(&device.path(), kind)?;
             }
             None => image.sync_all().context(|| "flush the image")?,
         }
-        Ok(self.volumes.replace(&name(blueprint.id, RECORD), &records::encode(&blueprint.record))?)
+        let record = Record { sector_size: Some(sector_size), ..blueprint.record.clone() };
+        Ok(self.volumes.replace(&name(blueprint.id, RECORD), &records::encode(&record))?)
+    }
+
+    /// The size on record. A volume that has none keeps what it is found with: the size of its attached device,
+    /// or the one that its content depends on, or else the one that it would get on this disk.
+    fn kept_sector_size(&self, id: &VolumeId) -> Result<u32, Error> {
+        if let Some(recorded) = self.find(id)?.and_then(|stored| stored.record?.sector_size) {
+            return Ok(recorded);
+        }
+        let image = self.image(id)?;
+        Ok(match LoopDevice::find(&image, &name(id, IMAGE))? {
+            Some(attached) => block::sector_size(attached.number()?)?,
+            None => sectors::shown_by(&image)?.unwrap_or_else(|| loop_device::best_sector_size(&image)),
+        })
     }
 }
 
@@ -175,7 +222,7 @@ impl Store for FilePool<'_> {
         let image = self.image(id)?;
         let device = match LoopDevice::find(&image, &name(id, IMAGE))? {
             Some(attached) => attached,
-            None => LoopDevice::attach(&image)?,
+            None => LoopDevice::attach(&image, self.kept_sector_size(id)?)?,
         };
         Ok(Device { number: device.number()?, hold: Hold::Loop(device) })
     }
@@ -194,6 +241,10 @@ impl Store for FilePool<'_> {
         }
         self.volumes.sync()?;
         Ok(changed)
+    }
+
+    fn sector_size(&self, id: &VolumeId) -> Result<Option<u32>, Error> {
+        self.kept_sector_size(id).map(Some)
     }
 
     /// Fills holes, such as those of an image that was restored from a backup.

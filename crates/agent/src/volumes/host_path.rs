@@ -116,7 +116,9 @@ fn mount_on(point: &Path, device: DeviceNumber) -> Result<bool, Error> {
     match mountinfo::at(point)? {
         Some(top) if top.device != device => Err(Error::Occupied(point.into())),
         Some(top) => filesystem::fault(&top).map_or(Ok(false), |fault| {
-            Err(Error::Unusable(format!("the filesystem {fault}; stop its pods and repair it")))
+            Err(Error::Unusable(format!(
+                "the filesystem {fault}; stop its pods, and repair it as docs/volumes.md says"
+            )))
         }),
         None => {
             Detached::filesystem(&device.node()?, Kind::Ext4, &MountOptions::default())?.attach(point)?;

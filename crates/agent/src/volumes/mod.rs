@@ -12,6 +12,7 @@ pub(crate) mod orders;
 mod records;
 mod store;
 pub(crate) mod survey;
+mod views;
 
 pub use engine::{Description, Engine};
 pub use error::Error;

@@ -14,14 +14,15 @@ use host::{
     loop_device::LoopDevice,
     mount::{self, Detached},
     mount_options::MountOptions,
-    mountinfo,
+    mountinfo, swap,
 };
 
 use super::{
     Engine, Error,
     file_pool::image_name,
     records::Record,
-    store::{Device, Hold, kind_of},
+    store::{Device, Hold, Store, kind_of},
+    views,
 };
 
 /// In a raw volume's staging directory, its device's node is bound on this file.
@@ -48,13 +49,13 @@ pub struct Health {
 }
 
 /// What is mounted at a path: a filesystem on a device, or a device's node.
-struct Attachment {
-    device: DeviceNumber,
+pub(super) struct Attachment {
+    pub(super) device: DeviceNumber,
     raw: bool,
     mount: mountinfo::Mount,
 }
 
-fn attachment(point: &Path) -> host::Result<Option<Attachment>> {
+pub(super) fn attachment(point: &Path) -> host::Result<Option<Attachment>> {
     let Some(mount) = mountinfo::at(point)? else { return Ok(None) };
     // A filesystem of ours has a real device. Do not touch it: it may have failed.
     let node = if mount.device.major == 0 { block::at(point)? } else { None };
@@ -73,6 +74,10 @@ impl Engine {
         let recorded = stored.record.as_ref().and_then(Record::filesystem).and_then(kind_of);
         let kind = kind_of(staging.filesystem).map(|asked| recorded.unwrap_or(asked));
         let (device, source) = (store.device(&staging.id)?, staging.source());
+        // This is no reason to keep a pod from its data. The volume's next check tries again.
+        if let Err(error) = record_sector_size(&*store, &staging.id, stored.record) {
+            tracing::warn!(volume = %staging.id, %error, "the volume's sector size is not on record");
+        }
         let changed = match attachment(&source)? {
             Some(found) if found.device == device.number => false,
             Some(found) if !found.raw => return Err(Error::Occupied(source)),
@@ -104,14 +109,14 @@ impl Engine {
         let mut changed = false;
         for point in [staging_path(DRIVER, id.as_str()), raw_staging_path(id.as_str())] {
             let point = kubelet_dir.join(point);
-            if let (_, Some(Attachment { mount: staged, .. })) = staged_at(&point)? {
+            if let (_, Some(Attachment { mount: staged, device, .. })) = staged_at(&point)? {
                 let is_copy = |other: &mountinfo::Mount| {
                     other.point != staged.point
                         && other.point.starts_with(kubelet_dir)
                         && other.device == staged.device
                         && other.root.starts_with(&staged.root)
                 };
-                if mountinfo::read()?.iter().any(is_copy) {
+                if mountinfo::read()?.iter().any(is_copy) || !views::of(device)?.is_empty() {
                     continue;
                 }
                 changed |= unstage_locked(id, &point)?;
@@ -131,15 +136,27 @@ impl Engine {
         match attachment(target)? {
             Some(found) if (found.device, found.mount.read_only) == (device, read_only) => return Ok(staged),
             Some(found) if !found.raw || found.device == device => return Err(Error::Occupied(target.to_owned())),
-            _ => mount::unmount(target)?,
-        };
-        if staging.filesystem == Filesystem::Raw { mount::make_file_point(target) } else { mount::make_point(target) }?;
+            _ => {}
+        }
+        if staging.filesystem != Filesystem::Raw {
+            match_read_only(staging, read_only)?;
+            mount::unmount(target)?;
+            mount::make_point(target)?;
+        } else if read_only {
+            return Ok(views::publish(device, target)? || staged);
+        } else if views::exists(target)? {
+            return Err(Error::Occupied(target.to_owned()));
+        } else {
+            mount::unmount(target)?;
+            mount::make_file_point(target)?;
+        }
         Detached::bind(&staging.source(), read_only)?.attach(target)?;
         Ok(true)
     }
 
     pub fn unpublish(&self, id: &VolumeId, target: &Path) -> Result<bool, Error> {
         let _volume = self.volumes.lock(id)?;
+        views::release(target)?;
         let changed = mount::unmount(target)?;
         mount::remove_point(target)?;
         Ok(changed)
@@ -158,11 +175,12 @@ impl Engine {
         let mut health = if found.raw {
             Health { device_size: Some(block::size(found.device)?), ..Health::default() }
         } else {
-            let cure = "read the node's kernel log, stop the pods that use the volume, and repair it";
+            let cure = "read the node's kernel log, stop the pods and the NFS shares that use the volume, and repair it as docs/volumes.md says";
             let fault = filesystem::fault(&found.mount).map(|fault| format!("the filesystem {fault}; {cure}"));
             Health { usage: filesystem::usage(point).ok(), device_size: None, fault }
         };
-        if let Some(device) = LoopDevice::open(found.device)?
+        let origin = if found.raw { views::origin(found.device)? } else { found.device };
+        if let Some(device) = LoopDevice::open(origin)?
             && device.lost_its_file()?
         {
             health.fault =
@@ -186,6 +204,39 @@ impl Staging {
     fn source(&self) -> PathBuf {
         if self.filesystem == Filesystem::Raw { self.point.join(NODE) } else { self.point.clone() }
     }
+}
+
+/// Completes a record that has no sector size.
+fn record_sector_size(store: &dyn Store, id: &VolumeId, record: Option<Record>) -> Result<(), Error> {
+    let Some(record) = record.filter(|record| record.sector_size.is_none()) else { return Ok(()) };
+    match store.sector_size(id)? {
+        None => Ok(()),
+        sector_size => store.write_record(id, &Record { sector_size, ..record }),
+    }
+}
+
+/// A container runtime sets a bind's read-only flag anew, so a read-only volume's filesystem must itself be
+/// read-only. It may have been staged before the volume became read-only, or before it ceased to be.
+fn match_read_only(staging: &Staging, pod_only_reads: bool) -> Result<(), Error> {
+    let Some(staged) = mountinfo::at(&staging.point)? else { return Err(Error::NothingAt(staging.point.clone())) };
+    if staged.read_only && !pod_only_reads {
+        return Err(Error::Unusable(
+            "the volume is still mounted read-only on this node; stop all its pods, and start them again".into(),
+        ));
+    }
+    if staging.options.read_only() && !is_filesystem_read_only(&staged) {
+        mount::set_read_only(swap::open(&staged)?, true).map_err(|error| {
+            Error::Unusable(format!("{error}; stop the pods that still write to this read-only volume"))
+        })?;
+    }
+    if staging.options.read_only() && !staged.read_only {
+        mount::restrict_to_reading(swap::open(&staged)?)?;
+    }
+    Ok(())
+}
+
+fn is_filesystem_read_only(mount: &mountinfo::Mount) -> bool {
+    mount.filesystem_options.iter().any(|option| option == "ro")
 }
 
 /// Where the mount is in a staging directory, and what it holds.
@@ -239,13 +290,17 @@ pub(super) fn fill_device(device: &Device, kind: Option<Kind>) -> Result<u64, Er
     if let Hold::Loop(held) = &device.hold {
         held.follow_growth()?;
     }
+    if kind.is_none() {
+        views::of(device.number)?.iter().try_for_each(LoopDevice::follow_growth)?;
+    }
     let size = block::size(device.number)?;
     if let Some(kind) = kind {
         // A filesystem grows safely only while it is mounted, so mount one that is not.
-        let mount = match mountinfo::read()?
-            .into_iter()
-            .find(|mount| mount.device == device.number && !mount.read_only && mount.root == Path::new("/"))
-        {
+        let mounts = Vec::from_iter(mountinfo::read()?.into_iter().filter(|mount| mount.device == device.number));
+        if mounts.iter().any(is_filesystem_read_only) {
+            return Err(Error::Unusable("the volume is mounted read-only; stop its pods, and it can grow".into()));
+        }
+        let mount = match mounts.iter().find(|mount| !mount.read_only && mount.root == Path::new("/")) {
             Some(mounted) => Detached::bind(&mounted.point, false)?,
             None => Detached::filesystem(&device.number.node()?, kind, &MountOptions::default())?,
         };

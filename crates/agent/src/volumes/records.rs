@@ -39,6 +39,9 @@ pub(super) struct Record {
     /// The UID of the LocalVolume that had the volume made.
     #[serde(default)]
     pub(super) order: String,
+    /// Of an image's loop device. A logical volume has that of its disks, and release 0.1 recorded none.
+    #[serde(default, rename = "sectorSize", skip_serializing_if = "Option::is_none")]
+    pub(super) sector_size: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,6 +77,7 @@ impl Record {
             pool: spec.pool.clone(),
             size: size.0,
             order: order.into(),
+            sector_size: None,
             filesystem: spec.filesystem.name().into(),
             claim: spec.claim.clone().map(|claim| Claim {
                 namespace: claim.namespace,
@@ -127,6 +131,14 @@ mod tests {
         let as_json = |text: &[u8]| serde_json::from_slice::<serde_json::Value>(text).unwrap();
         assert_eq!(as_json(&encode(&record)), as_json(RECORD_1.as_bytes()));
         assert_eq!(decode(br#"{"format": 1, "pool": "fast"}"#), Ok(Marker::new("fast")));
+    }
+
+    #[test]
+    fn format_1_may_have_a_sector_size() {
+        let text = RECORD_1.replace(r#""order""#, r#""sectorSize": 4096, "order""#);
+        let record: Record = decode(text.as_bytes()).unwrap();
+        assert_eq!(record.sector_size, Some(4096));
+        assert_eq!(decode(&encode(&record)), Ok(record));
     }
 
     #[test]

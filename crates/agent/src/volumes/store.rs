@@ -44,6 +44,11 @@ pub(super) trait Store {
     /// `was_used`, its data may remain, to be wiped.
     fn remove(&self, id: &VolumeId, was_used: bool) -> Result<bool, Error>;
 
+    /// The sector size to record for the volume, where we choose it.
+    fn sector_size(&self, _id: &VolumeId) -> Result<Option<u32>, Error> {
+        Ok(None)
+    }
+
     /// Takes back any of the volume's space that has been given away.
     fn keep_reserved(&self, _id: &VolumeId) {}
 }

@@ -2,10 +2,15 @@
 //! or its own guest, and its own disks.
 
 mod crashes;
+mod disks;
+mod features;
 mod formats;
 mod growth;
 mod lvm;
 mod mounts;
+mod read_only;
+mod repair;
+mod sectors;
 mod storage;
 
 use std::{

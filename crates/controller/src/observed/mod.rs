@@ -33,12 +33,15 @@ use crate::{
     directories::StatefulSet,
     local_lvm::ConfigFile,
     profiles::{Installed, Registrations},
+    volumes::unobeyed::{ClaimWithClass, UnobeyedVolume},
 };
 
 #[derive(Default)]
 pub(crate) struct Observed {
     pub(crate) claims: Cache<Claim>,
     pub(crate) growing_claims: Cache<GrowingClaim>,
+    pub(crate) claims_with_class: Cache<ClaimWithClass>,
+    pub(crate) unobeyed_volumes: Cache<UnobeyedVolume>,
     pub(crate) waiting_pods: Cache<WaitingPod>,
     pub(crate) persistents: Cache<Persistent>,
     pub(crate) classes: Cache<Class>,
@@ -103,6 +106,8 @@ impl Observed {
         tokio::join!(
             self.claims.filled(),
             self.growing_claims.filled(),
+            self.claims_with_class.filled(),
+            self.unobeyed_volumes.filled(),
             self.waiting_pods.filled(),
             self.persistents.filled(),
             self.classes.filled(),

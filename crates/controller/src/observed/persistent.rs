@@ -25,6 +25,8 @@ pub(crate) struct Persistent {
     pub(crate) inherited_from: Option<String>,
     pub(crate) size: Bytes,
     pub(crate) filesystem: Filesystem,
+    /// No pod may write to it.
+    pub(crate) read_only: bool,
     /// Only a claim that it is or was bound to; not one that it is set aside for.
     pub(crate) claim: Option<ClaimRef>,
     /// `namespace/name` of the claim that `recover` has set it aside for.
@@ -72,6 +74,7 @@ impl Cached for Persistent {
             _ => (meta.name.as_ref()?, Ok(host_path_attributes(&spec)?), Filesystem::Ext4, Some(provisioner?.clone())),
         };
         let (id, raw) = (id.parse().ok()?, spec.volume_mode.as_deref() == Some("Block"));
+        let read_only = is_read_only(&spec);
         let claim = |claim: ObjectReference| {
             Some(ClaimRef {
                 namespace: claim.namespace?,
@@ -89,6 +92,7 @@ impl Cached for Persistent {
             attributes,
             size: spec.capacity?.get("storage")?.0.parse().ok()?,
             filesystem: if raw { Filesystem::Raw } else { filesystem },
+            read_only,
             claim: spec.claim_ref.and_then(claim),
             phase: match volume.status.and_then(|status| status.phase).as_deref() {
                 Some("Bound") => Phase::Bound,
@@ -107,6 +111,17 @@ impl Cached for Persistent {
     fn found_by(&self) -> Vec<String> {
         self.host_path().into_iter().chain(self.recovered_for.clone()).chain([self.id.to_string()]).collect()
     }
+}
+
+/// Kubelet cannot tell the agent this. It sends only the first access mode, never `csi.readOnly`, and no mount
+/// option of a raw volume.
+fn is_read_only(spec: &PersistentVolumeSpec) -> bool {
+    let Some(csi) = &spec.csi else { return false };
+    let modes = spec.access_modes.as_deref().unwrap_or_default();
+    let only_readers = !modes.is_empty() && modes.iter().all(|mode| mode == "ReadOnlyMany");
+    let options = spec.mount_options.iter().flatten().flat_map(|entry| entry.split(',')).map(str::trim);
+    let last_word = options.rev().find(|option| ["ro", "rw"].contains(option));
+    only_readers || csi.read_only == Some(true) || last_word == Some("ro")
 }
 
 /// The old tool wrote the node's name as the value of its hostname label.
@@ -153,7 +168,9 @@ impl Persistent {
 
     /// Its LocalVolume, if its attributes say where it is.
     pub(crate) fn to_spec(&self) -> Option<LocalVolumeSpec> {
-        Some(LocalVolumeSpec::committed(self.attributes.clone().ok()?, self.size, self.filesystem, self.claim.clone()))
+        let spec =
+            LocalVolumeSpec::committed(self.attributes.clone().ok()?, self.size, self.filesystem, self.claim.clone());
+        Some(LocalVolumeSpec { read_only: self.read_only, ..spec })
     }
 
     pub(crate) fn reference(&self) -> ObjectReference {

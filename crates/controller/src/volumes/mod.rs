@@ -13,6 +13,7 @@ pub(crate) mod pool_status;
 mod provision;
 mod request;
 mod room;
+pub(crate) mod unobeyed;
 mod upkeep;
 
 use std::time::Duration;

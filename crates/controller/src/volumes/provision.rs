@@ -95,6 +95,7 @@ pub(super) async fn admit(controller: &Controller, claim: &Claim) -> Result<(), 
         root: Some(parameters.root),
         claim: Some(claim.to_ref()),
         mounted: false,
+        read_only: false,
     };
     let created = controller.client.all().create(&objects::local_volume(&claim.volume, spec, Some(terms))).await;
     if let Err(error) = &created

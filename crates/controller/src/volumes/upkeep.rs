@@ -91,8 +91,11 @@ pub(super) async fn tend(
         );
     }
     let mounted = bound.is_some_and(|holder| holder.inherited_from.is_some() && has_its_path_alone(controller, holder));
-    if (claim.is_some() && claim != local.spec.claim.as_ref()) || mounted != local.spec.mounted {
-        let patch = json!({"spec": {"claim": claim.or(local.spec.claim.as_ref()), "mounted": mounted}});
+    let read_only = bound.or(holders.first()).is_some_and(|holder| holder.read_only);
+    let has_new_claim = claim.is_some() && claim != local.spec.claim.as_ref();
+    if has_new_claim || mounted != local.spec.mounted || read_only != local.spec.read_only {
+        let claim = claim.or(local.spec.claim.as_ref());
+        let patch = json!({"spec": {"claim": claim, "mounted": mounted, "readOnly": read_only}});
         return objects::patch(controller, local, patch).await.map(drop);
     }
     match bound {

@@ -73,7 +73,7 @@ impl NodeSettings {
         // That works whether or not the node runs udev, or has LVM's rules for it.
         let text = format!(
             r#"devices {{ filter = [{accepted}"r|^/dev/loop|"] global_filter = {filter} hints = "none"
-    obtain_device_list_from_udev = 0 use_devicesfile = 0 scan_lvs = 0 }}
+    obtain_device_list_from_udev = 0 use_devicesfile = 0 scan_lvs = 0 allow_mixed_block_sizes = 0 }}
 activation {{ udev_sync = 0 udev_rules = 0 monitoring = 0 }}
 global {{ locking_dir = {locks:?} system_id_source = {system_id_source} notify_dbus = 0 units = "b" suffix = 0 }}
 local {{ system_id = {system_id} }}
@@ -87,11 +87,12 @@ log {{ report_command_log = 1 command_log_selection = "all" command_log_cols = "
 }
 
 /// The loop devices that may be an operator's disks. The others show what tenants wrote, which
-/// could look like a volume group: they are file pools' images, and kubelet's holds on raw volumes.
+/// could look like a volume group: they are file pools' images, kubelet's holds on raw volumes, and views.
 pub(super) fn operators_loops() -> Result<Vec<String>> {
     let is_tenants = |file: &Path| {
         let in_pool = file.parent().is_some_and(|parent| parent.ends_with("volumes"));
-        in_pool || file.starts_with("/dev") || file.components().any(|part| part.as_os_str() == "volumeDevices")
+        let is_kubelets = file.components().any(|part| part.as_os_str() == "volumeDevices");
+        in_pool || is_kubelets || file.starts_with("/dev") || loop_device::is_volume_node(file)
     };
     let attached = loop_device::attached().context(|| "list the loop devices")?;
     Ok(attached.into_iter().filter(|(_, file)| !is_tenants(file)).map(|(name, _)| name).collect())

@@ -2,6 +2,7 @@
 //! times what a command does. A shell serves one caller at a time.
 
 mod config;
+mod hiding;
 mod report;
 mod shell;
 
@@ -15,8 +16,11 @@ use std::{
 use parking_lot::Mutex;
 use serde::{Deserialize, de::DeserializeOwned};
 
-pub use self::report::{LogicalVolume, VolumeGroup};
 use self::{config::NodeSettings, shell::Shell};
+pub use self::{
+    hiding::hide_tenants_devices,
+    report::{LogicalVolume, VolumeGroup},
+};
 use crate::{Context, DeviceNumber, Error, Result, block, command};
 
 /// A shell is replaced after this many commands, in case it leaks: every eight hours of idle surveys.

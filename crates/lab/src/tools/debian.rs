@@ -20,6 +20,7 @@ const INSTALLED: &[Need] = &[
     ("ip", "iproute2"),
     ("iptables", "iptables"),
     ("losetup", "mount"),
+    ("mkfs.btrfs", "btrfs-progs"),
     ("mkfs.ext4", "e2fsprogs"),
     ("mkfs.xfs", "xfsprogs"),
     ("mmdebstrap", "mmdebstrap"),

@@ -18,6 +18,8 @@ mod processes;
 mod refusals;
 mod remote_claims;
 mod remote_settings;
+mod restore;
+mod settings;
 mod shares;
 mod uploads;
 

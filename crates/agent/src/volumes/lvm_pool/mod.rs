@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 use api::{Bytes, VolumeId, local_volume::Location, storage_node::NodePool};
 use host::{
-    filesystem,
+    block, filesystem,
     lvm::{LogicalVolume, Lvm, VolumeGroup},
 };
 
@@ -100,6 +100,23 @@ impl<'a> LvmPool<'a> {
         let inventory = self.inventory(pool)?;
         let size = size.round_up(inventory.unit);
         inventory.admit(size, pool).map(|()| size)
+    }
+
+    /// A logical volume has the largest sector size of its disks, so extents on another disk can change it.
+    fn refuse_larger_sectors(&self, volume: &LogicalVolume) -> Result<(), Error> {
+        let (_held, device) = self.lvm.active(volume)?.open()?;
+        let own = block::sector_size(device)?;
+        for disk in self.lvm.disks_of(&self.group)? {
+            let size = block::sector_size(disk)?;
+            if size > own {
+                return Err(Error::Unusable(format!(
+                    "{} has sectors of {size} bytes, and would change the raw volume's own of {own}; take that disk out of volume group {}",
+                    disk.node()?.display(),
+                    self.group
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// An unfinished logical volume of this size: the one that an earlier attempt left, or a new one.
@@ -193,6 +210,7 @@ impl Store for LvmPool<'_> {
             let size = format!("--size={}b", volume.size + self.admit(more, pool)?.0);
             return Ok(self.lvm.run(&["lvextend", &size, &volume.full_name()])?);
         }
+        self.refuse_larger_sectors(&volume)?;
         // A pod sees new extents at once, so zero them apart, and then add exactly those.
         let annex = self.partial(id, &format!("{ANNEX}{}", volume.uuid()), more, pool)?;
         wipe::zero(self.lvm, &annex)?;

@@ -8,8 +8,8 @@ use host::lvm::{LogicalVolume, VolumeGroup};
 use super::{tags, wipe};
 use crate::volumes::{Error, store::Inventory};
 
-/// A thin pool that fills up stalls every volume in it, and those that exist go on writing. So stop
-/// adding to it while there is time to extend it. LVM's own warnings begin at the same mark.
+/// A full thin pool holds up writes for 60 s and then fails them, and the volumes that exist go on writing. So
+/// stop adding to it while there is time to extend it. LVM's own warnings begin at the same mark.
 const THIN_LIMIT_PERCENT: f64 = 80.0;
 
 pub(super) fn thick(name: &str, group: &VolumeGroup, volumes: &[LogicalVolume]) -> Inventory {

@@ -69,6 +69,7 @@ pub(super) fn decode(tags: &[String]) -> Option<Record> {
         filesystem: value(tags, "filesystem")?.into(),
         claim: value(tags, "claim").and_then(claim),
         order: value(tags, "order").unwrap_or_default().into(),
+        sector_size: None,
     })
 }
 

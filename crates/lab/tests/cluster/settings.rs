@@ -1,0 +1,87 @@
+//! Each setting of a local volume's PersistentVolume is obeyed or refused.
+
+use serde_json::{Value, json};
+
+use crate::common::{Scene, eventually, merged};
+
+impl Scene {
+    /// Makes a volume, and then writes its PersistentVolume and its claim `name` again with these settings.
+    fn volume_by_hand(&self, name: &str, settings: Value) {
+        let mode = merged(json!({"volumeMode": "Filesystem"}), settings.clone())["volumeMode"].take();
+        self.put(self.claim_on("node2", name, "16Mi", json!({"volumeMode": mode})));
+        let volume = self.volume_of(name);
+        let path = format!("/api/v1/persistentvolumes/{volume}");
+        let spec = self.object(&format!("pv/{volume}")).unwrap()["spec"].take();
+        self.run(&format!(r#"patch pv {volume} -p {{"spec":{{"persistentVolumeReclaimPolicy":"Retain"}}}}"#));
+        self.run(&format!("delete pvc/{name}"));
+        self.api().call("DELETE", &path, &Value::Null).unwrap();
+        eventually("the PersistentVolume to go", || {
+            anyhow::ensure!(self.list("pv")?.iter().all(|found| found["metadata"]["name"] != volume));
+            Ok(())
+        });
+
+        let mut spec = merged(spec, settings);
+        spec["claimRef"] = json!({"namespace": self.name, "name": name});
+        let claim = json!({"volumeName": volume, "accessModes": spec["accessModes"], "volumeMode": mode});
+        let metadata =
+            json!({"name": volume, "annotations": {"pv.kubernetes.io/provisioned-by": "csi.mountwright.dev"}});
+        self.put(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}));
+        self.put(self.claim(name, "16Mi", claim));
+    }
+
+    fn volumes_by_hand<const N: usize>(&self, volumes: [(&str, Value); N]) {
+        volumes.into_iter().for_each(|(name, settings)| self.volume_by_hand(name, settings));
+    }
+}
+
+#[test]
+fn a_volume_is_read_only_exactly_when_its_persistent_volume_says_so() {
+    let scene = Scene::shared("readers");
+    scene.volumes_by_hand([
+        ("only", json!({"accessModes": ["ReadOnlyMany"]})),
+        ("first", json!({"accessModes": ["ReadOnlyMany", "ReadWriteOnce"]})),
+        ("option", json!({"mountOptions": ["ro"]})),
+        ("source", json!({"csi": {"readOnly": true}})),
+        ("raw", json!({"volumeMode": "Block", "mountOptions": ["ro"]})),
+    ]);
+    // The pod does not ask for read-only, so its runtime clears that flag of each bind.
+    scene.start(&scene.pod_with_device("app", &["only", "first", "option", "source", "raw"], "/raw", json!({})));
+    let script = "for file in only/f first/f option/f source/f raw; do echo x | dd of=/$file conv=fsync 2>/dev/null && echo $file; done; true";
+    assert_eq!(scene.sh("app", script), "first/f");
+    let on_node = scene.host().run(&["findmnt", "-rno", "TARGET,VFS-OPTIONS"]).unwrap();
+    assert!(on_node.contains(&format!("{}/mount rw", scene.volume_of("first"))), "{on_node}");
+    scene.clear();
+}
+
+#[test]
+fn a_setting_that_is_not_obeyed_is_refused_by_name() {
+    let scene = Scene::shared("unobeyed");
+    scene.run("create secret generic key --from-literal=passphrase=x");
+    scene.volumes_by_hand([
+        ("part", json!({"csi": {"volumeAttributes": {"subDir": "team"}}})),
+        ("locked", json!({"csi": {"nodeStageSecretRef": {"namespace": scene.name, "name": "key"}}})),
+    ]);
+    for (claim, setting) in [("part", "subDir"), ("locked", "nodeStageSecretRef")] {
+        let pod = format!("{claim}-pod");
+        scene.put(scene.pod(&pod, &[claim], json!({})));
+        scene.await_warning(claim, &[setting, "create it again"]);
+        scene.await_warning(&pod, &[setting, "create it again"]);
+    }
+    scene.clear();
+}
+
+#[test]
+fn an_attributes_class_on_a_bound_claim_is_refused_on_that_claim() {
+    let scene = Scene::shared("classy");
+    scene.filesystem(json!({}));
+    scene.remote_claim("remote", None);
+    scene.put(scene.claim_on("node2", "local", "16Mi", json!({})));
+    scene.put(scene.claim_on("node2", "other", "16Mi", json!({})));
+    let patch = json!({"spec": {"volumeAttributesClassName": "gold"}});
+    let [.., other] = ["local", "remote", "other"].map(|claim| scene.volume_of(claim));
+    scene.run(&format!("patch pvc/local pvc/remote pv/{other} -p {patch}"));
+    for claim in ["local", "remote", "other"] {
+        scene.await_warning(claim, &["VolumeAttributesClass gold", "not applied"]);
+    }
+    scene.clear_remote();
+}
