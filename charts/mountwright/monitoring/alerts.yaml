@@ -32,7 +32,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The thin pool of {{ $labels.pool }} on node {{ $labels.node }} is nearly full"
-          description: "When it is full, every volume in it stalls. Enlarge it with lvextend."
+          description: "When it is full, writes that need new blocks wait for 60 s and then fail. Enlarge it with lvextend."
       - alert: MountwrightThinMetadataNearlyFull
         expr: >-
           max by (node, pool) (mountwright_pool_thin_metadata_ratio) >= 0.7
