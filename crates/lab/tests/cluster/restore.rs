@@ -21,10 +21,10 @@ fn a_restored_etcd_calls_off_the_erasures_that_came_after_its_snapshot() {
     scene.start(&scene.pod_on_host("app", &["data"]));
     let kept = format!("{}/{own}/kept", scene.backend());
     scene.on_host(&format!("mkdir {}/{own}; echo precious > {kept}", scene.backend()));
+    // No pod of Mountwright's may be replaced from here on: the restored etcd would not know its token.
     scene.stop_control_plane().unwrap();
     scene.save_etcd().unwrap();
     scene.start_control_plane().unwrap();
-    scene.restart_mountwright();
 
     for number in 0..LATER_WRITES {
         let metadata = json!({"namespace": scene.name, "name": "later"});
@@ -47,7 +47,6 @@ fn a_restored_etcd_calls_off_the_erasures_that_came_after_its_snapshot() {
     scene.start_control_plane().unwrap();
     scene.on_host(&format!("umount /run/restored; chattr -i {kept}"));
     scene.signal("agent", "CONT");
-    scene.run("-n mountwright delete pods -l app.kubernetes.io/component=controller --wait=false");
 
     let assert_nothing_erased = || {
         let files = scene.on_host(&format!("ls {image} {kept} 2>&1 || true"));
