@@ -7,7 +7,7 @@ use api::{
     local_volume::{ClaimRef, Filesystem, LocalVolumeSpec, Location},
     names::DRIVER,
     orphan::RECOVERED,
-    persistent_volume::{PROVISIONED_BY, claim_key},
+    persistent_volume::{PROVISIONED_BY, claim_key, is_read_only},
 };
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeSpec};
 use runtime::{Cached, client::Revision};
@@ -74,7 +74,8 @@ impl Cached for Persistent {
             _ => (meta.name.as_ref()?, Ok(host_path_attributes(&spec)?), Filesystem::Ext4, Some(provisioner?.clone())),
         };
         let (id, raw) = (id.parse().ok()?, spec.volume_mode.as_deref() == Some("Block"));
-        let read_only = is_read_only(&spec);
+        // A hostPath volume is not ours to make read-only.
+        let read_only = spec.csi.is_some() && is_read_only(&spec);
         let claim = |claim: ObjectReference| {
             Some(ClaimRef {
                 namespace: claim.namespace?,
@@ -111,17 +112,6 @@ impl Cached for Persistent {
     fn found_by(&self) -> Vec<String> {
         self.host_path().into_iter().chain(self.recovered_for.clone()).chain([self.id.to_string()]).collect()
     }
-}
-
-/// Kubelet cannot tell the agent this. It sends only the first access mode, never `csi.readOnly`, and no mount
-/// option of a raw volume.
-fn is_read_only(spec: &PersistentVolumeSpec) -> bool {
-    let Some(csi) = &spec.csi else { return false };
-    let modes = spec.access_modes.as_deref().unwrap_or_default();
-    let only_readers = !modes.is_empty() && modes.iter().all(|mode| mode == "ReadOnlyMany");
-    let options = spec.mount_options.iter().flatten().flat_map(|entry| entry.split(',')).map(str::trim);
-    let last_word = options.rev().find(|option| ["ro", "rw"].contains(option));
-    only_readers || csi.read_only == Some(true) || last_word == Some("ro")
 }
 
 /// The old tool wrote the node's name as the value of its hostname label.
