@@ -259,12 +259,14 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
         agent.queue.add(Job::Report);
     }
     state.live = live.clone();
+    // The answer to an order that was called off must go too, or it would pass for that to a later one.
+    let has_erase_report = !state.report.erased.is_empty() || state.report.erase_problem.is_some();
     drop(clients);
     remotes.news.send_replace(());
 
     if let Some((live, grant)) = live.zip(grant) {
         vanished::restore(agent, &grant, &pods_dir, &mounts, &live)?;
-        if !grant.erase.is_empty() {
+        if !grant.erase.is_empty() || has_erase_report {
             remotes.queue.add(RemoteJob::Erase(client.into()));
         }
     }
