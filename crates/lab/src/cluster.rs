@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use crate::helper::{self, Role};
 use crate::network::MAX_NODES;
 use crate::state::{Spec, State};
-use crate::{Api, Cmd, Node, base_images, files, guest, pki, tools, wait_for, workspace};
+use crate::{Api, Cmd, Node, Platform, base_images, files, guest, pki, tools, wait_for, workspace};
 
 /// A node keeps Mountwright's image twice, packed and unpacked, and kubelet wants 15% free.
 const SMALLEST_DISK: u64 = 1 << 30;
@@ -27,7 +27,7 @@ pub struct Options {
     /// Gives each node a filesystem of this many bytes for /var/lib and /srv, and switches on
     /// kubelet's disk eviction. Otherwise they are plain directories on the machine's disk.
     pub disk: Option<u64>,
-    /// Has kubelet restart a container within a second, however often it has ended.
+    /// Has kubelet restart a container within a second, however often it has ended. Kubernetes 1.30 cannot.
     pub quick_restarts: bool,
     /// Once the cluster has started, leave it running until [`Cluster::down`].
     pub keep: bool,
@@ -56,11 +56,13 @@ impl Cluster {
             "a node's disk needs at least {} MiB",
             SMALLEST_DISK >> 20
         );
-        tools::ensure()?;
+        let platform = Platform::from_environment()?;
+        tools::ensure_for(platform)?;
         let state = State::create(Spec {
             nodes: options.nodes,
             disk: options.disk,
             quick_restarts: options.quick_restarts,
+            platform,
             log_archive: workspace::target_dir().join("lab-logs"),
         })?;
         let tether = Cmd::new(&options.helper)
@@ -91,6 +93,10 @@ impl Cluster {
     /// The state directory, for [`Self::open`].
     pub fn dir(&self) -> &Path {
         &self.state.dir
+    }
+
+    pub fn platform(&self) -> Platform {
+        self.state.spec.platform
     }
 
     /// Whether it was started with [`Options::disk`].
@@ -207,7 +213,7 @@ impl Cluster {
     /// Adds a guest as the next node, and waits until it can run pods. Import images first: the
     /// machine unpacks those for the guest, which is slow at unpacking later ones itself.
     pub fn add_guest(&self) -> Result<Node> {
-        tools::Kit::ensure()?;
+        tools::Kit::ensure(self.platform().kernel)?;
         let _no_importer = files::lock(&self.dir().join("images.lock"))?;
         let own = self.state.possible_nodes().nth(self.state.nodes().count());
         let own = own.with_context(|| format!("a lab has at most {MAX_NODES} nodes"))?;

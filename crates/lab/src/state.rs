@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::network::MAX_NODES;
 use crate::process::Process;
-use crate::{Api, Cmd, files};
+use crate::{Api, Cmd, Platform, files};
 
 /// On a disk, unlike many a /tmp, and outside the directories that nodes cover with their own.
 const PARENT: &str = "/var/tmp";
@@ -20,6 +20,7 @@ pub(crate) struct Spec {
     pub nodes: u8,
     pub disk: Option<u64>,
     pub quick_restarts: bool,
+    pub platform: Platform,
     /// Where the logs go when the cluster ends.
     pub log_archive: PathBuf,
 }

@@ -6,7 +6,8 @@ use std::time::Duration;
 use std::{env, fs, io};
 
 use anyhow::Result;
-use lab::{Cmd, guest, in_guest, wait_for};
+use lab::platform::Kernel;
+use lab::{Cmd, Platform, guest, in_guest, wait_for};
 
 const DEADLINE: Duration = Duration::from_secs(300);
 
@@ -20,6 +21,13 @@ fn a_guest_makes_a_thin_volume_without_udev() {
         assert_eq!(sh(&format!("findmnt -no FSTYPE -T {}", dir.display())), "ext4");
         assert_eq!(sh("blockdev --getsize64 /dev/scratch[0-3]"), ["2147483648"; 4].join("\n"));
         assert_eq!(sh("ls /sys/class/net"), "lo");
+        let version: Vec<u32> = sh("uname -r").split('.').take(2).map(|number| number.parse().unwrap()).collect();
+        match Platform::from_environment().unwrap().kernel {
+            Kernel::Linux6_1 => assert_eq!(version, [6, 1]),
+            Kernel::Linux6_12 => assert_eq!(version, [6, 12]),
+            // The first that asks an NFS server for directory delegations.
+            Kernel::Newest => assert!(version >= vec![6, 19], "{version:?}"),
+        }
         // Otherwise Debian's LVM leaves the device nodes to a udev that is not there.
         use_a_thin_volume(dir, "DM_DISABLE_UDEV=1");
         assert!(!Path::new("/run/udev/control").exists());

@@ -8,6 +8,7 @@ mod kept;
 mod reference;
 mod soak;
 mod test;
+mod wide;
 
 use std::process::ExitCode;
 
@@ -54,8 +55,11 @@ enum Task {
     Lint,
     /// Run a seeded mix of work under faults, and check that nothing is lost or leaked
     Soak(soak::Args),
-    /// Build the image and run every test
+    /// Build the image and run the tests
     Test {
+        /// Run the slow tests, and the main stories on other kernels, runc and Kubernetes 1.30; or only these parts
+        #[arg(long, value_name = "PART", num_args = 0.., conflicts_with = "args")]
+        wide: Option<Vec<wide::Part>>,
         /// Passed on to `cargo test`
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<String>,
@@ -88,7 +92,8 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Bench(args) => bench::run(&args)?,
         Task::Soak(args) => soak::run(&args)?,
         Task::Lint => lint()?,
-        Task::Test { args } => test::run(&args)?,
+        Task::Test { wide: Some(parts), .. } => wide::run(&parts)?,
+        Task::Test { wide: None, args } => test::run(&args)?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -16,29 +16,21 @@ const ON_ONE_GUEST: &str = "3";
 const CAUSE_LINES: usize = 15;
 const DEADLINE: Duration = Duration::from_secs(3600);
 
-struct Program {
-    name: String,
+pub struct Program {
+    pub name: String,
     executable: String,
 }
 
 pub fn run(args: &[String]) -> Result<()> {
-    image::build()?;
-    let cargo_test = || workspace::cargo().args(["test", "--workspace", "--locked"]);
     if !args.is_empty() {
+        image::build()?;
         // clap swallows a leading `--`, but cargo needs it before the test harness's own options.
         let separated = std::env::args().nth(2).is_some_and(|first| first == "--");
         let threads = std::env::var_os("RUST_TEST_THREADS").unwrap_or_else(|| THREADS.into());
         return cargo_test().env("RUST_TEST_THREADS", threads).args(separated.then_some("--")).args(args).show();
     }
 
-    cargo_test().arg("--no-run").show()?;
-    let mut programs = programs_in(&cargo_test().args(["--no-run", "--message-format=json"]).run()?);
-    // A test would do this by itself, but would take the processors from the others.
-    image::clients()?;
-    image::vendor()?;
-    tools::ensure_minio()?;
-    tools::ensure_promtool()?;
-
+    let mut programs = prepare()?;
     let lanes = LANES.map(|names| {
         let mut lane = Vec::from_iter(programs.extract_if(.., |program| names.contains(&program.name.as_str())));
         lane.sort_by_key(|program| names.iter().position(|name| *name == program.name));
@@ -50,7 +42,28 @@ pub fn run(args: &[String]) -> Result<()> {
         threads.into_iter().flat_map(|thread| thread.join().expect("a lane does not panic")).collect()
     });
     failures.extend(run_in_turn(&programs));
+    conclude(&failures)
+}
 
+fn cargo_test() -> Cmd {
+    workspace::cargo().args(["test", "--workspace", "--locked"])
+}
+
+/// Builds the images and the test programs.
+pub fn prepare() -> Result<Vec<Program>> {
+    image::build()?;
+    cargo_test().arg("--no-run").show()?;
+    let programs = programs_in(&cargo_test().args(["--no-run", "--message-format=json"]).run()?);
+    // A test would do this by itself, but would take the processors from the others.
+    image::clients()?;
+    image::vendor()?;
+    tools::ensure_minio()?;
+    tools::ensure_promtool()?;
+    Ok(programs)
+}
+
+/// Takes the name of each program that has failed, and why.
+pub fn conclude(failures: &[(String, String)]) -> Result<()> {
     failures.iter().for_each(|(name, why)| println!("What failed in {name}:\n{why}"));
     // Last, where a reader of a long log looks.
     let causes = Vec::from_iter(failures.iter().map(|(name, why)| format!("{name}: {}", first_failure(why))));
@@ -79,15 +92,19 @@ fn programs_in(messages: &str) -> Vec<Program> {
 }
 
 /// Returns the name of each program that has failed, and why.
-fn run_in_turn(programs: &[Program]) -> Vec<(&str, String)> {
-    programs.iter().filter_map(|program| Some((program.name.as_str(), program.run().err()?.to_string()))).collect()
+fn run_in_turn(programs: &[Program]) -> Vec<(String, String)> {
+    programs
+        .iter()
+        .filter_map(|program| Some((program.name.clone(), program.run(&[], &[]).err()?.to_string())))
+        .collect()
 }
 
 impl Program {
-    fn run(&self) -> Result<()> {
+    pub fn run(&self, args: &[&str], environment: &[(&str, &str)]) -> Result<()> {
         let (began, threads) = (Instant::now(), if self.name == "lvm" { ON_ONE_GUEST } else { THREADS });
         let command = Cmd::new(&self.executable).env("RUST_TEST_THREADS", threads).env("RUST_BACKTRACE", "0");
-        let output = command.deadline(DEADLINE).output()?;
+        let command = environment.iter().fold(command, |command, (name, value)| command.env(name, value));
+        let output = command.args(args).deadline(DEADLINE).output()?;
         let (results, failures) = output.stdout.split_once("\nfailures:\n").unwrap_or((&output.stdout, ""));
         let results = Vec::from_iter(results.lines().filter(|line| !line.ends_with("for over 60 seconds"))).join("\n");
         println!("         Ran {} in {:.0?}{results}", self.name, began.elapsed());

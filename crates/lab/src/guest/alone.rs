@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 
 use super::machine::{self, Machine, SYSTEM_MOUNT, shell_words};
 use crate::tools::{self, Kit};
-use crate::wait_within;
+use crate::{Platform, wait_within};
 
 /// Runs a program and its arguments as root in a fresh guest, and returns its exit status.
 /// It has the caller's environment and working directory, and nothing on stdin.
@@ -23,7 +23,7 @@ pub fn run(
     stdout: &mut impl Write,
     stderr: &mut impl Write,
 ) -> Result<u8> {
-    let kit = Kit::ensure()?;
+    let kit = Kit::ensure(Platform::from_environment()?.kernel)?;
     // Not /tmp, which may be in memory.
     let unnamed = (0..10).map(|_| tempfile::tempfile_in("/var/tmp")).collect::<io::Result<Vec<_>>>()?;
     let [disks @ .., job, console, out, err, status]: [PathBuf; 10] = std::array::from_fn(|n| path_of(&unnamed[n]));

@@ -3,7 +3,7 @@
 # A guest's first process. It builds the root filesystem, then hands PID 1 to the job that qemu
 # carries. If a step fails, the kernel panics and qemu exits.
 set -eu
-/busybox mkdir -p /bin /dev /proc /machine /layer /changes /new
+/busybox mkdir -p /bin /dev /proc /machine /layer /modules /changes /new
 /busybox mount -t proc proc /proc
 /busybox mount -t devtmpfs devtmpfs /dev
 /busybox --install -s /bin
@@ -19,9 +19,10 @@ over_9p() { # TAG TARGET OPTIONS
 }
 over_9p machine /machine ro,cache=loose
 over_9p layer /layer ro,cache=loose
+over_9p modules /modules ro,cache=loose
 mount -t tmpfs -o mode=755 tmpfs /changes
 mkdir /changes/upper /changes/work
-mount -t overlay -o lowerdir=/layer:/machine,upperdir=/changes/upper,workdir=/changes/work overlay /new
+mount -t overlay -o lowerdir=/modules:/layer:/machine,upperdir=/changes/upper,workdir=/changes/work overlay /new
 
 cd /new
 mount -t proc proc proc

@@ -60,7 +60,8 @@ impl Machine {
             .args(output_file("console", &self.console))
             .args(["-fw_cfg", &format!("name=opt/lab/job,file={}", escape(&self.job))])
             .args(export("machine", Path::new("/"), "on"))
-            .args(export("layer", &kit.layer, "on"));
+            .args(export("layer", &kit.layer, "on"))
+            .args(export("modules", &kit.modules, "on"));
         for (option, path) in [
             ("-L", &kit.layer.join("usr/share/qemu")),
             ("-L", &kit.layer.join("usr/share/seabios")),

@@ -32,7 +32,7 @@ pub(crate) fn create(state: &State, node: &NodeState) -> Result<()> {
 
 /// Runs qemu until the guest ends. The caller is the node's PID 1, on the cluster's network.
 pub(crate) fn run(state: &State, node: &NodeState) -> Result<()> {
-    let qemu = (machine(state, node).qemu(&Kit::locate()))
+    let qemu = (machine(state, node).qemu(&Kit::locate(state.spec.platform.kernel)))
         .args(machine::share(&state.dir))
         .args(["-netdev", &format!("tap,id=eth0,ifname={},script=no,downscript=no", node.name)])
         .args(["-device", "virtio-net-pci,netdev=eth0,romfile="]);

@@ -13,7 +13,7 @@ use super::daemons::{self, mount_new};
 use crate::network::{self, API_ADDRESS, SERVICE_RANGE};
 use crate::process::Process;
 use crate::state::{NodeState, State};
-use crate::{Cmd, files, wait_for};
+use crate::{Cmd, files, tools, wait_for};
 
 pub(crate) const ETCD_DATA: &str = "/run/etcd";
 pub(crate) const ETCD_PID_FILE: &str = "/run/etcd.pid";
@@ -87,7 +87,7 @@ fn etcd() -> Result<Cmd> {
         // A lone member still waits out an election, 1 s by default.
         .args(["--heartbeat-interval=20", "--election-timeout=100"])
         // etcd 3.4 wants this on arm64, and ignores it on amd64.
-        .env("ETCD_UNSUPPORTED_ARCH", crate::tools::architecture()?))
+        .env("ETCD_UNSUPPORTED_ARCH", tools::architecture()?))
 }
 
 fn api_server(state: &State) -> Cmd {
@@ -100,7 +100,7 @@ fn api_server(state: &State) -> Cmd {
         ("--service-account-key-file", "tokens.key"),
         ("--service-account-signing-key-file", "tokens.key"),
     ];
-    Cmd::new("kube-apiserver")
+    tools::kubernetes_daemon(state.spec.platform.kubernetes, "kube-apiserver")
         .args(files.map(|(flag, file)| format!("{flag}={}", state.pki(file))))
         .args(["--advertise-address", API_ADDRESS])
         .args(["--service-cluster-ip-range", SERVICE_RANGE])
@@ -128,5 +128,7 @@ fn controller_manager(state: &State) -> Cmd {
 }
 
 fn api_client(state: &State, program: &str) -> Cmd {
-    Cmd::new(program).args(["--leader-elect=false", "--secure-port=0", "--kubeconfig"]).arg(state.kubeconfig("admin"))
+    tools::kubernetes_daemon(state.spec.platform.kubernetes, program)
+        .args(["--leader-elect=false", "--secure-port=0", "--kubeconfig"])
+        .arg(state.kubeconfig("admin"))
 }

@@ -6,16 +6,18 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::mount::{
-    MountPropagationFlags, UnmountFlags, mount_bind, mount_bind_recursive, mount_change, mount_move, unmount,
+    MountFlags, MountPropagationFlags, UnmountFlags, mount_bind, mount_bind_recursive, mount_change, mount_move,
+    mount_remount, unmount,
 };
 use rustix::process::Pid;
 
 use super::daemons::{self, RESTART_PAUSE, mount_new};
 use super::{MACHINE_PROC, node_config};
 use crate::guest::machine::SYSTEM_MOUNT;
+use crate::platform::Runtime;
 use crate::process::Process;
 use crate::state::{NodeState, State};
-use crate::{Cmd, files, network, wait_for};
+use crate::{Cmd, files, mounts, network, wait_for};
 
 pub(crate) const KUBELET_PID_FILE: &str = "/run/lab/kubelet.pid";
 pub(crate) const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
@@ -36,6 +38,9 @@ pub(super) fn run(state: &State, node: &NodeState) -> Result<()> {
     // The node's /run is about to hide the machine's /proc, but a working directory stays.
     std::env::set_current_dir(MACHINE_PROC)?;
     mount_kernel_filesystems()?;
+    if state.spec.platform.runtime == Runtime::Runc {
+        protect_cgroups()?;
+    }
     mount_disk(node, &node.disk())?;
     // Bidirectional volume mounts need this. The peer groups are new, so nothing leaves the node.
     let shared = MountPropagationFlags::SHARED | MountPropagationFlags::REC;
@@ -123,6 +128,19 @@ fn mount_kernel_filesystems() -> Result<()> {
         files::write(&stand_in, value)?;
         mount_bind(&stand_in, format!("/proc/sys/{name}"))
             .with_context(|| format!("cannot cover the sysctl {name}"))?;
+    }
+    Ok(())
+}
+
+/// runc has no switch that keeps it from making cgroups. This changes only the node's own mounts.
+fn protect_cgroups() -> Result<()> {
+    for mount in mounts::parse(&fs::read_to_string("/proc/self/mountinfo")?)? {
+        // The table also lists the mounts that the node's /sys hides.
+        let is_visible = mount.target.join("cgroup.procs").exists();
+        if mount.target.starts_with("/sys/fs/cgroup") && is_visible {
+            mount_remount(&mount.target, MountFlags::BIND | MountFlags::RDONLY, "")
+                .with_context(|| format!("cannot make {} read-only", mount.target.display()))?;
+        }
     }
     Ok(())
 }

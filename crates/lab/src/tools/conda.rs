@@ -9,7 +9,7 @@ use crate::{Cmd, LONG_DEADLINE, files};
 /// Returns false if there is no installer.
 pub(super) fn install(name: &str, packages: &[&str], programs: &[&str]) -> Result<bool> {
     let Some(conda) = find("micromamba").or_else(|| find("conda")) else { return Ok(false) };
-    eprintln!("Installing {} from conda-forge", programs.join(", "));
+    eprintln!("Installing {} from conda-forge", packages.join(", "));
     let prefix = cache_dir().join(name);
     let complete = prefix.join(".complete");
     if !complete.exists() {

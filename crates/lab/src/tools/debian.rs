@@ -30,6 +30,7 @@ const INSTALLED: &[Need] = &[
     ("shellcheck", "shellcheck"),
     ("strace", "strace"),
     ("xz", "xz-utils"),
+    ("zstd", "zstd"),
 ];
 
 const UNPACKED: &[Need] = &[

@@ -10,42 +10,63 @@ use anyhow::{Context, Result, ensure};
 
 use super::debian::{apt_get, refresh_lists};
 use super::{architecture, cache_dir, find};
+use crate::platform::Kernel;
 use crate::{Cmd, files};
 
 const PACKAGES: [&str; 7] =
     ["dmsetup", "kmod", "lvm2", "qemu-system-x86", "thin-provisioning-tools", "udev", "xfsprogs"];
 
-/// It depends on the current kernel. The smaller cloud kernel lacks 9p.
-const KERNEL_PACKAGE: &str = "linux-image-amd64";
+/// Most of a kernel's modules are for hardware that no guest has.
+const UNUSED_MODULES: [&str; 7] = [
+    "sound",
+    "drivers/gpu",
+    "drivers/iio",
+    "drivers/media",
+    "drivers/net/ethernet",
+    "drivers/net/wireless",
+    "drivers/staging",
+];
 
 /// Loaded at boot. The kernel or modprobe loads any other module on demand.
 const MODULES: &str = "virtio_pci virtio_blk virtio_console virtio_rng qemu_fw_cfg 9pnet_virtio 9p overlay \
-                       crc32c_generic ext4 loop dm_mod dm_thin_pool";
+                       crypto-crc32c ext4 loop dm_mod dm_thin_pool";
 
 const INIT: &str = include_str!("../guest/init.sh");
 
 pub(crate) struct Kit {
     /// The unpacked packages, which a guest sees on top of the machine's root.
     pub layer: PathBuf,
+    /// One more such layer, with the kernel's package.
+    pub modules: PathBuf,
     pub kernel: PathBuf,
     pub initramfs: PathBuf,
 }
 
 impl Kit {
     /// Where the parts are, once [`Self::ensure`] has made them.
-    pub fn locate() -> Self {
-        let dir = cache_dir().join(format!("guest-{}", fingerprint((PACKAGES, KERNEL_PACKAGE))));
-        let initramfs = dir.join(format!("initramfs-{}", fingerprint((MODULES, INIT))));
-        Self { layer: dir.join("layer"), kernel: dir.join("kernel"), initramfs }
+    pub fn locate(kernel: Kernel) -> Self {
+        let tools = cache_dir().join(format!("guest-{}", fingerprint(PACKAGES)));
+        let linux = tools.join(format!("linux-{}", kernel.name()));
+        Self {
+            layer: tools.join("layer"),
+            modules: linux.join("modules"),
+            kernel: linux.join("kernel"),
+            initramfs: linux.join(format!("initramfs-{}", fingerprint((MODULES, INIT)))),
+        }
     }
 
-    pub fn ensure() -> Result<Self> {
+    pub fn ensure(kernel: Kernel) -> Result<Self> {
         let _one_installer = super::ensure_debian()?;
         ensure!(architecture()? == "amd64", "the lab's guests need an amd64 machine");
-        let kit = Self::locate();
-        // The kernel comes last, so it says that the layer is whole.
-        if !kit.kernel.exists() {
+        let kit = Self::locate(kernel);
+        let layer_is_whole = kit.layer.with_extension("complete");
+        if !layer_is_whole.exists() {
             kit.unpack_packages().context("cannot unpack the guests' packages")?;
+            files::write(&layer_is_whole, "")?;
+        }
+        // The kernel comes last, so it says that the modules are whole.
+        if !kit.kernel.exists() {
+            kit.unpack_modules(kernel).context("cannot unpack the guests' kernel modules")?;
             kit.unpack_kernel().context("cannot unpack the guests' kernel")?;
         }
         if !kit.initramfs.exists() {
@@ -61,7 +82,7 @@ impl Kit {
 
     fn unpack_packages(&self) -> Result<()> {
         ensure!(find("apt-get").is_some(), "guests are made of Debian's packages, and apt-get is missing");
-        eprintln!("Unpacking {KERNEL_PACKAGE}, {} into {}", PACKAGES.join(", "), self.layer.display());
+        eprintln!("Unpacking {} into {}", PACKAGES.join(", "), self.layer.display());
         refresh_lists();
         let downloads = tempfile::tempdir()?;
         fs::create_dir(downloads.path().join("partial"))?;
@@ -71,34 +92,32 @@ impl Kit {
             .arg(format!("Dir::Cache::archives={}", downloads.path().display()))
             .args(PACKAGES)
             .run()?;
-        let relations = Cmd::new("apt-cache").args(["depends", KERNEL_PACKAGE]).env("LC_ALL", "C").run()?;
-        let kernel = relations.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
-        apt_get("download").arg(kernel.context("apt knows no kernel")?).current_dir(&downloads).run()?;
+        unpack(downloads.path(), &self.layer, &[])
+    }
 
-        files::remove_tree(&self.layer)?;
-        // As on the machine. Real directories here would hide its links, and all behind them.
-        for dir in ["bin", "lib", "sbin"] {
-            fs::create_dir_all(self.layer.join("usr").join(dir))?;
-            symlink(format!("usr/{dir}"), self.layer.join(dir))?;
-        }
-        let extract = r#"dpkg-deb --fsys-tarfile "$0" | tar --extract --keep-directory-symlink"#;
-        for package in files::list(downloads.path()).iter().filter(|path| path.is_file()) {
-            if package.extension().is_some_and(|extension| extension == "deb") {
-                Cmd::new("bash").args(["-o", "pipefail", "-c", extract]).arg(package).current_dir(&self.layer).run()?;
-            }
-        }
-        self.kmod("depmod").arg("--basedir").arg(&self.layer).arg(self.release()?).run().map(drop)
+    fn unpack_modules(&self, kernel: Kernel) -> Result<()> {
+        eprintln!("Unpacking Linux ({}) into {}", kernel.name(), self.modules.display());
+        let downloads = tempfile::tempdir()?;
+        super::kernel::download(kernel, downloads.path())?;
+        unpack(downloads.path(), &self.modules, &UNUSED_MODULES.map(|dir| format!("--exclude=*/kernel/{dir}")))?;
+        // Otherwise the emulated guest would decompress each module that it loads.
+        let compressed = Cmd::new("find").arg(&self.modules).args(["-name", "*.ko.xz"]);
+        compressed.args(["-exec", "xz", "--decompress", "{}", "+"]).run()?;
+        self.kmod("depmod").arg("--basedir").arg(&self.modules).arg(self.release()?).run().map(drop)
     }
 
     /// An emulated kernel takes seconds to decompress itself, and qemu can boot the ELF inside.
     fn unpack_kernel(&self) -> Result<()> {
-        let image = fs::read(self.layer.join(format!("boot/vmlinuz-{}", self.release()?)))?;
-        let Some(payload) = xz_payload(&image) else {
+        let release = self.release()?;
+        let places = [format!("boot/vmlinuz-{release}"), format!("lib/modules/{release}/vmlinuz")];
+        let image = places.iter().find_map(|place| fs::read(self.modules.join(place)).ok());
+        let image = image.with_context(|| format!("its packages have none of {places:?}"))?;
+        let Some((program, payload)) = compressed_payload(&image) else {
             return files::write(&self.kernel, image);
         };
         let draft = self.kernel.with_extension("draft");
-        let decompress = Cmd::new("sh").args(["-c", r#"xz --decompress --single-stream >"$0""#]);
-        decompress.arg(&draft).stdin(payload).run()?;
+        let decompress = Cmd::new("sh").args(["-c", r#""$1" --decompress >"$0""#]);
+        decompress.arg(&draft).arg(program).stdin(payload).run()?;
         Ok(fs::rename(draft, &self.kernel)?)
     }
 
@@ -109,7 +128,7 @@ impl Kit {
         fs::write(root.join("init"), INIT)?;
         fs::set_permissions(root.join("init"), Permissions::from_mode(0o755))?;
 
-        let plan = (self.kmod("modprobe").arg("--dirname").arg(&self.layer))
+        let plan = (self.kmod("modprobe").arg("--dirname").arg(&self.modules))
             .args(["--set-version", &self.release()?, "--config=/dev/null", "--show-depends", "--all"])
             .args(MODULES.split_whitespace())
             .run()?;
@@ -130,7 +149,7 @@ impl Kit {
 
     /// The kernel's version, as `uname -r` prints it.
     fn release(&self) -> Result<String> {
-        let modules = files::list(&self.layer.join("lib/modules")).pop();
+        let modules = files::list(&self.modules.join("lib/modules")).pop();
         let release = modules.as_deref().and_then(Path::file_name).context("the kernel has no modules")?;
         Ok(release.to_string_lossy().into_owned())
     }
@@ -142,15 +161,40 @@ impl Kit {
     }
 }
 
+/// Makes `layer` anew, from the packages in `downloads`. `options` are for tar.
+fn unpack(downloads: &Path, layer: &Path, options: &[String]) -> Result<()> {
+    files::remove_tree(layer)?;
+    // As on the machine. Real directories here would hide its links, and all behind them.
+    for dir in ["bin", "lib", "sbin"] {
+        fs::create_dir_all(layer.join("usr").join(dir))?;
+        symlink(format!("usr/{dir}"), layer.join(dir))?;
+    }
+    let extract = r#"dpkg-deb --fsys-tarfile "$0" | tar --extract --keep-directory-symlink "$@""#;
+    for package in files::list(downloads) {
+        if package.extension().is_some_and(|extension| extension == "deb") {
+            let bash = Cmd::new("bash").args(["-o", "pipefail", "-c", extract]);
+            bash.arg(package).args(options).current_dir(layer).run()?;
+        }
+    }
+    Ok(())
+}
+
 fn fingerprint(recipe: impl Hash) -> String {
     let mut hasher = DefaultHasher::new();
     recipe.hash(&mut hasher);
     format!("{:016x}", hasher.finish())
 }
 
-/// The offsets are those of `setup_sects` and `payload_offset` in the x86 boot protocol.
-fn xz_payload(image: &[u8]) -> Option<&[u8]> {
-    let setup = (usize::from(*image.get(0x1f1)?) + 1) * 512;
-    let offset = u32::from_le_bytes(*image.get(0x248..)?.first_chunk()?);
-    image.get(setup + usize::try_from(offset).ok()?..).filter(|payload| payload.starts_with(b"\xfd7zXZ"))
+/// The program that decompresses the kernel inside `image`, and its input. The offsets are those of
+/// `setup_sects`, `payload_offset` and `payload_length` in the x86 boot protocol.
+fn compressed_payload(image: &[u8]) -> Option<(&'static str, &[u8])> {
+    let field = |offset: usize| usize::try_from(u32::from_le_bytes(*image.get(offset..)?.first_chunk()?)).ok();
+    let start = (usize::from(*image.get(0x1f1)?) + 1) * 512 + field(0x248)?;
+    // The last four bytes give the decompressed size.
+    let payload = image.get(start..start + field(0x24c)?.checked_sub(4)?)?;
+    match payload {
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => Some(("xz", payload)),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => Some(("zstd", payload)),
+        _ => None,
+    }
 }

@@ -4,8 +4,10 @@
 mod conda;
 mod debian;
 mod guest;
+mod kernel;
 mod kubernetes;
 mod release;
+mod runc;
 
 use std::env;
 use std::ffi::OsString;
@@ -14,10 +16,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::files;
+use crate::platform::Runtime;
+use crate::{Platform, files};
 
 pub(crate) use debian::cni_dir;
 pub(crate) use guest::Kit;
+pub(crate) use kubernetes::daemon as kubernetes_daemon;
 
 /// Outside /var/lib, /var/log, /srv and /run, because each node covers those with its own.
 const CACHE: &str = "/var/cache/mountwright-lab";
@@ -32,6 +36,17 @@ const MINIO: [[&str; 4]; 2] = [
 pub fn ensure() -> Result<()> {
     let _one_installer = ensure_debian()?;
     kubernetes::ensure()
+}
+
+/// The same, with what a cluster on this platform needs besides.
+pub(crate) fn ensure_for(platform: Platform) -> Result<()> {
+    let _one_installer = ensure_debian()?;
+    kubernetes::ensure()?;
+    kubernetes::ensure_daemons(platform.kubernetes)?;
+    if platform.runtime == Runtime::Runc {
+        runc::ensure()?;
+    }
+    Ok(())
 }
 
 /// Makes sure of `minio`, an S3 server, and its client `mc`, from the same sources as Kubernetes' programs.

@@ -1,16 +1,19 @@
-//! Repair on the guest's kernel, which can neither mount beneath nor make callers wait.
+//! Repair on the guest's kernel. Linux 6.1 can neither mount beneath nor make callers wait.
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
+use lab::platform::Kernel;
 use serde_json::json;
 
 use crate::common::{Scene, eventually};
 
 #[test]
-fn mounts_heal_on_an_old_kernel_without_piling_up_or_uncovering_the_directory() {
-    let scene = Scene::shared("old-kernel");
-    assert!(scene.on_host("modprobe fuse; uname -r").starts_with("6.1."));
+#[ignore = "wide"]
+fn mounts_heal_on_each_kernel_without_piling_up_or_uncovering_the_directory() {
+    let scene = Scene::shared("kernel");
+    let is_old = scene.platform().kernel == Kernel::Linux6_1;
+    assert_eq!(scene.on_host("modprobe fuse; uname -r").starts_with("6.1."), is_old);
     let machine = scene.object("storagenode/node2").unwrap()["status"]["machine"].take();
-    assert_eq!([&machine["swapsBeneath"], &machine["callersWait"]], [false, false]);
+    assert_eq!([&machine["swapsBeneath"], &machine["callersWait"]], [!is_old, !is_old]);
     scene.prepare_backend(json!({}));
     let mut pod = scene.five_mounts("app");
     // As root, which could write to the bare directory.
@@ -24,11 +27,14 @@ fn mounts_heal_on_an_old_kernel_without_piling_up_or_uncovering_the_directory() 
         scene.await_repairs("app", repairs);
         scene.await_five_mounts("app");
     };
-    // The first dead mounts stay, as floors. Only the client's own first mount goes.
     let (before, _) = scene.mount_counts("app");
     heal(1);
-    eventually("one floor under each of kubelet's mounts", || {
-        (scene.mount_counts("app").0 == 2 * before - 1).then_some(()).context("not so")
+    // On the old kernel the first dead mounts stay underneath. Only the client's own first mount goes.
+    let expected = if is_old { 2 * before - 1 } else { before };
+    eventually("kubelet's mounts to settle", || {
+        let (count, _) = scene.mount_counts("app");
+        ensure!(count == expected, "there are {count}, and not {expected}");
+        Ok(())
     });
     let counts = scene.mount_counts("app");
     (2..=4).for_each(heal);
@@ -44,7 +50,8 @@ fn an_nfs_mount_that_has_gone_stale_is_made_again() {
     // A server that starts with another export number knows none of the old handles.
     let serve = |export: u32| {
         let config = format!(
-            "NFS_CORE_PARAM {{ Protocols = 4; NFS_Port = 3049; Enable_NLM = false; Enable_RQUOTA = false; }} NFSV4 {{ Graceless = true; }}
+            "NFS_CORE_PARAM {{ Protocols = 4; NFS_Port = 3049; Enable_NLM = false; Enable_RQUOTA = false; Allow_Set_Io_Flusher_Fail = true; }}
+             NFSV4 {{ Graceless = true; }}
              EXPORT {{ Export_Id = {export}; Path = /export; Pseudo = /export; Access_Type = RW; Squash = None; FSAL {{ Name = VFS; }} }}"
         );
         let script = "echo \"$0\" > /conf; exec ganesha.nfsd -F -f /conf -L STDOUT -p /pid";
