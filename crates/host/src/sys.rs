@@ -1,4 +1,4 @@
-//! The system calls that rustix does not wrap. This is the project's only `unsafe` code.
+//! The system calls that rustix does not wrap. This is the program's only `unsafe` code.
 #![allow(unsafe_code)]
 
 use std::{

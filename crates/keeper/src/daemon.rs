@@ -29,12 +29,21 @@ pub(crate) struct Daemon {
 
 impl Daemon {
     pub(crate) fn start(words: &[String], variables: &BTreeMap<String, Option<String>>) -> host::Result<Self> {
+        Self::start_keeping(words, variables, |line| line)
+    }
+
+    /// `gist` picks the part of a line that [`Self::last_output`] shows. An empty one is left out.
+    pub(crate) fn start_keeping(
+        words: &[String],
+        variables: &BTreeMap<String, Option<String>>,
+        gist: fn(&str) -> &str,
+    ) -> host::Result<Self> {
         let secrets = Secrets(read_secret());
         let (process, pipe) =
             host::command::start_daemon(words, variables).context(|| format!("start {}", secrets.hide(&words[0])))?;
         let output = Arc::new(Mutex::new(VecDeque::new()));
         let kept = output.clone();
-        Ok(Self { process, output, reader: thread::spawn(move || relay(pipe, secrets, &kept)) })
+        Ok(Self { process, output, reader: thread::spawn(move || relay(pipe, secrets, gist, &kept)) })
     }
 
     pub(crate) fn signal(&self, signal: Signal) {
@@ -62,12 +71,13 @@ impl Daemon {
     }
 }
 
-fn relay(pipe: impl Read, first: Secrets, kept: &Mutex<VecDeque<String>>) {
+fn relay(pipe: impl Read, first: Secrets, gist: fn(&str) -> &str, kept: &Mutex<VecDeque<String>>) {
     let (mut pipe, mut bytes) = (BufReader::new(pipe), Vec::new());
     while pipe.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes).is_ok_and(|count| count > 0) {
-        let mut line = hide(&first.hide(String::from_utf8_lossy(&bytes).trim_end()));
+        let line = hide(&first.hide(String::from_utf8_lossy(&bytes).trim_end()));
         bytes.clear();
         eprintln!("{line}");
+        let mut line = gist(&line).to_owned();
         line.truncate(line.floor_char_boundary(KEPT_LINE_BYTES));
         let mut kept = kept.lock();
         kept.extend((!line.is_empty()).then_some(line));

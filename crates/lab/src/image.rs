@@ -1,5 +1,5 @@
 //! Mountwright's image, built with no Docker and no registry. Buildah runs the real Containerfile
-//! with two stand-ins: a binary built on this machine for the stage `build`, and a minimal Debian
+//! with two stand-ins: files built on this machine for the stage `build`, and a minimal Debian
 //! made by mmdebstrap for the base image.
 
 use std::fs;
@@ -12,12 +12,15 @@ use crate::{Cmd, LONG_DEADLINE, files, tools, workspace};
 
 const TAG: &str = "mountwright:dev";
 
-/// The Containerfile's runtime base, and the local image that stands in for it.
-const BASE: &str = "debian:bookworm-slim";
-const BASE_SUITE: &str = "bookworm";
+/// The Debian of the Containerfile's runtime base.
+const SUITE: &str = "trixie";
+/// The image's name in buildah's storage. With one name, clones on different bases would free each other's layers.
+const STORED: &str = "mountwright:on-trixie";
+/// The Debian of the image with FUSE clients.
+const CLIENTS_SUITE: &str = "bookworm";
 
-/// Where the Containerfile's stage `build` leaves the binary.
-const BUILT_BINARY: &str = "out/mountwright";
+/// Where the Containerfile's stage `build` leaves its files.
+const BUILT: &str = "out";
 
 /// Builds the image, and returns the path of its docker-archive.
 pub fn build() -> Result<PathBuf> {
@@ -27,39 +30,40 @@ pub fn build() -> Result<PathBuf> {
 /// All clones share buildah's storage, so what is there may be another's even if our archive is current.
 fn build_if_outdated(always: bool) -> Result<PathBuf> {
     tools::ensure()?;
-    let binary = binary()?;
+    let built = [binary()?, preloaded_library()?];
     let dist = workspace::target_dir().join("image");
     let (archive, stamp) = (dist.join("mountwright-image.tar"), dist.join(".inputs"));
     let containerfile = workspace::root().join("Containerfile");
 
     let _one_builder = files::lock(&tools::cache_dir().join("image.lock"))?;
-    let inputs = files::sha256(&binary)? + &files::sha256(&containerfile)?;
+    let inputs = built.iter().chain([&containerfile]).map(|file| files::sha256(file)).collect::<Result<String>>()?;
     if !always && archive.exists() && fs::read_to_string(&stamp).is_ok_and(|built| built == inputs) {
         return Ok(archive);
     }
-    ensure_base()?;
+    ensure_base(SUITE)?;
     fs::create_dir_all(&dist)?;
     let scratch = tempfile::tempdir_in(&dist)?;
     let stage = scratch.path().join("stage");
-    let staged = stage.join(BUILT_BINARY);
-    fs::create_dir_all(staged.parent().context("no parent directory")?)?;
-    fs::copy(&binary, &staged)?;
+    fs::create_dir_all(stage.join(BUILT))?;
+    for file in &built {
+        fs::copy(file, stage.join(BUILT).join(file.file_name().context("a file has a name")?))?;
+    }
 
-    let previous = image_id(TAG);
+    let previous = image_id(STORED);
     buildah("build")
-        .args(["--layers", "--pull-never", "--format=docker", "--tag", TAG])
+        .args(["--layers", "--pull-never", "--format=docker", "--tag", STORED])
         .arg(format!("--build-context=build={}", stage.display()))
         .arg("--file")
         .args([&containerfile, &stage])
         .run()?;
     let draft = scratch.path().join("image.tar");
     let destination = format!("docker-archive:{}:{TAG}", draft.display());
-    buildah("push").args([TAG, &destination]).run()?;
+    buildah("push").args([STORED, &destination]).run()?;
     fs::rename(draft, &archive)?;
     files::write(&stamp, inputs)?;
 
     // This frees the old binary's layer. The layers that the new image shares with it stay.
-    if let Some(previous) = previous.filter(|id| Some(id) != image_id(TAG).as_ref()) {
+    if let Some(previous) = previous.filter(|id| Some(id) != image_id(STORED).as_ref()) {
         buildah("rmi").arg(previous).output()?;
     }
     Ok(archive)
@@ -69,7 +73,7 @@ fn build_if_outdated(always: bool) -> Result<PathBuf> {
 pub fn export(name: &str, archive: &Path) -> Result<()> {
     build_if_outdated(true)?;
     let _one_builder = files::lock(&tools::cache_dir().join("image.lock"))?;
-    buildah("push").args([TAG, &format!("docker-archive:{}:{name}", archive.display())]).run().map(drop)
+    buildah("push").args([STORED, &format!("docker-archive:{}:{name}", archive.display())]).run().map(drop)
 }
 
 /// Builds the program with the Containerfile's command. A static binary needs no particular glibc.
@@ -81,6 +85,15 @@ pub fn binary() -> Result<PathBuf> {
         .args(["--", "-C", "target-feature=+crt-static"])
         .show()?;
     Ok(workspace::target_dir().join("release/mountwright"))
+}
+
+/// Builds the library that the NFS server gets, with the Containerfile's command.
+fn preloaded_library() -> Result<PathBuf> {
+    workspace::cargo()
+        .args(["build", "--release", "--locked", "--package=mountwright-nfs-sync", "--target-dir"])
+        .arg(workspace::target_dir())
+        .run()?;
+    Ok(workspace::target_dir().join("release/libmountwright_nfs_sync.so"))
 }
 
 /// Builds the stand-in for other vendors' CSI drivers.
@@ -99,11 +112,11 @@ pub fn clients() -> Result<PathBuf> {
     let archive = tools::cache_dir().join(format!("{}.tar", packages.join("+")));
     let _one_builder = files::lock(&tools::cache_dir().join("image.lock"))?;
     if !archive.exists() {
-        ensure_base()?;
+        let base = ensure_base(CLIENTS_SUITE)?;
         let scratch = tempfile::tempdir_in(tools::cache_dir())?;
         let install = format!("apt-get install --yes --no-install-recommends {}", packages.join(" "));
         let recipe =
-            format!("FROM {BASE}\nRUN apt-get update && {install} && apt-get clean && rm -rf /var/lib/apt/lists/*\n");
+            format!("FROM {base}\nRUN apt-get update && {install} && apt-get clean && rm -rf /var/lib/apt/lists/*\n");
         files::write(&scratch.path().join("Containerfile"), recipe)?;
         buildah("build")
             .args(["--layers", "--pull-never", "--format=docker", "--tag", CLIENTS])
@@ -116,31 +129,33 @@ pub fn clients() -> Result<PathBuf> {
     Ok(archive)
 }
 
-fn ensure_base() -> Result<()> {
-    if image_id(BASE).is_some() {
-        return Ok(());
+/// Makes the local image that stands in for the official one, and returns the name of both.
+fn ensure_base(suite: &str) -> Result<String> {
+    let base = format!("debian:{suite}-slim");
+    if image_id(&base).is_some() {
+        return Ok(base);
     }
-    eprintln!("Making a Debian base image; this happens once");
+    eprintln!("Making the base image {base}; this happens once");
     let scratch = tempfile::tempdir_in(tools::cache_dir())?;
     let root = scratch.path().join("root.tar");
-    bootstrap(&root)?;
+    bootstrap(suite, &root)?;
     let container = buildah("from").arg("scratch").run()?;
     let container = container.trim();
     buildah("add").arg(container).arg(&root).arg("/").run()?;
     let path = "--env=PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
     buildah("config").args([path, container]).run()?;
-    buildah("commit").args(["--rm", container, BASE]).run()?;
-    Ok(())
+    buildah("commit").args(["--rm", container, &base]).run()?;
+    Ok(base)
 }
 
 /// Leaves out what the official slim image leaves out.
-fn bootstrap(archive: &Path) -> Result<()> {
+fn bootstrap(suite: &str, archive: &Path) -> Result<()> {
     let excluded = ["doc", "info", "locale", "man"];
     // In a mount namespace of its own, an interrupted run leaves nothing mounted.
     Cmd::new("unshare")
         .args(["--mount", "mmdebstrap", "--variant=minbase"])
         .args(excluded.map(|dir| format!("--dpkgopt=path-exclude=/usr/share/{dir}/*")))
-        .arg(BASE_SUITE)
+        .arg(suite)
         .arg(archive)
         .deadline(LONG_DEADLINE)
         .run()

@@ -24,14 +24,16 @@ pub(super) fn render(name: &str, export: &NodeExport, prober: Ipv4Addr) -> Resul
     let clients: String = export.rules.iter().map(client).collect::<Result<_, _>>()?;
     // Pods may write to the volume behind the server's back, so it caches neither attributes nor
     // directories. Clients take servers of one owner for one server.
+    // Marking itself as a flusher takes CAP_SYS_RESOURCE, which a node that is a container may lack.
+    // By default a client that has gone would keep its locks against pods for a day, and prolong each grace period.
     Ok(format!(
         r#"NFS_CORE_PARAM {{
     Protocols = 4; NFS_Port = {PORT}; Enable_UDP = false; Enable_NLM = false; Enable_RQUOTA = false;
-    Enable_NFS_Stats = false; Clustered = false;
+    Enable_NFS_Stats = false; Clustered = false; Allow_Set_Io_Flusher_Fail = true;
 }}
 NFS_KRB5 {{ Active_krb5 = false; }}
 NFSV4 {{
-    Lease_Lifetime = {lease}; Grace_Period = {grace}; Only_Numeric_Owners = true;
+    Lease_Lifetime = {lease}; Grace_Period = {grace}; Only_Numeric_Owners = true; Expired_Client_Threshold = 0;
     RecoveryBackend = fs; RecoveryRoot = "{EXPORT_DIR}/{RECOVERY}";
     Server_Owner = "{name}"; Server_Scope = "{name}";
 }}

@@ -2,7 +2,9 @@
 //! volume, so it needs the agent only to hear of a change at once.
 
 mod config;
+mod ganesha;
 mod probe;
+mod records;
 
 use std::{
     fs::{self, File},
@@ -162,9 +164,9 @@ impl Keeper {
             if only_server.try_lock().is_err() {
                 return Ok(None);
             }
-            // Each start forgets the clients that had not come back since the one before.
-            for client in fs::read_dir(inside(RECOVERY).join("v4old")).into_iter().flatten().flatten() {
-                let _ = fs::rename(client.path(), inside(RECOVERY).join("v4recov").join(client.file_name()));
+            // Serving without some clients' locks is better than not serving.
+            if let Err(error) = records::restore(&inside(RECOVERY)) {
+                tracing::warn!("cannot restore the records of clients, which may lose their locks: {error}");
             }
             let root = host::swap::open(mount)?;
             // Ganesha takes file handles from the filesystem's UUID only if it finds the device. Without
@@ -181,9 +183,7 @@ impl Keeper {
         (self.next_start, self.backoff) = (Instant::now() + self.backoff, (self.backoff * 2).min(LAST_BACKOFF));
         self.report.generation += 1;
         let told = configure(&self.report.client, export, Ipv4Addr::LOCALHOST)?;
-        let words = ["ganesha.nfsd", "-F", "-f", CONFIG, "-L", "STDERR", "-p", "/run/ganesha.pid"];
-        let daemon = Daemon::start(&words.map(String::from), &Default::default());
-        let daemon = daemon.map_err(|error| error.to_string())?;
+        let daemon = ganesha::start(CONFIG, &mount.point)?;
         tracing::info!(generation = self.report.generation, "started the NFS server");
         Ok(Some(Running { daemon, mount: mount.id, root, _only_server: only_server, told, has_answered: false }))
     }

@@ -78,6 +78,24 @@ fn a_claim_is_served_without_a_pod_and_may_be_deleted_under_its_share() {
 }
 
 #[test]
+fn a_fatal_error_of_the_server_shows_its_cause() {
+    let scene = Scene::shared("fatal");
+    scene.put(scene.claim_on("node1", "data", "16Mi", json!({})));
+    scene.share("out", json!({}));
+    scene.await_share("out", "Serving");
+    let export = scene.export_of("data");
+    let on_node = |script: &str| scene.node("node1").run(&["sh", "-ec", script]).unwrap().trim().to_owned();
+    let keeper = on_node(&format!("pgrep -f '^/usr.*--export={export}'"));
+    let pid_file = format!("/proc/{keeper}/root/run/ganesha.pid");
+    on_node(&format!("rm {pid_file}; mkdir {pid_file}; kill -KILL $(pgrep -P {keeper})"));
+    scene.await_share("out", "failed for pid file, errno was: Is a directory");
+    on_node(&format!("rmdir {pid_file}"));
+    scene.await_share("out", "Serving");
+    scene.clear();
+    scene.await_no_export(&export);
+}
+
+#[test]
 fn another_drivers_volume_is_let_go_with_its_pod_and_a_mere_directory_is_refused() {
     let scene = Scene::shared("borrowed");
     let _driver = scene.other_driver();

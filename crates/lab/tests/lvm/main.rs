@@ -15,6 +15,7 @@ fn start() -> Cluster {
     let cluster = Cluster::start(Options { nodes: 1, ..Options::new(env!("CARGO_BIN_EXE_lab")) }).unwrap();
     cluster.import_image(image).unwrap();
     cluster.import_image(lab::image::clients().unwrap()).unwrap();
+    cluster.import_ledger().unwrap();
     cluster.add_guest().unwrap();
     let on_node1 = r#"--set-json=controller.nodeSelector={"kubernetes.io/hostname":"node1"}"#;
     let guest = cluster.kubectl(&["get", "node", "node2", "-o", "jsonpath={.status.addresses[0].address}"]).unwrap();
