@@ -57,6 +57,12 @@ impl Keepers {
         self.0.lock().values().filter(|keeper| keeper.report.client == client).cloned().collect()
     }
 
+    /// Those of all FUSE clients but this one.
+    pub(crate) fn beside(&self, client: &str) -> Vec<Keeper> {
+        let is_other = |keeper: &&Keeper| keeper.report.client != client && !is_server(&keeper.report.client);
+        self.0.lock().values().filter(is_other).cloned().collect()
+    }
+
     pub(crate) fn dismiss(&self, keeper: &Keeper) {
         self.order(keeper, Order::Dismiss, |keeper| keeper.dismissed = true);
     }
@@ -69,10 +75,7 @@ impl Keepers {
         self.order(keeper, Order::Relieve, |keeper| keeper.role = Role::Relieved);
     }
 
-    pub(crate) fn admit(&self, keeper: &Keeper) {
-        // A client of the first version runs on the cache directory itself, until it has been relieved.
-        let has_own_cache = |other: &Keeper| other.report.version > 1 || other.role == Role::Relieved;
-        let alone = self.0.lock().values().filter(|other| !is_server(&other.report.client)).all(has_own_cache);
+    pub(crate) fn admit(&self, keeper: &Keeper, alone: bool) {
         self.order(keeper, Order::Serve { alone }, |keeper| keeper.role = Role::Writer);
     }
 

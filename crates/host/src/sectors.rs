@@ -21,8 +21,8 @@ fn shown_in(start: &[u8; 2 * LARGE as usize]) -> Option<u32> {
     let fitting = |unit: u16| if u32::from(unit) < LARGE { SMALL } else { LARGE };
 
     if has(0, b"XFSB") {
-        // sb_sectsize
-        return Some(fitting(u16::from_be_bytes(pair(102))));
+        // sb_sectsize. One with large sectors mounts on either size.
+        return (u32::from(u16::from_be_bytes(pair(102))) < LARGE).then_some(SMALL);
     }
     // ext4's s_magic and s_log_block_size. Blocks of 1 or 2 KiB need small sectors.
     if has(1080, &[0x53, 0xef]) && start[1048] < 2 {

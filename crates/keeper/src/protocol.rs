@@ -57,6 +57,9 @@ pub struct Report {
     pub uploads: Uploads,
     #[serde(default)]
     pub cache: Option<CachePlace>,
+    /// Unsent files have been taken from the client, and wait for its next start.
+    #[serde(default)]
+    pub set_aside: bool,
 }
 
 /// A keeper has these in turn. Of one client's keepers, one at most is the writer.
@@ -120,12 +123,16 @@ pub enum Order {
     },
     /// A pod needs this dismissed keeper after all.
     Recall,
+    /// Take the stalled uploads from the client, except those in these directories.
+    SetAside {
+        in_use: Vec<String>,
+    },
     /// Stop the client's processes if no call is under way. One of the next three follows.
     Pause,
     Resume,
     /// End the client for a successor. Callers wait.
     GiveWay,
-    /// Start the client again, so that its stalled uploads are compared with the backend first.
+    /// Start the client again, so that the files that were set aside are compared with the backend, and uploaded.
     Retry,
     /// The client's filesystem has been made read-only, for a successor.
     Relieve,

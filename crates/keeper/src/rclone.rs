@@ -6,11 +6,13 @@
 use std::{
     fs, io,
     ops::Range,
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     time::SystemTime,
 };
 
 use jiff::Timestamp;
+use rustix::fs::{SeekFrom, seek};
 use serde::Deserialize;
 
 pub(crate) const DATA: &str = "vfs";
@@ -152,6 +154,27 @@ impl Unsent {
         let recorded = record.rs.iter().flatten().map(|part| part.pos..(part.pos + part.size).min(record.size));
         recorded.chain(std::iter::once(record.size..self.version.size)).filter(|part| !part.is_empty()).collect()
     }
+
+    /// Whether its copy in `cache` has only zeros between those parts. rclone records them at the first write and at
+    /// a `close` that reaches the backend, and a write since then cannot be told from a hole for sure.
+    pub(crate) fn is_all_on_record(&self, cache: &Path) -> io::Result<bool> {
+        let file = fs::File::open(cache.join(DATA).join(&self.path))?;
+        let (mut position, mut block) = (0, vec![0; 1 << 16]);
+        let end = self.version.size;
+        for part in self.cached_parts().into_iter().chain(std::iter::once(end..end)) {
+            // It fails if only a hole follows.
+            while let Some(start) = seek(&file, SeekFrom::Data(position)).ok().filter(|start| *start < part.start) {
+                let length = block.len().min((part.start - start) as usize);
+                file.read_exact_at(&mut block[..length], start)?;
+                if block[..length].iter().any(|byte| *byte != 0) {
+                    return Ok(false);
+                }
+                position = start + length as u64;
+            }
+            position = position.max(part.end);
+        }
+        Ok(true)
+    }
 }
 
 #[cfg(test)]
@@ -203,6 +226,21 @@ mod tests {
     #[test]
     fn what_was_appended_to_an_open_file_counts_as_cached() {
         assert_eq!(unsent_file("", 30).cached_parts(), [0..9, 9..30]);
+    }
+
+    #[test]
+    fn a_write_that_is_not_on_record_is_noticed() {
+        let cache = tempfile::tempdir().unwrap();
+        fs::create_dir(cache.path().join(DATA)).unwrap();
+        let mut unsent = unsent_file("", 1 << 20);
+        let record = unsent.record.as_mut().unwrap();
+        (record.size, record.rs) = (900_000, Some(vec![Part { pos: 5000, size: 10 }]));
+        for (place, is_on_record) in [(0, false), (5009, true), (5010, false), (899_999, false), (900_000, true)] {
+            let file = fs::File::create(cache.path().join(DATA).join("f")).unwrap();
+            file.set_len(1 << 20).unwrap();
+            file.write_all_at(b"x", place).unwrap();
+            assert_eq!(unsent.is_all_on_record(cache.path()).unwrap(), is_on_record, "{place}");
+        }
     }
 
     #[test]

@@ -91,6 +91,10 @@ impl Service {
         let Role::Agent(agent) = &self.0.role else { return Some(false) };
         let _ = tokio::time::timeout(API_PATIENCE, agent.volumes.filled()).await;
         let volume = agent.volumes.get(id);
+        // Kubelet does not pass on a PersistentVolume's `csi.readOnly`.
+        if volume.is_none() && id.parse().is_ok_and(|id| agent.engine.was_read_only(&id).unwrap_or(false)) {
+            return Some(true);
+        }
         is_read_only(capability.is_some_and(VolumeCapability::is_reader), volume.as_ref().map(|found| &found.spec))
     }
 

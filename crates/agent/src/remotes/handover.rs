@@ -9,23 +9,30 @@ use std::time::{Duration, Instant};
 
 use api::{
     fuse_client::Writes,
-    node_remotes::{HealedPod, Repair},
+    node_remotes::{HealedPod, RemoteClient, Repair},
+    remote_filesystem::{DEFAULT_FLUSH_PERIOD, DEFAULT_UPLOAD_TIMEOUT},
 };
 use host::{
+    DeviceNumber,
     mountinfo::Mount,
     namespace,
     open_files::{self, Access},
 };
 use keeper::protocol::{Order, Role, Uploads};
 
-use super::{read_only, unsent};
+use super::{generations::Generations, read_only, unsent};
 use crate::{Agent, keepers::Keeper};
 
 /// A successor uploads these again from the start, after it has compared each with the backend.
 const MOST_FILES_HANDED_OVER: u32 = 100;
 const MOST_BYTES_HANDED_OVER: u64 = 64 << 20;
-/// A client that always has a call under way cannot be paused. After this long we stop trying.
-const PAUSE_PATIENCE: Duration = Duration::from_secs(10);
+/// A client that always has a call under way cannot be paused, and one that is always written to never has all
+/// uploaded. After this long it is made read-only all the same.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// rclone uploads no file that is open, even for reading. After this long of being read-only it is ended under its readers.
+const LONGEST_SEAL: Duration = Duration::from_secs(15);
+/// An unknown client's reading looks like uploading. This is how long beyond its flush period writers wait for that.
+const LONGEST_READING: Duration = Duration::from_secs(60);
 /// A shorter wait is not worth a status.
 const WORTH_TELLING: Duration = Duration::from_secs(2);
 
@@ -43,10 +50,14 @@ struct Old {
     /// For how long we have had its filesystem read-only.
     sealed_for: Option<Duration>,
     flush_period: Duration,
+    upload_timeout: Duration,
     /// Whether the kernel can make callers wait while no client runs.
     can_park: bool,
-    /// For how long it has had no file open whenever we looked.
-    unused_for: Duration,
+    /// Whether the new client has its caches elsewhere, and so would not find the unsent files.
+    has_other_cache: bool,
+    /// For how long in all it has had no file open for writing, and for how much of that it had little to upload.
+    idle_for: Duration,
+    ready_for: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,21 +74,21 @@ enum Step {
     Relieve,
 }
 
+impl Old {
+    fn has_little_to_upload(&self) -> bool {
+        self.uploads.files <= MOST_FILES_HANDED_OVER && self.uploads.bytes <= MOST_BYTES_HANDED_OVER
+    }
+}
+
 fn plan(old: Old) -> Step {
-    let Uploads { files, bytes, stalled } = old.uploads;
     if old.paused {
-        return if old.open.is_none() { Step::GiveWay } else { Step::Resume };
+        return if old.open.is_none() || old.sealed_for.is_some() { Step::GiveWay } else { Step::Resume };
     }
     if !old.serving {
         return Step::GiveWay;
     }
     if let Some(sealed_for) = old.sealed_for {
-        let has_flushed = old.writes != Writes::Unknown || sealed_for >= old.flush_period;
-        return match old.shares_cache {
-            true => Step::Dismiss,
-            false if has_flushed && files == 0 => Step::Relieve,
-            false => Step::WaitForUploads,
-        };
+        return plan_sealed(old, sealed_for);
     }
     if old.open == Some(Access::Write) || (old.open.is_some() && old.shares_cache) {
         return Step::WaitForFiles;
@@ -85,15 +96,32 @@ fn plan(old: Old) -> Step {
     if old.writes == Writes::Unknown || old.shares_cache {
         return Step::Seal;
     }
-    if files == 0 {
-        let no_call_would_fail = old.open.is_none() && old.can_park && old.unused_for < PAUSE_PATIENCE;
+    let is_hopeless = old.uploads.stalled || old.idle_for >= old.upload_timeout;
+    let is_patient = old.ready_for < PATIENCE;
+    if old.uploads.files == 0 {
+        let no_call_would_fail = old.open.is_none() && old.can_park && is_patient;
         return if no_call_would_fail { Step::Pause } else { Step::Seal };
     }
-    // rclone never uploads a file that is written to all the time, so its cache goes to the successor.
-    let is_little = files <= MOST_FILES_HANDED_OVER && bytes <= MOST_BYTES_HANDED_OVER;
+    let can_be_taken_over = is_hopeless || (old.has_little_to_upload() && !old.has_other_cache);
     match old.open {
-        None if is_little || stalled => Step::Pause,
-        Some(_) if stalled => Step::WaitForFiles,
+        None if can_be_taken_over && is_patient => Step::Pause,
+        _ if is_hopeless || (old.has_little_to_upload() && !is_patient) => Step::Seal,
+        _ => Step::WaitForUploads,
+    }
+}
+
+/// Writes fail meanwhile, so each wait here has an end.
+fn plan_sealed(old: Old, sealed_for: Duration) -> Step {
+    let has_uploaded = old.uploads.files == 0;
+    match old.writes {
+        _ if old.shares_cache => Step::Dismiss,
+        Writes::Unknown => {
+            let limit = if old.open.is_some() { LONGEST_READING.min(old.upload_timeout) } else { old.upload_timeout };
+            let wait = old.flush_period + if has_uploaded { Duration::ZERO } else { limit };
+            if sealed_for >= wait { Step::Relieve } else { Step::WaitForUploads }
+        }
+        _ if has_uploaded => Step::Relieve,
+        _ if old.uploads.stalled || sealed_for >= LONGEST_SEAL => Step::Pause,
         _ => Step::WaitForUploads,
     }
 }
@@ -102,14 +130,22 @@ fn plan(old: Old) -> Step {
 #[derive(Clone)]
 pub(super) struct Handover {
     since: Instant,
-    last_used: Instant,
-    sealed: Option<Instant>,
+    last_look: Instant,
+    idle_for: Duration,
+    ready_for: Duration,
+    /// The filesystem that we have made read-only, and when.
+    sealed: Option<(DeviceNumber, Instant)>,
     waits_for: Option<String>,
 }
 
 impl Handover {
-    pub(super) fn is_sealed(&self) -> bool {
-        self.sealed.is_some()
+    fn new() -> Self {
+        let (now, zero) = (Instant::now(), Duration::ZERO);
+        Self { since: now, last_look: now, idle_for: zero, ready_for: zero, sealed: None, waits_for: None }
+    }
+
+    pub(super) fn has_sealed(&self, mount: &Mount) -> bool {
+        self.sealed.is_some_and(|(device, _)| device == mount.device)
     }
 
     /// What the new client waits for, once that is worth telling.
@@ -121,16 +157,18 @@ impl Handover {
 /// One client's keepers and mounts, as its job has found them.
 pub(super) struct Situation<'a> {
     pub(super) agent: &'a Agent,
+    pub(super) grant: Option<&'a RemoteClient>,
     pub(super) keepers: &'a [Keeper],
+    /// Those of the RemoteFilesystem's other clients on the node.
+    pub(super) siblings: &'a [Keeper],
     pub(super) mounts: &'a [Mount],
-    pub(super) mount_of: &'a dyn Fn(&Keeper) -> Option<&'a Mount>,
+    pub(super) generations: &'a Generations<'a>,
     /// A client is alive whose keeper has not connected yet.
     pub(super) has_stranger: bool,
     /// The pods that have the filesystem mounted.
     pub(super) pods: &'a [HealedPod],
     /// No pod may write anyway.
     pub(super) is_read_only: bool,
-    pub(super) flush_period: Duration,
 }
 
 impl Situation<'_> {
@@ -138,13 +176,16 @@ impl Situation<'_> {
     pub(super) fn advance(&self, earlier: Option<Handover>) -> host::Result<Option<Handover>> {
         let with_role = |role: Role| self.keepers.iter().find(move |keeper| keeper.role == role);
         let Some(new) = with_role(Role::Standby).filter(|keeper| !keeper.report.retiring) else { return Ok(None) };
-        let now = Instant::now();
-        let mut handover = earlier.unwrap_or(Handover { since: now, last_used: now, sealed: None, waits_for: None });
+        let mut handover = earlier.unwrap_or_else(Handover::new);
         if self.has_stranger {
             return Ok(Some(handover));
         }
         let Some(old) = with_role(Role::Writer) else {
-            self.agent.keepers.admit(new);
+            if new.report.shares_cache && self.siblings.iter().any(|other| other.role == Role::Writer) {
+                handover.waits_for = Some("another client is still running on its cache".into());
+                return Ok(Some(handover));
+            }
+            self.admit(new);
             return Ok(None);
         };
         if old.is_dismissed() {
@@ -158,35 +199,35 @@ impl Situation<'_> {
         Ok(Some(handover))
     }
 
+    fn admit(&self, new: &Keeper) {
+        // A client of the protocol's first version runs on the cache directory itself.
+        let alone = self.keepers.iter().chain(self.siblings).all(|keeper| keeper.report.version > 1);
+        self.agent.keepers.admit(new, alone);
+    }
+
     fn take_step(&self, keeper: &Keeper, new: &Keeper, handover: &mut Handover) -> host::Result<()> {
-        let mount = (self.mount_of)(keeper).filter(|_| keeper.report.serving);
+        let mount = self.generations.of(keeper).filter(|_| keeper.report.serving);
         let user = mount.map(|mount| self.user_of(mount)).transpose()?.flatten();
-        if user.is_some() {
-            handover.last_used = Instant::now();
-        }
-        let mut old = Old {
-            serving: keeper.report.serving,
-            paused: keeper.report.paused,
-            writes: keeper.report.writes,
-            uploads: keeper.report.uploads,
-            open: user.as_ref().map(|(access, _)| *access),
-            shares_cache: keeper.report.shares_cache || new.report.shares_cache,
-            sealed_for: handover.sealed.map(|since| since.elapsed()),
-            flush_period: self.flush_period,
-            can_park: self.agent.machine.callers_wait,
-            unused_for: handover.last_used.elapsed(),
-        };
+        let mut old = self.describe(keeper, new, user.as_ref().map(|(access, _)| *access), handover);
+        // A client that has been started again has a new filesystem.
+        let sealed = handover.sealed.filter(|_| mount.is_some_and(|mount| handover.has_sealed(mount)));
+        old.sealed_for = sealed.map(|(_, since)| since.elapsed());
+        // The keeper's last look at the cache may be older than the last write.
+        let has_unseen_writes =
+            |old: Old| old.writes == Writes::Cached && old.uploads.files == 0 && !unsent::is_clean(keeper, self.mounts);
         if let (Step::Seal, Some(mount)) = (plan(old), mount) {
             if read_only::enforce(mount, true).is_err() {
                 handover.waits_for.get_or_insert_with(|| "a file is open for writing".into());
                 return Ok(());
             }
-            // The keeper's last look at the cache may be older than the last write.
-            if old.writes == Writes::Cached && !unsent::is_clean(keeper, self.mounts) {
+            if has_unseen_writes(old) && old.ready_for < PATIENCE {
                 return read_only::enforce_anew(mount, self.is_read_only);
             }
-            handover.sealed = Some(Instant::now());
+            handover.sealed = Some((mount.device, Instant::now()));
             old.sealed_for = Some(Duration::ZERO);
+        }
+        if old.sealed_for.is_some() && has_unseen_writes(old) {
+            old.uploads.files = 1;
         }
         match plan(old) {
             Step::WaitForFiles => handover.waits_for = user.map(|(_, why)| why),
@@ -200,11 +241,39 @@ impl Situation<'_> {
             Step::GiveWay | Step::Dismiss => self.agent.keepers.dismiss(keeper),
             Step::Relieve => {
                 self.agent.keepers.relieve(keeper);
-                self.agent.keepers.admit(new);
+                self.admit(new);
             }
             Step::Seal => {}
         }
         Ok(())
+    }
+
+    /// The old client as it is now, apart from its seal. This also moves the handover's clocks on.
+    fn describe(&self, keeper: &Keeper, new: &Keeper, open: Option<Access>, handover: &mut Handover) -> Old {
+        let place = |keeper: &Keeper| keeper.report.cache.clone().map(|place| (place.device, place.directory));
+        let has_rclones_own_cache = keeper.report.version == 1 && new.report.writes == Writes::Cached;
+        let seconds = |given: Option<u32>, default: u32| Duration::from_secs(given.unwrap_or(default).into());
+        let old = Old {
+            serving: keeper.report.serving,
+            paused: keeper.report.paused,
+            writes: keeper.report.writes,
+            uploads: keeper.report.uploads,
+            open,
+            shares_cache: keeper.report.shares_cache || new.report.shares_cache || has_rclones_own_cache,
+            sealed_for: None,
+            flush_period: seconds(self.grant.and_then(|grant| grant.flush_period_seconds), DEFAULT_FLUSH_PERIOD),
+            upload_timeout: seconds(self.grant.and_then(|grant| grant.upload_timeout_seconds), DEFAULT_UPLOAD_TIMEOUT),
+            can_park: self.agent.machine.callers_wait,
+            has_other_cache: place(keeper) != place(new),
+            idle_for: handover.idle_for,
+            ready_for: handover.ready_for,
+        };
+        let passed = std::mem::replace(&mut handover.last_look, Instant::now()).elapsed();
+        if open != Some(Access::Write) {
+            handover.idle_for += passed;
+            handover.ready_for += if old.has_little_to_upload() { passed } else { Duration::ZERO };
+        }
+        old
     }
 
     /// Who does the most with the old client's files, and that in words.
@@ -240,7 +309,10 @@ mod tests {
         sealed_for: None,
         flush_period: Duration::from_secs(10),
         can_park: true,
-        unused_for: Duration::ZERO,
+        upload_timeout: Duration::from_secs(1800),
+        has_other_cache: false,
+        idle_for: Duration::ZERO,
+        ready_for: Duration::ZERO,
     };
 
     #[test]
@@ -249,6 +321,7 @@ mod tests {
         let rclone =
             |bytes, stalled| Old { writes: Writes::Cached, uploads: Uploads { files: 1, bytes, stalled }, ..S3FS };
         let unknown = Old { writes: Writes::Unknown, ..S3FS };
+        let busy = Old { writes: Writes::Unknown, ..rclone(0, false) };
         let sealed = |seconds| Some(Duration::from_secs(seconds));
         for (old, step) in [
             (S3FS, Step::Pause),
@@ -257,14 +330,23 @@ mod tests {
             (Old { open: writing, ..S3FS }, Step::WaitForFiles),
             (Old { open: reading, ..S3FS }, Step::Seal),
             (Old { can_park: false, ..S3FS }, Step::Seal),
-            (Old { unused_for: PAUSE_PATIENCE, ..S3FS }, Step::Seal),
+            (Old { ready_for: PATIENCE, ..S3FS }, Step::Seal),
             (Old { open: reading, sealed_for: sealed(0), ..S3FS }, Step::Relieve),
             (Old { serving: false, ..S3FS }, Step::GiveWay),
             (rclone(1, false), Step::Pause),
             (rclone(1 << 30, false), Step::WaitForUploads),
             (rclone(1 << 30, true), Step::Pause),
             (Old { open: reading, ..rclone(1, false) }, Step::WaitForUploads),
-            (Old { open: reading, ..rclone(1, true) }, Step::WaitForFiles),
+            (Old { open: reading, ..rclone(1, true) }, Step::Seal),
+            (Old { open: reading, ready_for: PATIENCE, ..rclone(1, false) }, Step::Seal),
+            (Old { open: reading, sealed_for: sealed(14), ..rclone(1, false) }, Step::WaitForUploads),
+            (Old { open: reading, sealed_for: sealed(15), ..rclone(1, false) }, Step::Pause),
+            (Old { open: reading, sealed_for: sealed(15), paused: true, ..rclone(1, false) }, Step::GiveWay),
+            (Old { has_other_cache: true, ..rclone(1, false) }, Step::WaitForUploads),
+            (Old { idle_for: S3FS.upload_timeout, ..rclone(1 << 30, false) }, Step::Pause),
+            (Old { open: reading, sealed_for: sealed(69), ..busy }, Step::WaitForUploads),
+            (Old { open: reading, sealed_for: sealed(70), ..busy }, Step::Relieve),
+            (Old { sealed_for: sealed(70), ..busy }, Step::WaitForUploads),
             (unknown, Step::Seal),
             (Old { sealed_for: sealed(9), ..unknown }, Step::WaitForUploads),
             (Old { sealed_for: sealed(10), ..unknown }, Step::Relieve),
@@ -288,8 +370,8 @@ mod tests {
         ) {
             let uploads = Uploads { files, bytes: 0, stalled };
             match plan(Old { paused, shares_cache, can_park, writes, open, sealed_for, uploads, ..S3FS }) {
-                Step::GiveWay => prop_assert!(paused && open.is_none()),
-                Step::Pause => prop_assert!(open.is_none() && writes != Writes::Unknown),
+                Step::GiveWay => prop_assert!(paused && (open.is_none() || sealed_for.is_some())),
+                Step::Pause => prop_assert!((open.is_none() || sealed_for.is_some()) && writes != Writes::Unknown),
                 Step::Relieve => prop_assert!(sealed_for.is_some() && files == 0 && !shares_cache),
                 Step::Dismiss => prop_assert!(sealed_for.is_some()),
                 _ => {}

@@ -1,5 +1,7 @@
 //! The orders that a client's keepers get after each look at its mounts, apart from those of a handover.
 
+use std::path::PathBuf;
+
 use api::{
     node_remotes::RemoteClient,
     remote_filesystem::{DEFAULT_FLUSH_PERIOD, DEFAULT_UPLOAD_TIMEOUT},
@@ -56,12 +58,18 @@ pub(super) fn instruct(
     }
 }
 
-/// rclone repeats a stalled upload whatever the backend holds by then. So if the pod that wrote the file has left
-/// the node, and could be writing elsewhere, the client is started again as soon as no file is open in it.
-pub(super) fn retry_stalled(keeper: &Keeper, live: &Mount, mounts: &[Mount], in_use: &[&str]) -> host::Result<()> {
-    let is_due = keeper.report.uploads.stalled
-        && unsent::has_any_outside(keeper, mounts, in_use)
-        && open_files::busiest(live.device)?.is_none();
+/// rclone repeats a stalled upload whatever the backend holds by then. So a file that no pod on the node can reach
+/// any more, and that one elsewhere could be writing, is taken from it. `in_use` are the pods' directories.
+pub(super) fn set_stalled_aside(keeper: &Keeper, mounts: &[Mount], in_use: Vec<String>) {
+    let is_in_use = |path: &PathBuf| in_use.iter().any(|directory| path.starts_with(directory));
+    if keeper.report.uploads.stalled && !unsent::of(keeper, mounts).iter().all(is_in_use) {
+        keeper.order(Order::SetAside { in_use });
+    }
+}
+
+/// Such files are compared with the backend when the client starts. It starts again for that once no file is open.
+pub(super) fn retry(keeper: &Keeper, live: &Mount) -> host::Result<()> {
+    let is_due = keeper.report.set_aside && open_files::busiest(live.device)?.is_none();
     match (is_due, keeper.report.paused) {
         (true, false) => keeper.order(Order::Pause),
         (true, true) => keeper.order(Order::Retry),

@@ -2,6 +2,7 @@
 //! start of it, and pods get copies. These jobs have their own queue, which needs no API server.
 
 mod erase;
+mod generations;
 mod handover;
 mod instruct;
 mod kernel;
@@ -30,7 +31,11 @@ use parking_lot::Mutex;
 use runtime::{Queue, events::Notice};
 use tokio::sync::watch;
 
-use crate::{Agent, Error, JobError, healing, keepers, volumes::locks::Locks};
+use crate::{
+    Agent, Error, JobError, healing,
+    keepers::{self, Keeper},
+    volumes::locks::Locks,
+};
 
 /// A backstop: keepers and the table of mounts report what matters at once.
 const SWEEP: Duration = Duration::from_secs(30);
@@ -87,6 +92,18 @@ impl Agent {
 
     fn grant(&self, client: &str) -> Option<RemoteClient> {
         self.storage_node()?.spec.remotes.iter().find(|granted| granted.name == client).cloned()
+    }
+
+    /// The keepers of the node's other clients that are, or may be, of the same RemoteFilesystem.
+    fn siblings_of(&self, client: &str) -> Vec<Keeper> {
+        let mut keepers = self.keepers.beside(client);
+        let ours = self.grant(client).map(|grant| grant.filesystem);
+        let clients = self.remotes.clients.lock();
+        keepers.retain(|keeper| {
+            let theirs = clients.get(&keeper.report.client).and_then(|state| state.filesystem.as_ref());
+            theirs.zip(ours.as_ref()).is_none_or(|(theirs, ours)| theirs == ours)
+        });
+        keepers
     }
 
     fn healed_pods(&self) -> Option<Vec<HealedPod>> {

@@ -1,6 +1,7 @@
 //! Giving a pod its copy of a remote filesystem, and taking it away.
 
 use std::{
+    io,
     os::fd::AsFd,
     path::{Path, PathBuf},
     sync::Arc,
@@ -21,7 +22,7 @@ use host::{
 };
 use tonic::{Result, Status};
 
-use super::{RemoteJob, read_only};
+use super::{RemoteJob, read_only, unsent};
 use crate::{Agent, healing::table::kubelet_mount, keepers};
 
 /// A helper starts well within this. Kubelet asks again, after showing our reason as an Event.
@@ -106,6 +107,7 @@ pub(crate) async fn publish(
     options.extend(user.options.iter().cloned());
     options.extend((read_only || always_read_only).then(|| "ro".into()));
     let options = MountOptions::parse(&options);
+    let tend = RemoteJob::Tend(client.clone());
     let attach = move |agent: &Arc<Agent>| {
         let (root, path) = (swap::open(&live)?, Path::new(&user.path));
         let place = if always_read_only {
@@ -119,12 +121,26 @@ pub(crate) async fn publish(
         if let Some(present) = mountinfo::at(&target)? {
             return mount::restrict(swap::open(&present)?, &options);
         }
+        if !always_read_only {
+            ensure_no_other_uploads(agent, &client, path)?;
+        }
         mount::make_point(&target)?;
         bind(place, &options, &target)
     };
     let attached = agent.on_host(attach).await;
-    agent.remotes.queue.add(RemoteJob::Tend(client));
+    agent.remotes.queue.add(tend);
     attached.map_err(|error| Status::unavailable(error.to_string()))
+}
+
+/// A client whose last pod has gone may still be uploading files of this directory, over what a new pod would write.
+fn ensure_no_other_uploads(agent: &Agent, client: &str, directory: &Path) -> host::Result<()> {
+    for keeper in agent.siblings_of(client).iter().filter(|keeper| keeper.report.uploads.files > 0) {
+        if unsent::of(keeper, &mountinfo::read()?).iter().any(|path| path.starts_with(directory)) {
+            let cause = io::Error::other("another client on the node is still uploading files in it");
+            return Err(host::Error::new("give the pod its directory yet", cause));
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn bind(place: impl AsFd, options: &MountOptions, target: &Path) -> host::Result<()> {

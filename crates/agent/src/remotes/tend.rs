@@ -10,28 +10,27 @@ use std::{
 use api::{
     node_exports::MOUNT_PREFIX,
     node_remotes::{ClientReport, RemoteClient},
-    remote_filesystem::DEFAULT_FLUSH_PERIOD,
 };
 use host::{
     DeviceNumber, mount,
     mountinfo::{self, Mount},
     namespace,
-    probe::Vitality,
 };
 use keeper::protocol::Role;
 use runtime::events::Notice;
 
 use super::{
     RemoteJob, SOON, SWEEP,
+    generations::Generations,
     handover::{Handover, Situation},
-    instruct::{Demand, instruct, retry_stalled},
+    instruct::{Demand, instruct, retry, set_stalled_aside},
     kernel, read_only, unsent, vanished,
 };
 use crate::{
     Agent, Job,
     healing::{
         self,
-        pass::{Outcome, Pass, vitality},
+        pass::{Outcome, Pass},
         table::{Table, in_containers, kubelet_mount},
     },
     keepers::{self, Keeper},
@@ -45,9 +44,6 @@ const KERNEL_RETRY: Duration = Duration::from_secs(5);
 /// An `open` that was under way at a swap has no descriptor yet by which we could see it. It gets this long.
 const HANDOVER: Duration = Duration::from_secs(5);
 
-/// Stands for the keeper in the name of a mount that the kernel serves.
-const KERNEL: &str = "kernel";
-
 #[derive(Default)]
 pub(super) struct ClientState {
     pub(super) report: ClientReport,
@@ -58,6 +54,8 @@ pub(super) struct ClientState {
     /// Since when its kernel mount has had a problem.
     failing: Option<Instant>,
     handover: Option<Handover>,
+    /// As its last grant had it.
+    pub(super) filesystem: Option<String>,
 }
 
 impl ClientState {
@@ -106,8 +104,8 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     };
 
     let (host, pods_dir) = (Table(&mounts), kubelet_dir.join("pods"));
-    let generations: Vec<&Mount> = mounts.iter().filter(|mount| mount.point.parent() == Some(&directory)).collect();
-    let is_ours = |mount: &&Mount| generations.iter().any(|generation| generation.device == mount.device);
+    let generations = Generations::new(&directory, &keepers, &mounts);
+    let is_ours = |mount: &&Mount| generations.mounts.iter().any(|generation| generation.device == mount.device);
     let in_pods: Vec<_> = mounts
         .iter()
         .filter(is_ours)
@@ -123,11 +121,10 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     let (pods, what) =
         (agent.healed_pods(), grant.as_ref().map_or_else(|| "a remote filesystem".into(), RemoteClient::title));
     let is_live = |mount: &Mount| live.as_ref().is_some_and(|live| live.device == mount.device);
-    let mount_of = |keeper: &Keeper| {
-        generations.iter().copied().find(|mount| mount.point == directory.join(keeper.report.mount_name()))
-    };
-    let unused = Vec::from_iter(keepers.iter().filter(|keeper| keeper.role == Role::Standby).filter_map(mount_of));
-    let dead = generations.iter().filter(|mount| !is_live(mount) && !unused.contains(mount));
+    let unused = Vec::from_iter(
+        keepers.iter().filter(|keeper| keeper.role == Role::Standby).filter_map(|keeper| generations.of(keeper)),
+    );
+    let dead = generations.mounts.iter().filter(|mount| !is_live(mount) && !unused.contains(mount));
     let dead: Vec<DeviceNumber> = dead.map(|mount| mount.device).collect();
     let namespaces = if dead.is_empty() { Vec::new() } else { namespace::others()? };
     // As they were before the repair, so a filesystem is forgotten only when a later look finds it nowhere.
@@ -141,9 +138,12 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
         .get(client)
         .map(|state| (state.handover.clone(), state.report.unsent.clone()))
         .unwrap_or_default();
-    let is_read_only = grant.as_ref().map_or_else(|| was_read_only(&generations, &keepers), |grant| grant.read_only);
+    let is_read_only = grant.as_ref().map_or_else(|| generations.were_read_only(), |grant| grant.read_only);
     if let Some(live) = &live {
-        let enforced = read_only::enforce(live, is_read_only || handover.as_ref().is_some_and(Handover::is_sealed));
+        let enforced = read_only::enforce(
+            live,
+            is_read_only || handover.as_ref().is_some_and(|handover| handover.has_sealed(live)),
+        );
         problem = problem.or(enforced.err().map(|error| format!("{error}; stop the pods that write to it")));
     }
     let mut outcome = Outcome::default();
@@ -157,7 +157,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     // A client that has been relieved goes on serving the files that are open in it.
     let is_handing_over = remotes.clients.lock().get(client).is_some_and(ClientState::is_handing_over);
     let is_held = |keeper: &Keeper| {
-        mount_of(keeper).filter(|_| keeper.report.serving).is_some_and(|own| {
+        generations.of(keeper).filter(|_| keeper.report.serving).is_some_and(|own| {
             let of_pods = namespaces.iter().filter(|found| {
                 found.container().is_some_and(|(pod, _)| in_pods.iter().any(|(_, user)| user.pod == pod))
             });
@@ -174,28 +174,25 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
 
     let mounted_by =
         Vec::from_iter(pods.iter().filter(|pod| in_pods.iter().any(|(_, found)| found.pod == pod.uid)).cloned());
-    let is_stranger = |mount: &&Mount| {
-        let has_keeper = keepers.iter().any(|keeper| keeper.report.keeper == owner_of(&mount.point).0);
-        !has_keeper
-            && owner_of(&mount.point).0 != KERNEL
-            && vitality(mount).is_some_and(|found| found != Vitality::Dead)
-    };
-    let has_stranger = generations.iter().any(is_stranger);
-    let flush_period = grant.as_ref().and_then(|grant| grant.flush_period_seconds).unwrap_or(DEFAULT_FLUSH_PERIOD);
+    let has_stranger = generations.has_stranger();
     let situation = Situation {
         agent,
+        grant: grant.as_ref(),
         keepers: &keepers,
+        siblings: &agent.siblings_of(client),
         mounts: &mounts,
-        mount_of: &mount_of,
+        generations: &generations,
         has_stranger,
         pods: &mounted_by,
         is_read_only,
-        flush_period: Duration::from_secs(flush_period.into()),
     };
     let handover = situation.advance(handover)?;
     let leader = keepers::leader(&keepers).zip(live.as_ref());
-    if let Some((leader, live)) = leader.filter(|_| handover.is_none()) {
-        retry_stalled(leader, live, &mounts, &Vec::from_iter(granted().map(|user| user.path.as_str())))?;
+    if let Some((leader, live)) = leader {
+        set_stalled_aside(leader, &mounts, granted().map(|user| user.path.clone()).collect());
+        if handover.is_none() {
+            retry(leader, live)?;
+        }
     }
     let unsent = if has_stranger {
         reported
@@ -224,7 +221,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
         );
     }
     let wanted = |mount: &Mount| is_live(mount) || still_used.contains(&mount.device);
-    let left = tidy(&directory, &generations, &keepers, wanted);
+    let left = generations.tidy(wanted);
 
     let mut clients = remotes.clients.lock();
     if grant.is_none() && keepers.is_empty() && !left && unsent.is_none() {
@@ -250,10 +247,14 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
         agent.queue.add(Job::Report);
     }
     let mut again = state.next_look(&outcome, grant.as_ref().is_some_and(|grant| grant.kernel.is_some()));
-    if handover.is_some() || has_stranger || leader.is_some_and(|(leader, _)| leader.report.uploads.stalled) {
+    if handover.is_some()
+        || has_stranger
+        || leader.is_some_and(|(leader, _)| leader.report.uploads.stalled || leader.report.set_aside)
+    {
         again = again.min(LOOK_FOR_OPEN_FILES.max(started.elapsed() * LOOK_SHARE));
     }
     state.handover = handover;
+    state.filesystem = grant.as_ref().map(|grant| grant.filesystem.clone()).or(state.filesystem.take());
     // A network plug-in may give the node another address with its first pod.
     if client.starts_with(MOUNT_PREFIX) {
         agent.queue.add(Job::Report);
@@ -273,20 +274,6 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     Ok(Some(again))
 }
 
-/// The keeper that a mount point is of, and its generation.
-fn owner_of(point: &Path) -> (&str, u64) {
-    let name = point.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-    name.split_once('.').map_or(("", 0), |(owner, number)| (owner, number.parse().unwrap_or(0)))
-}
-
-/// Without a grant, a filesystem stays as it has been. One that was made read-only for a handover does not count.
-fn was_read_only(generations: &[&Mount], keepers: &[Keeper]) -> bool {
-    let is_relieved = |mount: &Mount| {
-        keepers.iter().any(|keeper| keeper.role == Role::Relieved && keeper.report.keeper == owner_of(&mount.point).0)
-    };
-    generations.iter().any(|mount| read_only::is_enforced(mount) && !is_relieved(mount))
-}
-
 /// For each dead filesystem of any client, that client's live mount.
 fn successors(agent: &Agent, mounts: &[Mount]) -> Vec<(DeviceNumber, Mount)> {
     let lives: Vec<Mount> = agent.remotes.clients.lock().values().filter_map(|state| state.live.clone()).collect();
@@ -295,28 +282,4 @@ fn successors(agent: &Agent, mounts: &[Mount]) -> Vec<(DeviceNumber, Mount)> {
         Some((mount.device, live.clone()))
     };
     mounts.iter().filter_map(successor).collect()
-}
-
-/// Removes the mounts that are neither `wanted` nor a keeper's, and returns whether any is left.
-/// The directory itself stays, because a helper that is starting has it mounted.
-fn tidy(directory: &Path, generations: &[&Mount], keepers: &[Keeper], wanted: impl Fn(&Mount) -> bool) -> bool {
-    let mut left = false;
-    for point in std::fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()) {
-        let (owner, generation) = owner_of(&point);
-        let mounted = generations.iter().find(|mount| mount.point == point);
-        let obsolete = match (keepers.iter().find(|keeper| keeper.report.keeper == owner), mounted) {
-            (Some(keeper), _) => generation < keeper.report.generation,
-            // Its keeper may only be about to connect.
-            (None, Some(mount)) => owner == KERNEL || vitality(mount) == Some(Vitality::Dead),
-            (None, None) => point
-                .symlink_metadata()
-                .and_then(|found| found.modified())
-                .is_ok_and(|made| made.elapsed().is_ok_and(|age| age > SWEEP)),
-        };
-        let removed = obsolete
-            && !mounted.is_some_and(|mount| wanted(mount))
-            && mount::detach(&point).and_then(|_| mount::remove_point(&point)).is_ok();
-        left |= !removed;
-    }
-    left
 }

@@ -49,10 +49,9 @@ pub(super) fn is_clean(keeper: &Keeper, mounts: &[Mount]) -> bool {
     cache_of(keeper, mounts).is_some_and(|cache| rclone::unsent(&cache).is_ok_and(|files| files.is_empty()))
 }
 
-/// Whether the keeper's cache holds an unsent file outside these directories of the filesystem.
-pub(super) fn has_any_outside(keeper: &Keeper, mounts: &[Mount], directories: &[&str]) -> bool {
-    let paths = cache_of(keeper, mounts).and_then(|cache| rclone::unsent_paths(&cache).ok()).unwrap_or_default();
-    paths.iter().any(|path| directories.iter().all(|directory| !path.starts_with(directory)))
+/// The unsent files of the keeper's client, by their paths in the filesystem.
+pub(super) fn of(keeper: &Keeper, mounts: &[Mount]) -> Vec<PathBuf> {
+    cache_of(keeper, mounts).and_then(|cache| rclone::unsent_paths(&cache).ok()).unwrap_or_default()
 }
 
 /// What the client's caches hold that could not be uploaded. `reported` is what they held at the last look.

@@ -12,7 +12,7 @@ use host::{
 use crate::{
     Agent,
     healing::table::{KubeletMount, Table, kubelet_mount},
-    volumes::{Error, Staging},
+    volumes::{self, Error, Staging},
 };
 
 fn local_id(export: &NodeExport) -> Option<VolumeId> {
@@ -22,10 +22,14 @@ fn local_id(export: &NodeExport) -> Option<VolumeId> {
 /// Mounts the volume at `point`, or says why it must not be served.
 pub(super) fn provide(agent: &Agent, export: &NodeExport, point: &Path) -> Result<Option<String>, Error> {
     let Some(id) = local_id(export) else { return Ok(borrow(agent, export, point)?) };
-    if mountinfo::at(point)?.is_some() {
+    let volume = agent.volumes.get(id.as_str()).filter(|volume| volume.spec.state == State::Committed);
+    if let Some(mount) = mountinfo::at(point)? {
+        if !mount.read_only && volume.is_some_and(|volume| volume.spec.read_only) {
+            volumes::make_read_only(mount.device)?;
+        }
         return Ok(None);
     }
-    let Some(volume) = agent.volumes.get(id.as_str()).filter(|volume| volume.spec.state == State::Committed) else {
+    let Some(volume) = volume else {
         return Ok(Some(format!("volume {id} is not on this node")));
     };
     let (location, filesystem) = (volume.spec.location.clone(), volume.spec.filesystem);

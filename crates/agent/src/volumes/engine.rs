@@ -29,6 +29,8 @@ pub struct Engine {
     /// A file for each directory that has held a pool. It lies apart from the pools, so it still
     /// knows of one whose disk is not mounted.
     known_pools: Dir,
+    /// A file for each volume that no pod may write to. After a reboot, kubelet can ask before we hear of that again.
+    read_only: Dir,
     pub(super) lvm: Lvm,
     pub(super) volumes: Locks<VolumeId>,
     /// Apart from `volumes`, so that a look at a hung filesystem does not block unmounting it.
@@ -52,6 +54,7 @@ impl Engine {
             host_root: host_root.into(),
             root: Dir::root(host_root)?,
             known_pools: Dir::root(Path::new("/"))?.resolve_or_create(&home.join("known-pools"))?,
+            read_only: Dir::root(Path::new("/"))?.resolve_or_create(&home.join("read-only"))?,
             lvm: Lvm::new(host_root, &home.join("lvm")),
             volumes: Locks::default(),
             inspections: Locks::default(),
@@ -63,6 +66,22 @@ impl Engine {
 
     pub fn lvm_processes_started(&self) -> u64 {
         self.lvm.processes_started()
+    }
+
+    pub(crate) fn was_read_only(&self, id: &VolumeId) -> host::Result<bool> {
+        Ok(self.read_only.size_of(id.as_str())?.is_some())
+    }
+
+    pub(crate) fn note_read_only(&self, id: &VolumeId, read_only: bool) -> host::Result<()> {
+        if self.was_read_only(id)? == read_only {
+            return Ok(());
+        }
+        if read_only {
+            self.read_only.create_file(id.as_str())?;
+        } else {
+            self.read_only.remove_file(id.as_str())?;
+        }
+        self.read_only.sync()
     }
 
     /// Keeps the node's udev and LVM out of raw volumes. Call it before one is staged.

@@ -17,5 +17,6 @@ mod views;
 pub use engine::{Description, Engine};
 pub use error::Error;
 pub use host_path::Tended;
+pub(crate) use mounts::make_read_only;
 pub use mounts::{Health, Staging};
 pub use store::Inventory;

@@ -85,6 +85,10 @@ impl Engine {
             _ => {
                 mount::unmount(&source)?;
                 mount::make_point(&staging.point)?;
+                // The kernel gives no read-only mount of a filesystem that a share has writable.
+                if staging.options.read_only() {
+                    make_read_only(device.number)?;
+                }
                 mount_device(&device, kind, staging)?.attach(&source)?;
                 true
             }
@@ -224,15 +228,22 @@ fn match_read_only(staging: &Staging, pod_only_reads: bool) -> Result<(), Error>
             "the volume is still mounted read-only on this node; stop all its pods, and start them again".into(),
         ));
     }
-    if staging.options.read_only() && !is_filesystem_read_only(&staged) {
-        mount::set_read_only(swap::open(&staged)?, true).map_err(|error| {
-            Error::Unusable(format!("{error}; stop the pods that still write to this read-only volume"))
+    if staging.options.read_only() { make_read_only(staged.device) } else { Ok(()) }
+}
+
+/// Makes the device's filesystem read-only, if it is mounted. Each of its mounts gets the flag too, by which a check
+/// tells this from a filesystem that has failed.
+pub(crate) fn make_read_only(device: DeviceNumber) -> Result<(), Error> {
+    let mounts = mountinfo::read()?;
+    let writable = Vec::from_iter(mounts.iter().filter(|mount| mount.device == device && !mount.read_only));
+    // One that is covered, or has just gone, cannot be opened.
+    let opened = Vec::from_iter(writable.iter().filter_map(|mount| swap::open(mount).ok()));
+    if let Some(any) = opened.first().filter(|_| !writable.iter().any(|mount| is_filesystem_read_only(mount))) {
+        mount::set_read_only(any, true).map_err(|error| {
+            Error::Unusable(format!("{error}; stop the pods and NFS clients that still write to this read-only volume"))
         })?;
     }
-    if staging.options.read_only() && !staged.read_only {
-        mount::restrict_to_reading(swap::open(&staged)?)?;
-    }
-    Ok(())
+    Ok(opened.iter().try_for_each(mount::restrict_to_reading)?)
 }
 
 fn is_filesystem_read_only(mount: &mountinfo::Mount) -> bool {

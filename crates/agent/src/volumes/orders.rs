@@ -33,6 +33,11 @@ pub(crate) async fn carry_out(agent: &Arc<Agent>, id: VolumeId) -> Result<(), Jo
     let Some(volume) = agent.volumes.get(id.as_str()).filter(|volume| volume.spec.node == agent.config.node) else {
         return Ok(());
     };
+    let (noted, read_only) = (id.clone(), volume.spec.read_only && volume.spec.state == State::Committed);
+    // A full disk must not hold up an erasure.
+    if let Err(error) = agent.on_disk(move |engine| engine.note_read_only(&noted, read_only)).await {
+        tracing::warn!(volume = %id, %error, "cannot note that the volume is read-only");
+    }
     let status =
         LocalVolumeStatus { size: volume.status.as_ref().and_then(|status| status.size), ..Default::default() };
     let mut order = Order { agent, id, volume: &volume, status };

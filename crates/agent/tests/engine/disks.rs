@@ -112,6 +112,15 @@ fn the_nodes_lvm_and_udev_do_not_see_into_a_raw_volume() {
         sh("udevadm settle");
         assert_eq!(sh("vgs --noheadings -o vg_name 2>&1 | xargs"), "own");
         assert_eq!(sh("udevadm info --export-db | grep -c ID_FS_TYPE=LVM2_member"), "1");
+
+        let probe = |name: &str| {
+            let device = format!("$(realpath /dev/own/{name})");
+            sh(&format!(
+                "lvcreate -qq -L 4m -n {name} own; mkswap -qL {name} {device}; udevadm trigger --settle {device}"
+            ))
+        };
+        ["operators", "pvc-2"].into_iter().for_each(|name| drop(probe(name)));
+        assert_eq!(sh("ls /dev/disk/by-label"), "operators");
     });
 }
 

@@ -1,4 +1,4 @@
-//! What mkfs makes must mount on Linux 5.12, however new mkfs is.
+//! What mkfs makes must mount on Linux 5.12, however new mkfs is. A cluster's test holds XFS to that, with the image's mkfs.
 
 use std::{fs, os::unix::fs::FileExt};
 
@@ -16,16 +16,6 @@ const EXT4: [(&str, u64, u32); 3] = [
     ("ro_compat", 1024 + 0x64, 0x1 | 0x2 | 0x8 | 0x20 | 0x40 | 0x400),
 ];
 
-/// The same from fs/xfs/libxfs/xfs_format.h.
-const XFS: [(&str, u64, u32); 4] = [
-    ("compat", 208, 0),
-    // finobt, reflink, inobtcount
-    ("ro_compat", 212, 0x1 | 0x4 | 0x8),
-    // ftype, sparse inodes, bigtime
-    ("incompat", 216, 0x1 | 0x2 | 0x8),
-    ("log_incompat", 220, 0),
-];
-
 /// What e2fsprogs 1.47 has by default, except in Debian 12.
 const NEWER_DEFAULTS: &str = "[defaults]
 base_features = sparse_super,large_file,filetype,resize_inode,dir_index,ext_attr
@@ -35,27 +25,19 @@ features = has_journal,extent,huge_file,flex_bg,metadata_csum,metadata_csum_seed
 }
 ";
 
-fn assert_only_known_features(rig: &Rig, filesystem: &str, words: &[(&str, u64, u32)], decode: fn([u8; 4]) -> u32) {
-    rig.create(filesystem, filesystem, 300).unwrap();
-    let image = fs::File::open(rig.file(&format!("{filesystem}.img"))).unwrap();
-    for (name, offset, allowed) in words {
-        let mut bytes = [0; 4];
-        image.read_exact_at(&mut bytes, *offset).unwrap();
-        let unknown = decode(bytes) & !allowed;
-        assert!(unknown == 0, "{filesystem} has the {name} features {unknown:#x}");
-    }
-}
-
 #[test]
 fn new_ext4_has_only_features_that_old_kernels_and_tools_know() {
     isolated(|dir| {
         fs::write(dir.join("mke2fs.conf"), NEWER_DEFAULTS).unwrap();
         sh(&format!("mount --bind {}/mke2fs.conf /etc/mke2fs.conf", dir.display()));
-        assert_only_known_features(&Rig::new(dir), "ext4", &EXT4, u32::from_le_bytes);
+        let rig = Rig::new(dir);
+        rig.create("a", "ext4", 300).unwrap();
+        let image = fs::File::open(rig.file("a.img")).unwrap();
+        for (name, offset, allowed) in EXT4 {
+            let mut bytes = [0; 4];
+            image.read_exact_at(&mut bytes, offset).unwrap();
+            let unknown = u32::from_le_bytes(bytes) & !allowed;
+            assert!(unknown == 0, "it has the {name} features {unknown:#x}");
+        }
     });
-}
-
-#[test]
-fn new_xfs_has_only_features_that_old_kernels_and_tools_know() {
-    isolated(|dir| assert_only_known_features(&Rig::new(dir), "xfs", &XFS, u32::from_be_bytes));
 }

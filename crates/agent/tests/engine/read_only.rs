@@ -37,6 +37,18 @@ fn a_read_only_volume_stays_so_when_the_binds_flag_is_cleared() {
     });
 }
 
+#[test]
+fn a_volume_that_a_share_has_mounted_becomes_read_only_there_too_and_counts_as_sound() {
+    isolated(|dir| {
+        let rig = Rig::new(dir);
+        let share = rig.volume_with_data("a");
+        let staging = Staging { point: dir.join("for-pods"), ..rig.staging("a", &["ro"]) };
+        rig.engine.stage(&staging).unwrap();
+        assert_eq!(write_as_a_container(&share.point).unwrap_err().kind(), ErrorKind::ReadOnlyFilesystem);
+        assert_eq!(rig.engine.inspect(&share.id, &share.point).unwrap().fault, None);
+    });
+}
+
 fn a_raw_reader_cannot_write_beside_a_writer(rig: &Rig) {
     let kubelet = rig.dir.join("kubelet");
     let point = kubelet.join(raw_staging_path("raw"));

@@ -83,6 +83,7 @@ fn an_old_volume_gets_the_sector_size_that_its_content_shows() {
             |text: &str, at: u32| format!("printf '{text}' | dd of=$image bs=1 seek={at} conv=notrunc status=none");
         for (rig, name, mib, content, expected) in [
             (&large, "xfs", 300, "mkfs.xfs -qK -s size=512 $image".into(), "512"),
+            (&small, "ours", 300, "mkfs.xfs -qK -s size=4096 $image".into(), "512"),
             (&large, "ext4", 16, "mkfs.ext4 -q -b 1024 -E nodiscard $image".into(), "512"),
             (&large, "gpt", 16, write("EFI PART", 512), "512"),
             (&small, "gpt", 16, write("EFI PART", 4096), "4096"),

@@ -61,6 +61,12 @@ impl Request<'_> {
             Division::OneCache => serves(client, &|_| true),
         };
         let rivals = BTreeSet::from_iter(ours().filter(|client| is_rival(client)).map(|client| &client.name));
+        // A pod that has been refused since it started still has its mount.
+        if let Some(had) = ours().find(|client| client.users.iter().any(is_this))
+            && (self.user.refusal.is_some() || rivals.iter().all(|rival| **rival == had.name))
+        {
+            return (had.name.clone(), None);
+        }
         match Vec::from_iter(rivals)[..] {
             [] => (self.own_name(), None),
             [only] if is_for_readers(only) == self.read_only => (only.clone(), None),
@@ -133,15 +139,19 @@ mod tests {
     }
 
     #[test]
-    fn a_pod_keeps_the_client_that_it_has() {
-        let user = RemoteUser { pod: "p".into(), volume: "v".into(), ..RemoteUser::default() };
-        let had = RemoteClient {
-            name: "old".into(),
-            filesystem: "f".into(),
-            users: vec![user.clone()],
-            ..Default::default()
-        };
-        let request = Request { filesystem: "f", user: &user, read_only: true, division: Division::PerNode };
-        assert_eq!(request.assign(&[&had]), ("old".into(), None));
+    fn a_pod_keeps_the_client_that_it_has_even_while_it_is_refused() {
+        for (was_refused, is_refused) in [(false, false), (false, true), (true, true), (true, false)] {
+            let user = |refused: bool| RemoteUser {
+                pod: "p".into(),
+                volume: "v".into(),
+                refusal: refused.then(|| "no".into()),
+                ..RemoteUser::default()
+            };
+            let users = vec![user(was_refused)];
+            let had = RemoteClient { name: "old".into(), filesystem: "f".into(), users, ..Default::default() };
+            let request =
+                Request { filesystem: "f", user: &user(is_refused), read_only: true, division: Division::PerNode };
+            assert_eq!(request.assign(&[&had]), ("old".into(), None));
+        }
     }
 }

@@ -91,9 +91,10 @@ impl Grants<'_> {
             refusal: None,
         };
         user.options.extend(volume.read_only.then(|| "ro".into()));
-        let (name, conflict) = self.assign(volume, &user, volume.read_only);
         let invalid = volume.path.clone().and(volume.options.clone()).err();
-        user.refusal = refusal(self.controller, &volume.filesystem, &pod.namespace).or(invalid).or(conflict);
+        user.refusal = refusal(self.controller, &volume.filesystem, &pod.namespace).or(invalid);
+        let (name, conflict) = self.assign(volume, &user, volume.read_only);
+        user.refusal = user.refusal.or(conflict);
         self.client(name, &volume.filesystem).users.push(user);
     }
 

@@ -1,4 +1,4 @@
-//! Keeps the node's own udev and LVM out of the loop devices that show tenants' raw volumes. They would
+//! Keeps the node's own udev and LVM out of the devices that show tenants' raw volumes. They would
 //! activate a tenant's volume group on the node, and link its labels under /dev/disk.
 
 use std::{io::Write, path::Path, time::Duration};
@@ -7,11 +7,12 @@ use parking_lot::Mutex;
 
 use crate::{Context, Result, dir::Dir};
 
-/// It comes before the rules that probe a device, which begin at 60.
+/// It comes before the rules that probe a device, which begin at 13 for device-mapper and at 60 for others.
 const RULES_FILE: &str = "10-mountwright.rules";
-/// The devices are a file pool's images, kubelet's holds on raw volumes, and read-only views of them.
-const RULES: &str = r#"# Written by Mountwright. These loop devices show what tenants wrote, so nothing may probe them.
+/// The devices are logical volumes, a file pool's images, kubelet's holds on raw volumes, and read-only views of them.
+const RULES: &str = r#"# Written by Mountwright. These devices show what tenants wrote, so nothing may probe them.
 SUBSYSTEM!="block", GOTO="mountwright_end"
+KERNEL=="dm-*", ATTR{dm/name}=="*-pvc--*|*-vol--*", ENV{DM_UDEV_DISABLE_DISK_RULES_FLAG}="1"
 KERNEL!="loop*", GOTO="mountwright_end"
 ATTRS{loop/backing_file}=="*/volumes/pvc-*.img|*/volumes/vol-*.img|*/csi/volumeDevices/*", GOTO="mountwright_hide"
 ATTRS{loop/backing_file}=="/dev/loop*|/dev/dm-*|/loop[0-9]*|/dm-[0-9]*", ATTRS{ro}=="1", GOTO="mountwright_hide"

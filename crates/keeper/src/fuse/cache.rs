@@ -11,13 +11,17 @@ use std::{
 };
 
 use api::helper::CACHE_DIR;
-use host::{Context, beneath, mountinfo};
-use jiff::SignedDuration;
+use host::{
+    Context, beneath,
+    mountinfo::{self, Mount},
+};
+use jiff::{SignedDuration, Timestamp};
+use rustix::fs::syncfs;
 
 use super::leftovers::{self, Leftovers};
 use crate::{
     protocol::CachePlace,
-    rclone::{self, KEPT, RECORDS, ROOT, if_present},
+    rclone::{self, DATA, KEPT, RECORDS, ROOT, if_present},
 };
 
 /// rclone's own default.
@@ -68,13 +72,17 @@ fn parse_delay(text: &str) -> Option<Duration> {
     seconds.or_else(|| text.parse::<SignedDuration>().ok()?.try_into().ok())
 }
 
+/// A directory of the container itself, an emptyDir and one in memory would take unsent files with them.
+fn outlives_helper(mount: &Mount) -> bool {
+    let is_empty_dir = mount.root.iter().any(|part| part == "kubernetes.io~empty-dir");
+    mount.point != Path::new("/") && mount.filesystem != "tmpfs" && !is_empty_dir
+}
+
 impl Caches {
     pub(super) fn new(client: &str, words: &[String], variables: &BTreeMap<String, String>) -> host::Result<Self> {
         let option = |name| option(name, words, variables);
-        // A directory of the container itself would go with it.
         let mounts = mountinfo::read()?;
-        let lasts =
-            |path: &PathBuf| mountinfo::holder(&mounts, path).is_some_and(|mount| mount.point != Path::new("/"));
+        let lasts = |path: &PathBuf| mountinfo::holder(&mounts, path).is_some_and(outlives_helper);
         let real = |path: PathBuf| path.canonicalize().unwrap_or(path);
         let given = option("cache-dir").map(PathBuf::from).map(real).filter(lasts).unwrap_or(CACHE_DIR.into());
         let directory = given.join("mountwright").join(client);
@@ -165,6 +173,34 @@ impl Caches {
             }
         }
         Ok(caches)
+    }
+
+    /// Takes the unsent files outside these directories from the running client, which would upload them whatever the
+    /// backend holds by then. They become leftovers. Returns whether there was any.
+    ///
+    /// rclone gives up an upload whose file has gone from its cache, and fetches that file anew at its next use.
+    pub(super) fn set_aside(&mut self, in_use: &[String]) -> io::Result<bool> {
+        let Some(current) = self.current().map(Path::to_owned) else { return Ok(false) };
+        let mut files = rclone::unsent(&current)?;
+        files.retain(|file| in_use.iter().all(|directory| !rclone::path_in(&current, file).starts_with(directory)));
+        if files.is_empty() {
+            return Ok(false);
+        }
+        self.is_checked = false;
+        let _no_search = self.lock_directory()?;
+        let aside = self.directory.join(format!("aside.{}", Timestamp::now().as_millisecond()));
+        fs::create_dir(&aside)?;
+        fs::copy(current.join(ROOT), aside.join(ROOT))?;
+        for file in &files {
+            let [record, data] = [RECORDS, DATA].map(|part| aside.join(part).join(&file.path));
+            [&record, &data].into_iter().filter_map(|path| path.parent()).try_for_each(fs::create_dir_all)?;
+            // rclone rewrites a record in place.
+            fs::copy(current.join(RECORDS).join(&file.path), record)?;
+            fs::hard_link(current.join(DATA).join(&file.path), data)?;
+        }
+        syncfs(File::open(&aside)?)?;
+        files.iter().try_for_each(|file| fs::remove_file(current.join(DATA).join(&file.path)))?;
+        Ok(true)
     }
 
     /// Notes that the leftovers have been taken over.

@@ -122,13 +122,15 @@ impl Client {
         });
     }
 
-    /// Stops the client's processes if it has no call under way, and returns whether it did.
+    /// Whether it has no call under way.
+    pub(super) fn is_idle(&self) -> bool {
+        let mount = mountinfo::at(&self.point).ok().flatten();
+        mount.is_some_and(|mount| host::fuse::calls_under_way(mount.device).is_ok_and(|count| count == 0))
+    }
+
+    /// Stops the client's processes if it is idle, and returns whether it did.
     pub(super) fn pause(&self) -> bool {
-        let is_idle = || {
-            let mount = mountinfo::at(&self.point).ok().flatten();
-            mount.is_some_and(|mount| host::fuse::calls_under_way(mount.device).is_ok_and(|count| count == 0))
-        };
-        let paused = is_idle() && host::processes::stop_all() && is_idle();
+        let paused = self.is_idle() && host::processes::stop_all() && self.is_idle();
         if !paused {
             self.resume();
         }

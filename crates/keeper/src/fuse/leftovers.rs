@@ -98,7 +98,10 @@ impl Leftovers {
                     continue;
                 }
                 // Of two states of one file, neither is known to include the other.
-                let list = if file.may_replace(backend) && seen.insert(path.clone()) { &mut safe } else { &mut others };
+                let is_whole =
+                    file.is_all_on_record(cache).context(|| format!("read the cached {}", path.display()))?;
+                let is_safe = is_whole && file.may_replace(backend) && seen.insert(path.clone());
+                let list = if is_safe { &mut safe } else { &mut others };
                 list.push(Leftover { cache: cache.clone(), file, path });
             }
         }

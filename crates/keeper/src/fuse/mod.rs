@@ -209,10 +209,13 @@ impl Keeper {
                 self.checked(outcome)
             }
             (Event::Uploads(generation, began, uploads), _) if generation == current && self.client.is_some() => {
-                if uploads.files == 0 && self.is_running() {
+                if uploads.files == 0 && self.is_running() && !self.report.set_aside {
                     self.patience = FIRST_PATIENCE;
                 }
                 (self.report.uploads, self.uploads_seen) = (uploads, began);
+                if uploads.stalled && self.dismissed.is_some() {
+                    self.set_aside(&[]);
+                }
             }
             (Event::Terminate, _) => {
                 self.report.retiring = true;
@@ -332,7 +335,7 @@ impl Keeper {
     }
 
     fn serve(&mut self) {
-        self.report.old_secret = false;
+        (self.report.old_secret, self.report.set_aside) = (false, false);
         self.last_process = self.client.as_ref().map_or(0, |client| client.daemon.process);
         let outage = std::mem::replace(&mut self.turned, Instant::now()).elapsed();
         (self.report.serving, self.report.problem, self.report.outage) = (true, None, outage.as_millis() as u64);

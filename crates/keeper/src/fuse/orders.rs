@@ -33,9 +33,12 @@ impl Keeper {
                 self.enter(Phase::Paused, LONGEST_PAUSE);
             }
             Order::Resume if self.phase == Phase::Paused => self.resume(),
+            Order::SetAside { in_use } if self.is_running() => self.set_aside(&in_use),
+            // It may be the `close` of a file whose descriptor had gone when the agent looked.
+            Order::GiveWay | Order::Retry if self.phase == Phase::Paused && self.has_a_call() => self.resume(),
             Order::GiveWay if self.phase == Phase::Paused || has_no_users => self.give_way(),
             Order::Retry if self.phase == Phase::Paused => {
-                tracing::warn!("the client's uploads have stalled; starting it again");
+                tracing::warn!("starting the client again, for the files that it could not upload");
                 self.patience = LAST_PATIENCE.min(self.patience * 2);
                 self.end_client();
                 self.turned = Instant::now();
@@ -48,6 +51,17 @@ impl Keeper {
             Order::Relieve if self.phase == Phase::Paused || has_no_users => self.give_way(),
             Order::Dismiss => self.dismiss(),
             _ => {}
+        }
+    }
+
+    fn has_a_call(&self) -> bool {
+        self.client.as_ref().is_some_and(|client| !client.is_idle())
+    }
+
+    pub(super) fn set_aside(&mut self, in_use: &[String]) {
+        match self.caches.as_mut().map_or(Ok(false), |caches| caches.set_aside(in_use)) {
+            Ok(any) => self.report.set_aside |= any,
+            Err(error) => tracing::warn!(%error, "cannot set aside the files whose uploads have stalled"),
         }
     }
 

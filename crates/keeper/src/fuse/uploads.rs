@@ -113,8 +113,7 @@ fn open_in(directory: &Path) -> BTreeMap<PathBuf, Access> {
 
 /// Whether a client that no pod has needed for `waited` may be stopped. What it then leaves unsent is kept.
 pub(super) fn may_stop(uploads: Uploads, waited: Duration, flush_period: Duration, timeout: Duration) -> bool {
-    // rclone would try again and again, whatever another node has written meanwhile.
-    uploads.stalled || (waited >= flush_period && (uploads.files == 0 || waited >= flush_period + timeout))
+    waited >= flush_period && (uploads.files == 0 || uploads.stalled || waited >= flush_period + timeout)
 }
 
 #[cfg(test)]
@@ -129,7 +128,8 @@ mod tests {
             (1, false, 10, false),
             (1, false, 69, false),
             (1, false, 70, true),
-            (1, true, 2, true),
+            (1, true, 2, false),
+            (1, true, 10, true),
         ] {
             let [waited, flush_period, timeout] = [waited, 10, 60].map(Duration::from_secs);
             let uploads = Uploads { files, bytes: 0, stalled };

@@ -124,6 +124,26 @@ fn rclone_loses_nothing_through_twenty_changes_of_keys_a_renewal_a_drain_and_a_s
 }
 
 #[test]
+fn rclone_gets_new_keys_although_a_reader_keeps_a_changed_file_open_in_a_cache_that_is_an_empty_dir() {
+    let scene = Scene::shared("followed");
+    let bucket = scene.bucket(Client::Rclone, &["--cache-dir=/cache"]);
+    let container = json!({"name": "client", "volumeMounts": [{"name": "cache", "mountPath": "/cache"}]});
+    let template = json!({"spec": {"containers": [container], "volumes": [{"name": "cache", "emptyDir": {}}]}});
+    scene.edit_fuse(json!({"credentials": "Swap", "flushPeriodSeconds": 0, "podTemplate": template}));
+    scene.start(&scene.pod_on_host("app", &["data"]));
+    scene.sh("app", "echo 1 > /data/log; exec 3< /data/log; sleep inf > /dev/null 2>&1 & echo 2 >> /data/log");
+    let old = scene.helpers().remove(0);
+    bucket.give_keys_of("user1");
+    bucket.await_successor_of(&old);
+    eventually("the upload", || {
+        let log = bucket.read("log")?;
+        ensure!(log == "1\n2\n", "{log:?}");
+        Ok(())
+    });
+    scene.clear_remote();
+}
+
+#[test]
 fn a_client_for_each_volume_leaves_the_others_open_files_alone() {
     let scene = Scene::shared("per-volume");
     let example = lab::workspace::example(Client::Rclone.example()).unwrap();

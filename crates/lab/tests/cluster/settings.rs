@@ -54,6 +54,40 @@ fn a_volume_is_read_only_exactly_when_its_persistent_volume_says_so() {
 }
 
 #[test]
+#[ignore = "wide"]
+fn a_volume_is_still_read_only_when_its_agent_has_heard_nothing_since_a_reboot() {
+    let scene = Scene::alone("unheard");
+    scene.volume_by_hand("source", json!({"csi": {"readOnly": true}}));
+    let volume = scene.volume_of("source");
+    scene.start(&scene.pod_on_host("app", &["source"]));
+    scene.run("delete pod app");
+    scene.run("-n mountwright scale deployment/mountwright-controller --replicas=0");
+    scene.run("-n mountwright wait --for=delete pods -l app.kubernetes.io/component=controller --timeout=2m");
+    scene.run(&format!("delete localvolume {volume}"));
+    scene.host().stop().unwrap();
+    scene.host().start().unwrap();
+    scene.start(&scene.pod_on_host("app", &["source"]));
+    let said = scene.sh("app", "touch /source/f 2>&1; true");
+    scene.run("-n mountwright scale deployment/mountwright-controller --replicas=1");
+    scene.await_mountwright();
+    assert!(said.contains("Read-only"), "{said}");
+    scene.clear();
+}
+
+#[test]
+fn the_images_mkfs_makes_an_xfs_that_linux_5_12_mounts() {
+    let scene = Scene::shared("features");
+    scene.class("features-xfs", json!({"parameters": {"csi.storage.k8s.io/fstype": "xfs"}}));
+    scene.put(scene.claim_on("node2", "data", "300Mi", json!({"storageClassName": "features-xfs"})));
+    let image = format!("{}/volumes/{}.img", scene.directory(), scene.volume_of("data"));
+    // The superblock's four words of features, from fs/xfs/libxfs/xfs_format.h. The second has finobt, reflink and
+    // inobtcount, and the third ftype, sparse inodes and bigtime.
+    let words = scene.on_host(&format!("od -An -j208 -N16 --endian=big -tx4 {image}"));
+    assert_eq!(words, "00000000 0000000d 0000000b 00000000");
+    scene.clear();
+}
+
+#[test]
 fn a_setting_that_is_not_obeyed_is_refused_by_name() {
     let scene = Scene::shared("unobeyed");
     scene.run("create secret generic key --from-literal=passphrase=x");

@@ -13,8 +13,13 @@ impl Scene {
         self.pod(node, &["data"], json!({"nodeSelector": {"kubernetes.io/hostname": node}}))
     }
 
-    fn doctor(&self, args: &[&str]) -> String {
-        self.command(lab::image::binary().unwrap()).arg("doctor").args(args).output().unwrap().stdout
+    /// Finds it by what `doctor` says of the claim `data`.
+    #[track_caller]
+    fn remove_kept_file(&self, name: &str, content: &str) {
+        let doctor = self.command(lab::image::binary().unwrap()).args(["doctor", "-n", self.name, "pvc/data"]);
+        let said = doctor.output().unwrap().stdout;
+        let kept = said.split_whitespace().find(|word| word.ends_with("/kept")).expect(&said);
+        assert_eq!(self.on_host(&format!("cat {kept}/*/*/{name}; rm -r {kept}")), content);
     }
 }
 
@@ -28,9 +33,7 @@ fn files_that_could_not_be_uploaded_are_reported_and_replace_nothing_newer() {
     bucket.user("disable", "user0");
     scene.sh("node2", "for name in contested alone; do echo old | dd of=/data/$name conv=fsync; done");
     scene.run("delete pod node2");
-    let newer = scene.dir().join("newer");
-    std::fs::write(&newer, "new\n").unwrap();
-    bucket.minio.mc(&format!("cp {} lab/{}/contested", newer.display(), bucket.place_of("data"))).unwrap();
+    bucket.write("contested", "new\n");
     eventually("the helper to go, or the files to be reported", || {
         ensure!(scene.helpers().is_empty() || scene.filesystem_status()?.contains("DataNotUploaded"));
         Ok(())
@@ -46,12 +49,52 @@ fn files_that_could_not_be_uploaded_are_reported_and_replace_nothing_newer() {
 
     scene.await_warning("data", &["node node2 holds files", "such as contested", "would replace newer data"]);
     scene.await_filesystem("DataNotUploaded");
-    let said = scene.doctor(&["-n", scene.name, "pvc/data"]);
-    let kept = said.split_whitespace().find(|word| word.ends_with("/kept")).expect(&said);
-    assert_eq!(scene.on_host(&format!("cat {kept}/*/*/contested; rm -r {kept}")), "old");
+    scene.remove_kept_file("contested", "old");
     // The agent would look again by itself within its sweep.
     scene.start(&scene.pod_on("node2"));
     scene.await_filesystem("every mount works");
+    scene.clear_remote();
+}
+
+#[test]
+fn a_stalled_upload_replaces_nothing_newer_while_another_pod_keeps_its_client_busy() {
+    let scene = Scene::shared("busy");
+    let bucket = scene.bucket(Client::Rclone, &["--dir-cache-time=1h"]);
+    scene.edit_fuse(json!({"flushPeriodSeconds": 0}));
+    scene.put(scene.claim("other", "1Gi", json!({"accessModes": ["ReadWriteMany"]})));
+    scene.put(scene.pod_on_host("reader", &["other"]));
+    scene.start(&scene.pod_on("node2"));
+    scene.await_pod("reader");
+    scene.sh("reader", "cd /other; sleep inf > /dev/null 2>&1 & echo $! > /tmp/holder");
+    scene.sh("node2", "ls /data");
+    bucket.user("disable", "user0");
+    scene.sh("node2", "echo old > /data/contested; echo old > /data/alone");
+    scene.run("delete pod node2");
+    eventually("the files to be set aside", || {
+        let find = "find /var/lib/kubelet/plugins/csi.mountwright.dev/caches -path '*/vfs/*/busy/*' -name contested";
+        let found = scene.host().run(&["sh", "-c", find])?;
+        ensure!(found.lines().count() == 1 && found.contains("/aside."), "{found}");
+        Ok(())
+    });
+    scene.await_warning("data", &["could not be uploaded"]);
+    bucket.write("contested", "new\n");
+
+    bucket.user("enable", "user0");
+    let helper = scene.helpers().remove(0);
+    eventually("rclone's own next attempt", || {
+        let find = "grep -rl '\"Dirty\": true' /var/lib/kubelet/plugins/csi.mountwright.dev/caches | grep /busy/";
+        let dirty = scene.host().run(&["sh", "-c", find])?;
+        ensure!(dirty.lines().all(|record| record.contains("/aside.")), "{dirty}");
+        Ok(())
+    });
+    assert_eq!(bucket.read("contested").unwrap(), "new\n");
+    assert_eq!((scene.helpers(), scene.repairs("reader")), (vec![helper], 0));
+
+    scene.sh("reader", "kill $(cat /tmp/holder)");
+    eventually("the file that replaces nothing", || (bucket.read("alone")? == "old\n").then_some(()).context("other"));
+    scene.await_warning("data", &["such as contested", "would replace newer data"]);
+    assert_eq!(bucket.read("contested").unwrap(), "new\n");
+    scene.remove_kept_file("contested", "old");
     scene.clear_remote();
 }
 

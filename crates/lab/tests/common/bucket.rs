@@ -79,6 +79,13 @@ impl Bucket<'_> {
         self.minio.mc(&format!("cat lab/{}/{name}", self.place_of("data")))
     }
 
+    /// Writes one, as another node would.
+    pub fn write(&self, name: &str, content: &str) {
+        let file = tempfile::NamedTempFile::new_in(self.scene.dir()).unwrap();
+        std::fs::write(&file, content).unwrap();
+        self.minio.mc(&format!("cp {} lab/{}/{name}", file.path().display(), self.place_of("data"))).unwrap();
+    }
+
     /// Call it when no client has anything left to upload.
     #[track_caller]
     pub fn assert_whole(&self, ledger: &Ledger, claim: &str) {
