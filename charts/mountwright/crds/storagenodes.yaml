@@ -671,8 +671,8 @@ spec:
                           type: string
                         kept:
                           description: >-
-                            How many are never uploaded, because the backend has changed since or they are
-                            damaged.
+                            How many are never uploaded, because the backend has changed since, or they are
+                            damaged or too large.
                           format: uint32
                           minimum: 0.0
                           type: integer

@@ -57,6 +57,7 @@ pub fn prepare() -> Result<Vec<Program>> {
     // A test would do this by itself, but would take the processors from the others.
     image::clients()?;
     image::vendor()?;
+    lab::ledger::program()?;
     tools::ensure_minio()?;
     tools::ensure_promtool()?;
     Ok(programs)

@@ -124,6 +124,7 @@ fn rclone_loses_nothing_through_twenty_changes_of_keys_a_renewal_a_drain_and_a_s
 }
 
 #[test]
+#[ignore = "wide"]
 fn rclone_gets_new_keys_although_a_reader_keeps_a_changed_file_open_in_a_cache_that_is_an_empty_dir() {
     let scene = Scene::shared("followed");
     let bucket = scene.bucket(Client::Rclone, &["--cache-dir=/cache"]);
@@ -131,7 +132,8 @@ fn rclone_gets_new_keys_although_a_reader_keeps_a_changed_file_open_in_a_cache_t
     let template = json!({"spec": {"containers": [container], "volumes": [{"name": "cache", "emptyDir": {}}]}});
     scene.edit_fuse(json!({"credentials": "Swap", "flushPeriodSeconds": 0, "podTemplate": template}));
     scene.start(&scene.pod_on_host("app", &["data"]));
-    scene.sh("app", "echo 1 > /data/log; exec 3< /data/log; sleep inf > /dev/null 2>&1 & echo 2 >> /data/log");
+    let follow = "exec 3< /data/log; read line <&3; sleep inf > /dev/null 2>&1 &";
+    scene.sh("app", &format!("echo 1 > /data/log; {follow} echo 2 >> /data/log"));
     let old = scene.helpers().remove(0);
     bucket.give_keys_of("user1");
     bucket.await_successor_of(&old);
@@ -150,14 +152,27 @@ fn a_client_for_each_volume_leaves_the_others_open_files_alone() {
     let example = example.replace("  fuse:\n", "  fuse:\n    isolation: PerVolume\n");
     let bucket = scene.bucket_from(&example, Client::Rclone, &[]);
     scene.edit_fuse(json!({"flushPeriodSeconds": 0}));
-    let ledger = scene.start_ledger("data", "node2");
-    ledger.set(Mode::Hold).unwrap();
-    ledger.await_round().unwrap();
+    scene.start(&scene.pod_on_host("app", &["data"]));
+    scene.sh("app", "mkfifo /tmp/lines; cat <> /tmp/lines >> /data/log 2> /dev/null &");
+    let append = |line: u8| {
+        scene.sh(
+            "app",
+            &format!(
+                "echo {line} > /tmp/lines; until [ $(stat -c %s /data/log) = {} ]; do usleep 10000; done",
+                line * 2
+            ),
+        );
+    };
+    append(1);
     scene.put(scene.claim("other", "1Gi", json!({"accessModes": ["ReadWriteMany"]})));
     scene.start(&scene.pod_on_host("other", &["other"]));
     assert_eq!(scene.helpers().len(), 2);
-    ledger.await_round().unwrap();
-    scene.run("delete pod other");
-    stop_and_judge(&scene, &bucket, &ledger);
+    append(2);
+    // A second client on its cache would have uploaded the first line, and marked the file as clean.
+    bucket.kill_client();
+    scene.await_repairs("app", 1);
+    scene.run("delete pods app other");
+    bucket.await_no_helper();
+    assert_eq!(bucket.read("log").unwrap(), "1\n2\n");
     scene.clear_remote();
 }

@@ -36,7 +36,7 @@ impl Scene {
 
 #[test]
 fn a_volume_is_read_only_exactly_when_its_persistent_volume_says_so() {
-    let scene = Scene::shared("readers");
+    let scene = Scene::shared("local-readers");
     scene.volumes_by_hand([
         ("only", json!({"accessModes": ["ReadOnlyMany"]})),
         ("first", json!({"accessModes": ["ReadOnlyMany", "ReadWriteOnce"]})),

@@ -72,6 +72,7 @@ fn a_thick_volume_grows_survives_deactivation_and_goes_without_trace() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn a_thin_volume_grows_survives_deactivation_and_goes_without_trace() {
     let scene = Scene::alone("thin");
     // As on a node that has never had a thin pool.
@@ -109,6 +110,7 @@ fn a_raw_volume_in_a_file_pool_grows_and_keeps_its_data() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn twenty_claims_on_a_group_with_room_for_ten_make_exactly_ten() {
     let scene = Scene::shared("twenty");
     scene.on_host("vgcreate twenty /dev/scratch2; lvcreate -L 1884m -n theirs twenty; echo precious | dd of=/dev/twenty/theirs conv=fsync");
@@ -137,6 +139,7 @@ fn twenty_claims_on_a_group_with_room_for_ten_make_exactly_ten() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn a_volume_goes_to_the_roomiest_group_unless_an_earlier_attempt_left_it_in_another() {
     let scene = Scene::alone("groups");
     scene.on_host("for group in small:50M large:100M; do truncate -s ${group#*:} /srv/$group; vgcreate ${group%:*} $(losetup -f --show /srv/$group); done");

@@ -282,6 +282,7 @@ fn each_change_is_on_ext4_when_the_client_is_told() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn each_change_is_on_xfs_when_the_client_is_told() {
     assert_each_change_is_on_the_disk("stable-xfs", "xfs");
 }
@@ -444,6 +445,7 @@ fn a_server_of_the_last_release_is_renewed_and_its_client_keeps_its_file_and_its
 }
 
 #[test]
+#[ignore = "wide"]
 fn a_labelled_pods_volumes_are_mounted_from_outside_until_the_label_goes() {
     let scene = Scene::shared("label");
     // The server can have this one only from the pod's mount, like another driver's.
