@@ -90,7 +90,9 @@ impl Writer<'_> {
                 outcome => outcome?,
             },
             (Step::Truncate, _) => {
-                let file = open(&renamed)?;
+                // rclone undoes the shortening of a file that it has not fetched, whatever Mountwright does.
+                let mut file = File::options().read(true).write(true).open(&renamed)?;
+                io::copy(&mut file, &mut io::sink())?;
                 file.set_len(CUT_LENGTH as u64)?;
                 file.sync_all()?;
             }
