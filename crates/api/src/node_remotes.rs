@@ -168,11 +168,13 @@ impl UnsentFiles {
             "node {node} holds files of RemoteFilesystem {filesystem} that could not be uploaded ({} in all){example}",
             waiting + kept
         );
-        let retried = "put the keys or the backend right, and they are uploaded by themselves";
+        let retried = format!(
+            "put right what their helper's log names, such as the keys, and they are uploaded by themselves from {directory}"
+        );
         let set_aside = format!(
             "those in {directory}/kept would replace newer data, or are damaged or too large: take what you want from there, then remove that directory"
         );
-        let cures = [(*waiting > 0).then_some(retried), (*kept > 0).then_some(&set_aside)];
+        let cures = [(*waiting > 0).then_some(retried), (*kept > 0).then_some(set_aside)];
         (cause, Vec::from_iter(cures.into_iter().flatten()).join(", but "))
     }
 }

@@ -60,6 +60,9 @@ pub struct Report {
     /// Unsent files have been taken from the client, and wait for its next start.
     #[serde(default)]
     pub set_aside: bool,
+    /// They have waited long enough for another attempt.
+    #[serde(default)]
+    pub retry_is_due: bool,
 }
 
 /// A keeper has these in turn. Of one client's keepers, one at most is the writer.

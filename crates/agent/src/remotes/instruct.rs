@@ -67,9 +67,11 @@ pub(super) fn set_stalled_aside(keeper: &Keeper, mounts: &[Mount], in_use: Vec<S
     }
 }
 
-/// Such files are compared with the backend when the client starts. It starts again for that once no file is open.
-pub(super) fn retry(keeper: &Keeper, live: &Mount) -> host::Result<()> {
-    let is_due = keeper.report.set_aside && open_files::busiest(live.device)?.is_none();
+/// Such files are compared with the backend when the client starts. It starts again for that once no file is open,
+/// when its keeper says that it is time or when a new pod `misses_files`.
+pub(super) fn retry(keeper: &Keeper, live: &Mount, misses_files: bool) -> host::Result<()> {
+    let is_wanted = keeper.report.retry_is_due || (keeper.report.set_aside && misses_files);
+    let is_due = is_wanted && open_files::busiest(live.device)?.is_none();
     match (is_due, keeper.report.paused) {
         (true, false) => keeper.order(Order::Pause),
         (true, true) => keeper.order(Order::Retry),

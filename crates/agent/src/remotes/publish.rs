@@ -112,7 +112,13 @@ pub(crate) async fn publish(
         let (root, path) = (swap::open(&live)?, Path::new(&user.path));
         let place = if always_read_only {
             mountinfo::at(&live.point)?.iter().try_for_each(|live| read_only::enforce(live, true))?;
-            beneath::open(root.as_fd(), path)
+            beneath::open(root.as_fd(), path).map_err(|error| match error.kind() {
+                io::ErrorKind::NotFound => {
+                    let cause = io::Error::other("a read-only volume's directory must exist; make it on the backend");
+                    host::Error::new(format!("find /{}", path.display()), cause)
+                }
+                _ => error,
+            })
         } else {
             beneath::open_or_create(root.as_fd(), path, 0o777)
         }?;

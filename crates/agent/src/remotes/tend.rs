@@ -9,7 +9,7 @@ use std::{
 
 use api::{
     node_exports::MOUNT_PREFIX,
-    node_remotes::{ClientReport, RemoteClient},
+    node_remotes::{ClientReport, RemoteClient, RemoteUser},
 };
 use host::{
     DeviceNumber, mount,
@@ -191,7 +191,9 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     if let Some((leader, live)) = leader {
         set_stalled_aside(leader, &mounts, granted().map(|user| user.path.clone()).collect());
         if handover.is_none() {
-            retry(leader, live)?;
+            let has_any =
+                |user: &RemoteUser| reported.as_ref().and_then(|files| files.example_in(&user.path)).is_some();
+            retry(leader, live, granted().any(has_any))?;
         }
     }
     let unsent = if has_stranger {
@@ -249,7 +251,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     let mut again = state.next_look(&outcome, grant.as_ref().is_some_and(|grant| grant.kernel.is_some()));
     if handover.is_some()
         || has_stranger
-        || leader.is_some_and(|(leader, _)| leader.report.uploads.stalled || leader.report.set_aside)
+        || leader.is_some_and(|(leader, _)| leader.report.uploads.stalled || leader.report.retry_is_due)
     {
         again = again.min(LOOK_FOR_OPEN_FILES.max(started.elapsed() * LOOK_SHARE));
     }

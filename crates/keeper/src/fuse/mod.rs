@@ -42,8 +42,8 @@ const PROVEN: Duration = Duration::from_secs(1);
 const SLOW: Duration = Duration::from_secs(5);
 /// From SIGTERM to SIGKILL, for a client that is no longer needed.
 const STOP_DEADLINE: Duration = Duration::from_secs(30);
-/// Uploads have stalled when one is due and none is under way for this long. It doubles while they keep failing.
-const FIRST_PATIENCE: Duration = Duration::from_secs(5);
+/// How long files stay set aside before their next attempt. It doubles while they keep failing.
+const FIRST_RETRY: Duration = Duration::from_secs(5);
 /// How long a client that has been relieved goes on serving the files that are open in it.
 const RELIEVED_LIFE: Duration = Duration::from_secs(3600);
 
@@ -85,7 +85,9 @@ struct Keeper {
     /// The threads that send such callers on.
     releases: Vec<JoinHandle<()>>,
     backoff: Duration,
-    patience: Duration,
+    retry_delay: Duration,
+    /// When the files that have been set aside get their next attempt.
+    retry_at: Instant,
     /// The process of the last client that served.
     last_process: u32,
     /// Whether something killed that, as opposed to its crashing.
@@ -129,7 +131,8 @@ pub fn run(client: String, command: Vec<String>, credential_process: bool) -> Re
         parked: Vec::new(),
         releases: Vec::new(),
         backoff: Duration::ZERO,
-        patience: FIRST_PATIENCE,
+        retry_delay: FIRST_RETRY,
+        retry_at: Instant::now(),
         last_process: 0,
         was_killed: true,
         turned: Instant::now(),
@@ -153,6 +156,7 @@ pub fn run(client: String, command: Vec<String>, credential_process: bool) -> Re
         if keeper.is_finished() {
             keeper.stop();
         }
+        keeper.report.retry_is_due = keeper.report.set_aside && Instant::now() >= keeper.retry_at;
         link.report(&keeper.report);
     }
     host::processes::signal_all(Signal::KILL);
@@ -210,7 +214,7 @@ impl Keeper {
             }
             (Event::Uploads(generation, began, uploads), _) if generation == current && self.client.is_some() => {
                 if uploads.files == 0 && self.is_running() && !self.report.set_aside {
-                    self.patience = FIRST_PATIENCE;
+                    self.retry_delay = FIRST_RETRY;
                 }
                 (self.report.uploads, self.uploads_seen) = (uploads, began);
                 if uploads.stalled && self.dismissed.is_some() {
@@ -293,7 +297,7 @@ impl Keeper {
         let client = launch.start(self.credential_process, self.report.generation, &self.events)?;
         if self.report.writes != Writes::AtClose {
             let cache = self.caches.as_ref().and_then(|caches| Some((caches.current()?.into(), caches.write_back)));
-            client.follow_uploads(Monitor::new(cache, self.patience));
+            client.follow_uploads(Monitor::new(cache));
         }
         Ok(client)
     }

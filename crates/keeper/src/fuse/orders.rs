@@ -12,7 +12,7 @@ use crate::{
 /// The client goes on after this long if the agent says nothing, so that the agent's death stops no I/O.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// rclone's own longest wait between two attempts at an upload.
-const LAST_PATIENCE: Duration = Duration::from_secs(300);
+const LAST_RETRY: Duration = Duration::from_secs(300);
 
 impl Keeper {
     pub(super) fn obey(&mut self, order: Order) {
@@ -39,7 +39,7 @@ impl Keeper {
             Order::GiveWay if self.phase == Phase::Paused || has_no_users => self.give_way(),
             Order::Retry if self.phase == Phase::Paused => {
                 tracing::warn!("starting the client again, for the files that it could not upload");
-                self.patience = LAST_PATIENCE.min(self.patience * 2);
+                self.retry_delay = LAST_RETRY.min(self.retry_delay * 2);
                 self.end_client();
                 self.turned = Instant::now();
                 self.start();
@@ -60,7 +60,11 @@ impl Keeper {
 
     pub(super) fn set_aside(&mut self, in_use: &[String]) {
         match self.caches.as_mut().map_or(Ok(false), |caches| caches.set_aside(in_use)) {
-            Ok(any) => self.report.set_aside |= any,
+            Ok(true) => {
+                tracing::warn!("uploads have stalled, and their files are set aside for {:?}", self.retry_delay);
+                (self.report.set_aside, self.retry_at) = (true, Instant::now() + self.retry_delay);
+            }
+            Ok(false) => {}
             Err(error) => tracing::warn!(%error, "cannot set aside the files whose uploads have stalled"),
         }
     }

@@ -22,14 +22,14 @@ use crate::{
 const CHATTER: u64 = 8 << 10;
 /// An unknown client has uploaded everything when it has only chattered for this long.
 const QUIET: Duration = Duration::from_secs(5);
+/// Uploads have stalled when one is due and none is under way for this long.
+const PATIENCE: Duration = Duration::from_secs(5);
 /// An upload that moves no data for this long has lost its backend. Finishing a large object can take a while.
 const SILENCE: Duration = Duration::from_secs(60);
 
 pub(super) struct Monitor {
     /// rclone's cache, and how long it holds a closed file back.
     cache: Option<(PathBuf, Duration)>,
-    /// For how long no upload may be under way that is due.
-    patience: Duration,
     last_look: Instant,
     /// The bytes that its processes had read and written by then.
     traffic: Traffic,
@@ -41,19 +41,10 @@ pub(super) struct Monitor {
 }
 
 impl Monitor {
-    pub(super) fn new(cache: Option<(PathBuf, Duration)>, patience: Duration) -> Self {
+    pub(super) fn new(cache: Option<(PathBuf, Duration)>) -> Self {
         let now = Instant::now();
         let traffic = Traffic::default();
-        Self {
-            cache,
-            patience,
-            last_look: now,
-            traffic,
-            last_busy: now,
-            sent: 0,
-            silent_for: Duration::ZERO,
-            last_upload: now,
-        }
+        Self { cache, last_look: now, traffic, last_busy: now, sent: 0, silent_for: Duration::ZERO, last_upload: now }
     }
 
     /// An attempt that cannot reach the backend still reads its file, for the checksum. So only sending is progress,
@@ -94,7 +85,7 @@ impl Monitor {
         Ok(Uploads {
             files: unsent.len() as u32,
             bytes: unsent.iter().map(|file| file.version.size).sum(),
-            stalled: self.last_upload.elapsed() > self.patience,
+            stalled: self.last_upload.elapsed() > PATIENCE,
         })
     }
 }

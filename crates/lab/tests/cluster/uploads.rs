@@ -19,7 +19,7 @@ impl Scene {
         let doctor = self.command(lab::image::binary().unwrap()).args(["doctor", "-n", self.name, "pvc/data"]);
         let said = doctor.output().unwrap().stdout;
         let kept = said.split_whitespace().find(|word| word.ends_with("/kept")).expect(&said);
-        assert_eq!(self.on_host(&format!("cat {kept}/*/*/{name}; rm -r {kept}")), content);
+        assert_eq!(self.on_host(&format!("find {kept} -name {name} -exec cat {{}} +; rm -r {kept}")), content);
     }
 }
 
@@ -95,6 +95,32 @@ fn a_stalled_upload_replaces_nothing_newer_while_another_pod_keeps_its_client_bu
     scene.await_warning("data", &["such as contested", "would replace newer data"]);
     assert_eq!(bucket.read("contested").unwrap(), "new\n");
     scene.remove_kept_file("contested", "old");
+    scene.clear_remote();
+}
+
+#[test]
+#[ignore = "wide"]
+fn a_file_is_out_of_rclones_reach_between_attempts_however_many_have_failed() {
+    let scene = Scene::shared("refusing");
+    let backend = scene.backend();
+    let flags = ["--allow-other", "--umask=0", "--vfs-cache-mode=writes", "--vfs-write-back=1s"];
+    scene
+        .prepare_backend(json!({"command": ([&["rclone", "mount", &backend, "$(MOUNT_POINT)"], &flags[..]].concat())}));
+    scene.start(&scene.pod_on("node2"));
+    scene.on_host(&format!("chattr +i {backend} {backend}/f"));
+    scene.sh("node2", "echo mine > /data/f");
+    scene.run("delete pod node2");
+    // Each failure of rclone's own attempts doubles its pause, so the fifth comes half a minute after the first.
+    let log = lab::wait_for("the third restart", || {
+        let Some(helper) = scene.helpers().pop() else { return Ok(None) };
+        let log = scene.try_run(&format!("-n mountwright logs {helper}"))?;
+        Ok(log.split("starting the client again").nth(3).filter(|rest| rest.contains("set aside")).map(|_| log.clone()))
+    });
+    scene.on_host(&format!("chattr -i {backend} {backend}/f; echo theirs > {backend}/f"));
+    assert!(!log.unwrap().contains("try #5"));
+    scene.await_warning("data", &["would replace newer data"]);
+    assert_eq!(scene.on_host(&format!("cat {backend}/f")), "theirs");
+    scene.remove_kept_file("f", "mine");
     scene.clear_remote();
 }
 

@@ -59,7 +59,11 @@ pub fn check(cluster: &Snapshot, node: &StorageNode, pool: Option<&str>) -> Vec<
         findings.extend(node.report_on_client(&grant.name).and_then(|report| report.handover.as_ref()).map(
             |obstacle| {
                 let message = format!("a new client of {} waits, because {obstacle}", grant.title());
-                Finding::warning(&object, message, "if the old keys are to expire first, restart the pods that write")
+                Finding::warning(
+                    &object,
+                    message,
+                    "it takes over by itself once nothing is written; to hurry that, restart the pods that write",
+                )
             },
         ));
     }
