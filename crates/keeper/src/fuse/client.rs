@@ -109,7 +109,8 @@ impl Client {
         // ENOTCONN can come from the client's backend too, so a mount that is gone is what counts.
         thread::spawn(move || {
             let _ = host::filesystem::usage(&point);
-            events.send(Event::Answered(generation, mountinfo::at(&point).map_or(true, |mount| mount.is_some())))
+            let is_mounted = mountinfo::at(&point).map_or(true, |mount| mount.is_some());
+            let _ = events.send(Event::Answered(generation, is_mounted));
         });
     }
 

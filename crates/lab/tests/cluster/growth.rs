@@ -1,5 +1,6 @@
 //! Growing a claim in a file pool.
 
+use lab::platform::Kubernetes;
 use serde_json::json;
 
 use crate::common::Scene;
@@ -14,15 +15,19 @@ fn a_growth_that_does_not_fit_shows_on_the_claim_and_can_be_lowered() {
     scene.start_writer(json!({}));
     let before = scene.mebibytes();
 
-    scene.resize("data", "1Gi");
-    scene.await_warning("data", &["cannot grow to 1Gi", "500Mi at most", "ask for less"]);
-    scene.run("wait --timeout=3m --for=condition=ControllerResizeError pvc/data");
-    scene.resize("data", "400Mi");
-    scene.await_size("data", "400Mi");
-    assert_eq!(scene.mebibytes(), before + 100);
+    // Before 1.32, the API server lets no request be lowered.
+    if scene.platform().kubernetes != Kubernetes::V1_30 {
+        scene.resize("data", "1Gi");
+        scene.await_warning("data", &["cannot grow to 1Gi", "500Mi at most", "ask for less"]);
+        scene.run("wait --timeout=3m --for=condition=ControllerResizeError pvc/data");
+        scene.resize("data", "400Mi");
+        scene.await_size("data", "400Mi");
+        assert_eq!(scene.mebibytes(), before + 100);
+    }
 
     // One that was refused goes ahead by itself once there is room.
     scene.resize("data", "600Mi");
+    scene.await_warning("data", &["cannot grow to 600Mi", "500Mi at most"]);
     scene.run("wait --timeout=3m --for=condition=ControllerResizeError pvc/data");
     scene.limit(["600Mi", "600Mi"]);
     scene.await_size("data", "600Mi");

@@ -1,6 +1,7 @@
 //! What a pod gets.
 
 use anyhow::{Context, ensure};
+use lab::platform::Kubernetes;
 use serde_json::json;
 
 use crate::common::{Scene, eventually};
@@ -86,7 +87,10 @@ fn fs_group_opens_a_closed_root_under_both_access_modes() {
         scene.put(scene.claim(name, "16Mi", json!({"storageClassName": "fs-group-closed", "accessModes": [mode]})));
     }
     scene.start(&scene.pod("app", &["once", "single"], json!({"securityContext": {"fsGroup": 4242}})));
-    assert_eq!(scene.sh("app", "touch /once/f /single/f && stat -c %g /once/f /single/f"), "4242\n4242");
+    assert_eq!(scene.sh("app", "touch /once/f && stat -c %g /once/f"), "4242");
+    // Before 1.32, kubelet ignores fsGroup on a ReadWriteOncePod volume.
+    let single = if scene.platform().kubernetes == Kubernetes::V1_30 { "closed" } else { "4242" };
+    assert_eq!(scene.sh("app", "touch /single/f 2>&- && stat -c %g /single/f || echo closed"), single);
 
     scene.put(scene.pod("rival", &["single"], json!({})));
     scene.await_warning("rival", &["ReadWriteOncePod"]);

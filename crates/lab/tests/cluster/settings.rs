@@ -1,5 +1,6 @@
 //! Each setting of a local volume's PersistentVolume is obeyed or refused.
 
+use lab::platform::Kubernetes;
 use serde_json::{Value, json};
 
 use crate::common::{Scene, eventually, merged};
@@ -113,9 +114,14 @@ fn an_attributes_class_on_a_bound_claim_is_refused_on_that_claim() {
     scene.put(scene.claim_on("node2", "other", "16Mi", json!({})));
     let patch = json!({"spec": {"volumeAttributesClassName": "gold"}});
     let [.., other] = ["local", "remote", "other"].map(|claim| scene.volume_of(claim));
-    scene.run(&format!("patch pvc/local pvc/remote pv/{other} -p {patch}"));
-    for claim in ["local", "remote", "other"] {
-        scene.await_warning(claim, &["VolumeAttributesClass gold", "not applied"]);
+    let patched = scene.try_run(&format!("patch pvc/local pvc/remote pv/{other} -p {patch}"));
+    if scene.platform().kubernetes == Kubernetes::V1_30 {
+        assert!(format!("{:#}", patched.unwrap_err()).contains("feature gate is disabled"));
+    } else {
+        patched.unwrap();
+        for claim in ["local", "remote", "other"] {
+            scene.await_warning(claim, &["VolumeAttributesClass gold", "not applied"]);
+        }
     }
     scene.clear_remote();
 }
