@@ -11,7 +11,7 @@ use crate::test::{self, Program};
 const ON_A_GUEST: &[(&str, &[&str])] = &[
     ("guest", &["thin_volume"]),
     ("engine", &["lvm::", "growth::", "formats::"]),
-    ("lvm", &["healing::", "pools::", "shares::"]),
+    ("lvm", &["healing::", "platform::", "pools::", "shares::"]),
 ];
 
 #[derive(Clone, Copy, Debug, ValueEnum)]

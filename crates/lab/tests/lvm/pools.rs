@@ -1,6 +1,7 @@
 //! Claims on LVM pools, and raw block volumes.
 
 use anyhow::{Context, ensure};
+use lab::platform::Kubernetes;
 use serde_json::{Value, json};
 
 use crate::common::{Scene, eventually};
@@ -30,8 +31,11 @@ fn a_volume_grows_survives_and_goes(scene: &Scene, group: &str, left: &[&str]) {
     scene.start_writer(json!({}));
     scene.await_size("data", "32Mi");
     let before = scene.mebibytes();
-    scene.resize("data", "100Gi");
-    scene.await_warning("data", &["cannot grow to 100Gi", group]);
+    // Before 1.32, the API server lets no request be lowered.
+    if scene.platform().kubernetes != Kubernetes::V1_30 {
+        scene.resize("data", "100Gi");
+        scene.await_warning("data", &["cannot grow to 100Gi", group]);
+    }
     scene.resize("data", "130Mi");
     scene.await_size("data", "132Mi");
     assert!(scene.mebibytes() >= before + 90);
