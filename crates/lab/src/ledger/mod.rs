@@ -137,13 +137,14 @@ impl Ledger {
     }
 
     /// Runs a shell script on the node, in which the command `judge PATH` judges a directory, or a raw
-    /// volume's bytes. An error says that they could not be read.
+    /// volume's bytes. An error says that they could not be read, or that there is nothing to judge yet.
     pub fn judge_by(&self, node: &Node, script: &str) -> Result<Verdict> {
         let acknowledged = self.acknowledged()?;
+        ensure!(acknowledged > 0, "ledger {} has acknowledged no step", self.name);
         let judge = format!("judge() {{ {} judge {} \"$1\" {acknowledged}; }}", program()?.display(), self.name);
         let said = node.run(&["unshare", "--mount", "sh", "-ec", &format!("{judge}\n{script}")])?;
         Ok(match said.lines().last() {
-            Some("whole") if acknowledged > 0 => Ok(acknowledged),
+            Some("whole") => Ok(acknowledged),
             said => Err(anyhow::anyhow!("ledger {} of {acknowledged} steps: {}", self.name, said.unwrap_or_default())),
         })
     }

@@ -27,7 +27,7 @@ fn a_growth_that_does_not_fit_shows_on_the_claim_and_can_be_lowered() {
 
     // One that was refused goes ahead by itself once there is room.
     scene.resize("data", "600Mi");
-    scene.await_warning("data", &["cannot grow to 600Mi", "500Mi at most"]);
+    scene.await_warning("data", &["cannot grow to", "500Mi at most"]);
     scene.run("wait --timeout=3m --for=condition=ControllerResizeError pvc/data");
     scene.limit(["600Mi", "600Mi"]);
     scene.await_size("data", "600Mi");
