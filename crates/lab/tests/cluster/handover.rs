@@ -134,6 +134,8 @@ fn rclone_gets_new_keys_although_a_reader_keeps_a_changed_file_open_in_a_cache_t
     scene.start(&scene.pod_on_host("app", &["data"]));
     let follow = "exec 3< /data/log; read line <&3; sleep inf > /dev/null 2>&1 &";
     scene.sh("app", &format!("echo 1 > /data/log; {follow} echo 2 >> /data/log"));
+    // With a call under way at every moment, it cannot be paused either.
+    scene.sh("app", "for _ in 1 2 3; do while :; do : < /data/log; done > /dev/null 2>&1 & done");
     let old = scene.helpers().remove(0);
     bucket.give_keys_of("user1");
     bucket.await_successor_of(&old);

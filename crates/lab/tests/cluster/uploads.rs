@@ -13,6 +13,25 @@ impl Scene {
         self.pod(node, &["data"], json!({"nodeSelector": {"kubernetes.io/hostname": node}}))
     }
 
+    /// Makes the claim `data` on rclone over a directory, which then refuses every change.
+    fn refusing_backend(&self, isolation: &str) {
+        let backend = self.backend();
+        let flags = ["--allow-other", "--umask=0", "--vfs-cache-mode=writes", "--vfs-write-back=1s"];
+        let command = [&["rclone", "mount", &backend, "$(MOUNT_POINT)"], &flags[..]].concat();
+        self.prepare_backend(json!({"command": command, "isolation": isolation}));
+        self.start(&self.pod_on("node2"));
+        self.on_host(&format!("chattr +i {backend} {backend}/f"));
+    }
+
+    /// Waits until the only helper's log has this text.
+    #[track_caller]
+    fn await_log(&self, text: &str) {
+        eventually(&format!("{text:?} in the helper's log"), || {
+            let log = self.try_run(&format!("-n mountwright logs {}", self.helpers().pop().context("no helper")?))?;
+            log.contains(text).then_some(()).context(log)
+        });
+    }
+
     /// Finds it by what `doctor` says of the claim `data`.
     #[track_caller]
     fn remove_kept_file(&self, name: &str, content: &str) {
@@ -69,6 +88,8 @@ fn a_stalled_upload_replaces_nothing_newer_while_another_pod_keeps_its_client_bu
     scene.sh("node2", "ls /data");
     bucket.user("disable", "user0");
     scene.sh("node2", "echo old > /data/contested; echo old > /data/alone");
+    // rclone now pauses for long enough that a new pod can start before its next attempt.
+    scene.await_log("try #4");
     scene.run("delete pod node2");
     eventually("the files to be set aside", || {
         let find = "find /var/lib/kubelet/plugins/csi.mountwright.dev/caches -path '*/vfs/*/busy/*' -name contested";
@@ -78,6 +99,9 @@ fn a_stalled_upload_replaces_nothing_newer_while_another_pod_keeps_its_client_bu
     });
     scene.await_warning("data", &["could not be uploaded"]);
     bucket.write("contested", "new\n");
+    // If this made an empty file in the cache, that attempt would upload it.
+    scene.start(&scene.pod_on("node2"));
+    scene.sh("node2", "cat /data/contested || true");
 
     bucket.user("enable", "user0");
     let helper = scene.helpers().remove(0);
@@ -103,11 +127,7 @@ fn a_stalled_upload_replaces_nothing_newer_while_another_pod_keeps_its_client_bu
 fn a_file_is_out_of_rclones_reach_between_attempts_however_many_have_failed() {
     let scene = Scene::shared("refusing");
     let backend = scene.backend();
-    let flags = ["--allow-other", "--umask=0", "--vfs-cache-mode=writes", "--vfs-write-back=1s"];
-    scene
-        .prepare_backend(json!({"command": ([&["rclone", "mount", &backend, "$(MOUNT_POINT)"], &flags[..]].concat())}));
-    scene.start(&scene.pod_on("node2"));
-    scene.on_host(&format!("chattr +i {backend} {backend}/f"));
+    scene.refusing_backend("PerNode");
     scene.sh("node2", "echo mine > /data/f");
     scene.run("delete pod node2");
     // Each failure of rclone's own attempts doubles its pause, so the fifth comes half a minute after the first.
@@ -122,6 +142,43 @@ fn a_file_is_out_of_rclones_reach_between_attempts_however_many_have_failed() {
     assert_eq!(scene.on_host(&format!("cat {backend}/f")), "theirs");
     scene.remove_kept_file("f", "mine");
     scene.clear_remote();
+}
+
+#[test]
+#[ignore = "wide"]
+fn a_pod_that_is_refused_while_it_runs_keeps_its_unsent_files() {
+    let scene = Scene::shared("outcast");
+    let backend = scene.backend();
+    scene.refusing_backend("PerNode");
+    let nobody = json!({"spec": {"allowedNamespaces": {"matchLabels": {"team": "another"}}}});
+    scene.run(&format!("patch remotefilesystem outcast --type=merge -p {nobody}"));
+    scene.sh("node2", "echo mine > /data/f");
+    scene.await_log("try #5");
+    scene.sh("node2", "echo more >> /data/f");
+    scene.on_host(&format!("chattr -i {backend} {backend}/f"));
+    eventually("the upload", || {
+        (scene.on_host(&format!("cat {backend}/f")) == "mine\nmore").then_some(()).context("no")
+    });
+    scene.clear_remote();
+}
+
+#[test]
+#[ignore = "wide"]
+fn a_pod_waits_for_the_files_that_another_client_has_set_aside() {
+    let scene = Scene::shared("overlap");
+    let backend = scene.backend();
+    scene.refusing_backend("PerVolume");
+    scene.sh("node2", "echo mine > /data/f");
+    scene.run("delete pod node2");
+    scene.await_log("set aside for 20s");
+    scene.remote_claim("other", None);
+    scene.put(scene.pod_on_host("second", &["other"]));
+    scene.await_warning("second", &["another client on the node has files in it that are not uploaded"]);
+    scene.on_host(&format!("chattr -i {backend} {backend}/f"));
+    scene.await_pod("second");
+    scene.sh("second", "echo more >> /other/f");
+    scene.clear_remote();
+    assert_eq!(scene.on_host(&format!("cat {backend}/f")), "mine\nmore");
 }
 
 #[test]
