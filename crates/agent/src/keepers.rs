@@ -25,6 +25,8 @@ use crate::{Agent, Job};
 
 /// Accepting fails when descriptors run out; do not spin meanwhile.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+/// Setting files aside fails on a full disk, and each answer wakes the job that asks.
+const ASIDE_RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub(crate) struct Keeper {
@@ -34,6 +36,8 @@ pub(crate) struct Keeper {
     /// These two follow our orders at once, and the report only later.
     pub(crate) role: Role,
     dismissed: bool,
+    /// When we last ordered files to be set aside, and the report's count of such orders then.
+    last_aside: Option<(Instant, u64)>,
     orders: mpsc::UnboundedSender<Order>,
 }
 
@@ -45,6 +49,10 @@ impl Keeper {
 
     pub(crate) fn is_dismissed(&self) -> bool {
         self.dismissed || self.report.flushing
+    }
+
+    pub(crate) fn is_setting_aside(&self) -> bool {
+        self.last_aside.is_some_and(|(_, count)| count == self.report.asides)
     }
 }
 
@@ -77,6 +85,17 @@ impl Keepers {
 
     pub(crate) fn admit(&self, keeper: &Keeper, alone: bool) {
         self.order(keeper, Order::Serve { alone }, |keeper| keeper.role = Role::Writer);
+    }
+
+    /// `in_use` is asked under the lock. So a pod that is granted later finds that the keeper is setting files aside.
+    pub(crate) fn set_aside(&self, keeper: &Keeper, in_use: impl FnOnce() -> Vec<String>) {
+        if let Some(keeper) = self.0.lock().get_mut(&keeper.report.keeper)
+            && !keeper.is_setting_aside()
+            && keeper.last_aside.is_none_or(|(at, _)| at.elapsed() >= ASIDE_RETRY)
+        {
+            keeper.last_aside = Some((Instant::now(), keeper.report.asides));
+            keeper.order(Order::SetAside { in_use: in_use() });
+        }
     }
 
     fn order(&self, keeper: &Keeper, order: Order, note: impl FnOnce(&mut Keeper)) {
@@ -137,6 +156,8 @@ async fn converse(agent: Arc<Agent>, stream: UnixStream) {
         let keeper = Keeper {
             role: known.map_or(report.role, |known| known.role.max(report.role)),
             dismissed: known.is_some_and(|known| known.dismissed),
+            // An order may have been lost with an earlier connection.
+            last_aside: known.filter(|known| known.orders.same_channel(&orders)).and_then(|known| known.last_aside),
             since,
             orders: orders.clone(),
             report: report.clone(),

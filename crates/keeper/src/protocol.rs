@@ -60,6 +60,9 @@ pub struct Report {
     /// Unsent files have been taken from the client, and wait for its next start.
     #[serde(default)]
     pub set_aside: bool,
+    /// How many orders to set files aside it has dealt with.
+    #[serde(default)]
+    pub asides: u64,
     /// They have waited long enough for another attempt.
     #[serde(default)]
     pub retry_is_due: bool,
@@ -139,6 +142,8 @@ pub enum Order {
     Retry,
     /// The client's filesystem has been made read-only, for a successor.
     Relieve,
+    /// The same, and it is to end now, although calls are under way.
+    End,
 }
 
 pub fn to_line(message: &impl Serialize) -> Vec<u8> {

@@ -112,6 +112,21 @@ pub fn unsent_paths(cache: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(unsent(cache)?.iter().map(|file| path_in(cache, file)).collect())
 }
 
+/// For each record that is dirty below a directory of the mount, where its bytes belong. Those of a file that has been
+/// set aside are gone, and its record stays dirty until rclone's next attempt.
+pub fn dirty_in(cache: &Path, directory: &Path) -> io::Result<Vec<PathBuf>> {
+    let Some(root) = if_present(fs::read_to_string(cache.join(ROOT)))? else { return Ok(Vec::new()) };
+    let [records, data] = [RECORDS, DATA].map(|part| cache.join(part).join(&root).join(directory));
+    let mut dirty = Vec::new();
+    for path in files_in(&records)? {
+        let Some(record) = if_present(fs::read(records.join(&path)))? else { continue };
+        if serde_json::from_slice::<Record>(&record).map_or(true, |record| record.dirty) {
+            dirty.push(data.join(path));
+        }
+    }
+    Ok(dirty)
+}
+
 /// A cached file's path from `root`, if it is of that remote. A remote's name ends in `{DIGEST}` of the options
 /// that were given for it, which may include its keys.
 pub(crate) fn path_within(path: &Path, root: &Path) -> Option<PathBuf> {
@@ -162,9 +177,11 @@ impl Unsent {
         let (mut position, mut block) = (0, vec![0; 1 << 16]);
         let end = self.version.size;
         for part in self.cached_parts().into_iter().chain(std::iter::once(end..end)) {
+            // A power cut can leave the file shorter than its record says.
+            let gap_end = part.start.min(end);
             // It fails if only a hole follows.
-            while let Some(start) = seek(&file, SeekFrom::Data(position)).ok().filter(|start| *start < part.start) {
-                let length = block.len().min((part.start - start) as usize);
+            while let Some(start) = seek(&file, SeekFrom::Data(position)).ok().filter(|start| *start < gap_end) {
+                let length = block.len().min((gap_end - start) as usize);
                 file.read_exact_at(&mut block[..length], start)?;
                 if block[..length].iter().any(|byte| *byte != 0) {
                     return Ok(false);
@@ -241,6 +258,17 @@ mod tests {
             file.write_all_at(b"x", place).unwrap();
             assert_eq!(unsent.is_all_on_record(cache.path()).unwrap(), is_on_record, "{place}");
         }
+    }
+
+    #[test]
+    fn a_file_that_ends_before_a_recorded_part_can_be_judged() {
+        let cache = tempfile::tempdir().unwrap();
+        fs::create_dir(cache.path().join(DATA)).unwrap();
+        fs::write(cache.path().join(DATA).join("f"), [0; 50]).unwrap();
+        let mut unsent = unsent_file("", 50);
+        let record = unsent.record.as_mut().unwrap();
+        (record.size, record.rs) = (9000, Some(vec![Part { pos: 5000, size: 10 }]));
+        assert!(unsent.is_all_on_record(cache.path()).unwrap() && !unsent.may_replace(None));
     }
 
     #[test]

@@ -31,6 +31,8 @@ const MOST_BYTES_HANDED_OVER: u64 = 64 << 20;
 const PATIENCE: Duration = Duration::from_secs(10);
 /// rclone uploads no file that is open, even for reading. After this long of being read-only it is ended under its readers.
 const LONGEST_SEAL: Duration = Duration::from_secs(15);
+/// Readers that always have a call under way keep it from being paused for that, but only until this long.
+const LAST_PAUSE: Duration = Duration::from_secs(17);
 /// An unknown client's reading looks like uploading. This is how long beyond its flush period writers wait for that.
 const LONGEST_READING: Duration = Duration::from_secs(60);
 /// A shorter wait is not worth a status.
@@ -72,6 +74,8 @@ enum Step {
     /// Let it stop in its own time.
     Dismiss,
     Relieve,
+    /// End it under its calls.
+    End,
 }
 
 impl Old {
@@ -81,7 +85,7 @@ impl Old {
 }
 
 fn plan(old: Old) -> Step {
-    if old.paused {
+    if old.paused && old.sealed_for.is_none_or(|sealed_for| sealed_for < LAST_PAUSE) {
         return if old.open.is_none() || old.sealed_for.is_some() { Step::GiveWay } else { Step::Resume };
     }
     if !old.serving {
@@ -121,6 +125,7 @@ fn plan_sealed(old: Old, sealed_for: Duration) -> Step {
             if sealed_for >= wait { Step::Relieve } else { Step::WaitForUploads }
         }
         _ if has_uploaded => Step::Relieve,
+        _ if sealed_for >= LAST_PAUSE => Step::End,
         _ if old.uploads.stalled || sealed_for >= LONGEST_SEAL => Step::Pause,
         _ => Step::WaitForUploads,
     }
@@ -235,6 +240,7 @@ impl Situation<'_> {
                 handover.waits_for = Some("the old client is uploading what it has cached".into());
             }
             Step::Pause => keeper.order(Order::Pause),
+            Step::End => keeper.order(Order::End),
             Step::Resume => keeper.order(Order::Resume),
             Step::GiveWay if old.serving || keeper.report.problem.is_none() => keeper.order(Order::GiveWay),
             // One that fails to start has no callers to keep waiting.
@@ -342,6 +348,8 @@ mod tests {
             (Old { open: reading, sealed_for: sealed(14), ..rclone(1, false) }, Step::WaitForUploads),
             (Old { open: reading, sealed_for: sealed(15), ..rclone(1, false) }, Step::Pause),
             (Old { open: reading, sealed_for: sealed(15), paused: true, ..rclone(1, false) }, Step::GiveWay),
+            (Old { open: reading, sealed_for: sealed(17), ..rclone(1, true) }, Step::End),
+            (Old { open: reading, sealed_for: sealed(17), paused: true, ..rclone(1, false) }, Step::End),
             (Old { has_other_cache: true, ..rclone(1, false) }, Step::WaitForUploads),
             (Old { idle_for: S3FS.upload_timeout, ..rclone(1 << 30, false) }, Step::Pause),
             (Old { open: reading, sealed_for: sealed(69), ..busy }, Step::WaitForUploads),
@@ -373,7 +381,7 @@ mod tests {
                 Step::GiveWay => prop_assert!(paused && (open.is_none() || sealed_for.is_some())),
                 Step::Pause => prop_assert!((open.is_none() || sealed_for.is_some()) && writes != Writes::Unknown),
                 Step::Relieve => prop_assert!(sealed_for.is_some() && files == 0 && !shares_cache),
-                Step::Dismiss => prop_assert!(sealed_for.is_some()),
+                Step::Dismiss | Step::End => prop_assert!(sealed_for.is_some()),
                 _ => {}
             }
         }

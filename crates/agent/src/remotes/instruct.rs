@@ -59,19 +59,32 @@ pub(super) fn instruct(
 }
 
 /// rclone repeats a stalled upload whatever the backend holds by then. So a file that no pod on the node can reach
-/// any more, and that one elsewhere could be writing, is taken from it. `in_use` are the pods' directories.
-pub(super) fn set_stalled_aside(keeper: &Keeper, mounts: &[Mount], in_use: Vec<String>) {
-    let is_in_use = |path: &PathBuf| in_use.iter().any(|directory| path.starts_with(directory));
-    if keeper.report.uploads.stalled && !unsent::of(keeper, mounts).iter().all(is_in_use) {
-        keeper.order(Order::SetAside { in_use });
+/// any more, and that one elsewhere could be writing, is taken from it. `mounted` are the directories that pods have,
+/// which includes those whose grant has gone.
+pub(super) fn set_stalled_aside(agent: &Agent, keeper: &Keeper, mounts: &[Mount], mounted: &[String]) {
+    if !keeper.report.uploads.stalled {
+        return;
+    }
+    let in_use = || [granted_directories(agent, keeper), mounted.to_vec()].concat();
+    let directories = in_use();
+    let is_in_use = |path: &PathBuf| directories.iter().any(|directory| path.starts_with(directory));
+    if !unsent::of(keeper, mounts).iter().all(is_in_use) {
+        agent.keepers.set_aside(keeper, in_use);
     }
 }
 
+fn granted_directories(agent: &Agent, keeper: &Keeper) -> Vec<String> {
+    let users = agent.grant(&keeper.report.client).into_iter().flat_map(|grant| grant.users);
+    users.filter(|user| user.refusal.is_none()).map(|user| user.path).collect()
+}
+
 /// Such files are compared with the backend when the client starts. It starts again for that once no file is open,
-/// when its keeper says that it is time or when a new pod `misses_files`.
-pub(super) fn retry(keeper: &Keeper, live: &Mount, misses_files: bool) -> host::Result<()> {
-    let is_wanted = keeper.report.retry_is_due || (keeper.report.set_aside && misses_files);
-    let is_due = is_wanted && open_files::busiest(live.device)?.is_none();
+/// when its keeper says that it is time or when a new pod misses them.
+pub(super) fn retry(agent: &Agent, keeper: &Keeper, mounts: &[Mount], live: &Mount) -> host::Result<()> {
+    let misses_files =
+        |directory: &String| unsent::has_leftovers_in(keeper, mounts, directory.as_ref()).unwrap_or(false);
+    let is_missed = keeper.report.set_aside && granted_directories(agent, keeper).iter().any(misses_files);
+    let is_due = (keeper.report.retry_is_due || is_missed) && open_files::busiest(live.device)?.is_none();
     match (is_due, keeper.report.paused) {
         (true, false) => keeper.order(Order::Pause),
         (true, true) => keeper.order(Order::Retry),

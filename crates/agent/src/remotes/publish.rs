@@ -13,7 +13,7 @@ use api::{
     node_remotes::{RemoteClient, RemoteUser},
 };
 use host::{
-    beneath,
+    Context, beneath,
     filesystem::Usage,
     mount::{self, Detached},
     mount_options::MountOptions,
@@ -127,8 +127,9 @@ pub(crate) async fn publish(
         if let Some(present) = mountinfo::at(&target)? {
             return mount::restrict(swap::open(&present)?, &options);
         }
-        if !always_read_only {
-            ensure_no_other_uploads(agent, &client, path)?;
+        let obstacle = unsent::in_the_way(agent, &client, &mountinfo::read()?, path, !always_read_only);
+        if let Some(why) = obstacle.context(|| "read rclone's caches")? {
+            return Err(host::Error::new("give the pod its directory yet", io::Error::other(why)));
         }
         mount::make_point(&target)?;
         bind(place, &options, &target)
@@ -136,17 +137,6 @@ pub(crate) async fn publish(
     let attached = agent.on_host(attach).await;
     agent.remotes.queue.add(tend);
     attached.map_err(|error| Status::unavailable(error.to_string()))
-}
-
-/// A client whose last pod has gone may still be uploading files of this directory, over what a new pod would write.
-fn ensure_no_other_uploads(agent: &Agent, client: &str, directory: &Path) -> host::Result<()> {
-    for keeper in agent.siblings_of(client).iter().filter(|keeper| keeper.report.uploads.files > 0) {
-        if unsent::of(keeper, &mountinfo::read()?).iter().any(|path| path.starts_with(directory)) {
-            let cause = io::Error::other("another client on the node is still uploading files in it");
-            return Err(host::Error::new("give the pod its directory yet", cause));
-        }
-    }
-    Ok(())
 }
 
 pub(super) fn bind(place: impl AsFd, options: &MountOptions, target: &Path) -> host::Result<()> {

@@ -9,7 +9,7 @@ use std::{
 
 use api::{
     node_exports::MOUNT_PREFIX,
-    node_remotes::{ClientReport, RemoteClient, RemoteUser},
+    node_remotes::{ClientReport, RemoteClient},
 };
 use host::{
     DeviceNumber, mount,
@@ -167,8 +167,8 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
         })
     };
     let pods = pods.unwrap_or_default();
-    let granted = || grant.iter().flat_map(|grant| &grant.users).filter(|user| user.refusal.is_none());
-    let awaited = granted().any(|user| pods.iter().any(|pod| pod.uid == user.pod && !pod.terminating));
+    let mut granted = grant.iter().flat_map(|grant| &grant.users).filter(|user| user.refusal.is_none());
+    let awaited = granted.any(|user| pods.iter().any(|pod| pod.uid == user.pod && !pod.terminating));
     let in_use = !in_pods.is_empty();
     instruct(agent, &keepers, grant.as_ref(), Demand { moved: live.is_some(), in_use, awaited }, is_held);
 
@@ -189,11 +189,10 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     let handover = situation.advance(handover)?;
     let leader = keepers::leader(&keepers).zip(live.as_ref());
     if let Some((leader, live)) = leader {
-        set_stalled_aside(leader, &mounts, granted().map(|user| user.path.clone()).collect());
+        let directory = |mount: &Mount| mount.root.to_string_lossy().trim_start_matches('/').to_owned();
+        set_stalled_aside(agent, leader, &mounts, &Vec::from_iter(in_pods.iter().map(|(mount, _)| directory(mount))));
         if handover.is_none() {
-            let has_any =
-                |user: &RemoteUser| reported.as_ref().and_then(|files| files.example_in(&user.path)).is_some();
-            retry(leader, live, granted().any(has_any))?;
+            retry(agent, leader, &mounts, live)?;
         }
     }
     let unsent = if has_stranger {

@@ -3,7 +3,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
+    fs, io,
     path::{Path, PathBuf},
 };
 
@@ -54,6 +54,47 @@ pub(super) fn of(keeper: &Keeper, mounts: &[Mount]) -> Vec<PathBuf> {
     cache_of(keeper, mounts).and_then(|cache| rclone::unsent_paths(&cache).ok()).unwrap_or_default()
 }
 
+/// Where the bytes belong of each file in this directory that the keeper's client still means to upload.
+fn queued_in(keeper: &Keeper, mounts: &[Mount], directory: &Path) -> io::Result<Vec<PathBuf>> {
+    cache_of(keeper, mounts).map_or(Ok(Vec::new()), |cache| rclone::dirty_in(&cache, directory))
+}
+
+/// Whether unsent files of this directory wait for the next start of the keeper's client.
+pub(super) fn has_leftovers_in(keeper: &Keeper, mounts: &[Mount], directory: &Path) -> io::Result<bool> {
+    let Some(caches) = directory_of(keeper, mounts) else { return Ok(false) };
+    let current = cache_of(keeper, mounts);
+    for entry in fs::read_dir(caches)? {
+        let cache = entry?.path();
+        if Some(&cache) != current.as_ref() && cache.is_dir() && !rclone::dirty_in(&cache, directory)?.is_empty() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// What keeps a new pod from this directory for now, because an upload would undo what it writes or reads.
+pub(super) fn in_the_way(
+    agent: &Agent,
+    client: &str,
+    mounts: &[Mount],
+    directory: &Path,
+    writes: bool,
+) -> io::Result<Option<&'static str>> {
+    for keeper in agent.keepers.of(client).iter().filter(|keeper| keeper.is_setting_aside() || keeper.report.set_aside)
+    {
+        if queued_in(keeper, mounts, directory)?.iter().any(|bytes| keeper.is_setting_aside() || !bytes.exists()) {
+            return Ok(Some("rclone has yet to give up its stalled uploads in it, which takes up to 5 minutes"));
+        }
+    }
+    for keeper in agent.siblings_of(client).iter().filter(|_| writes) {
+        // In this order, a file that is being taken over is not missed.
+        if has_leftovers_in(keeper, mounts, directory)? || !queued_in(keeper, mounts, directory)?.is_empty() {
+            return Ok(Some("another client on the node has files in it that are not uploaded yet"));
+        }
+    }
+    Ok(None)
+}
+
 /// What the client's caches hold that could not be uploaded. `reported` is what they held at the last look.
 pub(super) fn look(
     agent: &Agent,
@@ -102,7 +143,7 @@ pub(super) fn look(
 }
 
 impl Note {
-    fn look(&self, left_out: &[&str]) -> std::io::Result<Option<UnsentFiles>> {
+    fn look(&self, left_out: &[&str]) -> io::Result<Option<UnsentFiles>> {
         let (mut waiting, mut kept) = (Vec::new(), Vec::new());
         for entry in rclone::if_present(fs::read_dir(&self.directory))?.into_iter().flatten() {
             let cache = entry?.path();

@@ -21,7 +21,7 @@ use rustix::fs::syncfs;
 use super::leftovers::{self, Leftovers};
 use crate::{
     protocol::CachePlace,
-    rclone::{self, DATA, KEPT, RECORDS, ROOT, if_present},
+    rclone::{self, DATA, KEPT, RECORDS, ROOT, Unsent, if_present},
 };
 
 /// rclone's own default.
@@ -178,7 +178,8 @@ impl Caches {
     /// Takes the unsent files outside these directories from the running client, which would upload them whatever the
     /// backend holds by then. They become leftovers. Returns whether there was any.
     ///
-    /// rclone gives up an upload whose file has gone from its cache, and fetches that file anew at its next use.
+    /// rclone gives up an upload whose file has gone from its cache. Until then no pod may open that file: rclone would
+    /// make an empty one in its place, and upload that.
     pub(super) fn set_aside(&mut self, in_use: &[String]) -> io::Result<bool> {
         let Some(current) = self.current().map(Path::to_owned) else { return Ok(false) };
         let mut files = rclone::unsent(&current)?;
@@ -187,18 +188,15 @@ impl Caches {
             return Ok(false);
         }
         self.is_checked = false;
-        let _no_search = self.lock_directory()?;
-        let aside = self.directory.join(format!("aside.{}", Timestamp::now().as_millisecond()));
+        let directory = self.lock_directory()?;
+        let name = format!("aside.{}", Timestamp::now().as_millisecond());
+        let aside = self.directory.join(&name);
         fs::create_dir(&aside)?;
-        fs::copy(current.join(ROOT), aside.join(ROOT))?;
-        for file in &files {
-            let [record, data] = [RECORDS, DATA].map(|part| aside.join(part).join(&file.path));
-            [&record, &data].into_iter().filter_map(|path| path.parent()).try_for_each(fs::create_dir_all)?;
-            // rclone rewrites a record in place.
-            fs::copy(current.join(RECORDS).join(&file.path), record)?;
-            fs::hard_link(current.join(DATA).join(&file.path), data)?;
+        if let Err(error) = link_into(&aside, &current, &files) {
+            // It would later count as a second state of each file.
+            beneath::remove_tree(directory.as_fd(), &name).map_err(io::Error::other)?;
+            return Err(error);
         }
-        syncfs(File::open(&aside)?)?;
         files.iter().try_for_each(|file| fs::remove_file(current.join(DATA).join(&file.path)))?;
         Ok(true)
     }
@@ -239,6 +237,19 @@ impl Cache {
         let directory = File::open(self.path.join("..")).context(|| format!("open {}", self.path.display()))?;
         beneath::remove_tree(directory.as_fd(), &self.path.file_name().unwrap_or_default().to_string_lossy())
     }
+}
+
+/// Makes a cache that has these files of another.
+fn link_into(aside: &Path, cache: &Path, files: &[Unsent]) -> io::Result<()> {
+    fs::copy(cache.join(ROOT), aside.join(ROOT))?;
+    for file in files {
+        let [record, data] = [RECORDS, DATA].map(|part| aside.join(part).join(&file.path));
+        [&record, &data].into_iter().filter_map(|path| path.parent()).try_for_each(fs::create_dir_all)?;
+        // rclone rewrites a record in place.
+        fs::copy(cache.join(RECORDS).join(&file.path), record)?;
+        fs::hard_link(cache.join(DATA).join(&file.path), data)?;
+    }
+    Ok(syncfs(File::open(aside)?)?)
 }
 
 /// Finds the path that stands for the mount's root, and notes it in the cache. `None` if the client caches nothing.

@@ -33,7 +33,12 @@ impl Keeper {
                 self.enter(Phase::Paused, LONGEST_PAUSE);
             }
             Order::Resume if self.phase == Phase::Paused => self.resume(),
-            Order::SetAside { in_use } if self.is_running() => self.set_aside(&in_use),
+            Order::SetAside { in_use } => {
+                if self.is_running() {
+                    self.set_aside(&in_use);
+                }
+                self.report.asides += 1;
+            }
             // It may be the `close` of a file whose descriptor had gone when the agent looked.
             Order::GiveWay | Order::Retry if self.phase == Phase::Paused && self.has_a_call() => self.resume(),
             Order::GiveWay if self.phase == Phase::Paused || has_no_users => self.give_way(),
@@ -49,6 +54,10 @@ impl Keeper {
                 self.relieved.get_or_insert_with(Instant::now);
             }
             Order::Relieve if self.phase == Phase::Paused || has_no_users => self.give_way(),
+            Order::End if self.is_running() || self.phase == Phase::Paused => {
+                tracing::warn!("ending the client under its readers, for its successor");
+                self.give_way();
+            }
             Order::Dismiss => self.dismiss(),
             _ => {}
         }
