@@ -155,12 +155,14 @@ impl Unsent {
         // It may be an earlier state of this very file, whose upload ended just as its client did.
         let written = record.mod_time.parse().unwrap_or(Timestamp::MIN).max(self.version.modified);
         let is_earlier = base_time.is_none_or(|base| base < backend.modified) && backend.modified <= written;
-        is_unchanged || is_earlier
+        is_unchanged || (is_earlier && !self.has_time_of(backend))
     }
 
-    /// Whether its record was lost just as the backend had all of it.
-    pub(crate) fn is_same_as(&self, backend: Option<Version>) -> bool {
-        self.record.is_none() && backend == Some(self.version)
+    /// Then the backend has this very file, or any other: when rclone gives up an upload, it still sets the time that
+    /// a program has asked for, on whatever is there. Backends keep times to different precisions.
+    pub(crate) fn has_time_of(&self, backend: Version) -> bool {
+        let ours = self.version.modified.as_nanosecond();
+        (0..=9).map(|digits| ours - ours % 10_i128.pow(digits)).any(|time| time == backend.modified.as_nanosecond())
     }
 
     /// The parts that the cache has. What was appended to a file that was still open is not on record.
@@ -226,11 +228,22 @@ mod tests {
             ("replaced by a copy with an old date", at_10, Some(version(7, 5)), false),
             ("replaced, with its date kept", at_10, Some(version(7, 10)), false),
             ("deleted since", at_10, None, false),
-            ("uploaded already", at_10, Some(version(9, 20)), true),
+            ("anything, dated as ours by rclone", at_10, Some(version(9, 20)), false),
             ("a fingerprint without a time", "5,d41d8", Some(version(5, 10)), true),
             ("the same, changed since", "5,d41d8", Some(version(5, 30)), false),
         ] {
             assert_eq!(unsent_file(fingerprint, 9).may_replace(backend), expected, "{case}");
+        }
+    }
+
+    #[test]
+    fn a_backend_may_round_a_time_down() {
+        let at = |time: &str| Version { size: 9, modified: format!("2030-01-01T00:20:{time}Z").parse().unwrap() };
+        let file = Unsent { version: at("07.123456789"), ..unsent_file("", 9) };
+        for (time, is_ours) in
+            [("07.123456789", true), ("07.123", true), ("07", true), ("07.122", false), ("08", false)]
+        {
+            assert_eq!(file.has_time_of(at(time)), is_ours, "{time}");
         }
     }
 

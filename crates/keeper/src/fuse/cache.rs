@@ -179,7 +179,7 @@ impl Caches {
     /// backend holds by then. They become leftovers. Returns whether there was any.
     ///
     /// rclone gives up an upload whose file has gone from its cache. Until then no pod may open that file: rclone would
-    /// make an empty one in its place, and upload that.
+    /// make one of zeros in its place, and upload that.
     pub(super) fn set_aside(&mut self, in_use: &[String]) -> io::Result<bool> {
         let Some(current) = self.current().map(Path::to_owned) else { return Ok(false) };
         let mut files = rclone::unsent(&current)?;

@@ -7,7 +7,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Read, Seek, SeekFrom},
+    io::{self, BufRead, BufReader, Read, Seek, SeekFrom},
     os::fd::AsFd,
     path::{Path, PathBuf},
     time::Duration,
@@ -23,6 +23,7 @@ use crate::rclone::{self, DATA, KEPT, RECORDS, Unsent, Version};
 const UNFINISHED: &str = "unfinished";
 /// What must stay free on the cache's disk beside a file's second copy.
 const SPARE_BYTES: u64 = 64 << 20;
+const BUFFER_BYTES: usize = 1 << 20;
 const DIRECTORY_MODE: u32 = 0o777;
 const FILE_MODE: u32 = 0o666;
 
@@ -69,10 +70,7 @@ impl Leftovers {
             let finish = File::open(&self.current).and_then(|cache| Ok(syncfs(cache)?));
             finish.and_then(|()| fs::remove_file(&marker)).context(|| "flush the cache")?;
         }
-        for leftover in written {
-            let removed = [RECORDS, DATA].into_iter().try_for_each(|part| fs::remove_file(leftover.part(part)));
-            removed.context(|| format!("remove the old copy of {}", leftover.path.display()))?;
-        }
+        written.iter().try_for_each(Leftover::discard)?;
         let kept = self.directory.join(KEPT).join(format!("{:.3}", jiff::Timestamp::now()));
         for leftover in unsafe_files {
             leftover.keep_in(&kept).context(|| format!("keep {}", leftover.path.display()))?;
@@ -80,7 +78,7 @@ impl Leftovers {
         self.caches.drain(..).try_for_each(Cache::remove)
     }
 
-    /// The files that may be uploaded, and the others.
+    /// The files that may be uploaded, and the others. Those that the backend has already are discarded.
     fn compare(&self, mount: &File) -> host::Result<(Vec<Leftover>, Vec<Leftover>)> {
         let (mut safe, mut others) = (Vec::<Leftover>::new(), Vec::new());
         let mut seen = std::collections::BTreeSet::new();
@@ -94,7 +92,12 @@ impl Leftovers {
                     continue;
                 };
                 let backend = version_at(mount, &path)?;
-                if file.is_same_as(backend) {
+                let leftover = Leftover { cache: cache.clone(), file, path };
+                let (file, path) = (&leftover.file, &leftover.path);
+                let looks_uploaded =
+                    backend.is_some_and(|found| found.size == file.version.size && file.has_time_of(found));
+                if looks_uploaded && leftover.has_the_bytes_at(mount)? {
+                    leftover.discard()?;
                     continue;
                 }
                 // Of two states of one file, neither is known to include the other.
@@ -102,7 +105,7 @@ impl Leftovers {
                     file.is_all_on_record(cache).context(|| format!("read the cached {}", path.display()))?;
                 let is_safe = is_whole && file.may_replace(backend) && seen.insert(path.clone());
                 let list = if is_safe { &mut safe } else { &mut others };
-                list.push(Leftover { cache: cache.clone(), file, path });
+                list.push(leftover);
             }
         }
         Ok((safe, others))
@@ -162,12 +165,36 @@ impl Leftover {
         self.cache.join(part).join(&self.file.path)
     }
 
+    /// Whether the backend's file, which is as long, has the same bytes.
+    fn has_the_bytes_at(&self, mount: &File) -> host::Result<bool> {
+        let compare = || {
+            let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let mut theirs = File::from(openat(mount, &self.path, flags, Mode::empty())?);
+            let mut ours = BufReader::with_capacity(BUFFER_BYTES, File::open(self.part(DATA))?);
+            let mut block = vec![0; BUFFER_BYTES];
+            while let length @ 1.. = ours.fill_buf()?.len() {
+                theirs.read_exact(&mut block[..length])?;
+                if block[..length] != *ours.buffer() {
+                    return Ok(false);
+                }
+                ours.consume(length);
+            }
+            io::Result::Ok(true)
+        };
+        compare().context(|| format!("compare /{}", self.path.display()))
+    }
+
+    fn discard(&self) -> host::Result<()> {
+        let removed = [RECORDS, DATA].into_iter().try_for_each(|part| fs::remove_file(self.part(part)));
+        removed.context(|| format!("remove the old copy of {}", self.path.display()))
+    }
+
     fn copy_to(&self, target: &mut File) -> io::Result<()> {
         let mut source = File::open(self.part(DATA))?;
         for part in self.file.cached_parts() {
             source.seek(SeekFrom::Start(part.start))?;
             target.seek(SeekFrom::Start(part.start))?;
-            io::copy(&mut io::BufReader::with_capacity(1 << 20, source.by_ref().take(part.end - part.start)), target)?;
+            io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, source.by_ref().take(part.end - part.start)), target)?;
         }
         target.set_len(self.file.version.size)?;
         target.set_modified(self.file.version.modified.into())

@@ -78,14 +78,15 @@ fn files_that_could_not_be_uploaded_are_reported_and_replace_nothing_newer() {
 #[test]
 fn a_stalled_upload_replaces_nothing_newer_while_another_pod_keeps_its_client_busy() {
     let scene = Scene::shared("busy");
-    let bucket = scene.bucket(Client::Rclone, &["--dir-cache-time=1h"]);
+    let bucket = scene.bucket(Client::Rclone, &["--dir-cache-time=1h", "-v"]);
     scene.edit_fuse(json!({"flushPeriodSeconds": 0}));
     scene.put(scene.claim("other", "1Gi", json!({"accessModes": ["ReadWriteMany"]})));
     scene.put(scene.pod_on_host("reader", &["other"]));
     scene.start(&scene.pod_on("node2"));
     scene.await_pod("reader");
     scene.sh("reader", "cd /other; sleep inf > /dev/null 2>&1 & echo $! > /tmp/holder");
-    scene.sh("node2", "ls /data");
+    scene.sh("node2", "echo first > /data/contested");
+    scene.await_log("contested: vfs cache: upload succeeded try #1");
     bucket.user("disable", "user0");
     scene.sh("node2", "echo old > /data/contested; echo old > /data/alone");
     // rclone now pauses for long enough that a new pod can start before its next attempt.
@@ -99,18 +100,14 @@ fn a_stalled_upload_replaces_nothing_newer_while_another_pod_keeps_its_client_bu
     });
     scene.await_warning("data", &["could not be uploaded"]);
     bucket.write("contested", "new\n");
-    // If this made an empty file in the cache, that attempt would upload it.
+    // If this made a file of zeros in the cache, that attempt would upload it.
     scene.start(&scene.pod_on("node2"));
     scene.sh("node2", "cat /data/contested || true");
 
     bucket.user("enable", "user0");
     let helper = scene.helpers().remove(0);
-    eventually("rclone's own next attempt", || {
-        let find = "grep -rl '\"Dirty\": true' /var/lib/kubelet/plugins/csi.mountwright.dev/caches | grep /busy/";
-        let dirty = scene.host().run(&["sh", "-c", find])?;
-        ensure!(dirty.lines().all(|record| record.contains("/aside.")), "{dirty}");
-        Ok(())
-    });
+    // It also says this when it finds that the file has gone.
+    scene.await_log("contested: vfs cache: upload succeeded try #5");
     assert_eq!(bucket.read("contested").unwrap(), "new\n");
     assert_eq!((scene.helpers(), scene.repairs("reader")), (vec![helper], 0));
 
@@ -136,10 +133,11 @@ fn a_file_is_out_of_rclones_reach_between_attempts_however_many_have_failed() {
         let log = scene.try_run(&format!("-n mountwright logs {helper}"))?;
         Ok(log.split("starting the client again").nth(3).filter(|rest| rest.contains("set aside")).map(|_| log.clone()))
     });
-    scene.on_host(&format!("chattr -i {backend} {backend}/f; echo theirs > {backend}/f"));
+    // When rclone gives its upload up, it gives this the time of ours, which is as long.
+    scene.on_host(&format!("chattr -i {backend} {backend}/f; echo hers > {backend}/f"));
     assert!(!log.unwrap().contains("try #5"));
     scene.await_warning("data", &["would replace newer data"]);
-    assert_eq!(scene.on_host(&format!("cat {backend}/f")), "theirs");
+    assert_eq!(scene.on_host(&format!("cat {backend}/f")), "hers");
     scene.remove_kept_file("f", "mine");
     scene.clear_remote();
 }
