@@ -166,17 +166,23 @@ fn a_pod_waits_for_the_files_that_another_client_has_set_aside() {
     let scene = Scene::shared("overlap");
     let backend = scene.backend();
     scene.refusing_backend("PerVolume");
-    scene.sh("node2", "echo mine > /data/f");
+    scene.on_host(&format!("chattr +i {backend}/sub {backend}/sub/f"));
+    scene.sh("node2", "echo mine > /data/sub/f");
     scene.run("delete pod node2");
     scene.await_log("set aside for 20s");
-    scene.remote_claim("other", None);
-    scene.put(scene.pod_on_host("second", &["other"]));
+    let attributes = json!({"filesystem": "overlap", "path": "sub"});
+    scene.static_claim(
+        "part",
+        json!({"driver": "csi.mountwright.dev", "volumeHandle": "part", "volumeAttributes": attributes}),
+    );
+    scene.put(scene.pod_on_host("second", &["part"]));
     scene.await_warning("second", &["another client on the node has files in it that are not uploaded"]);
-    scene.on_host(&format!("chattr -i {backend} {backend}/f"));
+    scene.on_host(&format!("chattr -R -i {backend}"));
     scene.await_pod("second");
-    scene.sh("second", "echo more >> /other/f");
+    scene.sh("second", "echo more >> /part/f");
+    scene.run("delete pv overlap-part --wait=false");
     scene.clear_remote();
-    assert_eq!(scene.on_host(&format!("cat {backend}/f")), "mine\nmore");
+    assert_eq!(scene.on_host(&format!("cat {backend}/sub/f")), "mine\nmore");
 }
 
 #[test]
