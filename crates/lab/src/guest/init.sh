@@ -55,6 +55,13 @@ fi
 cat $from_qemu/job/raw >run/guest/job
 cp /busybox run/guest/
 
+# The kernel rewrites its own code while it boots, and when its random numbers become ready. An emulated
+# processor can go on running the breakpoint that stood there meanwhile, and panic. So the others start only now.
+head -c1 dev/random >/dev/null
+for switch in sys/devices/system/cpu/cpu[1-9]*/online; do
+  [ ! -e "$switch" ] || echo 1 >"$switch"
+done
+
 hostname guest
 rm -f etc/hosts
 echo '127.0.0.1 localhost guest' >etc/hosts

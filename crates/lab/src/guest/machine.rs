@@ -16,9 +16,9 @@ pub(crate) const SYSTEM_MOUNT: &str = "/mnt/guest-disk";
 pub(crate) const DISKS: [(&str, u64); 5] =
     [("system", 16 << 30), ("scratch0", 2 << 30), ("scratch1", 2 << 30), ("scratch2", 2 << 30), ("scratch3", 2 << 30)];
 
-/// A panic ends qemu at once. The rest skips checks that are slow or unsound under emulation.
-const KERNEL_ARGUMENTS: &str =
-    "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests no_timer_check tsc=reliable init_on_alloc=0";
+/// A panic ends qemu at once, and `init.sh` starts the other processors.
+/// The rest skips checks that are slow or unsound under emulation.
+const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 maxcpus=1 mitigations=off cryptomgr.notests no_timer_check tsc=reliable init_on_alloc=0";
 
 pub(crate) struct Machine {
     pub processors: u8,

@@ -11,6 +11,7 @@ fn the_guest_has_its_kubernetes_and_limits_pods_only_with_runc() {
     let platform = scene.platform();
     let kubelet = scene.run("get node node2 -o jsonpath={.status.nodeInfo.kubeletVersion}");
     assert!(kubelet.starts_with(&format!("v{}.", platform.kubernetes.name())), "{kubelet}");
+    assert_eq!(scene.on_host("nproc"), "2");
 
     let mut pod = scene.pod("app", &[], json!({"nodeSelector": {"kubernetes.io/hostname": "node2"}}));
     pod["spec"]["containers"][0]["resources"] = json!({"limits": {"memory": "64Mi"}});
