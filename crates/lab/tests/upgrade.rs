@@ -51,6 +51,8 @@ fn every_ledger_is_whole_after_an_upgrade_from_the_last_release_and_a_reboot() {
         [("rclone", Client::Rclone), ("s3fs", Client::S3fs)].map(|(name, client)| (local.beside(name), client));
     let [rclone, s3fs] = scenes.each_ref().map(|(scene, client)| {
         let example = workspace::example_in(&released::tree(), client.example()).unwrap();
+        // Otherwise each rename of the ledger would meet its file's upload, and rclone can then leave the old name.
+        let example = example.replace("--vfs-write-back=0s", "--vfs-write-back=1s");
         (scene, scene.bucket_from(&example, *client, &[]), scene.start_ledger("data", "node2"))
     });
     let ledgers = [&raw, &filesystems[0].1, &filesystems[1].1, &rclone.2, &s3fs.2];
