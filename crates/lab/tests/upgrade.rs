@@ -25,14 +25,7 @@ fn upgrade(scene: &Scene) {
     let archive = scene.dir().join("next.tar");
     lab::image::export("mountwright:next", &archive).unwrap();
     scene.import_image(archive).unwrap();
-    scene.install(&["--reuse-values", "--set=image.tag=next"]).unwrap();
-    eventually("the old pods to go", || {
-        let images = scene
-            .try_run("-n mountwright get pods -l app.kubernetes.io/component!=helper -o jsonpath={..spec..image}")?;
-        ensure!(images == ["mountwright:next"; 3].join(" "), "{images}");
-        Ok(())
-    });
-    scene.await_mountwright();
+    scene.upgrade_to("next");
 }
 
 #[test]

@@ -353,4 +353,18 @@ impl Scene {
         });
         self.await_pool("default");
     }
+
+    /// Runs `helm upgrade` to an image tag that the nodes have, and waits until the old pods are gone.
+    pub fn upgrade_to(&self, tag: &str) {
+        self.install(&["--reuse-values", &format!("--set=image.tag={tag}")]).unwrap();
+        let image = format!("mountwright:{tag}");
+        eventually("the old pods to go", || {
+            let images = self.try_run(
+                "-n mountwright get pods -l app.kubernetes.io/component!=helper -o jsonpath={..spec..image}",
+            )?;
+            ensure!(images == [image.as_str(); 3].join(" "), "{images}");
+            Ok(())
+        });
+        self.await_mountwright();
+    }
 }
