@@ -32,14 +32,14 @@ pub enum InvalidAttributes {
     RelativeDirectory(String),
 }
 
-/// A setting of a local volume's PersistentVolume that would have no effect.
+/// A setting of a PersistentVolume that would have no effect.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Unobeyed {
     #[error(
         "the PersistentVolume has the attribute {0:?}, which Mountwright does not obey; create it again without that"
     )]
     Attribute(String),
-    #[error("the PersistentVolume has spec.csi.{0}, but a local volume uses no Secret; create it again without that")]
+    #[error("the PersistentVolume has spec.csi.{0}, which Mountwright does not obey; create it again without that")]
     Secret(&'static str),
 }
 

@@ -49,18 +49,18 @@ fn refusals(spec: &PersistentVolumeSpec) -> Option<Vec<String>> {
     let csi = spec.csi.as_ref().filter(|csi| csi.driver == DRIVER)?;
     let class = spec.volume_attributes_class_name.as_deref().filter(|name| !name.is_empty());
     let mut refusals = Vec::from_iter(class.map(|class| class_refusal(class, "PersistentVolume")));
+    let secrets = [
+        ("nodeStageSecretRef", &csi.node_stage_secret_ref),
+        ("nodePublishSecretRef", &csi.node_publish_secret_ref),
+        ("nodeExpandSecretRef", &csi.node_expand_secret_ref),
+        ("controllerPublishSecretRef", &csi.controller_publish_secret_ref),
+        ("controllerExpandSecretRef", &csi.controller_expand_secret_ref),
+    ];
+    let given = secrets.into_iter().filter(|(_, secret)| secret.is_some());
+    refusals.extend(given.map(|(field, _)| attributes::Unobeyed::Secret(field).to_string()));
     let map = csi.volume_attributes.clone().unwrap_or_default();
-    // A remote volume's own settings are judged with its grant.
+    // A remote volume's attributes are judged with its grant.
     if !map.contains_key(FILESYSTEM) {
-        let secrets = [
-            ("nodeStageSecretRef", &csi.node_stage_secret_ref),
-            ("nodePublishSecretRef", &csi.node_publish_secret_ref),
-            ("nodeExpandSecretRef", &csi.node_expand_secret_ref),
-            ("controllerPublishSecretRef", &csi.controller_publish_secret_ref),
-            ("controllerExpandSecretRef", &csi.controller_expand_secret_ref),
-        ];
-        let given = secrets.into_iter().filter(|(_, secret)| secret.is_some());
-        refusals.extend(given.map(|(field, _)| attributes::Unobeyed::Secret(field).to_string()));
         refusals.extend(attributes::check_all_obeyed(&map).err().map(|refusal| refusal.to_string()));
     }
     Some(refusals)
@@ -112,6 +112,25 @@ pub(crate) fn refuse(controller: &Controller, name: &str) {
         let is_inherited = observed.persistents.get(name).is_some();
         if volume.driver.as_deref() == Some(DRIVER) || is_inherited {
             warn(&claim.about, class_refusal(&claim.class, "claim"));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn each_secret_reference_is_named_on_a_local_and_on_a_remote_volume() {
+        for attributes in [json!({"node": "n", "pool": "p", "directory": "/p"}), json!({"filesystem": "f"})] {
+            for call in ["nodeStage", "nodePublish", "nodeExpand", "controllerPublish", "controllerExpand"] {
+                let field = format!("{call}SecretRef");
+                let csi = json!({"driver": DRIVER, "volumeAttributes": attributes, &field: {"name": "keys"}});
+                let found = refusals(&from_value(json!({"csi": csi})).unwrap()).unwrap();
+                assert!(matches!(&found[..], [only] if only.contains(&field)), "{field}: {found:?}");
+            }
         }
     }
 }
