@@ -148,6 +148,9 @@ async fn converse(agent: Arc<Agent>, stream: UnixStream) {
         let report = line.and_then(|line| serde_json::from_str::<Report>(&line).ok());
         // The name becomes a directory's.
         let Some(report) = report.filter(|report| report.client.parse::<api::VolumeId>().is_ok()) else { break };
+        if report.cut_short && !last.as_ref().is_some_and(|last: &Report| last.cut_short) {
+            agent.warn_of_cut_upload(&report.client);
+        }
         let mut keepers = agent.keepers.0.lock();
         let known = keepers.get(&report.keeper);
         let since = known

@@ -41,7 +41,7 @@ pub fn stop_all() -> bool {
     false
 }
 
-/// In bytes, on files and sockets alike.
+/// In bytes, on files and sockets. The kernel leaves out `send`, `recv` and their relatives.
 #[derive(Clone, Copy, Default)]
 pub struct Traffic {
     pub read: u64,
@@ -53,4 +53,23 @@ pub fn traffic() -> Traffic {
     let counters: String = all().into_iter().filter_map(|pid| fs::read_to_string(entry(pid, "io")).ok()).collect();
     let sum = |name: &str| counters.lines().filter_map(|line| line.strip_prefix(name)?.parse::<u64>().ok()).sum();
     Traffic { read: sum("rchar: "), written: sum("wchar: ") }
+}
+
+/// The bytes that all interfaces of our network namespace have sent so far.
+pub fn sent_on_network() -> u64 {
+    sent_in(&fs::read_to_string("/proc/net/dev").unwrap_or_default())
+}
+
+/// After an interface's name come eight figures on what it has received.
+fn sent_in(table: &str) -> u64 {
+    table.lines().filter_map(|line| line.split_once(':')?.1.split_whitespace().nth(8)?.parse::<u64>().ok()).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn what_every_interface_has_sent_is_added_up() {
+        let table = "Inter-| Receive | Transmit\n    lo: 7 1 0 0 0 0 0 0 7 1\n  eth0:123456789 2 0 0 0 0 0 0 500 3\n";
+        assert_eq!(super::sent_in(table), 507);
+    }
 }

@@ -66,6 +66,9 @@ pub struct Report {
     /// They have waited long enough for another attempt.
     #[serde(default)]
     pub retry_is_due: bool,
+    /// An unknown client is being stopped at its timeout, although it still moves data.
+    #[serde(default)]
+    pub cut_short: bool,
 }
 
 /// A keeper has these in turn. Of one client's keepers, one at most is the writer.

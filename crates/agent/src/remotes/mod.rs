@@ -24,9 +24,11 @@ use std::{
 use api::{
     helper::{PROGRAM, SOCKET},
     node_remotes::{ClientReport, HELPERS_DIR, HealedPod, REMOTES_DIR, RemoteClient},
+    remote_filesystem::RemoteFilesystem,
 };
 use host::{Context, namespace};
 use k8s_openapi::api::core::v1::ObjectReference;
+use kube::runtime::reflector::ObjectRef;
 use parking_lot::Mutex;
 use runtime::{Queue, events::Notice};
 use tokio::sync::watch;
@@ -121,6 +123,18 @@ impl Agent {
             work(agent)
         };
         self.on_disk(move |_| namespace::on_host(&agent.config.host_root, || inside(&agent))).await?
+    }
+
+    /// Its pods have gone and its helper is going, so the RemoteFilesystem gets the Event.
+    pub(crate) fn warn_of_cut_upload(&self, client: &str) {
+        let filesystem = self.remotes.clients.lock().get(client).and_then(|state| state.filesystem.clone());
+        let Some(filesystem) = filesystem else { return };
+        let message = format!(
+            "node {}: a client of {filesystem} was stopped at its upload timeout while it still moved data, so writes may be missing on the backend; check the files, and raise fuse.uploadTimeoutSeconds",
+            self.config.node
+        );
+        let about = ObjectRef::<RemoteFilesystem>::new(&filesystem);
+        self.events.record(about.into(), Notice::warning("UploadCutShort", message));
     }
 
     fn tell(&self, notices: Notices) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use api::{
     NodeName,
     fuse_client::{self, Program},
-    helper::{CACHE_DIR, MOUNTS_DIR, PROGRAM, SECRET_DIR, SHARED_DIR, SHARES_CACHE},
+    helper::{CACHE_DIR, HOST_NETWORK, MOUNTS_DIR, PROGRAM, SECRET_DIR, SHARED_DIR, SHARES_CACHE},
     names::digest,
     node_remotes::{CACHES_DIR, ClientReport, REMOTES_DIR, RemoteClient},
     remote_filesystem::{Credentials, Fuse},
@@ -110,7 +110,12 @@ fn recipe(client: &str, fuse: &Fuse, secret: Option<&SecretVersion>, kubelet_dir
         volumes.push(json!({"name": "mountwright-secret", "secret": {"secretName": secret, "optional": true, "defaultMode": 0o400}}));
         variables.push(json!({"secretRef": {"name": secret}}));
     }
-    let own = Vec::from_iter(fuse_client::shares_cache(fuse).then(|| json!({"name": SHARES_CACHE, "value": "true"})));
+    let template = fuse.pod_template.clone().unwrap_or(json!({}));
+    let facts =
+        [(SHARES_CACHE, fuse_client::shares_cache(fuse)), (HOST_NETWORK, template["spec"]["hostNetwork"] == true)];
+    let own = Vec::from_iter(
+        facts.iter().filter(|(_, holds)| *holds).map(|(name, _)| json!({"name": name, "value": "true"})),
+    );
     let container =
         json!({"name": pod::CONTAINER, "image": fuse.image, "volumeMounts": mounts, "envFrom": variables, "env": own});
     let spec = json!({"containers": [container], "volumes": volumes, "terminationGracePeriodSeconds": GRACE_SECONDS});
@@ -119,7 +124,7 @@ fn recipe(client: &str, fuse: &Fuse, secret: Option<&SecretVersion>, kubelet_dir
     let process = (fuse.credentials == Credentials::Process).then(|| "--credential-process".into());
     pod::Recipe {
         parts: json!({"metadata": {"annotations": helpers::secret_annotations(secret)}, "spec": spec}),
-        template: fuse.pod_template.clone().unwrap_or(json!({})),
+        template,
         program: format!("{SHARED_DIR}/{PROGRAM}"),
         args: ["keeper".into(), format!("--client={client}")]
             .into_iter()

@@ -154,6 +154,7 @@ pub fn run(client: String, command: Vec<String>, credential_process: bool) -> Re
             keeper.time_is_up();
         }
         if keeper.is_finished() {
+            keeper.report.cut_short = keeper.may_lose_uploads();
             keeper.stop();
         }
         keeper.report.retry_is_due = keeper.report.set_aside && Instant::now() >= keeper.retry_at;
@@ -410,6 +411,11 @@ impl Keeper {
         };
         let has_served_enough = self.relieved.is_some_and(|since| since.elapsed() >= RELIEVED_LIFE);
         self.is_running() && (self.dismissed.is_some_and(has_flushed) || has_served_enough)
+    }
+
+    /// What rclone leaves unsent is kept, but of an unknown client we can only tell that it was busy.
+    fn may_lose_uploads(&self) -> bool {
+        self.dismissed.is_some() && self.report.writes == Writes::Unknown && self.report.uploads.files > 0
     }
 
     fn stop(&mut self) {

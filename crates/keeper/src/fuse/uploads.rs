@@ -3,11 +3,13 @@
 
 use std::{
     collections::BTreeMap,
-    fs, io,
+    fs::{self, File},
+    io,
     path::{Path, PathBuf},
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
+use api::helper::HOST_NETWORK;
 use host::{
     open_files::{self, Access},
     processes::Traffic,
@@ -30,6 +32,8 @@ const SILENCE: Duration = Duration::from_secs(60);
 pub(super) struct Monitor {
     /// rclone's cache, and how long it holds a closed file back.
     cache: Option<(PathBuf, Duration)>,
+    /// An unknown client may upload by `send`, which only its pod's network counts.
+    counts_network: bool,
     last_look: Instant,
     /// The bytes that its processes had read and written by then.
     traffic: Traffic,
@@ -43,14 +47,27 @@ pub(super) struct Monitor {
 impl Monitor {
     pub(super) fn new(cache: Option<(PathBuf, Duration)>) -> Self {
         let now = Instant::now();
-        let traffic = Traffic::default();
-        Self { cache, last_look: now, traffic, last_busy: now, sent: 0, silent_for: Duration::ZERO, last_upload: now }
+        let counts_network = cache.is_none() && std::env::var_os(HOST_NETWORK).is_none();
+        Self {
+            cache,
+            counts_network,
+            last_look: now,
+            traffic: Traffic::default(),
+            last_busy: now,
+            sent: 0,
+            silent_for: Duration::ZERO,
+            last_upload: now,
+        }
     }
 
     /// An attempt that cannot reach the backend still reads its file, for the checksum. So only sending is progress,
     /// and reading just stops the clock.
     fn count_traffic(&mut self) {
-        let before = std::mem::replace(&mut self.traffic, host::processes::traffic());
+        let mut traffic = host::processes::traffic();
+        if self.counts_network {
+            traffic.written += host::processes::sent_on_network();
+        }
+        let before = std::mem::replace(&mut self.traffic, traffic);
         let since_last_look = std::mem::replace(&mut self.last_look, Instant::now()).elapsed();
         if self.traffic.read.abs_diff(before.read) + self.traffic.written.abs_diff(before.written) > CHATTER {
             self.last_busy = Instant::now();

@@ -199,6 +199,22 @@ fn a_client_runs_on_until_its_upload_is_done() {
 }
 
 #[test]
+fn an_unknown_client_runs_on_while_it_sends_and_its_timeout_is_reported() {
+    let scene = Scene::shared("sending");
+    // The kernel counts no `send` among what a process has written.
+    let sender = r#"socket(S, PF_INET, SOCK_DGRAM, 0);
+        while (1) { send(S, "x" x 9000, 0, sockaddr_in(9, INADDR_LOOPBACK)); select(undef, undef, undef, 0.05) }"#;
+    let script = format!("perl -MSocket -e '{sender}' & exec bindfs -f {} $(MOUNT_POINT)", scene.backend());
+    // Longer than a client that is quiet would run on.
+    scene.prepare_backend(json!({"command": ["sh", "-c", script], "uploadTimeoutSeconds": 8}));
+    scene.start(&scene.pod_on("node2"));
+    scene.run("delete pod node2");
+    scene.await_warning("sending", &["stopped at its upload timeout while it still moved data"]);
+    assert!(scene.run("events -n default --for remotefilesystem/sending").contains("UploadCutShort"));
+    scene.clear_remote();
+}
+
+#[test]
 fn a_killed_client_mounts_before_it_uploads_and_what_outlasts_the_timeout_is_uploaded_later() {
     let scene = Scene::shared("endless");
     let bucket = scene.bucket(Client::Rclone, &[NO_DELAY, "--bwlimit=2K"]);
