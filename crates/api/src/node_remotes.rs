@@ -148,10 +148,16 @@ pub struct UnsentFiles {
     pub directory: String,
     /// How many are uploaded as soon as the backend takes them.
     pub waiting: u32,
-    /// How many are never uploaded, because the backend has changed since, or they are damaged or too large.
+    /// How many are never uploaded, because the backend may have changed since, or they are damaged or too large.
     pub kept: u32,
     /// One path for each of up to 50 directories.
     pub examples: Vec<String>,
+    /// Why the client cannot be started again yet, for the next attempt.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retry_waits: Option<String>,
+    /// The client has been given another cache directory since.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub in_former_cache: bool,
 }
 
 impl UnsentFiles {
@@ -168,11 +174,19 @@ impl UnsentFiles {
             "node {node} holds files of RemoteFilesystem {filesystem} that could not be uploaded ({} in all){example}",
             waiting + kept
         );
-        let retried = format!(
-            "put right what their helper's log names, such as the keys, and they are uploaded by themselves from {directory}"
-        );
+        let retried = match &self.retry_waits {
+            _ if self.in_former_cache => format!(
+                "the client no longer has its cache in {directory}: put its --cache-dir and podTemplate back as they were until they are uploaded"
+            ),
+            Some(obstacle) => format!(
+                "the client must start again to upload them from {directory}, and cannot while {obstacle}: wait for that to end, or stop that pod"
+            ),
+            None => format!(
+                "put right what their helper's log names, such as the keys, and they are uploaded by themselves from {directory}"
+            ),
+        };
         let set_aside = format!(
-            "those in {directory}/kept would replace newer data, or are damaged or too large: take what you want from there, then remove that directory"
+            "those in {directory}/kept could replace newer data, or are damaged or too large: take what you want from there, then remove that directory"
         );
         let cures = [(*waiting > 0).then_some(retried), (*kept > 0).then_some(set_aside)];
         (cause, Vec::from_iter(cures.into_iter().flatten()).join(", but "))

@@ -19,6 +19,8 @@ pub(crate) const DATA: &str = "vfs";
 pub(crate) const RECORDS: &str = "vfsMeta";
 /// In a cache: the path under `vfs` that stands for the root of the mount.
 pub(crate) const ROOT: &str = "root";
+/// In a cache that was made for a client: an empty file, whose time is when that last ran with unsent files.
+pub(crate) const RUNNING: &str = "running";
 /// In a client's directory. Each time that files are put there, they get a directory.
 pub const KEPT: &str = "kept";
 
@@ -116,12 +118,21 @@ pub fn unsent_paths(cache: &Path) -> io::Result<Vec<PathBuf>> {
 /// set aside are gone, and its record stays dirty until rclone's next attempt.
 pub fn dirty_in(cache: &Path, directory: &Path) -> io::Result<Vec<PathBuf>> {
     let Some(root) = if_present(fs::read_to_string(cache.join(ROOT)))? else { return Ok(Vec::new()) };
-    let [records, data] = [RECORDS, DATA].map(|part| cache.join(part).join(&root).join(directory));
+    let root = PathBuf::from(root);
+    let below_remote = PathBuf::from_iter(root.iter().skip(1));
     let mut dirty = Vec::new();
-    for path in files_in(&records)? {
-        let Some(record) = if_present(fs::read(records.join(&path)))? else { continue };
-        if serde_json::from_slice::<Record>(&record).map_or(true, |record| record.dirty) {
-            dirty.push(data.join(path));
+    // New keys can give the remote another name in a cache that is used again.
+    for remote in if_present(fs::read_dir(cache.join(RECORDS)))?.into_iter().flatten() {
+        let top = Path::new(&remote?.file_name()).join(&below_remote);
+        if path_within(&top, &root).is_none() {
+            continue;
+        }
+        let [records, data] = [RECORDS, DATA].map(|part| cache.join(part).join(&top).join(directory));
+        for path in files_in(&records)? {
+            let Some(record) = if_present(fs::read(records.join(&path)))? else { continue };
+            if serde_json::from_slice::<Record>(&record).map_or(true, |record| record.dirty) {
+                dirty.push(data.join(path));
+            }
         }
     }
     Ok(dirty)
@@ -141,7 +152,10 @@ pub(crate) fn path_within(path: &Path, root: &Path) -> Option<PathBuf> {
 
 impl Unsent {
     /// Whether uploading it replaces nothing newer than itself. `backend` is what is there now.
-    pub(crate) fn may_replace(&self, backend: Option<Version>) -> bool {
+    ///
+    /// Another node can store a file with any date, as `cp -p` does. So an earlier date is trusted only for an upload
+    /// that `was_interrupted` a moment ago, and would have replaced that file anyway.
+    pub(crate) fn may_replace(&self, backend: Option<Version>, was_interrupted: bool) -> bool {
         // A power cut can leave a record without its bytes.
         let Some(record) = self.record.as_ref().filter(|record| record.size <= self.version.size) else { return false };
         let mut base = record.fingerprint.split(',');
@@ -152,10 +166,11 @@ impl Unsent {
             return base_size.is_none();
         };
         let is_unchanged = base_size == Some(backend.size) && base_time == Some(backend.modified);
-        // It may be an earlier state of this very file, whose upload ended just as its client did.
+        // It may be an earlier state of this very file, or the one over which this has been renamed.
         let written = record.mod_time.parse().unwrap_or(Timestamp::MIN).max(self.version.modified);
         let is_earlier = base_time.is_none_or(|base| base < backend.modified) && backend.modified <= written;
-        is_unchanged || (is_earlier && !self.has_time_of(backend))
+        let has_only_its_size_to_go_by = base_time.is_none() && base_size == Some(backend.size);
+        is_unchanged || (is_earlier && !self.has_time_of(backend) && (was_interrupted || has_only_its_size_to_go_by))
     }
 
     /// Then the backend has this very file, or any other: when rclone gives up an upload, it still sets the time that
@@ -218,21 +233,27 @@ mod tests {
     fn a_file_never_replaces_what_came_after_it() {
         let at_10 = "5,2030-01-01 00:10:00.5 +0000 UTC,d41d8";
         let at_40 = "5,2030-01-01 00:40:00.5 +0000 UTC,d41d8";
+        // For an upload that was interrupted a moment ago, and for one that has waited.
+        let [always, if_interrupted, never] = [[true, true], [true, false], [false, false]];
         for (case, fingerprint, backend, expected) in [
-            ("a new file", "", None, true),
-            ("made by another node since", "", Some(version(9, 30)), false),
-            ("its own first upload", "", Some(version(4, 15)), true),
-            ("unchanged", at_10, Some(version(5, 10)), true),
-            ("unchanged, and dated after our write", at_40, Some(version(5, 40)), true),
-            ("changed since", at_10, Some(version(5, 30)), false),
-            ("replaced by a copy with an old date", at_10, Some(version(7, 5)), false),
-            ("replaced, with its date kept", at_10, Some(version(7, 10)), false),
-            ("deleted since", at_10, None, false),
-            ("anything, dated as ours by rclone", at_10, Some(version(9, 20)), false),
-            ("a fingerprint without a time", "5,d41d8", Some(version(5, 10)), true),
-            ("the same, changed since", "5,d41d8", Some(version(5, 30)), false),
+            ("a new file", "", None, always),
+            ("made by another node since", "", Some(version(9, 30)), never),
+            ("its own first upload, or a copy with an old date", "", Some(version(4, 15)), if_interrupted),
+            ("its own earlier upload, or such a copy", at_10, Some(version(7, 15)), if_interrupted),
+            ("unchanged", at_10, Some(version(5, 10)), always),
+            ("unchanged, and dated after our write", at_40, Some(version(5, 40)), always),
+            ("changed since", at_10, Some(version(5, 30)), never),
+            ("replaced by a copy with an old date", at_10, Some(version(7, 5)), never),
+            ("replaced, with its date kept", at_10, Some(version(7, 10)), never),
+            ("deleted since", at_10, None, never),
+            ("anything, dated as ours by rclone", at_10, Some(version(9, 20)), never),
+            ("a fingerprint without a time", "5,d41d8", Some(version(5, 10)), always),
+            ("the same, with another size", "5,d41d8", Some(version(7, 10)), if_interrupted),
+            ("the same, changed since", "5,d41d8", Some(version(5, 30)), never),
         ] {
-            assert_eq!(unsent_file(fingerprint, 9).may_replace(backend), expected, "{case}");
+            let file = unsent_file(fingerprint, 9);
+            let verdicts = [true, false].map(|was_interrupted| file.may_replace(backend, was_interrupted));
+            assert_eq!(verdicts, expected, "{case}");
         }
     }
 
@@ -249,8 +270,8 @@ mod tests {
 
     #[test]
     fn a_damaged_file_replaces_nothing() {
-        assert!(!unsent_file("", 0).may_replace(None));
-        assert!(!Unsent { record: None, ..unsent_file("", 9) }.may_replace(None));
+        assert!(!unsent_file("", 0).may_replace(None, true));
+        assert!(!Unsent { record: None, ..unsent_file("", 9) }.may_replace(None, true));
     }
 
     #[test]
@@ -281,7 +302,20 @@ mod tests {
         let mut unsent = unsent_file("", 50);
         let record = unsent.record.as_mut().unwrap();
         (record.size, record.rs) = (9000, Some(vec![Part { pos: 5000, size: 10 }]));
-        assert!(unsent.is_all_on_record(cache.path()).unwrap() && !unsent.may_replace(None));
+        assert!(unsent.is_all_on_record(cache.path()).unwrap() && !unsent.may_replace(None, true));
+    }
+
+    #[test]
+    fn a_dirty_record_is_found_after_new_keys_have_renamed_the_remote() {
+        let cache = tempfile::tempdir().unwrap();
+        fs::write(cache.path().join(ROOT), ":s3{old}/bucket").unwrap();
+        for directory in [":s3{new}/bucket/claim", ":s3{new}/bucket/other", ":sftp/bucket/claim"] {
+            let directory = cache.path().join(RECORDS).join(directory);
+            fs::create_dir_all(&directory).unwrap();
+            fs::write(directory.join("f"), r#"{"ModTime": "", "Size": 1, "Fingerprint": "", "Dirty": true}"#).unwrap();
+        }
+        let expected = cache.path().join(DATA).join(":s3{new}/bucket/claim/f");
+        assert_eq!(dirty_in(cache.path(), "claim".as_ref()).unwrap(), [expected]);
     }
 
     #[test]

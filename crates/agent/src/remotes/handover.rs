@@ -78,10 +78,9 @@ enum Step {
     End,
 }
 
-impl Old {
-    fn has_little_to_upload(&self) -> bool {
-        self.uploads.files <= MOST_FILES_HANDED_OVER && self.uploads.bytes <= MOST_BYTES_HANDED_OVER
-    }
+/// Whether a new client can take these over without keeping its callers waiting.
+pub(super) fn are_few(uploads: Uploads) -> bool {
+    uploads.files <= MOST_FILES_HANDED_OVER && uploads.bytes <= MOST_BYTES_HANDED_OVER
 }
 
 fn plan(old: Old) -> Step {
@@ -106,10 +105,10 @@ fn plan(old: Old) -> Step {
         let no_call_would_fail = old.open.is_none() && old.can_park && is_patient;
         return if no_call_would_fail { Step::Pause } else { Step::Seal };
     }
-    let can_be_taken_over = is_hopeless || (old.has_little_to_upload() && !old.has_other_cache);
+    let can_be_taken_over = is_hopeless || (are_few(old.uploads) && !old.has_other_cache);
     match old.open {
         None if can_be_taken_over && is_patient => Step::Pause,
-        _ if is_hopeless || (old.has_little_to_upload() && !is_patient) => Step::Seal,
+        _ if is_hopeless || (are_few(old.uploads) && !is_patient) => Step::Seal,
         _ => Step::WaitForUploads,
     }
 }
@@ -277,16 +276,17 @@ impl Situation<'_> {
         let passed = std::mem::replace(&mut handover.last_look, Instant::now()).elapsed();
         if open != Some(Access::Write) {
             handover.idle_for += passed;
-            handover.ready_for += if old.has_little_to_upload() { passed } else { Duration::ZERO };
+            handover.ready_for += if are_few(old.uploads) { passed } else { Duration::ZERO };
         }
         old
     }
 
     /// Who does the most with the old client's files, and that in words.
-    fn user_of(&self, mount: &Mount) -> host::Result<Option<(Access, String)>> {
+    pub(super) fn user_of(&self, mount: &Mount) -> host::Result<Option<(Access, String)>> {
         if let Some(pod) = self.pods.iter().find(|pod| pod.repair == Repair::Off) {
             let access = if self.is_read_only { Access::Read } else { Access::Write };
-            let why = format!("pod {}/{} cannot be moved to it, because its repair is Off", pod.namespace, pod.name);
+            let why =
+                format!("pod {}/{} cannot be moved to a new mount, because its repair is Off", pod.namespace, pod.name);
             return Ok(Some((access, why)));
         }
         let Some((process, access)) = open_files::busiest(mount.device)? else { return Ok(None) };

@@ -6,10 +6,13 @@ use api::{
     node_remotes::RemoteClient,
     remote_filesystem::{DEFAULT_FLUSH_PERIOD, DEFAULT_UPLOAD_TIMEOUT},
 };
-use host::{mountinfo::Mount, open_files};
+use host::mountinfo::Mount;
 use keeper::protocol::{Order, Role};
 
-use super::unsent;
+use super::{
+    handover::{Situation, are_few},
+    unsent,
+};
 use crate::{
     Agent,
     keepers::{self, Keeper},
@@ -78,18 +81,27 @@ fn granted_directories(agent: &Agent, keeper: &Keeper) -> Vec<String> {
     users.filter(|user| user.refusal.is_none()).map(|user| user.path).collect()
 }
 
-/// Such files are compared with the backend when the client starts. It starts again for that once no file is open,
-/// when its keeper says that it is time or when a new pod misses them.
-pub(super) fn retry(agent: &Agent, keeper: &Keeper, mounts: &[Mount], live: &Mount) -> host::Result<()> {
+/// Such files are compared with the backend when the client starts. It starts again for that when its keeper says that
+/// it is time or when a new pod misses them, as soon as that harms no other pod. Returns what it waits for.
+pub(super) fn retry(situation: &Situation, keeper: &Keeper, live: &Mount) -> host::Result<Option<String>> {
+    let Situation { agent, mounts, .. } = situation;
     let misses_files =
         |directory: &String| unsent::has_leftovers_in(keeper, mounts, directory.as_ref()).unwrap_or(false);
     let is_missed = keeper.report.set_aside && granted_directories(agent, keeper).iter().any(misses_files);
-    let is_due = (keeper.report.retry_is_due || is_missed) && open_files::busiest(live.device)?.is_none();
-    match (is_due, keeper.report.paused) {
+    let is_due = keeper.report.retry_is_due || is_missed;
+    let uploads = keeper.report.uploads;
+    let obstacle = if !is_due {
+        None
+    } else if uploads.stalled || are_few(uploads) {
+        situation.user_of(live)?.map(|(_, why)| why)
+    } else {
+        Some("it is uploading other files".into())
+    };
+    match (is_due && obstacle.is_none(), keeper.report.paused) {
         (true, false) => keeper.order(Order::Pause),
         (true, true) => keeper.order(Order::Retry),
         (false, true) => keeper.order(Order::Resume),
         (false, false) => {}
     }
-    Ok(())
+    Ok(obstacle)
 }

@@ -9,7 +9,7 @@ use std::{
 
 use api::{
     node_exports::MOUNT_PREFIX,
-    node_remotes::{ClientReport, RemoteClient},
+    node_remotes::{ClientReport, RemoteClient, UnsentFiles},
 };
 use host::{
     DeviceNumber, mount,
@@ -188,11 +188,14 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     };
     let handover = situation.advance(handover)?;
     let leader = keepers::leader(&keepers).zip(live.as_ref());
+    let mut retry_waits = None;
     if let Some((leader, live)) = leader {
         let directory = |mount: &Mount| mount.root.to_string_lossy().trim_start_matches('/').to_owned();
         set_stalled_aside(agent, leader, &mounts, &Vec::from_iter(in_pods.iter().map(|(mount, _)| directory(mount))));
         if handover.is_none() {
-            retry(agent, leader, &mounts, live)?;
+            // Otherwise a pod that opens and closes files all the time would have the status written as often.
+            let earlier = reported.as_ref().filter(|_| leader.report.retry_is_due);
+            retry_waits = retry(&situation, leader, live)?.or_else(|| earlier?.retry_waits.clone());
         }
     }
     let unsent = if has_stranger {
@@ -205,6 +208,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
             reported
         })
     };
+    let unsent = unsent.map(|files| UnsentFiles { retry_waits, ..files });
 
     let took = keepers::leader(&keepers)
         .map_or(started.elapsed(), |leader| Duration::from_millis(leader.report.outage) + leader.since.elapsed());

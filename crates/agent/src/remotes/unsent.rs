@@ -29,6 +29,8 @@ const CLAIM_DEPTH: usize = 2;
 struct Note {
     filesystem: String,
     directory: PathBuf,
+    /// Where the client had its caches before an edit. What lies there must not be forgotten.
+    former: Vec<PathBuf>,
 }
 
 /// Where the keeper's caches are, among the node's `mounts`.
@@ -111,12 +113,11 @@ pub(super) fn look(
     };
     let name = format!("{client}.json");
     let mut note: Option<Note> = notes.read(&name)?.and_then(|text| serde_json::from_slice(&text).ok());
-    let directory = keepers.iter().find_map(|keeper| directory_of(keeper, mounts));
-    if let Some((filesystem, directory)) = filesystem.zip(directory)
-        // After an edit of the cache's place, what lies in the old one must not be forgotten.
-        && note.as_ref().is_none_or(|old| old.directory != directory && old.look(&[]).is_ok_and(|found| found.is_none()))
+    let mut writers = keepers.iter().filter(|keeper| keeper.role == Role::Writer);
+    if let Some((filesystem, directory)) = filesystem.zip(writers.find_map(|keeper| directory_of(keeper, mounts)))
+        && note.as_ref().is_none_or(|old| old.directory != directory)
     {
-        note = Some(Note { filesystem: filesystem.into(), directory });
+        note = Some(Note::new(filesystem, directory, note));
         notes.replace(&name, serde_json::json!(note).to_string().as_bytes())?;
         notes.sync()?;
     }
@@ -143,9 +144,23 @@ pub(super) fn look(
 }
 
 impl Note {
+    fn new(filesystem: &str, directory: PathBuf, old: Option<Self>) -> Self {
+        let mut note = Self { filesystem: filesystem.into(), directory, former: Vec::new() };
+        let places = old.into_iter().flat_map(|old| [vec![old.directory], old.former].concat());
+        let may_have_files = |place: &PathBuf| !matches!(note.look_in(place, &[]), Ok(None));
+        note.former = places.filter(|place| *place != note.directory).filter(may_have_files).collect();
+        note
+    }
+
+    /// One directory at a time. The present one comes first, because a helper must run for its files.
     fn look(&self, left_out: &[&str]) -> io::Result<Option<UnsentFiles>> {
+        let mut places = std::iter::once(&self.directory).chain(&self.former);
+        places.find_map(|place| self.look_in(place, left_out).transpose()).transpose()
+    }
+
+    fn look_in(&self, directory: &Path, left_out: &[&str]) -> io::Result<Option<UnsentFiles>> {
         let (mut waiting, mut kept) = (Vec::new(), Vec::new());
-        for entry in rclone::if_present(fs::read_dir(&self.directory))?.into_iter().flatten() {
+        for entry in rclone::if_present(fs::read_dir(directory))?.into_iter().flatten() {
             let cache = entry?.path();
             if cache.ends_with(rclone::KEPT) {
                 let below_their_time = |path: PathBuf| path.iter().skip(1).collect::<PathBuf>();
@@ -156,10 +171,12 @@ impl Note {
         }
         let found = UnsentFiles {
             filesystem: self.filesystem.clone(),
-            directory: self.directory.display().to_string(),
+            directory: directory.display().to_string(),
             waiting: waiting.len() as u32,
             kept: kept.len() as u32,
             examples: examples([kept, waiting].concat()),
+            retry_waits: None,
+            in_former_cache: directory != self.directory,
         };
         Ok((!found.examples.is_empty()).then_some(found))
     }
@@ -190,6 +207,25 @@ fn examples(mut paths: Vec<PathBuf>) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn files_in_a_former_cache_are_not_forgotten_and_hide_no_others() {
+        let top = tempfile::tempdir().unwrap();
+        let [old, empty, new] = ["old", "empty", "new"].map(|name| top.path().join(name));
+        let keep_a_file = |directory: &Path| {
+            fs::create_dir_all(directory.join("kept/time")).unwrap();
+            fs::write(directory.join("kept/time/f"), "").unwrap();
+        };
+        keep_a_file(&old);
+        let note =
+            [&old, &empty, &new].into_iter().fold(None, |note, place| Some(Note::new("fs", place.clone(), note)));
+        let note = note.unwrap();
+        let reported = || note.look(&[]).unwrap().map(|files| (PathBuf::from(files.directory), files.in_former_cache));
+        assert_eq!(note.former.len(), 1);
+        assert_eq!(reported(), Some((old, true)));
+        keep_a_file(&new);
+        assert_eq!(reported(), Some((new, false)));
+    }
 
     #[test]
     fn one_claims_many_files_do_not_hide_anothers() {

@@ -21,7 +21,7 @@ use rustix::fs::syncfs;
 use super::leftovers::{self, Leftovers};
 use crate::{
     protocol::CachePlace,
-    rclone::{self, DATA, KEPT, RECORDS, ROOT, Unsent, if_present},
+    rclone::{self, DATA, KEPT, RECORDS, ROOT, RUNNING, Unsent, if_present},
 };
 
 /// rclone's own default.
@@ -118,6 +118,7 @@ impl Caches {
                 let _no_search = self.lock_directory()?;
                 let path = self.directory.join(name);
                 fs::create_dir(&path)?;
+                File::create(path.join(RUNNING))?;
                 Cache::take(path)?.ok_or_else(|| io::Error::from(io::ErrorKind::ResourceBusy))
             };
             self.current = Some(create().context(|| format!("make a cache in {}", self.directory.display()))?);
@@ -220,7 +221,7 @@ impl Caches {
 
 impl Cache {
     /// `None` if a keeper has it.
-    fn take(path: PathBuf) -> io::Result<Option<Self>> {
+    pub(super) fn take(path: PathBuf) -> io::Result<Option<Self>> {
         let lock = File::open(&path)?;
         match lock.try_lock() {
             Ok(()) => Ok(Some(Self { path, _lock: lock })),

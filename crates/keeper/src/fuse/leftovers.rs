@@ -6,6 +6,8 @@
 //! backend's earlier file afterwards, so that the next append undid the upload.
 
 use std::{
+    cmp::Reverse,
+    collections::BTreeSet,
     fs::{self, File},
     io::{self, BufRead, BufReader, Read, Seek, SeekFrom},
     os::fd::AsFd,
@@ -17,12 +19,14 @@ use host::{Context, beneath, filesystem, mountinfo};
 use rustix::fs::{Mode, OFlags, openat, syncfs};
 
 use super::cache::Cache;
-use crate::rclone::{self, DATA, KEPT, RECORDS, Unsent, Version};
+use crate::rclone::{self, DATA, KEPT, RECORDS, RUNNING, Unsent, Version};
 
 /// In a cache, while files are written into it again. Such a cache counts for nothing: the originals are still there.
 const UNFINISHED: &str = "unfinished";
 /// What must stay free on the cache's disk beside a file's second copy.
 const SPARE_BYTES: u64 = 64 << 20;
+/// A handover or a restart takes less than this.
+const INTERRUPTION: Duration = Duration::from_secs(60);
 const BUFFER_BYTES: usize = 1 << 20;
 const DIRECTORY_MODE: u32 = 0o777;
 const FILE_MODE: u32 = 0o666;
@@ -80,35 +84,43 @@ impl Leftovers {
 
     /// The files that may be uploaded, and the others. Those that the backend has already are discarded.
     fn compare(&self, mount: &File) -> host::Result<(Vec<Leftover>, Vec<Leftover>)> {
-        let (mut safe, mut others) = (Vec::<Leftover>::new(), Vec::new());
-        let mut seen = std::collections::BTreeSet::new();
+        let (mut candidates, mut others) = self.find()?;
+        // Of two states of one file, neither is known to include the other. The later is uploaded, and the other kept.
+        candidates.sort_by_key(|leftover| Reverse(leftover.file.recorded));
+        let mut safe = Vec::new();
+        let mut seen = BTreeSet::new();
+        for leftover in candidates {
+            let Leftover { cache, file, path } = &leftover;
+            let is_latest = seen.insert(path.clone());
+            let backend = version_at(mount, path)?;
+            let looks_uploaded =
+                backend.is_some_and(|found| found.size == file.version.size && file.has_time_of(found));
+            if looks_uploaded && leftover.has_the_bytes_at(mount)? {
+                leftover.discard()?;
+                continue;
+            }
+            let is_whole = file.is_all_on_record(cache).context(|| format!("read the cached {}", path.display()))?;
+            let is_safe = is_latest && is_whole && file.may_replace(backend, leftover.was_interrupted());
+            let list = if is_safe { &mut safe } else { &mut others };
+            list.push(leftover);
+        }
+        Ok((safe, others))
+    }
+
+    /// The unsent files of the remote that the new client has, and those of any other.
+    fn find(&self) -> host::Result<(Vec<Leftover>, Vec<Leftover>)> {
+        let (mut ours, mut others) = (Vec::new(), Vec::new());
         let own = self.caches.iter().map(|cache| &cache.path).filter(|cache| !is_unfinished(cache));
         for cache in own.chain(&self.shared) {
             for file in rclone::unsent(cache).context(|| format!("read {}", cache.display()))? {
-                let Some(path) = self.root.as_ref().and_then(|root| rclone::path_within(&file.path, root)) else {
-                    if Some(cache) != self.shared.as_ref() {
-                        others.push(Leftover { cache: cache.clone(), path: rclone::path_in(cache, &file), file });
-                    }
-                    continue;
-                };
-                let backend = version_at(mount, &path)?;
-                let leftover = Leftover { cache: cache.clone(), file, path };
-                let (file, path) = (&leftover.file, &leftover.path);
-                let looks_uploaded =
-                    backend.is_some_and(|found| found.size == file.version.size && file.has_time_of(found));
-                if looks_uploaded && leftover.has_the_bytes_at(mount)? {
-                    leftover.discard()?;
-                    continue;
+                match self.root.as_ref().and_then(|root| rclone::path_within(&file.path, root)) {
+                    Some(path) => ours.push(Leftover { cache: cache.clone(), file, path }),
+                    None if Some(cache) == self.shared.as_ref() => {}
+                    None => others.push(Leftover { cache: cache.clone(), path: rclone::path_in(cache, &file), file }),
                 }
-                // Of two states of one file, neither is known to include the other.
-                let is_whole =
-                    file.is_all_on_record(cache).context(|| format!("read the cached {}", path.display()))?;
-                let is_safe = is_whole && file.may_replace(backend) && seen.insert(path.clone());
-                let list = if is_safe { &mut safe } else { &mut others };
-                list.push(leftover);
             }
         }
-        Ok((safe, others))
+        Ok((ours, others))
     }
 
     /// Returns false if the file cannot go there, and nothing has been changed.
@@ -165,6 +177,13 @@ impl Leftover {
         self.cache.join(part).join(&self.file.path)
     }
 
+    /// Whether a client meant to upload it until a moment ago. None has ever run on a cache of files that were set aside.
+    fn was_interrupted(&self) -> bool {
+        let last_seen = self.cache.join(RUNNING).metadata().and_then(|marker| marker.modified());
+        // The file may be newer than the keeper's last look.
+        last_seen.is_ok_and(|time| time.max(self.file.recorded).elapsed().is_ok_and(|age| age < INTERRUPTION))
+    }
+
     /// Whether the backend's file, which is as long, has the same bytes.
     fn has_the_bytes_at(&self, mount: &File) -> host::Result<bool> {
         let compare = || {
@@ -209,5 +228,64 @@ impl Leftover {
         fs::rename(self.part(DATA), &place)?;
         tracing::warn!("a file that is not to be uploaded is kept as {}", place.display());
         fs::remove_file(self.part(RECORDS))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use serde_json::json;
+
+    use super::*;
+
+    /// Makes a cache with the new file `f`, which was closed this many seconds ago.
+    fn cache_with_a_file(directory: &Path, name: &str, seconds: u64) -> Cache {
+        let cache = directory.join(name);
+        let record = json!({"ModTime": "", "Size": 1, "Rs": [{"Pos": 0, "Size": 1}], "Fingerprint": "", "Dirty": true});
+        for (part, content) in [(DATA, "x".to_owned()), (RECORDS, record.to_string())] {
+            fs::create_dir_all(cache.join(part).join("remote")).unwrap();
+            write_dated(&cache.join(part).join("remote/f"), &content, seconds);
+        }
+        Cache::take(cache).unwrap().unwrap()
+    }
+
+    fn write_dated(path: &Path, content: &str, seconds: u64) {
+        fs::write(path, content).unwrap();
+        File::open(path).unwrap().set_modified(SystemTime::now() - Duration::from_secs(seconds)).unwrap();
+    }
+
+    /// The caches whose file is uploaded, and those whose file is kept. `backend` stands for the mount.
+    fn verdict(backend: &Path, caches: Vec<Cache>) -> [Vec<String>; 2] {
+        let root = Some("remote".into());
+        let leftovers = Leftovers { directory: "".into(), current: "".into(), root, caches, shared: None, torn: None };
+        let (safe, others) = leftovers.compare(&File::open(backend).unwrap()).unwrap();
+        let name = |leftover: Leftover| leftover.cache.file_name().unwrap().to_str().unwrap().to_owned();
+        [safe, others].map(|list| list.into_iter().map(name).collect())
+    }
+
+    #[test]
+    fn of_two_states_of_a_file_the_later_is_uploaded() {
+        for order in [[("earlier", 20), ("later", 10)], [("later", 10), ("earlier", 20)]] {
+            let directory = tempfile::tempdir().unwrap();
+            let caches = order.map(|(name, seconds)| cache_with_a_file(directory.path(), name, seconds));
+            assert_eq!(verdict(directory.path(), caches.into()), [["later"], ["earlier"]]);
+        }
+    }
+
+    #[test]
+    fn an_old_date_on_the_backend_is_trusted_only_just_after_a_client_ran() {
+        for (closed, last_seen, uploads) in
+            [(7200, Some(0), 1), (0, Some(3600), 1), (7200, Some(3600), 0), (0, None, 0)]
+        {
+            let directory = tempfile::tempdir().unwrap();
+            let cache = cache_with_a_file(directory.path(), "cache", closed);
+            write_dated(&directory.path().join("f"), "theirs", 86_400);
+            if let Some(seconds) = last_seen {
+                write_dated(&cache.path.join(RUNNING), "", seconds);
+            }
+            let counts = verdict(directory.path(), vec![cache]).map(|list| list.len());
+            assert_eq!(counts, [uploads, 1 - uploads], "{closed} {last_seen:?}");
+        }
     }
 }

@@ -17,7 +17,7 @@ use host::{
 
 use crate::{
     protocol::Uploads,
-    rclone::{self, DATA},
+    rclone::{self, DATA, RUNNING},
 };
 
 /// So few bytes are a client's idle chatter.
@@ -86,6 +86,10 @@ impl Monitor {
         };
 
         let unsent = rclone::unsent(cache)?;
+        if !unsent.is_empty() {
+            // If this fails, the next client is only more careful with these files.
+            let _ = File::open(cache.join(RUNNING)).and_then(|marker| marker.set_modified(SystemTime::now()));
+        }
         let open = if unsent.is_empty() { BTreeMap::new() } else { open_in(&cache.join(DATA)) };
         // rclone opens a file for writing on a pod's behalf, and only for reading when it uploads it.
         let is_uploading = unsent.iter().any(|file| open.get(&file.path) == Some(&Access::Read));

@@ -50,9 +50,10 @@ fn files_that_could_not_be_uploaded_are_reported_and_replace_nothing_newer() {
     scene.start(&scene.pod_on("node2"));
     scene.sh("node2", "ls /data");
     bucket.user("disable", "user0");
-    scene.sh("node2", "for name in contested alone; do echo old | dd of=/data/$name conv=fsync; done");
+    scene.sh("node2", "for name in contested dated alone; do echo old | dd of=/data/$name conv=fsync; done");
     scene.run("delete pod node2");
     bucket.write("contested", "new\n");
+    bucket.write_with_an_old_date("dated", "new\n");
     eventually("the helper to go, or the files to be reported", || {
         ensure!(scene.helpers().is_empty() || scene.filesystem_status()?.contains("DataNotUploaded"));
         Ok(())
@@ -61,12 +62,12 @@ fn files_that_could_not_be_uploaded_are_reported_and_replace_nothing_newer() {
     bucket.user("enable", "user0");
     scene.start(&scene.pod_on("node2"));
     eventually("the file that replaces nothing", || (bucket.read("alone")? == "old\n").then_some(()).context("other"));
-    assert_eq!(scene.sh("node2", "cat /data/contested"), "new");
+    assert_eq!(scene.sh("node2", "cat /data/contested; date -r /data/dated +%Y"), "new\n2001");
     scene.run("delete pod node2");
     bucket.await_no_helper();
-    assert_eq!(bucket.read("contested").unwrap(), "new\n");
+    assert_eq!(["contested", "dated"].map(|name| bucket.read(name).unwrap()), ["new\n"; 2]);
 
-    scene.await_warning("data", &["node node2 holds files", "such as contested", "would replace newer data"]);
+    scene.await_warning("data", &["node node2 holds files", "such as contested", "could replace newer data"]);
     scene.await_filesystem("DataNotUploaded");
     scene.remove_kept_file("contested", "old");
     // The agent would look again by itself within its sweep.
@@ -111,9 +112,13 @@ fn a_stalled_upload_replaces_nothing_newer_while_another_pod_keeps_its_client_bu
     assert_eq!(bucket.read("contested").unwrap(), "new\n");
     assert_eq!((scene.helpers(), scene.repairs("reader")), (vec![helper], 0));
 
+    scene.await_warning("data", &["cannot while pod busy/reader has a file open"]);
+    scene.run("annotate pod reader mountwright.dev/repair=Off");
+    scene.await_warning("data", &["pod busy/reader", "its repair is Off"]);
     scene.sh("reader", "kill $(cat /tmp/holder)");
+    scene.run("annotate pod reader mountwright.dev/repair-");
     eventually("the file that replaces nothing", || (bucket.read("alone")? == "old\n").then_some(()).context("other"));
-    scene.await_warning("data", &["such as contested", "would replace newer data"]);
+    scene.await_warning("data", &["such as contested", "could replace newer data"]);
     assert_eq!(bucket.read("contested").unwrap(), "new\n");
     scene.remove_kept_file("contested", "old");
     scene.clear_remote();
@@ -136,7 +141,7 @@ fn a_file_is_out_of_rclones_reach_between_attempts_however_many_have_failed() {
     // When rclone gives its upload up, it gives this the time of ours, which is as long.
     scene.on_host(&format!("chattr -i {backend} {backend}/f; echo hers > {backend}/f"));
     assert!(!log.unwrap().contains("try #5"));
-    scene.await_warning("data", &["would replace newer data"]);
+    scene.await_warning("data", &["could replace newer data"]);
     assert_eq!(scene.on_host(&format!("cat {backend}/f")), "hers");
     scene.remove_kept_file("f", "mine");
     scene.clear_remote();

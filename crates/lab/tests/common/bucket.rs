@@ -81,9 +81,18 @@ impl Bucket<'_> {
 
     /// Writes one, as another node would.
     pub fn write(&self, name: &str, content: &str) {
+        self.upload("cp", name, content);
+    }
+
+    /// The same as `cp -p` would there, from a file of the year 2001.
+    pub fn write_with_an_old_date(&self, name: &str, content: &str) {
+        self.upload("cp --attr mtime=1000000000", name, content);
+    }
+
+    fn upload(&self, command: &str, name: &str, content: &str) {
         let file = tempfile::NamedTempFile::new_in(self.scene.dir()).unwrap();
         std::fs::write(&file, content).unwrap();
-        self.minio.mc(&format!("cp {} lab/{}/{name}", file.path().display(), self.place_of("data"))).unwrap();
+        self.minio.mc(&format!("{command} {} lab/{}/{name}", file.path().display(), self.place_of("data"))).unwrap();
     }
 
     /// Call it when no client has anything left to upload.
