@@ -669,13 +669,20 @@ spec:
                         filesystem:
                           description: The RemoteFilesystem.
                           type: string
+                        in_former_cache:
+                          description: The client has been given another cache directory since.
+                          type: boolean
                         kept:
                           description: >-
-                            How many are never uploaded, because the backend has changed since, or they are
-                            damaged or too large.
+                            How many are never uploaded, because the backend may have changed since, or
+                            they are damaged or too large.
                           format: uint32
                           minimum: 0.0
                           type: integer
+                        retry_waits:
+                          description: Why the client cannot be started again yet, for the next attempt.
+                          nullable: true
+                          type: string
                         waiting:
                           description: How many are uploaded as soon as the backend takes them.
                           format: uint32
