@@ -169,8 +169,7 @@ impl Unsent {
         // It may be an earlier state of this very file, or the one over which this has been renamed.
         let written = record.mod_time.parse().unwrap_or(Timestamp::MIN).max(self.version.modified);
         let is_earlier = base_time.is_none_or(|base| base < backend.modified) && backend.modified <= written;
-        let has_only_its_size_to_go_by = base_time.is_none() && base_size == Some(backend.size);
-        is_unchanged || (is_earlier && !self.has_time_of(backend) && (was_interrupted || has_only_its_size_to_go_by))
+        is_unchanged || (was_interrupted && is_earlier && !self.has_time_of(backend))
     }
 
     /// Then the backend has this very file, or any other: when rclone gives up an upload, it still sets the time that
@@ -247,7 +246,7 @@ mod tests {
             ("replaced, with its date kept", at_10, Some(version(7, 10)), never),
             ("deleted since", at_10, None, never),
             ("anything, dated as ours by rclone", at_10, Some(version(9, 20)), never),
-            ("a fingerprint without a time", "5,d41d8", Some(version(5, 10)), always),
+            ("a fingerprint without a time", "5,d41d8", Some(version(5, 10)), if_interrupted),
             ("the same, with another size", "5,d41d8", Some(version(7, 10)), if_interrupted),
             ("the same, changed since", "5,d41d8", Some(version(5, 30)), never),
         ] {

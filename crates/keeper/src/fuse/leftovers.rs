@@ -12,7 +12,7 @@ use std::{
     io::{self, BufRead, BufReader, Read, Seek, SeekFrom},
     os::fd::AsFd,
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use host::{Context, beneath, filesystem, mountinfo};
@@ -100,11 +100,21 @@ impl Leftovers {
                 continue;
             }
             let is_whole = file.is_all_on_record(cache).context(|| format!("read the cached {}", path.display()))?;
-            let is_safe = is_latest && is_whole && file.may_replace(backend, leftover.was_interrupted());
+            let is_safe = is_latest && is_whole && file.may_replace(backend, self.was_interrupted(&leftover));
             let list = if is_safe { &mut safe } else { &mut others };
             list.push(leftover);
         }
         Ok((safe, others))
+    }
+
+    /// Whether a client meant to upload it until a moment ago. None has ever run on a cache of files that were set aside.
+    fn was_interrupted(&self, Leftover { cache, file, .. }: &Leftover) -> bool {
+        let is_recent = |time: SystemTime| time.elapsed().is_ok_and(|age| age < INTERRUPTION);
+        match cache.join(RUNNING).metadata().and_then(|marker| marker.modified()) {
+            // The file may be newer than the keeper's last look.
+            Ok(last_seen) => is_recent(last_seen.max(file.recorded)),
+            Err(_) => Some(cache) == self.shared.as_ref() && is_recent(file.recorded),
+        }
     }
 
     /// The unsent files of the remote that the new client has, and those of any other.
@@ -177,13 +187,6 @@ impl Leftover {
         self.cache.join(part).join(&self.file.path)
     }
 
-    /// Whether a client meant to upload it until a moment ago. None has ever run on a cache of files that were set aside.
-    fn was_interrupted(&self) -> bool {
-        let last_seen = self.cache.join(RUNNING).metadata().and_then(|marker| marker.modified());
-        // The file may be newer than the keeper's last look.
-        last_seen.is_ok_and(|time| time.max(self.file.recorded).elapsed().is_ok_and(|age| age < INTERRUPTION))
-    }
-
     /// Whether the backend's file, which is as long, has the same bytes.
     fn has_the_bytes_at(&self, mount: &File) -> host::Result<bool> {
         let compare = || {
@@ -233,8 +236,6 @@ impl Leftover {
 
 #[cfg(test)]
 mod tests {
-    use std::time::SystemTime;
-
     use serde_json::json;
 
     use super::*;
@@ -256,9 +257,9 @@ mod tests {
     }
 
     /// The caches whose file is uploaded, and those whose file is kept. `backend` stands for the mount.
-    fn verdict(backend: &Path, caches: Vec<Cache>) -> [Vec<String>; 2] {
+    fn verdict(backend: &Path, caches: Vec<Cache>, shared: Option<PathBuf>) -> [Vec<String>; 2] {
         let root = Some("remote".into());
-        let leftovers = Leftovers { directory: "".into(), current: "".into(), root, caches, shared: None, torn: None };
+        let leftovers = Leftovers { directory: "".into(), current: "".into(), root, caches, shared, torn: None };
         let (safe, others) = leftovers.compare(&File::open(backend).unwrap()).unwrap();
         let name = |leftover: Leftover| leftover.cache.file_name().unwrap().to_str().unwrap().to_owned();
         [safe, others].map(|list| list.into_iter().map(name).collect())
@@ -269,7 +270,7 @@ mod tests {
         for order in [[("earlier", 20), ("later", 10)], [("later", 10), ("earlier", 20)]] {
             let directory = tempfile::tempdir().unwrap();
             let caches = order.map(|(name, seconds)| cache_with_a_file(directory.path(), name, seconds));
-            assert_eq!(verdict(directory.path(), caches.into()), [["later"], ["earlier"]]);
+            assert_eq!(verdict(directory.path(), caches.into(), None), [["later"], ["earlier"]]);
         }
     }
 
@@ -284,8 +285,19 @@ mod tests {
             if let Some(seconds) = last_seen {
                 write_dated(&cache.path.join(RUNNING), "", seconds);
             }
-            let counts = verdict(directory.path(), vec![cache]).map(|list| list.len());
+            let counts = verdict(directory.path(), vec![cache], None).map(|list| list.len());
             assert_eq!(counts, [uploads, 1 - uploads], "{closed} {last_seen:?}");
+        }
+    }
+
+    #[test]
+    fn in_a_shared_cache_only_a_file_that_was_just_closed_counts_as_interrupted() {
+        for (closed, uploads) in [(0, 1), (3600, 0)] {
+            let directory = tempfile::tempdir().unwrap();
+            let shared = cache_with_a_file(directory.path(), "shared", closed).path;
+            write_dated(&directory.path().join("f"), "theirs", 86_400);
+            let counts = verdict(directory.path(), Vec::new(), Some(shared)).map(|list| list.len());
+            assert_eq!(counts, [uploads, 1 - uploads], "{closed}");
         }
     }
 }
