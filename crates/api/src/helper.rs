@@ -11,8 +11,8 @@ pub const SECRET_DIR: &str = "/.mountwright/secret";
 pub const CACHE_DIR: &str = "/.mountwright/cache";
 /// A variable that says: this client's cache on the node is every helper's, so it must never run beside another.
 pub const SHARES_CACHE: &str = "MOUNTWRIGHT_SHARES_CACHE";
-/// A variable that says: this helper has the node's network, so the traffic there is not its client's.
-pub const HOST_NETWORK: &str = "MOUNTWRIGHT_HOST_NETWORK";
+/// A variable that says: this helper has a network of its own, so the traffic there is its client's.
+pub const OWN_NETWORK: &str = "MOUNTWRIGHT_OWN_NETWORK";
 /// An NFS server's export: its settings, its volume and its records.
 pub const EXPORT_DIR: &str = "/.mountwright/export";
 pub const SOCKET: &str = "agent.sock";

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use api::{
     NodeName,
     fuse_client::{self, Program},
-    helper::{CACHE_DIR, HOST_NETWORK, MOUNTS_DIR, PROGRAM, SECRET_DIR, SHARED_DIR, SHARES_CACHE},
+    helper::{CACHE_DIR, MOUNTS_DIR, OWN_NETWORK, PROGRAM, SECRET_DIR, SHARED_DIR, SHARES_CACHE},
     names::digest,
     node_remotes::{CACHES_DIR, ClientReport, REMOTES_DIR, RemoteClient},
     remote_filesystem::{Credentials, Fuse},
@@ -112,7 +112,7 @@ fn recipe(client: &str, fuse: &Fuse, secret: Option<&SecretVersion>, kubelet_dir
     }
     let template = fuse.pod_template.clone().unwrap_or(json!({}));
     let facts =
-        [(SHARES_CACHE, fuse_client::shares_cache(fuse)), (HOST_NETWORK, template["spec"]["hostNetwork"] == true)];
+        [(SHARES_CACHE, fuse_client::shares_cache(fuse)), (OWN_NETWORK, template["spec"]["hostNetwork"] != true)];
     let own = Vec::from_iter(
         facts.iter().filter(|(_, holds)| *holds).map(|(name, _)| json!({"name": name, "value": "true"})),
     );

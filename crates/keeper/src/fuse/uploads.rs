@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use api::helper::HOST_NETWORK;
+use api::helper::OWN_NETWORK;
 use host::{
     open_files::{self, Access},
     processes::Traffic,
@@ -47,7 +47,7 @@ pub(super) struct Monitor {
 impl Monitor {
     pub(super) fn new(cache: Option<(PathBuf, Duration)>) -> Self {
         let now = Instant::now();
-        let counts_network = cache.is_none() && std::env::var_os(HOST_NETWORK).is_none();
+        let counts_network = cache.is_none() && std::env::var_os(OWN_NETWORK).is_some();
         Self {
             cache,
             counts_network,
