@@ -22,6 +22,7 @@ use std::{
 };
 
 use api::{
+    StorageNode,
     helper::{PROGRAM, SOCKET},
     node_remotes::{ClientReport, HELPERS_DIR, HealedPod, REMOTES_DIR, RemoteClient},
     remote_filesystem::RemoteFilesystem,
@@ -125,16 +126,19 @@ impl Agent {
         self.on_disk(move |_| namespace::on_host(&agent.config.host_root, || inside(&agent))).await?
     }
 
-    /// Its pods have gone and its helper is going, so the RemoteFilesystem gets the Event.
+    /// Its pods have gone and its helper is going, so neither can get the Event.
     pub(crate) fn warn_of_cut_upload(&self, client: &str) {
+        // An agent that started after the last pod left has never learnt this.
         let filesystem = self.remotes.clients.lock().get(client).and_then(|state| state.filesystem.clone());
-        let Some(filesystem) = filesystem else { return };
+        let node = &self.config.node;
+        let (about, client) = match filesystem {
+            Some(name) => (ObjectRef::<RemoteFilesystem>::new(&name).into(), format!("a client of {name}")),
+            None => (ObjectRef::<StorageNode>::new(node.as_str()).into(), format!("the client {client}")),
+        };
         let message = format!(
-            "node {}: a client of {filesystem} was stopped at its upload timeout while it still moved data, so writes may be missing on the backend; check the files, and raise fuse.uploadTimeoutSeconds",
-            self.config.node
+            "node {node}: {client} was stopped at its upload timeout while it still moved data, so writes may be missing on the backend; check the files, and raise fuse.uploadTimeoutSeconds"
         );
-        let about = ObjectRef::<RemoteFilesystem>::new(&filesystem);
-        self.events.record(about.into(), Notice::warning("UploadCutShort", message));
+        self.events.record(about, Notice::warning("UploadCutShort", message));
     }
 
     fn tell(&self, notices: Notices) {

@@ -23,6 +23,17 @@ impl Scene {
         self.on_host(&format!("chattr +i {backend} {backend}/f"));
     }
 
+    /// Deletes the last pod of an unknown client that never stops sending, and has this many seconds to finish.
+    fn leave_a_client_sending(&self, timeout: u32) {
+        // The kernel counts no `send` among what a process has written.
+        let sender = r#"socket(S, PF_INET, SOCK_DGRAM, 0);
+            while (1) { send(S, "x" x 9000, 0, sockaddr_in(9, INADDR_LOOPBACK)); select(undef, undef, undef, 0.05) }"#;
+        let script = format!("perl -MSocket -e '{sender}' & exec bindfs -f {} $(MOUNT_POINT)", self.backend());
+        self.prepare_backend(json!({"command": ["sh", "-c", script], "uploadTimeoutSeconds": timeout}));
+        self.start(&self.pod_on("node2"));
+        self.run("delete pod node2");
+    }
+
     /// Waits until the only helper's log has this text.
     #[track_caller]
     fn await_log(&self, text: &str) {
@@ -206,16 +217,24 @@ fn a_client_runs_on_until_its_upload_is_done() {
 #[test]
 fn an_unknown_client_runs_on_while_it_sends_and_its_timeout_is_reported() {
     let scene = Scene::shared("sending");
-    // The kernel counts no `send` among what a process has written.
-    let sender = r#"socket(S, PF_INET, SOCK_DGRAM, 0);
-        while (1) { send(S, "x" x 9000, 0, sockaddr_in(9, INADDR_LOOPBACK)); select(undef, undef, undef, 0.05) }"#;
-    let script = format!("perl -MSocket -e '{sender}' & exec bindfs -f {} $(MOUNT_POINT)", scene.backend());
     // Longer than a client that is quiet would run on.
-    scene.prepare_backend(json!({"command": ["sh", "-c", script], "uploadTimeoutSeconds": 8}));
-    scene.start(&scene.pod_on("node2"));
-    scene.run("delete pod node2");
+    scene.leave_a_client_sending(8);
     scene.await_warning("sending", &["stopped at its upload timeout while it still moved data"]);
     assert!(scene.run("events -n default --for remotefilesystem/sending").contains("UploadCutShort"));
+    scene.clear_remote();
+}
+
+#[test]
+#[ignore = "wide"]
+fn an_agent_that_started_after_the_last_pod_reports_the_timeout_too() {
+    let scene = Scene::alone("untold");
+    scene.leave_a_client_sending(45);
+    eventually("the grant to go", || {
+        ensure!(!scene.try_run("get storagenode node2 -o jsonpath={.spec.remotes}")?.contains("untold"));
+        Ok(())
+    });
+    scene.restart_mountwright();
+    scene.await_warning("node2", &["node node2: the client ", "was stopped at its upload timeout"]);
     scene.clear_remote();
 }
 
