@@ -26,8 +26,8 @@ impl Scene {
     /// Deletes the last pod of an unknown client that never stops sending, and has this many seconds to finish.
     fn leave_a_client_sending(&self, timeout: u32) {
         // The kernel counts no `send` among what a process has written.
-        let sender = r#"socket(S, PF_INET, SOCK_DGRAM, 0);
-            while (1) { send(S, "x" x 9000, 0, sockaddr_in(9, INADDR_LOOPBACK)); select(undef, undef, undef, 0.05) }"#;
+        let sender = r#"socket(S, PF_INET, SOCK_DGRAM, 0); bind(S, sockaddr_in(0, INADDR_LOOPBACK));
+            while (1) { send(S, "x" x 9000, 0, getsockname(S)); select(undef, undef, undef, 0.05) }"#;
         let script = format!("perl -MSocket -e '{sender}' & exec bindfs -f {} $(MOUNT_POINT)", self.backend());
         self.prepare_backend(json!({"command": ["sh", "-c", script], "uploadTimeoutSeconds": timeout}));
         self.start(&self.pod_on("node2"));
