@@ -17,6 +17,7 @@ pub const RECOVERY: &str = "recovery";
 /// Begins the name of an export, and of a node's mount of one.
 pub const EXPORT_PREFIX: &str = "nfs-";
 pub const MOUNT_PREFIX: &str = "shared-";
+/// Where clients reach a Service. The server behind it has a port of its own.
 pub const PORT: u16 = 2049;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

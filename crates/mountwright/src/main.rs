@@ -56,7 +56,7 @@ fn run(Cli { access, command, .. }: Cli) -> Result<ExitCode> {
         Command::Keeper { client, command, credential_process } => {
             keeper::fuse::run(client, command, credential_process)?
         }
-        Command::NfsKeeper { export } => keeper::server::run(export)?,
+        Command::NfsKeeper { export, port } => keeper::server::run(export, port)?,
         Command::CredentialProcess => writeln!(std::io::stdout(), "{}", keeper::credentials::document()?)?,
         Command::Convert { file } => print_converted(&file, &access.own_namespace())?,
         Command::Crds => {

@@ -25,7 +25,8 @@ pub(crate) use self::{
     persistent::{FINALIZER, Persistent, Phase},
     remote::{CLIENT, Helper, KEYS_EXPIRE, PlacedPod, RemoteVolume, SECRET_VERSION, SPEC_DIGEST},
     share::{
-        FROM_POD, LabelledPod, LabelledVolume, POD_LABEL, SHARED_VOLUMES, Service, Share, ShareableVolume, Source,
+        FROM_POD, LabelledPod, LabelledVolume, NFS_PORT_NAME, POD_LABEL, SHARED_VOLUMES, Service, Share,
+        ShareableVolume, Source,
     },
 };
 use crate::{

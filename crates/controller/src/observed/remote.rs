@@ -116,6 +116,8 @@ pub(crate) struct Helper {
     pub(crate) digest: String,
     pub(crate) secret_version: Option<String>,
     pub(crate) keys_expire: Option<Timestamp>,
+    /// Where it listens, if it is an NFS server.
+    pub(crate) nfs_port: Option<u16>,
     pub(crate) terminating: bool,
     /// Kubelet has given up on it, as after an eviction.
     pub(crate) ended: bool,
@@ -130,6 +132,8 @@ impl Cached for Helper {
         let status = pod.status.clone().unwrap_or_default();
         let containers = status.init_container_statuses.into_iter().chain(status.container_statuses).flatten();
         let mut waiting = containers.filter_map(|container| container.state?.waiting);
+        let mut ports = pod.spec.as_ref()?.containers.iter().flat_map(|container| container.ports.iter().flatten());
+        let nfs_port = ports.find(|port| port.name.as_deref() == Some(super::NFS_PORT_NAME));
         Some(Self {
             revision: (&pod.metadata).into(),
             node: NodeName(pod.spec.as_ref()?.node_name.clone()?),
@@ -137,6 +141,7 @@ impl Cached for Helper {
             digest: pod.annotations().get(SPEC_DIGEST).cloned().unwrap_or_default(),
             secret_version: pod.annotations().get(SECRET_VERSION).cloned(),
             keys_expire: pod.annotations().get(KEYS_EXPIRE).and_then(|time| time.parse().ok()),
+            nfs_port: nfs_port.and_then(|port| port.container_port.try_into().ok()),
             terminating: pod.metadata.deletion_timestamp.is_some(),
             ended: has_ended(&pod),
             problem: waiting.find_map(|state| state.message).or(status.message),

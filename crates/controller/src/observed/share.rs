@@ -8,7 +8,10 @@ use api::{
     names::DRIVER,
     nfs_share::ServiceType,
 };
-use k8s_openapi::api::core::v1::{self as core, ObjectReference, PersistentVolume, Pod};
+use k8s_openapi::{
+    api::core::v1::{self as core, ObjectReference, PersistentVolume, Pod},
+    apimachinery::pkg::util::intstr::IntOrString,
+};
 use kube::{Resource, ResourceExt};
 use runtime::{Cached, client::Revision};
 
@@ -177,6 +180,9 @@ fn labelled_volume(pod: &Pod, name: &str) -> Result<LabelledVolume, String> {
     })
 }
 
+/// The name of a server's port in its pod.
+pub(crate) const NFS_PORT_NAME: &str = "nfs";
+
 /// A Service in front of an export's server.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Service {
@@ -185,6 +191,8 @@ pub(crate) struct Service {
     pub(crate) kind: ServiceType,
     pub(crate) address: String,
     pub(crate) node_port: Option<i32>,
+    /// Whether it finds the server's port by its name.
+    pub(crate) targets_server: bool,
     pub(crate) load_balancers: Vec<String>,
 }
 
@@ -194,12 +202,14 @@ impl Cached for Service {
     fn from_source(service: core::Service) -> Option<Self> {
         let (spec, balancer) = (service.spec?, service.status.and_then(|status| status.load_balancer));
         let ingress = balancer.and_then(|balancer| balancer.ingress).unwrap_or_default();
+        let port = spec.ports?.into_iter().next()?;
         Some(Self {
             revision: (&service.metadata).into(),
             export: spec.selector.and_then(|mut selector| selector.remove(CLIENT)).unwrap_or_default(),
             kind: serde_json::from_value(spec.type_?.into()).ok()?,
             address: spec.cluster_ip?,
-            node_port: spec.ports?.first()?.node_port,
+            node_port: port.node_port,
+            targets_server: port.target_port == Some(IntOrString::String(NFS_PORT_NAME.into())),
             load_balancers: ingress.into_iter().filter_map(|entry| entry.ip.or(entry.hostname)).collect(),
         })
     }

@@ -7,7 +7,10 @@ use runtime::ApiError;
 use serde_json::json;
 
 use super::plan::WantedService;
-use crate::{Controller, Job, REFUSAL_RETRY, observed::CLIENT};
+use crate::{
+    Controller, Job, REFUSAL_RETRY,
+    observed::{CLIENT, NFS_PORT_NAME},
+};
 
 pub(crate) async fn write(controller: &Controller, name: &str) -> Result<(), ApiError> {
     let (namespace, plan) = (&controller.config.namespace, controller.share_plan());
@@ -16,6 +19,7 @@ pub(crate) async fn write(controller: &Controller, name: &str) -> Result<(), Api
         (Some(found), None) => return services.delete(&found.revision).await,
         (Some(found), Some(wanted))
             if (&found.export, found.kind) != (&wanted.export, wanted.spec.kind)
+                || !found.targets_server
                 || wanted.spec.node_port.is_some_and(|port| found.node_port != Some(port)) =>
         {
             services.apply(&object(name, wanted, None)).await.map(drop)
@@ -44,7 +48,7 @@ fn object(name: &str, wanted: &WantedService, address: Option<&str>) -> Service 
     let labels = json!({"app.kubernetes.io/name": "mountwright", CLIENT: wanted.export});
     // Otherwise the server would see a node's address in place of the client's.
     let policy = (wanted.spec.kind != ServiceType::ClusterIP).then_some("Local");
-    let port = json!({"name": "nfs", "port": PORT, "nodePort": wanted.spec.node_port});
+    let port = json!({"name": "nfs", "port": PORT, "targetPort": NFS_PORT_NAME, "nodePort": wanted.spec.node_port});
     let service = json!({
         "metadata": {"name": name, "labels": labels, "annotations": {"mountwright.dev/for": wanted.purpose}},
         "spec": {"type": wanted.spec.kind, "selector": labels, "ports": [port], "clusterIP": address, "externalTrafficPolicy": policy},

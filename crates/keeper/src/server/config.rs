@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use api::{
     helper::EXPORT_DIR,
-    node_exports::{AccessRule, NodeExport, PORT, RECOVERY, check_path, parse_network},
+    node_exports::{AccessRule, NodeExport, RECOVERY, check_path, parse_network},
 };
 
 /// A client must notice that its server has gone, and reconnect, within the grace period. Linux takes
@@ -15,7 +15,7 @@ const LEASES_OF_GRACE: u32 = 4;
 const LONGEST_GRACE: u32 = 180;
 
 /// `prober` may read attributes, and nothing else. No rule admits another address of its network.
-pub(super) fn render(name: &str, export: &NodeExport, prober: Ipv4Addr) -> Result<String, String> {
+pub(super) fn render(name: &str, port: u16, export: &NodeExport, prober: Ipv4Addr) -> Result<String, String> {
     let NodeExport { path, lease_seconds: lease, .. } = export;
     let name: api::VolumeId = name.parse().map_err(|_| format!("{name:?} is not an export's name"))?;
     check_path(path)?;
@@ -28,7 +28,7 @@ pub(super) fn render(name: &str, export: &NodeExport, prober: Ipv4Addr) -> Resul
     // By default a client that has gone would keep its locks against pods for a day, and prolong each grace period.
     Ok(format!(
         r#"NFS_CORE_PARAM {{
-    Protocols = 4; NFS_Port = {PORT}; Enable_UDP = false; Enable_NLM = false; Enable_RQUOTA = false;
+    Protocols = 4; NFS_Port = {port}; Enable_UDP = false; Enable_NLM = false; Enable_RQUOTA = false;
     Enable_NFS_Stats = false; Clustered = false; Allow_Set_Io_Flusher_Fail = true;
 }}
 NFS_KRB5 {{ Active_krb5 = false; }}
@@ -72,7 +72,12 @@ mod tests {
 
     fn rendered(path: &str, network: &str) -> Result<String, String> {
         let rule = AccessRule { network: network.into(), read_only: true, root_squash: true, privileged_port: false };
-        render("nfs-1", &NodeExport { path: path.into(), rules: vec![rule], ..Default::default() }, Ipv4Addr::LOCALHOST)
+        render(
+            "nfs-1",
+            20_000,
+            &NodeExport { path: path.into(), rules: vec![rule], ..Default::default() },
+            Ipv4Addr::LOCALHOST,
+        )
     }
 
     #[test]

@@ -59,6 +59,7 @@ struct Running {
 }
 
 struct Keeper {
+    port: u16,
     report: Report,
     running: Option<Running>,
     next_start: Instant,
@@ -70,11 +71,11 @@ fn inside(name: &str) -> PathBuf {
 }
 
 /// Serves the export of this name until the helper pod is deleted and no longer needed.
-pub fn run(name: String) -> Result<(), Error> {
+pub fn run(name: String, port: u16) -> Result<(), Error> {
     let (events, inbox) = mpsc::channel();
     let report = crate::begin(name, &events)?;
     let link = Link::start(report.clone(), events);
-    let mut keeper = Keeper { report, running: None, next_start: Instant::now(), backoff: FIRST_BACKOFF };
+    let mut keeper = Keeper { port, report, running: None, next_start: Instant::now(), backoff: FIRST_BACKOFF };
     // If the export has ended and begun again, only a new container gets its new directory.
     while fs::metadata(EXPORT_DIR).is_ok_and(|directory| directory.nlink() > 0) {
         let pause = keeper.tend().unwrap_or_else(|problem| {
@@ -120,17 +121,17 @@ impl Keeper {
         if self.running.is_none() && Instant::now() >= self.next_start {
             self.running = self.start(&export, &mount)?;
         }
-        let Self { running: Some(running), report, .. } = self else {
+        let Self { running: Some(running), report, port, .. } = self else {
             return Ok(self.next_start.saturating_duration_since(Instant::now()).max(EAGER));
         };
         if running.has_answered && running.told.digest != export.digest() {
             // SIGHUP gives no result. An answer to a new address shows that the new file is in force.
-            running.told = configure(&report.client, &export, running.told.prober)?;
+            running.told = configure(&report.client, *port, &export, running.told.prober)?;
             running.daemon.signal(Signal::HUP);
         }
 
         let Configuration { digest, prober, since } = &running.told;
-        let answer = probe::inode_at(&export.path, *prober).and_then(|inode| {
+        let answer = probe::inode_at(*port, &export.path, *prober).and_then(|inode| {
             // Without its export, Ganesha answers from an empty root of its own.
             let is_ours = inode == running.root.metadata()?.ino();
             is_ours.then_some(()).ok_or_else(|| std::io::Error::other("it has not exported the volume"))
@@ -182,7 +183,7 @@ impl Keeper {
         };
         (self.next_start, self.backoff) = (Instant::now() + self.backoff, (self.backoff * 2).min(LAST_BACKOFF));
         self.report.generation += 1;
-        let told = configure(&self.report.client, export, Ipv4Addr::LOCALHOST)?;
+        let told = configure(&self.report.client, self.port, export, Ipv4Addr::LOCALHOST)?;
         let daemon = ganesha::start(CONFIG, &mount.point)?;
         tracing::info!(generation = self.report.generation, "started the NFS server");
         Ok(Some(Running { daemon, mount: mount.id, root, _only_server: only_server, told, has_answered: false }))
@@ -202,9 +203,10 @@ impl Keeper {
 
 /// Writes the configuration, for the probing address after `last`. That is never 127.0.0.1, where
 /// a forwarded port arrives.
-fn configure(name: &str, export: &NodeExport, last: Ipv4Addr) -> Result<Configuration, String> {
+fn configure(name: &str, port: u16, export: &NodeExport, last: Ipv4Addr) -> Result<Configuration, String> {
     let (prober, draft) = (Ipv4Addr::new(127, 0, 1, last.octets()[3] % 250 + 1), format!("{CONFIG}.new"));
-    let written = fs::write(&draft, config::render(name, export, prober)?).and_then(|()| fs::rename(&draft, CONFIG));
+    let written =
+        fs::write(&draft, config::render(name, port, export, prober)?).and_then(|()| fs::rename(&draft, CONFIG));
     written.map_err(|error| format!("cannot write {CONFIG}: {error}"))?;
     Ok(Configuration { digest: export.digest(), prober, since: Instant::now() })
 }

@@ -7,7 +7,6 @@ use std::{
     time::Duration,
 };
 
-use api::node_exports::PORT;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -23,13 +22,13 @@ const GETATTR: u32 = 9;
 const FILEID: u32 = 1 << 20;
 
 /// The inode number of what the server has at `path`, asked from the address `source`.
-pub(super) fn inode_at(path: &str, source: Ipv4Addr) -> io::Result<u64> {
+pub(super) fn inode_at(port: u16, path: &str, source: Ipv4Addr) -> io::Result<u64> {
     let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     net::bind(&socket, &SocketAddrV4::new(source, 0))?;
     for direction in [sockopt::Timeout::Send, sockopt::Timeout::Recv] {
         sockopt::set_socket_timeout(&socket, direction, Some(PATIENCE))?;
     }
-    net::connect(&socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, PORT))?;
+    net::connect(&socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, port))?;
     let mut stream = TcpStream::from(socket);
     stream.write_all(&request(path))?;
     let (mut mark, mut reply) = ([0; 4], Vec::new());

@@ -101,6 +101,8 @@ pub enum Command {
     NfsKeeper {
         #[arg(long)]
         export: String,
+        #[arg(long)]
+        port: u16,
     },
     /// Print native manifests for RainbondVolumes, or for a config of local-lvm-provisioner
     Convert {

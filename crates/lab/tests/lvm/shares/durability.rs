@@ -23,6 +23,22 @@ impl Scene {
         ledger.set(Mode::Write).unwrap();
     }
 
+    /// After a reboot, one export's Service can lead to the address that the other's server has got.
+    #[track_caller]
+    fn assert_no_service_can_reach_the_wrong_server(&self, exports: [&str; 2]) {
+        let [one, other] = exports.map(|export| {
+            let slices = format!("-n mountwright get endpointslices -l kubernetes.io/service-name={export}");
+            ["endpoints[0].addresses[0]", "ports[0].port"]
+                .map(|field| self.run(&format!("{slices} -o jsonpath={{.items[0].{field}}}")))
+        });
+        for ([address, own_port], [_, others_port]) in [(&one, &other), (&other, &one)] {
+            let answer =
+                |port| self.on_server(&format!("bash -c ': <> /dev/tcp/{address}/{port}' 2>&1 && echo open || true"));
+            assert_eq!(answer(own_port), "open");
+            assert!(answer(others_port).contains("refused"), "{address} answers on the other server's port");
+        }
+    }
+
     /// Stops node1 so that its shared volumes lose what they had not written to their disks.
     fn cut_the_servers_power(&self) {
         let node = self.node("node1");
@@ -173,6 +189,7 @@ fn a_ledger_stays_whole_and_a_writer_keeps_its_lock_through_an_upgrade_a_kill_an
     let ledger = scene.start_ledger("book", "node2");
     ledger.set(Mode::Hold).unwrap();
     let export = scene.export_of("data");
+    scene.assert_no_service_can_reach_the_wrong_server([&export, &scene.export_of("book")]);
     let device = || {
         let mounts = scene.node("node1").mounts().unwrap();
         mounts.into_iter().find(|mount| format!("{mount:?}").contains(&export)).unwrap().source
@@ -227,29 +244,28 @@ fn a_server_of_the_last_release_is_renewed_and_its_client_keeps_its_file_and_its
         tag dev kept; ctr -n k8s.io images import {}; tag dev released; tag kept dev",
         lab::released::image().unwrap().display()
     ));
-    let start_servers_from = |tag: &str| {
+    let run_controller_of = |tag: &str| {
         let controller = scene.run("-n mountwright get deployment/mountwright-controller -o json");
         let mut controller: Value = serde_json::from_str(&controller).unwrap();
         let args = controller["spec"]["template"]["spec"]["containers"][0]["args"].take();
         let index = args.as_array().unwrap().iter().position(|arg| arg.as_str().unwrap().starts_with("--image="));
-        let (path, index) = ("/spec/template/spec/containers/0/args", index.unwrap());
-        let patch = json!([{"op": "replace", "path": format!("{path}/{index}"), "value": format!("--image=mountwright:{tag}")}]);
+        let (container, index) = ("/spec/template/spec/containers/0", index.unwrap());
+        let patch = json!([
+            {"op": "replace", "path": format!("{container}/image"), "value": format!("mountwright:{tag}")},
+            {"op": "replace", "path": format!("{container}/args/{index}"), "value": format!("--image=mountwright:{tag}")},
+        ]);
         scene.run(&format!("-n mountwright patch deployment/mountwright-controller --type=json -p {patch}"));
         scene.run("-n mountwright rollout status deployment/mountwright-controller --timeout=3m");
         scene.await_mountwright();
     };
-    start_servers_from("released");
+    run_controller_of("released");
     scene.shared_claim();
     scene.start_lock_holder();
     let export = scene.export_of("data");
     let servers = format!("-n mountwright get pods -l mountwright.dev/client={export} -o jsonpath={{..spec..image}}");
     assert_eq!(scene.run(&servers), "mountwright:released");
 
-    start_servers_from("dev");
-    // As the release's controller makes it.
-    scene.run(&format!(
-        "-n mountwright annotate pods -l mountwright.dev/client={export} --overwrite mountwright.dev/spec="
-    ));
+    run_controller_of("dev");
     eventually("the renewal", || (scene.try_run(&servers)? == "mountwright:dev").then_some(()).context("not yet"));
     scene.assert_writes_go_on();
     scene.assert_locked(&export);
