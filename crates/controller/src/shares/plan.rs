@@ -44,6 +44,8 @@ pub(crate) struct Export {
     pub(super) address: Option<String>,
     /// Whether its server has answered with these rules. If not, why, where that is known.
     pub(super) serving: Result<(), Option<String>>,
+    /// Whether each of its Services would lead to a new server's port.
+    pub(super) renewable: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -103,6 +105,9 @@ impl Plan {
             order_rules(&mut export.spec.rules);
             export.serving = serving(controller, export);
         }
+        for service in observed.services.all().iter().filter(|service| !service.targets_server) {
+            plan.exports.entry(service.export.clone()).and_modify(|export| export.renewable = false);
+        }
         plan
     }
 
@@ -124,7 +129,14 @@ impl Plan {
         if let Ok(Source::Local { id, mount_options, .. }) = &volume.source {
             (spec.local_volume, spec.mount_options) = (Some(id.clone()), mount_options.clone());
         }
-        let export = Export { node: node.clone(), spec, users: BTreeMap::new(), address: None, serving: Ok(()) };
+        let export = Export {
+            node: node.clone(),
+            spec,
+            users: BTreeMap::new(),
+            address: None,
+            serving: Ok(()),
+            renewable: true,
+        };
         self.exports.entry(name).or_insert(export)
     }
 

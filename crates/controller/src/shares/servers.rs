@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, ops::Range};
 use api::{NodeName, helper::EXPORT_DIR, names::digest, node_exports::EXPORTS_DIR};
 use serde_json::json;
 
+use super::plan::Export;
 use crate::{
     Controller,
     helpers::{Wanted, pod},
@@ -23,7 +24,7 @@ pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
     let (config, plan) = (&controller.config, controller.share_plan());
     let helpers = controller.observed.helpers.find(node.as_str());
     let mut owners = helpers.iter().filter_map(|helper| Some((helper.nfs_port?, helper.client.clone()))).collect();
-    let server = |name: &String| {
+    let server = |(name, export): (&String, &Export)| {
         let port = take_port(name, &mut owners);
         let directory = format!("{}/{EXPORTS_DIR}/{name}", pod::home(&config.kubelet_dir));
         let mount = json!({"name": "export", "mountPath": EXPORT_DIR, "mountPropagation": "HostToContainer"});
@@ -37,11 +38,11 @@ pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
             args: vec!["nfs-keeper".into(), format!("--export={name}"), format!("--port={port}")],
             digest: REVISION.into(),
         };
-        let renew =
-            helpers.iter().any(|helper| helper.client == *name && !helper.terminating && helper.digest != REVISION);
+        let renew = export.renewable
+            && helpers.iter().any(|helper| helper.client == *name && !helper.terminating && helper.digest != REVISION);
         Wanted { client: name.clone(), stem: "nfs".into(), recipe: Some(recipe), renew, secret_version: None }
     };
-    plan.exports.iter().filter(|(_, export)| export.node == *node).map(|(name, _)| name).map(server).collect()
+    plan.exports.iter().filter(|(_, export)| export.node == *node).map(server).collect()
 }
 
 /// The port that the export's name gives, or the next that no other export owns. The name keeps a server

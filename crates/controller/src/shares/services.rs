@@ -35,6 +35,7 @@ pub(crate) async fn write(controller: &Controller, name: &str) -> Result<(), Api
     };
     let (problem, mut refused) = (outcome.err().map(|error| error.to_string()), controller.refused_services.lock());
     if refused.remove(name) != problem {
+        problem.iter().for_each(|problem| tracing::warn!(name, "cannot write an NFS server's Service: {problem}"));
         controller.queue.add(Job::Shares);
     }
     if let Some(problem) = problem {

@@ -265,11 +265,35 @@ fn a_server_of_the_last_release_is_renewed_and_its_client_keeps_its_file_and_its
     let servers = format!("-n mountwright get pods -l mountwright.dev/client={export} -o jsonpath={{..spec..image}}");
     assert_eq!(scene.run(&servers), "mountwright:released");
 
+    let endpoint = scene.share_with_all();
+
+    // A Service of the release leads to port 2049, so the server must stay until that has changed.
+    let policy = |kind: &str, spec: Value| {
+        let metadata = json!({"name": "renewal"});
+        scene.put(
+            json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": metadata, "spec": spec}),
+        );
+    };
+    let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["services"]});
+    let spec = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "false"}]});
+    policy("ValidatingAdmissionPolicy", spec);
+    policy("ValidatingAdmissionPolicyBinding", json!({"policyName": "renewal", "validationActions": ["Deny"]}));
+    eventually("the policy", || {
+        let change = format!("-n mountwright annotate service {export} --dry-run=server a=b");
+        scene.try_run(&change).is_err().then_some(()).context("admitted")
+    });
     run_controller_of("dev");
+    scene.await_share("all", "ServiceRefused");
+    scene.assert_writes_go_on();
+    assert_eq!(scene.run(&servers), "mountwright:released");
+
+    scene.run("delete validatingadmissionpolicybinding,validatingadmissionpolicy renewal");
     eventually("the renewal", || (scene.try_run(&servers)? == "mountwright:dev").then_some(()).context("not yet"));
     scene.assert_writes_go_on();
     scene.assert_locked(&export);
+    eventually("the share's old node port", || scene.at_endpoint(&endpoint, "vers=4.2", "test -s log").map(drop));
     assert_eq!(scene.run("get events --field-selector=reason=MountRepaired -o name"), "", "a handle went stale");
+    scene.run("delete nfsshare all");
     scene.clear();
     scene.await_no_export(&export);
 }
