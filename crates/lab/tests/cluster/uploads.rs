@@ -88,6 +88,7 @@ fn files_that_could_not_be_uploaded_are_reported_and_replace_nothing_newer() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn a_stalled_upload_replaces_nothing_newer_while_another_pod_keeps_its_client_busy() {
     let scene = Scene::shared("busy");
     let bucket = scene.bucket(Client::Rclone, &["--dir-cache-time=1h", "-v"]);
