@@ -72,6 +72,7 @@ fn its_class_serves_claims_whose_names_used_to_collide(scene: &Scene) {
 }
 
 #[test]
+#[ignore = "wide"]
 fn the_old_tools_config_class_and_volumes_go_on_working() {
     let scene = Scene::alone("takeover");
     let guest = scene.node("node2");

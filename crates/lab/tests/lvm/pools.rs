@@ -99,6 +99,7 @@ fn a_thin_volume_grows_survives_deactivation_and_goes_without_trace() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn a_raw_volume_in_a_file_pool_grows_and_keeps_its_data() {
     let scene = Scene::shared("raw-file");
     scene.class(scene.name, json!({"allowVolumeExpansion": true}));
