@@ -1,25 +1,76 @@
-//! The `Ready` condition, which every kind lists first.
+//! Conditions. Every kind lists `Ready` first.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use std::borrow::Cow;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::Problem;
 
 pub const READY: &str = "Ready";
+
+/// Kubernetes' usual condition, with one more field for the cure.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Condition {
+    /// What the condition is about.
+    #[serde(rename = "type")]
+    pub type_: String,
+    /// True, False or Unknown.
+    pub status: String,
+    /// One word for programs that says why.
+    pub reason: String,
+    /// The same for people. If something is wrong: the cause, then the cure.
+    pub message: String,
+    /// The cure by itself, where one is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cure: Option<String>,
+    /// The object's generation that was checked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// When `status` last changed.
+    pub last_transition_time: Time,
+}
+
+impl Condition {
+    pub fn is_true(&self) -> bool {
+        self.status == "True"
+    }
+
+    /// What the condition says, read as a problem.
+    pub fn to_problem(&self) -> Problem {
+        Problem::from_status(self.reason.clone(), &self.message, self.cure.as_deref())
+    }
+}
 
 /// What a check found, before it is stamped with a generation and a time.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
     /// `None` if there was nothing to check.
     pub ready: Option<bool>,
-    pub reason: &'static str,
+    pub reason: Cow<'static, str>,
     pub message: String,
+    pub cure: Option<String>,
+}
+
+impl From<Problem> for Verdict {
+    fn from(problem: Problem) -> Self {
+        Self { ready: Some(false), message: problem.to_string(), reason: problem.reason, cure: problem.cure }
+    }
 }
 
 impl Verdict {
     pub fn ready(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { ready: Some(true), reason, message: message.into() }
+        Self { ready: Some(true), reason: reason.into(), message: message.into(), cure: None }
+    }
+
+    pub fn unchecked(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { ready: None, ..Self::ready(reason, message) }
     }
 
     pub fn not_ready(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { ready: Some(false), reason, message: message.into() }
+        Problem::new(reason, message).into()
     }
 
     /// The conditions that say this. They equal `previous` when nothing has changed.
@@ -28,13 +79,18 @@ impl Verdict {
     }
 
     pub fn into_condition(self, kind: &str, generation: Option<i64>, previous: &[Condition]) -> Condition {
-        let status = self.ready.map_or("Unknown", |ready| if ready { "True" } else { "False" });
+        let status = match self.ready {
+            Some(true) => "True",
+            Some(false) => "False",
+            None => "Unknown",
+        };
         let unchanged = previous.iter().find(|old| old.type_ == kind && old.status == status);
         Condition {
             type_: kind.into(),
             status: status.into(),
             reason: self.reason.into(),
             message: self.message,
+            cure: self.cure,
             observed_generation: generation,
             last_transition_time: unchanged
                 .map_or_else(|| Time(jiff::Timestamp::now()), |old| old.last_transition_time.clone()),
@@ -46,6 +102,10 @@ pub fn ready(conditions: &[Condition]) -> Option<&Condition> {
     conditions.iter().find(|condition| condition.type_ == READY)
 }
 
+pub fn is_ready(conditions: &[Condition]) -> bool {
+    ready(conditions).is_some_and(Condition::is_true)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -55,7 +115,7 @@ mod tests {
         let mut old = Verdict::ready("Fine", "").into_conditions(Some(1), &[]);
         old[0].last_transition_time = Time(jiff::Timestamp::UNIX_EPOCH);
         assert_eq!(Verdict::ready("Fine", "").into_conditions(Some(1), &old), old);
-        let failed = Verdict::not_ready("Broken", "").into_conditions(Some(1), &old);
+        let failed = Verdict::from(Problem::new("Broken", "")).into_conditions(Some(1), &old);
         assert_ne!(failed[0].last_transition_time, old[0].last_transition_time);
     }
 }

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use crate::Condition;
 
 /// The keys that a rotation writes to its Secret, named as AWS's tools read them.
 pub const ACCESS_KEY_ID: &str = "AWS_ACCESS_KEY_ID";

@@ -18,6 +18,7 @@ pub mod node_repairs;
 pub mod orphan;
 pub mod parameters;
 pub mod persistent_volume;
+pub mod problem;
 pub mod remote_filesystem;
 pub mod secrets;
 pub mod selector;
@@ -30,11 +31,13 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::CustomResourceExt;
 
 pub use bytes::Bytes;
+pub use condition::Condition;
 pub use credential_rotation::CredentialRotation;
 pub use local_volume::LocalVolume;
 pub use names::{NodeName, VolumeId};
 pub use nfs_share::NFSShare;
 pub use node_directory::NodeDirectory;
+pub use problem::{Explain, Problem};
 pub use remote_filesystem::RemoteFilesystem;
 pub use storage_class_profile::StorageClassProfile;
 pub use storage_node::StorageNode;

@@ -3,12 +3,12 @@
 
 use std::{fmt, str::FromStr};
 
-use k8s_openapi::{api::core::v1::ObjectReference, apimachinery::pkg::apis::meta::v1::Condition};
+use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, NodeName, attributes::Attributes, builtin, condition, names::NODE_LABEL};
+use crate::{Bytes, Condition, NodeName, attributes::Attributes, builtin, condition, names::NODE_LABEL};
 
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[kube(

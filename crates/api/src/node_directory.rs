@@ -1,11 +1,10 @@
 //! `NodeDirectory`: directories that nodes must have, for hostPath volumes.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{names::digest, selector::Selector};
+use crate::{Condition, names::digest, selector::Selector};
 
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[kube(

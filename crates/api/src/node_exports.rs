@@ -7,7 +7,10 @@ use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::names::{DRIVER, digest, staging_path};
+use crate::{
+    Problem,
+    names::{DRIVER, digest, staging_path},
+};
 
 /// Under the driver's directory in kubelet's: a directory for each export, by its name.
 pub const EXPORTS_DIR: &str = "exports";
@@ -68,6 +71,16 @@ pub struct ExportReport {
     /// What is wrong.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
+    /// The cure by itself, where `problem` ends with one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cure: Option<String>,
+}
+
+impl ExportReport {
+    /// What the agent has found wrong.
+    pub fn to_problem(&self) -> Option<Problem> {
+        Some(Problem::from_status("NotServing", self.problem.as_ref()?, self.cure.as_deref()))
+    }
 }
 
 impl NodeExport {

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{builtin, remote_filesystem::KernelMount};
+use crate::{Problem, builtin, remote_filesystem::KernelMount};
 
 /// Under the driver's directory in kubelet's: each client's mounts, in a directory of its name.
 pub const REMOTES_DIR: &str = "remotes";
@@ -42,6 +42,9 @@ pub struct RemoteClient {
     /// Why it cannot be mounted now, such as a helper that does not run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
+    /// The cure by itself, where `problem` ends with one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cure: Option<String>,
     /// The pods' volumes that it serves.
     #[serde(default)]
     pub users: Vec<RemoteUser>,
@@ -50,7 +53,22 @@ pub struct RemoteClient {
     pub erase: Vec<String>,
 }
 
+/// The reason of a problem with one of a node's mounts.
+const MOUNT_UNAVAILABLE: &str = "MountUnavailable";
+
+impl ClientReport {
+    /// What the agent has found wrong.
+    pub fn to_problem(&self) -> Option<Problem> {
+        Some(Problem::from_status(MOUNT_UNAVAILABLE, self.problem.as_ref()?, self.cure.as_deref()))
+    }
+}
+
 impl RemoteClient {
+    /// Why it cannot be mounted now.
+    pub fn to_problem(&self) -> Option<Problem> {
+        Some(Problem::from_status(MOUNT_UNAVAILABLE, self.problem.as_ref()?, self.cure.as_deref()))
+    }
+
     /// Whether it is a ReadWriteMany volume of ours.
     pub fn is_shared_volume(&self) -> bool {
         self.name.starts_with(crate::node_exports::MOUNT_PREFIX)
@@ -126,6 +144,9 @@ pub struct ClientReport {
     /// What is wrong.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
+    /// The cure by itself, where `problem` ends with one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cure: Option<String>,
     /// The directories of `erase` that are gone.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub erased: Vec<String>,

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::{api::core::v1::PersistentVolumeSpec, apimachinery::pkg::apis::meta::v1::Condition};
+use k8s_openapi::api::core::v1::PersistentVolumeSpec;
 use kube::{CustomResource, KubeSchema};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-use crate::selector::Selector;
+use crate::{Condition, selector::Selector};
 
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[kube(

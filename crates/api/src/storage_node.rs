@@ -1,12 +1,11 @@
 //! `StorageNode`: the controller writes what a node should offer, and its agent what it found.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bytes,
+    Bytes, Condition, Problem,
     local_volume::Location,
     node_directory::{DirectoryReport, DirectorySet},
     node_exports::{ExportReport, NodeExport},
@@ -106,9 +105,16 @@ pub struct PoolReport {
     pub name: String,
     /// The place that was examined.
     pub location: Location,
+    /// A digest of the entry of `spec.pools` that was examined. Absent: the report is from before the agent
+    /// started, and the place is being examined again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digest: Option<String>,
     /// Why no volume can be made there, and the cure. Absent: it works.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
+    /// The cure by itself, where `problem` ends with one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cure: Option<String>,
     /// What volumes there can add up to, those that exist included.
     #[serde(default)]
     pub capacity: Bytes,
@@ -165,6 +171,11 @@ pub mod reason {
 }
 
 impl PoolReport {
+    /// Why no volume can be made there.
+    pub fn to_problem(&self) -> Option<Problem> {
+        Some(Problem::from_status(reason::POOL_UNAVAILABLE, self.problem.as_ref()?, self.cure.as_deref()))
+    }
+
     /// A place that has a problem may still have been measured, as a thin pool that is too full.
     pub fn was_measured(&self) -> bool {
         self.unit.is_some()
@@ -174,6 +185,11 @@ impl PoolReport {
 impl NodePool {
     pub fn new(name: &str, location: Location) -> Self {
         Self { name: name.into(), location, reserve: None, limit: None, devices: Vec::new(), overcommit_percent: None }
+    }
+
+    /// Ties a report to the settings that it was made with.
+    pub fn digest(&self) -> String {
+        crate::names::digest(&serde_json::json!(self).to_string())
     }
 }
 

@@ -1,5 +1,5 @@
 //! A watched collection, cut down to what we use of each object. A change to anything else wakes
-//! nobody, and costs no memory.
+//! nobody, and costs no memory. kube's store keeps whole objects and has no indexes, so it does not serve.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::{
+    Listeners,
     client::{Object, Objects},
     watch::{Change, Feed, follow},
 };
@@ -32,6 +33,7 @@ pub trait Cached: PartialEq + Send + Sync + Sized + 'static {
 pub struct Cache<T> {
     state: Mutex<State<T>>,
     filled: watch::Sender<bool>,
+    listeners: Listeners<T>,
     admits: Box<dyn Fn(&T) -> bool + Send + Sync>,
 }
 
@@ -39,12 +41,36 @@ struct State<T> {
     items: BTreeMap<String, Arc<T>>,
     /// Pairs of a term and a key.
     index: BTreeSet<(String, String)>,
+    indexes: Vec<IndexUpdate<T>>,
+}
+
+/// Takes a key, and the old and the new value under it.
+type IndexUpdate<T> = Box<dyn Fn(&str, Option<&T>, Option<&Arc<T>>) + Send + Sync>;
+
+/// Finds a cache's values by something other than their key, such as their node. The cache keeps it current.
+pub struct Index<K, T>(Arc<Mutex<IndexEntries<K, T>>>);
+
+/// By the term, and then by the key in the cache.
+type IndexEntries<K, T> = BTreeMap<(K, String), Arc<T>>;
+
+impl<K: Ord + Clone, T> Index<K, T> {
+    /// The values that have this term, in the order of their keys.
+    pub fn get(&self, term: &K) -> Vec<Arc<T>> {
+        let entries = self.0.lock();
+        let from_term = entries.range((term.clone(), String::new())..);
+        from_term.take_while(|((found, _), _)| found == term).map(|(_, value)| value.clone()).collect()
+    }
 }
 
 impl<T> Default for Cache<T> {
     fn default() -> Self {
-        let state = State { items: BTreeMap::new(), index: BTreeSet::new() };
-        Self { state: Mutex::new(state), filled: watch::Sender::new(false), admits: Box::new(|_| true) }
+        let state = State { items: BTreeMap::new(), index: BTreeSet::new(), indexes: Vec::new() };
+        Self {
+            state: Mutex::new(state),
+            filled: watch::Sender::new(false),
+            listeners: Listeners::default(),
+            admits: Box::new(|_| true),
+        }
     }
 }
 
@@ -71,6 +97,52 @@ impl<T: Cached> Cache<T> {
         let state = self.state.lock();
         let entries = state.index.range((term.to_owned(), String::new())..).take_while(|(found, _)| found == term);
         entries.filter_map(|(_, key)| state.items.get(key).cloned()).collect()
+    }
+
+    /// A new index, which finds each value by the terms that `terms_of` gives. Make it before the watch runs.
+    pub fn index<K, Terms>(&self, terms_of: impl Fn(&T) -> Terms + Send + Sync + 'static) -> Index<K, T>
+    where
+        K: Ord + Send + 'static,
+        Terms: IntoIterator<Item = K>,
+    {
+        let entries = Arc::new(Mutex::new(BTreeMap::new()));
+        let index = Index(entries.clone());
+        self.state.lock().indexes.push(Box::new(move |key, old, new| {
+            let mut entries = entries.lock();
+            for term in old.into_iter().flat_map(&terms_of) {
+                entries.remove(&(term, key.to_owned()));
+            }
+            if let Some(new) = new {
+                entries.extend(terms_of(new).into_iter().map(|term| ((term, key.to_owned()), new.clone())));
+            }
+        }));
+        index
+    }
+
+    /// After each change, calls `listener` with the old value and then with the new, where there is one.
+    pub fn on_change<Owner: Send + Sync + 'static>(
+        &self,
+        owner: &Arc<Owner>,
+        listener: impl Fn(&Owner, &T) + Send + Sync + 'static,
+    ) {
+        self.listeners.add(owner, listener);
+    }
+
+    /// What keeps the cache current, when a watch calls it.
+    pub(crate) fn into_feed(self: Arc<Self>) -> Feed<'static, T::Source> {
+        let mut listing = BTreeMap::new();
+        Box::new(move |change| {
+            let view = |object: &Option<T::Source>| self.view_of(object.clone()?);
+            let touched = match change {
+                Change::ListBegins => return listing.clear(),
+                Change::Listed(key, object) => return listing.extend(view(object).map(|value| (key.clone(), value))),
+                Change::ListEnds => self.replace_all(std::mem::take(&mut listing)),
+                Change::Is(key, object) => self.state.lock().set(key.clone(), view(object)),
+            };
+            for value in touched {
+                self.listeners.notify(&value);
+            }
+        })
     }
 
     /// Waits for the first complete list. Until then, absence from the cache means nothing.
@@ -118,6 +190,9 @@ impl<T: Cached> State<T> {
             return Vec::new();
         }
         let (old, new) = (self.items.remove(&key), new.map(Arc::new));
+        for update in &self.indexes {
+            update(&key, old.as_deref(), new.as_ref());
+        }
         for term in old.iter().flat_map(|old| old.found_by()) {
             self.index.remove(&(term, key.clone()));
         }

@@ -1,11 +1,13 @@
 //! Events, for the object that a user looks at. A job may say the same thing on every run; it is
-//! written once, and again before the API server lets it expire.
+//! written once, and again before the API server lets it expire. kube's recorder would write it every time.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, HashMap},
     time::Duration,
 };
 
+use api::Problem;
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference},
     apimachinery::pkg::apis::meta::v1::Time,
@@ -24,23 +26,29 @@ const MESSAGE_BYTES: usize = 1024;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Notice {
     pub warning: bool,
-    pub reason: &'static str,
+    pub reason: Cow<'static, str>,
     pub message: String,
+}
+
+impl From<Problem> for Notice {
+    fn from(problem: Problem) -> Self {
+        Self { warning: true, message: problem.to_string(), reason: problem.reason }
+    }
 }
 
 impl Notice {
     pub fn normal(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { warning: false, reason, message: message.into() }
+        Self { warning: false, reason: reason.into(), message: message.into() }
     }
 
     pub fn warning(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { warning: true, reason, message: message.into() }
+        Self { warning: true, reason: reason.into(), message: message.into() }
     }
 
     /// The message less its sizes, which drift without saying anything new.
     fn gist(&self) -> String {
         let words = self.message.split(' ').filter(|word| !word.starts_with(|c: char| c.is_ascii_digit()));
-        words.chain([self.reason]).collect()
+        words.chain([&*self.reason]).collect()
     }
 }
 
@@ -50,7 +58,7 @@ pub struct Recorder {
     /// When each warning was last written, by the object's UID and the warning's gist.
     warned: Mutex<HashMap<(Option<String>, String), Instant>>,
     /// How many have been recorded, by whether they warn and by reason.
-    counts: Mutex<BTreeMap<(bool, &'static str), u64>>,
+    counts: Mutex<BTreeMap<(bool, Cow<'static, str>), u64>>,
 }
 
 impl Recorder {
@@ -58,28 +66,32 @@ impl Recorder {
         Self { client, component, warned: Mutex::default(), counts: Mutex::default() }
     }
 
-    pub fn counts(&self) -> BTreeMap<(bool, &'static str), u64> {
+    pub fn counts(&self) -> BTreeMap<(bool, Cow<'static, str>), u64> {
         self.counts.lock().clone()
     }
 
     /// Writes the Event in the background: no job waits for one, or fails with it.
-    pub fn record(self: &std::sync::Arc<Self>, about: ObjectReference, mut notice: Notice) {
+    pub fn record(self: &std::sync::Arc<Self>, about: ObjectReference, notice: impl Into<Notice>) {
+        let mut notice = notice.into();
         let key = (about.uid.clone(), notice.gist());
         if notice.warning {
             let mut warned = self.warned.lock();
-            warned.retain(|_, at| at.elapsed() < REPEAT_AFTER);
-            if warned.contains_key(&key) {
+            if warned.get(&key).is_some_and(|at| at.elapsed() < REPEAT_AFTER) {
                 return;
+            }
+            // Pruning only before the map would grow keeps the cost of each warning constant.
+            if warned.len() == warned.capacity() {
+                warned.retain(|_, at| at.elapsed() < REPEAT_AFTER);
             }
             warned.insert(key.clone(), Instant::now());
         }
-        *self.counts.lock().entry((notice.warning, notice.reason)).or_default() += 1;
+        *self.counts.lock().entry((notice.warning, notice.reason.clone())).or_default() += 1;
         let name = about.name.clone().unwrap_or_default();
         tracing::info!(
             kind = about.kind,
             namespace = about.namespace,
             name,
-            reason = notice.reason,
+            reason = &*notice.reason,
             "{}",
             notice.message
         );
@@ -115,7 +127,7 @@ mod tests {
 
     #[test]
     fn a_new_size_is_not_news_but_a_new_node_is() {
-        let gist = |message| Notice::warning("Full", message).gist();
+        let gist = |message| Notice::from(Problem::new("Full", message)).gist();
         assert_eq!(gist("node1 has 20Mi free"), gist("node1 has 1Gi free"));
         assert_ne!(gist("node1 has 20Mi free"), gist("node2 has 20Mi free"));
     }

@@ -4,10 +4,14 @@
 pub mod cache;
 pub mod client;
 pub mod events;
+mod listeners;
 pub mod probes;
 pub mod queue;
 pub mod watch;
+mod wiring;
 
-pub use cache::{Cache, Cached};
+pub use cache::{Cache, Cached, Index};
 pub use client::{ApiError, Client};
+pub use listeners::Listeners;
 pub use queue::Queue;
+pub use wiring::{Selection, Wiring};

@@ -1,5 +1,6 @@
 //! A queue of keys. One job runs for a key at a time, keys that are added meanwhile merge into one
-//! more run, and a job that is stuck gives up its place so that it delays no other.
+//! more run, and a job that is stuck gives up its place so that it delays no other. kube's
+//! controller has neither that, nor keys that are not objects.
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},

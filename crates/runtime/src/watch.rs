@@ -157,7 +157,7 @@ impl<K: Object> Watch<'_, K> {
     }
 }
 
-fn key_of(object: &impl Resource) -> String {
+pub(crate) fn key_of(object: &impl Resource) -> String {
     let (meta, name) = (object.meta(), object.meta().name.as_deref().unwrap_or_default());
     meta.namespace.as_ref().map_or_else(|| name.to_owned(), |namespace| format!("{namespace}/{name}"))
 }

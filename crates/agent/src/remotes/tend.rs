@@ -239,6 +239,7 @@ pub(super) fn tend(agent: &Agent, client: &str) -> host::Result<Option<Duration>
     }
     let state = clients.entry(client.into()).or_default();
     let report = ClientReport {
+        cure: None,
         name: client.into(),
         serving: live.is_some(),
         in_use,

@@ -68,7 +68,7 @@ pub(crate) async fn tend(agent: &Arc<Agent>, name: String) -> Result<(), JobErro
         let problem = outcome.as_ref().map_or_else(|error| Some(error.to_string()), Clone::clone);
         let answered = keepers.iter().find_map(|keeper| keeper.report.answered.clone()).filter(|_| problem.is_none());
         let problem = problem.or_else(|| keepers.iter().find_map(|keeper| keeper.report.problem.clone()));
-        (ExportReport { name: name.clone(), answered, problem }, export.local_volume.is_none())
+        (ExportReport { name: name.clone(), answered, problem, cure: None }, export.local_volume.is_none())
     });
     let mut reports = agent.shares.reports.lock();
     if reports.remove(&name) != report {

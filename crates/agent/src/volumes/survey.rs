@@ -128,14 +128,23 @@ fn steady_capacity(inventory: &Inventory, published: Option<Bytes>) -> Bytes {
 fn failed_report(agent: &Agent, pool: &NodePool, problem: String) -> PoolReport {
     let last =
         agent.storage_node().and_then(|node| node.report_on(pool).cloned()).unwrap_or_else(|| blank_report(pool));
-    PoolReport { problem: Some(problem), capacity: Bytes::ZERO, unit: None, thin: None, ..last }
+    PoolReport {
+        digest: Some(pool.digest()),
+        problem: Some(problem),
+        capacity: Bytes::ZERO,
+        unit: None,
+        thin: None,
+        ..last
+    }
 }
 
 fn blank_report(pool: &NodePool) -> PoolReport {
     PoolReport {
         name: pool.name.clone(),
         location: pool.location.clone(),
+        digest: Some(pool.digest()),
         problem: None,
+        cure: None,
         capacity: Bytes::ZERO,
         unit: None,
         orphan_count: 0,

@@ -10,11 +10,11 @@ use std::{
 };
 
 use api::{
-    Bytes, StorageNode, condition,
+    Bytes, Condition, StorageNode, condition,
     credential_rotation::CredentialRotationStatus,
     storage_node::{PoolReport, ThinUse},
 };
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 
 pub(crate) use self::scrape::renderer;

@@ -230,7 +230,10 @@ async fn report(
     if status != before {
         controller.client.all::<StorageClassProfile>().set_status(&(&profile.metadata).into(), status).await?;
         if verdict.ready == Some(false) && verdict.reason != PROGRESSING {
-            controller.events.record(profile.object_ref(&()), Notice::warning(verdict.reason, verdict.message));
+            controller.events.record(
+                profile.object_ref(&()),
+                Notice::from(api::Problem::from_status(verdict.reason, &verdict.message, None)),
+            );
         }
     }
     Ok(())

@@ -140,6 +140,7 @@ impl Grants<'_> {
             upload_timeout_seconds: fuse.and_then(|fuse| fuse.upload_timeout_seconds),
             claims_trust_each_other: fuse.is_some_and(|fuse| fuse.claims_trust_each_other),
             problem: crate::helpers::problem_of(self.controller, self.node, &name),
+            cure: None,
             users: Vec::new(),
             erase: Vec::new(),
             name,

@@ -69,9 +69,7 @@ pub(crate) async fn write(controller: &Controller, name: &str) -> Result<(), Api
             "MountsUnavailable",
             format!("{} of {} mounts do not work. For example {first}", found.problems.len(), status.clients),
         ),
-        (None, None) if status.clients == 0 => {
-            Verdict { ready: None, reason: "Idle", message: "no pod uses it, so it has not been checked".into() }
-        }
+        (None, None) if status.clients == 0 => Verdict::unchecked("Idle", "no pod uses it, so it has not been checked"),
         (None, None) => Verdict::ready("Serving", "every mount works"),
     };
     let previous = filesystem.status.as_ref().map_or(&[][..], |status| &status.conditions);

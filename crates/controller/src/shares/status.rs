@@ -42,7 +42,7 @@ pub(crate) async fn write(controller: &Controller, key: &str) -> Result<(), ApiE
             )
         }
         // Every pod begins so.
-        _ if [STARTING, "ClaimPending", "NotMounted"].contains(&verdict.reason) => return Ok(()),
+        _ if [STARTING, "ClaimPending", "NotMounted"].contains(&&*verdict.reason) => return Ok(()),
         _ => Notice::warning("NotShared", format!("claim {claim} is not shared: {}", verdict.message)),
     };
     share.pod.iter().for_each(|pod| controller.events.record(pod.clone(), notice.clone()));

@@ -1,8 +1,7 @@
 //! `status`: everything on one screen, with problems first.
 
-use api::{Bytes, condition, local_volume::State, node_repairs::PastRepair, storage_node::ThinUse};
+use api::{Bytes, Condition, condition, local_volume::State, node_repairs::PastRepair, storage_node::ThinUse};
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::ResourceExt;
 use serde::Serialize;
 

@@ -1,12 +1,12 @@
 //! The objects that users write, apart from claims.
 
 use api::{
-    StoragePool, condition,
+    Condition, StoragePool, condition,
     names::DRIVER,
     parameters::Parameters,
     remote_filesystem::{self, ClaimDirectory, FILESYSTEM, NOT_UPLOADED},
 };
-use k8s_openapi::{api::storage::v1::StorageClass, apimachinery::pkg::apis::meta::v1::Condition};
+use k8s_openapi::api::storage::v1::StorageClass;
 use kube::{Resource, ResourceExt};
 
 use crate::operator::{
