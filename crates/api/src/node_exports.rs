@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Problem,
+    Explain, Problem,
     names::{DRIVER, digest, staging_path},
 };
 
@@ -99,35 +99,64 @@ impl NodeExport {
     }
 }
 
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum InvalidNetwork {
+    #[error("{0:?} is not an address or a network")]
+    Syntax(String),
+    #[error("{0} is neither one host nor a network")]
+    HostBitsSet(IpNet),
+    /// Ganesha would take it for everyone.
+    #[error("{0} is no host's address")]
+    Unspecified(IpAddr),
+    /// Ganesha reads only two digits of a prefix's length.
+    #[error("the NFS server cannot match {0}")]
+    LongPrefix(IpNet),
+}
+
+impl Explain for InvalidNetwork {
+    fn cure(&self) -> Option<String> {
+        Some(match self {
+            Self::Syntax(_) => "write it like 192.0.2.0/24".into(),
+            Self::HostBitsSet(network) => format!("write {} or {}", network.addr(), network.trunc()),
+            Self::Unspecified(address) => format!("for all hosts, write {address}/0"),
+            Self::LongPrefix(_) => "list its addresses, or use a prefix up to /99".into(),
+        })
+    }
+}
+
 /// Reads an address, or a network in CIDR form.
-pub fn parse_network(text: &str) -> Result<IpNet, String> {
-    let network = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
-    match network.map_err(|_| format!("{text:?} is not an address or a network; write it like 192.0.2.0/24"))? {
-        network if network != network.trunc() => {
-            Err(format!("{text} is neither one host nor a network; write {} or {}", network.addr(), network.trunc()))
-        }
-        // Ganesha would take it for everyone.
-        network if network.addr().is_unspecified() && network.prefix_len() == network.max_prefix_len() => {
-            Err(format!("{text} is no host's address; for all hosts, write {}/0", network.addr()))
-        }
-        // Ganesha reads two digits of a prefix's length.
-        network if (100..128).contains(&network.prefix_len()) => {
-            Err(format!("the NFS server cannot match {text}; list its addresses, or use a prefix up to /99"))
-        }
-        network => Ok(network),
+pub fn parse_network(text: &str) -> Result<IpNet, InvalidNetwork> {
+    let parsed = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+    let network = parsed.map_err(|_| InvalidNetwork::Syntax(text.into()))?;
+    let is_one_host = network.prefix_len() == network.max_prefix_len();
+    if network != network.trunc() {
+        Err(InvalidNetwork::HostBitsSet(network))
+    } else if is_one_host && network.addr().is_unspecified() {
+        Err(InvalidNetwork::Unspecified(network.addr()))
+    } else if (100..128).contains(&network.prefix_len()) {
+        Err(InvalidNetwork::LongPrefix(network))
+    } else {
+        Ok(network)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{0:?} cannot be an export's path")]
+pub struct InvalidPath(String);
+
+impl Explain for InvalidPath {
+    fn cure(&self) -> Option<String> {
+        Some("use an absolute one of up to 255 letters, digits and ._@+=-".into())
     }
 }
 
 /// A path becomes part of the server's configuration, so only plain names may be in it.
-pub fn check_path(path: &str) -> Result<(), String> {
-    let plain = |part: &str| {
-        !["", ".", ".."].contains(&part) && part.chars().all(|c| c.is_ascii_alphanumeric() || "._@+=-".contains(c))
+pub fn check_path(path: &str) -> Result<(), InvalidPath> {
+    let is_plain = |name: &str| {
+        !["", ".", ".."].contains(&name) && name.chars().all(|c| c.is_ascii_alphanumeric() || "._@+=-".contains(c))
     };
-    let valid =
-        path == "/" || (path.len() <= 255 && path.strip_prefix('/').is_some_and(|rest| rest.split('/').all(plain)));
-    valid.then_some(()).ok_or_else(|| {
-        format!("{path:?} cannot be an export's path; use an absolute one of up to 255 letters, digits and ._@+=-")
-    })
+    let has_plain_names = path.strip_prefix('/').is_some_and(|names| names.split('/').all(is_plain));
+    if path == "/" || (path.len() <= 255 && has_plain_names) { Ok(()) } else { Err(InvalidPath(path.into())) }
 }
 
 #[cfg(test)]
@@ -139,7 +168,7 @@ mod tests {
         for (text, read) in [("192.0.2.7", "192.0.2.7/32"), ("0.0.0.0/0", "0.0.0.0/0"), ("FD00::/64", "fd00::/64")] {
             assert_eq!(parse_network(text).unwrap().to_string(), read);
         }
-        assert!(parse_network("192.0.2.7/24").unwrap_err().contains("write 192.0.2.7 or 192.0.2.0/24"));
+        assert_eq!(parse_network("192.0.2.7/24").unwrap_err().cure().unwrap(), "write 192.0.2.7 or 192.0.2.0/24");
         for text in ["", "*", "nas", "192.0.2", "192.0.2.0/33", "300.0.0.1", "fd00::/120", "10.0.0.1;", "0.0.0.0", "::"]
         {
             assert!(parse_network(text).is_err(), "{text}");

@@ -170,7 +170,7 @@ fn labelled_volume(pod: &Pod, name: &str) -> Result<LabelledVolume, String> {
         format!("the pod mounts only a subPath of volume {name}, and NFS cannot confine clients to a directory")
     })?;
     let path = format!("/{}", Vec::from_iter(mount.mount_path.split('/').filter(|part| !part.is_empty())).join("/"));
-    api::node_exports::check_path(&path)?;
+    api::node_exports::check_path(&path).map_err(|error| api::Explain::problem(&error, "Invalid").to_string())?;
     let claim_read_only = volume.persistent_volume_claim.as_ref().and_then(|source| source.read_only);
     Ok(LabelledVolume {
         name: name.into(),

@@ -197,7 +197,8 @@ impl Plan {
             return Err(Verdict::not_ready("Forbidden", "the chart's shares.podLabel has been turned off"));
         }
         let networks: Result<Vec<_>, _> = spec.clients.iter().map(|client| parse_network(client)).collect();
-        let networks = check_path(&spec.path).and(networks).map_err(|why| Verdict::not_ready("Invalid", why))?;
+        let networks = networks.map_err(|error| api::Explain::problem(&error, "Invalid"))?;
+        check_path(&spec.path).map_err(|error| api::Explain::problem(&error, "Invalid"))?;
         let key = format!("{namespace}/{claim}");
         let volume = observed.shareable.find(&key).pop().ok_or_else(|| match observed.claims.get(&key) {
             Some(_) => Verdict::not_ready(

@@ -18,7 +18,7 @@ const LONGEST_GRACE: u32 = 180;
 pub(super) fn render(name: &str, port: u16, export: &NodeExport, prober: Ipv4Addr) -> Result<String, String> {
     let NodeExport { path, lease_seconds: lease, .. } = export;
     let name: api::VolumeId = name.parse().map_err(|_| format!("{name:?} is not an export's name"))?;
-    check_path(path)?;
+    check_path(path).map_err(|error| error.to_string())?;
     let data = export.data_path();
     let grace = lease.saturating_mul(LEASES_OF_GRACE).min(LONGEST_GRACE);
     let clients: String = export.rules.iter().map(client).collect::<Result<_, _>>()?;
@@ -50,7 +50,7 @@ EXPORT {{
 }
 
 fn client(rule: &AccessRule) -> Result<String, String> {
-    let network = parse_network(&rule.network)?;
+    let network = parse_network(&rule.network).map_err(|error| error.to_string())?;
     // Ganesha reads neither /0 nor /128.
     let clients = match network.prefix_len() {
         0 => Vec::from_iter(network.subnets(1).into_iter().flatten().map(|half| half.to_string())).join(", "),

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use api::local_volume::Location;
+use api::{Explain, Problem, local_volume::Location};
 
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let parsed = text.parse::<jiff::SignedDuration>().ok().and_then(|duration| duration.try_into().ok());
@@ -16,8 +16,9 @@ pub fn json<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<T>
     serde_json::from_str(text)
 }
 
-pub fn network(text: &str) -> Result<String, String> {
-    api::node_exports::parse_network(text).map(|_| text.into())
+pub fn network(text: &str) -> Result<String, Problem> {
+    api::node_exports::parse_network(text).map_err(|error| error.problem("Invalid"))?;
+    Ok(text.into())
 }
 
 pub fn absolute(text: &str) -> Result<PathBuf, &'static str> {
