@@ -11,7 +11,7 @@ mod mount_watch;
 mod node_report;
 mod remotes;
 mod shares;
-pub mod volumes;
+mod volumes;
 
 use std::{
     collections::HashMap,
@@ -27,13 +27,14 @@ use api::{
     names::{DRIVER, NODE_LABEL},
     storage_node::{Machine, NodePool},
 };
+use engine::Engine;
 use host::Context;
 use kube::{ResourceExt, runtime::watcher};
 use parking_lot::Mutex;
 use runtime::{ApiError, Cache, Client, Queue, cache::Whole, events::Recorder, probes::Probes, queue::Failure};
 
+use crate::csi::Registration;
 pub use crate::csi::Standalone;
-use crate::{csi::Registration, volumes::Engine};
 
 /// Enough to keep a disk busy. Each job holds a thread, and perhaps a mkfs.
 const PARALLEL_JOBS: usize = 8;
@@ -67,7 +68,7 @@ pub enum Error {
     #[error(transparent)]
     Host(#[from] host::Error),
     #[error(transparent)]
-    Pool(#[from] volumes::Error),
+    Pool(#[from] engine::Error),
     #[error("the socket failed: {0}")]
     Serve(#[from] tonic::transport::Error),
 }
@@ -93,7 +94,7 @@ enum JobError {
     #[error(transparent)]
     Api(#[from] ApiError),
     #[error(transparent)]
-    Volume(#[from] volumes::Error),
+    Volume(#[from] engine::Error),
 }
 
 impl Failure for JobError {
@@ -101,7 +102,7 @@ impl Failure for JobError {
         match self {
             Self::Api(error) => error.is_stale(),
             Self::Volume(error) => {
-                matches!(error, volumes::Error::InUse { .. } | volumes::Error::NoSpace { .. } | volumes::Error::Busy)
+                matches!(error, engine::Error::InUse { .. } | engine::Error::NoSpace { .. } | engine::Error::Busy)
             }
         }
     }
@@ -258,9 +259,9 @@ impl Agent {
     }
 
     /// Long work comes in slices, and other jobs get their turn between two.
-    fn continue_if_unfinished(&self, job: Job, outcome: Result<(), volumes::Error>) -> Result<(), JobError> {
+    fn continue_if_unfinished(&self, job: Job, outcome: Result<(), engine::Error>) -> Result<(), JobError> {
         match outcome {
-            Err(volumes::Error::Unfinished { .. }) => self.queue.add(job),
+            Err(engine::Error::Unfinished { .. }) => self.queue.add(job),
             outcome => outcome?,
         }
         Ok(())

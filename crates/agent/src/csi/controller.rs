@@ -11,6 +11,7 @@ use api::{
     parameters::Parameters,
     storage_node::NodePool,
 };
+use engine::{Description, Engine, Error};
 use tonic::{Request, Response, Result, Status};
 
 use super::{
@@ -18,7 +19,6 @@ use super::{
     proto::{controller_server::Controller, controller_service_capability::rpc::Type, *},
     request::{self, invalid, signed},
 };
-use crate::volumes::{Description, Engine, Error};
 
 /// For a request that names no size.
 const DEFAULT_SIZE: Bytes = Bytes::mib(1024);
@@ -60,7 +60,7 @@ impl Service {
         work: impl FnOnce(&Engine, &NodePool) -> std::result::Result<T, Error> + Send + 'static,
     ) -> Result<T> {
         let pool = self.pool.clone();
-        Ok(self.plugin.on_disk(move |engine| work(engine, &pool)).await?)
+        self.plugin.on_disk(move |engine| work(engine, &pool)).await.map_err(request::status)
     }
 
     async fn describe(&self, id: &VolumeId) -> Result<Option<Description>> {
@@ -187,7 +187,7 @@ impl Controller for Service {
             let (doomed, location) = (id.clone(), self.pool.location.clone());
             match self.plugin.on_disk(move |engine| engine.erase(&doomed, &location)).await {
                 Err(Error::Unfinished { .. }) => self.scrub(id),
-                outcome => drop(outcome?),
+                outcome => drop(outcome.map_err(request::status)?),
             }
         }
         Ok(Empty {}.into())

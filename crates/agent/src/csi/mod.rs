@@ -21,6 +21,7 @@ use std::{
 };
 
 use api::{NodeName, local_volume::Location, names::NODE_LABEL};
+use engine::Engine;
 use host::Context;
 pub(crate) use registration::Registration;
 pub use standalone::Standalone;
@@ -29,7 +30,7 @@ use tokio_stream::{Stream, StreamExt, wrappers::UnixListenerStream};
 use tonic::transport::Server;
 
 use self::proto::{identity_server::IdentityServer, node_server::NodeServer};
-use crate::{Agent, Error, volumes::Engine};
+use crate::{Agent, Error};
 
 /// What the services share.
 struct Plugin {

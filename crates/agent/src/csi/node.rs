@@ -8,6 +8,7 @@ use api::{
     attributes::{self, Attributes, Unobeyed},
     local_volume::{Filesystem, LocalVolumeSpec, State},
 };
+use engine::{Engine, Error, Staging};
 use host::{
     filesystem::{Amounts, Usage},
     mount_options::MountOptions,
@@ -19,11 +20,7 @@ use super::{
     proto::{node_server::Node, node_service_capability::rpc::Type, volume_usage::Unit, *},
     request::{self, invalid, signed},
 };
-use crate::{
-    Agent,
-    remotes::publish,
-    volumes::{Engine, Error, Staging},
-};
+use crate::{Agent, remotes::publish};
 
 /// An agent that has just started has its LocalVolumes well within this, if the API server answers.
 const API_PATIENCE: Duration = Duration::from_secs(5);
@@ -151,7 +148,7 @@ fn answer(action: &str, id: &VolumeId, outcome: std::result::Result<bool, Error>
         Ok(false) => {}
         Err(error) => {
             tracing::warn!(volume = %id, %error, "{action}: failed");
-            return Err(error.into());
+            return Err(request::status(error));
         }
     }
     Ok(Empty {}.into())
@@ -263,9 +260,10 @@ impl Node for Service {
         let request = request.into_inner();
         let (id, target) = (request::volume_id(&request.volume_id), self.path("target_path", &request.target_path)?);
         if let Role::Agent(agent) = &self.0.role
-            && (id.is_err() || publish::is_remote(agent, target.clone()).await.map_err(Error::Host)?)
+            && (id.is_err()
+                || publish::is_remote(agent, target.clone()).await.map_err(Error::Host).map_err(request::status)?)
         {
-            publish::unpublish(agent, target).await.map_err(Error::Host)?;
+            publish::unpublish(agent, target).await.map_err(Error::Host).map_err(request::status)?;
             return Ok(Empty {}.into());
         }
         let id = id?;
@@ -281,12 +279,12 @@ impl Node for Service {
         let request = request.into_inner();
         let (path, id) = (self.path("volume_path", &request.volume_path)?, request::volume_id(&request.volume_id)?);
         if let Role::Agent(agent) = &self.0.role
-            && publish::is_remote(agent, path.clone()).await.map_err(Error::Host)?
+            && publish::is_remote(agent, path.clone()).await.map_err(Error::Host).map_err(request::status)?
         {
             let capacity_bytes = request.capacity_range.unwrap_or_default().required_bytes;
             return Ok(NodeExpandVolumeResponse { capacity_bytes }.into());
         }
-        let size = signed(self.0.on_disk(move |engine| engine.fill(&id, &path)).await?);
+        let size = signed(self.0.on_disk(move |engine| engine.fill(&id, &path)).await.map_err(request::status)?);
         if size < request.capacity_range.unwrap_or_default().required_bytes {
             return Err(Status::failed_precondition(format!("the volume's device has only {size} bytes so far")));
         }
@@ -301,7 +299,7 @@ impl Node for Service {
         let path = self.path("volume_path", &request.volume_path)?;
         // Its health reaches the pod as Events. Kubelet takes an answer with no figure for an error.
         if let Role::Agent(agent) = &self.0.role
-            && publish::is_remote(agent, path.clone()).await.map_err(Error::Host)?
+            && publish::is_remote(agent, path.clone()).await.map_err(Error::Host).map_err(request::status)?
         {
             let nothing = || vec![VolumeUsage { unit: Unit::Bytes.into(), ..Default::default() }];
             let usage = publish::usage(agent, path).await.map_or_else(nothing, |found| figures(&found).into());
@@ -309,7 +307,7 @@ impl Node for Service {
         }
         let id = request::volume_id(&request.volume_id)?;
         let volume = id.clone();
-        let health = self.0.on_disk(move |engine| engine.inspect(&volume, &path)).await?;
+        let health = self.0.on_disk(move |engine| engine.inspect(&volume, &path)).await.map_err(request::status)?;
         self.report(id, health.fault.clone(), false);
 
         Ok(Response::new(NodeGetVolumeStatsResponse {

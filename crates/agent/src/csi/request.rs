@@ -3,30 +3,27 @@
 use std::path::{Component, Path, PathBuf};
 
 use api::{VolumeId, local_volume::Filesystem, names::InvalidVolumeId};
-
+use engine::Error;
 use tonic::{Code, Result, Status};
 
 use super::proto::{
     VolumeCapability,
     volume_capability::{AccessType, access_mode::Mode},
 };
-use crate::volumes::Error;
 
-impl From<Error> for Status {
-    fn from(error: Error) -> Self {
-        let code = match &error {
-            Error::Missing(_) | Error::Elsewhere(_) | Error::NothingAt(_) => Code::NotFound,
-            Error::Occupied(_) => Code::AlreadyExists,
-            Error::Busy | Error::Unfinished { .. } => Code::Aborted,
-            Error::NoSpace { .. } => Code::ResourceExhausted,
-            Error::Unmarked(_) | Error::Unreadable { .. } | Error::InUse { .. } | Error::Unusable(_) => {
-                Code::FailedPrecondition
-            }
-            Error::Truncated { .. } => Code::DataLoss,
-            Error::Host(_) => Code::Internal,
-        };
-        Self::new(code, error.to_string())
-    }
+pub(super) fn status(error: Error) -> Status {
+    let code = match &error {
+        Error::Missing(_) | Error::Elsewhere(_) | Error::NothingAt(_) => Code::NotFound,
+        Error::Occupied(_) => Code::AlreadyExists,
+        Error::Busy | Error::Unfinished { .. } => Code::Aborted,
+        Error::NoSpace { .. } => Code::ResourceExhausted,
+        Error::Unmarked(_) | Error::Unreadable { .. } | Error::InUse { .. } | Error::Unusable(_) => {
+            Code::FailedPrecondition
+        }
+        Error::Truncated { .. } => Code::DataLoss,
+        Error::Host(_) => Code::Internal,
+    };
+    Status::new(code, error.to_string())
 }
 
 pub(super) fn invalid(problem: impl ToString) -> Status {

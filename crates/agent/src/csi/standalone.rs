@@ -4,13 +4,14 @@
 use std::{path::PathBuf, sync::Arc};
 
 use api::{NodeName, storage_node::NodePool};
+use engine::Engine;
 use tonic::transport::Server;
 
 use super::{
     Plugin, Role, Socket, controller, identity, node,
     proto::{controller_server::ControllerServer, identity_server::IdentityServer, node_server::NodeServer},
 };
-use crate::{Error, take_home, volumes::Engine};
+use crate::{Error, take_home};
 
 pub struct Standalone {
     pub socket: PathBuf,

@@ -9,6 +9,7 @@ use std::{
 };
 
 use api::node_remotes::{HealedPod, Repair};
+use engine::locks::Locks;
 use host::{
     DeviceNumber,
     mountinfo::Mount,
@@ -21,7 +22,6 @@ use super::{
     rebuild::Builder,
     table::{KubeletMount, Table, is_a_containers_own, kubelet_mount},
 };
-use crate::volumes::locks::Locks;
 
 /// A dead mount answers in microseconds.
 const PROBE_PATIENCE: Duration = Duration::from_millis(500);

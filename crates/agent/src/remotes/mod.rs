@@ -27,6 +27,7 @@ use api::{
     node_remotes::{ClientReport, HELPERS_DIR, HealedPod, REMOTES_DIR, RemoteClient},
     remote_filesystem::RemoteFilesystem,
 };
+use engine::locks::Locks;
 use host::{Context, namespace};
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::runtime::reflector::ObjectRef;
@@ -37,7 +38,6 @@ use tokio::sync::watch;
 use crate::{
     Agent, Error, JobError, healing,
     keepers::{self, Keeper},
-    volumes::locks::Locks,
 };
 
 /// A backstop: keepers and the table of mounts report what matters at once.
@@ -175,7 +175,7 @@ async fn run(agent: Arc<Agent>, job: RemoteJob) -> Result<(), JobError> {
             unsettled.map(|unsettled| Some(if unsettled { SOON } else { SWEEP }))
         }
     };
-    if let Some(delay) = again.map_err(crate::volumes::Error::Host)? {
+    if let Some(delay) = again.map_err(engine::Error::Host)? {
         agent.remotes.queue.add_within(job, delay);
     }
     Ok(())

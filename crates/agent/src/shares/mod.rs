@@ -10,7 +10,7 @@ use host::{Context, beneath, dir::Dir, mount};
 use keeper::protocol::Order;
 use parking_lot::Mutex;
 
-use crate::{Agent, Job, JobError, volumes};
+use crate::{Agent, Job, JobError};
 
 /// A backstop: the StorageNode, keepers and the table of mounts report what matters at once.
 const SWEEP: Duration = Duration::from_secs(30);
@@ -82,7 +82,7 @@ pub(crate) async fn tend(agent: &Arc<Agent>, name: String) -> Result<(), JobErro
 }
 
 /// Makes the export's directory what `wanted` says. Returns what is wrong with its volume.
-fn arrange(agent: &Agent, name: &str, wanted: Option<NodeExport>) -> Result<Option<String>, volumes::Error> {
+fn arrange(agent: &Agent, name: &str, wanted: Option<NodeExport>) -> Result<Option<String>, engine::Error> {
     let (home, inside) = (Dir::root(&agent.config.home())?, Path::new("/").join(EXPORTS_DIR).join(name));
     let Some(dir) = (if wanted.is_some() { Some(home.resolve_or_create(&inside)?) } else { home.resolve(&inside)? })
     else {

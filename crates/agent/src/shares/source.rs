@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use api::{VolumeId, local_volume::State, node_exports::NodeExport};
+use engine::{Error, Staging};
 use host::{
     mount::{self, Detached},
     mount_options::MountOptions,
@@ -12,7 +13,6 @@ use host::{
 use crate::{
     Agent,
     healing::table::{KubeletMount, Table, kubelet_mount},
-    volumes::{self, Error, Staging},
 };
 
 fn local_id(export: &NodeExport) -> Option<VolumeId> {
@@ -25,7 +25,7 @@ pub(super) fn provide(agent: &Agent, export: &NodeExport, point: &Path) -> Resul
     let volume = agent.volumes.get(id.as_str()).filter(|volume| volume.spec.state == State::Committed);
     if let Some(mount) = mountinfo::at(point)? {
         if !mount.read_only && volume.is_some_and(|volume| volume.spec.read_only) {
-            volumes::make_read_only(mount.device)?;
+            engine::make_read_only(mount.device)?;
         }
         return Ok(None);
     }

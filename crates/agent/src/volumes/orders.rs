@@ -10,9 +10,9 @@ use api::{
     orphan::ERASES,
     storage_node::NodePool,
 };
+use engine::Error;
 use kube::ResourceExt;
 
-use super::Error;
 use crate::{Agent, Job, JobError};
 
 /// Surveys notice a missing volume sooner, but only where its pool still exists.

@@ -10,9 +10,9 @@ use api::{
     orphan::LISTED_ORPHANS,
     storage_node::{NodePool, PoolReport},
 };
+use engine::{Error, Inventory};
 use kube::ResourceExt;
 
-use super::{Error, Inventory};
 use crate::{Agent, Job, JobError};
 
 /// Lets a burst of changes share one survey.

@@ -46,7 +46,7 @@ pub enum Error {
 
 impl Error {
     /// The reason in a LocalVolume's condition.
-    pub(crate) fn reason(&self) -> &'static str {
+    pub fn reason(&self) -> &'static str {
         match self {
             Self::NoSpace { .. } => reason::NO_SPACE,
             Self::Host(error) if error.is_out_of_space() => reason::NO_SPACE,

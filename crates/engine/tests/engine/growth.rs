@@ -5,7 +5,7 @@ use std::fs;
 
 use api::{Bytes, local_volume::Filesystem};
 use lab::in_guest;
-use mountwright_agent::volumes::{Error, Staging};
+use mountwright_engine::{Error, Staging};
 
 use crate::{Rig, id, sh};
 

@@ -13,7 +13,7 @@ use api::{
     local_volume::{Filesystem, Location},
 };
 use lab::{in_guest, isolated};
-use mountwright_agent::volumes::{Error, Staging};
+use mountwright_engine::{Error, Staging};
 
 use crate::{Rig, growth::assert_zeros, id, sh};
 

@@ -1,7 +1,7 @@
 use std::{fs, io::ErrorKind};
 
 use lab::isolated;
-use mountwright_agent::volumes::Error;
+use mountwright_engine::Error;
 
 use crate::{Rig, sh};
 

@@ -7,7 +7,7 @@ use std::{
 
 use api::{local_volume::Location, storage_node::NodePool};
 use lab::{in_guest, isolated, workspace};
-use mountwright_agent::volumes::{Engine, Staging};
+use mountwright_engine::{Engine, Staging};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 

@@ -11,7 +11,7 @@ use api::{
     storage_pool::Reserve,
 };
 use lab::{Cmd, isolated};
-use mountwright_agent::volumes::{Error, Staging};
+use mountwright_engine::{Error, Staging};
 
 use crate::{Rig, id, sh};
 

@@ -26,7 +26,7 @@ use api::{
 };
 use host::mount_options::MountOptions;
 use lab::Cmd;
-use mountwright_agent::volumes::{Engine, Error, Staging};
+use mountwright_engine::{Engine, Error, Staging};
 use serde_json::{from_value, json};
 
 fn sh(script: &str) -> String {

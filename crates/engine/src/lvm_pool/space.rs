@@ -6,7 +6,7 @@ use api::{Bytes, storage_node::ThinUse};
 use host::lvm::{LogicalVolume, VolumeGroup};
 
 use super::{tags, wipe};
-use crate::volumes::{Error, store::Inventory};
+use crate::{Error, store::Inventory};
 
 /// A full thin pool holds up writes for 60 s and then fails them, and the volumes that exist go on writing. So
 /// stop adding to it while there is time to extend it. LVM's own warnings begin at the same mark.

@@ -4,7 +4,7 @@ use std::{fs, io::ErrorKind, path::Path};
 
 use api::{local_volume::Filesystem, names::raw_staging_path};
 use lab::{Cmd, in_guest, isolated};
-use mountwright_agent::volumes::Staging;
+use mountwright_engine::Staging;
 
 use crate::{Rig, sh};
 

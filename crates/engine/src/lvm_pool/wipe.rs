@@ -11,7 +11,7 @@ use host::{
 };
 
 use super::tags::{self, ZEROED};
-use crate::volumes::{Error, host_path};
+use crate::{Error, host_path};
 
 /// Begins the name of a volume that has been ended. Its space stays taken until it is wiped.
 const ENDED: &str = "mountwright-erasing-";
@@ -75,7 +75,7 @@ pub(super) fn ensure_unused(volume: &LogicalVolume) -> Result<(), Error> {
 }
 
 /// The point of no return: once renamed, the volume is never mounted again, only wiped.
-pub(in crate::volumes) fn end(lvm: &Lvm, volume: &LogicalVolume, id: &VolumeId) -> Result<(), Error> {
+pub(crate) fn end(lvm: &Lvm, volume: &LogicalVolume, id: &VolumeId) -> Result<(), Error> {
     ensure_unused(volume)?;
     let missing = tags::identity(id).into_iter().filter(|tag| !volume.tags.contains(tag));
     change(lvm, volume, missing.map(|tag| format!("--addtag={tag}")).chain(forget_progress(volume)))?;
@@ -83,7 +83,7 @@ pub(in crate::volumes) fn end(lvm: &Lvm, volume: &LogicalVolume, id: &VolumeId) 
 }
 
 /// Wipes and removes the ended volumes with this id, in every group.
-pub(in crate::volumes) fn scrub(lvm: &Lvm, id: &VolumeId) -> Result<(), Error> {
+pub(crate) fn scrub(lvm: &Lvm, id: &VolumeId) -> Result<(), Error> {
     let tagged = lvm.volumes_tagged(&tags::tag("id", id))?;
     for volume in tagged.iter().filter(|volume| is_ended(volume) && tags::owner(volume).is_some()) {
         // The old tool's boot script would mount it again.

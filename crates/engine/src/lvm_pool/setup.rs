@@ -7,7 +7,7 @@ use api::storage_node::NodePool;
 use host::block;
 
 use super::{LvmPool, wipe};
-use crate::volumes::Error;
+use crate::Error;
 
 /// On a volume group or a thin pool that was made from a pool's `devices`.
 const MADE_HERE: &str = "mountwright/made";
@@ -15,7 +15,7 @@ const MADE_HERE: &str = "mountwright/made";
 const THIN_POOL_SHARE: &str = "--extents=95%FREE";
 
 impl LvmPool<'_> {
-    pub(in crate::volumes) fn set_up(&self, pool: &NodePool) -> Result<(), Error> {
+    pub(crate) fn set_up(&self, pool: &NodePool) -> Result<(), Error> {
         if pool.devices.is_empty() {
             return Ok(());
         }

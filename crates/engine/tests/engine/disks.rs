@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::symlink};
 use api::{local_volume::Location, storage_node::NodePool};
 use host::bare::BareDirectory;
 use lab::{Cmd, in_guest, isolated};
-use mountwright_agent::volumes::Engine;
+use mountwright_engine::Engine;
 
 use crate::{Rig, sh};
 

@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use api::local_volume::Filesystem;
 use lab::{in_guest, isolated};
-use mountwright_agent::volumes::Staging;
+use mountwright_engine::Staging;
 use serde_json::Value;
 
 use crate::{Rig, id, sh};

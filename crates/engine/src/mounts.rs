@@ -233,7 +233,7 @@ fn match_read_only(staging: &Staging, pod_only_reads: bool) -> Result<(), Error>
 
 /// Makes the device's filesystem read-only, if it is mounted. Each of its mounts gets the flag too, by which a check
 /// tells this from a filesystem that has failed.
-pub(crate) fn make_read_only(device: DeviceNumber) -> Result<(), Error> {
+pub fn make_read_only(device: DeviceNumber) -> Result<(), Error> {
     let mounts = mountinfo::read()?;
     let writable = Vec::from_iter(mounts.iter().filter(|mount| mount.device == device && !mount.read_only));
     // One that is covered, or has just gone, cannot be opened.

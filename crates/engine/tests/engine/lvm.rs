@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use api::{Bytes, local_volume::Location, storage_node::NodePool};
 use lab::in_guest;
-use mountwright_agent::volumes::{Engine, Error};
+use mountwright_engine::{Engine, Error};
 
 use crate::{Rig, growth::assert_zeros, id, sh, storage::only_an_idle_volume_is_unstaged_without_kubelet};
 

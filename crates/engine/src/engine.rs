@@ -68,11 +68,11 @@ impl Engine {
         self.lvm.processes_started()
     }
 
-    pub(crate) fn was_read_only(&self, id: &VolumeId) -> host::Result<bool> {
+    pub fn was_read_only(&self, id: &VolumeId) -> host::Result<bool> {
         Ok(self.read_only.size_of(id.as_str())?.is_some())
     }
 
-    pub(crate) fn note_read_only(&self, id: &VolumeId, read_only: bool) -> host::Result<()> {
+    pub fn note_read_only(&self, id: &VolumeId, read_only: bool) -> host::Result<()> {
         if self.was_read_only(id)? == read_only {
             return Ok(());
         }

@@ -4,7 +4,7 @@
 use api::VolumeId;
 use host::lvm::LogicalVolume;
 
-use crate::volumes::records::{Claim, FORMAT, Record};
+use crate::records::{Claim, FORMAT, Record};
 
 const PREFIX: &str = "mountwright/";
 const RECORD_KEYS: [&str; 8] = ["format", "id", "pool", "size", "filesystem", "claim", "access", "order"];

@@ -11,13 +11,13 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// A burst of claims queues for one disk. The controller, like kubelet, waits two minutes for each.
 const PATIENCE_IN_A_QUEUE: Duration = Duration::from_secs(110);
 
-pub(crate) struct Locks<K> {
+pub struct Locks<K> {
     held: Mutex<HashSet<K>>,
     released: Condvar,
     patience: Duration,
 }
 
-pub(crate) struct Guard<'a, K: Eq + Hash> {
+pub struct Guard<'a, K: Eq + Hash> {
     locks: &'a Locks<K>,
     key: K,
 }
@@ -30,11 +30,11 @@ impl<K> Default for Locks<K> {
 
 impl<K: Clone + Eq + Hash> Locks<K> {
     /// For keys that many volumes share.
-    pub(crate) fn with_queues() -> Self {
+    pub fn with_queues() -> Self {
         Self { patience: PATIENCE_IN_A_QUEUE, ..Self::default() }
     }
 
-    pub(crate) fn lock(&self, key: &K) -> Result<Guard<'_, K>, Error> {
+    pub fn lock(&self, key: &K) -> Result<Guard<'_, K>, Error> {
         let mut held = self.held.lock();
         self.released.wait_while_for(&mut held, |held| held.contains(key), self.patience);
         if !held.insert(key.clone()) {
