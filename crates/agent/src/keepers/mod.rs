@@ -1,6 +1,8 @@
 //! The keepers that are connected to this agent. Each says all of its state when it connects, so an
 //! agent that restarts has nothing to recover.
 
+mod connection;
+
 use std::{
     collections::HashMap,
     fs::File,
@@ -11,15 +13,12 @@ use std::{
 };
 
 use host::Context;
-use keeper::protocol::{self, Order, Report, Role};
+use keeper::protocol::{Order, Report, Role};
 use parking_lot::Mutex;
 use tokio::{
-    io::AsyncWriteExt,
     net::{UnixListener, UnixStream},
     sync::mpsc,
 };
-use tokio_stream::StreamExt;
-use tokio_util::codec::{FramedRead, LinesCodec};
 
 use crate::{Agent, Job};
 
@@ -134,20 +133,9 @@ pub(crate) async fn accept(agent: &Arc<Agent>, listener: UnixListener) {
 }
 
 async fn converse(agent: Arc<Agent>, stream: UnixStream) {
-    let ((reader, mut writer), (orders, mut outbox)) = (stream.into_split(), mpsc::unbounded_channel());
-    let (mut lines, mut last) =
-        (FramedRead::new(reader, LinesCodec::new_with_max_length(protocol::LONGEST_LINE)), None);
-    loop {
-        let line = tokio::select! {
-            line = lines.next() => line.and_then(Result::ok),
-            Some(order) = outbox.recv() => match writer.write_all(&protocol::to_line(&order)).await {
-                Ok(()) => continue,
-                Err(_) => None,
-            },
-        };
-        let report = line.and_then(|line| serde_json::from_str::<Report>(&line).ok());
-        // The name becomes a directory's.
-        let Some(report) = report.filter(|report| report.client.parse::<api::VolumeId>().is_ok()) else { break };
+    let (orders, outbox) = mpsc::unbounded_channel();
+    let mut last = None;
+    let on_report = |report: Report| {
         if report.cut_short && !last.as_ref().is_some_and(|last: &Report| last.cut_short) {
             agent.warn_of_cut_upload(&report.client);
         }
@@ -168,7 +156,8 @@ async fn converse(agent: Arc<Agent>, stream: UnixStream) {
         keepers.insert(report.keeper.clone(), keeper);
         wake(&agent, report.client.clone());
         last = Some(report);
-    }
+    };
+    connection::exchange(stream, outbox, on_report).await;
     if let Some(report) = last {
         // It may have connected again already.
         agent.keepers.0.lock().retain(|_, keeper| !keeper.orders.same_channel(&orders));
