@@ -1,6 +1,11 @@
 //! What the controller, the agent and the command line all read from Kubernetes' own kinds.
 
-use k8s_openapi::api::core::v1::{ObjectReference, Pod, Volume};
+use k8s_openapi::{
+    api::core::v1::{ObjectReference, Pod, Volume},
+    apimachinery::pkg::api::resource::Quantity,
+};
+
+use crate::Bytes;
 
 /// On a claim, set by the scheduler. Removing it asks the scheduler to choose again.
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
@@ -46,4 +51,9 @@ pub fn claim_name(pod: &Pod, volume: &Volume) -> Option<String> {
         (_, Some(_)) => Some(format!("{}-{}", pod.metadata.name.as_ref()?, volume.name)),
         _ => None,
     }
+}
+
+/// A size for a field of one of Kubernetes' own kinds.
+pub fn quantity(size: Bytes) -> Quantity {
+    Quantity(size.to_string())
 }

@@ -3,13 +3,11 @@
 
 pub mod attributes;
 pub mod builtin;
-pub mod bytes;
 pub mod condition;
 pub mod credential_rotation;
 pub mod fuse_client;
 pub mod helper;
 pub mod local_volume;
-pub mod names;
 pub mod nfs_share;
 pub mod node_directory;
 pub mod node_exports;
@@ -18,7 +16,6 @@ pub mod node_repairs;
 pub mod orphan;
 pub mod parameters;
 pub mod persistent_volume;
-pub mod problem;
 pub mod remote_filesystem;
 pub mod secrets;
 pub mod selector;
@@ -30,18 +27,17 @@ pub mod text;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 
-pub use bytes::Bytes;
 pub use condition::Condition;
 pub use credential_rotation::CredentialRotation;
 pub use local_volume::LocalVolume;
-pub use names::{NodeName, VolumeId};
 pub use nfs_share::NFSShare;
 pub use node_directory::NodeDirectory;
-pub use problem::{Explain, Problem};
 pub use remote_filesystem::RemoteFilesystem;
 pub use storage_class_profile::StorageClassProfile;
 pub use storage_node::StorageNode;
 pub use storage_pool::StoragePool;
+// The resources' fields have these types, so they are part of this crate's interface.
+pub use values::{Bytes, Explain, NodeName, Problem, VolumeId, bytes, names, problem};
 
 /// The definition of every kind, those that users write first.
 pub fn definitions() -> Vec<CustomResourceDefinition> {

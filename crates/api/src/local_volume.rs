@@ -1,12 +1,14 @@
 //! `LocalVolume`: the controller's order for one volume, and the agent's answer. Only `spec.state`
 //! gives an order. Deleting the object orders nothing.
 
-use std::{fmt, str::FromStr};
-
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+pub use values::{
+    Filesystem, Location, RootDirectory,
+    volume::{UnknownFilesystem, reason},
+};
 
 use crate::{Bytes, Condition, NodeName, attributes::Attributes, builtin, condition, names::NODE_LABEL};
 
@@ -72,105 +74,6 @@ pub enum State {
     Erase,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub enum Location {
-    /// The directory of a file pool.
-    Directory(String),
-    /// An LVM volume group.
-    VolumeGroup(String),
-    /// An LVM thin pool, as `group/pool`.
-    ThinPool(String),
-    /// Where a volume of local-lvm-provisioner is mounted. It may be in any volume group.
-    HostPath(String),
-}
-
-impl Location {
-    /// A volume group, or a thin pool in it.
-    pub fn lvm(group: &str, thin: Option<&str>) -> Self {
-        thin.map_or_else(|| Self::VolumeGroup(group.into()), |thin| Self::ThinPool(format!("{group}/{thin}")))
-    }
-
-    /// The directory at an absolute `path`, in one spelling, so that equal places compare equal.
-    pub fn directory(path: &str) -> Self {
-        let parts = path.split('/').filter(|part| !part.is_empty());
-        Self::Directory(parts.flat_map(|part| ["/", part]).collect())
-    }
-}
-
-impl fmt::Display for Location {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Directory(path) | Self::HostPath(path) => f.write_str(path),
-            Self::ThinPool(name) => write!(f, "thin pool {name}"),
-            Self::VolumeGroup(name) => write!(f, "volume group {name}"),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Filesystem {
-    #[default]
-    Ext4,
-    Xfs,
-    #[serde(rename = "none")]
-    Raw,
-}
-
-#[derive(Debug, PartialEq, thiserror::Error)]
-#[error("filesystem {0:?} is not supported; use ext4 or xfs")]
-pub struct UnknownFilesystem(pub String);
-
-impl Filesystem {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Ext4 => "ext4",
-            Self::Xfs => "xfs",
-            Self::Raw => "none",
-        }
-    }
-
-    pub fn minimum_size(self) -> Bytes {
-        match self {
-            // The smallest journal takes 4 MiB, and mke2fs makes none on less than 8 MiB.
-            Self::Ext4 => Bytes::mib(16),
-            // mkfs.xfs refuses less since 5.19.
-            Self::Xfs => Bytes::mib(300),
-            Self::Raw => Bytes::MIB,
-        }
-    }
-}
-
-impl FromStr for Filesystem {
-    type Err = UnknownFilesystem;
-
-    fn from_str(name: &str) -> Result<Self, UnknownFilesystem> {
-        let known = [Self::Ext4, Self::Xfs].into_iter().find(|f| f.name().eq_ignore_ascii_case(name));
-        known.ok_or_else(|| UnknownFilesystem(name.to_owned()))
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct RootDirectory {
-    /// The owner.
-    #[schemars(with = "i64", range(min = 0, max = 4_294_967_294u32))]
-    pub uid: u32,
-    /// The group.
-    #[schemars(with = "i64", range(min = 0, max = 4_294_967_294u32))]
-    pub gid: u32,
-    /// The permission bits, as a decimal number.
-    #[schemars(with = "i32", range(min = 0, max = 0o7777))]
-    pub mode: u32,
-}
-
-impl Default for RootDirectory {
-    /// As with an emptyDir, any user of the pod can write. The node's users cannot reach it.
-    fn default() -> Self {
-        Self { uid: 0, gid: 0, mode: 0o777 }
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ClaimRef {
@@ -209,19 +112,6 @@ pub struct LocalVolumeStatus {
 /// An annotation that a LocalVolume has until its PersistentVolume is made. It tells a volume that
 /// has never been given to anyone from one whose PersistentVolume was deleted.
 pub const PENDING: &str = "mountwright.dev/pending-volume";
-
-/// The reasons of a LocalVolume's `Ready` condition. The controller acts on them.
-pub mod reason {
-    pub const AVAILABLE: &str = "Available";
-    /// It is being zeroed, which can take hours.
-    pub const WORKING: &str = "Working";
-    pub const ERASED: &str = "Erased";
-    pub const NO_SPACE: &str = "NoSpace";
-    pub const POOL_UNAVAILABLE: &str = "PoolUnavailable";
-    pub const MISSING: &str = "Missing";
-    pub const IN_USE: &str = "InUse";
-    pub const FAILED: &str = "Failed";
-}
 
 impl LocalVolumeSpec {
     /// For a volume that exists.

@@ -59,7 +59,7 @@ pub fn new(
             ..Default::default()
         },
         spec: Some(PersistentVolumeSpec {
-            capacity: Some([("storage".into(), size.into())].into()),
+            capacity: Some([("storage".into(), crate::builtin::quantity(size))].into()),
             csi: Some(CSIPersistentVolumeSource {
                 driver: DRIVER.into(),
                 volume_handle: id.into(),

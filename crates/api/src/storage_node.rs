@@ -3,6 +3,7 @@
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+pub use values::{NodePool, ThinUse};
 
 use crate::{
     Bytes, Condition, Problem,
@@ -12,7 +13,6 @@ use crate::{
     node_remotes::{ClientReport, HealedPod, RemoteClient},
     node_repairs::{FailingRepair, Repairs},
     orphan::Orphan,
-    storage_pool::Reserve,
 };
 
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -46,27 +46,6 @@ pub struct StorageNodeSpec {
     /// One entry for each NodeDirectory that matches this node.
     #[serde(default)]
     pub directories: Vec<DirectorySet>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct NodePool {
-    /// The StoragePool.
-    pub name: String,
-    /// Where its volumes go.
-    pub location: Location,
-    /// Space that volumes leave free there. Absent: the default.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub reserve: Option<Reserve>,
-    /// The most that volumes there may add up to.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub limit: Option<Bytes>,
-    /// The disks to make the volume group from.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub devices: Vec<String>,
-    /// What volumes may add up to, as a percentage of the thin pool. Absent: 100.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub overcommit_percent: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -138,15 +117,6 @@ pub struct PoolReport {
     pub thin: Option<ThinUse>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct ThinUse {
-    /// How much of its data space has been written.
-    pub data_percent: u32,
-    /// How much of its metadata space is in use.
-    pub metadata_percent: u32,
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Machine {
@@ -179,17 +149,6 @@ impl PoolReport {
     /// A place that has a problem may still have been measured, as a thin pool that is too full.
     pub fn was_measured(&self) -> bool {
         self.unit.is_some()
-    }
-}
-
-impl NodePool {
-    pub fn new(name: &str, location: Location) -> Self {
-        Self { name: name.into(), location, reserve: None, limit: None, devices: Vec::new(), overcommit_percent: None }
-    }
-
-    /// Ties a report to the settings that it was made with.
-    pub fn digest(&self) -> String {
-        crate::names::digest(&serde_json::json!(self).to_string())
     }
 }
 

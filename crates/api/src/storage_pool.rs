@@ -1,14 +1,12 @@
 //! `StoragePool`: the operator's word on where volumes may be made.
 
-use std::borrow::Cow;
-
 use kube::{CustomResource, KubeSchema};
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+pub use values::Reserve;
 
 use crate::{
-    Condition, NodeName,
-    bytes::{self, Bytes, InvalidSize, Written},
+    Bytes, Condition, NodeName,
     selector::{Labels, Selector},
 };
 
@@ -153,65 +151,6 @@ impl StoragePoolSpec {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "Written", into = "String")]
-pub enum Reserve {
-    Percent(u8),
-    Size(Bytes),
-}
-
-impl Reserve {
-    /// For a pool that names none. Kubelet evicts pods below 15% free (`imagefs.available`), and
-    /// images and logs need room to grow before they get there.
-    pub fn default_for(filesystem: Bytes) -> Bytes {
-        Self::Percent(15).of(filesystem) + Self::Percent(5).of(filesystem).min(Bytes::mib(5 << 10))
-    }
-
-    pub fn of(self, filesystem: Bytes) -> Bytes {
-        match self {
-            Self::Percent(percent) => Bytes(filesystem.0.div_ceil(100).saturating_mul(percent.into())),
-            Self::Size(size) => size,
-        }
-    }
-}
-
-impl TryFrom<Written> for Reserve {
-    type Error = InvalidSize;
-
-    fn try_from(written: Written) -> Result<Self, InvalidSize> {
-        if let Written::Text(text) = &written
-            && let Some(Ok(percent @ ..=100)) = text.strip_suffix('%').map(str::parse)
-        {
-            return Ok(Self::Percent(percent));
-        }
-        written.try_into().map(Self::Size)
-    }
-}
-
-impl From<Reserve> for String {
-    fn from(reserve: Reserve) -> Self {
-        match reserve {
-            Reserve::Percent(percent) => format!("{percent}%"),
-            Reserve::Size(size) => size.to_string(),
-        }
-    }
-}
-
-impl JsonSchema for Reserve {
-    fn inline_schema() -> bool {
-        true
-    }
-
-    fn schema_name() -> Cow<'static, str> {
-        "Reserve".into()
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        let pattern = format!("^((100|[0-9]{{1,2}})%|{})$", bytes::PATTERN);
-        json_schema!({"x-kubernetes-int-or-string": true, "minimum": 0, "pattern": pattern})
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::{from_value, json};
@@ -232,22 +171,5 @@ mod tests {
         assert_eq!(spec.entry_for(&"b".into(), &Labels::new()).unwrap().file, None);
         let file = spec.entry_for(&"a".into(), &Labels::new()).unwrap().file.as_ref().unwrap();
         assert_eq!(Location::directory(&file.path).to_string(), "/srv/pool");
-    }
-
-    #[test]
-    fn the_default_reserve_has_headroom_that_stops_growing() {
-        let gib = |count: u64| Bytes::mib(count << 10);
-        assert_eq!(
-            [gib(50), gib(1000)].map(Reserve::default_for).map(|reserve| reserve.round_down(gib(1))),
-            [gib(10), gib(155)]
-        );
-    }
-
-    #[test]
-    fn a_reserve_is_a_share_or_a_size() {
-        for (written, bytes) in [(json!("15%"), 150), (json!("0%"), 0), (json!("1Ki"), 1024), (json!(7), 7)] {
-            assert_eq!(from_value::<Reserve>(written).unwrap().of(Bytes(1000)), Bytes(bytes));
-        }
-        assert!(from_value::<Reserve>(json!("101%")).is_err());
     }
 }

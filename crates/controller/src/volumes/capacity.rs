@@ -121,7 +121,7 @@ fn object(name: String, node: &NodeName, offer: Offer) -> CSIStorageCapacity {
             match_labels: Some([(NODE_LABEL.into(), node.label())].into()),
             match_expressions: None,
         }),
-        capacity: Some(offer.total.into()),
-        maximum_volume_size: Some(offer.largest.into()),
+        capacity: Some(api::builtin::quantity(offer.total)),
+        maximum_volume_size: Some(api::builtin::quantity(offer.largest)),
     }
 }

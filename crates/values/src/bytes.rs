@@ -3,7 +3,6 @@
 
 use std::{borrow::Cow, fmt, iter::Sum, ops, str::FromStr};
 
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
@@ -114,12 +113,6 @@ impl TryFrom<Written> for Bytes {
 impl From<Bytes> for String {
     fn from(bytes: Bytes) -> Self {
         bytes.to_string()
-    }
-}
-
-impl From<Bytes> for Quantity {
-    fn from(bytes: Bytes) -> Self {
-        Self(bytes.to_string())
     }
 }
 
