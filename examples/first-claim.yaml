@@ -1,4 +1,4 @@
-# A volume of 64 MiB, and a pod that may write to it without being root.
+# A claim for a local volume of 64 MiB, and a pod that can write to the volume without being root.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -1,4 +1,5 @@
-# A remote filesystem to try repairs on. Its "remote" is a directory of the pod's own node.
+# A remote filesystem that needs no server: rclone serves a directory of the pod's own node. Use it to see
+# how Mountwright repairs a pod's mount after rclone is killed. See docs/healing.md.
 apiVersion: mountwright.dev/v1alpha1
 kind: RemoteFilesystem
 metadata:

@@ -1,4 +1,5 @@
-# Thin volumes on nodes with a blank disk, and thick ones on nodes that have volume groups already.
+# An LVM pool and its StorageClass. A node with a blank disk gets thin volumes, and nodes that have volume
+# groups already get thick volumes. See docs/lvm.md.
 apiVersion: mountwright.dev/v1alpha1
 kind: StoragePool
 metadata:

@@ -1,4 +1,5 @@
-# The directories that osnode-init made for each Olares user. See docs/directories.md.
+# Creates the directories of each user of the Olares platform, in place of Olares's own osnode-init.
+# See docs/directories.md.
 apiVersion: mountwright.dev/v1alpha1
 kind: NodeDirectory
 metadata:

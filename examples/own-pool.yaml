@@ -1,4 +1,5 @@
-# A pool on a disk of its own, for the namespaces of one team, and a class for a database on it.
+# A StoragePool that only one team's namespaces may use, and a StorageClass for databases in that pool.
+# Each node uses the first entry of `nodes` that matches it. See docs/volumes.md.
 apiVersion: mountwright.dev/v1alpha1
 kind: StoragePool
 metadata:
@@ -7,10 +8,10 @@ spec:
   allowedNamespaces:
     matchLabels: {team: databases}
   nodes:
-    # No storage is named, so gateways have none.
+    # This entry has neither `file` nor `lvm`, so gateway nodes get no volumes.
     - selector:
         matchLabels: {role: gateway}
-    # Kubelet does not watch this disk, so a small reserve will do.
+    # These nodes have a separate disk. Kubelet evicts no pods when it fills up, so little space must stay free.
     - selector:
         matchLabels: {disk: nvme}
       file: {path: /mnt/nvme/mountwright, reserve: 1Gi}

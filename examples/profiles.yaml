@@ -1,4 +1,5 @@
-# The three modes of a profile. See docs/profiles.md.
+# The three modes of a StorageClassProfile: use an existing class, create a class, or create a class for a
+# driver bundle. See docs/profiles.md.
 apiVersion: mountwright.dev/v1alpha1
 kind: StorageClassProfile
 metadata: {name: local}

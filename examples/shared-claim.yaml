@@ -1,4 +1,5 @@
-# A volume for pods on every node, which one network outside may read too. See docs/shares.md.
+# A claim that pods on every node can mount, and an NFSShare that lets one network outside the cluster
+# read the same volume. See docs/shares.md.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: results}

@@ -1,8 +1,9 @@
-# Gives a JuiceFS volume each new credential: name it in a rotation's `after`. Its running clients pick
-# that up within a minute.
+# Gives each new credential to a JuiceFS volume. Name this CronJob in the `after` list of a
+# CredentialRotation. Running JuiceFS clients pick up the new credential within a minute.
 #
-# `juicefs config` ignores keys in its environment and still exits 0, so they must be arguments, where the
-# node's process list shows them while it runs. Redis's password is not.
+# `juicefs config` ignores access keys in its environment, and still exits with status 0. So the keys must
+# be arguments, and the node's process list shows them while the command runs. The Redis password is
+# passed in the environment, and does not show there.
 apiVersion: batch/v1
 kind: CronJob
 metadata:
@@ -17,7 +18,7 @@ spec:
       template:
         spec:
           restartPolicy: Never
-          # The node that has Redis.
+          # Run on the node that runs Redis.
           affinity:
             nodeAffinity:
               requiredDuringSchedulingIgnoredDuringExecution:

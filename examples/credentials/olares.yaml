@@ -1,5 +1,6 @@
-# Olares's token service, which sells each credential for the one before. Stop osnode-init first: only one
-# of the two can hold the chain. juicefs.yaml has the second Job.
+# Rotates the S3 credential of the Olares platform. Olares's token service issues each new credential in
+# exchange for the current one, so only one program may do the rotation. Stop Olares's osnode-init first.
+# The CronJob juicefs-config is in juicefs.yaml. See docs/credentials.md.
 apiVersion: mountwright.dev/v1alpha1
 kind: CredentialRotation
 metadata:
@@ -23,14 +24,15 @@ spec:
         accessKeyId: data.ak
         secretAccessKey: data.sk
         sessionToken: data.st
-        # The format of its data.expiration is not documented.
+        # The reply has data.expiration, but its format is not documented, so the lifetime is stated here.
         lifetime: 12h
   target: {secretName: olares-keys}
   after:
     - cronJobName: olares-annotate
     - cronJobName: juicefs-config
 ---
-# Starts the chain from the terminus object. The rotation waits for it.
+# Copies the first credential from Olares's terminus object into the target Secret. The rotation waits
+# for that credential.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -59,7 +61,8 @@ spec:
                   "AWS_SESSION_TOKEN": {{index .metadata.annotations "bytetrade.io/s3-sts" | printf "%q"}}}}' |
                 kubectl -n mountwright create -f -
 ---
-# Olares's other parts read the credential from these annotations, where it is plain text.
+# Writes each new credential back to the terminus object's annotations, in plain text, because Olares's
+# other components read it there.
 apiVersion: batch/v1
 kind: CronJob
 metadata:
@@ -115,7 +118,7 @@ metadata:
   namespace: mountwright
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [olares-keys], verbs: [get]}
-  # RBAC cannot limit a create by name.
+  # RBAC cannot restrict `create` to one resource name.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

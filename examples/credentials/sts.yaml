@@ -1,4 +1,5 @@
-# One-hour credentials from STS, and two clients that follow them, each on a bucket of its own.
+# Fetches one-hour credentials from a Security Token Service (STS). Two RemoteFilesystems, each with a
+# bucket of its own, switch to each new credential while they are mounted.
 # See docs/credentials.md.
 apiVersion: v1
 kind: Secret
@@ -16,7 +17,7 @@ metadata:
   namespace: mountwright
 spec:
   source:
-    # AWS also needs roleArn, and its region.
+    # For AWS, also set roleArn and region.
     sts: {endpoint: "https://s3.example", secretRef: {name: long-lived}, duration: 1h}
   target: {secretName: rotated-keys}
 ---
@@ -38,14 +39,14 @@ spec:
       - --s3-env-auth
       - --allow-other
       - --umask=0
-      # Writes go to a cache on the node, and are uploaded a second after their file is closed.
+      # Writes go to a cache on the node. A file is uploaded one second after it is closed.
       - --vfs-cache-mode=writes
       - --vfs-write-back=1s
       - --vfs-cache-max-size=10G
-      # How long another node's changes may stay unseen.
+      # Changes that another node makes can take this long to become visible.
       - --dir-cache-time=5s
     secretName: rotated-keys
-    # Its AWS SDK asks for the current keys.
+    # rclone's AWS SDK asks Mountwright for the current keys, so rclone needs no restart.
     credentials: Process
 ---
 apiVersion: mountwright.dev/v1alpha1
@@ -63,11 +64,11 @@ spec:
       - -f
       - -oallow_other,umask=0
       - -ourl=https://s3.example,use_path_request_style
-      # How long another node's changes may stay unseen.
+      # Changes that another node makes can take this long to become visible.
       - -ostat_cache_expire=1
-      # It keeps open files in its container, and leaves this many megabytes of the disk free.
+      # s3fs keeps copies of open files in its container. It leaves this many megabytes of the disk free.
       - -oensure_diskfree=1024
     secretName: rotated-keys
-    # It reads its keys once, so a new one takes over when no file is open for writing.
+    # s3fs reads its keys only once. For new keys, a new s3fs takes over when no file is open for writing.
     credentials: Swap
     flushPeriodSeconds: 0

@@ -1,5 +1,5 @@
-# A JuiceFS volume that has been formatted already. Every claim gets all of it: JuiceFS cannot keep a pod
-# within one directory. Give each tenant a JuiceFS volume of its own.
+# A JuiceFS volume that has been formatted already. Every claim gets the whole volume, because JuiceFS
+# cannot confine a pod to one directory. Give each tenant a JuiceFS volume of its own.
 apiVersion: v1
 kind: Secret
 metadata:
@@ -16,18 +16,18 @@ spec:
   allowedNamespaces: {}
   fuse:
     image: juicedata/mount:ce-v1.3.0
-    # Run as root, it sets allow_other itself.
+    # When juicefs runs as root, it sets allow_other itself.
     command:
       - juicefs
       - mount
       - redis://redis.example:6379/1
       - $(MOUNT_POINT)
       - --no-usage-report
-      # For reading only, of up to this many mebibytes.
+      # A cache for reads only. Its size is in MiB.
       - --cache-dir=/cache
       - --cache-size=10240
     secretName: jfs-keys
-    # On the node, so that it outlives the helper.
+    # The cache is a hostPath, so that it outlives the pod in which juicefs runs.
     podTemplate:
       spec:
         containers:

@@ -1,4 +1,4 @@
-# A bucket through Mountpoint for Amazon S3, read-only. Build the image from its release.
+# A bucket through Mountpoint for Amazon S3, read-only. Build the image from a Mountpoint release.
 # This example has not been run.
 apiVersion: v1
 kind: Secret

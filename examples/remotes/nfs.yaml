@@ -1,4 +1,4 @@
-# An NFS export, with a directory for each claim. Nodes need the kernel's NFS client, and no tools.
+# An NFS export, with a directory for each claim. Nodes need the kernel's NFS client, but no NFS tools.
 apiVersion: mountwright.dev/v1alpha1
 kind: RemoteFilesystem
 metadata:

@@ -26,11 +26,11 @@ spec:
       - --s3-env-auth
       - --allow-other
       - --umask=0
-      # Writes go to a cache on the node, and are uploaded a second after their file is closed.
+      # Writes go to a cache on the node. A file is uploaded one second after it is closed.
       - --vfs-cache-mode=writes
       - --vfs-write-back=1s
       - --vfs-cache-max-size=10G
-      # How long another node's changes may stay unseen.
+      # Changes that another node makes can take this long to become visible.
       - --dir-cache-time=5s
     secretName: datasets-keys
     podTemplate:

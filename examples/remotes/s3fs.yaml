@@ -23,12 +23,12 @@ spec:
       - -oallow_other,umask=0
       - -opasswd_file=/.mountwright/secret/passwd
       - -ourl=https://s3.example,use_path_request_style
-      # How long another node's changes may stay unseen.
+      # Changes that another node makes can take this long to become visible.
       - -ostat_cache_expire=1
-      # It keeps open files in its container, and leaves this many megabytes of the disk free.
+      # s3fs keeps copies of open files in its container. It leaves this many megabytes of the disk free.
       - -oensure_diskfree=1024
     secretName: archive-keys
-    # It uploads a file before close returns.
+    # s3fs uploads a file before `close` returns, so it needs no extra time after its last pod.
     flushPeriodSeconds: 0
 ---
 apiVersion: storage.k8s.io/v1
