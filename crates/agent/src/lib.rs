@@ -67,7 +67,7 @@ pub enum Error {
     AlreadyRunning(PathBuf),
     #[error(transparent)]
     Host(#[from] host::Error),
-    #[error(transparent)]
+    #[error("{}", .0.to_problem())]
     Pool(#[from] engine::Error),
     #[error("the socket failed: {0}")]
     Serve(#[from] tonic::transport::Error),
@@ -93,7 +93,7 @@ enum Job {
 enum JobError {
     #[error(transparent)]
     Api(#[from] ApiError),
-    #[error(transparent)]
+    #[error("{}", .0.to_problem())]
     Volume(#[from] engine::Error),
 }
 
@@ -223,10 +223,8 @@ impl Agent {
                     Job::Survey(location) => volumes::survey::run(&agent, location).await,
                     Job::Scrub(id, location) => {
                         let job = Job::Scrub(id.clone(), location.clone());
-                        agent.continue_if_unfinished(
-                            job,
-                            agent.on_disk(move |engine| engine.scrub(&id, &location)).await,
-                        )
+                        agent
+                            .continue_if_unfinished(job, agent.on_disk(move |engine| engine.wipe(&id, &location)).await)
                     }
                     Job::Export(name) => shares::tend(&agent, name).await,
                     Job::Directories(name) => directories::tend(&agent, name).await,

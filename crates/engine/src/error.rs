@@ -1,51 +1,98 @@
-//! Why the engine could not do something. Users read these messages, so each names a cure.
+//! Why the engine could not do something. `Display` gives only the cause. Show people [`Error::to_problem`],
+//! which has the cure too.
 
 use std::path::PathBuf;
 
-use api::{
-    Bytes,
-    local_volume::{Location, reason},
-};
+use host::filesystem::Fault;
+use values::{Bytes, Explain, Location, Problem, volume::reason};
 
-use super::records::MARKER;
+use crate::records::{DecodeError, MARKER};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{location} has room for {}, not for {size}; add or free space there, or raise the pool's limits", room.coarse())]
-    NoSpace { location: Location, size: Bytes, room: Bytes },
-    #[error(
-        "{0} has lost its marker {MARKER}, so its disk is probably not mounted; mount it, or, if that disk is gone \
-         for good, create the marker as an empty file to start an empty pool"
-    )]
+    #[error("{location} has room for {}, not for {size}", free.coarse())]
+    NoSpace { location: Location, size: Bytes, free: Bytes },
+    #[error("{0} has lost its marker {MARKER}, so its disk is probably not mounted")]
     Unmarked(Location),
-    #[error("{file} in {location} cannot be used: {problem}")]
-    Unreadable { location: Location, file: String, problem: String },
-    #[error("the volume is not in {0}, and is never made again; restore it, or delete the claim")]
+    #[error("{file} in {location} cannot be used: {cause}")]
+    Unreadable { location: Location, file: String, cause: DecodeError },
+    #[error("the volume is not in {0}, and is never made again")]
     Missing(Location),
-    #[error("the volume should have {size} but has {found}; restore it from a backup")]
+    #[error("the volume should have {size} but has {found}")]
     Truncated { size: Bytes, found: Bytes },
-    #[error("the volume is still attached to {}; stop what uses that device", device.display())]
+    #[error("the volume is still attached to {}", device.display())]
     InUse { device: PathBuf },
-    /// Its text names the cause and the cure.
-    #[error("{0}")]
-    Unusable(String),
-    #[error("the volume is in {0}; let the pool use that too")]
+    #[error(transparent)]
+    Unusable(#[from] Refusal),
+    #[error("the volume is in {0}")]
     Elsewhere(Location),
-    /// No failure: the caller calls again for the next slice.
+    /// Not a failure: the work comes in slices, and the caller calls again for the next one.
     #[error("zeroing the volume, {percent}% done")]
     Unfinished { percent: u64 },
     #[error("something else is mounted at {}", .0.display())]
     Occupied(PathBuf),
     #[error("{} does not exist", .0.display())]
     NothingAt(PathBuf),
-    #[error("an earlier operation has not finished; look for errors of the disk in the node's kernel log")]
+    #[error("an earlier operation has not finished")]
     Busy,
     #[error(transparent)]
     Host(#[from] host::Error),
 }
 
+/// A state of the node in which the engine will not go on.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    /// The pool takes nothing new, for the reason that its inventory gives.
+    #[error("{}", .0.cause)]
+    PoolClosed(Problem),
+    /// For the engine's caller, which has no settings to create or grow the volume with.
+    #[error("no pool uses {location} any more")]
+    NoPool { location: Location, pool: String },
+    #[error("{path} belongs on the disk at {}, which is not mounted", mount_point.display())]
+    DiskNotMounted { path: String, mount_point: PathBuf },
+
+    #[error("volume group {group} is not on this node")]
+    NoGroup { group: String },
+    #[error("volume group {group} has no thin pool {thin}")]
+    NoThinPool { group: String, thin: String },
+    #[error("{path} is not a block device")]
+    NotABlockDevice { path: String },
+    #[error("{path} is not in volume group {group}, which Mountwright did not make")]
+    ForeignGroup { path: String, group: String },
+    #[error("{path} is not blank: it bears {}", signatures.join(", "))]
+    NotBlank { path: String, signatures: Vec<String> },
+    #[error("{} has sectors of {size} bytes, and would change the raw volume's own of {own}", disk.display())]
+    LargerSectors { disk: PathBuf, size: u32, own: u32, group: String },
+    #[error("{volume} has appeared meanwhile")]
+    CommittedMeanwhile { volume: String },
+    #[error("{volume} has a snapshot, which would go with it")]
+    HasSnapshot { volume: String },
+
+    #[error("the volume is still mounted read-only on this node")]
+    StillReadOnly,
+    #[error(transparent)]
+    StillWritten(host::Error),
+    #[error("the volume is mounted read-only")]
+    ReadOnlyCannotGrow,
+
+    #[error("{path} is a volume of local-lvm-provisioner, which is only mounted and erased")]
+    HostPathIsNoPool { path: String },
+    #[error("the volume may be in volume group {group}, which is not on this node")]
+    HostPathGroupAbsent { group: String },
+    #[error("both {one} and {other} could be this volume")]
+    HostPathAmbiguous { one: String, other: String, tag: &'static str },
+    #[error("the tags of {volume} name another directory than {path}")]
+    HostPathMismatch { volume: String, path: String },
+    #[error("the filesystem {0}")]
+    HostPathFault(Fault),
+}
+
 impl Error {
-    /// The reason in a LocalVolume's condition.
+    /// The cause and the cure, with the reason for a LocalVolume's condition.
+    pub fn to_problem(&self) -> Problem {
+        self.problem(self.reason())
+    }
+
     pub fn reason(&self) -> &'static str {
         match self {
             Self::NoSpace { .. } => reason::NO_SPACE,
@@ -55,6 +102,71 @@ impl Error {
             Self::Missing(_) => reason::MISSING,
             Self::InUse { .. } => reason::IN_USE,
             _ => reason::FAILED,
+        }
+    }
+}
+
+impl Explain for Error {
+    fn cure(&self) -> Option<String> {
+        let cure = match self {
+            Self::NoSpace { .. } => "add or free space there, or raise the pool's limits",
+            Self::Unmarked(_) => {
+                "mount it, or, if that disk is gone for good, create the marker as an empty file to start an empty pool"
+            }
+            Self::Missing(_) => "restore it, or delete the claim",
+            Self::Truncated { .. } => "restore it from a backup",
+            Self::InUse { .. } => "stop what uses that device",
+            Self::Elsewhere(_) => "let the pool use that too",
+            Self::Busy => "look for errors of the disk in the node's kernel log",
+            Self::Unreadable { cause, .. } => return cause.cure(),
+            Self::Unusable(refusal) => return refusal.cure(),
+            Self::Unfinished { .. } | Self::Occupied(_) | Self::NothingAt(_) | Self::Host(_) => return None,
+        };
+        Some(cure.into())
+    }
+}
+
+impl Explain for Refusal {
+    fn cure(&self) -> Option<String> {
+        Some(match self {
+            Self::PoolClosed(problem) => return problem.cure.clone(),
+            Self::NoPool { pool, .. } => format!("bring pool {pool} back"),
+            Self::DiskNotMounted { .. } => "mount it, or take it out of the node's /etc/fstab and mount units".into(),
+            Self::NoGroup { .. } => "attach its disks, make it, or correct the pool".into(),
+            Self::NoThinPool { .. } => "make it with lvcreate, or correct the pool".into(),
+            Self::NotABlockDevice { .. } => "correct the pool's devices".into(),
+            Self::ForeignGroup { .. } => "run vgextend, or drop the pool's devices".into(),
+            Self::NotBlank { .. } => "name another disk or, if nothing on it is needed, clear it with wipefs".into(),
+            Self::LargerSectors { group, .. } => format!("take that disk out of volume group {group}"),
+            Self::HasSnapshot { .. } => "remove that first".into(),
+            Self::StillReadOnly => "stop all its pods, and start them again".into(),
+            Self::StillWritten(_) => "stop the pods and NFS clients that still write to this read-only volume".into(),
+            Self::ReadOnlyCannotGrow => "stop its pods, and it can grow".into(),
+            Self::HostPathGroupAbsent { .. } => "attach its disks, or take it out of the ConfigMap".into(),
+            Self::HostPathAmbiguous { tag, .. } => format!("take the tag {tag} off the one without its data"),
+            Self::HostPathMismatch { .. } => "correct them with lvchange".into(),
+            Self::HostPathFault(_) => "stop its pods, and repair it as docs/volumes.md says".into(),
+            Self::CommittedMeanwhile { .. } | Self::HostPathIsNoPool { .. } => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wrapped_error_keeps_its_cure() {
+        let location = Location::VolumeGroup("vg".into());
+        let full = Problem::new(reason::POOL_UNAVAILABLE, "it is full").with_cure("enlarge it");
+        for (error, message) in [
+            (Refusal::PoolClosed(full).into(), "it is full; enlarge it"),
+            (
+                Error::Unreadable { location, file: "a".into(), cause: DecodeError::LaterFormat(2) },
+                "a in volume group vg cannot be used: a later Mountwright wrote it, in format 2; upgrade this one",
+            ),
+        ] {
+            assert_eq!(error.to_problem().to_string(), message);
         }
     }
 }

@@ -1,5 +1,5 @@
-//! A file pool's directory. A volume is built as `ID.partial` and becomes `ID.img` by one rename,
-//! so an image is always whole, and nothing here ever formats a file of that name.
+//! A pool of image files in one directory. A volume is allocated as `ID.partial`, and committed by renaming
+//! that to `ID.img`, so an image is always whole. Its record is `ID.json`.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,7 +7,6 @@ use std::{
     path::Path,
 };
 
-use api::{Bytes, VolumeId, local_volume::Location, storage_node::NodePool, storage_pool::Reserve};
 use host::{
     Context, DeviceNumber, block,
     dir::Dir,
@@ -15,12 +14,14 @@ use host::{
     loop_device::{self, LoopDevice},
     sectors,
 };
+use values::{Bytes, Location, NodePool, Problem, Reserve, VolumeId, volume::reason};
 
-use super::{
-    Error,
+use crate::{
+    Error, Refusal,
     locks::Locks,
+    pool::{Allocation, Inventory, Pool, Stored},
     records::{self, DecodeError, MARKER, Marker, Record},
-    store::{Blueprint, Device, Hold, Inventory, Store, Stored, kind_of},
+    stack::Base,
 };
 
 const VOLUMES: &str = "volumes";
@@ -28,18 +29,25 @@ const IMAGE: &str = "img";
 const PARTIAL: &str = "partial";
 const RECORD: &str = "json";
 
-pub(super) struct FilePool<'a> {
+pub(crate) struct FilePool<'a> {
     location: Location,
     volumes: Dir,
-    /// By filesystem, because pools can share one.
-    disks: &'a Locks<DeviceNumber>,
+    /// One lock for each filesystem, because pools can share one. It is held while space is counted and taken.
+    disk_locks: &'a Locks<DeviceNumber>,
+}
+
+struct PartialImage<'a> {
+    volumes: &'a Dir,
+    id: VolumeId,
+    file: File,
+    sector_size: u32,
 }
 
 fn name(id: &VolumeId, extension: &str) -> String {
     format!("{id}.{extension}")
 }
 
-pub(super) fn image_name(id: &VolumeId) -> String {
+pub(crate) fn image_name(id: &VolumeId) -> String {
     name(id, IMAGE)
 }
 
@@ -52,41 +60,48 @@ fn refuse_bare_directory(root: &Dir, path: &str) -> Result<(), Error> {
     }
     match fstab::missing_mount(root, Path::new(path))? {
         None => Ok(()),
-        Some(point) => Err(Error::Unusable(format!(
-            "{path} belongs on the disk at {}, which is not mounted; mount it, or take it out of the node's /etc/fstab and mount units",
-            point.display()
-        ))),
+        Some(mount_point) => Err(Refusal::DiskNotMounted { path: path.into(), mount_point }.into()),
+    }
+}
+
+/// Gives back the space of an attempt that has failed.
+fn discard_partial(volumes: &Dir, id: &VolumeId) {
+    if let Err(error) = volumes.remove_file(&name(id, PARTIAL)) {
+        tracing::warn!(volume = %id, %error, "a failed attempt left its file");
     }
 }
 
 impl<'a> FilePool<'a> {
-    /// Opens a pool that has been started. Changes nothing.
-    pub(super) fn open(root: &Dir, path: &str, disks: &'a Locks<DeviceNumber>) -> Result<Self, Error> {
+    /// Opens a pool that has been set up.
+    pub(crate) fn open(root: &Dir, path: &str, disk_locks: &'a Locks<DeviceNumber>) -> Result<Self, Error> {
         let location = Location::Directory(path.into());
         let Some(dir) = root.resolve(Path::new(path))? else { return Err(Error::Unmarked(location)) };
-        match dir.read(MARKER)? {
-            None => Err(Error::Unmarked(location)),
-            // The operator's word that this directory is right.
-            Some(text) if text.trim_ascii().is_empty() => {
-                Ok(Self { location, disks, volumes: dir.create_dir(VOLUMES, 0o700)? })
-            }
-            Some(text) => match records::decode::<Marker>(&text) {
-                Ok(_) => Ok(Self { location, disks, volumes: dir.open_dir(VOLUMES)? }),
-                Err(problem) => Err(Error::Unreadable { location, file: MARKER.into(), problem: problem.to_string() }),
-            },
-        }
+        let Some(marker) = dir.read(MARKER)? else { return Err(Error::Unmarked(location)) };
+        // An empty marker is how an operator says that this directory is the right one.
+        let volumes = if marker.trim_ascii().is_empty() {
+            dir.create_dir(VOLUMES, 0o700)?
+        } else if let Err(cause) = records::decode::<Marker>(&marker) {
+            return Err(Error::Unreadable { location, file: MARKER.into(), cause });
+        } else {
+            dir.open_dir(VOLUMES)?
+        };
+        Ok(Self { location, volumes, disk_locks })
     }
 
-    /// Starts the pool if its marker is empty, or is absent and it `may_be_new`.
-    pub(super) fn start(root: &Dir, path: &str, pool: &str, may_be_new: bool) -> Result<(), Error> {
-        if may_be_new {
+    /// Writes the pool's marker if that is empty, or if it is absent and the pool `may_be_new`.
+    pub(crate) fn set_up(root: &Dir, path: &str, pool: &str, may_be_new: bool) -> Result<(), Error> {
+        let dir = if may_be_new {
             refuse_bare_directory(root, path)?;
-        }
-        let dir =
-            if may_be_new { Some(root.resolve_or_create(Path::new(path))?) } else { root.resolve(Path::new(path))? };
-        if let Some(dir) = dir
-            && dir.read(MARKER)?.map_or(may_be_new, |text| text.trim_ascii().is_empty())
-        {
+            Some(root.resolve_or_create(Path::new(path))?)
+        } else {
+            root.resolve(Path::new(path))?
+        };
+        let Some(dir) = dir else { return Ok(()) };
+        let needs_marker = match dir.read(MARKER)? {
+            Some(marker) => marker.trim_ascii().is_empty(),
+            None => may_be_new,
+        };
+        if needs_marker {
             dir.create_dir(VOLUMES, 0o700)?;
             dir.replace(MARKER, &records::encode(&Marker::new(pool)))?;
             dir.sync()?;
@@ -95,12 +110,14 @@ impl<'a> FilePool<'a> {
         Ok(())
     }
 
-    fn count(&self, pool: &NodePool) -> Result<Inventory, Error> {
-        let (mut volumes, mut allocated) = (BTreeMap::new(), Bytes::ZERO);
+    /// The caller holds the disk's lock, so that no allocation falls between counting the files and the free space.
+    fn inventory_locked(&self, settings: &NodePool) -> Result<Inventory, Error> {
+        let mut volumes = BTreeMap::new();
+        let mut allocated = Bytes::ZERO;
         for file in self.volumes.names()? {
             let Some((stem, IMAGE | PARTIAL)) = file.rsplit_once('.') else { continue };
             let Ok(id) = stem.parse::<VolumeId>() else { continue };
-            // A finished volume may have taken its final name since the listing.
+            // A partial volume may have been committed since the listing.
             let size = match self.volumes.size_of(&file)? {
                 None => self.volumes.size_of(&name(&id, IMAGE))?,
                 found => found,
@@ -112,23 +129,22 @@ impl<'a> FilePool<'a> {
             }
         }
         // A hole in an image adds to the disk's free space and takes as much from `allocated`, so
-        // it is never promised twice.
+        // its space is never promised twice.
         let disk = self.volumes.usage()?.bytes;
         let total = Bytes(disk.total);
-        let reserve = pool.reserve.map_or(Reserve::default_for(total), |reserve| reserve.of(total));
+        let reserve = settings.reserve.map_or(Reserve::default_for(total), |reserve| reserve.of(total));
         let on_disk = Bytes(disk.available) + allocated - reserve;
-        let closed = self.volumes.cannot_reserve()?.map(|filesystem| {
-            format!(
-                "{} is on {filesystem}, which cannot reserve a volume's space; give the pool a directory on ext4, XFS or Btrfs, such as on a zvol",
-                self.location
-            )
+        let problem = self.volumes.cannot_reserve()?.map(|filesystem| {
+            let cause = format!("{} is on {filesystem}, which cannot reserve a volume's space", self.location);
+            Problem::new(reason::POOL_UNAVAILABLE, cause)
+                .with_cure("give the pool a directory on ext4, XFS or Btrfs, such as on a zvol")
         });
         Ok(Inventory {
-            capacity: pool.limit.map_or(on_disk, |limit| limit.min(on_disk)).round_down(Bytes::MIB),
+            capacity: settings.limit.map_or(on_disk, |limit| limit.min(on_disk)).round_down(Bytes::MIB),
             unit: Bytes::MIB,
             volumes,
-            ended: BTreeSet::new(),
-            closed,
+            erasing: BTreeSet::new(),
+            problem,
             thin: None,
         })
     }
@@ -137,29 +153,17 @@ impl<'a> FilePool<'a> {
         self.volumes.open_file(&name(id, IMAGE))?.ok_or_else(|| Error::Missing(self.location.clone()))
     }
 
-    fn build_partial(&self, blueprint: &Blueprint<'_>, pool: &NodePool) -> Result<(), Error> {
-        let disk = self.disks.lock(&self.volumes.device()?)?;
-        self.count(pool)?.admit(blueprint.size, pool)?;
-        let image = self.volumes.create_file(&name(blueprint.id, PARTIAL))?;
-        filesystem::overwrite_in_place(&image)?;
-        filesystem::allocate(&image, blueprint.size.0)?;
-        drop(disk);
-
-        let sector_size = loop_device::best_sector_size(&image);
-        match kind_of(blueprint.filesystem) {
-            Some(kind) => {
-                filesystem::format(&image, kind, true)?;
-                let device = LoopDevice::attach(&image, sector_size)?;
-                blueprint.prepare_root(&device.path(), kind)?;
-            }
-            None => image.sync_all().context(|| "flush the image")?,
-        }
-        let record = Record { sector_size: Some(sector_size), ..blueprint.record.clone() };
-        Ok(self.volumes.replace(&name(blueprint.id, RECORD), &records::encode(&record))?)
+    fn create_partial(&self, id: &VolumeId, size: Bytes, settings: &NodePool) -> Result<File, Error> {
+        let _disk = self.disk_locks.lock(&self.volumes.device()?)?;
+        self.inventory_locked(settings)?.admit(size, settings)?;
+        let file = self.volumes.create_file(&name(id, PARTIAL))?;
+        filesystem::overwrite_in_place(&file)?;
+        filesystem::allocate(&file, size.0)?;
+        Ok(file)
     }
 
-    /// The size on record. A volume that has none keeps what it is found with: the size of its attached device,
-    /// or the one that its content depends on, or else the one that it would get on this disk.
+    /// The sector size on record. A volume that has none keeps what it is found with: the size of its attached
+    /// device, or the size that its content depends on, or else the size that it would get on this disk.
     fn kept_sector_size(&self, id: &VolumeId) -> Result<u32, Error> {
         if let Some(recorded) = self.find(id)?.and_then(|stored| stored.record?.sector_size) {
             return Ok(recorded);
@@ -170,13 +174,21 @@ impl<'a> FilePool<'a> {
             None => sectors::shown_by(&image)?.unwrap_or_else(|| loop_device::best_sector_size(&image)),
         })
     }
+
+    fn fill_holes(&self, id: &VolumeId) -> Result<(), Error> {
+        if let Some(size) = self.volumes.size_of(&name(id, IMAGE))?
+            && size.allocated < size.length
+        {
+            filesystem::allocate(&self.image(id)?, size.length)?;
+        }
+        Ok(())
+    }
 }
 
-impl Store for FilePool<'_> {
-    /// Counts under the disk's lock, so that no allocation falls between the two measurements.
-    fn inventory(&self, pool: &NodePool) -> Result<Inventory, Error> {
-        let _disk = self.disks.lock(&self.volumes.device()?)?;
-        self.count(pool)
+impl Pool for FilePool<'_> {
+    fn inventory(&self, settings: &NodePool) -> Result<Inventory, Error> {
+        let _disk = self.disk_locks.lock(&self.volumes.device()?)?;
+        self.inventory_locked(settings)
     }
 
     fn find(&self, id: &VolumeId) -> Result<Option<Stored>, Error> {
@@ -184,24 +196,17 @@ impl Store for FilePool<'_> {
         let record = match self.volumes.read(&file)?.map(|text| records::decode(&text)) {
             Some(Ok(record)) => Some(record),
             None | Some(Err(DecodeError::Damaged(_))) => None,
-            Some(Err(problem)) => {
-                return Err(Error::Unreadable { location: self.location.clone(), file, problem: problem.to_string() });
-            }
+            Some(Err(cause)) => return Err(Error::Unreadable { location: self.location.clone(), file, cause }),
         };
         Ok(self.volumes.size_of(&name(id, IMAGE))?.map(|size| Stored { size: Bytes(size.length), record }))
     }
 
-    fn build(&self, blueprint: &Blueprint<'_>, pool: &NodePool) -> Result<(), Error> {
-        let partial = name(blueprint.id, PARTIAL);
-        // Start afresh: an earlier attempt's mkfs may still be writing to its file.
-        self.volumes.remove_file(&partial)?;
-        self.build_partial(blueprint, pool).inspect_err(|_| {
-            if let Err(error) = self.volumes.remove_file(&partial) {
-                tracing::warn!(volume = %blueprint.id, %error, "a failed attempt left its file");
-            }
-        })?;
-        self.volumes.rename(&partial, &name(blueprint.id, IMAGE))?;
-        Ok(self.volumes.sync()?)
+    fn allocate(&self, id: &VolumeId, size: Bytes, settings: &NodePool) -> Result<Box<dyn Allocation + '_>, Error> {
+        // Start with a new file: an earlier attempt's mkfs may still be writing to the old one.
+        self.volumes.remove_file(&name(id, PARTIAL))?;
+        let file = self.create_partial(id, size, settings).inspect_err(|_| discard_partial(&self.volumes, id))?;
+        let sector_size = loop_device::best_sector_size(&file);
+        Ok(Box::new(PartialImage { volumes: &self.volumes, id: id.clone(), file, sector_size }))
     }
 
     fn write_record(&self, id: &VolumeId, record: &Record) -> Result<(), Error> {
@@ -209,22 +214,24 @@ impl Store for FilePool<'_> {
         Ok(self.volumes.sync()?)
     }
 
-    fn extend(&self, id: &VolumeId, size: Bytes, _raw: bool, pool: &NodePool) -> Result<(), Error> {
-        let (image, disk) = (self.image(id)?, self.disks.lock(&self.volumes.device()?)?);
-        let inventory = self.count(pool)?;
-        inventory.admit(size - inventory.volumes.get(id).copied().unwrap_or_default(), pool)?;
+    fn extend(&self, id: &VolumeId, size: Bytes, _is_raw: bool, settings: &NodePool) -> Result<(), Error> {
+        let image = self.image(id)?;
+        let disk = self.disk_locks.lock(&self.volumes.device()?)?;
+        let inventory = self.inventory_locked(settings)?;
+        let taken = inventory.volumes.get(id).copied().unwrap_or_default();
+        inventory.admit(size - taken, settings)?;
         filesystem::allocate(&image, size.0)?;
         drop(disk);
         Ok(image.sync_all().context(|| "flush the image")?)
     }
 
-    fn device(&self, id: &VolumeId) -> Result<Device, Error> {
+    fn attach(&self, id: &VolumeId) -> Result<Base, Error> {
         let image = self.image(id)?;
         let device = match LoopDevice::find(&image, &name(id, IMAGE))? {
             Some(attached) => attached,
             None => LoopDevice::attach(&image, self.kept_sector_size(id)?)?,
         };
-        Ok(Device { number: device.number()?, hold: Hold::Loop(device) })
+        Ok(Base::Loop(device))
     }
 
     fn remove(&self, id: &VolumeId, _was_used: bool) -> Result<bool, Error> {
@@ -247,14 +254,43 @@ impl Store for FilePool<'_> {
         self.kept_sector_size(id).map(Some)
     }
 
-    /// Fills holes, such as those of an image that was restored from a backup.
+    /// An image can have holes, for example after it was restored from a backup.
     fn keep_reserved(&self, id: &VolumeId) {
-        let refill = || match self.volumes.size_of(&name(id, IMAGE))? {
-            Some(size) if size.allocated < size.length => Ok(filesystem::allocate(&self.image(id)?, size.length)?),
-            _ => Ok::<_, Error>(()),
-        };
-        if let Err(error) = refill() {
-            tracing::warn!(volume = %id, %error, "the volume's space is not all reserved");
+        if let Err(error) = self.fill_holes(id) {
+            tracing::warn!(volume = %id, error = %error.to_problem(), "the volume's space is not all reserved");
         }
+    }
+}
+
+impl Allocation for PartialImage<'_> {
+    fn open(&self) -> Result<File, Error> {
+        Ok(self.file.try_clone().context(|| "open the partial image")?)
+    }
+
+    fn attach(&self) -> Result<Base, Error> {
+        Ok(Base::Loop(LoopDevice::attach(&self.file, self.sector_size)?))
+    }
+
+    fn reads_as_zeros(&self) -> bool {
+        true
+    }
+
+    fn ensure_zeros(&self) -> Result<(), Error> {
+        Ok(self.file.sync_all().context(|| "flush the image")?)
+    }
+
+    fn commit(self: Box<Self>, record: Record) -> Result<(), Error> {
+        let Self { volumes, id, sector_size, .. } = *self;
+        let record = Record { sector_size: Some(sector_size), ..record };
+        // The record comes first, so that a committed image always says whose it is.
+        volumes
+            .replace(&name(&id, RECORD), &records::encode(&record))
+            .inspect_err(|_| discard_partial(volumes, &id))?;
+        volumes.rename(&name(&id, PARTIAL), &name(&id, IMAGE))?;
+        Ok(volumes.sync()?)
+    }
+
+    fn abandon(self: Box<Self>) {
+        discard_partial(self.volumes, &self.id);
     }
 }

@@ -1,9 +1,8 @@
-//! Volumes that local-lvm-provisioner made. Pods reach them by a hostPath, so kubelet starts those
-//! pods whether or not the volume is mounted. We mount it, and make the bare directory harmless.
+//! Volumes that local-lvm-provisioner made. Pods reach them by a hostPath, so kubelet starts those pods whether
+//! or not the volume is mounted. We mount the volume, and make the bare directory under it immutable.
 
 use std::path::Path;
 
-use api::{VolumeId, local_volume::Location};
 use host::{
     Context, DeviceNumber,
     bare::BareDirectory,
@@ -11,115 +10,127 @@ use host::{
     lvm::LogicalVolume,
     mount::{self, Detached},
     mount_options::MountOptions,
-    mountinfo, namespace,
+    mountinfo::{self, Mount},
+    namespace::{self, Namespace},
+};
+use values::{Location, VolumeId};
+
+use crate::{
+    Engine, Error, Refusal,
+    lvm_pool::{LOCAL_LVM_PROVISIONER, wipe},
 };
 
-use super::{Engine, Error, lvm_pool::wipe};
-
-/// On every logical volume of the old tool.
-pub(super) const TAG: &str = "local-lvm-provisioner";
-
-pub struct Tended {
-    /// Something was mounted or restarted.
+pub struct HostPathOutcome {
+    /// The volume was mounted, or a container was restarted.
     pub changed: bool,
     /// A pod once wrote to the bare directory, and those files are still there.
     pub hidden_files: bool,
 }
 
 impl Engine {
-    /// Guards the volume's directory and, if it should be `mounted`, mounts it and restarts the
+    /// Guards the volume's directory. If the volume should be `mounted`, mounts it, and restarts the
     /// containers that started without it.
-    pub fn tend_host_path(&self, id: &VolumeId, path: &str, mounted: bool) -> Result<Tended, Error> {
-        let _volume = self.volumes.lock(id)?;
+    pub fn reconcile_host_path(&self, id: &VolumeId, path: &str, mounted: bool) -> Result<HostPathOutcome, Error> {
+        let _volume = self.volume_locks.lock(id)?;
         let point = Path::new(path);
-        // The guard comes first, so that pods are kept off the directory even if LVM fails.
-        let guarded = namespace::on_host(&self.host_root, || {
-            std::fs::create_dir_all(point).context(|| format!("make {path}"))?;
-            let bare = BareDirectory::under(point)?;
-            bare.set_immutable(true)?;
-            bare.is_empty()
-        })?;
-        let volume = self.old_volume(id, path)?.ok_or_else(|| Error::Missing(Location::HostPath(path.into())))?;
+        // The guard comes first, so that pods are kept off the directory even if LVM fails. Its own failure is
+        // reported last, so that it does not keep the volume from being mounted.
+        let is_bare_empty = namespace::on_host(&self.host_root, || guard_bare_directory(point))?;
+        let volume = self.find_host_path(id, path)?.ok_or_else(|| Error::Missing(Location::HostPath(path.into())))?;
         let mut changed = false;
         if mounted {
-            let (_held, device) = self.lvm.active(&volume)?.open()?;
+            let (_open, device) = self.lvm.active(&volume)?.open()?;
             changed = namespace::on_host(&self.host_root, || {
-                Ok::<_, Error>(mount_on(point, device)? | restart_strays(point)?)
+                let has_mounted = mount_on(point, device)?;
+                let has_restarted = restart_containers_on_bare_directory(point)?;
+                Ok::<_, Error>(has_mounted || has_restarted)
             })??;
         }
-        Ok(Tended { changed, hidden_files: !guarded? })
+        Ok(HostPathOutcome { changed, hidden_files: !is_bare_empty? })
     }
 
-    /// Unmounts and wipes the volume, and removes its directory unless another volume `shares` that.
-    /// It counts as gone only if it is in no group while all of `groups` are present.
-    pub fn erase_host_path(&self, id: &VolumeId, path: &str, shares: bool, groups: &[String]) -> Result<bool, Error> {
-        let guard = self.volumes.lock(id)?;
-        let volume = self.old_volume(id, path)?;
-        namespace::on_host(&self.host_root, || {
-            vacate(Path::new(path), volume.as_ref().and_then(LogicalVolume::device), shares)
-        })??;
+    /// Unmounts and wipes the volume, and removes its directory unless that `is_shared` with another volume.
+    /// A volume that is not found counts as gone only while all of `groups` are present.
+    pub fn erase_host_path(
+        &self,
+        id: &VolumeId,
+        path: &str,
+        is_shared: bool,
+        groups: &[String],
+    ) -> Result<bool, Error> {
+        let lock = self.volume_locks.lock(id)?;
+        let volume = self.find_host_path(id, path)?;
+        let device = volume.as_ref().and_then(LogicalVolume::device);
+        namespace::on_host(&self.host_root, || unmount_and_remove(Path::new(path), device, is_shared))??;
         if let Some(volume) = &volume {
-            wipe::end(&self.lvm, &self.lvm.volume(&volume.full_name())?, id)?;
+            // Ask LVM again, because the volume was open until it was unmounted.
+            let unmounted = self.lvm.volume(&volume.full_name())?;
+            wipe::begin_erasing(&self.lvm, &unmounted, id)?;
         }
-        drop(guard);
-        self.scrub(id, &Location::HostPath(path.into()))?;
-        for group in groups.iter().filter(|_| volume.is_none()) {
-            let absent = || {
-                Error::Unusable(format!(
-                    "the volume may be in volume group {group}, which is not on this node; attach its disks, or take it out of the ConfigMap"
-                ))
-            };
-            self.lvm.group(group)?.ok_or_else(absent)?;
+        drop(lock);
+        self.wipe(id, &Location::HostPath(path.into()))?;
+        if volume.is_some() {
+            return Ok(true);
         }
-        Ok(volume.is_some())
+        for group in groups {
+            if self.lvm.group(group)?.is_none() {
+                return Err(Refusal::HostPathGroupAbsent { group: group.clone() }.into());
+            }
+        }
+        Ok(false)
     }
 
-    /// The old tool's logical volume for this PersistentVolume, which does not record its group.
-    fn old_volume(&self, id: &VolumeId, path: &str) -> Result<Option<LogicalVolume>, Error> {
-        let mut named = self.lvm.volumes_tagged(TAG)?.into_iter().filter(|volume| volume.name == id.as_str());
+    /// The logical volume of this PersistentVolume. A PersistentVolume of local-lvm-provisioner does not name its group.
+    fn find_host_path(&self, id: &VolumeId, path: &str) -> Result<Option<LogicalVolume>, Error> {
+        let tagged = self.lvm.volumes_tagged(LOCAL_LVM_PROVISIONER)?;
+        let mut named = tagged.into_iter().filter(|volume| volume.name == id.as_str());
         let Some(volume) = named.next() else { return Ok(None) };
         if let Some(other) = named.next() {
-            let (one, other) = (volume.full_name(), other.full_name());
-            return Err(Error::Unusable(format!(
-                "both {one} and {other} could be this volume; take the tag {TAG} off the one without its data"
-            )));
+            let tag = LOCAL_LVM_PROVISIONER;
+            return Err(Refusal::HostPathAmbiguous { one: volume.full_name(), other: other.full_name(), tag }.into());
         }
         let value = |key: &str| volume.tags.iter().find_map(|tag| tag.strip_prefix(key)).map(Path::new);
+        let name_agrees = value("pvname=").is_none_or(|name| Path::new(path).ends_with(name));
         // The oldest volumes have no `mount` tag.
-        let agrees = value("pvname=").is_none_or(|name| Path::new(path).ends_with(name))
-            && value("mount=").is_none_or(|parent| Path::new(path).parent() == Some(parent));
-        if !agrees {
-            return Err(Error::Unusable(format!(
-                "the tags of {} name another directory than {path}; correct them with lvchange",
-                volume.full_name()
-            )));
+        let parent_agrees = value("mount=").is_none_or(|parent| Path::new(path).parent() == Some(parent));
+        if !name_agrees || !parent_agrees {
+            return Err(Refusal::HostPathMismatch { volume: volume.full_name(), path: path.into() }.into());
         }
         Ok(Some(volume))
     }
 }
 
-fn vacate(point: &Path, device: Option<DeviceNumber>, keep_directory: bool) -> host::Result<()> {
+/// Returns whether the bare directory is empty.
+fn guard_bare_directory(point: &Path) -> host::Result<bool> {
+    std::fs::create_dir_all(point).context(|| format!("make {}", point.display()))?;
+    let bare = BareDirectory::under(point)?;
+    bare.set_immutable(true)?;
+    bare.is_empty()
+}
+
+fn unmount_and_remove(point: &Path, device: Option<DeviceNumber>, keep_directory: bool) -> host::Result<()> {
     // Two claims can share a path, so unmount only what is really this volume.
     while mountinfo::at(point)?.is_some_and(|top| device == Some(top.device)) {
         mount::unmount_top(point)?;
     }
-    // Removing it also ends the copies of the mount in containers that see the node's directories.
+    // Removing the directory also ends the copies of the mount in containers that see the node's directories.
     if !keep_directory && point.is_dir() && mountinfo::at(point)?.is_none() {
         BareDirectory::under(point)?.set_immutable(false)?;
-        mount::remove_point(point)
-            .unwrap_or_else(|error| tracing::warn!(%error, "leaving a directory that is not empty"));
+        if let Err(error) = mount::remove_point(point) {
+            tracing::warn!(%error, "leaving a directory that is not empty");
+        }
     }
     Ok(())
 }
 
+/// Returns whether the volume had to be mounted.
 fn mount_on(point: &Path, device: DeviceNumber) -> Result<bool, Error> {
     match mountinfo::at(point)? {
         Some(top) if top.device != device => Err(Error::Occupied(point.into())),
-        Some(top) => filesystem::fault(&top).map_or(Ok(false), |fault| {
-            Err(Error::Unusable(format!(
-                "the filesystem {fault}; stop its pods, and repair it as docs/volumes.md says"
-            )))
-        }),
+        Some(top) => match filesystem::fault(&top) {
+            Some(fault) => Err(Refusal::HostPathFault(fault).into()),
+            None => Ok(false),
+        },
         None => {
             Detached::filesystem(&device.node()?, Kind::Ext4, &MountOptions::default())?.attach(point)?;
             tracing::info!(path = %point.display(), "mounted a volume of local-lvm-provisioner");
@@ -128,17 +139,18 @@ fn mount_on(point: &Path, device: DeviceNumber) -> Result<bool, Error> {
     }
 }
 
-/// Kills the containers that have the bare directory in place of the volume. Kubelet starts them again.
-fn restart_strays(point: &Path) -> host::Result<bool> {
+/// Kills the containers that have the bare directory in place of the volume, and returns whether there were any.
+/// Kubelet starts them again.
+fn restart_containers_on_bare_directory(point: &Path) -> host::Result<bool> {
     let bare = BareDirectory::under(point)?;
-    // Kubelet's binds of a subPath reach every container that sees its directory, such as a CSI plugin's.
-    let is_own = |mount: &mountinfo::Mount| mount.point.iter().all(|part| part != "volume-subpaths");
-    let namespaces = namespace::others()?.into_iter();
-    let strays: Vec<_> =
-        namespaces.filter(|found| bare.exposed_in(&found.mounts).any(is_own) && found.container().is_some()).collect();
-    for stray in &strays {
+    // Kubelet's bind mounts of a subPath reach every container that sees its directory, such as a CSI plugin's.
+    let is_containers_own = |mount: &Mount| mount.point.iter().all(|part| part != "volume-subpaths");
+    let is_affected =
+        |found: &Namespace| bare.exposed_in(&found.mounts).any(is_containers_own) && found.container().is_some();
+    let affected: Vec<Namespace> = namespace::others()?.into_iter().filter(is_affected).collect();
+    for container in &affected {
         tracing::warn!(path = %point.display(), "restarting a container that started before its volume was mounted");
-        stray.kill();
+        container.kill();
     }
-    Ok(!strays.is_empty())
+    Ok(!affected.is_empty())
 }

@@ -1,19 +1,31 @@
-//! Local volumes on a node's disks. The [`Engine`] makes, grows, mounts and erases them.
-//! It knows no API server and no gRPC: the agent connects it to both.
+//! Local volumes on a node's disks. The [`Engine`] knows no API server and no gRPC: the agent connects it to both.
+//!
+//! A `pool` allocates storage, and never formats it. A new volume is `partial` until the engine has filled it from
+//! its content and committed it. Pods reach a volume through its `stack` of block devices, by `mounts`.
 
 mod engine;
 mod error;
 mod file_pool;
+mod growth;
+mod health;
 mod host_path;
 pub mod locks;
 mod lvm_pool;
 mod mounts;
+mod partial;
+mod pool;
+mod read_only;
 mod records;
-mod store;
+mod stack;
 mod views;
+mod volumes;
 
-pub use engine::{Description, Engine};
-pub use error::Error;
-pub use host_path::Tended;
-pub use mounts::{Health, Staging, make_read_only};
-pub use store::Inventory;
+pub use engine::Engine;
+pub use error::{Error, Refusal};
+pub use health::Health;
+pub use host_path::HostPathOutcome;
+pub use mounts::Staging;
+pub use pool::Inventory;
+pub use read_only::make_read_only;
+pub use records::{Claim, DecodeError};
+pub use volumes::{Description, VolumeSpec};

@@ -1,20 +1,21 @@
 //! A lock for each key, so that work on one volume or disk never waits for another's.
+//! A wait has a limit, so a hung disk turns into an error and does not collect threads.
 
 use std::{collections::HashSet, hash::Hash, time::Duration};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::Error;
+use crate::Error;
 
-/// Well within the two minutes that kubelet gives a call, so that it hears why.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// Well within the two minutes that kubelet gives a call, so that kubelet hears why the call failed.
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// A burst of claims queues for one disk. The controller, like kubelet, waits two minutes for each.
-const PATIENCE_IN_A_QUEUE: Duration = Duration::from_secs(110);
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(110);
 
 pub struct Locks<K> {
     held: Mutex<HashSet<K>>,
     released: Condvar,
-    patience: Duration,
+    timeout: Duration,
 }
 
 pub struct Guard<'a, K: Eq + Hash> {
@@ -24,19 +25,19 @@ pub struct Guard<'a, K: Eq + Hash> {
 
 impl<K> Default for Locks<K> {
     fn default() -> Self {
-        Self { held: Mutex::default(), released: Condvar::new(), patience: PATIENCE }
+        Self { held: Mutex::default(), released: Condvar::new(), timeout: TIMEOUT }
     }
 }
 
 impl<K: Clone + Eq + Hash> Locks<K> {
     /// For keys that many volumes share.
     pub fn with_queues() -> Self {
-        Self { patience: PATIENCE_IN_A_QUEUE, ..Self::default() }
+        Self { timeout: QUEUE_TIMEOUT, ..Self::default() }
     }
 
     pub fn lock(&self, key: &K) -> Result<Guard<'_, K>, Error> {
         let mut held = self.held.lock();
-        self.released.wait_while_for(&mut held, |held| held.contains(key), self.patience);
+        self.released.wait_while_for(&mut held, |held| held.contains(key), self.timeout);
         if !held.insert(key.clone()) {
             return Err(Error::Busy);
         }
@@ -57,7 +58,7 @@ mod tests {
 
     #[test]
     fn a_key_is_refused_only_while_it_is_held() {
-        let locks = Locks { patience: Duration::ZERO, ..Locks::default() };
+        let locks = Locks { timeout: Duration::ZERO, ..Locks::default() };
         let first = locks.lock(&1).unwrap();
         assert!(matches!(locks.lock(&1), Err(Error::Busy)));
         assert!(locks.lock(&2).is_ok());
@@ -67,10 +68,11 @@ mod tests {
 
     #[test]
     fn everyone_in_a_queue_gets_a_turn_alone() {
-        let (locks, turns) = (Locks::with_queues(), Mutex::new(0));
+        let locks = Locks::with_queues();
+        let turns = Mutex::new(0);
         let take_a_turn = || {
             let _turn = locks.lock(&()).unwrap();
-            let mut turns = turns.try_lock().expect("no other holder");
+            let mut turns = turns.try_lock().expect("no other thread has the lock");
             std::thread::yield_now();
             *turns += 1;
         };

@@ -1,110 +1,88 @@
 //! What a pool's disk says about itself, as docs/volumes.md describes it. These types are the
 //! stored format: they borrow nothing from the API, so that it cannot change by accident.
 
-use api::{
-    Bytes, VolumeId,
-    local_volume::{Filesystem, LocalVolumeSpec},
-};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use values::{Explain, Filesystem};
 
-use super::store::Stored;
+pub(crate) const MARKER: &str = "mountwright-pool.json";
+pub(crate) const FORMAT: u32 = 1;
 
-pub(super) const MARKER: &str = "mountwright-pool.json";
-pub(super) const FORMAT: u32 = 1;
-
-/// Says that a directory is a pool, and not the bare place where a pool's disk belongs.
+/// Says that a directory is a pool, and not the bare mount point of a pool's disk.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Marker {
+pub(crate) struct Marker {
     format: u32,
     /// The name that the pool had when it was made. A pool of another name may take it over.
     pool: String,
 }
 
 impl Marker {
-    pub(super) fn new(pool: &str) -> Self {
+    pub(crate) fn new(pool: &str) -> Self {
         Self { format: FORMAT, pool: pool.into() }
     }
 }
 
-/// Lies beside an image or in tags, with enough to write its PersistentVolume again.
+/// Enough to write a volume's PersistentVolume again. It is stored beside an image, or in a logical volume's tags.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Record {
-    pub(super) format: u32,
-    pub(super) id: String,
-    pub(super) pool: String,
-    /// What its user has been given. The device is larger while the volume grows.
-    pub(super) size: u64,
-    pub(super) filesystem: String,
-    pub(super) claim: Option<Claim>,
+pub(crate) struct Record {
+    pub(crate) format: u32,
+    pub(crate) id: String,
+    pub(crate) pool: String,
+    /// The size that the volume's user has been given. The device is larger while the volume grows.
+    pub(crate) size: u64,
+    pub(crate) filesystem: String,
+    pub(crate) claim: Option<Claim>,
     /// The UID of the LocalVolume that had the volume made.
-    #[serde(default)]
-    pub(super) order: String,
-    /// Of an image's loop device. A logical volume has that of its disks, and release 0.1 recorded none.
+    #[serde(default, rename = "order")]
+    pub(crate) creator: String,
+    /// The sector size of an image's loop device. A logical volume has that of its disks, and release 0.1 recorded none.
     #[serde(default, rename = "sectorSize", skip_serializing_if = "Option::is_none")]
-    pub(super) sector_size: Option<u32>,
+    pub(crate) sector_size: Option<u32>,
 }
 
+/// The claim that has the volume, or last had it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Claim {
-    pub(super) namespace: String,
-    pub(super) name: String,
-    pub(super) uid: String,
-    pub(super) storage_class_name: String,
+pub struct Claim {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    pub storage_class_name: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(super) access_modes: Vec<String>,
+    pub access_modes: Vec<String>,
 }
 
 impl Record {
-    /// What is on disk, with the claim that `spec` names. The disk knows the rest better than a
-    /// PersistentVolume that was written by hand.
-    pub(super) fn updated(id: &VolumeId, spec: &LocalVolumeSpec, stored: &Stored) -> Self {
-        let fresh = Self::new(id, spec, stored.size, "");
-        match stored.record.clone() {
-            Some(old) => Self { claim: fresh.claim.or(old.claim), ..old },
-            None => fresh,
-        }
-    }
-
-    pub(super) fn filesystem(&self) -> Option<Filesystem> {
+    pub(crate) fn filesystem(&self) -> Option<Filesystem> {
         serde_json::from_value(self.filesystem.as_str().into()).ok()
-    }
-
-    pub(super) fn new(id: &VolumeId, spec: &LocalVolumeSpec, size: Bytes, order: &str) -> Self {
-        Self {
-            format: FORMAT,
-            id: id.to_string(),
-            pool: spec.pool.clone(),
-            size: size.0,
-            order: order.into(),
-            sector_size: None,
-            filesystem: spec.filesystem.name().into(),
-            claim: spec.claim.clone().map(|claim| Claim {
-                namespace: claim.namespace,
-                name: claim.name,
-                uid: claim.uid,
-                storage_class_name: claim.storage_class_name,
-                access_modes: claim.access_modes,
-            }),
-        }
     }
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub(super) enum DecodeError {
-    #[error("a later Mountwright wrote it, in format {0}; upgrade this one")]
+pub enum DecodeError {
+    #[error("a later Mountwright wrote it, in format {0}")]
     LaterFormat(u32),
-    #[error("it is damaged ({0}); empty the file, and it is written again")]
+    /// With the JSON parser's own words.
+    #[error("it is damaged ({0})")]
     Damaged(String),
 }
 
-pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
+impl Explain for DecodeError {
+    fn cure(&self) -> Option<String> {
+        let cure = match self {
+            Self::LaterFormat(_) => "upgrade this one",
+            Self::Damaged(_) => "empty the file, and it is written again",
+        };
+        Some(cure.into())
+    }
+}
+
+pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
     let mut text = serde_json::to_vec_pretty(value).expect("strings and numbers always encode");
     text.push(b'\n');
     text
 }
 
-pub(super) fn decode<T: DeserializeOwned>(text: &[u8]) -> Result<T, DecodeError> {
+pub(crate) fn decode<T: DeserializeOwned>(text: &[u8]) -> Result<T, DecodeError> {
     #[derive(Deserialize)]
     struct Header {
         format: u32,

@@ -3,14 +3,14 @@
 
 use std::path::Path;
 
-use api::names::digest;
 use host::{
-    DeviceNumber,
+    DeviceNumber, block,
     loop_device::LoopDevice,
     mount::{self, Detached},
 };
+use values::names::digest;
 
-use super::{Error, mounts::attachment};
+use crate::Error;
 
 fn label(target: &Path) -> String {
     format!("mountwright-view-{}", digest(&target.to_string_lossy()))
@@ -22,12 +22,12 @@ fn at(target: &Path) -> host::Result<Option<LoopDevice>> {
 }
 
 /// The views that pods have of this device.
-pub(super) fn of(device: DeviceNumber) -> host::Result<Vec<LoopDevice>> {
+pub(crate) fn of(device: DeviceNumber) -> host::Result<Vec<LoopDevice>> {
     Ok(LoopDevice::views()?.into_iter().filter(|view| view.origin == device).map(|view| view.device).collect())
 }
 
 /// The device that `device` is a view of, or else `device` itself.
-pub(super) fn origin(device: DeviceNumber) -> host::Result<DeviceNumber> {
+pub(crate) fn origin(device: DeviceNumber) -> host::Result<DeviceNumber> {
     for view in LoopDevice::views()? {
         if view.device.number()? == device {
             return Ok(view.origin);
@@ -36,19 +36,19 @@ pub(super) fn origin(device: DeviceNumber) -> host::Result<DeviceNumber> {
     Ok(device)
 }
 
-pub(super) fn exists(target: &Path) -> host::Result<bool> {
+pub(crate) fn exists(target: &Path) -> host::Result<bool> {
     Ok(at(target)?.is_some())
 }
 
-/// Binds a view of `device` to `target`, and returns whether that was still to do.
-pub(super) fn publish(device: DeviceNumber, target: &Path) -> Result<bool, Error> {
+/// Binds a view of `device` to `target`, and returns whether that changed anything.
+pub(crate) fn publish(device: DeviceNumber, target: &Path) -> Result<bool, Error> {
     let view = match at(target)? {
         Some(view) if origin(view.number()?)? != device => return Err(Error::Occupied(target.into())),
         Some(view) => view,
         None => LoopDevice::attach_view(device, &label(target))?,
     };
     let number = view.number()?;
-    let changed = attachment(target)?.is_none_or(|found| found.device != number);
+    let changed = block::mounted_at(target)?.is_none_or(|found| found.device != number);
     if changed {
         mount::unmount(target)?;
         mount::make_file_point(target)?;
@@ -59,6 +59,6 @@ pub(super) fn publish(device: DeviceNumber, target: &Path) -> Result<bool, Error
 }
 
 /// Has the target's view, if there is one, detach itself when its last user has closed it.
-pub(super) fn release(target: &Path) -> host::Result<()> {
+pub(crate) fn release(target: &Path) -> host::Result<()> {
     at(target)?.map_or(Ok(()), |view| view.persist(false))
 }

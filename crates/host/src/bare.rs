@@ -37,9 +37,10 @@ impl BareDirectory {
         let fd = fs::openat(view.as_fd(), name, flags, Mode::empty()).context(step)?;
 
         let mounts = mountinfo::read()?;
-        let holder = mountinfo::holder(&mounts, &parent).ok_or(Errno::NOENT).context(step)?;
-        let inner_path = holder.root.join(parent.strip_prefix(&holder.point).unwrap_or(&parent)).join(name);
-        Ok(Self { fd, device: holder.device, inner_path, point: point.to_owned() })
+        let parents_mount = mountinfo::containing(&mounts, &parent).ok_or(Errno::NOENT).context(step)?;
+        let inner_path =
+            parents_mount.root.join(parent.strip_prefix(&parents_mount.point).unwrap_or(&parent)).join(name);
+        Ok(Self { fd, device: parents_mount.device, inner_path, point: point.to_owned() })
     }
 
     /// Not even root can add a file to an immutable directory, but it can be mounted on. What the directory

@@ -15,6 +15,7 @@ use std::{
 use crate::{
     Context, DeviceNumber, Result,
     command::{self, GIVEN_FILE},
+    mountinfo::{self, Mount},
     sys,
 };
 
@@ -27,6 +28,22 @@ const PROBE_DEADLINE: Duration = Duration::from_secs(60);
 pub fn at(path: &Path) -> Result<Option<DeviceNumber>> {
     let metadata = std::fs::metadata(path).context(|| format!("examine {}", path.display()))?;
     Ok(metadata.file_type().is_block_device().then(|| DeviceNumber::from_raw(metadata.rdev())))
+}
+
+/// A block device that is mounted: either its filesystem, or its node.
+pub struct MountedDevice {
+    pub device: DeviceNumber,
+    /// The mount is a bind mount of the device's node.
+    pub is_raw: bool,
+    pub mount: Mount,
+}
+
+/// The device behind the topmost mount at `point`.
+pub fn mounted_at(point: &Path) -> Result<Option<MountedDevice>> {
+    let Some(mount) = mountinfo::at(point)? else { return Ok(None) };
+    // A node lies on a filesystem with no device of its own. Do not touch any other filesystem: it may have failed.
+    let node = if mount.device.major == 0 { at(point)? } else { None };
+    Ok(Some(MountedDevice { device: node.unwrap_or(mount.device), is_raw: node.is_some(), mount }))
 }
 
 /// Makes the kernel's node for the device, in a container's /dev that is older than the device.

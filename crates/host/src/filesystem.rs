@@ -194,22 +194,36 @@ pub fn usage(path: &Path) -> Result<Usage> {
     fs::statvfs(path).map(Usage::from).context(|| format!("measure {}", path.display()))
 }
 
-/// What is wrong with a mounted filesystem, in words that follow "the filesystem".
-pub fn fault(mount: &Mount) -> Option<String> {
+/// What is wrong with a mounted filesystem. Its `Display` follows the words "the filesystem".
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Fault {
+    #[error("does not answer: {0}")]
+    NoAnswer(Errno),
+    #[error("has shut down")]
+    ShutDown,
+    #[error("has become read-only")]
+    BecameReadOnly,
+    #[error("has recorded {0} errors")]
+    RecordedErrors(u32),
+}
+
+pub fn fault(mount: &Mount) -> Option<Fault> {
     let has = |option: &str| mount.filesystem_options.iter().any(|found| found == option);
-    if let Err(error) = std::fs::metadata(&mount.point) {
-        return Some(format!("does not answer: {error}"));
+    if let Err(errno) = fs::stat(&mount.point) {
+        return Some(Fault::NoAnswer(errno));
     }
     if has("shutdown") {
-        return Some("has shut down".into());
+        return Some(Fault::ShutDown);
     }
     // Linux 6.15 began to show ext4's reaction to an error as emergency_ro.
-    if has("emergency_ro") || (has("ro") && !mount.read_only) {
-        return Some("has become read-only".into());
+    if has("emergency_ro") || (mount.is_filesystem_read_only() && !mount.read_only) {
+        return Some(Fault::BecameReadOnly);
     }
     let counter = format!("/sys/fs/ext4/{}/errors_count", mount.device.kernel_name().ok()?);
-    let errors: u32 = std::fs::read_to_string(counter).ok()?.trim().parse().ok()?;
-    (errors > 0).then(|| format!("has recorded {errors} errors"))
+    match std::fs::read_to_string(counter).ok()?.trim().parse().ok()? {
+        0 => None,
+        errors => Some(Fault::RecordedErrors(errors)),
+    }
 }
 
 #[cfg(test)]

@@ -170,7 +170,7 @@ impl LoopDevice {
     }
 
     /// A discard punches a hole in the image, which gives its reserved space away. On recent kernels
-    /// this setting outlives the attachment and cannot be undone, so [`LoopDevice::retire`] after it.
+    /// this setting outlives the attachment and cannot be undone, so [`LoopDevice::remove`] the device after use.
     pub fn forbid_discards(&self) -> Result<()> {
         let limit = format!("/sys/block/{}/queue/discard_max_bytes", self.name);
         fs::write(limit, "0").context(|| format!("switch off discards on /dev/{}", self.name))
@@ -178,14 +178,14 @@ impl LoopDevice {
 
     /// Lets go of the device and has the kernel forget it, so that its number's next user gets a new
     /// one. The kernel refuses while anyone still uses it.
-    pub fn retire(self) -> Result<()> {
+    pub fn remove(self) -> Result<()> {
         let Self { name, fd } = self;
-        let retire = || {
+        let remove = || {
             let (index, control) = (sys::loop_status(fd.as_fd())?.lo_number, File::open(CONTROL)?);
             drop(fd);
             sys::loop_remove(control.as_fd(), index)
         };
-        retire().context(|| format!("remove /dev/{name}"))
+        remove().context(|| format!("remove /dev/{name}"))
     }
 }
 

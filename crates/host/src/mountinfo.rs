@@ -28,7 +28,14 @@ pub struct Mount {
     pub filesystem_options: Vec<String>,
 }
 
-/// Its only limit is the kernel's, `fs.mount-max`. To refuse a large table would stop every mount on the node.
+impl Mount {
+    /// Whether the filesystem itself is read-only, for all of its mounts.
+    pub fn is_filesystem_read_only(&self) -> bool {
+        self.filesystem_options.iter().any(|option| option == "ro")
+    }
+}
+
+/// The table's only limit is the kernel's, `fs.mount-max`. To refuse a large table would stop every mount on the node.
 pub fn read() -> Result<Vec<Mount>> {
     std::fs::read("/proc/thread-self/mountinfo").and_then(|text| parse(&text)).context(|| "read the table of mounts")
 }
@@ -47,8 +54,8 @@ pub fn at(path: &Path) -> Result<Option<Mount>> {
     Ok(stack.iter().rfind(|mount| stack.iter().all(|other| other.parent != mount.id)).cloned())
 }
 
-/// The mount in which a path lies that has no link in it.
-pub fn holder<'a>(mounts: &'a [Mount], path: &Path) -> Option<&'a Mount> {
+/// The mount that contains `path`, which must have no link in it.
+pub fn containing<'a>(mounts: &'a [Mount], path: &Path) -> Option<&'a Mount> {
     mounts.iter().filter(|mount| path.starts_with(&mount.point)).max_by_key(|mount| mount.point.components().count())
 }
 

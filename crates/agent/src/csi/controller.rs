@@ -19,6 +19,7 @@ use super::{
     proto::{controller_server::Controller, controller_service_capability::rpc::Type, *},
     request::{self, invalid, signed},
 };
+use crate::volumes::engine_spec;
 
 /// For a request that names no size.
 const DEFAULT_SIZE: Bytes = Bytes::mib(1024);
@@ -77,7 +78,7 @@ impl Service {
 
     /// The smallest size of at least `wanted` that the pool can make, if that is within `limit`.
     async fn real_size(&self, wanted: Bytes, limit: Bytes) -> Result<Bytes> {
-        let size = wanted.round_up(self.with_pool(|engine, pool| engine.survey(pool, true)).await?.unit);
+        let size = wanted.round_up(self.with_pool(|engine, pool| engine.scan(pool, true)).await?.unit);
         if size <= limit {
             Ok(size)
         } else {
@@ -110,8 +111,8 @@ impl Service {
     pub(super) fn scrub(&self, id: VolumeId) {
         let (plugin, location) = (self.plugin.clone(), self.pool.location.clone());
         tokio::spawn(async move {
-            if let Err(error) = plugin.on_disk(move |engine| to_the_end(|| engine.scrub(&id, &location))).await {
-                tracing::warn!(%error, "a deleted volume has not been wiped; the next start tries again");
+            if let Err(error) = plugin.on_disk(move |engine| to_the_end(|| engine.wipe(&id, &location))).await {
+                tracing::warn!(error = %error.to_problem(), "a deleted volume has not been wiped; the next start tries again");
             }
         });
     }
@@ -169,7 +170,8 @@ impl Controller for Service {
             let size = self.real_size(wanted.max(filesystem.minimum_size()), limit).await?;
             let (id, spec) =
                 (id.clone(), LocalVolumeSpec { root: Some(parameters.root), ..self.spec(size, filesystem) });
-            self.with_pool(move |engine, pool| to_the_end(|| engine.create(&id, "", &spec, pool))).await?;
+            self.with_pool(move |engine, pool| to_the_end(|| engine.create(&id, "", &engine_spec(&spec), pool)))
+                .await?;
         }
         let (_, found) = self.existing(id.as_str()).await?;
         if !(required..=limit).contains(&found.size) || found.filesystem.is_some_and(|found| found != filesystem) {
@@ -221,7 +223,7 @@ impl Controller for Service {
         let most = usize::try_from(max_entries).map_err(|_| invalid("max_entries is negative"))?;
         let after = starting_token.strip_prefix(AFTER).or(starting_token.is_empty().then_some(""));
         let after = after.ok_or_else(|| Status::aborted("starting_token is not one of ours"))?;
-        let inventory = self.with_pool(|engine, pool| engine.survey(pool, true)).await?;
+        let inventory = self.with_pool(|engine, pool| engine.scan(pool, true)).await?;
         let mut response = ListVolumesResponse::default();
         for id in inventory.volumes.keys().filter(|id| id.as_str() > after) {
             let Some(found) = self.describe(id).await? else { continue };
@@ -236,8 +238,8 @@ impl Controller for Service {
 
     async fn get_capacity(&self, request: Request<GetCapacityRequest>) -> Result<Response<GetCapacityResponse>> {
         let here = request.into_inner().accessible_topology.is_none_or(|topology| topology == self.plugin.topology());
-        let inventory = self.with_pool(|engine, pool| engine.survey(pool, true)).await?;
-        let room = if here && inventory.closed.is_none() { inventory.room() } else { Bytes::ZERO };
+        let inventory = self.with_pool(|engine, pool| engine.scan(pool, true)).await?;
+        let room = if here && inventory.problem.is_none() { inventory.free_space() } else { Bytes::ZERO };
         Ok(GetCapacityResponse { available_capacity: signed(room.0) }.into())
     }
 
@@ -251,7 +253,8 @@ impl Controller for Service {
         let mut size = found.size;
         if size < required {
             let spec = self.spec(self.real_size(required, limit).await?, found.filesystem.unwrap_or_default());
-            size = self.with_pool(move |engine, pool| to_the_end(|| engine.grow(&id, &spec, pool))).await?;
+            size =
+                self.with_pool(move |engine, pool| to_the_end(|| engine.grow(&id, &engine_spec(&spec), pool))).await?;
         }
         Ok(ControllerExpandVolumeResponse { capacity_bytes: signed(size.0), node_expansion_required: false }.into())
     }

@@ -147,7 +147,7 @@ fn answer(action: &str, id: &VolumeId, outcome: std::result::Result<bool, Error>
         Ok(true) => tracing::info!(volume = %id, "{action}: done"),
         Ok(false) => {}
         Err(error) => {
-            tracing::warn!(volume = %id, %error, "{action}: failed");
+            tracing::warn!(volume = %id, error = %error.to_problem(), "{action}: failed");
             return Err(request::status(error));
         }
     }
@@ -284,7 +284,8 @@ impl Node for Service {
             let capacity_bytes = request.capacity_range.unwrap_or_default().required_bytes;
             return Ok(NodeExpandVolumeResponse { capacity_bytes }.into());
         }
-        let size = signed(self.0.on_disk(move |engine| engine.fill(&id, &path)).await.map_err(request::status)?);
+        let size =
+            signed(self.0.on_disk(move |engine| engine.grow_mounted(&id, &path)).await.map_err(request::status)?);
         if size < request.capacity_range.unwrap_or_default().required_bytes {
             return Err(Status::failed_precondition(format!("the volume's device has only {size} bytes so far")));
         }
@@ -308,7 +309,8 @@ impl Node for Service {
         let id = request::volume_id(&request.volume_id)?;
         let volume = id.clone();
         let health = self.0.on_disk(move |engine| engine.inspect(&volume, &path)).await.map_err(request::status)?;
-        self.report(id, health.fault.clone(), false);
+        let fault = health.fault.map(|fault| fault.to_string());
+        self.report(id, fault.clone(), false);
 
         Ok(Response::new(NodeGetVolumeStatsResponse {
             usage: health
@@ -318,8 +320,8 @@ impl Node for Service {
                 .chain(health.device_size.map(|total| figure(Amounts { total, used: 0, available: 0 }, Unit::Bytes)))
                 .collect(),
             volume_condition: Some(VolumeCondition {
-                abnormal: health.fault.is_some(),
-                message: health.fault.unwrap_or_else(|| "the volume is sound".into()),
+                abnormal: fault.is_some(),
+                message: fault.unwrap_or_else(|| "the volume is sound".into()),
             }),
         }))
     }

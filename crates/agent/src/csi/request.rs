@@ -23,7 +23,7 @@ pub(super) fn status(error: Error) -> Status {
         Error::Truncated { .. } => Code::DataLoss,
         Error::Host(_) => Code::Internal,
     };
-    Status::new(code, error.to_string())
+    Status::new(code, error.to_problem().to_string())
 }
 
 pub(super) fn invalid(problem: impl ToString) -> Status {

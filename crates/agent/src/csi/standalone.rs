@@ -28,10 +28,10 @@ impl Standalone {
         let engine = Arc::new(Engine::new("/".as_ref(), &self.state_dir)?);
         let plugin = Arc::new(Plugin { engine, node: self.node, role: Role::Standalone(self.pool.location.clone()) });
         let pool = self.pool.clone();
-        let inventory = plugin.on_disk(move |engine| engine.survey(&pool, false)).await?;
-        tracing::info!(socket = %self.socket.display(), pool = %self.pool.location, room = %inventory.room().coarse(), "serving");
+        let inventory = plugin.on_disk(move |engine| engine.scan(&pool, false)).await?;
+        tracing::info!(socket = %self.socket.display(), pool = %self.pool.location, room = %inventory.free_space().coarse(), "serving");
         let controller = controller::Service { plugin: plugin.clone(), pool: self.pool };
-        inventory.ended.into_iter().for_each(|id| controller.scrub(id));
+        inventory.erasing.into_iter().for_each(|id| controller.scrub(id));
 
         let (_socket, connections) = Socket::bind(self.socket)?;
         let server = Server::builder()

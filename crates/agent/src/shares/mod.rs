@@ -65,7 +65,7 @@ pub(crate) async fn tend(agent: &Arc<Agent>, name: String) -> Result<(), JobErro
         keeper.order(if done { Order::Dismiss } else { Order::Reload });
     }
     let report = wanted.map(|export| {
-        let problem = outcome.as_ref().map_or_else(|error| Some(error.to_string()), Clone::clone);
+        let problem = outcome.as_ref().map_or_else(|error| Some(error.to_problem().to_string()), Clone::clone);
         let answered = keepers.iter().find_map(|keeper| keeper.report.answered.clone()).filter(|_| problem.is_none());
         let problem = problem.or_else(|| keepers.iter().find_map(|keeper| keeper.report.problem.clone()));
         (ExportReport { name: name.clone(), answered, problem, cure: None }, export.local_volume.is_none())

@@ -78,7 +78,7 @@ fn borrow(agent: &Agent, export: &NodeExport, point: &Path) -> host::Result<Opti
 /// Checks a volume of ours as kubelet would if a pod had it mounted, and tells its claim of a change.
 pub(super) fn fault(agent: &Agent, export: &NodeExport, point: &Path) -> Result<Option<String>, Error> {
     let Some(id) = local_id(export) else { return Ok(None) };
-    let fault = agent.engine.inspect(&id, point)?.fault;
+    let fault = agent.engine.inspect(&id, point)?.fault.map(|fault| fault.to_string());
     agent.note_fault(id, fault.clone(), false);
     Ok(fault)
 }

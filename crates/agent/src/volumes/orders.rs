@@ -10,9 +10,10 @@ use api::{
     orphan::ERASES,
     storage_node::NodePool,
 };
-use engine::Error;
+use engine::{Error, Refusal};
 use kube::ResourceExt;
 
+use super::engine_spec;
 use crate::{Agent, Job, JobError};
 
 /// Surveys notice a missing volume sooner, but only where its pool still exists.
@@ -64,7 +65,7 @@ pub(crate) async fn carry_out(agent: &Arc<Agent>, id: VolumeId) -> Result<(), Jo
             (verdict.clone(), order.grow().await)
         }
         Ok(verdict) => (verdict.clone(), Ok(())),
-        Err(error) => (Verdict::not_ready(error.reason(), error.to_string()), Ok(())),
+        Err(error) => (Verdict::not_ready(error.reason(), error.to_problem().to_string()), Ok(())),
     };
     order.answer(verdict, outcome.and(growth)).await
 }
@@ -81,7 +82,7 @@ impl Order<'_> {
     async fn create(&mut self) -> Result<Verdict, Error> {
         let (id, order, spec) = (self.id.clone(), self.volume.uid().unwrap_or_default(), self.volume.spec.clone());
         let pool = self.pool()?;
-        if self.agent.on_disk(move |engine| engine.create(&id, &order, &spec, &pool)).await? {
+        if self.agent.on_disk(move |engine| engine.create(&id, &order, &engine_spec(&spec), &pool)).await? {
             tracing::info!(volume = %self.id, pool = self.volume.spec.pool, size = %self.volume.spec.size, "made a volume");
         }
         Ok(available())
@@ -94,10 +95,10 @@ impl Order<'_> {
         }
         let (id, spec) = (self.id.clone(), self.volume.spec.clone());
         let Location::HostPath(path) = spec.location else {
-            self.status.size = Some(self.agent.on_disk(move |engine| engine.check(&id, &spec)).await?);
+            self.status.size = Some(self.agent.on_disk(move |engine| engine.check(&id, &engine_spec(&spec))).await?);
             return Ok(available());
         };
-        let tended = self.agent.on_disk(move |engine| engine.tend_host_path(&id, &path, spec.mounted)).await?;
+        let tended = self.agent.on_disk(move |engine| engine.reconcile_host_path(&id, &path, spec.mounted)).await?;
         if tended.changed {
             self.again_within(SECOND_LOOK);
         }
@@ -113,7 +114,7 @@ impl Order<'_> {
             return Ok(());
         }
         let grown = match self.pool() {
-            Ok(pool) => self.agent.on_disk(move |engine| engine.grow(&id, &spec, &pool)).await,
+            Ok(pool) => self.agent.on_disk(move |engine| engine.grow(&id, &engine_spec(&spec), &pool)).await,
             Err(error) => Err(error),
         };
         match &grown {
@@ -122,7 +123,7 @@ impl Order<'_> {
                 self.status.size = Some(*size);
             }
             Err(Error::Unfinished { .. }) => {}
-            Err(error) => self.status.growth_problem = Some(error.to_string()),
+            Err(error) => self.status.growth_problem = Some(error.to_problem().to_string()),
         }
         grown.map(drop)
     }
@@ -158,7 +159,7 @@ impl Order<'_> {
         let groups: Vec<String> = places.into_iter().filter_map(group).collect();
         let erased = self.agent.on_disk(move |engine| match (&location, abandoned) {
             (Location::HostPath(path), _) => engine.erase_host_path(&id, path, shared, &groups),
-            (_, Some(order)) => engine.undo(&id, &order, &location),
+            (_, Some(order)) => engine.undo_create(&id, &order, &location),
             (_, None) => engine.erase(&id, &location),
         });
         if erased.await? {
@@ -188,9 +189,9 @@ impl Order<'_> {
 
     fn pool(&self) -> Result<NodePool, Error> {
         let spec = &self.volume.spec;
-        self.agent.pool_at(&spec.location).ok_or_else(|| {
-            Error::Unusable(format!("no pool uses {} any more; bring pool {} back", spec.location, spec.pool))
-        })
+        self.agent
+            .pool_at(&spec.location)
+            .ok_or_else(|| Refusal::NoPool { location: spec.location.clone(), pool: spec.pool.clone() }.into())
     }
 
     fn again_within(&self, delay: Duration) {

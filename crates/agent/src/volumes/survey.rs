@@ -56,7 +56,7 @@ pub(crate) async fn run(agent: &Arc<Agent>, location: Location) -> Result<(), Jo
             Ok(())
         }
         Err(error) => {
-            publish(agent, &pool, failed_report(agent, &pool, error.to_string()));
+            publish(agent, &pool, failed_report(agent, &pool, error.to_problem().to_string()));
             recheck_volumes(agent, &location, |_| false);
             Err(error.into())
         }
@@ -67,7 +67,7 @@ async fn examine(agent: &Arc<Agent>, pool: &NodePool) -> Result<PoolReport, Erro
     let here = || agent.volumes.all().into_iter().filter(|volume| volume.spec.location == pool.location);
     let mut claimed: BTreeSet<String> = here().map(|volume| volume.name_any()).collect();
     let (copy, has_volumes) = (pool.clone(), here().any(|volume| volume.spec.state != State::Provisioning));
-    let mut inventory = agent.on_disk(move |engine| engine.survey(&copy, has_volumes)).await?;
+    let mut inventory = agent.on_disk(move |engine| engine.scan(&copy, has_volumes)).await?;
     // A volume that came or went during the survey is no orphan.
     claimed.extend(here().map(|volume| volume.name_any()));
     recheck_volumes(agent, &pool.location, |id| inventory.volumes.contains_key(id));
@@ -76,13 +76,13 @@ async fn examine(agent: &Arc<Agent>, pool: &NodePool) -> Result<PoolReport, Erro
         inventory.volumes.clone().into_iter().filter(|(id, _)| !claimed.contains(id.as_str())).collect();
     // One that is being wiped, or that we know by another path to this place, only takes room.
     for (id, size) in
-        orphans.extract_if(.., |(id, _)| inventory.ended.contains(id) || agent.volumes.get(id.as_str()).is_some())
+        orphans.extract_if(.., |(id, _)| inventory.erasing.contains(id) || agent.volumes.get(id.as_str()).is_some())
     {
         inventory.capacity = inventory.capacity - size;
         inventory.volumes.remove(&id);
     }
     for id in inventory
-        .ended
+        .erasing
         .iter()
         .filter(|id| agent.volumes.get(id.as_str()).is_none_or(|volume| volume.spec.state != State::Erase))
     {
@@ -93,7 +93,8 @@ async fn examine(agent: &Arc<Agent>, pool: &NodePool) -> Result<PoolReport, Erro
     let mut report = PoolReport {
         capacity: steady_capacity(&inventory, published.map(|report| report.capacity)),
         unit: Some(inventory.unit),
-        problem: inventory.closed,
+        problem: inventory.problem.as_ref().map(ToString::to_string),
+        cure: inventory.problem.and_then(|problem| problem.cure),
         thin: inventory.thin,
         orphan_count: orphans.len() as u32,
         orphan_size: orphans.iter().map(|(_, size)| *size).sum(),
@@ -120,7 +121,8 @@ fn recheck_volumes(agent: &Agent, location: &Location, present: impl Fn(&VolumeI
 }
 
 fn steady_capacity(inventory: &Inventory, published: Option<Bytes>) -> Bytes {
-    let close = |published: &Bytes| published.0.abs_diff(inventory.capacity.0) < inventory.room().0 / DRIFT_DIVISOR;
+    let close =
+        |published: &Bytes| published.0.abs_diff(inventory.capacity.0) < inventory.free_space().0 / DRIFT_DIVISOR;
     published.filter(close).unwrap_or(inventory.capacity)
 }
 
@@ -169,8 +171,8 @@ mod tests {
         let holding = |mib| Inventory {
             capacity: Bytes::mib(10_000),
             unit: Bytes::MIB,
-            ended: BTreeSet::new(),
-            closed: None,
+            erasing: BTreeSet::new(),
+            problem: None,
             thin: None,
             volumes: [("a".parse().unwrap(), Bytes::mib(mib))].into(),
         };

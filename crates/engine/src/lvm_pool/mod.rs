@@ -1,36 +1,40 @@
-//! A volume group, or a thin pool in one. A volume is a logical volume that has its id as its name
-//! and in its tags. It bears the tag `partial` until it is whole, and is formatted only while it does.
+//! A pool in a volume group, or in one of its thin pools. A volume is a logical volume that has its id as its name
+//! and in its tags. It is allocated with the tag `partial`, and committed by replacing that tag with its record.
 
+mod allocation;
 mod setup;
 mod space;
 mod tags;
-pub(super) mod wipe;
+pub(crate) mod wipe;
 
 use std::collections::BTreeMap;
 
-use api::{Bytes, VolumeId, local_volume::Location, storage_node::NodePool};
 use host::{
-    block, filesystem,
+    block,
     lvm::{LogicalVolume, Lvm, VolumeGroup},
 };
+use values::{Bytes, Location, NodePool, VolumeId};
 
-use self::tags::PARTIAL;
-use super::{
-    Error,
+use self::allocation::PartialVolume;
+pub(crate) use self::tags::LOCAL_LVM_PROVISIONER;
+use crate::{
+    Error, Refusal,
     locks::Locks,
+    pool::{Allocation, Inventory, Pool, Stored},
     records::{DecodeError, Record},
-    store::{Blueprint, Device, Hold, Inventory, Store, Stored, kind_of},
+    stack::Base,
 };
 
-/// Begins the name of the extents that a raw volume is about to gain, while they are zeroed.
-const ANNEX: &str = "mountwright-growing-";
+/// Begins the name of a temporary logical volume. It holds the extents that a raw volume is about to gain,
+/// while they are zeroed.
+const GROWING: &str = "mountwright-growing-";
 /// An LVM command has fewer than 64 words.
 const RANGES_AT_ONCE: usize = 50;
 
-pub(super) struct LvmPool<'a> {
+pub(crate) struct LvmPool<'a> {
     lvm: &'a Lvm,
-    /// Held while space is counted and taken.
-    groups: &'a Locks<String>,
+    /// A group's lock is held while its space is counted and taken.
+    group_locks: &'a Locks<String>,
     location: Location,
     group: String,
     thin: Option<String>,
@@ -38,214 +42,191 @@ pub(super) struct LvmPool<'a> {
 
 impl<'a> LvmPool<'a> {
     /// `name` is `group`, or `group/pool`.
-    pub(super) fn open(
+    pub(crate) fn open(
         lvm: &'a Lvm,
-        groups: &'a Locks<String>,
+        group_locks: &'a Locks<String>,
         location: &Location,
         name: &str,
     ) -> Result<Self, Error> {
-        let (group, thin) = name.split_once('/').map_or((name, None), |(group, thin)| (group, Some(thin.into())));
+        let (group, thin) = match name.split_once('/') {
+            Some((group, thin)) => (group, Some(thin.into())),
+            None => (name, None),
+        };
         if thin.is_some() {
             lvm.load_thin_support()?;
         }
-        Ok(Self { lvm, groups, location: location.clone(), group: group.into(), thin })
+        Ok(Self { lvm, group_locks, location: location.clone(), group: group.into(), thin })
     }
 
     fn require_group(&self) -> Result<VolumeGroup, Error> {
-        let absent = || {
-            format!("volume group {} is not on this node; attach its disks, make it, or correct the pool", self.group)
-        };
-        self.lvm.group(&self.group)?.ok_or_else(|| Error::Unusable(absent()))
+        self.lvm.group(&self.group)?.ok_or_else(|| Refusal::NoGroup { group: self.group.clone() }.into())
     }
 
-    /// Our logical volume of this name that belongs to `id`.
+    /// Our logical volumes that belong to `id`, in every group.
+    fn owned_by(&self, id: &VolumeId) -> host::Result<impl Iterator<Item = LogicalVolume>> {
+        let tagged = self.lvm.volumes_tagged(&tags::tag("id", id))?;
+        Ok(tagged.into_iter().filter(|volume| tags::owner(volume).is_some()))
+    }
+
+    /// Our logical volume of this name that belongs to `id`, partial or committed.
     fn lookup(&self, id: &VolumeId, name: &str) -> Result<Option<LogicalVolume>, Error> {
-        let tagged = self.lvm.volumes_tagged(&tags::tag("id", id))?.into_iter();
-        let named = tagged.filter(|volume| volume.name == name && tags::owner(volume).is_some());
+        let named = self.owned_by(id)?.filter(|volume| volume.name == name);
         let (mut here, elsewhere): (Vec<_>, Vec<_>) = named.partition(|volume| volume.group == self.group);
-        match (here.pop(), elsewhere.first()) {
-            (Some(volume), _) => match tags::later_format(&volume) {
+        if let Some(volume) = here.pop() {
+            return match tags::later_format(&volume) {
                 None => Ok(Some(volume)),
                 Some(format) => Err(Error::Unreadable {
                     location: self.location.clone(),
                     file: volume.name,
-                    problem: DecodeError::LaterFormat(format).to_string(),
+                    cause: DecodeError::LaterFormat(format),
                 }),
-            },
-            (None, Some(other)) => Err(Error::Elsewhere(Location::lvm(
-                &other.group,
-                Some(other.thin_pool.as_str()).filter(|thin| !thin.is_empty()),
-            ))),
-            // A group whose disks are away must not look like one that lacks the volume.
-            (None, None) => self.require_group().map(|_| None),
+            };
         }
+        if let Some(other) = elsewhere.first() {
+            let thin = Some(other.thin_pool.as_str()).filter(|thin| !thin.is_empty());
+            return Err(Error::Elsewhere(Location::lvm(&other.group, thin)));
+        }
+        // A group whose disks are away must not look like a group that lacks the volume.
+        self.require_group()?;
+        Ok(None)
     }
 
-    fn finished(&self, id: &VolumeId) -> Result<LogicalVolume, Error> {
-        self.lookup(id, id.as_str())?.filter(is_finished).ok_or_else(|| Error::Missing(self.location.clone()))
+    fn committed(&self, id: &VolumeId) -> Result<LogicalVolume, Error> {
+        self.lookup(id, id.as_str())?.filter(tags::is_committed).ok_or_else(|| Error::Missing(self.location.clone()))
     }
 
     /// Checks that `size` more fits, and returns it in whole extents. The caller holds the group's lock.
-    fn admit(&self, size: Bytes, pool: &NodePool) -> Result<Bytes, Error> {
-        // Only an active thin pool tells how full it is.
-        if let Some(thin) = &self.thin
-            && let Some(inactive) = self
-                .lvm
-                .volumes_in(&self.group)?
-                .iter()
-                .find(|volume| volume.name == *thin && volume.data_percent.is_none())
-        {
-            self.lvm.run(&["lvchange", "--activate=y", &inactive.full_name()])?;
-        }
-        let inventory = self.inventory(pool)?;
+    fn admit(&self, size: Bytes, settings: &NodePool) -> Result<Bytes, Error> {
+        self.activate_thin_pool()?;
+        let inventory = self.inventory(settings)?;
         let size = size.round_up(inventory.unit);
-        inventory.admit(size, pool).map(|()| size)
+        inventory.admit(size, settings)?;
+        Ok(size)
+    }
+
+    /// Only an active thin pool tells how full it is.
+    fn activate_thin_pool(&self) -> host::Result<()> {
+        let Some(thin) = &self.thin else { return Ok(()) };
+        let volumes = self.lvm.volumes_in(&self.group)?;
+        match volumes.iter().find(|volume| volume.name == *thin && volume.data_percent.is_none()) {
+            Some(inactive) => self.lvm.run(&["lvchange", "--activate=y", &inactive.full_name()]),
+            None => Ok(()),
+        }
     }
 
     /// A logical volume has the largest sector size of its disks, so extents on another disk can change it.
     fn refuse_larger_sectors(&self, volume: &LogicalVolume) -> Result<(), Error> {
-        let (_held, device) = self.lvm.active(volume)?.open()?;
+        let (_open, device) = self.lvm.active(volume)?.open()?;
         let own = block::sector_size(device)?;
         for disk in self.lvm.disks_of(&self.group)? {
             let size = block::sector_size(disk)?;
             if size > own {
-                return Err(Error::Unusable(format!(
-                    "{} has sectors of {size} bytes, and would change the raw volume's own of {own}; take that disk out of volume group {}",
-                    disk.node()?.display(),
-                    self.group
-                )));
+                return Err(Refusal::LargerSectors { disk: disk.node()?, size, own, group: self.group.clone() }.into());
             }
         }
         Ok(())
     }
 
-    /// An unfinished logical volume of this size: the one that an earlier attempt left, or a new one.
-    fn partial(&self, id: &VolumeId, name: &str, size: Bytes, pool: &NodePool) -> Result<LogicalVolume, Error> {
-        if let Some(earlier) = self.lookup(id, name)? {
-            let unit = Bytes(self.require_group()?.extent).max(Bytes::MIB);
-            if is_finished(&earlier) {
-                return Err(Error::Unusable(format!("{} has appeared meanwhile", earlier.full_name())));
-            } else if earlier.size == size.round_up(unit).0
-                && earlier.thin_pool == self.thin.as_deref().unwrap_or_default()
-            {
-                return Ok(self.lvm.active(&earlier)?);
-            }
-            wipe::remove(self.lvm, &earlier)?;
+    /// A pod sees a raw volume's new extents at once. So they are zeroed in a temporary logical volume first,
+    /// and then exactly those extents are added.
+    fn extend_with_zeros(
+        &self,
+        id: &VolumeId,
+        volume: &LogicalVolume,
+        more: Bytes,
+        settings: &NodePool,
+    ) -> Result<(), Error> {
+        self.refuse_larger_sectors(volume)?;
+        let temporary = self.ensure_partial(id, &format!("{GROWING}{}", volume.uuid()), more, settings)?;
+        wipe::zero(self.lvm, &temporary)?;
+        let _group = self.group_locks.lock(&self.group)?;
+        let extents = self.lvm.extents_of(&temporary)?;
+        self.lvm.remove(&temporary)?;
+        let name = volume.full_name();
+        for ranges in extents.chunks(RANGES_AT_ONCE) {
+            let mut words = vec!["lvextend", "--extents=+100%PVS", &name];
+            words.extend(ranges.iter().map(String::as_str));
+            self.lvm.run(&words)?;
         }
-        let _group = self.groups.lock(&self.group)?;
-        let size = self.admit(size, pool)?.0;
-        let shape = match &self.thin {
-            Some(thin) => [format!("--virtualsize={size}b"), format!("--thinpool={thin}"), "--type=thin".into()],
-            // An old signature at either end would mislead mkfs, and the node's udev.
-            None => [format!("--size={size}b"), "--zero=y".into(), "--wipesignatures=y".into()],
-        };
-        let marks = tags::identity(id).into_iter().chain([PARTIAL.into()]).map(|tag| format!("--addtag={tag}"));
-        let options: Vec<String> = shape.into_iter().chain(marks).collect();
-        let words = ["lvcreate", "--yes", "--name", name]
-            .into_iter()
-            .chain(options.iter().map(String::as_str))
-            .chain([self.group.as_str()]);
-        self.lvm.run(&words.collect::<Vec<_>>())?;
-        Ok(self.lvm.active(&self.lvm.volume(&format!("{}/{name}", self.group))?)?)
+        Ok(())
     }
 }
 
-fn is_finished(volume: &LogicalVolume) -> bool {
-    volume.tags.iter().all(|tag| tag != PARTIAL)
-}
-
-impl Store for LvmPool<'_> {
-    /// It takes no lock, so a survey does not queue behind a burst of claims.
-    fn inventory(&self, pool: &NodePool) -> Result<Inventory, Error> {
-        let (group, volumes) = (self.require_group()?, self.lvm.volumes_in(&self.group)?);
+impl Pool for LvmPool<'_> {
+    /// It takes no lock, so a scan does not queue behind a burst of claims.
+    fn inventory(&self, settings: &NodePool) -> Result<Inventory, Error> {
+        let group = self.require_group()?;
+        let volumes = self.lvm.volumes_in(&self.group)?;
         match &self.thin {
             None => Ok(space::thick(&self.group, &group, &volumes)),
-            Some(thin) => space::thin(&self.group, &group, &volumes, thin, pool.overcommit_percent.unwrap_or(100)),
+            Some(thin) => space::thin(&self.group, &group, &volumes, thin, settings.overcommit_percent.unwrap_or(100)),
         }
     }
 
     fn find(&self, id: &VolumeId) -> Result<Option<Stored>, Error> {
-        let finished = self.lookup(id, id.as_str())?.filter(is_finished);
-        Ok(finished.map(|volume| Stored { size: Bytes(volume.size), record: tags::decode(&volume.tags) }))
+        let committed = self.lookup(id, id.as_str())?.filter(tags::is_committed);
+        Ok(committed.map(|volume| Stored { size: Bytes(volume.size), record: tags::decode(&volume.tags) }))
     }
 
     fn records(&self, ids: &[VolumeId]) -> Result<BTreeMap<VolumeId, Record>, Error> {
-        let record = |volume: &LogicalVolume| {
-            let id = tags::owner(volume).filter(|id| volume.name == id.as_str() && ids.contains(id))?;
-            Some((id, tags::decode(&volume.tags).filter(|_| tags::later_format(volume).is_none())?))
-        };
-        Ok(self.lvm.volumes_in(&self.group)?.iter().filter(|volume| is_finished(volume)).filter_map(record).collect())
+        let mut records = BTreeMap::new();
+        for volume in self.lvm.volumes_in(&self.group)? {
+            let Some(id) = tags::owner(&volume) else { continue };
+            let is_wanted = volume.name == id.as_str() && ids.contains(&id);
+            let is_readable = tags::is_committed(&volume) && tags::later_format(&volume).is_none();
+            if is_wanted
+                && is_readable
+                && let Some(record) = tags::decode(&volume.tags)
+            {
+                records.insert(id, record);
+            }
+        }
+        Ok(records)
     }
 
-    fn build(&self, blueprint: &Blueprint<'_>, pool: &NodePool) -> Result<(), Error> {
-        let volume = self.partial(blueprint.id, blueprint.id.as_str(), blueprint.size, pool)?;
-        match kind_of(blueprint.filesystem) {
-            Some(kind) => {
-                let (file, device) = volume.open()?;
-                filesystem::format(&file, kind, self.thin.is_some())?;
-                blueprint.prepare_root(&device.node()?, kind)?;
-            }
-            // We wipe what we free, but these extents may have been somebody else's.
-            None if self.thin.is_none() => wipe::zero(self.lvm, &volume)?,
-            None => {}
-        }
-        let record = tags::changes(&volume.tags, &Record { size: volume.size, ..blueprint.record.clone() });
-        wipe::change(
-            self.lvm,
-            &volume,
-            record.into_iter().chain(wipe::forget_progress(&volume)).chain([format!("--deltag={PARTIAL}")]),
-        )
+    fn allocate(&self, id: &VolumeId, size: Bytes, settings: &NodePool) -> Result<Box<dyn Allocation + '_>, Error> {
+        let volume = self.ensure_partial(id, id.as_str(), size, settings)?;
+        Ok(Box::new(PartialVolume { lvm: self.lvm, volume, is_thin: self.thin.is_some() }))
     }
 
     fn write_record(&self, id: &VolumeId, record: &Record) -> Result<(), Error> {
-        let volume = self.finished(id)?;
-        wipe::change(self.lvm, &volume, tags::changes(&volume.tags, record))
+        let volume = self.committed(id)?;
+        Ok(self.lvm.change(&volume, &tags::changes(&volume.tags, record))?)
     }
 
-    fn extend(&self, id: &VolumeId, size: Bytes, raw: bool, pool: &NodePool) -> Result<(), Error> {
-        let volume = self.finished(id)?;
+    fn extend(&self, id: &VolumeId, size: Bytes, is_raw: bool, settings: &NodePool) -> Result<(), Error> {
+        let volume = self.committed(id)?;
         let more = size - Bytes(volume.size);
-        if !raw || self.thin.is_some() {
-            let _group = self.groups.lock(&self.group)?;
-            let size = format!("--size={}b", volume.size + self.admit(more, pool)?.0);
-            return Ok(self.lvm.run(&["lvextend", &size, &volume.full_name()])?);
+        if is_raw && self.thin.is_none() {
+            return self.extend_with_zeros(id, &volume, more, settings);
         }
-        self.refuse_larger_sectors(&volume)?;
-        // A pod sees new extents at once, so zero them apart, and then add exactly those.
-        let annex = self.partial(id, &format!("{ANNEX}{}", volume.uuid()), more, pool)?;
-        wipe::zero(self.lvm, &annex)?;
-        let _group = self.groups.lock(&self.group)?;
-        let (extents, name) = (self.lvm.extents_of(&annex)?, volume.full_name());
-        wipe::remove(self.lvm, &annex)?;
-        for ranges in extents.chunks(RANGES_AT_ONCE) {
-            let words = ["lvextend", "--extents=+100%PVS", &name].into_iter().chain(ranges.iter().map(String::as_str));
-            self.lvm.run(&words.collect::<Vec<_>>())?;
-        }
-        Ok(())
+        let _group = self.group_locks.lock(&self.group)?;
+        let new_size = volume.size + self.admit(more, settings)?.0;
+        Ok(self.lvm.run(&["lvextend", &format!("--size={new_size}b"), &volume.full_name()])?)
     }
 
-    fn device(&self, id: &VolumeId) -> Result<Device, Error> {
-        let (file, number) = self.lvm.active(&self.finished(id)?)?.open()?;
-        Ok(Device { number, hold: Hold::Open { _file: file } })
+    fn attach(&self, id: &VolumeId) -> Result<Base, Error> {
+        let (file, number) = self.lvm.active(&self.committed(id)?)?.open()?;
+        Ok(Base::LogicalVolume { number, _open: file })
     }
 
     fn remove(&self, id: &VolumeId, was_used: bool) -> Result<bool, Error> {
-        let tagged = self.lvm.volumes_tagged(&tags::tag("id", id))?.into_iter();
-        let here: Vec<_> =
-            tagged.filter(|volume| volume.group == self.group && tags::owner(volume).is_some()).collect();
+        let here: Vec<LogicalVolume> = self.owned_by(id)?.filter(|volume| volume.group == self.group).collect();
         let main = here.iter().find(|volume| volume.name == id.as_str());
-        main.map(wipe::ensure_unused).transpose()?;
-        for annex in here.iter().filter(|volume| volume.name.starts_with(ANNEX)) {
-            wipe::remove(self.lvm, annex)?;
+        if let Some(volume) = main {
+            wipe::ensure_unused(volume)?;
         }
-        match main {
-            // A thin pool zeroes each block when it hands it out again.
-            Some(volume) if was_used && is_finished(volume) && volume.thin_pool.is_empty() => {
-                wipe::end(self.lvm, volume, id)?
-            }
-            Some(volume) => wipe::remove(self.lvm, volume)?,
-            None => {}
+        for temporary in here.iter().filter(|volume| volume.name.starts_with(GROWING)) {
+            self.lvm.remove(temporary)?;
         }
-        Ok(main.is_some())
+        let Some(volume) = main else { return Ok(false) };
+        // A thin volume needs no wipe: its pool zeroes each block when it hands the block out again.
+        let needs_wipe = was_used && tags::is_committed(volume) && volume.thin_pool.is_empty();
+        if needs_wipe {
+            wipe::begin_erasing(self.lvm, volume, id)?;
+        } else {
+            self.lvm.remove(volume)?;
+        }
+        Ok(true)
     }
 }

@@ -1,20 +1,21 @@
 //! What a volume group or a thin pool can hold, as a pure function of LVM's reports.
+//! Capacity includes the volumes that exist, so making or erasing one does not change it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use api::{Bytes, storage_node::ThinUse};
 use host::lvm::{LogicalVolume, VolumeGroup};
+use values::{Bytes, Problem, ThinUse, volume::reason};
 
 use super::{tags, wipe};
-use crate::{Error, store::Inventory};
+use crate::{Error, Refusal, pool::Inventory};
 
 /// A full thin pool holds up writes for 60 s and then fails them, and the volumes that exist go on writing. So
 /// stop adding to it while there is time to extend it. LVM's own warnings begin at the same mark.
 const THIN_LIMIT_PERCENT: f64 = 80.0;
 
 pub(super) fn thick(name: &str, group: &VolumeGroup, volumes: &[LogicalVolume]) -> Inventory {
-    let mut inventory = ours(name, group, volumes.iter().filter(|volume| volume.thin_pool.is_empty()));
-    // The figure that came with the volumes, so that no allocation falls between the two.
+    let mut inventory = count_ours(name, group, volumes.iter().filter(|volume| volume.thin_pool.is_empty()));
+    // Take the free space from the same report as the volumes, so that no allocation falls between the two.
     let free = volumes.first().map_or(group.free, |volume| volume.group_free);
     inventory.capacity = Bytes(free) + inventory.volumes.values().copied().sum();
     inventory
@@ -28,65 +29,73 @@ pub(super) fn thin(
     overcommit_percent: u32,
 ) -> Result<Inventory, Error> {
     let pool = volumes.iter().find(|volume| volume.name == thin && volume.is_thin_pool());
-    let pool = pool.ok_or_else(|| {
-        Error::Unusable(format!(
-            "volume group {name} has no thin pool {thin}; make it with lvcreate, or correct the pool"
-        ))
-    })?;
+    let pool = pool.ok_or_else(|| Refusal::NoThinPool { group: name.into(), thin: thin.into() })?;
     let inside = volumes.iter().filter(|volume| volume.thin_pool == thin);
     let others: Bytes =
         inside.clone().filter(|volume| tags::owner(volume).is_none()).map(|volume| Bytes(volume.size)).sum();
-    let mut inventory = ours(name, group, inside);
+    let mut inventory = count_ours(name, group, inside);
     let allowed = u128::from(pool.size) * u128::from(overcommit_percent) / 100;
     inventory.capacity = (Bytes(allowed.try_into().unwrap_or(u64::MAX)) - others).round_down(inventory.unit);
-    inventory.closed = inventory.closed.or_else(|| thin_pool_problem(pool));
+    inventory.problem = inventory.problem.or_else(|| thin_pool_problem(pool));
     let used = pool.data_percent.zip(pool.metadata_percent);
     inventory.thin =
         used.map(|(data, metadata)| ThinUse { data_percent: data as u32, metadata_percent: metadata as u32 });
     Ok(inventory)
 }
 
-fn thin_pool_problem(pool: &LogicalVolume) -> Option<String> {
+fn thin_pool_problem(pool: &LogicalVolume) -> Option<Problem> {
     let name = pool.full_name();
-    let filled =
-        [("data", pool.data_percent, "lvextend"), ("metadata", pool.metadata_percent, "lvextend --poolmetadatasize")];
-    let too_full = filled.into_iter().find_map(|(part, percent, cure)| {
-        Some((part, percent.filter(|percent| *percent >= THIN_LIMIT_PERCENT)?, cure))
-    });
-    if let Some((part, percent, cure)) = too_full {
-        Some(format!(
-            "thin pool {name} has used {percent:.0}% of its {part} space, and takes nothing new from {THIN_LIMIT_PERCENT}%; enlarge it with {cure}, or delete data"
-        ))
-    } else if !pool.ailment.is_empty() {
-        Some(format!("thin pool {name} reports {}; see lvmthin(7) for its repair", pool.ailment))
-    } else if !pool.zeroes_new_blocks() {
-        Some(format!(
-            "thin pool {name} does not zero new blocks, so a volume could read another's old data; run lvchange --zero y {name}"
-        ))
-    } else {
-        None
+    for (part, used, command) in
+        [("data", pool.data_percent, "lvextend"), ("metadata", pool.metadata_percent, "lvextend --poolmetadatasize")]
+    {
+        if let Some(percent) = used
+            && percent >= THIN_LIMIT_PERCENT
+        {
+            let cause = format!(
+                "thin pool {name} has used {percent:.0}% of its {part} space, and takes nothing new from {THIN_LIMIT_PERCENT}%"
+            );
+            return Some(unavailable(cause).with_cure(format!("enlarge it with {command}, or delete data")));
+        }
     }
+    if !pool.health.is_empty() {
+        let cause = format!("thin pool {name} reports {}", pool.health);
+        return Some(unavailable(cause).with_cure("see lvmthin(7) for its repair"));
+    }
+    if !pool.zeroes_new_blocks() {
+        let cause = format!("thin pool {name} does not zero new blocks, so a volume could read another's old data");
+        return Some(unavailable(cause).with_cure(format!("run lvchange --zero y {name}")));
+    }
+    None
 }
 
-fn ours<'a>(name: &str, group: &VolumeGroup, volumes: impl Iterator<Item = &'a LogicalVolume>) -> Inventory {
-    let (mut sizes, mut ended) = (BTreeMap::new(), BTreeSet::new());
-    for (id, volume) in volumes.filter_map(|volume| Some((tags::owner(volume)?, volume))) {
-        if wipe::is_ended(volume) {
-            ended.insert(id.clone());
-        }
-        let size: &mut Bytes = sizes.entry(id).or_default();
-        *size = *size + Bytes(volume.size);
-    }
-    let closed = (group.missing_disks > 0)
-        .then(|| format!("volume group {name} lacks {} of its disks; bring them back", group.missing_disks));
-    Inventory {
+fn unavailable(cause: String) -> Problem {
+    Problem::new(reason::POOL_UNAVAILABLE, cause)
+}
+
+/// Counts those of `volumes` that are ours. The caller works out the capacity.
+fn count_ours<'a>(name: &str, group: &VolumeGroup, volumes: impl Iterator<Item = &'a LogicalVolume>) -> Inventory {
+    let mut inventory = Inventory {
         capacity: Bytes::ZERO,
         unit: Bytes(group.extent).max(Bytes::MIB),
-        volumes: sizes,
-        ended,
-        closed,
+        volumes: BTreeMap::new(),
+        erasing: BTreeSet::new(),
+        problem: None,
         thin: None,
+    };
+    for volume in volumes {
+        let Some(id) = tags::owner(volume) else { continue };
+        if wipe::is_erasing(volume) {
+            inventory.erasing.insert(id.clone());
+        }
+        // A raw volume that is growing has a second logical volume.
+        let size = inventory.volumes.entry(id).or_default();
+        *size = *size + Bytes(volume.size);
     }
+    if group.missing_disks > 0 {
+        let cause = format!("volume group {name} lacks {} of its disks", group.missing_disks);
+        inventory.problem = Some(unavailable(cause).with_cure("bring them back"));
+    }
+    inventory
 }
 
 #[cfg(test)]
@@ -115,8 +124,8 @@ mod tests {
             &group(),
             &[plain("root", 500, None), plain("a", 20, Some("a")), plain("mountwright-erasing-x", 40, Some("b"))],
         );
-        assert_eq!((inventory.capacity, inventory.room()), (Bytes::mib(160), Bytes::mib(100)));
-        assert_eq!(inventory.ended, ["b".parse().unwrap()].into());
+        assert_eq!((inventory.capacity, inventory.free_space()), (Bytes::mib(160), Bytes::mib(100)));
+        assert_eq!(inventory.erasing, ["b".parse().unwrap()].into());
     }
 
     #[test]
@@ -140,9 +149,9 @@ mod tests {
             .unwrap()
         };
         let sound = with("twi-aotz--", ["79.9", "10"]);
-        assert_eq!((sound.room(), sound.closed), (Bytes::mib(100), None));
-        assert!(with("twi-aotz--", ["80.00", "10"]).closed.unwrap().contains("80% of its data"));
-        assert!(with("twi-aotz--", ["1", "91.2"]).closed.unwrap().contains("91% of its metadata"));
-        assert!(with("twi-aot---", ["1", "1"]).closed.unwrap().contains("does not zero"));
+        assert_eq!((sound.free_space(), sound.problem), (Bytes::mib(100), None));
+        assert!(with("twi-aotz--", ["80.00", "10"]).problem.unwrap().cause.contains("80% of its data"));
+        assert!(with("twi-aotz--", ["1", "91.2"]).problem.unwrap().cause.contains("91% of its metadata"));
+        assert!(with("twi-aot---", ["1", "1"]).problem.unwrap().cause.contains("does not zero"));
     }
 }

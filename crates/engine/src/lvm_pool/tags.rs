@@ -1,20 +1,32 @@
 //! A logical volume's tags: its record, and how far along it is. docs/lvm.md describes the format.
 //! A logical volume without the tags `format` and `id` is not ours.
 
-use api::VolumeId;
 use host::lvm::LogicalVolume;
+use values::VolumeId;
 
 use crate::records::{Claim, FORMAT, Record};
 
 const PREFIX: &str = "mountwright/";
 const RECORD_KEYS: [&str; 8] = ["format", "id", "pool", "size", "filesystem", "claim", "access", "order"];
-/// Present until the volume is finished.
+/// Present until the volume is committed.
 pub(super) const PARTIAL: &str = "mountwright/partial";
 /// How many bytes from the start are known to be zeros.
 pub(super) const ZEROED: &str = "zeroed";
+/// On every logical volume that local-lvm-provisioner made.
+pub(crate) const LOCAL_LVM_PROVISIONER: &str = "local-lvm-provisioner";
+
+/// The option of an LVM command that adds this tag.
+pub(super) fn add(tag: impl AsRef<str>) -> String {
+    format!("--addtag={}", tag.as_ref())
+}
+
+/// The option of an LVM command that deletes this tag.
+pub(super) fn delete(tag: impl AsRef<str>) -> String {
+    format!("--deltag={}", tag.as_ref())
+}
 
 pub(super) fn tag(key: &str, value: impl std::fmt::Display) -> String {
-    // LVM allows few other characters. No name that Kubernetes accepts has any.
+    // LVM allows few other characters. No name that Kubernetes accepts has one of them.
     let allowed = |c: &char| c.is_ascii_alphanumeric() || "._-+/".contains(*c);
     format!("{PREFIX}{key}={}", value.to_string().chars().filter(allowed).collect::<String>())
 }
@@ -32,26 +44,31 @@ pub(super) fn owner(volume: &LogicalVolume) -> Option<VolumeId> {
     value(&volume.tags, "format").and(value(&volume.tags, "id"))?.parse().ok()
 }
 
+pub(super) fn is_committed(volume: &LogicalVolume) -> bool {
+    volume.tags.iter().all(|tag| tag != PARTIAL)
+}
+
 /// The format, if it is one that we do not know.
 pub(super) fn later_format(volume: &LogicalVolume) -> Option<u32> {
     value(&volume.tags, "format")?.parse().ok().filter(|format| *format > FORMAT)
 }
 
 pub(super) fn encode(record: &Record) -> Vec<String> {
-    let claim = record.claim.iter().map(|claim| {
-        [&claim.namespace, &claim.name, &claim.uid, &claim.storage_class_name].map(String::as_str).join("/")
-    });
-    let fields = [
+    let mut tags = vec![
         tag("format", record.format),
         tag("id", &record.id),
         tag("pool", &record.pool),
         tag("size", record.size),
         tag("filesystem", &record.filesystem),
-        tag("order", &record.order),
+        tag("order", &record.creator),
     ];
-    let access = record.claim.iter().filter(|claim| !claim.access_modes.is_empty());
-    let access = access.map(|claim| tag("access", claim.access_modes.join("/")));
-    fields.into_iter().chain(claim.map(|claim| tag("claim", claim))).chain(access).collect()
+    if let Some(Claim { namespace, name, uid, storage_class_name, access_modes }) = &record.claim {
+        tags.push(tag("claim", format!("{namespace}/{name}/{uid}/{storage_class_name}")));
+        if !access_modes.is_empty() {
+            tags.push(tag("access", access_modes.join("/")));
+        }
+    }
+    tags
 }
 
 pub(super) fn decode(tags: &[String]) -> Option<Record> {
@@ -68,7 +85,7 @@ pub(super) fn decode(tags: &[String]) -> Option<Record> {
         size: value(tags, "size")?.parse().ok()?,
         filesystem: value(tags, "filesystem")?.into(),
         claim: value(tags, "claim").and_then(claim),
-        order: value(tags, "order").unwrap_or_default().into(),
+        creator: value(tags, "order").unwrap_or_default().into(),
         sector_size: None,
     })
 }
@@ -76,10 +93,10 @@ pub(super) fn decode(tags: &[String]) -> Option<Record> {
 /// The options of `lvchange` that replace the record in `tags` by this one.
 pub(super) fn changes(tags: &[String], record: &Record) -> Vec<String> {
     let wanted = encode(record);
-    let of_record = |tag: &&String| RECORD_KEYS.iter().any(|key| value(std::slice::from_ref(tag), key).is_some());
-    let removed =
-        tags.iter().filter(of_record).filter(|tag| !wanted.contains(tag)).map(|tag| format!("--deltag={tag}"));
-    removed.chain(wanted.iter().filter(|tag| !tags.contains(tag)).map(|tag| format!("--addtag={tag}"))).collect()
+    let is_of_record = |tag: &&String| RECORD_KEYS.iter().any(|key| value(std::slice::from_ref(tag), key).is_some());
+    let outdated = tags.iter().filter(is_of_record).filter(|tag| !wanted.contains(tag));
+    let missing = wanted.iter().filter(|tag| !tags.contains(tag));
+    outdated.map(delete).chain(missing.map(add)).collect()
 }
 
 #[cfg(test)]

@@ -140,7 +140,7 @@ fn live(rig: &Rig, filesystem: &str, only: Option<usize>) -> BTreeSet<String> {
 }
 
 fn assert_empty(rig: &Rig) {
-    assert_eq!(rig.engine.survey(&rig.pool, true).unwrap().volumes, [].into());
+    assert_eq!(rig.engine.scan(&rig.pool, true).unwrap().volumes, [].into());
     if rig.file("").exists() {
         assert_eq!(rig.files(), "");
         let attached = || sh(&format!("losetup -nO BACK-FILE | grep -F {} || true", rig.file("").display()));
@@ -168,14 +168,15 @@ fn a_file_volume_survives_one_crash_after_any_step() {
 }
 
 #[test]
-fn an_order_that_is_undone_after_a_crash_at_any_step_leaves_nothing() {
+fn a_creation_that_is_undone_after_a_crash_at_any_step_leaves_nothing() {
     isolated(|dir| {
         let rig = Rig::new(dir);
         host::steps::observe(passed);
         let cut_off = (1..).take_while(|step| {
             with_plan(|plan| *plan = Plan { only: Some(*step), ..Plan::default() });
             let ended = attempt("create", &|| rig.create("a", "ext4", 16));
-            lab::wait_for("the undoing", || Ok(Some(rig.engine.undo(&id("a"), "first", &rig.pool.location)?))).unwrap();
+            lab::wait_for("the undoing", || Ok(Some(rig.engine.undo_create(&id("a"), "first", &rig.pool.location)?)))
+                .unwrap();
             assert_empty(&rig);
             !ended
         });

@@ -20,7 +20,7 @@ fn a_new_pool_waits_for_the_disk_that_the_node_is_set_to_mount() {
         fs::write(node.join("etc/systemd/system/mnt-unit.mount"), "[Mount]\nWhat=/dev/sde\nWhere=/mnt/unit\n").unwrap();
         symlink("/mnt/linked", node.join("data")).unwrap();
         let engine = Engine::new(&node, &dir.join("home")).unwrap();
-        let survey = |path: &str| engine.survey(&NodePool::new("p", Location::Directory(path.into())), false);
+        let scan = |path: &str| engine.scan(&NodePool::new("p", Location::Directory(path.into())), false);
 
         for (path, point) in [
             ("/mnt/a disk/pool", "/mnt/a disk"),
@@ -29,14 +29,14 @@ fn a_new_pool_waits_for_the_disk_that_the_node_is_set_to_mount() {
             ("/absent/pool", "/absent"),
         ] {
             let before = sh(&format!("find {} -xdev", node.display()));
-            let refusal = survey(path).expect_err(path).to_string();
+            let refusal = scan(path).expect_err(path).to_string();
             assert!(refusal.contains(point) && refusal.contains("not mounted"), "{refusal}");
             assert_eq!(sh(&format!("find {} -xdev", node.display())), before);
             sh(&format!("mount --mkdir -t tmpfs disk '{}{point}'", node.display()));
-            survey(path).unwrap();
+            scan(path).unwrap();
         }
-        survey("/srv/pool").unwrap();
-        survey("/mnt/unit-other").unwrap();
+        scan("/srv/pool").unwrap();
+        scan("/mnt/unit-other").unwrap();
     });
 }
 
@@ -70,7 +70,7 @@ fn a_volume_on_a_full_btrfs_can_still_be_overwritten() {
              mkdir disk/pool; touch disk/pool/mountwright-pool.json",
             dir.display()
         ));
-        rig.engine.survey(&rig.pool, false).unwrap();
+        rig.engine.scan(&rig.pool, false).unwrap();
         let (staging, device) = rig.raw_volume("a", 32);
         let overwrite = || {
             let script =

@@ -23,7 +23,7 @@ fn formats() -> Vec<PathBuf> {
 /// Opens each volume there by its record alone, and returns their claims' names, which is also what they hold.
 fn open_all(dir: &Path, location: Location) -> Vec<String> {
     let engine = Engine::new(Path::new("/"), &dir.join("home")).unwrap();
-    let volumes = engine.survey(&NodePool::new("any", location.clone()), true).unwrap().volumes;
+    let volumes = engine.scan(&NodePool::new("any", location.clone()), true).unwrap().volumes;
     let open = |found: api::orphan::Orphan| {
         let (name, target) = (found.claim.unwrap().replace("default/", ""), dir.join("target"));
         let (id, filesystem) = (found.id.parse().unwrap(), found.filesystem.unwrap());

@@ -31,12 +31,12 @@ impl Rig {
             engine: Engine::new(Path::new("/"), &dir.join("home")).unwrap(),
             pool: pool(name, devices),
         };
-        rig.engine.survey(&rig.pool, false).unwrap();
+        rig.engine.scan(&rig.pool, false).unwrap();
         rig
     }
 
-    fn room(&self) -> Bytes {
-        self.engine.survey(&self.pool, true).unwrap().room()
+    fn free_space(&self) -> Bytes {
+        self.engine.scan(&self.pool, true).unwrap().free_space()
     }
 }
 
@@ -44,7 +44,7 @@ impl Rig {
 fn a_group_is_made_from_blank_disks_only() {
     in_guest(|dir| {
         let engine = Engine::new(Path::new("/"), dir).unwrap();
-        let refusal = |name, devices: &[&str]| engine.survey(&pool(name, devices), false).unwrap_err().to_string();
+        let refusal = |name, devices: &[&str]| engine.scan(&pool(name, devices), false).unwrap_err().to_string();
         let starts = || sh("for n in 0 1 2 3; do head -c 1M /dev/scratch$n; done | cksum");
         lvm(
             r"mkfs.ext4 -q /dev/scratch1; vgcreate theirs /dev/scratch2; printf '\125\252' | dd of=/dev/scratch3 bs=1 seek=510 status=none",
@@ -64,7 +64,7 @@ fn a_group_is_made_from_blank_disks_only() {
         }
         assert_eq!(starts(), before);
 
-        let capacity = |devices| engine.survey(&pool("vg", devices), false).unwrap().capacity;
+        let capacity = |devices| engine.scan(&pool("vg", devices), false).unwrap().capacity;
         assert_eq!([capacity(&["/dev/scratch0"]), capacity(&["/dev/scratch0"])], [Bytes::mib(2044); 2]);
         sh("wipefs -qa /dev/scratch1");
         assert_eq!(capacity(&["/dev/scratch0", "/dev/scratch1"]), Bytes::mib(4088));
@@ -78,16 +78,16 @@ fn a_volume_outlives_deactivation_and_needs_no_new_lvm_process() {
     in_guest(|dir| {
         for (name, disk) in [("thick", "/dev/scratch0"), ("vg/thin", "/dev/scratch1")] {
             let rig = Rig::on_lvm(dir, name, &[disk]);
-            let (room, processes) = (rig.room(), rig.engine.lvm_processes_started());
+            let (free, processes) = (rig.free_space(), rig.engine.lvm_processes_started());
             let staging = rig.volume_with_data("a");
             rig.engine.check(&staging.id, &rig.spec("ext4", 32)).unwrap();
             assert_eq!(rig.engine.lvm_processes_started(), processes);
-            assert_eq!(rig.room(), room - Bytes::mib(32));
+            assert_eq!(rig.free_space(), free - Bytes::mib(32));
             let found =
                 rig.engine.identify(vec![(id("a"), Bytes::MIB), (id("b"), Bytes::MIB)], &staging.location).unwrap();
             assert_eq!([found[0].claim.as_deref(), found[1].claim.as_deref()], [Some("team/data"), None]);
             assert_eq!(found[0].access_modes, ["ReadWriteMany"]);
-            assert_eq!(rig.engine.survey(&rig.pool, true).unwrap().thin.is_some(), name.contains('/'));
+            assert_eq!(rig.engine.scan(&rig.pool, true).unwrap().thin.is_some(), name.contains('/'));
             assert!(matches!(rig.engine.erase(&staging.id, &staging.location), Err(Error::InUse { .. })));
             rig.engine.unstage(&staging.id, &staging.point).unwrap();
 
@@ -100,7 +100,7 @@ fn a_volume_outlives_deactivation_and_needs_no_new_lvm_process() {
             lvm("vgchange -an");
             assert!(rig.engine.erase(&staging.id, &staging.location).unwrap());
             assert!(matches!(rig.engine.stage(&staging), Err(Error::Missing(_))));
-            assert_eq!(rig.room(), room);
+            assert_eq!(rig.free_space(), free);
             only_an_idle_volume_is_unstaged_without_kubelet(&rig);
         }
         assert_eq!(names(), "vg/thin");
@@ -143,7 +143,7 @@ fn a_slow_wipe_delays_nobody_keeps_its_space_and_survives_a_crash() {
         let rig = Rig::on_lvm(dir, "vg", &[]);
         rig.create("large", "ext4", 1948).unwrap();
         lvm("echo secret | dd of=/dev/vg/large bs=1M seek=1947 conv=fsync status=none; lvremove -y vg/fast");
-        let (large, room) = (id("large"), rig.room());
+        let (large, free) = (id("large"), rig.free_space());
         delay_by(500);
         assert!(matches!(rig.engine.erase(&large, &rig.pool.location), Err(Error::Unfinished { .. })));
         assert!(matches!(rig.engine.stage(&rig.staging("large", &[])), Err(Error::Missing(_))));
@@ -151,20 +151,20 @@ fn a_slow_wipe_delays_nobody_keeps_its_space_and_survives_a_crash() {
         lvm("echo bookmark | dd of=$(echo /dev/vg/mountwright-erasing-*) conv=fsync status=none");
 
         let rig = Rig::on_lvm(dir, "vg", &[]);
-        assert_eq!(rig.engine.survey(&rig.pool, true).unwrap().ended, [large.clone()].into());
+        assert_eq!(rig.engine.scan(&rig.pool, true).unwrap().erasing, [large.clone()].into());
         delay_by(3_600_000);
         std::thread::scope(|scope| {
             let wipe =
-                scope.spawn(|| lab::wait_for("the wipe", || Ok(Some(rig.engine.scrub(&large, &rig.pool.location)?))));
+                scope.spawn(|| lab::wait_for("the wipe", || Ok(Some(rig.engine.wipe(&large, &rig.pool.location)?))));
             lab::wait_for("the wipe to start", || Ok(lvm("lvs -o lv_attr").contains("-ao").then_some(()))).unwrap();
             let small =
                 rig.create("small", "ext4", 16).and_then(|_| rig.engine.erase(&id("small"), &rig.pool.location));
-            let meanwhile = (small.ok(), rig.room(), wipe.is_finished());
+            let meanwhile = (small.ok(), rig.free_space(), wipe.is_finished());
             delay_by(0);
-            assert_eq!(meanwhile, (Some(true), room, false));
+            assert_eq!(meanwhile, (Some(true), free, false));
             wipe.join().unwrap().unwrap();
         });
-        assert_eq!(rig.room(), room + Bytes::mib(1948));
+        assert_eq!(rig.free_space(), free + Bytes::mib(1948));
         assert_eq!(
             sh("(head -c 110M /dev/scratch0; tail -c 100M /dev/scratch0) | grep -ao 'secret\\|bookmark'"),
             "bookmark"
@@ -176,7 +176,7 @@ fn a_slow_wipe_delays_nobody_keeps_its_space_and_survives_a_crash() {
 fn what_a_killed_command_left_is_put_right() {
     in_guest(|dir| {
         lvm("vgcreate --addtag mountwright/made vg /dev/scratch1; lvcreate -L 8m -n thin --addtag mountwright/made vg");
-        assert!(Rig::on_lvm(dir, "vg/thin", &["/dev/scratch1"]).room() > Bytes::mib(1900));
+        assert!(Rig::on_lvm(dir, "vg/thin", &["/dev/scratch1"]).free_space() > Bytes::mib(1900));
 
         // Killed between writing the new size and resuming the device.
         let rig = Rig::on_lvm(dir, "thick", &["/dev/scratch0"]);
@@ -202,10 +202,10 @@ fn a_thin_pool_closes_before_it_fills() {
         rig.pool.overcommit_percent = Some(300);
         let (_, device) = rig.raw_volume("a", 44);
         sh(&format!("dd if=/dev/zero of={device} bs=1M count=33 conv=fsync status=none"));
-        let closed = rig.engine.survey(&rig.pool, true).unwrap().closed.unwrap();
-        assert!(closed.contains("vg/thin has used 82% of its data space"), "{closed}");
-        assert_eq!(rig.create("b", "none", 4).unwrap_err().to_string(), closed);
-        assert_eq!(rig.grow("a", "none", 48).unwrap_err().to_string(), closed);
+        let closed = rig.engine.scan(&rig.pool, true).unwrap().problem.unwrap();
+        assert!(closed.cause.contains("vg/thin has used 82% of its data space"), "{closed}");
+        assert_eq!(rig.create("b", "none", 4).unwrap_err().to_problem(), closed);
+        assert_eq!(rig.grow("a", "none", 48).unwrap_err().to_problem(), closed);
         lvm("lvextend -L 80m vg/thin");
         assert!(rig.create("b", "none", 4).unwrap());
     });
@@ -224,8 +224,10 @@ fn only_our_own_volumes_are_found_finished_or_touched() {
 
         assert!(matches!(one.engine.stage(&one.staging("half", &[])), Err(Error::Missing(_))));
         assert!(one.create("half", "ext4", 16).unwrap());
-        assert!(matches!(two.create("half", "ext4", 16), Err(Error::Elsewhere(place)) if place == one.pool.location));
-        assert!(!two.engine.undo(&id("half"), "first", &two.pool.location).unwrap());
+        assert!(
+            matches!(two.create("half", "ext4", 16), Err(Error::Elsewhere(location)) if location == one.pool.location)
+        );
+        assert!(!two.engine.undo_create(&id("half"), "first", &two.pool.location).unwrap());
         assert_eq!(names(), "one/half one/theirs");
 
         // A tenant's raw image that looks like one of our groups must not be taken for it.

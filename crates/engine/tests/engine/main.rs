@@ -18,15 +18,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use api::{
-    Bytes, VolumeId,
-    local_volume::{LocalVolumeSpec, Location},
-    storage_node::NodePool,
-    storage_pool::Reserve,
-};
+use api::{Bytes, VolumeId, local_volume::Location, storage_node::NodePool, storage_pool::Reserve};
 use host::mount_options::MountOptions;
 use lab::Cmd;
-use mountwright_engine::{Engine, Error, Staging};
+use mountwright_engine::{Engine, Error, Staging, VolumeSpec};
 use serde_json::{from_value, json};
 
 fn sh(script: &str) -> String {
@@ -60,15 +55,20 @@ impl Rig {
         let location = Location::Directory(format!("{}/disk/pool", dir.display()));
         let pool = NodePool { reserve: Some(Reserve::Percent(0)), ..NodePool::new("p", location) };
         let engine = Engine::new(Path::new("/"), &dir.join("home")).unwrap();
-        engine.survey(&pool, false).unwrap();
+        engine.scan(&pool, false).unwrap();
         Self { dir: dir.into(), engine, pool }
     }
 
-    fn spec(&self, filesystem: &str, mib: u64) -> LocalVolumeSpec {
-        let claim = json!({"namespace": "team", "name": "data", "uid": "1", "accessModes": ["ReadWriteMany"]});
-        from_value(json!({"state": "Provisioning", "node": "n", "pool": "p", "location": self.pool.location,
-            "size": Bytes::mib(mib), "filesystem": filesystem, "claim": claim}))
-        .unwrap()
+    fn spec(&self, filesystem: &str, mib: u64) -> VolumeSpec {
+        let claim = json!({"namespace": "team", "name": "data", "uid": "1", "storageClassName": "", "accessModes": ["ReadWriteMany"]});
+        VolumeSpec {
+            pool: "p".into(),
+            location: self.pool.location.clone(),
+            size: Bytes::mib(mib),
+            filesystem: from_value(json!(filesystem)).unwrap(),
+            root: Default::default(),
+            claim: from_value(claim).unwrap(),
+        }
     }
 
     fn create(&self, name: &str, filesystem: &str, mib: u64) -> Result<bool, Error> {

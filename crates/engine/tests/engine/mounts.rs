@@ -131,7 +131,7 @@ fn inspection_reports_usage_and_each_kind_of_fault() {
             rig.engine.stage(&staging).unwrap();
             sh(&format!("image={}.img point={}; {accident}", rig.file(name).display(), staging.point.display()));
             let fault = lab::wait_for(name, || Ok(rig.engine.inspect(&staging.id, &staging.point)?.fault)).unwrap();
-            assert!(fault.contains(expected), "{name}: {fault}");
+            assert!(fault.cause.contains(expected), "{name}: {fault}");
             rig.engine.unstage(&staging.id, &staging.point).unwrap();
         }
     });

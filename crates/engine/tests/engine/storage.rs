@@ -21,7 +21,7 @@ fn a_new_volume_is_empty_owned_as_asked_and_private_on_the_node() {
         let rig = Rig::new(dir);
         for (filesystem, mib) in [("ext4", 16), ("xfs", 300)] {
             let mut spec = rig.spec(filesystem, mib);
-            spec.root = Some(RootDirectory { uid: 3_000_000_000, gid: 7, mode: 0o3750 });
+            spec.root = RootDirectory { uid: 3_000_000_000, gid: 7, mode: 0o3750 };
             assert!(rig.engine.create(&id(filesystem), "first", &spec, &rig.pool).unwrap());
             let staging = rig.staging(filesystem, &[]);
             rig.engine.stage(&staging).unwrap();
@@ -92,13 +92,13 @@ fn the_reserve_stays_free_and_a_hole_is_not_promised_twice() {
     isolated(|dir| {
         let mut rig = Rig::new(dir);
         rig.pool.reserve = Some(Reserve::Size(Bytes::mib(800)));
-        let room = || rig.engine.survey(&rig.pool, true).unwrap().room();
-        let mib = room().0 >> 20;
+        let free_space = || rig.engine.scan(&rig.pool, true).unwrap().free_space();
+        let mib = free_space().0 >> 20;
         assert!(matches!(rig.create("a", "ext4", mib + 1), Err(Error::NoSpace { .. })));
         rig.create("a", "ext4", mib).unwrap();
         assert!(host::filesystem::usage(&dir.join("disk")).unwrap().bytes.available > Bytes::mib(799).0);
         sh(&format!("fallocate --punch-hole -o 32M -l 64M {}; sync -f {0}", rig.file("a.img").display()));
-        assert_eq!(room(), Bytes::ZERO);
+        assert_eq!(free_space(), Bytes::ZERO);
         rig.engine.check(&id("a"), &rig.spec("ext4", mib)).unwrap();
         assert!(fs::metadata(rig.file("a.img")).unwrap().blocks() * 512 >= mib << 20);
     });
@@ -147,15 +147,15 @@ fn a_new_volume_shows_nothing_of_an_erased_one() {
 }
 
 #[test]
-fn an_order_that_is_undone_takes_only_what_it_made() {
+fn a_creation_that_is_undone_takes_only_what_it_made() {
     isolated(|dir| {
         let rig = Rig::new(dir);
         rig.create("a", "ext4", 16).unwrap();
         assert!(!rig.engine.create(&id("a"), "second", &rig.spec("ext4", 16), &rig.pool).unwrap());
-        assert!(!rig.engine.undo(&id("a"), "second", &rig.pool.location).unwrap());
+        assert!(!rig.engine.undo_create(&id("a"), "second", &rig.pool.location).unwrap());
         assert_eq!(rig.files(), "a.img a.json");
         rig.await_detached("a");
-        assert!(rig.engine.undo(&id("a"), "first", &rig.pool.location).unwrap());
+        assert!(rig.engine.undo_create(&id("a"), "first", &rig.pool.location).unwrap());
         assert_eq!(rig.files(), "");
     });
 }
@@ -217,14 +217,14 @@ fn an_unmounted_disk_is_not_taken_for_an_empty_pool() {
         let rig = Rig::new(dir);
         rig.create("a", "ext4", 16).unwrap();
         sh(&format!("mount -t tmpfs bare {}/disk", dir.display()));
-        assert!(matches!(rig.engine.survey(&rig.pool, false), Err(Error::Unmarked(_))));
+        assert!(matches!(rig.engine.scan(&rig.pool, false), Err(Error::Unmarked(_))));
         assert!(matches!(rig.create("b", "ext4", 16), Err(Error::Unmarked(_))));
         assert!(matches!(rig.engine.erase(&id("a"), &rig.pool.location), Err(Error::Unmarked(_))));
         assert_eq!(sh(&format!("ls -A {}/disk", dir.display())), "");
 
         // The cure that the message names.
         sh(&format!("cd {}/disk; mkdir pool; touch pool/mountwright-pool.json", dir.display()));
-        assert!(rig.engine.survey(&rig.pool, true).unwrap().volumes.is_empty());
+        assert!(rig.engine.scan(&rig.pool, true).unwrap().volumes.is_empty());
         assert!(matches!(rig.engine.check(&id("a"), &rig.spec("ext4", 16)), Err(Error::Missing(_))));
     });
 }

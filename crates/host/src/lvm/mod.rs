@@ -71,6 +71,23 @@ impl Lvm {
         self.rows::<serde::de::IgnoredAny>(&[words, &["-qq"]].concat()).map(drop)
     }
 
+    /// Runs `lvchange` with these options, if there are any. All of them take effect in one step.
+    pub fn change(&self, volume: &LogicalVolume, options: &[String]) -> Result<()> {
+        if options.is_empty() {
+            return Ok(());
+        }
+        let name = volume.full_name();
+        let mut words = vec!["lvchange"];
+        words.extend(options.iter().map(String::as_str));
+        words.push(&name);
+        self.run(&words)
+    }
+
+    /// LVM itself refuses to remove a volume that is open.
+    pub fn remove(&self, volume: &LogicalVolume) -> Result<()> {
+        self.run(&["lvremove", "--yes", &volume.full_name()])
+    }
+
     pub fn group(&self, name: &str) -> Result<Option<VolumeGroup>> {
         Ok(self.rows(&["vgs", "-o", VolumeGroup::FIELDS, "-S", &format!("vg_name={name}")])?.pop())
     }

@@ -44,7 +44,7 @@ pub struct LogicalVolume {
     pub metadata_percent: Option<f64>,
     /// Empty while all is well.
     #[serde(rename = "lv_health_status")]
-    pub ailment: String,
+    pub health: String,
     lv_attr: String,
     vg_uuid: String,
     lv_uuid: String,

@@ -82,7 +82,7 @@ impl Caches {
     pub(super) fn new(client: &str, words: &[String], variables: &BTreeMap<String, String>) -> host::Result<Self> {
         let option = |name| option(name, words, variables);
         let mounts = mountinfo::read()?;
-        let lasts = |path: &PathBuf| mountinfo::holder(&mounts, path).is_some_and(outlives_helper);
+        let lasts = |path: &PathBuf| mountinfo::containing(&mounts, path).is_some_and(outlives_helper);
         let real = |path: PathBuf| path.canonicalize().unwrap_or(path);
         let given = option("cache-dir").map(PathBuf::from).map(real).filter(lasts).unwrap_or(CACHE_DIR.into());
         let directory = given.join("mountwright").join(client);
@@ -103,10 +103,10 @@ impl Caches {
 
     pub(super) fn place(&self) -> Option<CachePlace> {
         let mounts = mountinfo::read().ok()?;
-        let holder = mountinfo::holder(&mounts, &self.directory)?;
+        let mount = mountinfo::containing(&mounts, &self.directory)?;
         Some(CachePlace {
-            device: [holder.device.major, holder.device.minor],
-            directory: holder.root.join(self.directory.strip_prefix(&holder.point).ok()?),
+            device: [mount.device.major, mount.device.minor],
+            directory: mount.root.join(self.directory.strip_prefix(&mount.point).ok()?),
             current: self.current().and_then(Path::file_name).map(|name| name.to_string_lossy().into_owned()),
         })
     }

@@ -1,0 +1,73 @@
+//! Growing a volume: first its storage, then its devices and its filesystem, and last its record.
+//! The record has the old size until all else is done, so the next attempt finishes one that was cut short.
+
+use std::path::Path;
+
+use host::{
+    block,
+    filesystem::{self, Kind},
+    loop_device::LoopDevice,
+    mount::Detached,
+    mount_options::MountOptions,
+    mountinfo::{self, Mount},
+};
+use values::{Bytes, NodePool, VolumeId};
+
+use crate::{
+    Engine, Error, Refusal, VolumeSpec,
+    stack::{Stack, kind_of},
+    views,
+    volumes::current_record,
+};
+
+impl Engine {
+    /// Grows the volume to `spec.size`, and returns the size that it then has.
+    pub fn grow(&self, id: &VolumeId, spec: &VolumeSpec, settings: &NodePool) -> Result<Bytes, Error> {
+        let _volume = self.volume_locks.lock(id)?;
+        let (pool, stored) = self.existing(id, &spec.location)?;
+        let mut record = current_record(&*pool, id, spec, &stored)?;
+        // The volume counts as raw if the spec or the record says so: a pod that has had the device may have
+        // put anything on it.
+        let kind = kind_of(spec.filesystem).and(record.filesystem().and_then(kind_of));
+        if stored.record.is_none() {
+            // The old size must be on record first, or a crash would hide that the filesystem has not grown.
+            pool.write_record(id, &record)?;
+        }
+        if stored.size < spec.size {
+            pool.extend(id, spec.size, kind.is_none(), settings)?;
+        }
+        record.size = use_added_space(&Stack::on(pool.attach(id)?)?, kind)?;
+        pool.write_record(id, &record)?;
+        Ok(Bytes(record.size))
+    }
+
+    /// Lets what is mounted at `point` use all of its storage, and returns the size of its device.
+    pub fn grow_mounted(&self, id: &VolumeId, point: &Path) -> Result<u64, Error> {
+        let _volume = self.volume_locks.lock(id)?;
+        let found = block::mounted_at(point)?.ok_or_else(|| Error::NothingAt(point.to_owned()))?;
+        let kind = [Kind::Ext4, Kind::Xfs].into_iter().find(|kind| kind.name() == found.mount.filesystem);
+        use_added_space(&Stack::under(found.device)?, kind)
+    }
+}
+
+/// Grows the devices, and the filesystem if there is one. Returns the size of the top device.
+fn use_added_space(stack: &Stack, kind: Option<Kind>) -> Result<u64, Error> {
+    let device = stack.top();
+    stack.follow_growth()?;
+    let Some(kind) = kind else {
+        views::of(device)?.iter().try_for_each(LoopDevice::follow_growth)?;
+        return Ok(block::size(device)?);
+    };
+    let size = block::size(device)?;
+    let mounts: Vec<Mount> = mountinfo::read()?.into_iter().filter(|mount| mount.device == device).collect();
+    if mounts.iter().any(Mount::is_filesystem_read_only) {
+        return Err(Refusal::ReadOnlyCannotGrow.into());
+    }
+    // A filesystem grows safely only while it is mounted, so mount one that is not.
+    let mount = match mounts.iter().find(|mount| !mount.read_only && mount.root == Path::new("/")) {
+        Some(mounted) => Detached::bind(&mounted.point, false)?,
+        None => Detached::filesystem(&device.node()?, kind, &MountOptions::default())?,
+    };
+    filesystem::grow(&mount, device, kind, size)?;
+    Ok(size)
+}

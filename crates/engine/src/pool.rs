@@ -1,0 +1,112 @@
+//! What the engine asks of every kind of pool: to allocate, find, extend and remove storage. A pool never formats.
+//! The engine holds the volume's lock during each call, and keeps the rules that all kinds share.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+};
+
+use values::{Bytes, NodePool, Problem, ThinUse, VolumeId};
+
+use crate::{Error, Refusal, records::Record, stack::Base};
+
+pub(crate) trait Pool {
+    fn inventory(&self, settings: &NodePool) -> Result<Inventory, Error>;
+
+    /// The volume, if it has been committed.
+    fn find(&self, id: &VolumeId) -> Result<Option<Stored>, Error>;
+
+    /// The records of these volumes. A volume that is partial or has no record is left out.
+    fn records(&self, ids: &[VolumeId]) -> Result<BTreeMap<VolumeId, Record>, Error> {
+        let record_of = |id: &VolumeId| {
+            let stored = self.find(id).ok().flatten()?;
+            Some((id.clone(), stored.record?))
+        };
+        Ok(ids.iter().filter_map(record_of).collect())
+    }
+
+    /// Takes space for a new volume. It never returns the storage of a committed one.
+    fn allocate(&self, id: &VolumeId, size: Bytes, settings: &NodePool) -> Result<Box<dyn Allocation + '_>, Error>;
+
+    fn write_record(&self, id: &VolumeId, record: &Record) -> Result<(), Error>;
+
+    /// Enlarges the volume's storage. If the volume `is_raw`, the new part reads as zeros from the first moment.
+    fn extend(&self, id: &VolumeId, size: Bytes, is_raw: bool, settings: &NodePool) -> Result<(), Error>;
+
+    /// The committed volume's block device, attached or activated if need be.
+    fn attach(&self, id: &VolumeId) -> Result<Base, Error>;
+
+    /// Removes the volume, unless it is in use, and returns whether there was anything of it. The data of a volume
+    /// that `was_used` may remain until it is wiped.
+    fn remove(&self, id: &VolumeId, was_used: bool) -> Result<bool, Error>;
+
+    /// The sector size to record for the volume, if this kind of pool chooses one.
+    fn sector_size(&self, _id: &VolumeId) -> Result<Option<u32>, Error> {
+        Ok(None)
+    }
+
+    /// Reserves again any of the volume's space that has been given away.
+    fn keep_reserved(&self, _id: &VolumeId) {}
+}
+
+/// The storage of a partial volume.
+pub(crate) trait Allocation {
+    /// The storage itself: an image file, or a logical volume.
+    fn open(&self) -> Result<File, Error>;
+
+    fn attach(&self) -> Result<Base, Error>;
+
+    /// Whether the storage is known to have held nothing but zeros when it was allocated.
+    fn reads_as_zeros(&self) -> bool;
+
+    /// Makes all of the storage read as zeros, durably. It may return [`Error::Unfinished`].
+    fn ensure_zeros(&self) -> Result<(), Error>;
+
+    /// Turns the storage into a volume with this record, in one atomic step.
+    fn commit(self: Box<Self>, record: Record) -> Result<(), Error>;
+
+    /// Ends an attempt that did not fill the storage. A pool may keep the storage for the next attempt.
+    fn abandon(self: Box<Self>);
+}
+
+/// A committed volume, as its pool has it.
+pub(crate) struct Stored {
+    /// The size of its storage.
+    pub(crate) size: Bytes,
+    /// `None` if the record is absent or damaged. The volume is sound without it.
+    pub(crate) record: Option<Record>,
+}
+
+/// What a pool's location holds and can hold.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Inventory {
+    /// What volumes can add up to, those that exist included.
+    pub capacity: Bytes,
+    /// A volume's size is a multiple of this.
+    pub unit: Bytes,
+    /// The space that each volume takes, partial or committed.
+    pub volumes: BTreeMap<VolumeId, Bytes>,
+    /// The volumes whose erasure has begun. They take their space until they are wiped.
+    pub erasing: BTreeSet<VolumeId>,
+    /// Why nothing may be added now, although the volumes that exist work.
+    pub problem: Option<Problem>,
+    pub thin: Option<ThinUse>,
+}
+
+impl Inventory {
+    pub fn free_space(&self) -> Bytes {
+        self.capacity - self.volumes.values().copied().sum()
+    }
+
+    /// Checks that `size` more may be taken.
+    pub(crate) fn admit(&self, size: Bytes, settings: &NodePool) -> Result<(), Error> {
+        if let Some(problem) = &self.problem {
+            return Err(Refusal::PoolClosed(problem.clone()).into());
+        }
+        let free = self.free_space();
+        if size > free {
+            return Err(Error::NoSpace { location: settings.location.clone(), size, free });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,171 @@
+//! A volume's life on disk: it is created once, checked often, and erased only on request.
+//! The methods that return a `bool` say whether they changed anything.
+
+use values::{Bytes, Filesystem, Location, NodePool, Orphan, RootDirectory, VolumeId};
+
+use crate::{
+    Engine, Error,
+    lvm_pool::wipe,
+    partial::{Content, Partial},
+    pool::{Pool, Stored},
+    records::{Claim, FORMAT, Record},
+};
+
+/// What a volume should be.
+#[derive(Clone, Debug, PartialEq)]
+pub struct VolumeSpec {
+    /// The pool's name, for the volume's record.
+    pub pool: String,
+    pub location: Location,
+    pub size: Bytes,
+    pub filesystem: Filesystem,
+    /// The owner and mode that a new filesystem's root starts with.
+    pub root: RootDirectory,
+    pub claim: Option<Claim>,
+}
+
+/// What a committed volume's record says.
+#[derive(Debug, PartialEq)]
+pub struct Description {
+    pub size: Bytes,
+    pub filesystem: Option<Filesystem>,
+}
+
+impl Engine {
+    /// Creates the volume, unless it exists. `creator` names this one attempt to give a claim its volume, so that
+    /// [`Engine::undo_create`] can tell what the attempt made from what it found.
+    pub fn create(&self, id: &VolumeId, creator: &str, spec: &VolumeSpec, settings: &NodePool) -> Result<bool, Error> {
+        let _volume = self.volume_locks.lock(id)?;
+        let pool = self.open_pool(&spec.location)?;
+        if let Some(stored) = pool.find(id)? {
+            // The last attempt may have died before its commit was durable.
+            pool.write_record(id, &current_record(&*pool, id, spec, &stored)?)?;
+            return Ok(false);
+        }
+        let content = Content::Empty { filesystem: spec.filesystem, root: spec.root };
+        let partial = Partial::allocate(&*pool, id, spec.size, settings)?;
+        partial.fill(&content)?.commit(new_record(id, spec, spec.size, creator))?;
+        Ok(true)
+    }
+
+    /// Checks that a committed volume is there, and returns its size. Never creates one.
+    pub fn check(&self, id: &VolumeId, spec: &VolumeSpec) -> Result<Bytes, Error> {
+        let _volume = self.volume_locks.lock(id)?;
+        let (pool, stored) = self.existing(id, &spec.location)?;
+        if let Some(record) = &stored.record
+            && stored.size.0 < record.size
+        {
+            return Err(Error::Truncated { size: Bytes(record.size), found: stored.size });
+        }
+        let record = current_record(&*pool, id, spec, &stored)?;
+        pool.keep_reserved(id);
+        if stored.record.as_ref() != Some(&record) {
+            pool.write_record(id, &record)?;
+        }
+        Ok(Bytes(record.size))
+    }
+
+    /// Destroys the volume, unless it is in use.
+    pub fn erase(&self, id: &VolumeId, location: &Location) -> Result<bool, Error> {
+        let changed = self.remove(id, location)?;
+        self.wipe(id, location)?;
+        Ok(changed)
+    }
+
+    /// Apart from [`Engine::erase`], so that the volume's lock is not held during the long wipe.
+    fn remove(&self, id: &VolumeId, location: &Location) -> Result<bool, Error> {
+        let _volume = self.volume_locks.lock(id)?;
+        let pool = self.open_pool(location)?;
+        // This fails on a later format, which may keep more than this version knows to remove.
+        pool.find(id)?;
+        pool.remove(id, true)
+    }
+
+    /// Destroys what `creator` made. A volume that it only found stays, because that may hold data: for example,
+    /// after etcd is restored to a time when the claim still waited.
+    pub fn undo_create(&self, id: &VolumeId, creator: &str, location: &Location) -> Result<bool, Error> {
+        let _volume = self.volume_locks.lock(id)?;
+        let pool = self.open_pool(location)?;
+        let committed = match pool.find(id) {
+            Err(Error::Elsewhere(_)) => return Ok(false),
+            found => found?,
+        };
+        if let Some(stored) = committed {
+            let is_creators = stored.record.is_some_and(|record| record.creator == creator);
+            if !is_creators {
+                return Ok(false);
+            }
+        }
+        pool.remove(id, false)
+    }
+
+    /// Goes on wiping a volume whose erasure has begun. It touches no other volume, so it is always safe to call.
+    pub fn wipe(&self, id: &VolumeId, location: &Location) -> Result<(), Error> {
+        let _wipe = self.wipe_locks.lock(id)?;
+        match location {
+            Location::Directory(_) => Ok(()),
+            _ => wipe::finish_erasing(&self.lvm, id),
+        }
+    }
+
+    pub fn describe(&self, id: &VolumeId, location: &Location) -> Result<Option<Description>, Error> {
+        let describe = |Stored { size, record }| Description {
+            size: record.as_ref().map_or(size, |record| Bytes(record.size)),
+            filesystem: record.as_ref().and_then(Record::filesystem),
+        };
+        Ok(self.open_pool(location)?.find(id)?.map(describe))
+    }
+
+    /// What the disk says about these volumes. Each comes with the space that it takes, which stands in for
+    /// its size if it has no record.
+    pub fn identify(&self, volumes: Vec<(VolumeId, Bytes)>, location: &Location) -> Result<Vec<Orphan>, Error> {
+        if volumes.is_empty() {
+            return Ok(Vec::new());
+        }
+        let ids: Vec<VolumeId> = volumes.iter().map(|(id, _)| id.clone()).collect();
+        let mut records = self.open_pool(location)?.records(&ids)?;
+        Ok(volumes.into_iter().map(|(id, size)| orphan(&id, size, records.remove(&id))).collect())
+    }
+}
+
+fn orphan(id: &VolumeId, size: Bytes, record: Option<Record>) -> Orphan {
+    let mut orphan = Orphan { id: id.to_string(), size, ..Orphan::default() };
+    let Some(record) = record else { return orphan };
+    orphan.size = Bytes(record.size);
+    orphan.filesystem = record.filesystem();
+    orphan.order = record.creator;
+    if let Some(claim) = record.claim {
+        orphan.claim = Some(format!("{}/{}", claim.namespace, claim.name));
+        orphan.storage_class_name = claim.storage_class_name;
+        orphan.access_modes = claim.access_modes;
+    }
+    orphan
+}
+
+/// What the volume's record should say now: what is on disk, with the claim that `spec` names. For the rest,
+/// the disk knows better than a PersistentVolume that was written by hand.
+pub(crate) fn current_record(
+    pool: &dyn Pool,
+    id: &VolumeId,
+    spec: &VolumeSpec,
+    stored: &Stored,
+) -> Result<Record, Error> {
+    let record = match stored.record.clone() {
+        Some(old) => Record { claim: spec.claim.clone().or(old.claim), ..old },
+        None => new_record(id, spec, stored.size, ""),
+    };
+    Ok(Record { sector_size: pool.sector_size(id)?, ..record })
+}
+
+fn new_record(id: &VolumeId, spec: &VolumeSpec, size: Bytes, creator: &str) -> Record {
+    Record {
+        format: FORMAT,
+        id: id.to_string(),
+        pool: spec.pool.clone(),
+        size: size.0,
+        filesystem: spec.filesystem.name().into(),
+        claim: spec.claim.clone(),
+        creator: creator.into(),
+        sector_size: None,
+    }
+}
