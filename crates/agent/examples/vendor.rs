@@ -40,7 +40,8 @@ fn run(script: &str, args: &[&str]) -> Result<Response<Empty>> {
 #[tonic::async_trait]
 impl Registration for Driver {
     async fn get_info(&self, _: Request<InfoRequest>) -> Result<Response<PluginInfo>> {
-        let (name, endpoint) = (self.name.clone(), self.socket.clone());
+        let name = self.name.clone();
+        let endpoint = self.socket.clone();
         Ok(PluginInfo { r#type: "CSIPlugin".into(), name, endpoint, supported_versions: vec!["1.0.0".into()] }.into())
     }
 

@@ -1,11 +1,14 @@
-//! What the agent finds of its machine when it starts, for `doctor`.
+//! What the agent finds out about its machine when it starts. It goes into the status, for `doctor`.
 
 use std::path::PathBuf;
 
-use api::storage_node::Machine;
+use api::{
+    StorageNode,
+    storage_node::{Machine, StorageNodeStatus},
+};
 use host::{features, mountinfo, namespace};
 
-use crate::Config;
+use crate::{config::Config, status::StatusPart};
 
 pub(crate) fn examine(config: &Config) -> Machine {
     let resends = features::fuse_can_resend();
@@ -24,16 +27,25 @@ pub(crate) fn examine(config: &Config) -> Machine {
     }
 }
 
-/// Kubelet's directory, as its mounts of pods' tokens show it, if that is not the one that we were given.
+impl StatusPart for Machine {
+    fn fill(&self, _: &StorageNode, status: &mut StorageNodeStatus) {
+        status.machine = self.clone();
+    }
+}
+
+/// Kubelet's directory as the mounts of pods' tokens show it, if that differs from the configured one.
 pub(crate) fn other_kubelet_dir(config: &Config) -> Option<PathBuf> {
-    let look = || {
+    let find = || {
         let mounts = mountinfo::read().ok()?;
-        let of_tokens = mounts.iter().filter_map(|mount| {
+        let kubelet_dirs = mounts.iter().filter_map(|mount| {
             let (pod, _) = mount.point.to_str()?.split_once("/volumes/kubernetes.io~projected/")?;
             Some(PathBuf::from(pod.rsplit_once("/pods/")?.0))
         });
-        let (found, ours): (Vec<PathBuf>, _) = (of_tokens.collect(), config.real_kubelet_dir().ok()?);
-        found.first().filter(|_| !found.contains(&ours)).cloned()
+        let found: Vec<PathBuf> = kubelet_dirs.collect();
+        if found.contains(&config.real_kubelet_dir().ok()?) {
+            return None;
+        }
+        found.into_iter().next()
     };
-    namespace::on_host(&config.host_root, look).ok()?
+    namespace::on_host(&config.host_root, find).ok()?
 }

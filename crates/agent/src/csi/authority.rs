@@ -26,8 +26,8 @@ const LIMIT: usize = 16 << 10;
 pub(super) fn without_authority(client: UnixStream) -> DuplexStream {
     let (server, relay) = tokio::io::duplex(LIMIT);
     tokio::spawn(async move {
-        let ((from_client, mut to_client), (mut from_server, to_server)) =
-            (client.into_split(), tokio::io::split(relay));
+        let (from_client, mut to_client) = client.into_split();
+        let (mut from_server, to_server) = tokio::io::split(relay);
         let ended = tokio::select! {
             outcome = filter(from_client, to_server) => outcome,
             outcome = tokio::io::copy(&mut from_server, &mut to_client) => outcome.map(drop),
@@ -76,12 +76,14 @@ async fn filter(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpi
     let mut preface = [0; PREFACE_LENGTH];
     from.read_exact(&mut preface).await?;
     to.write_all(&preface).await?;
-    let (mut decoder, mut encoder) = (Decoder::new(), Encoder::new());
+    let mut decoder = Decoder::new();
+    let mut encoder = Encoder::new();
     let malformed = || io::Error::other("malformed headers");
     loop {
         let mut frame = Frame::read(&mut from).await?;
         if frame.kind == HEADERS {
-            let (mut block, mut flags) = (frame.fragment().ok_or_else(malformed)?.to_vec(), frame.flags);
+            let mut block = frame.fragment().ok_or_else(malformed)?.to_vec();
+            let mut flags = frame.flags;
             while flags & END_HEADERS == 0 {
                 let more = Frame::read(&mut from).await?;
                 if more.kind != CONTINUATION || block.len() > LIMIT {
@@ -109,7 +111,8 @@ mod tests {
             [(b":authority", b"%2Frun%2Fa.sock"), (b":path", b"/a.B/C"), (b"grpc-timeout", b"1S")];
         let mut encoder = Encoder::new();
         // The second block refers back to the first.
-        let (first, second) = (encoder.encode(sent), encoder.encode(sent));
+        let first = encoder.encode(sent);
+        let second = encoder.encode(sent);
         let frame = |kind, flags, payload: &[u8]| Frame { kind, flags, stream: 1, payload: payload.into() }.to_bytes();
         let input = [
             vec![b'P'; PREFACE_LENGTH],
@@ -121,7 +124,8 @@ mod tests {
         let mut output = Vec::new();
         assert_eq!(filter(&input.concat()[..], &mut output).await.unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
 
-        let (mut rest, mut decoder) = (&output[PREFACE_LENGTH..], Decoder::new());
+        let mut rest = &output[PREFACE_LENGTH..];
+        let mut decoder = Decoder::new();
         let expected: Vec<_> = sent[1..].iter().map(|(name, value)| (name.to_vec(), value.to_vec())).collect();
         let headers = Frame::read(&mut rest).await.unwrap();
         assert_eq!((headers.flags, decoder.decode(&headers.payload).unwrap()), (END_HEADERS, expected.clone()));

@@ -36,7 +36,7 @@ fn id_for(name: &str) -> Result<VolumeId> {
 }
 
 /// Repeats work that is done in slices.
-fn to_the_end<T>(mut work: impl FnMut() -> std::result::Result<T, Error>) -> std::result::Result<T, Error> {
+fn run_all_slices<T>(mut work: impl FnMut() -> std::result::Result<T, Error>) -> std::result::Result<T, Error> {
     loop {
         match work() {
             Err(Error::Unfinished { .. }) => {}
@@ -48,10 +48,8 @@ fn to_the_end<T>(mut work: impl FnMut() -> std::result::Result<T, Error>) -> std
 impl CapacityRange {
     fn bounds(&self) -> Result<(Bytes, Bytes)> {
         let bytes = |amount: i64| amount.try_into().map(Bytes).map_err(|_| invalid("a capacity is negative"));
-        Ok((
-            bytes(self.required_bytes)?,
-            if self.limit_bytes == 0 { Bytes(u64::MAX) } else { bytes(self.limit_bytes)? },
-        ))
+        let limit = if self.limit_bytes == 0 { Bytes(u64::MAX) } else { bytes(self.limit_bytes)? };
+        Ok((bytes(self.required_bytes)?, limit))
     }
 }
 
@@ -86,7 +84,7 @@ impl Service {
         }
     }
 
-    fn place(&self) -> Attributes {
+    fn attributes(&self) -> Attributes {
         Attributes {
             node: self.plugin.node.clone(),
             pool: self.pool.name.clone(),
@@ -95,23 +93,24 @@ impl Service {
     }
 
     fn spec(&self, size: Bytes, filesystem: Filesystem) -> LocalVolumeSpec {
-        LocalVolumeSpec::committed(self.place(), size, filesystem, None)
+        LocalVolumeSpec::committed(self.attributes(), size, filesystem, None)
     }
 
     fn volume(&self, id: &VolumeId, size: Bytes) -> Volume {
         Volume {
             capacity_bytes: signed(size.0),
             volume_id: id.to_string(),
-            volume_context: self.place().to_map().into_iter().collect(),
+            volume_context: self.attributes().to_map().into_iter().collect(),
             accessible_topology: vec![self.plugin.topology()],
         }
     }
 
     /// Finishes an erasure in the background, so that a large volume holds up no call.
-    pub(super) fn scrub(&self, id: VolumeId) {
-        let (plugin, location) = (self.plugin.clone(), self.pool.location.clone());
+    pub(super) fn wipe_in_background(&self, id: VolumeId) {
+        let plugin = self.plugin.clone();
+        let location = self.pool.location.clone();
         tokio::spawn(async move {
-            if let Err(error) = plugin.on_disk(move |engine| to_the_end(|| engine.wipe(&id, &location))).await {
+            if let Err(error) = plugin.on_disk(move |engine| run_all_slices(|| engine.wipe(&id, &location))).await {
                 tracing::warn!(error = %error.to_problem(), "a deleted volume has not been wiped; the next start tries again");
             }
         });
@@ -168,9 +167,9 @@ impl Controller for Service {
             let wanted =
                 if required == Bytes::ZERO { DEFAULT_SIZE.min(limit.round_down(Bytes::mib(4))) } else { required };
             let size = self.real_size(wanted.max(filesystem.minimum_size()), limit).await?;
-            let (id, spec) =
-                (id.clone(), LocalVolumeSpec { root: Some(parameters.root), ..self.spec(size, filesystem) });
-            self.with_pool(move |engine, pool| to_the_end(|| engine.create(&id, "", &engine_spec(&spec), pool)))
+            let id = id.clone();
+            let spec = LocalVolumeSpec { root: Some(parameters.root), ..self.spec(size, filesystem) };
+            self.with_pool(move |engine, pool| run_all_slices(|| engine.create(&id, "", &engine_spec(&spec), pool)))
                 .await?;
         }
         let (_, found) = self.existing(id.as_str()).await?;
@@ -186,9 +185,10 @@ impl Controller for Service {
     async fn delete_volume(&self, request: Request<DeleteVolumeRequest>) -> Result<Response<Empty>> {
         // No volume has an id that is not valid, so that one is gone already.
         if let Ok(id) = request::required("volume_id", &request.get_ref().volume_id)?.parse::<VolumeId>() {
-            let (doomed, location) = (id.clone(), self.pool.location.clone());
-            match self.plugin.on_disk(move |engine| engine.erase(&doomed, &location)).await {
-                Err(Error::Unfinished { .. }) => self.scrub(id),
+            let volume = id.clone();
+            let location = self.pool.location.clone();
+            match self.plugin.on_disk(move |engine| engine.erase(&volume, &location)).await {
+                Err(Error::Unfinished { .. }) => self.wipe_in_background(id),
                 outcome => drop(outcome.map_err(request::status)?),
             }
         }
@@ -203,13 +203,12 @@ impl Controller for Service {
         if volume_capabilities.is_empty() {
             return Err(invalid("volume_capabilities is missing"));
         }
-        let has = self.existing(&volume_id).await?.1.filesystem.unwrap_or_default();
-        let message = match common_filesystem(
-            &volume_capabilities,
-            if has == Filesystem::Raw { Filesystem::default() } else { has },
-        ) {
-            Ok(wanted) if wanted == has => String::new(),
-            Ok(_) => format!("the volume's filesystem is {}", has.name()),
+        let (_, found) = self.existing(&volume_id).await?;
+        let actual = found.filesystem.unwrap_or_default();
+        let default = if actual == Filesystem::Raw { Filesystem::default() } else { actual };
+        let message = match common_filesystem(&volume_capabilities, default) {
+            Ok(wanted) if wanted == actual => String::new(),
+            Ok(_) => format!("the volume's filesystem is {}", actual.name()),
             Err(refusal) => refusal.message().into(),
         };
         let confirmed =
@@ -221,8 +220,11 @@ impl Controller for Service {
         const AFTER: &str = "after:";
         let ListVolumesRequest { max_entries, starting_token } = request.into_inner();
         let most = usize::try_from(max_entries).map_err(|_| invalid("max_entries is negative"))?;
-        let after = starting_token.strip_prefix(AFTER).or(starting_token.is_empty().then_some(""));
-        let after = after.ok_or_else(|| Status::aborted("starting_token is not one of ours"))?;
+        let after = match starting_token.strip_prefix(AFTER) {
+            Some(id) => id,
+            None if starting_token.is_empty() => "",
+            None => return Err(Status::aborted("starting_token is not one of ours")),
+        };
         let inventory = self.with_pool(|engine, pool| engine.scan(pool, true)).await?;
         let mut response = ListVolumesResponse::default();
         for id in inventory.volumes.keys().filter(|id| id.as_str() > after) {
@@ -239,8 +241,8 @@ impl Controller for Service {
     async fn get_capacity(&self, request: Request<GetCapacityRequest>) -> Result<Response<GetCapacityResponse>> {
         let here = request.into_inner().accessible_topology.is_none_or(|topology| topology == self.plugin.topology());
         let inventory = self.with_pool(|engine, pool| engine.scan(pool, true)).await?;
-        let room = if here && inventory.problem.is_none() { inventory.free_space() } else { Bytes::ZERO };
-        Ok(GetCapacityResponse { available_capacity: signed(room.0) }.into())
+        let free = if here && inventory.problem.is_none() { inventory.free_space() } else { Bytes::ZERO };
+        Ok(GetCapacityResponse { available_capacity: signed(free.0) }.into())
     }
 
     async fn controller_expand_volume(
@@ -253,8 +255,9 @@ impl Controller for Service {
         let mut size = found.size;
         if size < required {
             let spec = self.spec(self.real_size(required, limit).await?, found.filesystem.unwrap_or_default());
-            size =
-                self.with_pool(move |engine, pool| to_the_end(|| engine.grow(&id, &engine_spec(&spec), pool))).await?;
+            size = self
+                .with_pool(move |engine, pool| run_all_slices(|| engine.grow(&id, &engine_spec(&spec), pool)))
+                .await?;
         }
         Ok(ControllerExpandVolumeResponse { capacity_bytes: signed(size.0), node_expansion_required: false }.into())
     }

@@ -1,4 +1,5 @@
 //! The two sockets that kubelet uses: the CSI plugin, and the registration that points to it.
+//! A request for a local volume says all that is needed to mount it, so it is served without the API server.
 
 mod authority;
 mod controller;
@@ -16,7 +17,7 @@ use std::{
     fs::{self, Permissions},
     io,
     os::unix::fs::{FileTypeExt, PermissionsExt},
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::Arc,
 };
 
@@ -30,7 +31,7 @@ use tokio_stream::{Stream, StreamExt, wrappers::UnixListenerStream};
 use tonic::transport::Server;
 
 use self::proto::{identity_server::IdentityServer, node_server::NodeServer};
-use crate::{Agent, Error};
+use crate::{config::Config, error::Error, remotes::Remotes, threads, volumes::Volumes};
 
 /// What the services share.
 struct Plugin {
@@ -41,33 +42,57 @@ struct Plugin {
 
 enum Role {
     /// Serves kubelet, whose requests say where each volume is.
-    Agent(Arc<Agent>),
-    /// Serves anyone, from this one place.
+    Agent { kubelet_dir: PathBuf, volumes: Arc<Volumes>, remotes: Arc<Remotes> },
+    /// Serves anyone, from this one location.
     Standalone(Location),
 }
 
 impl Plugin {
+    fn is_standalone(&self) -> bool {
+        matches!(self.role, Role::Standalone(_))
+    }
+
+    fn volumes(&self) -> Option<&Volumes> {
+        match &self.role {
+            Role::Agent { volumes, .. } => Some(volumes),
+            Role::Standalone(_) => None,
+        }
+    }
+
+    fn remotes(&self) -> Option<&Arc<Remotes>> {
+        match &self.role {
+            Role::Agent { remotes, .. } => Some(remotes),
+            Role::Standalone(_) => None,
+        }
+    }
+
     fn topology(&self) -> proto::Topology {
         proto::Topology { segments: [(NODE_LABEL.into(), self.node.label())].into() }
     }
 
     async fn on_disk<T: Send + 'static>(&self, work: impl FnOnce(&Engine) -> T + Send + 'static) -> T {
-        crate::on_thread(self.engine.clone(), work).await
+        threads::blocking(&self.engine, work).await
     }
 }
 
-pub(crate) async fn serve(agent: Arc<Agent>, home: &Path) -> Result<(), Error> {
+pub(crate) async fn serve(
+    config: &Config,
+    volumes: &Arc<Volumes>,
+    remotes: &Arc<Remotes>,
+    registration: &Arc<Registration>,
+) -> Result<(), Error> {
     // Kubelet calls the plugin while it registers it, so this socket comes first.
-    let (socket, connections) = Socket::bind(home.join("csi.sock"))?;
-    let plugin =
-        Plugin { engine: agent.engine.clone(), node: agent.config.node.clone(), role: Role::Agent(agent.clone()) };
+    let (socket, connections) = Socket::bind(config.home().join("csi.sock"))?;
+    let role =
+        Role::Agent { kubelet_dir: config.kubelet_dir.clone(), volumes: volumes.clone(), remotes: remotes.clone() };
+    let plugin = Plugin { engine: volumes.engine.clone(), node: config.node.clone(), role };
     let server = Server::builder()
         .add_service(IdentityServer::new(identity::Service { with_controller: false }))
         .add_service(NodeServer::new(node::Service(Arc::new(plugin))))
         .serve_with_incoming(connections);
     tokio::select! {
         outcome = server => Ok(outcome?),
-        outcome = registration::serve(agent, &socket.0) => outcome,
+        outcome = registration.serve(&socket.0) => outcome,
     }
 }
 
@@ -76,7 +101,7 @@ struct Socket(PathBuf);
 
 impl Socket {
     fn bind(path: PathBuf) -> host::Result<(Self, impl Stream<Item = io::Result<DuplexStream>>)> {
-        // What a killed process left. If it cannot go, or is another kind of file, binding fails.
+        // A killed process leaves its socket behind. If that cannot be removed, or is no socket, binding fails.
         if path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket()) {
             let _ = fs::remove_file(&path);
         }

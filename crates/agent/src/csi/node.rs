@@ -1,7 +1,12 @@
 //! CSI's Node service. A volume is mounted once at its staging path, and bound from there into
 //! each pod. Everything needed comes with the request.
 
-use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use api::{
     VolumeId,
@@ -20,17 +25,17 @@ use super::{
     proto::{node_server::Node, node_service_capability::rpc::Type, volume_usage::Unit, *},
     request::{self, invalid, signed},
 };
-use crate::{Agent, remotes::publish};
+use crate::remotes::Remotes;
 
 /// An agent that has just started has its LocalVolumes well within this, if the API server answers.
-const API_PATIENCE: Duration = Duration::from_secs(5);
+const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Service(pub(super) Arc<Plugin>);
 
 impl Service {
     fn path(&self, field: &str, text: &str) -> Result<PathBuf> {
         match &self.0.role {
-            Role::Agent(agent) => request::path_under(&agent.config.kubelet_dir, field, text),
+            Role::Agent { kubelet_dir, .. } => request::path_under(kubelet_dir, field, text),
             Role::Standalone(_) => request::required(field, text).map(PathBuf::from),
         }
     }
@@ -49,18 +54,20 @@ impl Service {
         let location = match &self.0.role {
             Role::Standalone(location) => location.clone(),
             // A pod must not start on a volume that would be erased when it stops.
-            Role::Agent(agent)
-                if agent.volumes.get(id.as_str()).is_some_and(|volume| volume.spec.state == State::Erase) =>
+            Role::Agent { volumes, .. }
+                if volumes.get(id.as_str()).is_some_and(|volume| volume.spec.state == State::Erase) =>
             {
                 let message = format!(
                     "volume {id} is being erased, because its claim was deleted under the reclaim policy Delete"
                 );
                 return Err(Status::failed_precondition(message));
             }
-            Role::Agent(_) => Attributes::parse(&context.into_iter().collect()).map_err(invalid)?.location,
+            Role::Agent { .. } => Attributes::parse(&context.into_iter().collect()).map_err(invalid)?.location,
         };
         let mut options = capability.mount_flags();
-        options.extend(read_only.then(|| "ro".into()));
+        if read_only {
+            options.push("ro".into());
+        }
         Ok(Staging {
             id,
             location,
@@ -72,7 +79,7 @@ impl Service {
 
     /// Refuses a setting of a local or a shared volume that would have no effect.
     fn check_settings(&self, context: &HashMap<String, String>, secret_field: Option<&'static str>) -> Result<()> {
-        if matches!(self.0.role, Role::Standalone(_)) || context.contains_key(api::remote_filesystem::FILESYSTEM) {
+        if self.0.is_standalone() || context.contains_key(api::remote_filesystem::FILESYSTEM) {
             return Ok(());
         }
         let checked = match secret_field {
@@ -85,11 +92,11 @@ impl Service {
 
     /// Whether no pod may write to the volume, or `None` if that is not known yet.
     async fn is_read_only(&self, id: &str, capability: Option<&VolumeCapability>) -> Option<bool> {
-        let Role::Agent(agent) = &self.0.role else { return Some(false) };
-        let _ = tokio::time::timeout(API_PATIENCE, agent.volumes.filled()).await;
-        let volume = agent.volumes.get(id);
+        let Some(volumes) = self.0.volumes() else { return Some(false) };
+        let _ = tokio::time::timeout(FIRST_LIST_TIMEOUT, volumes.filled()).await;
+        let volume = volumes.get(id);
         // Kubelet does not pass on a PersistentVolume's `csi.readOnly`.
-        if volume.is_none() && id.parse().is_ok_and(|id| agent.engine.was_read_only(&id).unwrap_or(false)) {
+        if volume.is_none() && id.parse().is_ok_and(|id| self.0.engine.was_read_only(&id).unwrap_or(false)) {
             return Some(true);
         }
         is_read_only(capability.is_some_and(VolumeCapability::is_reader), volume.as_ref().map(|found| &found.spec))
@@ -101,7 +108,7 @@ impl Service {
         staging: Staging,
         work: impl FnOnce(&Engine, &Staging) -> std::result::Result<bool, Error> + Send + 'static,
     ) -> std::result::Result<bool, Error> {
-        let hide = staging.filesystem == Filesystem::Raw && matches!(self.0.role, Role::Agent(_));
+        let hide = staging.filesystem == Filesystem::Raw && !self.0.is_standalone();
         let attach = move |engine: &Engine| {
             // A node whose /etc is read-only must still serve its volumes.
             if hide && let Err(error) = engine.hide_raw_volumes() {
@@ -112,18 +119,18 @@ impl Service {
         self.0.on_disk(attach).await
     }
 
-    fn agent_if_remote(&self, context: &HashMap<String, String>) -> Option<&Arc<Agent>> {
-        let Role::Agent(agent) = &self.0.role else { return None };
-        [api::remote_filesystem::FILESYSTEM, api::attributes::SHARED]
-            .iter()
-            .any(|key| context.contains_key(*key))
-            .then_some(agent)
+    /// The feature that mounts the volume, if its attributes say that it is not local.
+    fn remotes_for(&self, context: &HashMap<String, String>) -> Option<&Arc<Remotes>> {
+        let is_remote =
+            context.contains_key(api::remote_filesystem::FILESYSTEM) || context.contains_key(attributes::SHARED);
+        self.0.remotes().filter(|_| is_remote)
     }
 
-    fn report(&self, id: VolumeId, fault: Option<String>, wake: bool) {
-        if let Role::Agent(agent) = &self.0.role {
-            agent.note_fault(id, fault, wake);
-        }
+    /// The same for a request that has no attributes, by what is mounted at its path.
+    async fn remotes_at(&self, path: &Path) -> Result<Option<&Arc<Remotes>>> {
+        let Some(remotes) = self.0.remotes() else { return Ok(None) };
+        let is_remote = remotes.is_mounted_at(path.into()).await.map_err(request::host_status)?;
+        Ok(is_remote.then_some(remotes))
     }
 }
 
@@ -142,7 +149,7 @@ fn is_read_only(first_mode_is_reader: bool, volume: Option<&LocalVolumeSpec>) ->
 }
 
 /// Logs a real change, and every failure.
-fn answer(action: &str, id: &VolumeId, outcome: std::result::Result<bool, Error>) -> Result<Response<Empty>> {
+fn respond(action: &str, id: &VolumeId, outcome: std::result::Result<bool, Error>) -> Result<Response<Empty>> {
     match outcome {
         Ok(true) => tracing::info!(volume = %id, "{action}: done"),
         Ok(false) => {}
@@ -187,7 +194,7 @@ impl Node for Service {
         let request = request.into_inner();
         self.check_settings(&request.volume_context, (!request.secrets.is_empty()).then_some("nodeStageSecretRef"))?;
         // Pods get their copies straight from the client's mount.
-        if self.agent_if_remote(&request.volume_context).is_some() {
+        if self.remotes_for(&request.volume_context).is_some() {
             return Ok(Empty {}.into());
         }
         let capability = request.volume_capability.as_ref();
@@ -203,7 +210,7 @@ impl Node for Service {
             read_only,
         )?;
         let id = staging.id.clone();
-        answer("stage", &id, self.attach(staging, Engine::stage).await)
+        respond("stage", &id, self.attach(staging, Engine::stage).await)
     }
 
     async fn node_unstage_volume(&self, request: Request<NodeUnstageVolumeRequest>) -> Result<Response<Empty>> {
@@ -212,10 +219,12 @@ impl Node for Service {
         let Ok(id) = request::required("volume_id", &request.volume_id)?.parse::<VolumeId>() else {
             return Ok(Empty {}.into());
         };
-        let (volume, point) = (id.clone(), self.path("staging_target_path", &request.staging_target_path)?);
-        let response = answer("unstage", &id, self.0.on_disk(move |engine| engine.unstage(&volume, &point)).await)?;
-        // An erase may have been waiting for this.
-        self.report(id, None, true);
+        let point = self.path("staging_target_path", &request.staging_target_path)?;
+        let volume = id.clone();
+        let response = respond("unstage", &id, self.0.on_disk(move |engine| engine.unstage(&volume, &point)).await)?;
+        if let Some(volumes) = self.0.volumes() {
+            volumes.record_unstaged(id);
+        }
         Ok(response)
     }
 
@@ -224,9 +233,10 @@ impl Node for Service {
         let target = self.path("target_path", &request.target_path)?;
         let capability = request.volume_capability.as_ref();
         self.check_settings(&request.volume_context, (!request.secrets.is_empty()).then_some("nodePublishSecretRef"))?;
-        if let Some(agent) = self.agent_if_remote(&request.volume_context) {
+        if let Some(remotes) = self.remotes_for(&request.volume_context) {
             let options = capability.map(VolumeCapability::mount_flags).unwrap_or_default();
-            return publish::publish(agent, target, options, request.readonly).await.map(|()| Empty {}.into());
+            remotes.publish(target, options, request.readonly).await.map_err(request::publish_status)?;
+            return Ok(Empty {}.into());
         }
         let for_all_pods = match self.is_read_only(&request.volume_id, capability).await {
             Some(read_only) => read_only,
@@ -247,28 +257,28 @@ impl Node for Service {
         let id = staging.id.clone();
         let is_reader = capability.is_some_and(VolumeCapability::is_reader);
         // Other callers than kubelet send the access mode that they mean.
-        let read_only = request.readonly || (is_reader && matches!(self.0.role, Role::Standalone(_)));
+        let read_only = request.readonly || (is_reader && self.0.is_standalone());
         let publish = move |engine: &Engine, staging: &Staging| match engine.publish(staging, &target, read_only) {
             // Release 0.1 bound such a volume read-only, and its pod may still run.
             Err(Error::Occupied(_)) if is_reader => engine.publish(staging, &target, true),
             outcome => outcome,
         };
-        answer("publish", &id, self.attach(staging, publish).await)
+        respond("publish", &id, self.attach(staging, publish).await)
     }
 
     async fn node_unpublish_volume(&self, request: Request<NodeUnpublishVolumeRequest>) -> Result<Response<Empty>> {
         let request = request.into_inner();
-        let (id, target) = (request::volume_id(&request.volume_id), self.path("target_path", &request.target_path)?);
-        if let Role::Agent(agent) = &self.0.role
-            && (id.is_err()
-                || publish::is_remote(agent, target.clone()).await.map_err(Error::Host).map_err(request::status)?)
-        {
-            publish::unpublish(agent, target).await.map_err(Error::Host).map_err(request::status)?;
+        let target = self.path("target_path", &request.target_path)?;
+        let id = request::volume_id(&request.volume_id);
+        // A remote volume's handle may be any text.
+        let remotes = if id.is_err() { self.0.remotes() } else { self.remotes_at(&target).await? };
+        if let Some(remotes) = remotes {
+            remotes.unpublish(target).await.map_err(request::host_status)?;
             return Ok(Empty {}.into());
         }
         let id = id?;
         let volume = id.clone();
-        answer("unpublish", &id, self.0.on_disk(move |engine| engine.unpublish(&volume, &target)).await)
+        respond("unpublish", &id, self.0.on_disk(move |engine| engine.unpublish(&volume, &target)).await)
     }
 
     /// Growth is done before kubelet hears of it, so this seldom has anything left to do.
@@ -277,10 +287,9 @@ impl Node for Service {
         request: Request<NodeExpandVolumeRequest>,
     ) -> Result<Response<NodeExpandVolumeResponse>> {
         let request = request.into_inner();
-        let (path, id) = (self.path("volume_path", &request.volume_path)?, request::volume_id(&request.volume_id)?);
-        if let Role::Agent(agent) = &self.0.role
-            && publish::is_remote(agent, path.clone()).await.map_err(Error::Host).map_err(request::status)?
-        {
+        let path = self.path("volume_path", &request.volume_path)?;
+        let id = request::volume_id(&request.volume_id)?;
+        if self.remotes_at(&path).await?.is_some() {
             let capacity_bytes = request.capacity_range.unwrap_or_default().required_bytes;
             return Ok(NodeExpandVolumeResponse { capacity_bytes }.into());
         }
@@ -298,19 +307,19 @@ impl Node for Service {
     ) -> Result<Response<NodeGetVolumeStatsResponse>> {
         let request = request.into_inner();
         let path = self.path("volume_path", &request.volume_path)?;
-        // Its health reaches the pod as Events. Kubelet takes an answer with no figure for an error.
-        if let Role::Agent(agent) = &self.0.role
-            && publish::is_remote(agent, path.clone()).await.map_err(Error::Host).map_err(request::status)?
-        {
+        // A remote volume's health reaches the pod as Events. Kubelet takes a response with no figure for an error.
+        if let Some(remotes) = self.remotes_at(&path).await? {
             let nothing = || vec![VolumeUsage { unit: Unit::Bytes.into(), ..Default::default() }];
-            let usage = publish::usage(agent, path).await.map_or_else(nothing, |found| figures(&found).into());
+            let usage = remotes.usage(path).await.map_or_else(nothing, |found| figures(&found).into());
             return Ok(NodeGetVolumeStatsResponse { usage, volume_condition: None }.into());
         }
         let id = request::volume_id(&request.volume_id)?;
         let volume = id.clone();
         let health = self.0.on_disk(move |engine| engine.inspect(&volume, &path)).await.map_err(request::status)?;
+        if let Some(volumes) = self.0.volumes() {
+            volumes.record_health(id, health.fault.clone());
+        }
         let fault = health.fault.map(|fault| fault.to_string());
-        self.report(id, fault.clone(), false);
 
         Ok(Response::new(NodeGetVolumeStatsResponse {
             usage: health
@@ -321,7 +330,7 @@ impl Node for Service {
                 .collect(),
             volume_condition: Some(VolumeCondition {
                 abnormal: fault.is_some(),
-                message: fault.unwrap_or_else(|| "the volume is sound".into()),
+                message: fault.unwrap_or_else(|| "the volume is healthy".into()),
             }),
         }))
     }

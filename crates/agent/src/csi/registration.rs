@@ -1,16 +1,31 @@
-//! Registers the plugin with kubelet. Kubelet tries each socket once, so after a refusal we make
-//! a new one.
+//! Registers the plugin with kubelet, whose verdict decides the agent's readiness. Kubelet tries each socket
+//! once, so after a refusal we make a new one.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
-use api::names::DRIVER;
+use api::{
+    Problem, StorageNode,
+    names::DRIVER,
+    storage_node::{StorageNodeStatus, reason},
+};
 use host::Context;
+use parking_lot::Mutex;
+use runtime::probes::Probes;
 use tokio::sync::Notify;
 use tonic::{Request, Response, Result, transport::Server};
 
 use self::proto::{InfoRequest, PluginInfo, RegistrationStatus, RegistrationStatusResponse, registration_server};
 use super::Socket;
-use crate::{Agent, Error, Job};
+use crate::{
+    config::Config,
+    error::Error,
+    machine,
+    status::{Readiness, StatusPart, StatusWriter},
+};
 
 mod proto {
     tonic::include_proto!("pluginregistration");
@@ -18,32 +33,67 @@ mod proto {
 
 const RETRY: Duration = Duration::from_secs(5);
 
-#[derive(Debug, Default)]
-pub(crate) enum Registration {
-    #[default]
-    Waiting,
-    Accepted,
-    Refused(String),
+pub(crate) struct Registration {
+    kubelet_dir: PathBuf,
+    probes: Probes,
+    status: Arc<StatusWriter>,
+    readiness: Mutex<Readiness>,
 }
 
-pub(super) async fn serve(agent: Arc<Agent>, plugin_socket: &Path) -> std::result::Result<(), Error> {
-    let registry = agent.config.kubelet_dir.join("plugins_registry");
-    std::fs::create_dir_all(&registry).context(|| format!("make {}", registry.display()))?;
-    let service = Arc::new(Service { agent, endpoint: plugin_socket.display().to_string(), refused: Notify::new() });
-    loop {
-        let (socket, connections) = Socket::bind(registry.join(format!("{DRIVER}-reg.sock")))?;
-        let server = Server::builder().add_service(registration_server::RegistrationServer::from_arc(service.clone()));
-        tokio::select! {
-            outcome = server.serve_with_incoming(connections) => outcome?,
-            () = service.refused.notified() => {}
+impl Registration {
+    pub(crate) fn new(config: &Config, probes: Probes, status: &Arc<StatusWriter>) -> Arc<Self> {
+        let registration = Arc::new(Self {
+            kubelet_dir: config.kubelet_dir.clone(),
+            probes,
+            status: status.clone(),
+            readiness: Mutex::new(Readiness::NotReady(not_found_by_kubelet(config))),
+        });
+        status.add_part(&registration);
+        registration
+    }
+
+    pub(super) async fn serve(self: &Arc<Self>, plugin_socket: &Path) -> std::result::Result<(), Error> {
+        let registry = self.kubelet_dir.join("plugins_registry");
+        std::fs::create_dir_all(&registry).context(|| format!("make {}", registry.display()))?;
+        let endpoint = plugin_socket.display().to_string();
+        let service = Arc::new(Service { registration: self.clone(), endpoint, refused: Notify::new() });
+        loop {
+            let (socket, connections) = Socket::bind(registry.join(format!("{DRIVER}-reg.sock")))?;
+            let server =
+                Server::builder().add_service(registration_server::RegistrationServer::from_arc(service.clone()));
+            tokio::select! {
+                outcome = server.serve_with_incoming(connections) => outcome?,
+                () = service.refused.notified() => {}
+            }
+            drop(socket);
+            tokio::time::sleep(RETRY).await;
         }
-        drop(socket);
-        tokio::time::sleep(RETRY).await;
+    }
+
+    fn set(&self, readiness: Readiness) {
+        self.probes.set_ready(readiness == Readiness::Ready);
+        *self.readiness.lock() = readiness;
+        self.status.request_write();
     }
 }
 
+impl StatusPart for Registration {
+    fn readiness(&self, _: &StorageNode, _: &StorageNodeStatus) -> Readiness {
+        self.readiness.lock().clone()
+    }
+}
+
+fn not_found_by_kubelet(config: &Config) -> Problem {
+    let cause = format!("kubelet has not found the driver under {}", config.kubelet_dir.display());
+    let mut cure = "if this lasts, set the chart's kubeletDir to kubelet's --root-dir".to_owned();
+    if let Some(actual) = machine::other_kubelet_dir(config) {
+        cure += &format!(", which is {}", actual.display());
+    }
+    Problem::new(reason::NOT_REGISTERED, cause).with_cure(cure)
+}
+
 struct Service {
-    agent: Arc<Agent>,
+    registration: Arc<Registration>,
     endpoint: String,
     refused: Notify,
 }
@@ -64,16 +114,15 @@ impl registration_server::Registration for Service {
         request: Request<RegistrationStatus>,
     ) -> Result<Response<RegistrationStatusResponse>> {
         let RegistrationStatus { plugin_registered, error } = request.into_inner();
-        *self.agent.registration.lock() = if plugin_registered {
+        if plugin_registered {
             tracing::info!("kubelet has accepted the driver");
-            Registration::Accepted
+            self.registration.set(Readiness::Ready);
         } else {
             tracing::warn!(error, "kubelet refused the driver; trying again in {RETRY:?}");
+            let problem = Problem::new(reason::NOT_REGISTERED, format!("kubelet refused the driver: {error}"));
+            self.registration.set(Readiness::NotReady(problem));
             self.refused.notify_one();
-            Registration::Refused(error)
-        };
-        self.agent.probes.set_ready(plugin_registered);
-        self.agent.queue.add(Job::Report);
+        }
         Ok(RegistrationStatusResponse {}.into())
     }
 }

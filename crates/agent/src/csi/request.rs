@@ -10,6 +10,7 @@ use super::proto::{
     VolumeCapability,
     volume_capability::{AccessType, access_mode::Mode},
 };
+use crate::remotes::PublishError;
 
 pub(super) fn status(error: Error) -> Status {
     let code = match &error {
@@ -24,6 +25,18 @@ pub(super) fn status(error: Error) -> Status {
         Error::Host(_) => Code::Internal,
     };
     Status::new(code, error.to_problem().to_string())
+}
+
+pub(super) fn host_status(error: host::Error) -> Status {
+    status(error.into())
+}
+
+pub(super) fn publish_status(error: PublishError) -> Status {
+    match error {
+        PublishError::NotAPodsVolume => invalid(error),
+        // At a code that it takes for final, kubelet would remove a volume that is mounted already.
+        PublishError::NotReady(_) | PublishError::Host(_) => Status::unavailable(error.to_string()),
+    }
 }
 
 pub(super) fn invalid(problem: impl ToString) -> Status {

@@ -11,7 +11,7 @@ use super::{
     Plugin, Role, Socket, controller, identity, node,
     proto::{controller_server::ControllerServer, identity_server::IdentityServer, node_server::NodeServer},
 };
-use crate::{Error, take_home};
+use crate::{config::lock_home, error::Error};
 
 pub struct Standalone {
     pub socket: PathBuf,
@@ -24,14 +24,16 @@ pub struct Standalone {
 impl Standalone {
     /// Serves until `stop` completes. A pool that does not work is an error at once.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), Error> {
-        let _only_plugin = take_home(&self.state_dir)?;
+        let _only_plugin = lock_home(&self.state_dir)?;
         let engine = Arc::new(Engine::new("/".as_ref(), &self.state_dir)?);
         let plugin = Arc::new(Plugin { engine, node: self.node, role: Role::Standalone(self.pool.location.clone()) });
         let pool = self.pool.clone();
         let inventory = plugin.on_disk(move |engine| engine.scan(&pool, false)).await?;
-        tracing::info!(socket = %self.socket.display(), pool = %self.pool.location, room = %inventory.free_space().coarse(), "serving");
+        tracing::info!(socket = %self.socket.display(), pool = %self.pool.location, free = %inventory.free_space().coarse(), "serving");
         let controller = controller::Service { plugin: plugin.clone(), pool: self.pool };
-        inventory.erasing.into_iter().for_each(|id| controller.scrub(id));
+        for id in inventory.erasing {
+            controller.wipe_in_background(id);
+        }
 
         let (_socket, connections) = Socket::bind(self.socket)?;
         let server = Server::builder()

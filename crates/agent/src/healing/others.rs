@@ -1,5 +1,5 @@
 //! Repair for other vendors' CSI drivers. We never call or restart them: once a driver's own mount is
-//! alive again, we rebind what still shows the dead one.
+//! alive again, we replace the mounts that still show the dead one.
 
 use std::{
     collections::HashMap,
@@ -7,7 +7,6 @@ use std::{
     time::Instant,
 };
 
-use api::node_remotes::HealedPod;
 use host::{
     DeviceNumber,
     mountinfo::{self, Mount},
@@ -17,14 +16,15 @@ use host::{
 use serde::Deserialize;
 
 use super::{
+    Healing, Subject,
     pass::{Pass, vitality},
-    table::{Table, in_containers, kubelet_mount},
+    select::Scope,
 };
-use crate::{Agent, Job};
+use crate::mount_table::{KubeletMount, Table, in_containers, kubelet_mount};
 
-/// The filesystem that each pod's volume last had, by its path. A dead mount in a container is told
-/// from those of the pod's other volumes by this.
-pub(crate) type Seen = HashMap<PathBuf, Vec<DeviceNumber>>;
+/// The filesystems that each pod's volume has had, by the volume's path. They tell a dead mount in a
+/// container from the mounts of the pod's other volumes.
+pub(super) type DevicesByVolume = HashMap<PathBuf, Vec<DeviceNumber>>;
 
 /// What kubelet keeps beside each published volume.
 #[derive(Deserialize)]
@@ -34,69 +34,81 @@ struct VolumeData {
     volume_handle: String,
 }
 
-/// Runs in the node's mount namespace. Returns whether to look again soon.
-pub(crate) fn heal(
-    agent: &Agent,
-    pods: Option<&[HealedPod]>,
-    tell: impl Fn(crate::remotes::Notices),
-) -> host::Result<bool> {
-    let (started, mounts) = (Instant::now(), mountinfo::read()?);
-    let kubelet_dir = agent.config.real_kubelet_dir()?;
-    let (host, pods_dir) = (Table(&mounts), kubelet_dir.join("pods"));
-    let published = mounts.iter().filter(|mount| mount.filesystem.starts_with("fuse") && host.is_visible(mount));
-    let listed = published.filter_map(|mount| {
-        let found = kubelet_mount(&pods_dir, &mount.point).filter(|found| !found.is_sub_path)?;
-        let data: VolumeData =
-            serde_json::from_slice(&std::fs::read(mount.point.with_file_name("vol_data.json")).ok()?).ok()?;
-        agent.config.other_drivers.contains(&data.driver_name).then_some((mount, found, data))
-    });
+impl Healing {
+    /// Returns whether to look again soon.
+    pub(super) fn repair_other_drivers(&self) -> host::Result<bool> {
+        let started = Instant::now();
+        let node = self.node.get();
+        let pods = node.as_ref().map(|node| &node.spec.pods[..]);
+        let mounts = mountinfo::read()?;
+        let host = Table::new(&mounts);
+        let kubelet_dir = self.config.real_kubelet_dir()?;
+        let pods_dir = kubelet_dir.join("pods");
 
-    let (mut seen, mut namespaces, mut unsettled) = (Seen::new(), None, false);
-    for (target, found, data) in listed {
-        let mut history = agent.remotes.seen.lock().get(&target.point).cloned().unwrap_or_default();
-        history.extend((!history.contains(&target.device)).then_some(target.device));
-        let staged = kubelet_dir.join(api::names::staging_path(&data.driver_name, &data.volume_handle));
-        let candidates =
-            [target].into_iter().chain(mounts.iter().filter(|mount| mount.point == staged && host.is_visible(mount)));
-        let is_alive = |mount: &&Mount| vitality(mount) == Some(Vitality::Alive);
-        if let Some(live) = candidates.into_iter().find(is_alive) {
-            // The kernel reuses a number at once, so one that another volume has now is not ours.
-            let is_taken = |device: &DeviceNumber| {
-                mounts.iter().any(|mount| mount.device == *device && host.is_visible(mount) && is_alive(&mount))
-            };
-            let dead: Vec<DeviceNumber> =
-                history.iter().copied().filter(|device| *device != live.device && !is_taken(device)).collect();
-            let users = [(found.pod.to_owned(), [found.volume.to_owned()].into())].into();
-            let pass = Pass {
-                host,
-                pods_dir: &pods_dir,
-                targets: &agent.remotes.targets,
-                live,
-                dead: &dead,
-                users,
-                guesses: true,
-                successors: &[],
-                pods,
-            };
-            let namespaces: &Vec<_> = match &mut namespaces {
-                Some(known) => known,
-                unknown => unknown.insert(namespace::others()?),
-            };
-            let outcome = pass.run(namespaces)?;
-            let (what, took) = (format!("volume {} of {}", found.volume, data.driver_name), started.elapsed());
-            tell(super::conclude(&outcome, namespaces, pods.unwrap_or_default(), &what, took, false));
-            if agent.repairs.enter(&target.point.to_string_lossy(), &what, &outcome, took) {
-                agent.queue.add(Job::Report);
+        let mut devices_by_volume = DevicesByVolume::new();
+        let mut namespaces = None;
+        let mut is_unsettled = false;
+        for (target, found, data) in published_volumes(&host, &pods_dir, &self.config.other_drivers) {
+            let mut devices = self.other_devices.lock().get(&target.point).cloned().unwrap_or_default();
+            if !devices.contains(&target.device) {
+                devices.push(target.device);
             }
-            unsettled |= outcome.unsettled;
-            history = in_containers(namespaces, &dead);
-            history.push(live.device);
+            let staging_path = kubelet_dir.join(api::names::staging_path(&data.driver_name, &data.volume_handle));
+            let staged = mounts.iter().filter(|mount| mount.point == staging_path && host.is_visible(mount));
+            if let Some(live) = [target].into_iter().chain(staged).find(|mount| is_alive(mount)) {
+                let dead: Vec<DeviceNumber> =
+                    devices.into_iter().filter(|device| *device != live.device && !is_reused(&host, *device)).collect();
+                let namespaces: &Vec<_> = match &mut namespaces {
+                    Some(known) => known,
+                    unknown => unknown.insert(namespace::others()?),
+                };
+                let users = [(found.pod, [found.volume].into())].into();
+                let scope = Scope { host: &host, pods_dir: &pods_dir, live, dead: &dead, may_guess: true, users, pods };
+                let pass = Pass { scope, pod_volumes: &self.pod_volumes, successors: &HashMap::new() };
+                let outcome = pass.run(namespaces)?;
+                let subject = Subject {
+                    key: &target.point.to_string_lossy(),
+                    title: &format!("volume {} of {}", found.volume, data.driver_name),
+                    outage: started.elapsed(),
+                    is_planned: false,
+                };
+                self.conclude(&subject, &outcome, namespaces, pods.unwrap_or_default());
+                is_unsettled |= outcome.is_unsettled;
+                devices = in_containers(namespaces, &dead);
+                devices.push(live.device);
+            }
+            devices_by_volume.insert(target.point.clone(), devices);
         }
-        seen.insert(target.point.clone(), history);
+        // The other keys are the names of our own clients.
+        let is_gone = |key: &str| key.starts_with('/') && !devices_by_volume.contains_key(Path::new(key));
+        if self.history.lock().forget(is_gone) {
+            self.status.request_write();
+        }
+        *self.other_devices.lock() = devices_by_volume;
+        Ok(is_unsettled)
     }
-    if agent.repairs.forget(|key| key.starts_with('/') && !seen.contains_key(Path::new(key))) {
-        agent.queue.add(Job::Report);
-    }
-    *agent.remotes.seen.lock() = seen;
-    Ok(unsettled)
+}
+
+/// Pods' FUSE volumes that belong to one of these drivers.
+fn published_volumes<'a>(
+    host: &Table<'a>,
+    pods_dir: &Path,
+    drivers: &[String],
+) -> impl Iterator<Item = (&'a Mount, KubeletMount<'a>, VolumeData)> {
+    let of_fuse = host.mounts.iter().filter(|mount| mount.filesystem.starts_with("fuse") && host.is_visible(mount));
+    let published = of_fuse.filter_map(|mount| {
+        let found = kubelet_mount(pods_dir, &mount.point).filter(|found| !found.is_sub_path)?;
+        let json = std::fs::read(mount.point.with_file_name("vol_data.json")).ok()?;
+        Some((mount, found, serde_json::from_slice::<VolumeData>(&json).ok()?))
+    });
+    published.filter(|(_, _, data)| drivers.contains(&data.driver_name))
+}
+
+fn is_alive(mount: &Mount) -> bool {
+    vitality(mount) == Some(Vitality::Alive)
+}
+
+/// The kernel reuses a device number at once, so it may belong to another volume by now.
+fn is_reused(host: &Table, device: DeviceNumber) -> bool {
+    host.mounts.iter().any(|mount| mount.device == device && host.is_visible(mount) && is_alive(mount))
 }

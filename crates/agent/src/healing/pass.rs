@@ -1,14 +1,14 @@
-//! One pass of repair: pods' dead mounts are replaced from a live one, first kubelet's and then those
-//! inside containers. It runs in the node's mount namespace, and trusts only the kernel's tables.
+//! One pass of repair: pods' dead mounts are replaced from a live one, first kubelet's and then those inside
+//! containers. It trusts only the kernel's tables, so the next pass finishes one that was cut short.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, HashMap, HashSet},
+    io::ErrorKind,
     os::fd::OwnedFd,
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::Duration,
 };
 
-use api::node_remotes::{HealedPod, Repair};
 use engine::locks::Locks;
 use host::{
     DeviceNumber,
@@ -18,198 +18,182 @@ use host::{
     swap::{self, Tree},
 };
 
-use super::{
-    rebuild::Builder,
-    table::{KubeletMount, Table, is_a_containers_own, kubelet_mount},
-};
+use super::{PodVolume, rebuild::Builder, select::Scope};
+use crate::mount_table::{Table, is_a_containers_own};
 
 /// A dead mount answers in microseconds.
-const PROBE_PATIENCE: Duration = Duration::from_millis(500);
+const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(crate) struct Pass<'a> {
-    /// The node's mounts, and kubelet's directory of pods there.
-    pub(crate) host: Table<'a>,
-    pub(crate) pods_dir: &'a Path,
-    /// Held while a pod's volume is swapped or unpublished, by the pod's UID and the volume's name.
-    pub(crate) targets: &'a Locks<(String, String)>,
-    pub(crate) live: &'a Mount,
-    /// The filesystems that `live` is known to replace.
-    pub(crate) dead: &'a [DeviceNumber],
-    /// Whether there may be more, which must be told by their looks.
-    pub(crate) guesses: bool,
-    pub(crate) successors: &'a [(DeviceNumber, Mount)],
-    /// The pods' volumes that it serves, by the pod's UID.
-    pub(crate) users: BTreeMap<String, BTreeSet<String>>,
-    /// The node's pods, unless the API server has not told us yet.
-    pub(crate) pods: Option<&'a [HealedPod]>,
+    pub(crate) scope: Scope<'a>,
+    pub(crate) pod_volumes: &'a Locks<PodVolume>,
+    /// The live mounts that replace other clients' dead filesystems, which may be mounted inside ours.
+    pub(crate) successors: &'a HashMap<DeviceNumber, Mount>,
 }
 
 #[derive(Default)]
 pub(crate) struct Outcome {
-    pub(crate) pods: BTreeMap<String, PodOutcome>,
-    /// A container was being created, or a mount changed under us: look again soon.
-    pub(crate) unsettled: bool,
+    /// By the pod's UID.
+    pub(super) pods: BTreeMap<String, PodOutcome>,
+    /// A container was being created, or a mount changed during the pass: look again soon.
+    pub(crate) is_unsettled: bool,
 }
 
 #[derive(Default)]
-pub(crate) struct PodOutcome {
-    pub(crate) repaired: usize,
-    pub(crate) problems: Vec<String>,
-    /// Its repaired containers, by their place among the namespaces, and what they had mounted.
-    pub(crate) containers: Vec<(usize, Vec<DeviceNumber>)>,
+pub(super) struct PodOutcome {
+    pub(super) repaired: usize,
+    pub(super) problems: Vec<String>,
+    /// The repaired containers, by their index among the namespaces, and the filesystems that they had mounted.
+    pub(super) containers: Vec<(usize, Vec<DeviceNumber>)>,
 }
 
 /// What is to be done at one mount point.
 struct Swap<'a> {
-    /// A top layer to take off first: one that covers another of ours.
-    peel: Option<&'a Mount>,
+    /// A top layer to take off first, because it covers another of ours.
+    top_layer: Option<&'a Mount>,
     old: &'a Mount,
     new: Tree,
     problems: Vec<host::Error>,
 }
 
-/// The errors of the nested mounts, or `None` if the mount has been taken away meanwhile.
-type Swapped = host::Result<Option<Vec<host::Error>>>;
+enum Swapped {
+    /// With the errors of the mounts inside it.
+    Done(Vec<host::Error>),
+    /// Someone has unmounted it meanwhile.
+    Gone,
+}
 
 impl Pass<'_> {
     pub(crate) fn run(&self, namespaces: &[Namespace]) -> host::Result<Outcome> {
-        let (source, mut outcome) = (swap::open(self.live)?, Outcome::default());
-        let alike = self.host.0.iter().filter(|mount| self.may_be_dead(mount) && self.of_a_user(mount).is_some());
-        let dead =
-            [self.dead, &Vec::from_iter(alike.filter(|mount| is_dead(mount)).map(|mount| mount.device))].concat();
-        let builder = self.builder(self.host, &source, &dead);
-        for victim in self.host.victims(|mount| dead.contains(&mount.device)) {
-            // Kubelet takes a subPath's layers away one by one, and must not find them renewed.
-            let found = self.of_a_user(victim).filter(|found| !(found.is_sub_path && self.is_leaving(found.pod)));
-            let Some(found) = found else { continue };
-            builder.recall_directory(victim);
-            let swapped = self.prepare(&builder, victim).and_then(|swap| {
+        let source = swap::open(self.scope.live)?;
+        let mut outcome = Outcome::default();
+        let mut dead = self.scope.dead.to_vec();
+        for mount in self.scope.lookalikes_on_host() {
+            if !dead.contains(&mount.device) && is_dead(mount) {
+                dead.push(mount.device);
+            }
+        }
+
+        let builder = self.builder(self.scope.host, &source, &dead);
+        for (mount, found) in self.scope.to_replace_on_host(&dead) {
+            builder.recreate_directory(mount);
+            let swapped = self.prepare(&builder, mount).and_then(|swap| {
                 swap.new.mount.share()?;
-                // Kubelet may be taking it away just now. If so, it is gone when we get the lock.
-                let _target = self.targets.lock(&(found.pod.to_owned(), found.volume.to_owned()));
+                // Kubelet may be unpublishing the volume just now. If so, the mount is gone when we get the lock.
+                let _lock = self.pod_volumes.lock(&(found.pod.to_owned(), found.volume.to_owned()));
                 self.apply(swap)
             });
-            outcome.note(found.pod, victim, swapped);
+            outcome.record(found.pod, mount, swapped);
         }
         for (index, namespace) in namespaces.iter().enumerate() {
-            let pod = namespace.container().map(|(pod, _)| pod).filter(|pod| self.users.contains_key(*pod));
-            let wants_none = |pod: &&str| self.pod(pod).is_some_and(|pod| pod.repair == Repair::Off);
-            if let Some(pod) = pod.filter(|pod| !wants_none(pod)) {
-                self.heal_container(pod, (index, namespace), &source, dead.clone(), &mut outcome);
+            if let Some((pod, _)) = namespace.container()
+                && self.scope.covers_containers_of(pod)
+            {
+                self.repair_container(pod, index, namespace, &source, dead.clone(), &mut outcome);
             }
         }
         Ok(outcome)
     }
 
-    fn heal_container(
+    fn repair_container(
         &self,
         pod: &str,
-        (index, namespace): (usize, &Namespace),
+        index: usize,
+        namespace: &Namespace,
         source: &OwnedFd,
         mut dead: Vec<DeviceNumber>,
         outcome: &mut Outcome,
     ) {
-        let table = Table(&namespace.mounts);
-        let own = || namespace.mounts.iter().filter(|mount| is_a_containers_own(mount) && table.is_visible(mount));
-        let suspects: Vec<&Mount> =
-            own().filter(|mount| dead.contains(&mount.device) || self.may_be_dead(mount)).collect();
+        let table = Table::new(&namespace.mounts);
+        let suspects = self.scope.suspects_in(&table, &dead);
         if suspects.is_empty() {
             return;
         }
-        // The runtime has more to mount there, and would put that in the mount that we take away. And
-        // the way to a mount must not lead through another filesystem that hangs.
-        let hangs = |outer: &Mount| {
-            let is_remote = ["fuse", "nfs"].iter().any(|kind| outer.filesystem.starts_with(kind));
-            let origin = self.host.origin_of(outer).filter(|_| is_remote && !dead.contains(&outer.device));
-            origin.is_some_and(|(origin, _)| vitality(origin) != Some(Vitality::Alive))
-        };
-        if namespace.is_being_created() || suspects.iter().any(|mount| table.containers(mount).any(hangs)) {
-            outcome.unsettled = true;
+        // While it creates a container, the runtime has more to mount, and would put that in the mount that we remove.
+        if namespace.is_being_created() || self.is_behind_a_hung_mount(&table, &suspects, &dead) {
+            outcome.is_unsettled = true;
             return;
         }
-        for mount in suspects.iter().filter(|_| self.guesses && self.is_only_candidate(pod)) {
-            dead.extend(
-                (!dead.contains(&mount.device) && namespace.enter(|| is_dead(mount)) == Some(true))
-                    .then_some(mount.device),
-            );
+        if self.scope.may_guess_in(pod) {
+            for mount in suspects {
+                if !dead.contains(&mount.device) && namespace.enter(|| is_dead(mount)) == Some(true) {
+                    dead.push(mount.device);
+                }
+            }
         }
-        let victims = table.victims(|mount| dead.contains(&mount.device) && is_a_containers_own(mount));
-        let builder = self.builder(table, source, &dead);
-        let swaps: Vec<_> = victims.iter().map(|victim| self.prepare(&builder, victim)).collect();
-        let apply = || swaps.into_iter().map(|swap| self.apply(swap?)).collect::<Vec<_>>();
-        let Some(results) = (!victims.is_empty()).then(|| namespace.enter(apply)).flatten() else { return };
-        victims.iter().zip(results).for_each(|(victim, swapped)| outcome.note(pod, victim, swapped));
-        let devices = victims.iter().map(|victim| victim.device).collect();
-        outcome.pods.entry(pod.into()).or_default().containers.push((index, devices));
+        let to_replace = table.outermost(|mount| dead.contains(&mount.device) && is_a_containers_own(mount));
+        if to_replace.is_empty() {
+            return;
+        }
+        // The copies are made in the node's namespace, and attached in the container's.
+        let builder = self.builder(&table, source, &dead);
+        let swaps: Vec<_> = to_replace.iter().map(|mount| self.prepare(&builder, mount)).collect();
+        let apply_all = || swaps.into_iter().map(|swap| self.apply(swap?)).collect::<Vec<_>>();
+        let Some(results) = namespace.enter(apply_all) else { return };
+        for (mount, swapped) in to_replace.iter().zip(results) {
+            outcome.record(pod, mount, swapped);
+        }
+        let devices: HashSet<DeviceNumber> = to_replace.iter().map(|mount| mount.device).collect();
+        outcome.pods.entry(pod.into()).or_default().containers.push((index, devices.into_iter().collect()));
     }
 
-    fn builder<'b>(&'b self, table: Table<'b>, source: &'b OwnedFd, dead: &'b [DeviceNumber]) -> Builder<'b> {
-        Builder { host: self.host, table, live: self.live, source, dead, successors: self.successors }
+    /// Whether the path to one of the mounts leads through another remote filesystem that does not answer.
+    fn is_behind_a_hung_mount(&self, table: &Table, mounts: &[&Mount], dead: &[DeviceNumber]) -> bool {
+        let mut asked = HashSet::new();
+        let enclosing = mounts.iter().flat_map(|mount| table.enclosing(mount)).filter(|outer| asked.insert(outer.id));
+        let is_remote = |mount: &Mount| ["fuse", "nfs"].iter().any(|kind| mount.filesystem.starts_with(kind));
+        enclosing
+            .filter(|outer| is_remote(outer) && !dead.contains(&outer.device))
+            .filter_map(|outer| self.scope.host.origin_of(outer))
+            .any(|(origin, _)| vitality(origin) != Some(Vitality::Alive))
     }
 
-    fn pod(&self, uid: &str) -> Option<&HealedPod> {
-        self.pods?.iter().find(|pod| pod.uid == uid)
+    fn builder<'b>(&'b self, table: &'b Table<'b>, source: &'b OwnedFd, dead: &'b [DeviceNumber]) -> Builder<'b> {
+        Builder { host: self.scope.host, table, live: self.scope.live, source, dead, successors: self.successors }
     }
 
-    /// Whether kubelet will start no more containers for the pod.
-    fn is_leaving(&self, uid: &str) -> bool {
-        self.pods.is_some() && self.pod(uid).is_none_or(|pod| pod.terminating)
-    }
-
-    fn of_a_user<'m>(&self, mount: &'m Mount) -> Option<KubeletMount<'m>> {
-        kubelet_mount(self.pods_dir, &mount.point)
-            .filter(|found| self.users.get(found.pod).is_some_and(|volumes| volumes.contains(found.volume)))
-    }
-
-    fn may_be_dead(&self, mount: &Mount) -> bool {
-        self.guesses && mount.device != self.live.device && self.looks_alike(mount)
-    }
-
-    fn looks_alike(&self, mount: &Mount) -> bool {
-        (&mount.filesystem, &mount.source) == (&self.live.filesystem, &self.live.source)
-    }
-
-    /// Whether a dead mount of unknown origin in this pod can only be of the volumes that we serve.
-    fn is_only_candidate(&self, pod: &str) -> bool {
-        let alike = self.host.0.iter().filter(|mount| self.looks_alike(mount));
-        let mut in_pods = alike.filter_map(|mount| kubelet_mount(self.pods_dir, &mount.point));
-        in_pods.all(|found| found.pod != pod || self.users[pod].contains(found.volume))
-    }
-
-    fn prepare<'t>(&self, builder: &Builder<'t>, victim: &'t Mount) -> host::Result<Swap<'t>> {
-        // A layer under it is the floor of an old kernel, or what an interrupted swap left.
-        let under = builder.table.under(victim).filter(|under| under.filesystem == victim.filesystem);
+    fn prepare<'t>(&self, builder: &Builder<'t>, mount: &'t Mount) -> host::Result<Swap<'t>> {
+        // A layer under it is the bottom mount that stays on an old kernel, or what an interrupted swap left.
+        let under = builder.table.under(mount).filter(|under| under.filesystem == mount.filesystem);
         let mut problems = Vec::new();
-        let mut new = builder.tree(victim, &mut problems)?;
-        if let Some(under) = under {
-            let present: Vec<PathBuf> = builder.table.nested(under).into_iter().map(|(path, _)| path).collect();
-            if under.device == self.live.device {
-                new.nested.retain(|(path, _)| !present.contains(path));
-            } else if new.nested.is_empty() && !present.is_empty() {
-                new.nested = builder.nested(under, &builder.renewed(victim)?, &mut problems)?;
-            }
+        let mut new = builder.tree(mount, &mut problems)?;
+        let Some(under) = under else { return Ok(Swap { top_layer: None, old: mount, new, problems }) };
+
+        let nested_under: HashSet<PathBuf> = builder.table.nested(under).into_iter().map(|(path, _)| path).collect();
+        if under.device == self.scope.live.device {
+            new.nested.retain(|(path, _)| !nested_under.contains(path));
+        } else if new.nested.is_empty() && !nested_under.is_empty() {
+            new.nested = builder.nested(under, &builder.open_live(mount)?, &mut problems)?;
         }
-        Ok(Swap { peel: under.map(|_| victim), old: under.unwrap_or(victim), new, problems })
+        Ok(Swap { top_layer: Some(mount), old: under, new, problems })
     }
 
-    fn apply(&self, swap: Swap<'_>) -> Swapped {
-        let done = swap.peel.map(swap::detach).transpose().and_then(|_| {
-            if swap.old.device == self.live.device {
-                Ok(swap::nest(swap::open(swap.old)?, swap.new.nested))
-            } else {
-                swap::replace(swap.old, swap.new)
+    fn apply(&self, Swap { top_layer, old, new, mut problems }: Swap<'_>) -> host::Result<Swapped> {
+        let replace = || {
+            if let Some(layer) = top_layer {
+                swap::detach(layer)?;
             }
-        });
-        match done {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
-            done => Ok(Some(swap.problems.into_iter().chain(done?).collect())),
+            if old.device == self.scope.live.device {
+                // An interrupted swap has put the live mount there already.
+                Ok(swap::nest(swap::open(old)?, new.nested))
+            } else {
+                swap::replace(old, new)
+            }
+        };
+        match replace() {
+            Ok(nested_problems) => {
+                problems.extend(nested_problems);
+                Ok(Swapped::Done(problems))
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Swapped::Gone),
+            Err(error) => Err(error),
         }
     }
 }
 
-/// Asks a mount of the calling thread's namespace.
+/// Asks a mount of the calling thread's namespace. `None` if the mount is no longer there.
 pub(crate) fn vitality(mount: &Mount) -> Option<Vitality> {
-    swap::open(mount).ok().map(|fd| probe::vitality(fd, mount.device, PROBE_PATIENCE))
+    swap::open(mount).ok().map(|fd| probe::vitality(fd, mount.device, PROBE_TIMEOUT))
 }
 
 fn is_dead(mount: &Mount) -> bool {
@@ -217,15 +201,23 @@ fn is_dead(mount: &Mount) -> bool {
 }
 
 impl Outcome {
-    fn note(&mut self, pod: &str, victim: &Mount, swapped: Swapped) {
+    pub(crate) fn has_repaired(&self) -> bool {
+        self.pods.values().any(|pod| pod.repaired > 0)
+    }
+
+    fn record(&mut self, pod: &str, mount: &Mount, swapped: host::Result<Swapped>) {
         let entry = self.pods.entry(pod.into()).or_default();
-        let describe = |error: &host::Error| format!("{}: {error}", victim.point.display());
-        if let Ok(Some(nested)) = swapped {
-            entry.repaired += 1;
-            entry.problems.extend(nested.iter().map(describe));
-        } else {
-            entry.problems.extend(swapped.err().as_ref().map(describe));
-            self.unsettled = true;
+        let describe = |error: &host::Error| format!("{}: {error}", mount.point.display());
+        match swapped {
+            Ok(Swapped::Done(nested_problems)) => {
+                entry.repaired += 1;
+                entry.problems.extend(nested_problems.iter().map(describe));
+            }
+            Ok(Swapped::Gone) => self.is_unsettled = true,
+            Err(error) => {
+                entry.problems.push(describe(&error));
+                self.is_unsettled = true;
+            }
         }
     }
 }

@@ -1,7 +1,8 @@
-//! Making the replacement for a dead mount: a copy of the same place in the live filesystem, with
+//! Making the replacement for a dead mount: a copy of the same directory or file in the live filesystem, with
 //! copies of all that was mounted inside it. It runs in the node's mount namespace.
 
 use std::{
+    collections::HashMap,
     io::ErrorKind,
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
@@ -15,56 +16,56 @@ use host::{
     swap::{self, Tree},
 };
 
-use super::table::{Table, shown_path};
+use crate::mount_table::{Table, shown_path};
 
 /// The kind of error for a mount whose source the node no longer has.
 const LOST: ErrorKind = ErrorKind::InvalidData;
-/// As a runtime makes a mount point.
+/// As a container runtime makes a mount point.
 const POINT_MODE: u32 = 0o755;
 
 pub(super) struct Builder<'a> {
-    pub(super) host: Table<'a>,
+    pub(super) host: &'a Table<'a>,
     /// The table that the dead mount is in.
-    pub(super) table: Table<'a>,
+    pub(super) table: &'a Table<'a>,
     pub(super) live: &'a Mount,
     pub(super) source: &'a OwnedFd,
     pub(super) dead: &'a [DeviceNumber],
     /// The live mounts that replace other clients' dead filesystems.
-    pub(super) successors: &'a [(DeviceNumber, Mount)],
+    pub(super) successors: &'a HashMap<DeviceNumber, Mount>,
 }
 
 impl Builder<'_> {
     /// A mount inside that cannot be renewed adds to `problems`, and holds up no other.
     pub(super) fn tree(&self, old: &Mount, problems: &mut Vec<host::Error>) -> host::Result<Tree> {
-        let place = self.renewed(old)?;
-        let nested = self.nested(old, &place, problems)?;
-        Ok(Tree { mount: copy(old, place)?, nested })
+        let root = self.open_live(old)?;
+        let nested = self.nested(old, &root, problems)?;
+        Ok(Tree { mount: copy(old, root)?, nested })
     }
 
-    /// What is inside `old`, for a mount of `place`.
+    /// Copies of the mounts inside `old`, to go inside a mount of `root`.
     pub(super) fn nested(
         &self,
         old: &Mount,
-        place: &OwnedFd,
+        root: &OwnedFd,
         problems: &mut Vec<host::Error>,
     ) -> host::Result<Vec<(PathBuf, Tree)>> {
         let mut trees = Vec::new();
         for (path, inner) in self.table.nested(old) {
-            // One that stays dead is tried again, and hides the directory under it meanwhile.
+            // A mount that stays dead is copied as it is, so that it hides the directory under it until the next pass.
             let tree = self.tree(inner, problems).or_else(|error| {
                 problems.push(error);
-                Ok::<_, host::Error>(Tree { mount: copy(inner, self.original(inner)?)?, nested: Vec::new() })
+                Ok::<_, host::Error>(Tree { mount: copy(inner, self.open_original(inner)?)?, nested: Vec::new() })
             });
             let tree = match tree {
                 Err(error) if error.kind() == LOST => continue,
-                // Its own repair may be under way. Ours then waits, rather than drop it.
+                // The inner mount's own repair may be under way. This repair then waits, rather than drop that mount.
                 tree => tree?,
             };
             // A bucket forgets an empty directory. If this fails, so does the mount, and says why.
             if self.is_ours(old) {
                 let _ = match swap::directory_mode(&tree.mount) {
-                    Some(_) => beneath::open_or_create(place.as_fd(), &path, POINT_MODE),
-                    None => beneath::open_or_create_file(place.as_fd(), &path, POINT_MODE),
+                    Some(_) => beneath::open_or_create(root.as_fd(), &path, POINT_MODE),
+                    None => beneath::open_or_create_file(root.as_fd(), &path, POINT_MODE),
                 };
             }
             trees.push((path, tree));
@@ -76,22 +77,22 @@ impl Builder<'_> {
         mount.device == self.live.device || self.dead.contains(&mount.device)
     }
 
-    /// The live place that `old` stands for.
-    pub(super) fn renewed(&self, old: &Mount) -> host::Result<OwnedFd> {
+    /// Opens, in the live filesystem, the directory or file that `old` shows.
+    pub(super) fn open_live(&self, old: &Mount) -> host::Result<OwnedFd> {
         let within = |live: &Mount| shown_path(old, &live.root).ok_or_else(|| lost(old));
         if self.is_ours(old) {
             return beneath::open(self.source.as_fd(), &within(self.live)?);
         }
-        match self.successors.iter().find(|(device, _)| *device == old.device) {
-            Some((_, live)) => beneath::open(swap::open(live)?.as_fd(), &within(live)?),
-            None => self.original(old),
+        match self.successors.get(&old.device) {
+            Some(live) => beneath::open(swap::open(live)?.as_fd(), &within(live)?),
+            None => self.open_original(old),
         }
     }
 
-    /// The very place that `old` shows.
-    fn original(&self, old: &Mount) -> host::Result<OwnedFd> {
+    /// Opens what `old` shows in its own filesystem, through one of the node's mounts.
+    fn open_original(&self, old: &Mount) -> host::Result<OwnedFd> {
         let (origin, path) = self.host.origin_of(old).ok_or_else(|| lost(old))?;
-        // Looking a path up in a dead filesystem can wait for its repair, which is us.
+        // Looking a path up in a dead filesystem can wait for its repair, which is this very thread.
         if (self.dead.contains(&old.device) || is_deleted(old)) && path != Path::new("") {
             return Err(lost(old));
         }
@@ -99,7 +100,7 @@ impl Builder<'_> {
     }
 
     /// Makes the directory that one of kubelet's mounts shows again, if a bucket has forgotten it.
-    pub(super) fn recall_directory(&self, old: &Mount) {
+    pub(super) fn recreate_directory(&self, old: &Mount) {
         let path = shown_path(old, &self.live.root).filter(|_| !is_deleted(old));
         if let Some((path, mode)) = path.zip(swap::open(old).ok().and_then(swap::directory_mode)) {
             // If this fails, so does the repair, and says why.
@@ -108,8 +109,8 @@ impl Builder<'_> {
     }
 }
 
-fn copy(old: &Mount, place: OwnedFd) -> host::Result<Detached> {
-    Detached::private_copy(place, &MountOptions::parse(&[&old.options]))
+fn copy(old: &Mount, root: OwnedFd) -> host::Result<Detached> {
+    Detached::private_copy(root, &MountOptions::parse(&[&old.options]))
 }
 
 fn is_deleted(mount: &Mount) -> bool {

@@ -1,178 +1,239 @@
-//! The keepers that are connected to this agent. Each says all of its state when it connects, so an
-//! agent that restarts has nothing to recover.
+//! The keepers that are connected to this agent. Each reports all of its state when it connects, so an
+//! agent that restarts has nothing to recover. Features hear of changes through listeners.
 
 mod connection;
+mod socket;
 
 use std::{
     collections::HashMap,
-    fs::File,
-    os::fd::AsRawFd,
-    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use host::Context;
+use api::node_exports::EXPORT_PREFIX;
 use keeper::protocol::{Order, Report, Role};
 use parking_lot::Mutex;
-use tokio::{
-    net::{UnixListener, UnixStream},
-    sync::mpsc,
-};
+use runtime::Listeners;
+use tokio::{net::UnixStream, sync::mpsc};
 
-use crate::{Agent, Job};
+use crate::config::Config;
 
 /// Accepting fails when descriptors run out; do not spin meanwhile.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
-/// Setting files aside fails on a full disk, and each answer wakes the job that asks.
-const ASIDE_RETRY: Duration = Duration::from_secs(1);
+/// Setting files aside fails on a full disk, and each report of that wakes the job that asks for it.
+const SET_ASIDE_RETRY: Duration = Duration::from_secs(1);
 
-#[derive(Clone)]
+/// What the agent knows of one keeper at one moment.
+#[derive(Clone, Debug)]
 pub(crate) struct Keeper {
     pub(crate) report: Report,
     /// When its present generation began to serve, as far as we know.
-    pub(crate) since: Instant,
-    /// These two follow our orders at once, and the report only later.
+    pub(crate) serving_since: Instant,
+    /// These two fields follow our orders at once. The report follows later.
     pub(crate) role: Role,
-    dismissed: bool,
-    /// When we last ordered files to be set aside, and the report's count of such orders then.
-    last_aside: Option<(Instant, u64)>,
-    orders: mpsc::UnboundedSender<Order>,
+    pub(crate) was_sent_dismiss: bool,
+    /// When we last ordered files to be set aside, and the report's count of such orders at that time.
+    pub(crate) last_set_aside: Option<(Instant, u64)>,
+}
+
+/// An order, and the id of the keeper that is to get it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct KeeperOrder {
+    pub(crate) keeper: String,
+    pub(crate) order: Order,
 }
 
 impl Keeper {
-    /// A keeper that has gone needs no order.
-    pub(crate) fn order(&self, order: Order) {
-        let _ = self.orders.send(order);
+    pub(crate) fn id(&self) -> &str {
+        &self.report.keeper
+    }
+
+    pub(crate) fn order(&self, order: Order) -> KeeperOrder {
+        KeeperOrder { keeper: self.id().into(), order }
     }
 
     pub(crate) fn is_dismissed(&self) -> bool {
-        self.dismissed || self.report.flushing
+        self.was_sent_dismiss || self.report.flushing
     }
 
     pub(crate) fn is_setting_aside(&self) -> bool {
-        self.last_aside.is_some_and(|(_, count)| count == self.report.asides)
+        self.last_set_aside.is_some_and(|(_, count)| count == self.report.asides)
     }
 }
 
-/// By the keeper's id.
-#[derive(Default)]
-pub(crate) struct Keepers(Mutex<HashMap<String, Keeper>>);
-
-impl Keepers {
-    pub(crate) fn of(&self, client: &str) -> Vec<Keeper> {
-        self.0.lock().values().filter(|keeper| keeper.report.client == client).cloned().collect()
-    }
-
-    /// Those of all FUSE clients but this one.
-    pub(crate) fn beside(&self, client: &str) -> Vec<Keeper> {
-        let is_other = |keeper: &&Keeper| keeper.report.client != client && !is_server(&keeper.report.client);
-        self.0.lock().values().filter(is_other).cloned().collect()
-    }
-
-    pub(crate) fn dismiss(&self, keeper: &Keeper) {
-        self.order(keeper, Order::Dismiss, |keeper| keeper.dismissed = true);
-    }
-
-    pub(crate) fn recall(&self, keeper: &Keeper) {
-        self.order(keeper, Order::Recall, |keeper| keeper.dismissed = false);
-    }
-
-    pub(crate) fn relieve(&self, keeper: &Keeper) {
-        self.order(keeper, Order::Relieve, |keeper| keeper.role = Role::Relieved);
-    }
-
-    pub(crate) fn admit(&self, keeper: &Keeper, alone: bool) {
-        self.order(keeper, Order::Serve { alone }, |keeper| keeper.role = Role::Writer);
-    }
-
-    /// `in_use` is asked under the lock. So a pod that is granted later finds that the keeper is setting files aside.
-    pub(crate) fn set_aside(&self, keeper: &Keeper, in_use: impl FnOnce() -> Vec<String>) {
-        if let Some(keeper) = self.0.lock().get_mut(&keeper.report.keeper)
-            && !keeper.is_setting_aside()
-            && keeper.last_aside.is_none_or(|(at, _)| at.elapsed() >= ASIDE_RETRY)
-        {
-            keeper.last_aside = Some((Instant::now(), keeper.report.asides));
-            keeper.order(Order::SetAside { in_use: in_use() });
-        }
-    }
-
-    fn order(&self, keeper: &Keeper, order: Order, note: impl FnOnce(&mut Keeper)) {
-        keeper.order(order);
-        self.0.lock().entry(keeper.report.keeper.clone()).and_modify(note);
-    }
-}
-
-/// The keeper whose mount pods should have: one that serves, and that stays if there is a choice.
+/// The keeper whose mount pods should have: one that serves, and that is not retiring if there is a choice.
 pub(crate) fn leader(keepers: &[Keeper]) -> Option<&Keeper> {
     keepers
         .iter()
         .filter(|keeper| keeper.report.serving && keeper.role == Role::Writer && !keeper.is_dismissed())
-        .max_by_key(|keeper| (!keeper.report.retiring, keeper.since))
+        .max_by_key(|keeper| (!keeper.report.retiring, keeper.serving_since))
 }
 
-pub(crate) fn listen(path: &Path) -> host::Result<UnixListener> {
-    let bind = || {
-        // Kubelet's directory can be too deep for a socket's address.
-        let directory = File::open(path.parent().unwrap_or(path))?;
-        let _ = std::fs::remove_file(path);
-        UnixListener::bind(
-            Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(path.file_name().unwrap_or_default()),
-        )
-    };
-    bind().context(|| format!("listen on {}", path.display()))
+struct Connected {
+    keeper: Keeper,
+    orders: mpsc::UnboundedSender<Order>,
 }
 
-pub(crate) async fn accept(agent: &Arc<Agent>, listener: UnixListener) {
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(converse(agent.clone(), stream))),
-            Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
+/// Each listener gets the name of a FUSE client or of an export.
+#[derive(Default)]
+pub(crate) struct Keepers {
+    /// By the keeper's id.
+    connected: Mutex<HashMap<String, Connected>>,
+    /// A keeper of this FUSE client has reported, or has gone.
+    pub(crate) client_changes: Listeners<String>,
+    /// The same for an NFS server.
+    pub(crate) server_changes: Listeners<String>,
+    /// This client is being stopped at its upload timeout, although it still moves data.
+    pub(crate) cut_uploads: Listeners<String>,
+}
+
+impl Keepers {
+    /// The keepers of one FUSE client or one export.
+    pub(crate) fn of(&self, name: &str) -> Vec<Keeper> {
+        self.matching(|report| report.client == name)
+    }
+
+    /// The keepers of all FUSE clients but this one.
+    pub(crate) fn of_other_clients(&self, client: &str) -> Vec<Keeper> {
+        self.matching(|report| report.client != client && !is_server(&report.client))
+    }
+
+    fn matching(&self, is_wanted: impl Fn(&Report) -> bool) -> Vec<Keeper> {
+        let connected = self.connected.lock();
+        connected.values().map(|entry| &entry.keeper).filter(|keeper| is_wanted(&keeper.report)).cloned().collect()
+    }
+
+    /// Sends the order, and notes its effect so that the next plan does not rest on an outdated report.
+    /// A keeper that has gone needs no order.
+    pub(crate) fn send(&self, KeeperOrder { keeper, order }: KeeperOrder) {
+        let mut connected = self.connected.lock();
+        let Some(Connected { keeper, orders }) = connected.get_mut(&keeper) else { return };
+        match order {
+            Order::Dismiss => keeper.was_sent_dismiss = true,
+            Order::Recall => keeper.was_sent_dismiss = false,
+            Order::Relieve => keeper.role = Role::Relieved,
+            Order::Serve { .. } => keeper.role = Role::Writer,
+            _ => {}
+        }
+        let _ = orders.send(order);
+    }
+
+    /// Orders the keeper to set aside its stalled uploads, except those in the directories `in_use`.
+    /// That is called under the lock, so a pod that is granted later finds that the keeper is setting files aside.
+    pub(crate) fn set_aside(&self, keeper: &str, in_use: impl FnOnce() -> Vec<String>) {
+        let mut connected = self.connected.lock();
+        let Some(Connected { keeper, orders }) = connected.get_mut(keeper) else { return };
+        let was_just_asked = keeper.last_set_aside.is_some_and(|(at, _)| at.elapsed() < SET_ASIDE_RETRY);
+        if !keeper.is_setting_aside() && !was_just_asked {
+            keeper.last_set_aside = Some((Instant::now(), keeper.report.asides));
+            let _ = orders.send(Order::SetAside { in_use: in_use() });
         }
     }
-}
 
-async fn converse(agent: Arc<Agent>, stream: UnixStream) {
-    let (orders, outbox) = mpsc::unbounded_channel();
-    let mut last = None;
-    let on_report = |report: Report| {
-        if report.cut_short && !last.as_ref().is_some_and(|last: &Report| last.cut_short) {
-            agent.warn_of_cut_upload(&report.client);
+    /// Gives helper pods the keeper program and a socket, and serves that socket for ever.
+    pub(crate) async fn serve(self: &Arc<Self>, config: &Config) -> host::Result<()> {
+        let listener = socket::install_and_listen(&config.home())?;
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(self.clone().follow(stream))),
+                Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
+            }
         }
-        let mut keepers = agent.keepers.0.lock();
-        let known = keepers.get(&report.keeper);
-        let since = known
-            .filter(|known| known.report.serving && known.report.generation == report.generation)
-            .map_or_else(Instant::now, |known| known.since);
-        let keeper = Keeper {
-            role: known.map_or(report.role, |known| known.role.max(report.role)),
-            dismissed: known.is_some_and(|known| known.dismissed),
-            // An order may have been lost with an earlier connection.
-            last_aside: known.filter(|known| known.orders.same_channel(&orders)).and_then(|known| known.last_aside),
-            since,
-            orders: orders.clone(),
-            report: report.clone(),
+    }
+
+    async fn follow(self: Arc<Self>, stream: UnixStream) {
+        let (orders, outbox) = mpsc::unbounded_channel();
+        let mut last: Option<Report> = None;
+        let on_report = |report: Report| {
+            // Not left to a job, because the keeper is gone before a job runs.
+            if report.cut_short && !last.as_ref().is_some_and(|last| last.cut_short) {
+                self.cut_uploads.notify(&report.client);
+            }
+            self.store(report.clone(), &orders);
+            self.notify(&report.client);
+            last = Some(report);
         };
-        keepers.insert(report.keeper.clone(), keeper);
-        wake(&agent, report.client.clone());
-        last = Some(report);
-    };
-    connection::exchange(stream, outbox, on_report).await;
-    if let Some(report) = last {
-        // It may have connected again already.
-        agent.keepers.0.lock().retain(|_, keeper| !keeper.orders.same_channel(&orders));
-        wake(&agent, report.client);
+        connection::exchange(stream, outbox, on_report).await;
+        if let Some(report) = last {
+            // By the channel and not by the id, because the keeper may have connected again already.
+            self.connected.lock().retain(|_, entry| !entry.orders.same_channel(&orders));
+            self.notify(&report.client);
+        }
+    }
+
+    fn store(&self, report: Report, orders: &mpsc::UnboundedSender<Order>) {
+        let mut connected = self.connected.lock();
+        let mut keeper = Keeper {
+            role: report.role,
+            serving_since: Instant::now(),
+            was_sent_dismiss: false,
+            last_set_aside: None,
+            report,
+        };
+        if let Some(Connected { keeper: known, orders: known_orders }) = connected.get(keeper.id()) {
+            keeper.role = keeper.role.max(known.role);
+            keeper.was_sent_dismiss = known.was_sent_dismiss;
+            if known.report.serving && known.report.generation == keeper.report.generation {
+                keeper.serving_since = known.serving_since;
+            }
+            // An order may have been lost with an earlier connection.
+            if known_orders.same_channel(orders) {
+                keeper.last_set_aside = known.last_set_aside;
+            }
+        }
+        connected.insert(keeper.id().into(), Connected { keeper, orders: orders.clone() });
+    }
+
+    fn notify(&self, name: &String) {
+        let listeners = if is_server(name) { &self.server_changes } else { &self.client_changes };
+        listeners.notify(name);
     }
 }
 
-fn is_server(client: &str) -> bool {
-    client.starts_with(api::node_exports::EXPORT_PREFIX)
+fn is_server(name: &str) -> bool {
+    name.starts_with(EXPORT_PREFIX)
 }
 
-fn wake(agent: &Agent, client: String) {
-    if is_server(&client) {
-        agent.queue.add(Job::Export(client));
-    } else {
-        agent.remotes.wake(client);
+#[cfg(test)]
+mod tests {
+    use keeper::protocol::to_line;
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+
+    fn report() -> Report {
+        Report { client: "client".into(), keeper: "k".into(), ..Report::default() }
+    }
+
+    #[tokio::test]
+    async fn a_cut_upload_is_announced_once_although_the_keeper_exits_right_after_its_report() {
+        let keepers = Arc::new(Keepers::default());
+        let announced = Arc::new(Mutex::new(Vec::new()));
+        keepers.cut_uploads.add(&announced, |announced, client| announced.lock().push(client.clone()));
+        // As a job would, answer each report with an order, which cannot be written any more.
+        keepers.client_changes.add(&keepers, |keepers, _| {
+            keepers.send(KeeperOrder { keeper: "k".into(), order: Order::Dismiss });
+        });
+        let (ours, mut keepers_end) = UnixStream::pair().unwrap();
+        let reports = (0..50).map(|number| to_line(&Report { cut_short: number >= 48, ..report() }));
+        keepers_end.write_all(&reports.flatten().collect::<Vec<u8>>()).await.unwrap();
+        drop(keepers_end);
+
+        keepers.clone().follow(ours).await;
+        assert_eq!(*announced.lock(), ["client"]);
+        assert!(keepers.of("client").is_empty());
+    }
+
+    #[test]
+    fn a_report_that_is_older_than_our_order_does_not_undo_it() {
+        let keepers = Keepers::default();
+        let (orders, _outbox) = mpsc::unbounded_channel();
+        keepers.store(report(), &orders);
+        for order in [Order::Relieve, Order::Dismiss] {
+            keepers.send(KeeperOrder { keeper: "k".into(), order });
+        }
+        keepers.store(report(), &orders);
+        let keeper = &keepers.of("client")[0];
+        assert!(keeper.role == Role::Relieved && keeper.is_dismissed());
     }
 }

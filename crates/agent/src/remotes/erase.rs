@@ -1,55 +1,57 @@
-//! Removes the directories of deleted claims, and notes the result for the controller.
+//! Removes the directories of deleted claims, and reports the result to the controller. The grant lists them.
 
-use std::os::fd::AsFd;
+use std::{collections::HashSet, os::fd::AsFd};
 
-use api::StorageNode;
+use api::{StorageNode, VolumeId};
 use host::{beneath, swap};
 use runtime::ApiError;
 
-use crate::{Agent, Job};
+use super::{ClientState, Remotes};
 
-pub(super) fn run(agent: &Agent, client: &str) -> host::Result<()> {
-    let known = agent
-        .remotes
-        .clients
-        .lock()
-        .get(client)
-        .and_then(|state| Some((state.live.clone()?, state.report.erased.clone())));
-    let Some(((live, done), grant)) = known.zip(agent.grant(client)) else { return Ok(()) };
-    // What a departing client uploads would bring a directory back. Its end brings us back.
-    if agent.keepers.of(client).iter().any(|keeper| keeper.report.retiring && !keeper.report.serving) {
-        return Ok(());
-    }
-    let (root, mut erased, mut problem) = (swap::open(&live)?, Vec::new(), None);
-    // Only ever a volume's id, so never the root or a path.
-    for name in grant.erase.iter().filter(|name| name.parse::<api::VolumeId>().is_ok()) {
-        if done.contains(name) {
-            erased.push(name.clone());
-            continue;
+impl Remotes {
+    pub(super) fn erase_directories(&self, client: &str) -> host::Result<()> {
+        let state = self.clients.lock().get(client).cloned();
+        let Some(ClientState { live: Some(live), report, .. }) = state else { return Ok(()) };
+        let Some(grant) = self.grant(client) else { return Ok(()) };
+        // What a departing client uploads would bring a directory back. This job is queued again when that client ends.
+        if self.keepers.of(client).iter().any(|keeper| keeper.report.retiring && !keeper.report.serving) {
+            return Ok(());
         }
-        match is_still_ordered(agent, client, name) {
-            Ok(true) => match beneath::remove_tree(root.as_fd(), name) {
-                Ok(()) => erased.push(name.clone()),
-                Err(error) => problem = Some(error.to_string()),
-            },
-            Ok(false) => {}
-            Err(error) => {
-                problem = Some(error.to_string());
-                break;
+        let root = swap::open(&live)?;
+        let erased_before: HashSet<&String> = report.erased.iter().collect();
+        let mut erased = Vec::new();
+        let mut problem = None;
+        // Only ever a volume's id, so never the root or a path.
+        for name in grant.erase.iter().filter(|name| name.parse::<VolumeId>().is_ok()) {
+            if erased_before.contains(name) {
+                erased.push(name.clone());
+                continue;
+            }
+            match self.confirm_erasure(client, name) {
+                Ok(true) => match beneath::remove_tree(root.as_fd(), name) {
+                    Ok(()) => erased.push(name.clone()),
+                    Err(error) => problem = Some(error.to_string()),
+                },
+                Ok(false) => {}
+                Err(error) => {
+                    problem = Some(error.to_string());
+                    break;
+                }
             }
         }
+        if let Some(state) = self.clients.lock().get_mut(client) {
+            state.report.erased = erased;
+            state.report.erase_problem = problem;
+        }
+        self.status.request_write();
+        Ok(())
     }
-    if let Some(state) = agent.remotes.clients.lock().get_mut(client) {
-        (state.report.erased, state.report.erase_problem) = (erased, problem);
-    }
-    agent.queue.add(Job::Report);
-    Ok(())
-}
 
-/// Asks the API server. Our cache may hold an order that was called off, or that a restored etcd never had.
-fn is_still_ordered(agent: &Agent, client: &str, directory: &String) -> Result<bool, ApiError> {
-    let nodes = agent.client.all::<StorageNode>();
-    let live = tokio::runtime::Handle::current().block_on(nodes.get(agent.config.node.as_str()))?;
-    let mut grants = live.iter().flat_map(|node| &node.spec.remotes);
-    Ok(grants.any(|grant| grant.name == client && grant.erase.contains(directory)))
+    /// Asks the API server. Our cache may hold a request that was called off, or that a restored etcd never had.
+    fn confirm_erasure(&self, client: &str, directory: &String) -> Result<bool, ApiError> {
+        let nodes = self.api.all::<StorageNode>();
+        let node = tokio::runtime::Handle::current().block_on(nodes.get(self.config.node.as_str()))?;
+        let mut grants = node.iter().flat_map(|node| &node.spec.remotes);
+        Ok(grants.any(|grant| grant.name == client && grant.erase.contains(directory)))
+    }
 }

@@ -1,23 +1,38 @@
 //! The mounts in a client's directory: one for each start of each of its keepers, named `KEEPER.GENERATION`.
+//! A dead generation stays mounted while any pod has it, so that the kernel does not reuse its device number.
 
 use std::path::Path;
 
 use host::{mount, mountinfo::Mount, probe::Vitality};
 use keeper::protocol::Role;
 
-use super::{SWEEP, read_only};
-use crate::{healing::pass::vitality, keepers::Keeper};
+use super::read_only;
+use crate::{
+    healing::{RESYNC, vitality},
+    keepers::Keeper,
+};
 
 /// Stands for the keeper in the name of a mount that the kernel serves.
-const KERNEL: &str = "kernel";
+pub(super) const KERNEL: &str = "kernel";
 
 pub(super) struct Generations<'a> {
-    directory: &'a Path,
+    pub(super) directory: &'a Path,
     keepers: &'a [Keeper],
     pub(super) mounts: Vec<&'a Mount>,
 }
 
-/// The keeper that a mount point is of, and its generation.
+/// Whether an entry of the client's directory is to be removed.
+#[derive(Debug, PartialEq)]
+enum Removal<'a> {
+    Never,
+    Now,
+    /// Its keeper may only be about to connect.
+    IfDead(&'a Mount),
+    /// A keeper that has not connected yet may be about to mount there.
+    IfOld,
+}
+
+/// The id of the keeper that a mount point belongs to, and the generation.
 fn owner_of(point: &Path) -> (&str, u64) {
     let name = point.file_name().and_then(|name| name.to_str()).unwrap_or_default();
     name.split_once('.').map_or(("", 0), |(owner, number)| (owner, number.parse().unwrap_or(0)))
@@ -31,48 +46,97 @@ impl<'a> Generations<'a> {
 
     /// The mount of the keeper's present client.
     pub(super) fn of(&self, keeper: &Keeper) -> Option<&'a Mount> {
-        let point = self.directory.join(keeper.report.mount_name());
+        self.at(&self.directory.join(keeper.report.mount_name()))
+    }
+
+    /// The same, if that client serves.
+    pub(super) fn served_by(&self, keeper: &Keeper) -> Option<&'a Mount> {
+        self.of(keeper).filter(|_| keeper.report.serving)
+    }
+
+    fn at(&self, point: &Path) -> Option<&'a Mount> {
         self.mounts.iter().copied().find(|mount| mount.point == point)
     }
 
     fn keeper_of(&self, point: &Path) -> Option<&Keeper> {
-        self.keepers.iter().find(|keeper| keeper.report.keeper == owner_of(point).0)
+        let (owner, _) = owner_of(point);
+        self.keepers.iter().find(|keeper| keeper.id() == owner)
     }
 
-    /// Whether a client is alive whose keeper has not connected yet.
-    pub(super) fn has_stranger(&self) -> bool {
-        let has_no_owner = |point: &Path| self.keeper_of(point).is_none() && owner_of(point).0 != KERNEL;
-        let is_alive = |mount: &Mount| vitality(mount).is_some_and(|found| found != Vitality::Dead);
-        self.mounts.iter().any(|mount| has_no_owner(&mount.point) && is_alive(mount))
+    /// The FUSE mounts whose keepers are not connected.
+    fn without_keeper(&self) -> impl Iterator<Item = &'a Mount> {
+        let is_of_fuse = |mount: &Mount| owner_of(&mount.point).0 != KERNEL;
+        self.mounts.iter().copied().filter(move |mount| is_of_fuse(mount) && self.keeper_of(&mount.point).is_none())
     }
 
-    /// Without a grant, a filesystem stays as it has been. One that was made read-only for a handover does not count.
+    /// Whether the filesystem has been made read-only. Doing so for a handover does not count.
     pub(super) fn were_read_only(&self) -> bool {
         let is_relieved = |point: &Path| self.keeper_of(point).is_some_and(|keeper| keeper.role == Role::Relieved);
         self.mounts.iter().any(|mount| read_only::is_enforced(mount) && !is_relieved(&mount.point))
     }
 
-    /// Removes the mounts that are neither `wanted` nor a keeper's, and returns whether any is left.
-    /// The directory itself stays, because a helper that is starting has it mounted.
-    pub(super) fn tidy(&self, wanted: impl Fn(&Mount) -> bool) -> bool {
-        let mut left = false;
-        for point in std::fs::read_dir(self.directory).into_iter().flatten().flatten().map(|entry| entry.path()) {
-            let (owner, generation) = owner_of(&point);
-            let mounted = self.mounts.iter().find(|mount| mount.point == point);
-            let obsolete = match (self.keeper_of(&point), mounted) {
-                (Some(keeper), _) => generation < keeper.report.generation,
-                // Its keeper may only be about to connect.
-                (None, Some(mount)) => owner == KERNEL || vitality(mount) == Some(Vitality::Dead),
-                (None, None) => point
-                    .symlink_metadata()
-                    .and_then(|found| found.modified())
-                    .is_ok_and(|made| made.elapsed().is_ok_and(|age| age > SWEEP)),
-            };
-            let removed = obsolete
-                && !mounted.is_some_and(|mount| wanted(mount))
-                && mount::detach(&point).and_then(|_| mount::remove_point(&point)).is_ok();
-            left |= !removed;
+    fn removal_of(&self, point: &Path, is_needed: impl Fn(&Mount) -> bool) -> Removal<'a> {
+        let (owner, generation) = owner_of(point);
+        match (self.keeper_of(point), self.at(point)) {
+            (_, Some(mount)) if is_needed(mount) => Removal::Never,
+            (Some(keeper), _) if generation < keeper.report.generation => Removal::Now,
+            (Some(_), _) => Removal::Never,
+            (None, Some(_)) if owner == KERNEL => Removal::Now,
+            (None, Some(mount)) => Removal::IfDead(mount),
+            (None, None) => Removal::IfOld,
         }
-        left
+    }
+}
+
+/// Whether a client is alive whose keeper has not connected yet, as just after the agent's start.
+pub(super) fn has_unconnected_keeper(generations: &Generations) -> bool {
+    generations.without_keeper().any(|mount| vitality(mount).is_some_and(|found| found != Vitality::Dead))
+}
+
+/// Removes the mounts that neither pods nor keepers need, and returns whether any is left.
+/// The directory itself stays, because a helper that is starting has it mounted.
+pub(super) fn remove_obsolete(generations: &Generations, is_needed: impl Fn(&Mount) -> bool) -> bool {
+    let mut any_left = false;
+    for entry in std::fs::read_dir(generations.directory).into_iter().flatten().flatten() {
+        let point = entry.path();
+        let is_obsolete = match generations.removal_of(&point, &is_needed) {
+            Removal::Never => false,
+            Removal::Now => true,
+            Removal::IfDead(mount) => vitality(mount) == Some(Vitality::Dead),
+            Removal::IfOld => is_old(&point),
+        };
+        let was_removed = is_obsolete && mount::detach(&point).and_then(|_| mount::remove_point(&point)).is_ok();
+        any_left |= !was_removed;
+    }
+    any_left
+}
+
+fn is_old(point: &Path) -> bool {
+    let modified = point.symlink_metadata().and_then(|found| found.modified());
+    modified.is_ok_and(|at| at.elapsed().is_ok_and(|age| age > RESYNC))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::fixture::*, *};
+
+    #[test]
+    fn a_generation_goes_only_when_no_pod_has_it_and_no_keeper_can_still_use_it() {
+        let scene = Scene::new(vec![writer("a").with(|report| report.generation = 3)]);
+        let scene = ["a.1", "a.2", "a.4", "kernel.1", "b.1"].into_iter().fold(scene, Scene::with_generation);
+        let generations = scene.view().generations;
+        for (case, name, expected) in [
+            ("dead, and in a pod", "a.1", Removal::Never),
+            ("dead, and in no pod", "a.2", Removal::Now),
+            ("the present one", "a.3", Removal::Never),
+            ("newer than the keeper's report", "a.4", Removal::Never),
+            ("the kernel's, and not live", "kernel.1", Removal::Now),
+            ("its keeper is not connected", "b.1", Removal::IfDead(&scene.mounts[5])),
+            ("a bare directory", "c.1", Removal::IfOld),
+        ] {
+            let is_needed = |mount: &Mount| mount.device == scene.device("a.1");
+            assert_eq!(generations.removal_of(&Path::new("/client").join(name), is_needed), expected, "{case}");
+        }
+        assert_eq!(Vec::from_iter(generations.without_keeper()), [&scene.mounts[5]]);
     }
 }

@@ -1,192 +1,226 @@
-//! Remote filesystems on this node. Each client's mounts lie in a directory of its own, one for each
-//! start of it, and pods get copies. These jobs have their own queue, which needs no API server.
+//! Remote filesystems on this node. The controller grants each client to some pods. A client's mounts lie in a
+//! directory of its own, one for each of its starts, and pods get copies. The jobs need no API server.
 
+mod caches;
 mod erase;
+#[cfg(test)]
+mod fixture;
 mod generations;
 mod handover;
-mod instruct;
+mod keeper_orders;
 mod kernel;
-pub(crate) mod publish;
+mod open_files;
+mod publish;
 mod read_only;
-mod tend;
+mod reconcile;
+mod report;
+mod schedule;
+mod stalled;
 mod unsent;
-pub(crate) mod vanished;
+mod vanished;
+mod view;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs,
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::Arc,
-    time::Duration,
 };
 
 use api::{
-    StorageNode,
-    helper::{PROGRAM, SOCKET},
-    node_remotes::{ClientReport, HELPERS_DIR, HealedPod, REMOTES_DIR, RemoteClient},
+    Problem, StorageNode,
+    node_remotes::{ClientReport, REMOTES_DIR, RemoteClient},
     remote_filesystem::RemoteFilesystem,
 };
-use engine::locks::Locks;
-use host::{Context, namespace};
-use k8s_openapi::api::core::v1::ObjectReference;
+use host::mountinfo::Mount;
 use kube::runtime::reflector::ObjectRef;
 use parking_lot::Mutex;
-use runtime::{Queue, events::Notice};
+use runtime::{Client, Queue, events::Recorder};
 use tokio::sync::watch;
 
+pub(crate) use self::publish::PublishError;
+use self::{handover::Handover, schedule::Schedule};
 use crate::{
-    Agent, Error, JobError, healing,
-    keepers::{self, Keeper},
+    config::Config,
+    error::JobError,
+    healing::Healing,
+    keepers::{Keeper, Keepers},
+    mount_watch::MountWatch,
+    node::ThisNode,
+    status::StatusWriter,
+    threads,
 };
 
-/// A backstop: keepers and the table of mounts report what matters at once.
-const SWEEP: Duration = Duration::from_secs(30);
-/// For a container that was being created.
-const SOON: Duration = Duration::from_millis(200);
-/// Repair waits this long to learn which pods want none, and then goes ahead without the API server.
-/// It is well within the time for which a keeper has callers wait.
-const API_PATIENCE: Duration = Duration::from_secs(10);
 /// Each job holds a thread or two.
 const PARALLEL_JOBS: usize = 8;
+/// The reason of every problem with a client, as its pods' Events show it.
+const UNHEALTHY: &str = "RemoteUnhealthy";
 
-pub(crate) type Notices = Vec<(ObjectReference, Notice)>;
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum RemoteJob {
-    /// Bring one client's mounts in order.
-    Tend(String),
-    /// Remove its deleted claims' directories. That can take long, so it is apart from repair.
-    Erase(String),
-    OtherDrivers,
+pub(crate) struct Remotes {
+    config: Arc<Config>,
+    api: Client,
+    events: Arc<Recorder>,
+    node: ThisNode,
+    status: Arc<StatusWriter>,
+    keepers: Arc<Keepers>,
+    healing: Arc<Healing>,
+    callers_can_wait: bool,
+    queue: Queue<Job>,
+    /// By the client's name. Never hold this lock over I/O: every publish needs it.
+    clients: Mutex<BTreeMap<String, ClientState>>,
+    /// The clients that had a directory when the agent started, and have not been reconciled since.
+    unexamined: Mutex<BTreeSet<String>>,
+    /// Ticks whenever a publish that waits should look again.
+    changes: watch::Sender<()>,
 }
 
-#[derive(Default)]
-pub(crate) struct Remotes {
-    pub(crate) queue: Queue<RemoteJob>,
-    pub(crate) targets: Locks<(String, String)>,
-    pub(crate) seen: Mutex<healing::others::Seen>,
-    clients: Mutex<BTreeMap<String, tend::ClientState>>,
-    /// Ticks whenever a waiting publish should look again.
-    news: watch::Sender<()>,
+/// What the feature is built from.
+pub(crate) struct Needs<'a> {
+    pub(crate) config: &'a Arc<Config>,
+    pub(crate) client: &'a Client,
+    pub(crate) events: &'a Arc<Recorder>,
+    pub(crate) node: &'a ThisNode,
+    pub(crate) status: &'a Arc<StatusWriter>,
+    pub(crate) keepers: &'a Arc<Keepers>,
+    pub(crate) mount_watch: &'a MountWatch,
+    pub(crate) healing: &'a Arc<Healing>,
+    /// Whether the kernel can make a FUSE filesystem's callers wait while no client runs.
+    pub(crate) callers_can_wait: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Job {
+    /// Reconcile one client's mounts and keepers.
+    Reconcile(String),
+    /// Remove the directories of one client's deleted claims. That can take long, so it is apart from repair.
+    Erase(String),
+    /// Find the clients of pods' volumes that someone has unmounted.
+    FindVanished,
+}
+
+/// What the agent remembers of a client between two jobs. The kernel's tables and the keepers' reports
+/// are the real state, so a restart can lose all of this.
+#[derive(Clone, Default)]
+struct ClientState {
+    report: ClientReport,
+    /// The mount that new pods get a copy of.
+    live: Option<Mount>,
+    schedule: Schedule,
+    handover: Option<Handover>,
+    /// As the client's last grant had it.
+    filesystem: Option<String>,
 }
 
 impl Remotes {
-    pub(crate) fn reports(&self) -> Vec<ClientReport> {
-        self.clients.lock().values().map(|state| state.report.clone()).collect()
+    pub(crate) fn new(needs: Needs) -> Arc<Self> {
+        let entries = fs::read_dir(needs.config.home().join(REMOTES_DIR)).into_iter().flatten().flatten();
+        let on_disk: BTreeSet<String> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+        let remotes = Arc::new(Self {
+            config: needs.config.clone(),
+            api: needs.client.clone(),
+            events: needs.events.clone(),
+            node: needs.node.clone(),
+            status: needs.status.clone(),
+            keepers: needs.keepers.clone(),
+            healing: needs.healing.clone(),
+            callers_can_wait: needs.callers_can_wait,
+            queue: Queue::default(),
+            clients: Mutex::default(),
+            unexamined: Mutex::new(on_disk.clone()),
+            changes: watch::Sender::default(),
+        });
+        for client in on_disk {
+            remotes.wake(&client);
+        }
+        needs.node.on_change(&remotes, Self::node_changed);
+        needs.keepers.client_changes.add(&remotes, |remotes, client| remotes.wake(client));
+        needs.keepers.cut_uploads.add(&remotes, |remotes, client| remotes.warn_of_cut_upload(client));
+        needs.mount_watch.changes.add(&remotes, |remotes, ()| {
+            if remotes.node.get().is_some_and(|node| !node.spec.remotes.is_empty()) {
+                remotes.queue.add(Job::FindVanished);
+            }
+        });
+        needs.status.add_part(&remotes);
+        remotes
     }
 
-    pub(crate) fn wake(&self, client: String) {
-        self.queue.add(RemoteJob::Tend(client));
-        self.news.send_replace(());
+    /// Runs the jobs for ever.
+    pub(crate) async fn run(self: &Arc<Self>) {
+        self.node.filled_or_timed_out().await;
+        self.queue.run(PARALLEL_JOBS, |job| self.clone().run_job(job)).await;
     }
 
-    /// Call it when the StorageNode has changed.
-    pub(crate) fn follow(&self, clients: &[RemoteClient]) {
-        let known: Vec<String> = self.clients.lock().keys().cloned().collect();
-        clients.iter().map(|client| client.name.clone()).chain(known).for_each(|client| self.wake(client));
-    }
-}
-
-impl Agent {
-    pub(crate) fn mounts_of(&self, client: &str) -> PathBuf {
-        self.config.home().join(REMOTES_DIR).join(client)
+    async fn run_job(self: Arc<Self>, job: Job) -> Result<(), JobError> {
+        let work = move |remotes: &Self| match job {
+            Job::Reconcile(client) => remotes.reconcile(&client),
+            Job::Erase(client) => remotes.erase_directories(&client),
+            Job::FindVanished => remotes.wake_clients_of_vanished_mounts(),
+        };
+        Ok(self.on_host(work).await??)
     }
 
+    async fn on_host<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> host::Result<T> {
+        threads::on_host(&self.config.host_root, self, work).await
+    }
+
+    fn node_changed(&self, node: &StorageNode) {
+        for grant in &node.spec.remotes {
+            self.queue.add(Job::Reconcile(grant.name.clone()));
+        }
+        self.reconcile_known_clients();
+        self.changes.send_replace(());
+    }
+
+    fn reconcile_known_clients(&self) {
+        for client in self.clients.lock().keys() {
+            self.queue.add(Job::Reconcile(client.clone()));
+        }
+    }
+
+    fn wake(&self, client: &str) {
+        self.queue.add(Job::Reconcile(client.into()));
+        self.changes.send_replace(());
+    }
+
+    /// The client's grant as it is at this moment.
     fn grant(&self, client: &str) -> Option<RemoteClient> {
-        self.storage_node()?.spec.remotes.iter().find(|granted| granted.name == client).cloned()
+        self.node.get()?.spec.remotes.iter().find(|grant| grant.name == client).cloned()
     }
 
     /// The keepers of the node's other clients that are, or may be, of the same RemoteFilesystem.
-    fn siblings_of(&self, client: &str) -> Vec<Keeper> {
-        let mut keepers = self.keepers.beside(client);
-        let ours = self.grant(client).map(|grant| grant.filesystem);
-        let clients = self.remotes.clients.lock();
+    fn sibling_keepers(&self, client: &str) -> Vec<Keeper> {
+        let mut keepers = self.keepers.of_other_clients(client);
+        let Some(RemoteClient { filesystem: ours, .. }) = self.grant(client) else { return keepers };
+        let clients = self.clients.lock();
         keepers.retain(|keeper| {
             let theirs = clients.get(&keeper.report.client).and_then(|state| state.filesystem.as_ref());
-            theirs.zip(ours.as_ref()).is_none_or(|(theirs, ours)| theirs == ours)
+            theirs.is_none_or(|theirs| *theirs == ours)
         });
         keepers
     }
 
-    fn healed_pods(&self) -> Option<Vec<HealedPod>> {
-        self.storage_node().map(|node| node.spec.pods.clone())
+    /// Kubelet's directory of pods, as kubelet's requests spell it.
+    fn pods_dir(&self) -> PathBuf {
+        self.config.kubelet_dir.join("pods")
     }
 
-    /// Runs `work` on a thread in the node's mount namespace, where Events can be sent from too.
-    async fn on_host<T: Send + 'static>(
-        self: &Arc<Self>,
-        work: impl FnOnce(&Arc<Self>) -> host::Result<T> + Send + 'static,
-    ) -> host::Result<T> {
-        let (agent, runtime) = (self.clone(), tokio::runtime::Handle::current());
-        let inside = move |agent: &Arc<Self>| {
-            let _context = runtime.enter();
-            work(agent)
-        };
-        self.on_disk(move |_| namespace::on_host(&agent.config.host_root, || inside(&agent))).await?
-    }
-
-    /// Its pods have gone and its helper is going, so neither can get the Event.
-    pub(crate) fn warn_of_cut_upload(&self, client: &str) {
-        // An agent that started after the last pod left has never learnt this.
-        let filesystem = self.remotes.clients.lock().get(client).and_then(|state| state.filesystem.clone());
+    /// The client's pods have gone and its helper is going, so neither can get the Event.
+    fn warn_of_cut_upload(&self, client: &str) {
+        // An agent that started after the last pod left has never learnt the filesystem.
+        let filesystem = self.clients.lock().get(client).and_then(|state| state.filesystem.clone());
         let node = &self.config.node;
         let (about, client) = match filesystem {
             Some(name) => (ObjectRef::<RemoteFilesystem>::new(&name).into(), format!("a client of {name}")),
             None => (ObjectRef::<StorageNode>::new(node.as_str()).into(), format!("the client {client}")),
         };
-        let message = format!(
-            "node {node}: {client} was stopped at its upload timeout while it still moved data, so writes may be missing on the backend; check the files, and raise fuse.uploadTimeoutSeconds"
+        let cause = format!(
+            "node {node}: {client} was stopped at its upload timeout while it still moved data, \
+             so writes may be missing on the backend"
         );
-        self.events.record(about, Notice::warning("UploadCutShort", message));
+        let cure = "check the files, and raise fuse.uploadTimeoutSeconds";
+        self.events.record(about, Problem::new("UploadCutShort", cause).with_cure(cure));
     }
-
-    fn tell(&self, notices: Notices) {
-        notices.into_iter().for_each(|(pod, notice)| self.events.record(pod, notice));
-    }
-}
-
-pub(crate) async fn serve(agent: &Arc<Agent>) -> Result<(), Error> {
-    let shared = agent.config.home().join(HELPERS_DIR);
-    install_keeper(&shared).context(|| format!("put the keeper in {}", shared.display()))?;
-    let listener = keepers::listen(&shared.join(SOCKET))?;
-    let work = async {
-        let _ = tokio::time::timeout(API_PATIENCE, agent.storage_node.filled()).await;
-        for entry in fs::read_dir(agent.mounts_of("")).into_iter().flatten().flatten() {
-            agent.remotes.queue.add(RemoteJob::Tend(entry.file_name().to_string_lossy().into_owned()));
-        }
-        crate::mount_watch::start(agent);
-        agent.remotes.queue.run(PARALLEL_JOBS, |job| run(agent.clone(), job)).await;
-    };
-    tokio::join!(keepers::accept(agent, listener), work);
-    Ok(())
-}
-
-async fn run(agent: Arc<Agent>, job: RemoteJob) -> Result<(), JobError> {
-    let again = match job.clone() {
-        RemoteJob::Tend(client) => agent.on_host(move |agent| tend::tend(agent, &client)).await,
-        RemoteJob::Erase(client) => agent.on_host(move |agent| erase::run(agent, &client).map(|()| None)).await,
-        RemoteJob::OtherDrivers => {
-            let unsettled = agent
-                .on_host(|agent| {
-                    healing::others::heal(agent, agent.healed_pods().as_deref(), |notices| agent.tell(notices))
-                })
-                .await;
-            unsettled.map(|unsettled| Some(if unsettled { SOON } else { SWEEP }))
-        }
-    };
-    if let Some(delay) = again.map_err(engine::Error::Host)? {
-        agent.remotes.queue.add_within(job, delay);
-    }
-    Ok(())
-}
-
-/// Helpers run this very program, which is static and so needs nothing of their images. A helper
-/// that is running keeps the file that it started from.
-fn install_keeper(shared: &Path) -> std::io::Result<()> {
-    let draft = shared.join("draft");
-    fs::create_dir_all(shared)?;
-    fs::copy("/proc/self/exe", &draft)?;
-    fs::set_permissions(&draft, fs::Permissions::from_mode(0o755))?;
-    fs::rename(draft, shared.join(PROGRAM))
 }

@@ -1,130 +1,187 @@
-//! The volumes that this node exports. Each has a directory with its settings and its mount, which its
-//! server's keeper follows. A node mounts another's export as it does a remote filesystem.
+//! The volumes that this node exports over NFS. Each export has a directory with its settings and its mount,
+//! which its server's keeper follows. A node mounts another node's export as it does a remote filesystem.
 
+mod directory;
 mod source;
 
-use std::{collections::BTreeMap, net::IpAddr, path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use api::node_exports::{EXPORTS_DIR, ExportReport, NodeExport, RECOVERY, SETTINGS};
-use host::{Context, beneath, dir::Dir, mount};
-use keeper::protocol::Order;
+use api::{
+    Problem, StorageNode, VolumeId,
+    node_exports::{EXPORTS_DIR, ExportReport},
+    storage_node::StorageNodeStatus,
+};
+use keeper::protocol::{Order, Report};
 use parking_lot::Mutex;
+use runtime::{Queue, Wiring};
 
-use crate::{Agent, Job, JobError};
+use crate::{
+    config::Config,
+    error::JobError,
+    keepers::Keepers,
+    mount_watch::MountWatch,
+    node::ThisNode,
+    status::{StatusPart, StatusWriter},
+    threads,
+    volumes::Volumes,
+};
 
-/// A backstop: the StorageNode, keepers and the table of mounts report what matters at once.
-const SWEEP: Duration = Duration::from_secs(30);
+/// A backstop: the StorageNode, keepers and the mount table report what matters at once.
+const RESYNC: Duration = Duration::from_secs(30);
+/// Each job holds a thread.
+const PARALLEL_JOBS: usize = 4;
+/// The reason of every problem with an export.
+const NOT_SERVING: &str = "NotServing";
 
-#[derive(Default)]
 pub(crate) struct Shares {
-    /// What was last found of each export, and whether it serves a pod's mount.
-    reports: Mutex<BTreeMap<String, (ExportReport, bool)>>,
+    config: Arc<Config>,
+    node: ThisNode,
+    status: Arc<StatusWriter>,
+    keepers: Arc<Keepers>,
+    volumes: Arc<Volumes>,
+    /// These two are by the export's name.
+    queue: Queue<String>,
+    exports: Mutex<BTreeMap<String, ExportState>>,
+}
+
+#[derive(PartialEq)]
+struct ExportState {
+    report: ExportReport,
+    /// It serves a mount that kubelet made for a pod, and so must follow the mount table.
+    serves_a_pods_mount: bool,
 }
 
 impl Shares {
-    pub(crate) fn reports(&self) -> Vec<ExportReport> {
-        self.reports.lock().values().map(|(report, _)| report.clone()).collect()
+    pub(crate) fn new(
+        wiring: &mut Wiring,
+        config: &Arc<Config>,
+        node: &ThisNode,
+        status: &Arc<StatusWriter>,
+        keepers: &Arc<Keepers>,
+        mount_watch: &MountWatch,
+        volumes: &Arc<Volumes>,
+    ) -> Arc<Self> {
+        let shares = Arc::new(Self {
+            config: config.clone(),
+            node: node.clone(),
+            status: status.clone(),
+            keepers: keepers.clone(),
+            volumes: volumes.clone(),
+            queue: Queue::default(),
+            exports: Mutex::default(),
+        });
+        node.on_change(&shares, Self::node_changed);
+        keepers.server_changes.add(&shares, |shares, export| shares.queue.add(export.clone()));
+        mount_watch.changes.add(&shares, |shares, ()| shares.mounts_changed());
+        status.add_part(&shares);
+        wiring.jobs(&shares, &shares.queue, PARALLEL_JOBS, Self::reconcile);
+        shares
     }
 
-    /// The exports that must follow kubelet's mounts.
-    pub(crate) fn borrowed(&self) -> Vec<String> {
-        self.reports.lock().iter().filter(|(_, (_, borrowed))| *borrowed).map(|(name, _)| name.clone()).collect()
-    }
-}
-
-/// Asks for the job of each export that is wanted or has a directory.
-pub(crate) fn wake_all(agent: &Agent) {
-    let present = std::fs::read_dir(agent.config.home().join(EXPORTS_DIR)).into_iter().flatten().flatten();
-    present.for_each(|entry| agent.queue.add(Job::Export(entry.file_name().to_string_lossy().into_owned())));
-    let node = agent.storage_node();
-    node.iter()
-        .flat_map(|node| &node.spec.exports)
-        .for_each(|export| agent.queue.add(Job::Export(export.name.clone())));
-}
-
-/// This node's addresses. A server sees one of them, but which depends on the network plug-in.
-pub(crate) fn addresses() -> Vec<String> {
-    let interfaces = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
-    // kube-proxy's IPVS mode keeps every Service's address on an interface that is down.
-    let usable = interfaces.filter(|found| found.is_oper_up() && !found.is_loopback() && !found.is_link_local());
-    let sorted: std::collections::BTreeSet<IpAddr> = usable.map(|found| found.ip()).collect();
-    sorted.iter().map(IpAddr::to_string).collect()
-}
-
-pub(crate) async fn tend(agent: &Arc<Agent>, name: String) -> Result<(), JobError> {
-    // A StorageNode that is missing withdraws nothing. The name becomes a directory's.
-    let Some(node) = agent.storage_node().filter(|_| name.parse::<api::VolumeId>().is_ok()) else { return Ok(()) };
-    let wanted = node.spec.exports.iter().find(|export| export.name == name).cloned();
-    let (worker, export, directory) = (agent.clone(), wanted.clone(), name.clone());
-    let outcome = agent.on_disk(move |_| arrange(&worker, &directory, export)).await;
-
-    let keepers = agent.keepers.of(&name);
-    let has_successor = keepers.iter().any(|keeper| !keeper.report.retiring);
-    for keeper in &keepers {
-        let done = keeper.report.retiring && (has_successor || wanted.is_none());
-        keeper.order(if done { Order::Dismiss } else { Order::Reload });
-    }
-    let report = wanted.map(|export| {
-        let problem = outcome.as_ref().map_or_else(|error| Some(error.to_problem().to_string()), Clone::clone);
-        let answered = keepers.iter().find_map(|keeper| keeper.report.answered.clone()).filter(|_| problem.is_none());
-        let problem = problem.or_else(|| keepers.iter().find_map(|keeper| keeper.report.problem.clone()));
-        (ExportReport { name: name.clone(), answered, problem, cure: None }, export.local_volume.is_none())
-    });
-    let mut reports = agent.shares.reports.lock();
-    if reports.remove(&name) != report {
-        agent.queue.add(Job::Report);
-    }
-    if let Some(report) = report {
-        reports.insert(name.clone(), report);
-        agent.queue.add_within(Job::Export(name), SWEEP);
-    }
-    Ok(outcome.map(drop)?)
-}
-
-/// Makes the export's directory what `wanted` says. Returns what is wrong with its volume.
-fn arrange(agent: &Agent, name: &str, wanted: Option<NodeExport>) -> Result<Option<String>, engine::Error> {
-    let (home, inside) = (Dir::root(&agent.config.home())?, Path::new("/").join(EXPORTS_DIR).join(name));
-    let Some(dir) = (if wanted.is_some() { Some(home.resolve_or_create(&inside)?) } else { home.resolve(&inside)? })
-    else {
-        return Ok(None);
-    };
-    let path = agent.config.home().join(EXPORTS_DIR).join(name);
-    let stored: NodeExport =
-        dir.read(SETTINGS)?.and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
-    let store = |export: &NodeExport| {
-        if *export != stored {
-            dir.replace(SETTINGS, serde_json::json!(export).to_string().as_bytes())?;
-            dir.sync()?;
+    /// Queues each export that is wanted or has a directory.
+    fn node_changed(&self, node: &StorageNode) {
+        for entry in std::fs::read_dir(self.config.home().join(EXPORTS_DIR)).into_iter().flatten().flatten() {
+            self.queue.add(entry.file_name().to_string_lossy().into_owned());
         }
-        host::Result::Ok(())
-    };
-    let withdraw = |export: &NodeExport| {
-        store(&NodeExport { rules: Vec::new(), ..export.clone() })?;
-        // This fails until the keeper has stopped the server. Its report then brings us back.
-        source::release(agent, export, &path.join(export.data_path()))
-    };
-    let Some(export) = wanted else {
-        withdraw(&stored)?;
-        let descriptor = std::fs::File::open(&path).context(|| format!("open {}", path.display()))?;
-        beneath::remove_tree(std::os::fd::AsFd::as_fd(&descriptor), RECOVERY)?;
-        let data = path.join(stored.data_path());
-        data.ancestors().take_while(|level| *level != path).try_for_each(mount::remove_point)?;
-        [SETTINGS, &Dir::draft_of(SETTINGS)].into_iter().try_for_each(|file| dir.remove_file(file).map(drop))?;
-        mount::remove_point(&path)?;
-        return Ok(None);
-    };
-    dir.create_dir(RECOVERY, 0o700)?;
-    // First, because the file says what to release.
-    if stored.name.is_empty() {
-        store(&export)?;
+        for export in &node.spec.exports {
+            self.queue.add(export.name.clone());
+        }
     }
-    let data = path.join(export.data_path());
-    data.parent().map(std::fs::create_dir_all).transpose().context(|| format!("make {}", data.display()))?;
-    let refusal = source::provide(agent, &export, &data)?;
-    if refusal.is_some() {
-        return withdraw(&export).map(|()| refusal);
+
+    fn mounts_changed(&self) {
+        for (name, _) in self.exports.lock().iter().filter(|(_, state)| state.serves_a_pods_mount) {
+            self.queue.add(name.clone());
+        }
     }
-    store(&export)?;
-    // It is served all the same, so that its data can be copied out.
-    source::fault(agent, &export, &data)
+
+    async fn reconcile(self: Arc<Self>, name: String) -> Result<(), JobError> {
+        // A StorageNode that is missing withdraws nothing.
+        let Some(node) = self.node.get() else { return Ok(()) };
+        // The name becomes the name of a directory.
+        if name.parse::<VolumeId>().is_err() {
+            return Ok(());
+        }
+        let wanted = node.spec.exports.iter().find(|export| export.name == name);
+        let work = {
+            let name = name.clone();
+            let wanted = wanted.cloned();
+            move |shares: &Self| match wanted {
+                Some(export) => shares.set_up_directory(&export),
+                None => shares.remove_directory(&name).map(|()| None),
+            }
+        };
+        let outcome = threads::blocking(&self, work).await;
+
+        let keepers = self.keepers.of(&name);
+        let reports: Vec<&Report> = keepers.iter().map(|keeper| &keeper.report).collect();
+        for keeper in &keepers {
+            self.keepers.send(keeper.order(order_for(&keeper.report, &reports, wanted.is_some())));
+        }
+        let problem = match &outcome {
+            Ok(problem) => problem.clone(),
+            Err(error) => Some(error.to_problem()),
+        };
+        let state = wanted.map(|export| ExportState {
+            report: report(&name, problem, &reports),
+            serves_a_pods_mount: export.local_volume.is_none(),
+        });
+        let mut exports = self.exports.lock();
+        if exports.remove(&name) != state {
+            self.status.request_write();
+        }
+        if let Some(state) = state {
+            exports.insert(name.clone(), state);
+            self.queue.add_within(name, RESYNC);
+        }
+        Ok(outcome.map(drop)?)
+    }
+}
+
+impl StatusPart for Shares {
+    /// An export that this process has not examined yet keeps its stored report.
+    fn fill(&self, node: &StorageNode, status: &mut StorageNodeStatus) {
+        let stored = node.status.iter().flat_map(|status| &status.exports);
+        let stored: BTreeMap<_, _> = stored.map(|report| (&report.name, report)).collect();
+        let exports = self.exports.lock();
+        let report = |name| exports.get(name).map(|state| &state.report).or(stored.get(name).copied());
+        status.exports = node.spec.exports.iter().filter_map(|export| report(&export.name)).cloned().collect();
+    }
+}
+
+/// A server whose pod is being deleted serves on until it has a successor, or is no longer wanted.
+fn order_for(keeper: &Report, all_keepers: &[&Report], is_wanted: bool) -> Order {
+    let has_successor = all_keepers.iter().any(|other| !other.retiring);
+    if keeper.retiring && (has_successor || !is_wanted) { Order::Dismiss } else { Order::Reload }
+}
+
+/// With a problem of its volume, an export does not count as answering, whatever its server says.
+fn report(name: &str, volume_problem: Option<Problem>, keepers: &[&Report]) -> ExportReport {
+    let answered = keepers.iter().find_map(|keeper| keeper.answered.clone()).filter(|_| volume_problem.is_none());
+    let server_problem = || keepers.iter().find_map(|keeper| Some(Problem::new(NOT_SERVING, keeper.problem.as_ref()?)));
+    let (problem, cure) = Problem::to_status(volume_problem.or_else(server_problem).as_ref());
+    ExportReport { name: name.into(), answered, problem, cure }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_retiring_server_stays_until_it_has_a_successor_or_is_not_wanted() {
+        let staying = Report::default();
+        let retiring = Report { retiring: true, ..Report::default() };
+        assert_eq!(order_for(&retiring, &[&retiring], true), Order::Reload);
+        assert_eq!(order_for(&retiring, &[&retiring, &staying], true), Order::Dismiss);
+        assert_eq!(order_for(&retiring, &[&retiring], false), Order::Dismiss);
+        assert_eq!(order_for(&staying, &[&staying], false), Order::Reload);
+    }
+
+    #[test]
+    fn a_problem_of_the_volume_outweighs_the_servers_answer() {
+        let server = Report { answered: Some("digest".into()), ..Report::default() };
+        let problem = Problem::new(NOT_SERVING, "it has errors").with_cure("repair it");
+        assert_eq!(report("a", None, &[&server]).answered, server.answered);
+        let failing = report("a", Some(problem.clone()), &[&server]);
+        assert_eq!((failing.to_problem(), failing.answered), (Some(problem), None));
+    }
 }

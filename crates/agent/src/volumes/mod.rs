@@ -1,11 +1,151 @@
-//! Local volumes. The engine does the work on disk; `orders` and `survey` connect it to
-//! LocalVolumes and to the StorageNode.
+//! Local volumes. The engine does the work on disk. `reconcile` connects it to LocalVolumes, as `plan` decides,
+//! and `scan` examines the pools for the StorageNode's status.
 
-pub(crate) mod orders;
-pub(crate) mod survey;
+mod plan;
+mod reconcile;
+mod report;
+mod scan;
 
-use api::local_volume::LocalVolumeSpec;
-use engine::{Claim, VolumeSpec};
+use std::{collections::HashMap, sync::Arc};
+
+use api::{
+    LocalVolume, Problem, StorageNode, VolumeId,
+    local_volume::{LocalVolumeSpec, Location},
+    names::NODE_LABEL,
+    storage_node::NodePool,
+};
+use engine::{Claim, Engine, VolumeSpec};
+use kube::ResourceExt;
+use parking_lot::Mutex;
+use runtime::{Cache, Client, Index, Queue, Selection, Wiring, cache::Whole};
+
+use self::report::Scans;
+use crate::{config::Config, error::JobError, node::ThisNode, status::StatusWriter, threads};
+
+/// Enough to keep a disk busy. Each job holds a thread, and perhaps a mkfs.
+const PARALLEL_JOBS: usize = 8;
+
+pub(crate) struct Volumes {
+    config: Arc<Config>,
+    client: Client,
+    pub(crate) engine: Arc<Engine>,
+    node: ThisNode,
+    status: Arc<StatusWriter>,
+    /// This node's LocalVolumes.
+    cache: Arc<Cache<Whole<LocalVolume>>>,
+    by_location: Index<Location, Whole<LocalVolume>>,
+    queue: Queue<Job>,
+    scans: Mutex<Scans>,
+    /// What the last check of each mounted volume found wrong.
+    faults: Mutex<HashMap<VolumeId, Problem>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Job {
+    /// Do what a LocalVolume's spec says, and write its status.
+    Reconcile(VolumeId),
+    /// Finish wiping an erased volume whose LocalVolume is gone.
+    Wipe(VolumeId, Location),
+    /// Examine one location of a pool.
+    Scan(Location),
+}
+
+impl Volumes {
+    pub(crate) fn new(
+        wiring: &mut Wiring,
+        config: &Arc<Config>,
+        client: &Client,
+        engine: &Arc<Engine>,
+        node: &ThisNode,
+        status: &Arc<StatusWriter>,
+    ) -> Arc<Self> {
+        let on_this_node = Selection::all().labels(&format!("{NODE_LABEL}={}", config.node.label()));
+        let cache = wiring.cache::<Whole<LocalVolume>>(on_this_node);
+        let volumes = Arc::new(Self {
+            config: config.clone(),
+            client: client.clone(),
+            engine: engine.clone(),
+            node: node.clone(),
+            status: status.clone(),
+            by_location: cache.index(|volume| [volume.spec.location.clone()]),
+            cache,
+            queue: Queue::default(),
+            scans: Mutex::default(),
+            faults: Mutex::default(),
+        });
+        volumes.cache.on_change(&volumes, |volumes, volume| volumes.volume_changed(volume));
+        node.on_change(&volumes, Self::node_changed);
+        status.add_part(&volumes);
+        wiring.jobs(&volumes, &volumes.queue, PARALLEL_JOBS, Self::run_job);
+        volumes
+    }
+
+    /// The LocalVolume of this id. Until the cache is [filled](Self::filled), `None` means nothing.
+    pub(crate) fn get(&self, id: &str) -> Option<Arc<Whole<LocalVolume>>> {
+        self.cache.get(id)
+    }
+
+    pub(crate) async fn filled(&self) {
+        self.cache.filled().await;
+    }
+
+    /// Takes the result of a check of the volume's mount. A change reaches the LocalVolume's condition.
+    pub(crate) fn record_health(&self, id: VolumeId, fault: Option<Problem>) {
+        let mut faults = self.faults.lock();
+        if faults.get(&id) == fault.as_ref() {
+            return;
+        }
+        match fault {
+            Some(fault) => faults.insert(id.clone(), fault),
+            None => faults.remove(&id),
+        };
+        self.queue.add(Job::Reconcile(id));
+    }
+
+    /// Call it when the volume has been unmounted. That ends its fault, and an erasure may have been waiting for it.
+    pub(crate) fn record_unstaged(&self, id: VolumeId) {
+        self.faults.lock().remove(&id);
+        self.queue.add(Job::Reconcile(id));
+    }
+
+    fn volume_changed(&self, volume: &LocalVolume) {
+        if let Ok(id) = volume.name_any().parse() {
+            self.queue.add(Job::Reconcile(id));
+        }
+        self.queue.add_within(Job::Scan(volume.spec.location.clone()), scan::AFTER_A_CHANGE);
+    }
+
+    /// The agent's own status writes change the object too, so only a pool with new settings is scanned.
+    fn node_changed(&self, node: &StorageNode) {
+        for pool in &node.spec.pools {
+            if self.scans.lock().current(pool).is_none() {
+                self.queue.add(Job::Scan(pool.location.clone()));
+            }
+        }
+    }
+
+    async fn run_job(self: Arc<Self>, job: Job) -> Result<(), JobError> {
+        let outcome = match job.clone() {
+            Job::Reconcile(id) => self.reconcile(id).await,
+            Job::Wipe(id, location) => self.on_disk(move |engine| Ok(engine.wipe(&id, &location)?)).await,
+            Job::Scan(location) => self.scan(location).await,
+        };
+        // Long work comes in slices, and other jobs get their turn between two.
+        if let Err(JobError::Engine(engine::Error::Unfinished { .. })) = outcome {
+            self.queue.add(job);
+            return Ok(());
+        }
+        outcome
+    }
+
+    fn pools(&self) -> Vec<NodePool> {
+        self.node.get().map(|node| node.spec.pools.clone()).unwrap_or_default()
+    }
+
+    async fn on_disk<T: Send + 'static>(&self, work: impl FnOnce(&Engine) -> T + Send + 'static) -> T {
+        threads::blocking(&self.engine, work).await
+    }
+}
 
 /// The part of a LocalVolume's spec that concerns the disk.
 pub(crate) fn engine_spec(spec: &LocalVolumeSpec) -> VolumeSpec {

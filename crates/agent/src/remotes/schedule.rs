@@ -1,0 +1,88 @@
+//! When a client is reconciled again. Keepers and the mount table announce most changes. The timers here
+//! are for what nothing announces: a container that appears, a server that comes back, a file that is closed.
+
+use std::time::{Duration, Instant};
+
+use crate::healing::{RESYNC, SOON};
+
+/// Nothing tells us when a file is closed. Looking for open files takes at most a twentieth of the time.
+const OPEN_FILES_POLL: Duration = Duration::from_millis(50);
+const OPEN_FILES_POLL_FACTOR: u32 = 20;
+/// The longest pause between attempts at a kernel mount that fails or is slow.
+const KERNEL_RETRY: Duration = Duration::from_secs(5);
+/// An `open` that was under way at a swap has no descriptor yet by which we could see it. It gets this long.
+const OPEN_GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Schedule {
+    /// When a repair last changed or missed something.
+    disturbed_at: Option<Instant>,
+    kernel_failing_since: Option<Instant>,
+}
+
+/// What one run of the job found.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Run {
+    pub(super) has_repaired: bool,
+    pub(super) is_unsettled: bool,
+    pub(super) kernel_mount_fails: bool,
+    /// A handover or a stalled upload waits for something that nothing announces.
+    pub(super) must_poll: bool,
+    pub(super) took: Duration,
+}
+
+impl Schedule {
+    /// Whether a file may still be about to be opened in a mount that was just replaced.
+    pub(super) fn was_just_disturbed(&self, now: Instant) -> bool {
+        self.disturbed_at.is_some_and(|at| now - at < OPEN_GRACE)
+    }
+
+    /// A container that began before a swap may show itself after it, so look again, ever less often.
+    pub(super) fn next_delay(&mut self, run: Run, now: Instant) -> Duration {
+        if run.has_repaired || (run.is_unsettled && self.disturbed_at.is_none()) {
+            self.disturbed_at = Some(now);
+        }
+        if !run.is_unsettled && self.disturbed_at.is_some_and(|at| now - at > RESYNC) {
+            self.disturbed_at = None;
+        }
+        self.kernel_failing_since = if run.kernel_mount_fails { self.kernel_failing_since.or(Some(now)) } else { None };
+
+        let delay = match (self.kernel_failing_since, self.disturbed_at) {
+            (Some(since), _) => ((now - since) / 2).clamp(SOON, KERNEL_RETRY),
+            (None, Some(at)) => (now - at).clamp(SOON, RESYNC),
+            (None, None) => RESYNC,
+        };
+        if run.must_poll { delay.min(OPEN_FILES_POLL.max(run.took * OPEN_FILES_POLL_FACTOR)) } else { delay }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_job_comes_back_soon_after_a_disturbance_and_ever_less_often() {
+        let quiet = Run::default();
+        let repaired = Run { has_repaired: true, ..quiet };
+        let unsettled = Run { is_unsettled: true, ..quiet };
+        let failing = Run { kernel_mount_fails: true, ..quiet };
+        let polling = |millis| Run { must_poll: true, took: Duration::from_millis(millis), ..quiet };
+        // Each step is a time in seconds, a run, and the delay after it in milliseconds.
+        for (case, steps) in [
+            ("a repair", vec![(0, quiet, 30_000), (1, repaired, 200), (4, quiet, 3_000), (40, quiet, 30_000)]),
+            ("never settles", vec![(0, unsettled, 200), (2, unsettled, 2_000), (60, unsettled, 30_000)]),
+            (
+                "a server is away",
+                vec![(0, failing, 200), (4, failing, 2_000), (60, failing, 5_000), (61, quiet, 30_000)],
+            ),
+            ("polling", vec![(0, polling(1), 50), (1, polling(100), 2_000)]),
+        ] {
+            let start = Instant::now();
+            let mut schedule = Schedule::default();
+            for (second, run, expected) in steps {
+                let delay = schedule.next_delay(run, start + Duration::from_secs(second));
+                assert_eq!(delay.as_millis(), expected, "{case}, at {second} s");
+            }
+        }
+    }
+}

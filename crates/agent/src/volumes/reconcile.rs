@@ -1,0 +1,165 @@
+//! One run of a volume's job: it has the engine do what `plan` decides, and writes the LocalVolume's status.
+
+use std::time::Duration;
+
+use api::{
+    Bytes, LocalVolume, Problem, VolumeId,
+    condition::Verdict,
+    local_volume::{LocalVolumeStatus, State, reason},
+};
+use engine::Error;
+use kube::ResourceExt;
+
+use super::{
+    Job, Volumes, engine_spec,
+    plan::{self, Action, Erasure},
+};
+use crate::error::JobError;
+
+/// Scans notice a missing volume sooner, but only where its pool still exists.
+const RECHECK: Duration = Duration::from_secs(300);
+/// A container that was being created while we mounted its volume has shown itself by then.
+const SECOND_LOOK: Duration = Duration::from_secs(5);
+
+fn available() -> Verdict {
+    Verdict::ready(reason::AVAILABLE, "the volume is on its disk")
+}
+
+impl Volumes {
+    pub(super) async fn reconcile(&self, id: VolumeId) -> Result<(), JobError> {
+        let Some(volume) = self.get(id.as_str()).filter(|volume| volume.spec.node == self.config.node) else {
+            return Ok(());
+        };
+        self.note_read_only(&id, &volume).await;
+        if volume.spec.state == State::Committed {
+            self.queue.add_within(Job::Reconcile(id.clone()), RECHECK);
+        }
+        let mut status =
+            LocalVolumeStatus { size: volume.status.as_ref().and_then(|status| status.size), ..Default::default() };
+        let fault = self.faults.lock().get(&id).cloned();
+        let outcome = match plan::action(&volume, fault) {
+            Action::Wait => return Ok(()),
+            Action::Create => self.create(&id, &volume).await,
+            Action::Check => self.check(&id, &volume).await.map(|size| {
+                status.size = Some(size);
+                available()
+            }),
+            Action::CheckHostPath(path) => self.check_host_path(&id, path, volume.spec.mounted).await,
+            Action::ReportFault(fault) => Ok(fault.into()),
+            Action::Erase => {
+                self.unstage_if_idle(&id).await;
+                let stored = self.client.all::<LocalVolume>().get(id.as_str()).await?;
+                if !plan::is_confirmed(&volume, stored.as_ref()) {
+                    return Ok(());
+                }
+                self.erase(&id, &volume).await
+            }
+        };
+        let (verdict, mut error) = match outcome {
+            Ok(verdict) => (verdict, None),
+            Err(error) => (error.to_problem().into(), Some(error)),
+        };
+        if plan::should_grow(&volume, &verdict, status.size) {
+            error = self.grow(&id, &volume, &mut status).await.err();
+        }
+
+        if let Some(Error::Elsewhere(location)) = &error {
+            status.found_in = Some(location.to_string());
+        }
+        if error.as_ref().is_some_and(|error| plan::disproves_pool_report(&volume, error)) {
+            self.scans.lock().distrust_capacity(&volume.spec.location);
+            self.queue.add(Job::Scan(volume.spec.location.clone()));
+        }
+        status.conditions = verdict.into_conditions(volume.metadata.generation, volume.conditions());
+        if volume.status.as_ref() != Some(&status) {
+            self.client.all::<LocalVolume>().set_status(&(&volume.metadata).into(), &status).await?;
+        }
+        error.map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    /// After a reboot, kubelet can ask for the volume before the cache has it, so this is kept on disk too.
+    async fn note_read_only(&self, id: &VolumeId, volume: &LocalVolume) {
+        let read_only = volume.spec.read_only && volume.spec.state == State::Committed;
+        let volume_id = id.clone();
+        // A full disk must not hold up an erasure.
+        if let Err(error) = self.on_disk(move |engine| engine.note_read_only(&volume_id, read_only)).await {
+            tracing::warn!(volume = %id, %error, "cannot note that the volume is read-only");
+        }
+    }
+
+    async fn create(&self, id: &VolumeId, volume: &LocalVolume) -> Result<Verdict, Error> {
+        let pool = plan::pool_of(volume, self.pools())?;
+        let volume_id = id.clone();
+        let uid = volume.uid().unwrap_or_default();
+        let spec = engine_spec(&volume.spec);
+        if self.on_disk(move |engine| engine.create(&volume_id, &uid, &spec, &pool)).await? {
+            tracing::info!(volume = %id, pool = volume.spec.pool, size = %volume.spec.size, "made a volume");
+        }
+        Ok(available())
+    }
+
+    async fn check(&self, id: &VolumeId, volume: &LocalVolume) -> Result<Bytes, Error> {
+        let id = id.clone();
+        let spec = engine_spec(&volume.spec);
+        self.on_disk(move |engine| engine.check(&id, &spec)).await
+    }
+
+    async fn check_host_path(&self, id: &VolumeId, path: String, mounted: bool) -> Result<Verdict, Error> {
+        let volume_id = id.clone();
+        let outcome = self.on_disk(move |engine| engine.reconcile_host_path(&volume_id, &path, mounted)).await?;
+        if outcome.changed {
+            self.queue.add_within(Job::Reconcile(id.clone()), SECOND_LOOK);
+        }
+        if outcome.hidden_files {
+            let message =
+                "the volume is on its disk, but the bare directory under it holds files that a pod once wrote there";
+            return Ok(Verdict::ready(reason::AVAILABLE, message));
+        }
+        Ok(available())
+    }
+
+    /// A volume that cannot grow is still Ready, so its problem has a field of its own.
+    async fn grow(&self, id: &VolumeId, volume: &LocalVolume, status: &mut LocalVolumeStatus) -> Result<(), Error> {
+        let pool = plan::pool_of(volume, self.pools());
+        let volume_id = id.clone();
+        let spec = engine_spec(&volume.spec);
+        let grown = self.on_disk(move |engine| engine.grow(&volume_id, &spec, &pool?)).await;
+        match &grown {
+            Ok(size) => {
+                tracing::info!(volume = %id, %size, "grew a volume");
+                status.size = Some(*size);
+            }
+            Err(Error::Unfinished { .. }) => {}
+            Err(error) => status.growth_problem = Some(error.to_problem().to_string()),
+        }
+        grown.map(drop)
+    }
+
+    /// This needs no confirmed request, because publishing stages a volume again. If it fails, the erasure
+    /// reports that the volume is in use.
+    async fn unstage_if_idle(&self, id: &VolumeId) {
+        let volume_id = id.clone();
+        let kubelet_dir = self.config.real_kubelet_dir();
+        match self.on_disk(move |engine| engine.unstage_if_idle(&volume_id, &kubelet_dir?)).await {
+            Ok(true) => tracing::info!(volume = %id, "unstaged a volume that no pod has"),
+            Ok(false) => {}
+            Err(error) => tracing::debug!(volume = %id, %error, "the volume stays staged"),
+        }
+    }
+
+    async fn erase(&self, id: &VolumeId, volume: &LocalVolume) -> Result<Verdict, Error> {
+        let location = volume.spec.location.clone();
+        let states: Vec<State> = self.by_location.get(&location).iter().map(|other| other.spec.state).collect();
+        let erasure = plan::erasure(volume, &states, &self.pools());
+        let target = plan::id_to_erase(volume, id);
+        let erased = self.on_disk(move |engine| match erasure {
+            Erasure::Volume => engine.erase(&target, &location),
+            Erasure::OnlyIfMadeBy(uid) => engine.undo_create(&target, &uid, &location),
+            Erasure::HostPath { path, is_shared, groups } => engine.erase_host_path(&target, &path, is_shared, &groups),
+        });
+        if erased.await? {
+            tracing::info!(volume = %id, "erased a volume");
+        }
+        Ok(Problem::new(reason::ERASED, "nothing that this LocalVolume made is left on the disk").into())
+    }
+}

@@ -1,0 +1,192 @@
+//! Examines a pool's location: whether it works, what it can hold, and what lies there unclaimed.
+//! Capacity includes the volumes that exist, so making or erasing one does not change the report.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeSet, HashSet},
+    pin::pin,
+    time::Duration,
+};
+
+use api::{
+    Bytes, Problem, VolumeId,
+    local_volume::{Location, State},
+    orphan::Orphan,
+    storage_node::{NodePool, PoolReport, reason},
+};
+use engine::{Error, Inventory};
+use kube::ResourceExt;
+
+use super::{Job, Volumes, report};
+use crate::error::JobError;
+
+/// Lets a burst of changes share one scan.
+pub(super) const AFTER_A_CHANGE: Duration = Duration::from_millis(250);
+/// Nothing tells us when another program fills the disk. A scan calls no API.
+const INTERVAL: Duration = Duration::from_secs(30);
+const DEADLINE: Duration = Duration::from_secs(10);
+/// A capacity that has moved by less than this part of the free space is not worth a write.
+const DRIFT_DIVISOR: u64 = 100;
+
+impl Volumes {
+    pub(super) async fn scan(&self, location: Location) -> Result<(), JobError> {
+        let Some(pool) = self.pools().into_iter().find(|pool| pool.location == location) else {
+            self.scans.lock().remove(&location);
+            return Ok(());
+        };
+        let mut examination = pin!(self.examine(&pool));
+        let outcome = match tokio::time::timeout(DEADLINE, &mut examination).await {
+            Ok(outcome) => outcome,
+            Err(_) => {
+                let cause = format!("{location} has not answered for {DEADLINE:?}");
+                self.publish_failure(&pool, &Problem::new(reason::POOL_UNAVAILABLE, cause).with_cure("check its disk"));
+                examination.await
+            }
+        };
+        match outcome {
+            Ok(report) => {
+                self.publish(&pool, report);
+                self.queue.add_within(Job::Scan(location), INTERVAL);
+                Ok(())
+            }
+            Err(error) => {
+                self.publish_failure(&pool, &error.to_problem());
+                self.recheck_volumes(&location, |_| false);
+                Err(error.into())
+            }
+        }
+    }
+
+    async fn examine(&self, pool: &NodePool) -> Result<PoolReport, Error> {
+        let before = self.by_location.get(&pool.location);
+        let has_volumes = before.iter().any(|volume| volume.spec.state != State::Provisioning);
+        let settings = pool.clone();
+        let mut inventory = self.on_disk(move |engine| engine.scan(&settings, has_volumes)).await?;
+        // A volume that came or went during the scan is no orphan.
+        let after = self.by_location.get(&pool.location);
+        let claimed: BTreeSet<String> = before.iter().chain(&after).map(|volume| volume.name_any()).collect();
+        self.recheck_volumes(&pool.location, |id| inventory.volumes.contains_key(id));
+        for id in &inventory.erasing {
+            if self.get(id.as_str()).is_none_or(|volume| volume.spec.state != State::Erase) {
+                self.queue.add(Job::Wipe(id.clone(), pool.location.clone()));
+            }
+        }
+
+        let orphans = find_orphans(&mut inventory, &claimed, |id| self.get(id.as_str()).is_some());
+        let (problem, cure) = Problem::to_status(inventory.problem.as_ref());
+        let trusted_capacity = self.scans.lock().trusted_capacity(pool);
+        let mut report = PoolReport {
+            capacity: steady_capacity(&inventory, trusted_capacity),
+            unit: Some(inventory.unit),
+            problem,
+            cure,
+            thin: inventory.thin,
+            orphan_count: orphans.len() as u32,
+            orphan_size: orphans.iter().map(|(_, size)| *size).sum(),
+            ..report::blank(pool)
+        };
+        let location = pool.location.clone();
+        report.orphans = self.on_disk(move |engine| engine.identify(orphans, &location)).await?;
+        report.orphans.iter_mut().for_each(drop_repeated_access_modes);
+        Ok(report)
+    }
+
+    /// Queues each committed volume whose condition disagrees with what the scan saw.
+    fn recheck_volumes(&self, location: &Location, is_present: impl Fn(&VolumeId) -> bool) {
+        for volume in self.by_location.get(location) {
+            if volume.spec.state == State::Committed
+                && let Some(ready) = volume.answer()
+                && let Ok(id) = volume.name_any().parse()
+                && ready.is_true() != is_present(&id)
+            {
+                self.queue.add(Job::Reconcile(id));
+            }
+        }
+    }
+
+    fn publish_failure(&self, pool: &NodePool, problem: &Problem) {
+        let stored = self.node.get().and_then(|node| report::stored(&node, pool));
+        self.publish(pool, report::failed(pool, stored, problem));
+    }
+
+    fn publish(&self, pool: &NodePool, report: PoolReport) {
+        self.scans.lock().insert(pool, report);
+        self.status.request_write();
+    }
+}
+
+/// The volumes that no LocalVolume claims, largest first. An unclaimed volume that is being wiped, or that a
+/// LocalVolume has under another path to this location, is no orphan. It only lowers the inventory's capacity.
+fn find_orphans(
+    inventory: &mut Inventory,
+    claimed_here: &BTreeSet<String>,
+    has_local_volume: impl Fn(&VolumeId) -> bool,
+) -> Vec<(VolumeId, Bytes)> {
+    let mut orphans = Vec::new();
+    for (id, size) in inventory.volumes.clone() {
+        if claimed_here.contains(id.as_str()) {
+            continue;
+        }
+        if inventory.erasing.contains(&id) || has_local_volume(&id) {
+            inventory.capacity = inventory.capacity - size;
+            inventory.volumes.remove(&id);
+        } else {
+            orphans.push((id, size));
+        }
+    }
+    orphans.sort_by_key(|(_, size)| Reverse(*size));
+    orphans
+}
+
+/// A claim can list one mode any number of times. The order stays, because kubelet goes by the first mode.
+fn drop_repeated_access_modes(orphan: &mut Orphan) {
+    let mut seen = HashSet::new();
+    orphan.access_modes.retain(|mode| seen.insert(mode.clone()));
+    orphan.access_modes.shrink_to_fit();
+}
+
+fn steady_capacity(inventory: &Inventory, published: Option<Bytes>) -> Bytes {
+    let tolerance = inventory.free_space().0 / DRIFT_DIVISOR;
+    published.filter(|published| published.0.abs_diff(inventory.capacity.0) < tolerance).unwrap_or(inventory.capacity)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn holding(volumes: &[(&str, u64)]) -> Inventory {
+        Inventory {
+            capacity: Bytes::mib(10_000),
+            unit: Bytes::MIB,
+            erasing: BTreeSet::new(),
+            problem: None,
+            thin: None,
+            volumes: volumes.iter().map(|(id, mib)| (id.parse().unwrap(), Bytes::mib(*mib))).collect(),
+        }
+    }
+
+    #[test]
+    fn drift_is_ignored_while_there_is_free_space_and_reported_when_there_is_not() {
+        let published = Some(Bytes::mib(10_020));
+        assert_eq!(steady_capacity(&holding(&[("a", 1_000)]), published), Bytes::mib(10_020));
+        assert_eq!(steady_capacity(&holding(&[("a", 9_000)]), published), Bytes::mib(10_000));
+    }
+
+    #[test]
+    fn only_a_volume_that_nobody_claims_or_wipes_is_an_orphan() {
+        let mut inventory = holding(&[("claimed", 1), ("a-small", 2), ("large", 4), ("wiped", 8), ("elsewhere", 16)]);
+        inventory.erasing.insert("wiped".parse().unwrap());
+        let orphans = find_orphans(&mut inventory, &["claimed".into()].into(), |id| id.as_str() == "elsewhere");
+        assert_eq!(Vec::from_iter(orphans.iter().map(|(id, _)| id.as_str())), ["large", "a-small"]);
+        assert_eq!(inventory.capacity, Bytes::mib(10_000 - 8 - 16));
+    }
+
+    #[test]
+    fn an_orphan_lists_each_access_mode_once() {
+        let modes = ["ReadWriteOnce", "ReadOnlyMany"];
+        let access_modes = modes.iter().cycle().take(100_000).map(ToString::to_string).collect();
+        let mut orphan = Orphan { access_modes, ..Default::default() };
+        drop_repeated_access_modes(&mut orphan);
+        assert_eq!(orphan.access_modes, modes);
+    }
+}
