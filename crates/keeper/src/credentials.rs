@@ -1,4 +1,5 @@
-//! AWS's `credential_process`, served from the Secret's files, which kubelet keeps current.
+//! A client's keys, read from the files of its Secret, which kubelet keeps current. An AWS SDK gets the current
+//! keys by running this program as its `credential_process`, so new keys need no new client.
 
 use std::{
     collections::BTreeMap,
@@ -23,10 +24,10 @@ const CONFIG: &str = "/dev/shm/mountwright-aws-config";
 
 const KEPT_VERSIONS: usize = 8;
 
-/// The latest versions of the Secret that we have read, which is at least every few seconds.
+/// The latest versions of the Secret that we have read. We read it at least every few seconds.
 static SEEN: Mutex<Vec<Secrets>> = Mutex::new(Vec::new());
 
-/// The text, less the secrets of any version that the client may have had lately.
+/// The text without the secrets of any version that the client may have had lately.
 pub(crate) fn hide(text: &str) -> String {
     read_secret();
     SEEN.lock().iter().fold(text.to_owned(), |text, secrets| secrets.hide(&text))
@@ -53,7 +54,7 @@ pub(crate) fn read_secret() -> BTreeMap<String, String> {
     }
 }
 
-/// Points the client's SDK at us. Keys in its variables would come first.
+/// Has the client's SDK ask us for its keys. The variables that hold keys are removed, because the SDK would prefer them.
 pub(crate) fn redirect(variables: &mut BTreeMap<String, Option<String>>) -> host::Result<()> {
     let config = format!("[default]\ncredential_process = {SHARED_DIR}/{PROGRAM} credential-process\n");
     fs::write(CONFIG, config).context(|| format!("write {CONFIG}"))?;

@@ -1,4 +1,5 @@
-//! One start of a daemon. All that it prints goes to our log, less its secrets, and we keep the end.
+//! One start of a daemon. All that it prints goes to our log, without its secrets.
+//! The last few lines are kept, to explain a failure in a status.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -32,7 +33,7 @@ impl Daemon {
         Self::start_keeping(words, variables, |line| line)
     }
 
-    /// `gist` picks the part of a line that [`Self::last_output`] shows. An empty one is left out.
+    /// `gist` picks the part of a line that [`Self::last_output`] shows. An empty part is left out.
     pub(crate) fn start_keeping(
         words: &[String],
         variables: &BTreeMap<String, Option<String>>,
@@ -47,8 +48,10 @@ impl Daemon {
     }
 
     pub(crate) fn signal(&self, signal: Signal) {
-        // It may have ended by itself.
-        let _ = Pid::from_raw(self.process.cast_signed()).map(|pid| kill_process(pid, signal));
+        if let Some(pid) = Pid::from_raw(self.process.cast_signed()) {
+            // The daemon may have ended by itself.
+            let _ = kill_process(pid, signal);
+        }
     }
 
     pub(crate) fn kill(self) {
@@ -56,9 +59,12 @@ impl Daemon {
         self.await_end();
     }
 
-    /// The pipe closes with the last of its processes, unless one is stuck in the kernel.
+    /// Waits for 200 ms at most. The pipe closes with the daemon's last process, unless that is stuck in the kernel.
     fn await_end(&self) {
-        for _ in (0..100).take_while(|_| !self.reader.is_finished()) {
+        for _ in 0..100 {
+            if self.reader.is_finished() {
+                return;
+            }
             thread::sleep(Duration::from_millis(2));
         }
     }
@@ -71,16 +77,19 @@ impl Daemon {
     }
 }
 
-fn relay(pipe: impl Read, first: Secrets, gist: fn(&str) -> &str, kept: &Mutex<VecDeque<String>>) {
-    let (mut pipe, mut bytes) = (BufReader::new(pipe), Vec::new());
+fn relay(pipe: impl Read, at_start: Secrets, gist: fn(&str) -> &str, kept: &Mutex<VecDeque<String>>) {
+    let mut pipe = BufReader::new(pipe);
+    let mut bytes = Vec::new();
     while pipe.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes).is_ok_and(|count| count > 0) {
-        let line = hide(&first.hide(String::from_utf8_lossy(&bytes).trim_end()));
+        let line = hide(&at_start.hide(String::from_utf8_lossy(&bytes).trim_end()));
         bytes.clear();
         eprintln!("{line}");
         let mut line = gist(&line).to_owned();
         line.truncate(line.floor_char_boundary(KEPT_LINE_BYTES));
         let mut kept = kept.lock();
-        kept.extend((!line.is_empty()).then_some(line));
+        if !line.is_empty() {
+            kept.push_back(line);
+        }
         if kept.len() > KEPT_LINES {
             kept.pop_front();
         }

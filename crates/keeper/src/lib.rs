@@ -1,29 +1,24 @@
 //! A keeper is the first process of a helper pod, and supervises its daemon: `fuse` a FUSE client, and
-//! `server` an NFS server.
+//! `server` an NFS server. In both, threads send events to one loop, and a state machine with no I/O decides.
 
 pub mod credentials;
 mod daemon;
 pub mod fuse;
 mod link;
+mod process;
 pub mod protocol;
 pub mod rclone;
 pub mod server;
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    sync::mpsc::Sender,
-    thread,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use host::{Context, fuse::Connection};
-use rustix::process::{Pid, WaitOptions, wait};
-use signal_hook::{
-    consts::{SIGCHLD, SIGINT, SIGTERM},
-    iterator::Signals,
-};
+use host::fuse::Connection;
 
-use crate::protocol::{Order, Report, Uploads};
+use crate::{
+    fuse::leftovers::Leftovers,
+    process::Exit,
+    protocol::{Order, Uploads},
+};
 
 const LAST_BACKOFF: Duration = Duration::from_secs(30);
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
@@ -38,48 +33,37 @@ pub enum Error {
     Host(#[from] host::Error),
 }
 
-/// A number in an event is the generation that it is about.
+/// What another thread tells the keeper's loop.
 enum Event {
-    Mounted(u64, host::Result<Connection>),
-    Died(u64),
-    Answered(u64, bool),
-    /// With the time at which the look began.
-    Uploads(u64, Instant, Uploads),
-    Checked(u64, host::Result<()>, fuse::leftovers::Leftovers),
+    Order(Order),
     /// No agent has been there for so long that none may ever come.
     Abandoned,
-    /// A child's id, and how it failed if it did.
-    Exited(u32, Option<String>),
-    Order(Order),
     Terminate,
-}
+    Exited {
+        process: u32,
+        exit: Exit,
+    },
 
-/// Takes up the duties of a container's first process, and returns the first report.
-fn begin(client: String, events: &Sender<Event>) -> Result<Report, Error> {
-    if std::process::id() != 1 {
-        return Err(Error::NotFirst);
-    }
-    forward_signals(events.clone())?;
-    let keeper = format!("{:016x}", RandomState::new().hash_one(&client));
-    Ok(Report { version: protocol::VERSION, client, keeper, ..Report::default() })
-}
-
-fn forward_signals(events: Sender<Event>) -> host::Result<()> {
-    let mut signals = Signals::new([SIGTERM, SIGINT, SIGCHLD]).context(|| "take signals")?;
-    thread::spawn(move || {
-        for signal in &mut signals {
-            // As the first process, we inherit every orphan.
-            while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-                let failure = match (status.exit_status(), status.terminating_signal()) {
-                    (Some(code @ 1..), _) => Some(format!("exited with status {code}")),
-                    (_, signal) => signal.map(|signal| format!("was killed by signal {signal}")),
-                };
-                let _ = events.send(Event::Exited(Pid::as_raw(Some(pid)).cast_unsigned(), failure));
-            }
-            if signal != SIGCHLD {
-                let _ = events.send(Event::Terminate);
-            }
-        }
-    });
-    Ok(())
+    // These are about one generation of a FUSE client.
+    Mounted {
+        generation: u64,
+        connection: host::Result<Connection>,
+    },
+    Died {
+        generation: u64,
+    },
+    ProbeAnswered {
+        generation: u64,
+        is_mounted: bool,
+    },
+    Uploads {
+        generation: u64,
+        measured: Instant,
+        uploads: Uploads,
+    },
+    TakenOver {
+        generation: u64,
+        outcome: host::Result<()>,
+        leftovers: Leftovers,
+    },
 }

@@ -45,7 +45,7 @@ pub struct Report {
     /// The client's processes are stopped, with no call under way.
     #[serde(default)]
     pub paused: bool,
-    /// It has been dismissed, and the client runs on for its uploads.
+    /// The keeper has been dismissed, and the client runs on for its uploads.
     #[serde(default)]
     pub flushing: bool,
     #[serde(default)]
@@ -60,13 +60,13 @@ pub struct Report {
     /// Unsent files have been taken from the client, and wait for its next start.
     #[serde(default)]
     pub set_aside: bool,
-    /// How many orders to set files aside it has dealt with.
+    /// How many requests to set files aside the keeper has dealt with.
     #[serde(default)]
     pub asides: u64,
-    /// They have waited long enough for another attempt.
+    /// The files that are set aside have waited long enough for another attempt.
     #[serde(default)]
     pub retry_is_due: bool,
-    /// An unknown client is being stopped at its timeout, although it still moves data.
+    /// An unknown client is being stopped at its timeout, without having been seen to finish its uploads.
     #[serde(default)]
     pub cut_short: bool,
 }
@@ -86,7 +86,7 @@ pub enum Role {
 pub struct Uploads {
     pub files: u32,
     pub bytes: u64,
-    /// They are due, and make no progress.
+    /// Uploads are due, and make no progress.
     pub stalled: bool,
 }
 
@@ -96,7 +96,7 @@ pub struct CachePlace {
     /// The major and minor number of a filesystem, and a path from its root.
     pub device: [u32; 2],
     pub directory: PathBuf,
-    /// The name of the one that the client has.
+    /// The name of the cache that the client has.
     pub current: Option<String>,
 }
 
@@ -106,7 +106,7 @@ impl Report {
     }
 }
 
-/// From the agent.
+/// A request from the agent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
     /// Settings that apply without a new helper, in seconds.
@@ -145,7 +145,7 @@ pub enum Order {
     Retry,
     /// The client's filesystem has been made read-only, for a successor.
     Relieve,
-    /// The same, and it is to end now, although calls are under way.
+    /// The same, and the client is to end now, although calls are under way.
     End,
 }
 
@@ -155,7 +155,7 @@ pub fn to_line(message: &impl Serialize) -> Vec<u8> {
     line
 }
 
-/// Skips the orders that only a later keeper knows.
+/// Skips the requests that only a later keeper knows.
 pub(crate) fn orders(mut stream: impl BufRead) -> impl Iterator<Item = Order> {
     let lines = std::iter::from_fn(move || {
         let mut line = Vec::new();

@@ -19,7 +19,7 @@ pub(crate) const DATA: &str = "vfs";
 pub(crate) const RECORDS: &str = "vfsMeta";
 /// In a cache: the path under `vfs` that stands for the root of the mount.
 pub(crate) const ROOT: &str = "root";
-/// In a cache that was made for a client: an empty file, whose time is when that last ran with unsent files.
+/// In a cache that was made for a client: an empty file, whose time is when the client last ran with unsent files.
 pub(crate) const RUNNING: &str = "running";
 /// In a client's directory. Each time that files are put there, they get a directory.
 pub const KEPT: &str = "kept";
@@ -27,7 +27,7 @@ pub const KEPT: &str = "kept";
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct Record {
-    /// Of the last write, or what a program has set.
+    /// The time of the last write, or the time that a program has set.
     mod_time: String,
     size: u64,
     /// The parts that the cache has. The others are to come from the backend.
@@ -47,7 +47,7 @@ struct Part {
 /// A file whose writes have not reached the backend.
 #[derive(Clone, Debug)]
 pub struct Unsent {
-    /// Under `vfs`.
+    /// Its path under `vfs`.
     pub(crate) path: PathBuf,
     /// `None` if it cannot be read, as while it is being written.
     pub(crate) record: Option<Record>,
@@ -68,7 +68,7 @@ impl Version {
     }
 }
 
-/// Files come and go while we look.
+/// Turns "no such file" into `None`, because files come and go while a cache is read.
 pub fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     match outcome {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -146,12 +146,16 @@ pub(crate) fn path_within(path: &Path, root: &Path) -> Option<PathBuf> {
         let remote = parts.next()?.to_str()?.split('{').next()?.to_owned();
         Some((remote, parts.as_path().to_owned()))
     };
-    let ((remote, path), (our_remote, root)) = split(path).zip(split(root))?;
-    path.strip_prefix(root).ok().filter(|_| remote == our_remote).map(Into::into)
+    let (remote, path) = split(path)?;
+    let (our_remote, root) = split(root)?;
+    if remote != our_remote {
+        return None;
+    }
+    path.strip_prefix(root).ok().map(Into::into)
 }
 
 impl Unsent {
-    /// Whether uploading it replaces nothing newer than itself. `backend` is what is there now.
+    /// Whether uploading this file replaces nothing newer than itself. `backend` is what is there now.
     ///
     /// Another node can store a file with any date, as `cp -p` does. So an earlier date is trusted only for an upload
     /// that `was_interrupted` a moment ago, and would have replaced that file anyway.
@@ -162,18 +166,18 @@ impl Unsent {
         let base_size: Option<u64> = base.next().and_then(|size| size.parse().ok());
         let base_time = base.next().and_then(|time| time.replace(" +0000 UTC", "Z").parse::<Timestamp>().ok());
         let Some(backend) = backend else {
-            // Otherwise it has been deleted since.
+            // Only a new file may be missing on the backend. Any other has been deleted there since.
             return base_size.is_none();
         };
         let is_unchanged = base_size == Some(backend.size) && base_time == Some(backend.modified);
-        // It may be an earlier state of this very file, or the one over which this has been renamed.
+        // The backend's file may be an earlier state of this very file, or the one over which this has been renamed.
         let written = record.mod_time.parse().unwrap_or(Timestamp::MIN).max(self.version.modified);
         let is_earlier = base_time.is_none_or(|base| base < backend.modified) && backend.modified <= written;
         is_unchanged || (was_interrupted && is_earlier && !self.has_time_of(backend))
     }
 
-    /// Then the backend has this very file, or any other: when rclone gives up an upload, it still sets the time that
-    /// a program has asked for, on whatever is there. Backends keep times to different precisions.
+    /// Whether the backend's file has this file's time, at any precision that a backend may keep. That does not prove
+    /// an upload: when rclone gives up, it still sets the time that a program has asked for, on whatever is there.
     pub(crate) fn has_time_of(&self, backend: Version) -> bool {
         let ours = self.version.modified.as_nanosecond();
         (0..=9).map(|digits| ours - ours % 10_i128.pow(digits)).any(|time| time == backend.modified.as_nanosecond())
@@ -190,12 +194,13 @@ impl Unsent {
     /// a `close` that reaches the backend, and a write since then cannot be told from a hole for sure.
     pub(crate) fn is_all_on_record(&self, cache: &Path) -> io::Result<bool> {
         let file = fs::File::open(cache.join(DATA).join(&self.path))?;
-        let (mut position, mut block) = (0, vec![0; 1 << 16]);
+        let mut position = 0;
+        let mut block = vec![0; 1 << 16];
         let end = self.version.size;
         for part in self.cached_parts().into_iter().chain(std::iter::once(end..end)) {
             // A power cut can leave the file shorter than its record says.
             let gap_end = part.start.min(end);
-            // It fails if only a hole follows.
+            // The seek fails if only a hole follows.
             while let Some(start) = seek(&file, SeekFrom::Data(position)).ok().filter(|start| *start < gap_end) {
                 let length = block.len().min((gap_end - start) as usize);
                 file.read_exact_at(&mut block[..length], start)?;
@@ -285,11 +290,11 @@ mod tests {
         let mut unsent = unsent_file("", 1 << 20);
         let record = unsent.record.as_mut().unwrap();
         (record.size, record.rs) = (900_000, Some(vec![Part { pos: 5000, size: 10 }]));
-        for (place, is_on_record) in [(0, false), (5009, true), (5010, false), (899_999, false), (900_000, true)] {
+        for (offset, is_on_record) in [(0, false), (5009, true), (5010, false), (899_999, false), (900_000, true)] {
             let file = fs::File::create(cache.path().join(DATA).join("f")).unwrap();
             file.set_len(1 << 20).unwrap();
-            file.write_all_at(b"x", place).unwrap();
-            assert_eq!(unsent.is_all_on_record(cache.path()).unwrap(), is_on_record, "{place}");
+            file.write_all_at(b"x", offset).unwrap();
+            assert_eq!(unsent.is_all_on_record(cache.path()).unwrap(), is_on_record, "{offset}");
         }
     }
 

@@ -36,11 +36,12 @@ pub(super) struct Cache {
 }
 
 pub(super) struct Caches {
-    /// What the command calls its cache directory, and the client's own directory in that.
+    /// The cache directory that the command names, or else ours.
     given: PathBuf,
+    /// The client's own directory in `given`. Its caches are there.
     directory: PathBuf,
     pub(super) write_back: Duration,
-    /// Whether it holds what was read too, which is worth keeping for the next helper.
+    /// Whether a cache also holds what was read, which is worth keeping for the next helper.
     holds_reads: bool,
     current: Option<Cache>,
     /// Whether the other caches have been dealt with since the client got this one.
@@ -50,7 +51,7 @@ pub(super) struct Caches {
 /// What must happen before a client that has mounted may serve.
 pub(super) enum Preparation {
     None,
-    /// Start it again: it has been given an earlier cache, with what was read.
+    /// Start the client again: it has been given an earlier cache, which holds what was read.
     Restart,
     TakeOver(Leftovers),
 }
@@ -101,7 +102,7 @@ impl Caches {
         self.current.as_ref().map(|cache| cache.path.as_path())
     }
 
-    pub(super) fn place(&self) -> Option<CachePlace> {
+    pub(super) fn location(&self) -> Option<CachePlace> {
         let mounts = mountinfo::read().ok()?;
         let mount = mountinfo::containing(&mounts, &self.directory)?;
         Some(CachePlace {
@@ -111,7 +112,7 @@ impl Caches {
         })
     }
 
-    /// Chooses the cache for the next start, and returns the flags that say so. A new one gets this name.
+    /// Chooses the cache for the next start, and returns the flags that say so. A new cache gets this name.
     pub(super) fn prepare(&mut self, name: &str) -> host::Result<Vec<String>> {
         if !self.current.as_ref().is_some_and(Cache::is_clean) {
             let create = || {
@@ -135,8 +136,9 @@ impl Caches {
         Ok(directory)
     }
 
-    /// Call it once the client has mounted, and no other writes.
-    pub(super) fn look_around(&mut self, with_shared: bool) -> host::Result<Preparation> {
+    /// Call this once the client has mounted, and no other client writes. `with_shared` includes the cache that
+    /// release 0.1 kept in the cache directory itself.
+    pub(super) fn search_leftovers(&mut self, with_shared: bool) -> host::Result<Preparation> {
         let Some(current) = self.current().filter(|_| !self.is_checked).map(Path::to_owned) else {
             return Ok(Preparation::None);
         };
@@ -156,7 +158,7 @@ impl Caches {
             && is_of_use(earlier)
         {
             std::mem::swap(earlier, current);
-            // The new one has nothing in it, and must not be swapped back.
+            // The cache that the client started with has nothing in it, and must not be swapped back.
             caches.drain(..).try_for_each(Cache::remove)?;
             return Ok(Preparation::Restart);
         }
@@ -180,7 +182,7 @@ impl Caches {
     /// backend holds by then. They become leftovers. Returns whether there was any.
     ///
     /// rclone gives up an upload whose file has gone from its cache. Until then no pod may open that file: rclone would
-    /// make one of zeros in its place, and upload that.
+    /// replace it with a file of zeros, and upload that.
     pub(super) fn set_aside(&mut self, in_use: &[String]) -> io::Result<bool> {
         let Some(current) = self.current().map(Path::to_owned) else { return Ok(false) };
         let mut files = rclone::unsent(&current)?;
@@ -194,7 +196,7 @@ impl Caches {
         let aside = self.directory.join(&name);
         fs::create_dir(&aside)?;
         if let Err(error) = link_into(&aside, &current, &files) {
-            // It would later count as a second state of each file.
+            // A half-made copy would later count as a second state of each file.
             beneath::remove_tree(directory.as_fd(), &name).map_err(io::Error::other)?;
             return Err(error);
         }
@@ -220,7 +222,7 @@ impl Caches {
 }
 
 impl Cache {
-    /// `None` if a keeper has it.
+    /// Locks the cache. `None` if another keeper has it.
     pub(super) fn take(path: PathBuf) -> io::Result<Option<Self>> {
         let lock = File::open(&path)?;
         match lock.try_lock() {

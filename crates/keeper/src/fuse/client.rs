@@ -1,4 +1,5 @@
-//! One start of a FUSE client. Threads watch it and send events; nothing here waits for its backend.
+//! One start of a FUSE client. Whatever may wait for the client's backend runs on a thread of its own,
+//! and sends an event, so the keeper's loop never hangs with the client.
 
 use std::{
     collections::BTreeMap,
@@ -16,10 +17,7 @@ use super::{leftovers::Leftovers, uploads::Monitor};
 use crate::{Event, credentials, daemon::Daemon};
 
 /// How often a watcher of the mount table checks that it is still wanted.
-const WATCHER_PATIENCE: Duration = Duration::from_secs(1);
-/// The least pause between two looks at the uploads. In a large cache it is this many times as long as a look.
-const LOOK_INTERVAL: Duration = Duration::from_millis(500);
-const LOOK_SHARE: u32 = 50;
+const WATCHER_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A client's command for one start, with the Secret as it is now.
 pub(super) struct Launch {
@@ -31,9 +29,9 @@ pub(super) struct Launch {
 
 pub(super) struct Client {
     pub(super) daemon: Daemon,
-    pub(super) started: Instant,
-    pub(super) secret: Secrets,
-    /// The watchers end with it.
+    /// The Secret as it was when the client started.
+    secret: Secrets,
+    /// The mount point. The threads that watch the client hold it weakly, so they end when the client is dropped.
     point: Arc<PathBuf>,
     generation: u64,
     events: Sender<Event>,
@@ -63,24 +61,18 @@ impl Launch {
             credentials::redirect(&mut variables)?;
         }
         let daemon = Daemon::start(&words, &variables)?;
-        let client = Client {
-            daemon,
-            started: Instant::now(),
-            secret,
-            point: Arc::new(point),
-            generation,
-            events: events.clone(),
-        };
+        let client = Client { daemon, secret, point: Arc::new(point), generation, events: events.clone() };
 
-        let (events, wanted) = (events.clone(), Arc::downgrade(&client.point));
+        let events = events.clone();
+        let wanted = Arc::downgrade(&client.point);
         thread::spawn(move || {
             let Ok(changes) = mountinfo::Changes::new() else { return };
             while let Some(watched) = wanted.upgrade() {
                 if mountinfo::at(&watched).is_ok_and(|mount| mount.is_some()) {
                     let connection = host::filesystem::usage(&watched).and_then(|_| Connection::of_our_processes());
-                    return drop(events.send(Event::Mounted(generation, connection)));
+                    return drop(events.send(Event::Mounted { generation, connection }));
                 }
-                changes.wait(Some(WATCHER_PATIENCE));
+                changes.wait(Some(WATCHER_INTERVAL));
             }
         });
         Ok(client)
@@ -88,42 +80,52 @@ impl Launch {
 }
 
 impl Client {
+    pub(super) fn has_old_secret(&self) -> bool {
+        self.secret.0 != credentials::read_secret()
+    }
+
     /// Sends [`Event::Uploads`] again and again, for as long as the client is there.
     pub(super) fn follow_uploads(&self, mut monitor: Monitor) {
-        let (events, generation, wanted) = (self.events.clone(), self.generation, Arc::downgrade(&self.point));
+        let events = self.events.clone();
+        let generation = self.generation;
+        let wanted = Arc::downgrade(&self.point);
         thread::spawn(move || {
             while wanted.strong_count() > 0 {
-                let began = Instant::now();
-                match monitor.look() {
-                    Ok(uploads) => drop(events.send(Event::Uploads(generation, began, uploads))),
+                let measured = Instant::now();
+                match monitor.measure() {
+                    Ok(uploads) => drop(events.send(Event::Uploads { generation, measured, uploads })),
                     Err(error) => tracing::warn!(%error, "cannot read the client's cache"),
                 }
-                thread::sleep(LOOK_INTERVAL.max(began.elapsed() * LOOK_SHARE));
+                thread::sleep(monitor.pause_after(measured.elapsed()));
             }
         });
     }
 
-    /// Sends [`Event::Answered`]. A thread that asks a hung client stays until that dies.
+    /// Sends [`Event::ProbeAnswered`]. If the client hangs, the thread that asks stays until the client dies.
     pub(super) fn probe(&self) {
-        let (events, generation, point) = (self.events.clone(), self.generation, self.point.clone());
+        let events = self.events.clone();
+        let generation = self.generation;
+        let point = self.point.clone();
         // ENOTCONN can come from the client's backend too, so a mount that is gone is what counts.
         thread::spawn(move || {
             let _ = host::filesystem::usage(&point);
             let is_mounted = mountinfo::at(&point).map_or(true, |mount| mount.is_some());
-            let _ = events.send(Event::Answered(generation, is_mounted));
+            let _ = events.send(Event::ProbeAnswered { generation, is_mounted });
         });
     }
 
-    /// Sends [`Event::Checked`].
+    /// Sends [`Event::TakenOver`].
     pub(super) fn take_over(&self, mut leftovers: Leftovers) {
-        let (events, generation, point) = (self.events.clone(), self.generation, self.point.clone());
+        let events = self.events.clone();
+        let generation = self.generation;
+        let point = self.point.clone();
         thread::spawn(move || {
             let outcome = leftovers.take_over(&point);
-            drop(events.send(Event::Checked(generation, outcome, leftovers)));
+            drop(events.send(Event::TakenOver { generation, outcome, leftovers }));
         });
     }
 
-    /// Whether it has no call under way.
+    /// Whether the client has no call under way.
     pub(super) fn is_idle(&self) -> bool {
         let mount = mountinfo::at(&self.point).ok().flatten();
         mount.is_some_and(|mount| host::fuse::calls_under_way(mount.device).is_ok_and(|count| count == 0))
@@ -131,6 +133,7 @@ impl Client {
 
     /// Stops the client's processes if it is idle, and returns whether it did.
     pub(super) fn pause(&self) -> bool {
+        // A call can arrive while the processes stop, so look again afterwards.
         let paused = self.is_idle() && host::processes::stop_all() && self.is_idle();
         if !paused {
             self.resume();

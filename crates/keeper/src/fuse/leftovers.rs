@@ -32,10 +32,11 @@ const DIRECTORY_MODE: u32 = 0o777;
 const FILE_MODE: u32 = 0o666;
 
 pub(crate) struct Leftovers {
-    /// The client's directory, and the new client's cache in it.
+    /// The directory that holds all of the client's caches.
     pub(super) directory: PathBuf,
+    /// The new client's cache.
     pub(super) current: PathBuf,
-    /// Of the new client, unless it caches nothing.
+    /// The path in a cache that stands for the root of the new client's mount. `None` if that client caches nothing.
     pub(super) root: Option<PathBuf>,
     pub(super) caches: Vec<Cache>,
     /// A cache that lies in the given directory itself, as release 0.1 had it. Other remotes may have files there.
@@ -107,11 +108,11 @@ impl Leftovers {
         Ok((safe, others))
     }
 
-    /// Whether a client meant to upload it until a moment ago. None has ever run on a cache of files that were set aside.
+    /// Whether a client meant to upload the file until a moment ago. No client has ever run on a cache of files that were set aside.
     fn was_interrupted(&self, Leftover { cache, file, .. }: &Leftover) -> bool {
         let is_recent = |time: SystemTime| time.elapsed().is_ok_and(|age| age < INTERRUPTION);
         match cache.join(RUNNING).metadata().and_then(|marker| marker.modified()) {
-            // The file may be newer than the keeper's last look.
+            // The file may be newer than the keeper's last measurement.
             Ok(last_seen) => is_recent(last_seen.max(file.recorded)),
             Err(_) => Some(cache) == self.shared.as_ref() && is_recent(file.recorded),
         }
@@ -119,7 +120,8 @@ impl Leftovers {
 
     /// The unsent files of the remote that the new client has, and those of any other.
     fn find(&self) -> host::Result<(Vec<Leftover>, Vec<Leftover>)> {
-        let (mut ours, mut others) = (Vec::new(), Vec::new());
+        let mut ours = Vec::new();
+        let mut others = Vec::new();
         let own = self.caches.iter().map(|cache| &cache.path).filter(|cache| !is_unfinished(cache));
         for cache in own.chain(&self.shared) {
             for file in rclone::unsent(cache).context(|| format!("read {}", cache.display()))? {
@@ -223,13 +225,15 @@ impl Leftover {
     }
 
     fn keep_in(&self, kept: &Path) -> io::Result<()> {
-        let mut place = kept.join(&self.path);
-        place.parent().map(fs::create_dir_all).transpose()?;
-        while place.exists() {
-            place.as_mut_os_string().push("~");
+        let mut target = kept.join(&self.path);
+        if let Some(parent) = target.parent() {
+            fs::create_dir_all(parent)?;
         }
-        fs::rename(self.part(DATA), &place)?;
-        tracing::warn!("a file that is not to be uploaded is kept as {}", place.display());
+        while target.exists() {
+            target.as_mut_os_string().push("~");
+        }
+        fs::rename(self.part(DATA), &target)?;
+        tracing::warn!("a file that is not to be uploaded is kept as {}", target.display());
         fs::remove_file(self.part(RECORDS))
     }
 }

@@ -8,6 +8,8 @@ use api::{
     node_exports::{AccessRule, NodeExport, RECOVERY, check_path, parse_network},
 };
 
+use super::error::ServerError;
+
 /// A client must notice that its server has gone, and reconnect, within the grace period. Linux takes
 /// up to a lease for each. The period ends early once every client is back.
 const LEASES_OF_GRACE: u32 = 4;
@@ -15,17 +17,18 @@ const LEASES_OF_GRACE: u32 = 4;
 const LONGEST_GRACE: u32 = 180;
 
 /// `prober` may read attributes, and nothing else. No rule admits another address of its network.
-pub(super) fn render(name: &str, port: u16, export: &NodeExport, prober: Ipv4Addr) -> Result<String, String> {
+pub(super) fn render(name: &str, port: u16, export: &NodeExport, prober: Ipv4Addr) -> Result<String, ServerError> {
     let NodeExport { path, lease_seconds: lease, .. } = export;
-    let name: api::VolumeId = name.parse().map_err(|_| format!("{name:?} is not an export's name"))?;
-    check_path(path).map_err(|error| error.to_string())?;
+    let name: api::VolumeId = name.parse().map_err(|_| ServerError::InvalidName(name.into()))?;
+    check_path(path)?;
     let data = export.data_path();
     let grace = lease.saturating_mul(LEASES_OF_GRACE).min(LONGEST_GRACE);
     let clients: String = export.rules.iter().map(client).collect::<Result<_, _>>()?;
-    // Pods may write to the volume behind the server's back, so it caches neither attributes nor
-    // directories. Clients take servers of one owner for one server.
-    // Marking itself as a flusher takes CAP_SYS_RESOURCE, which a node that is a container may lack.
-    // By default a client that has gone would keep its locks against pods for a day, and prolong each grace period.
+    // Attr_Expiration_Time, Dir_Chunk: pods may write to the volume directly, so the server caches no metadata.
+    // Server_Owner: clients take all servers that have the same owner for one server.
+    // Allow_Set_Io_Flusher_Fail: becoming a flusher takes CAP_SYS_RESOURCE, which a node that is a container may lack.
+    // Expired_Client_Threshold: by default, a client that has gone would keep its locks against pods for a day,
+    // and would prolong each grace period.
     Ok(format!(
         r#"NFS_CORE_PARAM {{
     Protocols = 4; NFS_Port = {port}; Enable_UDP = false; Enable_NLM = false; Enable_RQUOTA = false;
@@ -49,15 +52,16 @@ EXPORT {{
     ))
 }
 
-fn client(rule: &AccessRule) -> Result<String, String> {
-    let network = parse_network(&rule.network).map_err(|error| error.to_string())?;
+fn client(rule: &AccessRule) -> Result<String, ServerError> {
+    let network = parse_network(&rule.network)?;
     // Ganesha reads neither /0 nor /128.
     let clients = match network.prefix_len() {
         0 => Vec::from_iter(network.subnets(1).into_iter().flatten().map(|half| half.to_string())).join(", "),
         length if length == network.max_prefix_len() => network.addr().to_string(),
         _ => network.to_string(),
     };
-    let (access, squash) = (if rule.read_only { "RO" } else { "RW" }, if rule.root_squash { "Root" } else { "None" });
+    let access = if rule.read_only { "RO" } else { "RW" };
+    let squash = if rule.root_squash { "Root" } else { "None" };
     let port = rule.privileged_port;
     Ok(format!(
         "    CLIENT {{ Clients = {clients}; Access_Type = {access}; Protocols = 4; Squash = {squash}; PrivilegedPort = {port}; }}\n"
@@ -70,7 +74,7 @@ mod tests {
 
     use super::*;
 
-    fn rendered(path: &str, network: &str) -> Result<String, String> {
+    fn rendered(path: &str, network: &str) -> Result<String, ServerError> {
         let rule = AccessRule { network: network.into(), read_only: true, root_squash: true, privileged_port: false };
         render(
             "nfs-1",

@@ -1,23 +1,25 @@
-//! Starting NFS-Ganesha, and reading its log.
+//! Starting NFS-Ganesha, always with the library that flushes its changes. Its log goes to ours,
+//! and the last messages go into a status when it fails.
 
 use std::{collections::BTreeMap, path::Path};
 
+use super::error::ServerError;
 use crate::daemon::Daemon;
 
 /// The crate `nfs-sync`, where the Containerfile puts it.
 const SYNC_LIBRARY: &str = "/usr/local/lib/libmountwright_nfs_sync.so";
 
-pub(super) fn start(config: &str, volume: &Path) -> Result<Daemon, String> {
+pub(super) fn start(config: &str, volume: &Path) -> Result<Daemon, ServerError> {
     // The loader would only warn, and the server would acknowledge changes that a power cut undoes.
     if !Path::new(SYNC_LIBRARY).exists() {
-        return Err(format!("the NFS server's image lacks {SYNC_LIBRARY}; build it from Mountwright's Containerfile"));
+        return Err(ServerError::NoSyncLibrary(SYNC_LIBRARY));
     }
     let words = ["ganesha.nfsd", "-F", "-f", config, "-L", "STDERR", "-p", "/run/ganesha.pid"];
     let variables = BTreeMap::from([
         ("LD_PRELOAD".into(), Some(SYNC_LIBRARY.into())),
         ("MOUNTWRIGHT_VOLUME".into(), Some(volume.display().to_string())),
     ]);
-    Daemon::start_keeping(&words.map(String::from), &variables, message).map_err(|error| error.to_string())
+    Ok(Daemon::start_keeping(&words.map(String::from), &variables, message)?)
 }
 
 /// A line without its date, host and function, which would fill a status. The backtrace that follows

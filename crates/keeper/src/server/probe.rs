@@ -1,5 +1,6 @@
 //! One NFS request to our own server. It is of NFSv4.0 (RFC 7530), which needs no session, and so
 //! leaves no client that the next start would wait for.
+//! The request is a few fixed words, sent from a source address of our choice, which is not worth an NFS client library.
 
 use std::{
     io::{self, Read, Write},
@@ -9,7 +10,7 @@ use std::{
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// Marks a record's last fragment (RFC 5531).
 const LAST: u32 = 1 << 31;
 /// An id, a call, RPC 2, NFS, version 4, COMPOUND; AUTH_SYS as root; no verifier; no tag, minor version 0.
@@ -26,14 +27,16 @@ pub(super) fn inode_at(port: u16, path: &str, source: Ipv4Addr) -> io::Result<u6
     let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     net::bind(&socket, &SocketAddrV4::new(source, 0))?;
     for direction in [sockopt::Timeout::Send, sockopt::Timeout::Recv] {
-        sockopt::set_socket_timeout(&socket, direction, Some(PATIENCE))?;
+        sockopt::set_socket_timeout(&socket, direction, Some(TIMEOUT))?;
     }
     net::connect(&socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, port))?;
     let mut stream = TcpStream::from(socket);
     stream.write_all(&request(path))?;
-    let (mut mark, mut reply) = ([0; 4], Vec::new());
+    let mut mark = [0; 4];
     stream.read_exact(&mut mark)?;
+    let mut reply = Vec::new();
     stream.take((u32::from_be_bytes(mark) & !LAST).into()).read_to_end(&mut reply)?;
+    // The NFS status comes first, and the one attribute that was asked for comes last.
     match reply.strip_prefix(&words(&ACCEPTED)[..]).and_then(|rest| rest.first_chunk().zip(rest.last_chunk())) {
         Some(([0, 0, 0, 0], inode)) => Ok(u64::from_be_bytes(*inode)),
         Some((status, _)) => Err(io::Error::other(format!("NFS error {}", u32::from_be_bytes(*status)))),

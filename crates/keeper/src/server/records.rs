@@ -20,7 +20,7 @@ pub(super) fn restore(root: &Path) -> io::Result<()> {
     subdirectories(&root.join(CURRENT))?.iter().try_for_each(|record| allow_reclaim(record))
 }
 
-/// A client that is in both places must end up in one, or the server would wait for it twice.
+/// A client that is in both directories must end up in one, or the server would wait for it twice.
 fn merge(from: &Path, to: &Path) -> io::Result<()> {
     for record in subdirectories(from)? {
         let twin = to.join(record.file_name().unwrap_or_default());
