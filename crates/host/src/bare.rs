@@ -1,4 +1,5 @@
-//! The bare directory under a mount point, reached even while something is mounted on it.
+//! The bare directory under a mount point: what a pod would get if the volume were not mounted.
+//! It is reached through a copy of its parent's mount, so this works even while something is mounted on it.
 
 use std::{
     io,
@@ -52,7 +53,7 @@ impl BareDirectory {
 
     pub fn is_empty(&self) -> Result<bool> {
         let entries = fs::Dir::read_from(&self.fd).context(|| format!("list {}", self.point.display()))?;
-        // Those two are `.` and `..`.
+        // Every directory lists `.` and `..`.
         Ok(entries.count() <= 2)
     }
 
@@ -64,7 +65,7 @@ impl BareDirectory {
     }
 }
 
-/// A directory comes before its entries, which an immutable one cannot swap.
+/// A directory gets the flag before its entries do, so that nobody can swap an entry meanwhile.
 fn set_flag_in_tree(file: BorrowedFd<'_>, immutable: bool, depth: usize) -> io::Result<()> {
     let mut flags = fs::ioctl_getflags(file)?;
     if flags.contains(IFlags::IMMUTABLE) != immutable {
@@ -79,7 +80,8 @@ fn set_flag_in_tree(file: BorrowedFd<'_>, immutable: bool, depth: usize) -> io::
         let entry = entry?;
         let name = entry.file_name();
         let kind = FileType::from_raw_mode(fs::statat(file, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode);
-        if matches!(kind, FileType::Directory | FileType::RegularFile) && ![c".", c".."].contains(&name) {
+        let can_have_flags = matches!(kind, FileType::Directory | FileType::RegularFile);
+        if can_have_flags && name != c"." && name != c".." {
             let inner = fs::openat2(file, name, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty(), CONFINED)?;
             set_flag_in_tree(inner.as_fd(), immutable, depth + 1)?;
         }

@@ -2,7 +2,7 @@
 //! no link and crossing no mount.
 
 use std::{
-    ffi::CString,
+    ffi::{CStr, CString},
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::Path,
@@ -20,7 +20,7 @@ pub(crate) const CONFINED: ResolveFlags =
 /// Each level of a removal holds a descriptor and a stack frame.
 pub(crate) const DEEPEST: usize = 512;
 
-/// Opens `path`, a file or a directory, for use as a place only. An empty path is `root` itself.
+/// Opens `path`, a file or a directory, with `O_PATH`, so not for reading or writing. An empty path is `root` itself.
 pub fn open(root: BorrowedFd<'_>, path: &Path) -> Result<OwnedFd> {
     open_as(root, path, OFlags::PATH).context(|| format!("reach {}", Path::new("/").join(path).display()))
 }
@@ -76,7 +76,7 @@ pub fn remove_tree(root: BorrowedFd<'_>, name: &str) -> Result<()> {
         .context(|| format!("remove /{name}"))
 }
 
-fn remove(parent: BorrowedFd<'_>, name: &CString, depth: usize) -> io::Result<()> {
+fn remove(parent: BorrowedFd<'_>, name: &CStr, depth: usize) -> io::Result<()> {
     if depth > DEEPEST {
         return Err(io::Error::other(format!("it is more than {DEEPEST} directories deep")));
     }
@@ -85,13 +85,12 @@ fn remove(parent: BorrowedFd<'_>, name: &CString, depth: usize) -> io::Result<()
         Err(Errno::NOTDIR | Errno::LOOP) => return if_present(fs::unlinkat(parent, name, AtFlags::empty())).map(drop),
         outcome => outcome?,
     };
-    let entries = fs::Dir::read_from(&directory)?.map(|entry| entry.map(|entry| entry.file_name().to_owned()));
-    for entry in entries
-        .collect::<rustix::io::Result<Vec<_>>>()?
-        .iter()
-        .filter(|entry| ![c".", c".."].contains(&entry.as_c_str()))
-    {
-        remove(directory.as_fd(), entry, depth + 1)?;
+    // List everything first: a filesystem may skip entries if others are removed during the listing.
+    let entries: Vec<fs::DirEntry> = fs::Dir::read_from(&directory)?.collect::<rustix::io::Result<_>>()?;
+    for name in entries.iter().map(fs::DirEntry::file_name) {
+        if name != c"." && name != c".." {
+            remove(directory.as_fd(), name, depth + 1)?;
+        }
     }
     if_present(fs::unlinkat(parent, name, AtFlags::REMOVEDIR)).map(drop)
 }

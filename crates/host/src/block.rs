@@ -1,4 +1,5 @@
-//! Block devices: their size, zeroing them, and telling whether one is blank.
+//! Block devices: their size, where they are mounted, zeroing them, and telling whether one is blank.
+//! A device goes by its number, because a name under /dev can be stale.
 
 use std::{
     fs::File,
@@ -67,7 +68,7 @@ pub fn size(device: DeviceNumber) -> Result<u64> {
 /// The least that the device reads or writes.
 pub fn sector_size(device: DeviceNumber) -> Result<u32> {
     let read = |queue: &str| std::fs::read_to_string(format!("/sys/dev/block/{device}/{queue}/logical_block_size"));
-    // A partition has its disk's.
+    // A partition has no queue of its own, and has its disk's sector size.
     let text = read("queue").or_else(|_| read("../queue"));
     text.and_then(|text| text.trim().parse().map_err(io::Error::other))
         .context(|| format!("find the sector size of device {device}"))

@@ -1,5 +1,6 @@
 //! The one gateway to other programs: no shell, a deadline for all but daemons, and errors that carry the
-//! program's own words.
+//! program's own words. It is a thin layer on `std::process`, which has no deadline. It needs no async runtime,
+//! and never waits for a killed child, because one that is stuck on a dead disk does not die.
 
 use std::{
     collections::BTreeMap,
@@ -39,7 +40,8 @@ pub(crate) fn run_with(
     deadline: Duration,
 ) -> Result<String> {
     let run = || {
-        let (mut stdout, mut stderr) = (capture()?, capture()?);
+        let mut stdout = capture()?;
+        let mut stderr = capture()?;
         let stdin = given.map(File::try_clone).transpose()?.map_or_else(Stdio::null, Stdio::from);
         let mut command = command(program, environment);
         let mut process =
@@ -57,8 +59,8 @@ pub(crate) fn run_with(
 /// Starts a program that runs for as long as it likes, and returns its id and all that it prints.
 /// The caller must reap it, as the first process of a container does.
 pub fn start_daemon(words: &[String], variables: &BTreeMap<String, Option<String>>) -> io::Result<(u32, PipeReader)> {
-    let ((program, args), (output, its_output)) =
-        (words.split_first().ok_or(io::ErrorKind::InvalidInput)?, io::pipe()?);
+    let (program, args) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    let (output, childs_end) = io::pipe()?;
     #[expect(clippy::disallowed_methods, reason = "this is the gateway")]
     let mut command = Command::new(program);
     for (name, value) in variables {
@@ -67,7 +69,7 @@ pub fn start_daemon(words: &[String], variables: &BTreeMap<String, Option<String
             None => command.env_remove(name),
         };
     }
-    let child = command.args(args).stdin(Stdio::null()).stdout(its_output.try_clone()?).stderr(its_output).spawn()?;
+    let child = command.args(args).stdin(Stdio::null()).stdout(childs_end.try_clone()?).stderr(childs_end).spawn()?;
     Ok((child.id(), output))
 }
 
@@ -80,15 +82,19 @@ pub(crate) struct Dialogue {
 }
 
 /// Reads an answer, until a deadline.
-pub(crate) struct Answer<'a>(&'a PipeReader, Instant);
+pub(crate) struct Answer<'a> {
+    pipe: &'a PipeReader,
+    deadline: Instant,
+}
 
 impl Dialogue {
     /// The program finds the descriptor's number in the variable `answers_to`.
     pub(crate) fn start(program: &str, environment: Environment<'_>, answers_to: &str) -> io::Result<Self> {
-        let ((answers, its_answers), errors) = (io::pipe()?, capture()?);
+        let (answers, childs_end) = io::pipe()?;
+        let errors = capture()?;
         let mut command = command(program, environment);
-        command.env(answers_to, its_answers.as_raw_fd().to_string());
-        sys::bequeath(&mut command, its_answers.as_fd());
+        command.env(answers_to, childs_end.as_raw_fd().to_string());
+        sys::pass_descriptor(&mut command, childs_end.as_fd());
         let mut process =
             Process::start(command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(errors.try_clone()?))?;
         let questions = process.child().stdin.take().ok_or(io::ErrorKind::BrokenPipe)?;
@@ -101,7 +107,7 @@ impl Dialogue {
 
     pub(crate) fn say(&mut self, line: &str, deadline: Duration) -> io::Result<Answer<'_>> {
         self.questions.write_all(format!("{line}\n").as_bytes())?;
-        Ok(Answer(&self.answers, Instant::now() + deadline))
+        Ok(Answer { pipe: &self.answers, deadline: Instant::now() + deadline })
     }
 
     /// What the program has written to its standard error since the last call.
@@ -112,8 +118,8 @@ impl Dialogue {
 
 impl Read for Answer<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        await_readable(self.0, self.1)?;
-        self.0.read(buffer)
+        await_readable(self.pipe, self.deadline)?;
+        self.pipe.read(buffer)
     }
 }
 
@@ -124,7 +130,7 @@ fn command(program: &str, environment: Environment<'_>) -> Command {
     command
 }
 
-/// A child that is killed when it is dropped. It is `None` only during that.
+/// A child that is killed when it is dropped. It is `None` only while it is being dropped.
 struct Process(Option<Child>);
 
 impl Process {
@@ -148,7 +154,7 @@ impl Drop for Process {
             && !matches!(child.try_wait(), Ok(Some(_)))
         {
             let _ = child.kill();
-            // One that is stuck on a dead disk does not die, so do not wait for it here.
+            // A child that is stuck on a dead disk does not die, so do not wait for it here.
             std::thread::spawn(move || child.wait());
         }
     }
@@ -171,6 +177,7 @@ fn capture() -> io::Result<File> {
     Ok(memfd_create("output", MemfdFlags::CLOEXEC)?.into())
 }
 
+/// Returns what the file holds, and empties it.
 fn take_text(file: &mut File) -> io::Result<String> {
     let mut bytes = Vec::new();
     file.rewind()?;
@@ -180,6 +187,7 @@ fn take_text(file: &mut File) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
+/// The same on one line, for a message.
 fn take_words(file: &mut File) -> io::Result<String> {
     Ok(take_text(file)?.split_whitespace().collect::<Vec<_>>().join(" "))
 }

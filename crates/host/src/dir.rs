@@ -104,13 +104,16 @@ impl Dir {
     pub fn set_access(&self, uid: Option<u32>, gid: Option<u32>, mode: Option<u32>) -> Result<bool> {
         let set = || {
             let found = fs::fstat(&self.fd)?;
-            let (uid, gid) = (uid.filter(|uid| *uid != found.st_uid), gid.filter(|gid| *gid != found.st_gid));
+            let uid = uid.filter(|uid| *uid != found.st_uid);
+            let gid = gid.filter(|gid| *gid != found.st_gid);
             let mode = mode.filter(|mode| *mode != found.st_mode & 0o7777);
-            if uid.or(gid).is_some() {
+            if uid.is_some() || gid.is_some() {
                 fs::fchown(&self.fd, uid.map(fs::Uid::from_raw), gid.map(fs::Gid::from_raw))?;
             }
-            mode.map(|mode| fs::fchmod(&self.fd, Mode::from_raw_mode(mode))).transpose()?;
-            rustix::io::Result::Ok(uid.or(gid).or(mode).is_some())
+            if let Some(mode) = mode {
+                fs::fchmod(&self.fd, Mode::from_raw_mode(mode))?;
+            }
+            rustix::io::Result::Ok(uid.is_some() || gid.is_some() || mode.is_some())
         };
         set().context(|| self.step("set the owner and mode of", ""))
     }
@@ -214,7 +217,7 @@ impl Dir {
         fs::openat(&self.fd, name, flags, Mode::from_raw_mode(mode)).map(File::from).context(|| self.step("open", name))
     }
 
-    /// How full that filesystem is.
+    /// How full the directory's filesystem is.
     pub fn usage(&self) -> Result<Usage> {
         fs::fstatvfs(&self.fd).map(Usage::from).context(|| self.step("measure", ""))
     }

@@ -1,4 +1,5 @@
-//! A failure of the system, together with the step that met it.
+//! A failure of the system, together with the step that met it. Every such message reads
+//! "cannot STEP: CAUSE". Callers that must tell failures apart use [`Error::kind`].
 
 use std::io;
 

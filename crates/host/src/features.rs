@@ -1,4 +1,5 @@
-//! What this kernel can do. Each feature is asked for, because distributions backport them.
+//! What this kernel can do. Each feature is tried out and never judged by the kernel's version,
+//! because distributions backport features.
 
 use std::{
     fs::{self, File},

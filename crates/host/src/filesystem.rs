@@ -1,4 +1,5 @@
-//! Making filesystems, and telling how full and how sound a mounted one is.
+//! Making and growing ext4 and XFS, and telling how full and how sound a mounted filesystem is.
+//! Only formatting runs a program. Growing is a request to the kernel, on a mounted filesystem.
 
 use std::{fmt, fs::File, os::fd::AsFd, path::Path, time::Duration};
 
@@ -79,7 +80,7 @@ pub fn allocate(file: &File, length: u64) -> Result<()> {
     }
 }
 
-/// Has an empty file be overwritten in place. Btrfs would otherwise take new space for each write after a block's
+/// Switches off copy-on-write for an empty file. Btrfs would otherwise take new space for each write after a block's
 /// first, and so fail it on a full disk.
 pub fn overwrite_in_place(file: &File) -> Result<()> {
     let set = || {
@@ -87,14 +88,14 @@ pub fn overwrite_in_place(file: &File) -> Result<()> {
             return Ok(());
         }
         let flags = fs::ioctl_getflags(file)?.difference(IFlags::COMPRESSED);
-        // Btrfs refuses the one flag while the file has the other.
+        // Btrfs refuses NOCOW while the file is marked for compression.
         fs::ioctl_setflags(file, flags)?;
         fs::ioctl_setflags(file, flags | IFlags::NOCOW)
     };
     set().context(|| "switch off copy-on-write for the image")
 }
 
-/// These accept `fallocate`, and still take new space when a file is overwritten.
+/// The name of a filesystem that accepts `fallocate`, and still takes new space when a file is overwritten.
 pub(crate) fn cannot_reserve(filesystem_type: u32) -> Option<&'static str> {
     match filesystem_type {
         ZFS => Some("ZFS"),
@@ -106,7 +107,8 @@ pub(crate) fn cannot_reserve(filesystem_type: u32) -> Option<&'static str> {
 /// Makes a filesystem on `target`, over whatever is there. `zeroed` says that it reads as zeros
 /// throughout. Nothing is discarded, because that would punch holes in an image.
 pub fn format(target: &File, kind: Kind, zeroed: bool) -> Result<()> {
-    let (block, sector) = (sectors::LARGE.to_string(), format!("size={}", sectors::LARGE));
+    let block = sectors::LARGE.to_string();
+    let sector = format!("size={}", sectors::LARGE);
     // Unless told of the zeros, the kernel writes them after the first mount, and a loop device does
     // that by punching holes too.
     let extended = format!("nodiscard,assume_storage_prezeroed={}", u8::from(zeroed));
@@ -153,7 +155,7 @@ pub fn grow(mount: &Detached, device: DeviceNumber, kind: Kind, size: u64) -> Re
 pub fn prepare_root(mount: &Detached, uid: u32, gid: u32, mode: u32) -> Result<()> {
     let prepare = || {
         let root = fs::openat(mount.as_fd(), ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        // Databases refuse a directory that is not empty. e2fsck makes it again when it needs it.
+        // Databases refuse a directory that is not empty. e2fsck makes lost+found again when it needs one.
         if_present(fs::unlinkat(&root, "lost+found", AtFlags::REMOVEDIR))?;
         fs::fchown(&root, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)))?;
         fs::fchmod(&root, Mode::from_raw_mode(mode))?;

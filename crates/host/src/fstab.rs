@@ -1,4 +1,5 @@
 //! Where a node is set to mount filesystems: by /etc/fstab, or by systemd's mount units.
+//! We need one field of each, read beneath the node's root, which is less code than adapting two parsing libraries.
 
 use std::path::{Path, PathBuf};
 

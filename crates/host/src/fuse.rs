@@ -1,22 +1,26 @@
 //! A FUSE connection, as the first process of its daemon's container sees it. While we hold a copy
 //! of the daemon's descriptor, its death makes callers wait instead of fail. The copy is never given
 //! to another daemon, which would not know the old one's inodes.
+//! We speak FUSE only to fail another daemon's requests. A FUSE library serves a filesystem of its own instead.
 
 use std::{
     fs, io,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, OwnedFd, RawFd},
     path::Path,
     thread,
+    time::{Duration, Instant},
 };
 
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     fs::{Mode, OFlags, fcntl_setfl, openat},
     io::{Errno, read, write},
-    process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open},
+    process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open},
 };
 
-use crate::{Context, DeviceNumber, Result, mount::Detached, mount_options::MountOptions, processes};
+use crate::{
+    Context, DeviceNumber, Error, Result, mount::Detached, mount_options::MountOptions, open_files, processes,
+};
 
 // From linux/fuse.h.
 const NOTIFY_RESEND: i32 = 7;
@@ -26,8 +30,8 @@ const UNIQUE_OFFSET: usize = 8;
 const REQUEST_BYTES: usize = 17 << 20;
 /// Callers that were on their way to the old mount have arrived after this much silence.
 const QUIET: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
-/// One with a dead file open may never fall silent.
-const LONGEST_RELEASE: std::time::Duration = std::time::Duration::from_secs(5);
+/// A caller that has a dead file open may never fall silent.
+const LONGEST_RELEASE: Duration = Duration::from_secs(5);
 
 pub struct Connection {
     /// The processes that have /dev/fuse open.
@@ -37,27 +41,26 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Call it before the mount has users: the probe for parking would repeat their requests.
+    /// Call this before the mount has users: trying out whether the kernel can resend would repeat their requests.
     pub fn of_our_processes() -> Result<Self> {
-        let (mut daemons, mut copy) = (Vec::new(), None);
+        let mut daemons = Vec::new();
+        let mut copy = None;
         for pid in processes::all() {
-            let descriptors =
-                fs::read_dir(format!("/proc/{}/fd", pid.as_raw_nonzero())).into_iter().flatten().flatten();
-            let mut of_fuse = descriptors
-                .filter(|entry| fs::read_link(entry.path()).is_ok_and(|file| file == Path::new("/dev/fuse")));
-            let Some(number) = of_fuse.find_map(|entry| entry.file_name().to_str()?.parse().ok()) else { continue };
+            let Some(descriptor) = fuse_descriptor_of(pid) else { continue };
             let Ok(daemon) = pidfd_open(pid, PidfdFlags::empty()) else { continue };
-            copy = copy.or_else(|| {
-                pidfd_getfd(&daemon, number, PidfdGetfdFlags::empty())
-                    .ok()
-                    .filter(|copy| reply(copy, 0, NOTIFY_RESEND).is_ok())
-            });
+            if copy.is_none() {
+                let taken = pidfd_getfd(&daemon, descriptor, PidfdGetfdFlags::empty()).ok();
+                copy = taken.filter(|copy| reply(copy, 0, NOTIFY_RESEND).is_ok());
+            }
             daemons.push(daemon);
         }
-        let found = (!daemons.is_empty()).then_some(Self { daemons, copy });
-        found.ok_or_else(|| io::Error::other("no process has /dev/fuse open")).context(|| "find the FUSE daemon")
+        if daemons.is_empty() {
+            return Err(Error::new("find the FUSE daemon", io::Error::other("no process has /dev/fuse open")));
+        }
+        Ok(Self { daemons, copy })
     }
 
+    /// Whether callers wait, and do not fail, while this value outlives the daemon.
     pub fn can_park(&self) -> bool {
         self.copy.is_some()
     }
@@ -77,25 +80,37 @@ impl Connection {
     /// so finds the mount that has replaced this one. Then the connection ends.
     pub fn release(self) -> Option<thread::JoinHandle<()>> {
         let copy = self.copy?;
-        Some(thread::spawn(move || {
-            // This also brings back the requests that the daemon had read but not answered.
-            let _ = reply(&copy, 0, NOTIFY_RESEND).and(fcntl_setfl(&copy, OFlags::NONBLOCK));
-            let (mut request, started) = (vec![0; REQUEST_BYTES], std::time::Instant::now());
-            while started.elapsed() < LONGEST_RELEASE
-                && poll(&mut [PollFd::new(&copy, PollFlags::IN)], Some(&QUIET)) != Ok(0)
-            {
-                match read(&copy, &mut request) {
-                    // A request that takes no answer refuses this one, which does no harm.
-                    Ok(_) => drop(
-                        request[UNIQUE_OFFSET..]
-                            .first_chunk()
-                            .map(|unique| reply(&copy, u64::from_ne_bytes(*unique), -Errno::STALE.raw_os_error())),
-                    ),
-                    Err(Errno::AGAIN | Errno::INTR | Errno::NOENT) => {}
-                    Err(_) => break,
-                }
-            }
-        }))
+        Some(thread::spawn(move || answer_with_estale(&copy)))
+    }
+}
+
+/// The number of a descriptor by which the process has /dev/fuse open.
+fn fuse_descriptor_of(pid: Pid) -> Option<RawFd> {
+    open_files::descriptors(pid)
+        .filter(|link| fs::read_link(link).is_ok_and(|file| file == Path::new("/dev/fuse")))
+        .find_map(|link| link.file_name()?.to_str()?.parse().ok())
+}
+
+fn answer_with_estale(device: &OwnedFd) {
+    // This brings back the requests that the daemon had read but not answered.
+    let _ = reply(device, 0, NOTIFY_RESEND);
+    let _ = fcntl_setfl(device, OFlags::NONBLOCK);
+    let mut request = vec![0; REQUEST_BYTES];
+    let started = Instant::now();
+    while started.elapsed() < LONGEST_RELEASE {
+        let is_quiet = poll(&mut [PollFd::new(device, PollFlags::IN)], Some(&QUIET)) == Ok(0);
+        if is_quiet {
+            return;
+        }
+        match read(device, &mut request) {
+            Ok(_) => {}
+            Err(Errno::AGAIN | Errno::INTR | Errno::NOENT) => continue,
+            Err(_) => return,
+        }
+        if let Some(unique) = request[UNIQUE_OFFSET..].first_chunk() {
+            // The kernel refuses this for a request that takes no answer, which does no harm.
+            let _ = reply(device, u64::from_ne_bytes(*unique), -Errno::STALE.raw_os_error());
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Loop devices with direct I/O. Unless it is told to persist, a device detaches itself when its last mount and its last
-//! descriptor are gone, so no crash can leak one.
+//! descriptor are gone, so no crash can leak one. That takes `LOOP_CONFIGURE`, which attaches the file and sets
+//! the flags in one step. The crate loopdev attaches first, with `LOOP_SET_FD`, so we make the ioctls ourselves.
 
 use std::{
     fs::{self, File},
@@ -176,12 +177,13 @@ impl LoopDevice {
         fs::write(limit, "0").context(|| format!("switch off discards on /dev/{}", self.name))
     }
 
-    /// Lets go of the device and has the kernel forget it, so that its number's next user gets a new
-    /// one. The kernel refuses while anyone still uses it.
+    /// Lets go of the device and has the kernel forget it, so that the next user of its number gets default
+    /// settings. The kernel refuses while anyone still uses it.
     pub fn remove(self) -> Result<()> {
         let Self { name, fd } = self;
         let remove = || {
-            let (index, control) = (sys::loop_status(fd.as_fd())?.lo_number, File::open(CONTROL)?);
+            let index = sys::loop_status(fd.as_fd())?.lo_number;
+            let control = File::open(CONTROL)?;
             drop(fd);
             sys::loop_remove(control.as_fd(), index)
         };

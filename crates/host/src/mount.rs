@@ -38,8 +38,11 @@ impl Detached {
         let context = sys_mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC).context(step)?;
         let explained = |errno| with_kernel_message(&context, errno);
 
-        let flags = flags.iter().chain(options.read_only().then_some(&"ro"));
-        let ours = flags.map(|flag| (*flag, None));
+        let mut flags = flags.to_vec();
+        if options.read_only() {
+            flags.push("ro");
+        }
+        let ours = flags.into_iter().map(|flag| (flag, None));
         let users = options.parameters.iter().map(|(key, value)| (key.as_str(), value.as_deref()));
         sys_mount::fsconfig_set_string(&context, "source", device).map_err(explained).context(step)?;
         for (key, value) in ours.chain(users) {
@@ -67,13 +70,13 @@ impl Detached {
         Ok(Self(mount))
     }
 
-    /// A mount of `place` that shares no later mount with its origin. It has the origin's
+    /// A mount of `origin` that shares no later mount with it. The copy has the origin's
     /// restrictions, and those of `options`.
-    pub fn private_copy(place: impl AsFd, options: &MountOptions) -> Result<Self> {
+    pub fn private_copy(origin: impl AsFd, options: &MountOptions) -> Result<Self> {
         let copy = || {
             let flags =
                 OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
-            let mount = sys_mount::open_tree(place, "", flags)?;
+            let mount = sys_mount::open_tree(origin, "", flags)?;
             sys::mount_setattr(mount.as_fd(), options.attributes.bits(), MountPropagationFlags::PRIVATE)?;
             io::Result::Ok(Self(mount))
         };

@@ -1,5 +1,5 @@
-//! Mount options as people write them for mount(8), sorted into those of the mount and those of
-//! the filesystem, which the kernel takes by separate calls.
+//! Mount options as people write them for mount(8), sorted into those of the mount and those of the filesystem,
+//! which the kernel takes by separate calls. libmount does this too, but it is a C library and our program is static.
 
 use rustix::mount::MountAttrFlags as Attr;
 

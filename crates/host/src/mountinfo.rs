@@ -1,4 +1,5 @@
 //! The kernel's table of mounts. Asking it, unlike `stat`, works on a filesystem that has failed.
+//! We parse it as bytes. The crate procfs reads it as UTF-8, so one tenant's odd path would make the whole table fail.
 
 use std::{
     ffi::OsString,
@@ -20,7 +21,7 @@ pub struct Mount {
     /// The part of the filesystem that is mounted.
     pub root: PathBuf,
     pub point: PathBuf,
-    /// Of this mount, not of its filesystem.
+    /// The flag of this one mount. See also [`Mount::is_filesystem_read_only`].
     pub read_only: bool,
     pub options: String,
     pub filesystem: String,

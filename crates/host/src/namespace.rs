@@ -1,4 +1,5 @@
 //! Other processes' mount namespaces: working inside one, and seeing what each has mounted.
+//! A thread enters a namespace and ends there, so the rest of the process never changes its own.
 
 use std::{
     collections::BTreeMap,
@@ -27,7 +28,8 @@ use crate::{
 /// working directory is our own /proc.
 pub fn within<T: Send>(link: &Path, work: impl FnOnce() -> T + Send) -> Result<T> {
     let enter = || {
-        let (namespace, processes) = (File::open(link)?, File::open("/proc")?);
+        let namespace = File::open(link)?;
+        let processes = File::open("/proc")?;
         sys::unshare_directories()?;
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))?;
         rustix::process::fchdir(processes)?;
@@ -86,7 +88,7 @@ impl Namespace {
         self.processes.contains(&process)
     }
 
-    /// Whether a runtime is still setting it up, so that its root is still the calling thread's.
+    /// Whether a container runtime is still setting the namespace up, so that its root is still the calling thread's.
     pub fn is_being_created(&self) -> bool {
         let identity = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
         self.processes.iter().any(|pid| identity(&entry(*pid, "root")) == identity(Path::new("/")))
@@ -97,7 +99,8 @@ impl Namespace {
         let held = |pid: &Pid| {
             let file = File::open(entry(*pid, "ns/mnt")).ok()?;
             let link = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
-            (fs::read_link(&link).ok()? == self.identity).then_some((file, link))
+            // The process may have ended, and its id may have been reused.
+            if fs::read_link(&link).ok()? == self.identity { Some((file, link)) } else { None }
         };
         let (_file, link) = self.processes.iter().find_map(held)?;
         within(&link, work).ok()
@@ -117,10 +120,10 @@ impl Namespace {
         // Take hold of a process before checking it, so that a reused id cannot be hit.
         let hold = |pid: &Pid| -> Option<OwnedFd> {
             let process = pidfd_open(*pid, PidfdFlags::empty()).ok()?;
-            (identity_of(*pid)? == self.identity).then_some(process)
+            if identity_of(*pid)? == self.identity { Some(process) } else { None }
         };
         for process in self.processes.iter().filter_map(hold) {
-            // It may have ended by itself.
+            // The process may have ended by itself.
             let _ = pidfd_send_signal(process, Signal::KILL);
         }
     }

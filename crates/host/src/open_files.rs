@@ -16,7 +16,7 @@ use crate::{Context, DeviceNumber, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
-    /// A working directory counts as this too.
+    /// A working directory counts as reading too.
     Read,
     Write,
 }
@@ -56,14 +56,18 @@ pub(crate) fn access(pid: Pid, devices: &[DeviceNumber]) -> Option<Access> {
     opened.chain(mapped(&String::from_utf8_lossy(&maps), devices)).chain(works_there).max()
 }
 
+/// The most that the mappings in the text of /proc/PID/maps do with these filesystems.
 fn mapped(maps: &str, devices: &[DeviceNumber]) -> Option<Access> {
-    let written = Vec::from_iter(devices.iter().map(|device| format!("{:02x}:{:02x}", device.major, device.minor)));
+    let wanted = Vec::from_iter(devices.iter().map(|device| format!("{:02x}:{:02x}", device.major, device.minor)));
     let access = |line: &str| {
         let mut fields = line.split(' ');
         let permissions = fields.nth(1)?;
         let device = fields.nth(1)?;
         let writes_through = permissions.contains('w') && permissions.contains('s');
-        written.iter().any(|ours| ours == device).then_some(if writes_through { Access::Write } else { Access::Read })
+        if !wanted.iter().any(|ours| ours == device) {
+            return None;
+        }
+        Some(if writes_through { Access::Write } else { Access::Read })
     };
     maps.lines().filter_map(access).max()
 }

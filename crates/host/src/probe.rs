@@ -1,4 +1,5 @@
-//! Asking a mount whether it works, without waiting for one that hangs.
+//! Asking a mount whether it works, without waiting for one that hangs. A thread makes the call,
+//! and each filesystem gets one such thread at a time.
 
 use std::{
     collections::BTreeMap,
@@ -14,7 +15,7 @@ use rustix::io::Errno;
 use crate::{DeviceNumber, filesystem::Usage};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Vitality {
+pub enum Liveness {
     Alive,
     /// It has not answered in time. Slow is not dead.
     Slow,
@@ -26,22 +27,26 @@ pub enum Vitality {
 static ASKED: Mutex<BTreeMap<(u32, u32), Instant>> = Mutex::new(BTreeMap::new());
 static ANSWERED: Condvar = Condvar::new();
 
-pub fn vitality(mount: OwnedFd, device: DeviceNumber, patience: Duration) -> Vitality {
-    match ask(mount, device, patience) {
-        Some(Err(Errno::NOTCONN | Errno::CONNABORTED | Errno::STALE)) => Vitality::Dead,
-        Some(_) => Vitality::Alive,
-        None => Vitality::Slow,
+pub fn liveness(mount: OwnedFd, device: DeviceNumber, timeout: Duration) -> Liveness {
+    match ask(mount, device, timeout) {
+        Some(Err(Errno::NOTCONN | Errno::CONNABORTED | Errno::STALE)) => Liveness::Dead,
+        Some(_) => Liveness::Alive,
+        None => Liveness::Slow,
     }
 }
 
-pub fn usage(mount: OwnedFd, device: DeviceNumber, patience: Duration) -> Option<Usage> {
-    ask(mount, device, patience)?.ok()
+pub fn usage(mount: OwnedFd, device: DeviceNumber, timeout: Duration) -> Option<Usage> {
+    ask(mount, device, timeout)?.ok()
 }
 
-fn ask(mount: OwnedFd, device: DeviceNumber, patience: Duration) -> Option<Result<Usage, Errno>> {
-    let (key, mut asked) = ((device.major, device.minor), ASKED.lock());
+/// `None` if this call, or an earlier one to the same filesystem, has not returned within `timeout`.
+fn ask(mount: OwnedFd, device: DeviceNumber, timeout: Duration) -> Option<Result<Usage, Errno>> {
+    let key = (device.major, device.minor);
+    let mut asked = ASKED.lock();
     while let Some(since) = asked.get(&key).copied() {
-        (!ANSWERED.wait_until(&mut asked, since + patience).timed_out()).then_some(())?;
+        if ANSWERED.wait_until(&mut asked, since + timeout).timed_out() {
+            return None;
+        }
     }
     asked.insert(key, Instant::now());
     drop(asked);
@@ -53,5 +58,5 @@ fn ask(mount: OwnedFd, device: DeviceNumber, patience: Duration) -> Option<Resul
         ANSWERED.notify_all();
         let _ = answer.send(outcome);
     });
-    answered.recv_timeout(patience).ok()
+    answered.recv_timeout(timeout).ok()
 }

@@ -1,4 +1,5 @@
-//! The processes of a container, as its first one sees them.
+//! The processes of a container, as its first process sees them. In any other process the list is empty,
+//! so nothing here can signal the processes of a node.
 
 use std::{fs, thread, time::Duration};
 
@@ -7,11 +8,15 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::open_files::entry;
 
 /// A thread that is not waiting for a disk stops well within this many milliseconds.
-const STOP_PATIENCE: u32 = 100;
+const STOP_MILLISECONDS: u32 = 100;
 
 /// The other live processes of our PID namespace. Empty unless we are its first process.
 pub fn all() -> Vec<Pid> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten().filter(|_| std::process::id() == 1);
+    if std::process::id() != 1 {
+        return Vec::new();
+    }
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    // A zombie has no program any more.
     let alive = entries.filter(|entry| fs::read_link(entry.path().join("exe")).is_ok());
     alive
         .filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
@@ -19,20 +24,21 @@ pub fn all() -> Vec<Pid> {
         .collect()
 }
 
-/// Returns whether there were any.
+/// Returns whether there was any process to signal.
 pub fn signal_all(signal: Signal) -> bool {
     all().into_iter().filter(|pid| kill_process(*pid, signal).is_ok()).count() > 0
 }
 
-/// Sends them SIGSTOP, and returns whether each of their threads has stopped soon after.
+/// Sends SIGSTOP to all processes, and returns whether each of their threads has stopped soon after.
 pub fn stop_all() -> bool {
     let has_stopped = |pid: Pid| {
         let mut threads = fs::read_dir(entry(pid, "task")).into_iter().flatten().flatten();
-        threads
-            .all(|thread| fs::read_to_string(thread.path().join("status")).is_ok_and(|it| it.contains("\nState:\tT")))
+        threads.all(|thread| {
+            fs::read_to_string(thread.path().join("status")).is_ok_and(|status| status.contains("\nState:\tT"))
+        })
     };
     signal_all(Signal::STOP);
-    for _ in 0..STOP_PATIENCE {
+    for _ in 0..STOP_MILLISECONDS {
         if all().into_iter().all(has_stopped) {
             return true;
         }
@@ -48,7 +54,7 @@ pub struct Traffic {
     pub written: u64,
 }
 
-/// What they have read and written so far.
+/// What all processes have read and written so far.
 pub fn traffic() -> Traffic {
     let counters: String = all().into_iter().filter_map(|pid| fs::read_to_string(entry(pid, "io")).ok()).collect();
     let sum = |name: &str| counters.lines().filter_map(|line| line.strip_prefix(name)?.parse::<u64>().ok()).sum();

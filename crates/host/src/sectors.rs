@@ -1,4 +1,5 @@
-//! The sector size that a disk image's content depends on.
+//! The sector size that a disk image's content depends on, for an image whose record names none.
+//! A partition table or a filesystem that was made on one size may not work on the other.
 
 use std::{fs::File, os::unix::fs::FileExt};
 
@@ -21,8 +22,9 @@ fn shown_in(start: &[u8; 2 * LARGE as usize]) -> Option<u32> {
     let fitting = |unit: u16| if u32::from(unit) < LARGE { SMALL } else { LARGE };
 
     if has(0, b"XFSB") {
-        // sb_sectsize. One with large sectors mounts on either size.
-        return (u32::from(u16::from_be_bytes(pair(102))) < LARGE).then_some(SMALL);
+        // sb_sectsize. An XFS with large sectors mounts on either size.
+        let sector_size = u32::from(u16::from_be_bytes(pair(102)));
+        return if sector_size < LARGE { Some(SMALL) } else { None };
     }
     // ext4's s_magic and s_log_block_size. Blocks of 1 or 2 KiB need small sectors.
     if has(1080, &[0x53, 0xef]) && start[1048] < 2 {

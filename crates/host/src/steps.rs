@@ -1,10 +1,10 @@
 //! Lets the crash tests stop the program between any two steps. Every call to the system names its step for
-//! the error that it may meet, so a new one is covered without anyone thinking of it.
+//! the error that it may meet, so a new call is covered without anyone thinking of it.
 
 use std::sync::OnceLock;
 
 /// The steps that begin like this change nothing that outlives the process.
-const LOOKS: [&str; 14] = [
+const READ_ONLY_STEPS: [&str; 14] = [
     "open ", "examine ", "read ", "list ", "measure ", "find ", "resolve ", "look ", "watch ", "enter ", "copy ",
     "run lvs", "run vgs", "run pvs",
 ];
@@ -19,7 +19,7 @@ pub fn observe(observer: fn(&str)) {
 pub(crate) fn passed(step: impl FnOnce() -> String) {
     if let Some(observer) = OBSERVER.get() {
         let step = step();
-        if !LOOKS.iter().any(|start| step.starts_with(start)) {
+        if !READ_ONLY_STEPS.iter().any(|start| step.starts_with(start)) {
             observer(&step);
         }
     }

@@ -59,22 +59,22 @@ fn detach_opened(mount: &OwnedFd) -> rustix::io::Result<()> {
 }
 
 /// Puts `new` in the place of `old`, and returns the nested mounts' errors. Before Linux 6.5, and in
-/// a user namespace, `old` stays as a floor under `new`.
+/// a user namespace, `old` stays as the bottom mount under `new`.
 pub fn replace(old: &Mount, new: Tree) -> Result<Vec<Error>> {
     let step = || format!("replace the mount at {}", old.point.display());
-    let place = open(old)?;
-    match move_mount(&new.mount, "", &place, "", BY_DESCRIPTOR | MoveMountFlags::MOVE_MOUNT_BENEATH) {
+    let target = open(old)?;
+    match move_mount(&new.mount, "", &target, "", BY_DESCRIPTOR | MoveMountFlags::MOVE_MOUNT_BENEATH) {
         Ok(()) => {
             crate::steps::passed(|| format!("mount beneath {}", old.point.display()));
-            // They go in while the new mount is still covered, so nobody sees it without them.
+            // The nested mounts go in while the new mount is still covered, so nobody sees it without them.
             let errors = nest(&new.mount, new.nested);
-            detach_opened(&place).context(step)?;
+            detach_opened(&target).context(step)?;
             Ok(errors)
         }
         Err(Errno::INVAL) => {
-            // Or the new mount would be copied into each peer of the old, and pile up there.
-            sys::mount_setattr(place.as_fd(), 0, MountPropagationFlags::PRIVATE).context(step)?;
-            move_mount(&new.mount, "", &place, "", BY_DESCRIPTOR).context(step)?;
+            // Otherwise the new mount would be copied into each peer of the old, and pile up there.
+            sys::mount_setattr(target.as_fd(), 0, MountPropagationFlags::PRIVATE).context(step)?;
+            move_mount(&new.mount, "", &target, "", BY_DESCRIPTOR).context(step)?;
             Ok(nest(&new.mount, new.nested))
         }
         Err(error) => Err(error).context(step),
@@ -84,8 +84,8 @@ pub fn replace(old: &Mount, new: Tree) -> Result<Vec<Error>> {
 /// Attaches mounts inside one that is in place, and returns the errors of those that it could not.
 pub fn nest(parent: impl AsFd, nested: Vec<(PathBuf, Tree)>) -> Vec<Error> {
     let attach = |path: &Path, child: &Detached| {
-        let place = beneath::open(parent.as_fd(), path)?;
-        move_mount(child, "", &place, "", BY_DESCRIPTOR).context(|| format!("mount on {}", path.display()))
+        let target = beneath::open(parent.as_fd(), path)?;
+        move_mount(child, "", &target, "", BY_DESCRIPTOR).context(|| format!("mount on {}", path.display()))
     };
     let outcome = |(path, tree): (PathBuf, Tree)| match attach(&path, &tree.mount) {
         Ok(()) => nest(tree.mount.as_fd(), tree.nested),

@@ -1,4 +1,5 @@
 //! The system calls that rustix does not wrap. This is the program's only `unsafe` code.
+//! Each function makes one request of the kernel, and leaves every decision to its caller.
 #![allow(unsafe_code)]
 
 use std::{
@@ -76,7 +77,8 @@ pub(crate) fn mount_setattr(mount: BorrowedFd<'_>, set: u32, propagation: MountP
     let times = MountAttrFlags::MOUNT_ATTR__ATIME.bits();
     let attr_clr = if set & times == 0 { 0 } else { times.into() };
     let attr = mount_attr { attr_set: set.into(), attr_clr, propagation: propagation.bits().into(), userns_fd: 0 };
-    let (fd, size) = (mount.as_raw_fd(), size_of::<mount_attr>());
+    let fd = mount.as_raw_fd();
+    let size = size_of::<mount_attr>();
     // SAFETY: the call reads a C string and `size` bytes of `attr`; both outlive it.
     let result =
         unsafe { libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), libc::AT_EMPTY_PATH, &raw const attr, size) };
@@ -135,12 +137,12 @@ pub(crate) fn xfs_grow(root: BorrowedFd<'_>, blocks: u64) -> io::Result<()> {
 
 /// Gives the calling thread a root and a working directory of its own, as `setns` requires.
 pub(crate) fn unshare_directories() -> io::Result<()> {
-    // SAFETY: only sharing descriptors is unsafe to end, and that goes on.
+    // SAFETY: only unsharing the table of descriptors is unsafe, and that table stays shared.
     Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) }?)
 }
 
 /// Lets the program inherit `fd`, which must stay open until the program has started.
-pub(crate) fn bequeath(command: &mut Command, fd: BorrowedFd<'_>) {
+pub(crate) fn pass_descriptor(command: &mut Command, fd: BorrowedFd<'_>) {
     let fd = fd.as_raw_fd();
     // SAFETY: between fork and exec, the closure makes one system call and allocates nothing.
     unsafe { command.pre_exec(move || check(libc::fcntl(fd, libc::F_SETFD, 0).into()).map(drop)) };

@@ -43,7 +43,7 @@ macro_rules! flushing {
     };
 }
 
-// In C its mode is a variadic argument. On Linux, amd64 and arm64 pass that like any other.
+// In C, openat's mode is a variadic argument. On Linux, amd64 and arm64 pass one like any other argument.
 flushing!(openat64(directory: c_int, name: Text, flags: c_int, mode: mode_t) => close |file| {
     if flags & O_CREAT != 0 { flush(file).and_then(|()| flush(directory)) } else { flush_if_truncated(file, flags) }
 });
@@ -76,8 +76,8 @@ flushing!(setxattr(path: Text, name: Text, value: *const c_void, size: size_t, f
 flushing!(mkdir(path: Text, mode: mode_t) => |_| flush_parent_of(path));
 flushing!(rmdir(path: Text) => |_| flush_parent_of(path));
 
-/// Ganesha loads its VFS module with `RTLD_DEEPBIND`, which would bind that to the C library past us.
-/// Its own builds for AddressSanitizer leave the flag out too.
+/// Ganesha loads its VFS module with `RTLD_DEEPBIND`, which would bind the module straight to the C library.
+/// Ganesha's own builds for AddressSanitizer leave the flag out too.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn dlopen(path: Text, flags: c_int) -> *mut c_void {
     type Real = unsafe extern "C" fn(Text, c_int) -> *mut c_void;

@@ -1,5 +1,5 @@
 //! NFS promises that every change but an unstable write is on the disk when the server answers, so a
-//! client never asks for that. NFS-Ganesha flushes only writes. This library is preloaded into it, and
+//! client never asks to flush such a change. NFS-Ganesha flushes only writes. This library is preloaded into it, and
 //! flushes the other changes, and the server's records of its clients.
 //!
 //! No mount option does the same. `dirsync` misses truncation and modes, XFS's `wsync` cannot be added
@@ -28,7 +28,7 @@ fn flush(descriptor: RawFd) -> io::Result<()> {
     }
     match calls::as_root(|| File::open(&path)) {
         Ok(file) => file.sync_all(),
-        // As on FUSE, which may refuse root or a file that has lost its name.
+        // FUSE, for example, may refuse to open a file for root, or a file that has lost its name.
         Err(_) => flush_volume(),
     }
 }

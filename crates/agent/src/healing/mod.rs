@@ -24,7 +24,7 @@ use runtime::{Queue, events::Recorder};
 
 use self::{history::History, pass::PodOutcome};
 pub(crate) use self::{
-    pass::{Outcome, Pass, vitality},
+    pass::{Outcome, Pass, liveness},
     select::{Scope, Users},
 };
 use crate::{

@@ -11,13 +11,13 @@ use host::{
     DeviceNumber,
     mountinfo::{self, Mount},
     namespace,
-    probe::Vitality,
+    probe::Liveness,
 };
 use serde::Deserialize;
 
 use super::{
     Healing, Subject,
-    pass::{Pass, vitality},
+    pass::{Pass, liveness},
     select::Scope,
 };
 use crate::mount_table::{KubeletMount, Table, in_containers, kubelet_mount};
@@ -105,7 +105,7 @@ fn published_volumes<'a>(
 }
 
 fn is_alive(mount: &Mount) -> bool {
-    vitality(mount) == Some(Vitality::Alive)
+    liveness(mount) == Some(Liveness::Alive)
 }
 
 /// The kernel reuses a device number at once, so it may belong to another volume by now.

@@ -14,7 +14,7 @@ use host::{
     DeviceNumber,
     mountinfo::Mount,
     namespace::Namespace,
-    probe::{self, Vitality},
+    probe::{self, Liveness},
     swap::{self, Tree},
 };
 
@@ -145,7 +145,7 @@ impl Pass<'_> {
         enclosing
             .filter(|outer| is_remote(outer) && !dead.contains(&outer.device))
             .filter_map(|outer| self.scope.host.origin_of(outer))
-            .any(|(origin, _)| vitality(origin) != Some(Vitality::Alive))
+            .any(|(origin, _)| liveness(origin) != Some(Liveness::Alive))
     }
 
     fn builder<'b>(&'b self, table: &'b Table<'b>, source: &'b OwnedFd, dead: &'b [DeviceNumber]) -> Builder<'b> {
@@ -192,12 +192,12 @@ impl Pass<'_> {
 }
 
 /// Asks a mount of the calling thread's namespace. `None` if the mount is no longer there.
-pub(crate) fn vitality(mount: &Mount) -> Option<Vitality> {
-    swap::open(mount).ok().map(|fd| probe::vitality(fd, mount.device, PROBE_TIMEOUT))
+pub(crate) fn liveness(mount: &Mount) -> Option<Liveness> {
+    swap::open(mount).ok().map(|fd| probe::liveness(fd, mount.device, PROBE_TIMEOUT))
 }
 
 fn is_dead(mount: &Mount) -> bool {
-    vitality(mount) == Some(Vitality::Dead)
+    liveness(mount) == Some(Liveness::Dead)
 }
 
 impl Outcome {

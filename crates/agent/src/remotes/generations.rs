@@ -3,12 +3,12 @@
 
 use std::path::Path;
 
-use host::{mount, mountinfo::Mount, probe::Vitality};
+use host::{mount, mountinfo::Mount, probe::Liveness};
 use keeper::protocol::Role;
 
 use super::read_only;
 use crate::{
-    healing::{RESYNC, vitality},
+    healing::{RESYNC, liveness},
     keepers::Keeper,
 };
 
@@ -90,7 +90,7 @@ impl<'a> Generations<'a> {
 
 /// Whether a client is alive whose keeper has not connected yet, as just after the agent's start.
 pub(super) fn has_unconnected_keeper(generations: &Generations) -> bool {
-    generations.without_keeper().any(|mount| vitality(mount).is_some_and(|found| found != Vitality::Dead))
+    generations.without_keeper().any(|mount| liveness(mount).is_some_and(|found| found != Liveness::Dead))
 }
 
 /// Removes the mounts that neither pods nor keepers need, and returns whether any is left.
@@ -102,7 +102,7 @@ pub(super) fn remove_obsolete(generations: &Generations, is_needed: impl Fn(&Mou
         let is_obsolete = match generations.removal_of(&point, &is_needed) {
             Removal::Never => false,
             Removal::Now => true,
-            Removal::IfDead(mount) => vitality(mount) == Some(Vitality::Dead),
+            Removal::IfDead(mount) => liveness(mount) == Some(Liveness::Dead),
             Removal::IfOld => is_old(&point),
         };
         let was_removed = is_obsolete && mount::detach(&point).and_then(|_| mount::remove_point(&point)).is_ok();

@@ -15,11 +15,11 @@ use host::{
     mount_options::MountOptions,
     mountinfo::{self, Mount},
     namespace,
-    probe::Vitality,
+    probe::Liveness,
 };
 
 use super::{UNHEALTHY, generations::KERNEL};
-use crate::healing::vitality;
+use crate::healing::liveness;
 
 /// Less than TCP takes to try again.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(900);
@@ -45,17 +45,17 @@ pub(super) fn ensure_mounted(
         *mounts = mountinfo::read()?;
         found = newest_that_is_not_dead(mounts, directory);
     }
-    if let Some((_, Vitality::Slow)) = found {
+    if let Some((_, Liveness::Slow)) = found {
         let slow = Problem::new(UNHEALTHY, format!("{} is slow to answer", spec.source));
         problem = Some(slow.with_cure("check the server"));
     }
     Ok(KernelState { live: found.map(|(mount, _)| mount), problem })
 }
 
-fn newest_that_is_not_dead(mounts: &[Mount], directory: &Path) -> Option<(Mount, Vitality)> {
+fn newest_that_is_not_dead(mounts: &[Mount], directory: &Path) -> Option<(Mount, Liveness)> {
     let generations = mounts.iter().rev().filter(|mount| mount.point.parent() == Some(directory));
-    let mut probed = generations.filter_map(|mount| Some((mount.clone(), vitality(mount)?)));
-    probed.find(|(_, vitality)| *vitality != Vitality::Dead)
+    let mut probed = generations.filter_map(|mount| Some((mount.clone(), liveness(mount)?)));
+    probed.find(|(_, liveness)| *liveness != Liveness::Dead)
 }
 
 fn mount_new_generation(spec: &KernelMount, directory: &Path) -> host::Result<()> {

@@ -1,5 +1,6 @@
 //! The one gateway to LVM. Commands go to long-lived shells, because starting `lvm` costs several
 //! times what a command does. A shell serves one caller at a time.
+//! No library serves: LVM 2.03 dropped liblvm2app, and lvmdbusd would have to run on every node.
 
 mod config;
 mod hiding;
@@ -23,7 +24,7 @@ pub use self::{
 };
 use crate::{Context, DeviceNumber, Error, Result, block, command};
 
-/// A shell is replaced after this many commands, in case it leaks: every eight hours of idle surveys.
+/// A shell is replaced after this many commands, in case it leaks: every eight hours of idle scans.
 const SHELL_LIFE: u32 = 2000;
 /// As many as the agent runs jobs at once. A burst may start more.
 const MOST_IDLE: usize = 8;
@@ -39,7 +40,7 @@ pub struct Lvm {
 #[derive(Default)]
 struct State {
     settings: Option<NodeSettings>,
-    /// Those that the written configuration lets a shell scan.
+    /// The loop devices that the written configuration lets a shell scan.
     loops: Option<Vec<String>>,
     idle: Vec<Shell>,
 }

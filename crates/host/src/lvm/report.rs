@@ -1,4 +1,5 @@
-//! The rows of LVM's reports. LVM writes every value as a string.
+//! The rows of LVM's JSON reports, as typed values. LVM writes every value as a string.
+//! A row describes the moment of its report, and is not kept up to date.
 
 use std::{fmt::Display, fs::File, io, str::FromStr};
 
@@ -34,10 +35,10 @@ pub struct LogicalVolume {
     pub size: u64,
     #[serde(rename = "lv_tags", deserialize_with = "list")]
     pub tags: Vec<String>,
-    /// The thin pool that it is in, or nothing.
+    /// The thin pool that it is in. Empty for a thick volume.
     #[serde(rename = "pool_lv")]
     pub thin_pool: String,
-    /// Of a thin pool that is active.
+    /// Known only for a thin pool that is active.
     #[serde(deserialize_with = "percent")]
     pub data_percent: Option<f64>,
     #[serde(deserialize_with = "percent")]
@@ -75,7 +76,7 @@ impl LogicalVolume {
         self.lv_attr.starts_with('t')
     }
 
-    /// Of the thick kind, which LVM removes together with their origin.
+    /// Only thick snapshots count, which LVM removes together with their origin.
     pub fn has_snapshots(&self) -> bool {
         self.lv_attr.starts_with(['o', 'O'])
     }

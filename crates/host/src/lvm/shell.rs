@@ -24,6 +24,18 @@ pub(super) struct Shell {
     pub(super) commands: u32,
 }
 
+/// A command has failed, and the shell can still be used.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(super) enum Refusal {
+    #[error("{0:?} cannot be part of an LVM command")]
+    NotOneWord(String),
+    #[error("an LVM command has fewer than {TOO_MANY_WORDS} words")]
+    TooManyWords,
+    /// With LVM's own words.
+    #[error("{0}")]
+    Failed(String),
+}
+
 #[derive(Deserialize)]
 struct Answer {
     /// Each report is an object whose one field holds the rows.
@@ -50,21 +62,21 @@ impl Shell {
         self.dialogue.is_running()
     }
 
-    /// Returns the report's rows, or LVM's words on why it refused. After an `io::Error` the shell
+    /// Returns the report's rows, or why the command was refused. After an `io::Error` the shell
     /// is of no further use.
-    pub(super) fn run(&mut self, words: &[&str]) -> io::Result<Result<Vec<Value>, String>> {
+    pub(super) fn run(&mut self, words: &[&str]) -> io::Result<Result<Vec<Value>, Refusal>> {
         if let Some(word) = words.iter().find(|word| !is_one_word(word)) {
-            return Ok(Err(format!("{word:?} cannot be part of an LVM command")));
+            return Ok(Err(Refusal::NotOneWord(word.to_string())));
         }
         if words.len() >= TOO_MANY_WORDS {
-            return Ok(Err(format!("an LVM command has fewer than {TOO_MANY_WORDS} words")));
+            return Ok(Err(Refusal::TooManyWords));
         }
         self.commands += 1;
         let reply = self.dialogue.say(&words.join(" "), DEADLINE)?;
         // Nothing follows a document until the next command, so the buffer can go with it.
         let answer = Answer::read(reply);
-        let noise = self.dialogue.take_errors()?;
-        Ok(answer.map_err(|error| io::Error::other(format!("{error} {noise}")))?.into_rows(&noise))
+        let stderr = self.dialogue.take_errors()?;
+        Ok(answer.map_err(|error| io::Error::other(format!("{error} {stderr}")))?.into_rows(&stderr))
     }
 }
 
@@ -78,13 +90,13 @@ impl Answer {
         Self::deserialize(&mut serde_json::Deserializer::from_reader(BufReader::new(reply.take(LARGEST_ANSWER))))
     }
 
-    fn into_rows(self, noise: &str) -> Result<Vec<Value>, String> {
+    fn into_rows(self, stderr: &str) -> Result<Vec<Value>, Refusal> {
         let status = self.log.last().filter(|line| line.log_type == "status" && line.log_object_type == "cmd");
         if status.is_some_and(|status| status.log_message == "success") {
             return Ok(self.report.into_iter().flat_map(|report| report.into_values()).flatten().collect());
         }
         let errors = self.log.iter().filter(|line| line.log_type == "error").map(|line| line.log_message.as_str());
-        Err(errors.chain([noise]).collect::<Vec<_>>().join(" ").trim().to_owned())
+        Err(Refusal::Failed(errors.chain([stderr]).collect::<Vec<_>>().join(" ").trim().to_owned()))
     }
 }
 
@@ -128,7 +140,10 @@ mod tests {
         let line = |kind, object, message| json!({"log_type": kind, "log_object_type": object, "log_message": message});
         let rows = |log| from_value::<Answer>(json!({"report": [{"vg": [{}]}], "log": log})).unwrap().into_rows("");
         assert_eq!(rows(json!([line("warn", "vg", "hm"), line("status", "cmd", "success")])), Ok(vec![json!({})]));
-        assert_eq!(rows(json!([line("error", "vg", "No."), line("status", "cmd", "failure")])), Err("No.".into()));
+        assert_eq!(
+            rows(json!([line("error", "vg", "No."), line("status", "cmd", "failure")])),
+            Err(Refusal::Failed("No.".into()))
+        );
         assert!(rows(json!([line("status", "vg", "success")])).is_err());
     }
 }
