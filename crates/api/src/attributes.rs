@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{NodeName, local_volume::Location};
+use crate::{Explain, NodeName, local_volume::Location};
 
 /// Pods get the volume over NFS. Its value is the filesystem, which as `fsType` would invite `fsGroup`.
 pub const SHARED: &str = "shared";
@@ -26,38 +26,66 @@ pub struct Attributes {
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum InvalidAttributes {
-    #[error("the PersistentVolume lacks spec.csi.volumeAttributes.{0}; create it again with that attribute")]
+    #[error("the PersistentVolume lacks spec.csi.volumeAttributes.{0}")]
     Missing(&'static str),
-    #[error("the PersistentVolume's attribute directory is {0:?}; create it again with an absolute path")]
+    #[error("the PersistentVolume's attribute directory is {0:?}")]
     RelativeDirectory(String),
+}
+
+impl Explain for InvalidAttributes {
+    fn cure(&self) -> Option<String> {
+        let cure = match self {
+            Self::Missing(_) => "create it again with that attribute",
+            Self::RelativeDirectory(_) => "create it again with an absolute path",
+        };
+        Some(cure.into())
+    }
 }
 
 /// A setting of a PersistentVolume that would have no effect.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Unobeyed {
-    #[error(
-        "the PersistentVolume has the attribute {0:?}, which Mountwright does not obey; create it again without that"
-    )]
+pub enum UnsupportedSetting {
+    #[error("the PersistentVolume has the attribute {0:?}, which Mountwright does not support")]
     Attribute(String),
-    #[error("the PersistentVolume has spec.csi.{0}, which Mountwright does not obey; create it again without that")]
+    #[error("the PersistentVolume has spec.csi.{0}, which Mountwright does not support")]
     Secret(&'static str),
+    #[error("VolumeAttributesClass {0} is not applied, because Mountwright supports none")]
+    AttributesClass(String),
 }
 
-/// Refuses each attribute that neither says where the volume is nor comes from Kubernetes. It is apart from
+impl Explain for UnsupportedSetting {
+    fn cure(&self) -> Option<String> {
+        let cure = match self {
+            Self::Attribute(_) | Self::Secret(_) => "create it again without that",
+            Self::AttributesClass(_) => "remove spec.volumeAttributesClassName from the PersistentVolume",
+        };
+        Some(cure.into())
+    }
+}
+
+/// Whether Kubernetes itself adds this attribute, which then asks for nothing.
+pub(crate) fn is_from_kubernetes(key: &str) -> bool {
+    key == PROVISIONER_IDENTITY || key.starts_with(KUBELETS_PREFIX)
+}
+
+/// Refuses each attribute that neither says where the volume is nor comes from Kubernetes. This is not part of
 /// [`Attributes::parse`], because such a volume must still be found, reported on and erased.
-pub fn check_all_obeyed(map: &BTreeMap<String, String>) -> Result<(), Unobeyed> {
+pub fn check_supported(map: &BTreeMap<String, String>) -> Result<(), UnsupportedSetting> {
     let has = |key| map.get(key).is_some_and(|value| !value.is_empty());
-    let is_obeyed = |key: &str| match key {
-        NODE | POOL | SHARED | VOLUME_GROUP | PROVISIONER_IDENTITY => true,
+    let is_supported = |key: &str| match key {
+        NODE | POOL | SHARED | VOLUME_GROUP => true,
         DIRECTORY => !has(DIRECTORY) || !has(VOLUME_GROUP),
         THIN_POOL => !has(THIN_POOL) || has(VOLUME_GROUP),
-        _ => key.starts_with(KUBELETS_PREFIX),
+        _ => is_from_kubernetes(key),
     };
-    map.keys().find(|key| !is_obeyed(key)).map_or(Ok(()), |key| Err(Unobeyed::Attribute(key.clone())))
+    match map.keys().find(|key| !is_supported(key)) {
+        Some(key) => Err(UnsupportedSetting::Attribute(key.clone())),
+        None => Ok(()),
+    }
 }
 
 impl Attributes {
-    /// Other keys are left to [`check_all_obeyed`].
+    /// Other keys are left to [`check_supported`].
     pub fn parse(map: &BTreeMap<String, String>) -> Result<Self, InvalidAttributes> {
         let get = |key| map.get(key).filter(|v| !v.is_empty()).cloned().ok_or(InvalidAttributes::Missing(key));
         let location = match get(VOLUME_GROUP) {
@@ -105,7 +133,7 @@ mod tests {
 
     #[test]
     fn an_attribute_that_would_have_no_effect_is_named() {
-        for (key, is_obeyed) in [
+        for (key, is_supported) in [
             ("shared", true),
             ("csi.storage.k8s.io/pod.name", true),
             ("storage.kubernetes.io/csiProvisionerIdentity", true),
@@ -113,7 +141,7 @@ mod tests {
             ("thinPool", false),
         ] {
             let map = from_value(json!({"node": "n1", "pool": "p", "directory": "/srv/p", key: "x"})).unwrap();
-            assert_eq!(check_all_obeyed(&map).err(), (!is_obeyed).then(|| Unobeyed::Attribute(key.into())));
+            assert_eq!(check_supported(&map).err(), (!is_supported).then(|| UnsupportedSetting::Attribute(key.into())));
         }
     }
 

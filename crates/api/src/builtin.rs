@@ -1,5 +1,7 @@
 //! What the controller, the agent and the command line all read from Kubernetes' own kinds.
 
+use std::collections::BTreeSet;
+
 use k8s_openapi::{
     api::core::v1::{ObjectReference, Pod, Volume},
     apimachinery::pkg::api::resource::Quantity,
@@ -37,8 +39,8 @@ pub fn is_running(pod: &Pod) -> bool {
     containers.any(|container| container.state.as_ref().is_some_and(|state| state.running.is_some()))
 }
 
-/// `namespace/name` of each of a pod's claims.
-pub fn claims_of(pod: &Pod) -> Vec<String> {
+/// `namespace/name` of each of a pod's claims, once, however many of its volumes name the claim.
+pub fn claims_of(pod: &Pod) -> BTreeSet<String> {
     let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
     let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
     volumes.filter_map(|volume| Some(format!("{namespace}/{}", claim_name(pod, volume)?))).collect()
@@ -56,4 +58,13 @@ pub fn claim_name(pod: &Pod, volume: &Volume) -> Option<String> {
 /// A size for a field of one of Kubernetes' own kinds.
 pub fn quantity(size: Bytes) -> Quantity {
     Quantity(size.to_string())
+}
+
+/// Each mode once, in the order given. Kubernetes lets a claim repeat a mode any number of times, and the
+/// modes end up in a volume's record and in its node's status.
+pub fn distinct_access_modes(mut modes: Vec<String>) -> Vec<String> {
+    let mut seen = BTreeSet::new();
+    modes.retain(|mode| seen.insert(mode.clone()));
+    modes.shrink_to_fit();
+    modes
 }

@@ -69,10 +69,6 @@ impl Verdict {
         Self { ready: None, ..Self::ready(reason, message) }
     }
 
-    pub fn not_ready(reason: &'static str, message: impl Into<String>) -> Self {
-        Problem::new(reason, message).into()
-    }
-
     /// The conditions that say this. They equal `previous` when nothing has changed.
     pub fn into_conditions(self, generation: Option<i64>, previous: &[Condition]) -> Vec<Condition> {
         vec![self.into_condition(READY, generation, previous)]

@@ -196,6 +196,8 @@ pub struct CredentialRotationStatus {
     pub next_attempt: Option<Time>,
     /// Why the last attempt or Job failed, until one succeeds.
     pub last_error: Option<String>,
+    /// The Job that has failed and is run again, until it completes.
+    pub failed_job: Option<String>,
     /// The Jobs that have completed for the stored credential.
     pub completed_jobs: Vec<String>,
 }

@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::remote_filesystem::Fuse;
+use crate::{Problem, remote_filesystem::Fuse};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Program {
@@ -71,10 +71,12 @@ pub fn shares_cache(fuse: &Fuse) -> bool {
 }
 
 /// JuiceFS has a file `.control` in every directory, which copies or removes any inode that it is given.
-pub fn juicefs_refusal(filesystem: &str) -> String {
-    format!(
-        "JuiceFS lets a pod that has one directory read and erase all the others; give each tenant a JuiceFS volume \
-         of its own or, if that is acceptable, set fuse.claimsTrustEachOther on RemoteFilesystem {filesystem}"
+pub fn juicefs_refusal(filesystem: &str) -> Problem {
+    Problem::new("Forbidden", "JuiceFS lets a pod that has one directory read and erase all the others").with_cure(
+        format!(
+            "give each tenant a JuiceFS volume of its own or, if that is acceptable, set fuse.claimsTrustEachOther on \
+         RemoteFilesystem {filesystem}"
+        ),
     )
 }
 

@@ -17,15 +17,13 @@ pub mod orphan;
 pub mod parameters;
 pub mod persistent_volume;
 pub mod remote_filesystem;
+pub mod remote_settings;
 pub mod secrets;
 pub mod selector;
 pub mod storage_class_profile;
 pub mod storage_node;
 pub mod storage_pool;
 pub mod text;
-
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::CustomResourceExt;
 
 pub use condition::Condition;
 pub use credential_rotation::CredentialRotation;
@@ -38,21 +36,3 @@ pub use storage_node::StorageNode;
 pub use storage_pool::StoragePool;
 // The resources' fields have these types, so they are part of this crate's interface.
 pub use values::{Bytes, Explain, NodeName, Problem, VolumeId, bytes, names, problem};
-
-/// The definition of every kind, those that users write first.
-pub fn definitions() -> Vec<CustomResourceDefinition> {
-    let mut definitions = vec![
-        StoragePool::crd(),
-        RemoteFilesystem::crd(),
-        NFSShare::crd(),
-        CredentialRotation::crd(),
-        NodeDirectory::crd(),
-        StorageClassProfile::crd(),
-        StorageNode::crd(),
-        LocalVolume::crd(),
-    ];
-    for definition in &mut definitions {
-        definition.metadata.labels = Some([names::PRODUCT_LABEL.map(String::from).into()].into());
-    }
-    definitions
-}

@@ -10,7 +10,7 @@ pub use values::{
     volume::{UnknownFilesystem, reason},
 };
 
-use crate::{Bytes, Condition, NodeName, attributes::Attributes, builtin, condition, names::NODE_LABEL};
+use crate::{Bytes, Condition, NodeName, Problem, attributes::Attributes, builtin, condition, names::NODE_LABEL};
 
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[kube(
@@ -115,8 +115,8 @@ pub const PENDING: &str = "mountwright.dev/pending-volume";
 
 impl LocalVolumeSpec {
     /// For a volume that exists.
-    pub fn committed(place: Attributes, size: Bytes, filesystem: Filesystem, claim: Option<ClaimRef>) -> Self {
-        let Attributes { node, pool, location } = place;
+    pub fn committed(attributes: Attributes, size: Bytes, filesystem: Filesystem, claim: Option<ClaimRef>) -> Self {
+        let Attributes { node, pool, location } = attributes;
         Self {
             state: State::Committed,
             node,
@@ -156,13 +156,13 @@ impl LocalVolume {
     }
 
     /// What is wrong with a volume that may hold data.
-    pub fn ailment(&self) -> Option<&str> {
-        let failed = self.answer().filter(|answer| self.spec.state == State::Committed && answer.status != "True");
-        failed.map(|answer| answer.message.as_str())
+    pub fn fault(&self) -> Option<Problem> {
+        let failed = self.current_ready().filter(|ready| self.spec.state == State::Committed && !ready.is_true());
+        failed.map(Condition::to_problem)
     }
 
-    /// The agent's answer to the spec as it stands now.
-    pub fn answer(&self) -> Option<&Condition> {
-        condition::ready(self.conditions()).filter(|c| c.observed_generation == self.metadata.generation)
+    /// The `Ready` condition, if the agent has written it for the spec as it is now.
+    pub fn current_ready(&self) -> Option<&Condition> {
+        condition::ready(self.conditions()).filter(|ready| ready.observed_generation == self.metadata.generation)
     }
 }

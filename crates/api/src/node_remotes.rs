@@ -5,7 +5,10 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Problem, builtin, remote_filesystem::KernelMount};
+use crate::{
+    Problem, builtin,
+    remote_filesystem::{KernelMount, NOT_UPLOADED},
+};
 
 /// Under the driver's directory in kubelet's: each client's mounts, in a directory of its name.
 pub const REMOTES_DIR: &str = "remotes";
@@ -188,7 +191,7 @@ impl UnsentFiles {
     }
 
     /// What is wrong and what to do, with one of the files.
-    pub fn describe(&self, node: &str, example: Option<&std::path::Path>) -> (String, String) {
+    pub fn to_problem(&self, node: &str, example: Option<&std::path::Path>) -> Problem {
         let Self { filesystem, directory, waiting, kept, .. } = self;
         let example = example.map(|path| format!(", such as {}", path.display())).unwrap_or_default();
         let cause = format!(
@@ -210,6 +213,6 @@ impl UnsentFiles {
             "those in {directory}/kept could replace newer data, or are damaged or too large: take what you want from there, then remove that directory"
         );
         let cures = [(*waiting > 0).then_some(retried), (*kept > 0).then_some(set_aside)];
-        (cause, Vec::from_iter(cures.into_iter().flatten()).join(", but "))
+        Problem::new(NOT_UPLOADED, cause).with_cure(Vec::from_iter(cures.into_iter().flatten()).join(", but "))
     }
 }

@@ -10,6 +10,8 @@ const FILESYSTEM: &str = "csi.storage.k8s.io/fstype";
 const KNOWN: [&str; 5] = [POOL, FILESYSTEM, "uid", "gid", "mode"];
 /// The pool that the chart brings.
 pub const DEFAULT_POOL: &str = "default";
+/// The pool that stands for local-lvm-provisioner's ConfigMap.
+pub const LOCAL_LVM_POOL: &str = "local-lvm";
 /// A class that names an owner means to keep other users out.
 const OWNED_MODE: u32 = 0o770;
 
@@ -44,7 +46,8 @@ impl Parameters {
             };
             map.get(key).map(parse).transpose()
         };
-        let (uid, gid) = (id("uid")?, id("gid")?);
+        let uid = id("uid")?;
+        let gid = id("gid")?;
         let mode = match map.get("mode") {
             Some(text) => u32::from_str_radix(text, 8)
                 .ok()
@@ -65,9 +68,9 @@ impl Parameters {
 mod tests {
     use super::*;
 
-    fn parse(pairs: &[(&str, &str)]) -> Result<Parameters, String> {
+    fn parse(pairs: &[(&str, &str)]) -> Result<Parameters, InvalidParameter> {
         let map = pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
-        Parameters::parse(&map).map_err(|error| error.to_string())
+        Parameters::parse(&map)
     }
 
     #[test]
@@ -95,8 +98,8 @@ mod tests {
             ("mode", "17777"),
             (FILESYSTEM, "zfs"),
         ] {
-            assert!(parse(&[(key, value)]).unwrap_err().contains(&format!("{value:?}")), "{key}");
+            assert!(parse(&[(key, value)]).unwrap_err().to_string().contains(&format!("{value:?}")), "{key}");
         }
-        assert!(parse(&[("Pool", "fast")]).unwrap_err().contains("\"Pool\" is unknown"));
+        assert!(parse(&[("Pool", "fast")]).unwrap_err().to_string().contains("\"Pool\" is unknown"));
     }
 }

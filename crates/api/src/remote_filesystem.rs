@@ -1,8 +1,5 @@
 //! `RemoteFilesystem`: a filesystem that is somewhere else, and how a node mounts it.
 
-use std::collections::BTreeMap;
-
-use k8s_openapi::api::core::v1::PersistentVolumeSpec;
 use kube::{CustomResource, KubeSchema};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
@@ -152,131 +149,8 @@ pub struct RemoteFilesystemStatus {
 /// The reason of `Ready` while a node holds data that could not be uploaded.
 pub const NOT_UPLOADED: &str = "DataNotUploaded";
 
-/// The class parameter and the volume attribute that name a RemoteFilesystem.
-pub const FILESYSTEM: &str = "filesystem";
-/// The volume attribute that names a directory in it.
-pub const PATH: &str = "path";
-
-/// What a class gives each claim, unless that is the whole filesystem.
-pub enum ClaimDirectory {
-    PerClaim,
-    PerClaimName,
-}
-
-impl ClaimDirectory {
-    /// Reads the parameters of a class that names a filesystem.
-    pub fn parse(parameters: &BTreeMap<String, String>) -> Result<Option<Self>, String> {
-        const DIRECTORY: &str = "directory";
-        if let Some(unknown) = parameters.keys().find(|key| ![FILESYSTEM, DIRECTORY].contains(&key.as_str())) {
-            return Err(format!("parameter {unknown:?} is unknown (with filesystem, the only other is directory)"));
-        }
-        match parameters.get(DIRECTORY).map(String::as_str) {
-            None => Ok(None),
-            Some("PerClaim") => Ok(Some(Self::PerClaim)),
-            Some("PerClaimName") => Ok(Some(Self::PerClaimName)),
-            Some(other) => Err(format!("parameter directory is {other:?}, not PerClaim or PerClaimName")),
-        }
-    }
-}
-
-/// The directory that a volume's attributes name, with no `/` at either end, or why it is not valid.
-pub fn directory_in(attributes: &BTreeMap<String, String>) -> Result<String, String> {
-    let path = attributes.get(PATH).map_or("", String::as_str);
-    let parts = crate::text::parts(path);
-    if parts.contains(&"..") {
-        Err(format!("the volume's path {path:?} contains ..; create the PersistentVolume again without that"))
-    } else {
-        Ok(parts.join("/"))
-    }
-}
-
-/// Refuses what a PersistentVolume on a remote filesystem asks for and would not get. Another driver's attribute
-/// for a directory would otherwise give its pods the whole filesystem.
-pub fn check_settings(spec: &PersistentVolumeSpec) -> Result<(), String> {
-    let Some(csi) = &spec.csi else { return Ok(()) };
-    let is_known = |key: &str| {
-        [FILESYSTEM, PATH, "storage.kubernetes.io/csiProvisionerIdentity"].contains(&key)
-            || key.starts_with("csi.storage.k8s.io/")
-    };
-    let unknown = csi.volume_attributes.iter().flatten().find(|(key, _)| !is_known(key));
-    let (setting, instead) = match unknown {
-        Some((key, _)) => (format!("attribute {key:?}"), "the only ones are filesystem and path"),
-        None if csi.node_publish_secret_ref.is_some() => {
-            ("nodePublishSecretRef".into(), "the keys are the filesystem's")
-        }
-        None if csi.node_stage_secret_ref.is_some() => ("nodeStageSecretRef".into(), "the keys are the filesystem's"),
-        None if spec.volume_attributes_class_name.is_some() => ("volumeAttributesClassName".into(), "there are none"),
-        None if spec.volume_mode.as_deref() == Some("Block") => ("volumeMode Block".into(), "it has only files"),
-        None => return Ok(()),
-    };
-    Err(format!("the volume's {setting} is not supported ({instead}); create the PersistentVolume again without it"))
-}
-
-/// The options that each pod's mount can have for itself. Any other would be the whole filesystem's.
-const MOUNT_OPTIONS: [&str; 20] = [
-    "ro",
-    "rw",
-    "noexec",
-    "exec",
-    "nosuid",
-    "suid",
-    "nodev",
-    "dev",
-    "nosymfollow",
-    "symfollow",
-    "noatime",
-    "atime",
-    "relatime",
-    "strictatime",
-    "nodiratime",
-    "diratime",
-    "defaults",
-    "_netdev",
-    "nofail",
-    "",
-];
-
-/// The single options of a class's or a volume's list, or why they cannot be obeyed.
-pub fn mount_options(entries: &[String]) -> Result<Vec<String>, String> {
-    let check = |option: &str| match MOUNT_OPTIONS.contains(&option) {
-        true => Ok(option.to_owned()),
-        false => Err(format!(
-            "mount option {:?} cannot be given to one volume of a remote filesystem; put it in the RemoteFilesystem",
-            // Its value may be a secret.
-            option.split('=').next().unwrap_or_default()
-        )),
-    };
-    entries.iter().flat_map(|entry| entry.split(',')).map(str::trim).map(check).collect()
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
-    #[test]
-    fn a_setting_that_would_not_be_obeyed_is_refused_by_name() {
-        let check =
-            |csi: serde_json::Value| super::check_settings(&serde_json::from_value(json!({"csi": csi})).unwrap());
-        let attributes = json!({"filesystem": "f", "path": "p", "storage.kubernetes.io/csiProvisionerIdentity": "1"});
-        check(json!({"volumeAttributes": attributes})).unwrap();
-        for (csi, name) in [
-            (json!({"volumeAttributes": {"filesystem": "f", "subDir": "team"}}), "\"subDir\""),
-            (json!({"volumeAttributes": {"Path": "team"}}), "\"Path\""),
-            (json!({"nodePublishSecretRef": {"name": "own-keys"}}), "nodePublishSecretRef"),
-            (json!({"nodeStageSecretRef": {"name": "own-keys"}}), "nodeStageSecretRef"),
-        ] {
-            assert!(check(csi).unwrap_err().contains(name), "{name}");
-        }
-    }
-
-    #[test]
-    fn an_option_of_the_whole_filesystem_is_refused_by_its_name_alone() {
-        let parse = |entries: [&str; 2]| super::mount_options(&entries.map(String::from));
-        assert_eq!(parse(["ro, noexec", "noatime"]).unwrap(), ["ro", "noexec", "noatime"]);
-        let refusal = parse(["ro", "password=hunter2"]).unwrap_err();
-        assert!(refusal.contains("\"password\"") && !refusal.contains("hunter2"), "{refusal}");
-    }
-
     #[test]
     fn the_server_is_a_name_or_an_address() {
         for (source, server) in

@@ -144,6 +144,14 @@ pub struct StoragePoolStatus {
     pub orphans: u32,
 }
 
+/// The reasons for which a StoragePool is not `Ready`.
+pub mod reason {
+    pub const NO_NODES: &str = "NoNodes";
+    pub const NODES_UNAVAILABLE: &str = "NodesUnavailable";
+    /// An older pool has the same directory or volume group on some node.
+    pub const LOCATION_CONFLICT: &str = "LocationConflict";
+}
+
 impl StoragePoolSpec {
     pub fn entry_for(&self, node: &NodeName, labels: &Labels) -> Option<&NodeEntry> {
         let named = self.nodes.iter().filter(|entry| entry.node_names.is_empty() || entry.node_names.contains(node));

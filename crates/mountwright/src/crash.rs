@@ -23,20 +23,21 @@ pub fn arm(log: PathBuf) {
 }
 
 fn passed(step: &str) {
-    let (Some(log), Ok(mut passed)) = (LOG.get(), PASSED.lock()) else { return };
-    let (step, Ok(listed)) = (host::steps::outline(step), fs::read_to_string(log)) else { return passed.clear() };
+    let Some(log) = LOG.get() else { return };
+    let Ok(mut passed) = PASSED.lock() else { return };
+    let Ok(listed) = fs::read_to_string(log) else { return passed.clear() };
+    let step = host::steps::outline(step);
     if ROUTINE.iter().any(|kind| step.ends_with(kind)) {
         return;
     }
     let line = format!("{step} #{}", passed.iter().filter(|earlier| **earlier == step).count() + 1);
     passed.push(step);
-    if listed.lines().all(|known| known != line)
-        && File::options()
-            .append(true)
-            .open(log)
-            .and_then(|mut file| file.write_all(format!("{line}\n").as_bytes()))
-            .is_ok()
-    {
+    if listed.lines().any(|known| known == line) {
+        return;
+    }
+    let appended =
+        File::options().append(true).open(log).and_then(|mut file| file.write_all(format!("{line}\n").as_bytes()));
+    if appended.is_ok() {
         let _ = kill_process(getpid(), Signal::KILL);
     }
 }

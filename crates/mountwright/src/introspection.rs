@@ -5,7 +5,7 @@ use std::path::Path;
 use clap::{Arg, Command, CommandFactory};
 use serde_json::{Value, json};
 
-use crate::cli::Cli;
+use crate::args::Cli;
 
 /// kubectl runs a program of this name to complete a plugin's words.
 const KUBECTL_COMPLETER: &str = "kubectl_complete-mountwright";
@@ -31,14 +31,17 @@ pub fn complete_for_kubectl() -> bool {
     let mut words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
     let called = words.next().is_some_and(|program| Path::new(&program).ends_with(KUBECTL_COMPLETER));
     if called {
-        candidates(&Vec::from_iter(words)).iter().for_each(|word| println!("{word}"));
+        for word in candidates(&Vec::from_iter(words)) {
+            println!("{word}");
+        }
     }
     called
 }
 
 /// What the last of `words` may become.
 fn candidates(words: &[String]) -> Vec<String> {
-    let (root, (begun, before)) = (root(), words.split_last().map_or(("", words), |(last, rest)| (last, rest)));
+    let root = root();
+    let (begun, before) = words.split_last().map_or(("", words), |(last, rest)| (last, rest));
     let command = before.iter().fold(&root, |command, word| command.find_subcommand(word).unwrap_or(command));
     let long = |flag: &Arg| flag.get_long().map(|name| format!("--{name}"));
     let is_last = |flag: &&Arg| {
@@ -58,8 +61,9 @@ fn candidates(words: &[String]) -> Vec<String> {
 }
 
 pub fn reference() -> Value {
-    let metric = |metric: &controller::metrics::Metric| json!({"name": metric.name, "labels": metric.labels, "help": metric.help});
-    json!({"command": describe(&root(), true), "metrics": Vec::from_iter(controller::metrics::METRICS.iter().map(metric))})
+    let metrics = controller::metric_descriptions().into_iter();
+    let metrics = metrics.map(|metric| json!({"name": metric.name, "labels": metric.labels, "help": metric.help}));
+    json!({"command": describe(&root(), true), "metrics": Vec::from_iter(metrics)})
 }
 
 fn describe(command: &Command, is_root: bool) -> Value {

@@ -1,10 +1,9 @@
-//! The `mountwright` program: one binary for every process that the chart runs, and for the operator.
+//! The `mountwright` program: one binary for every process that the chart runs, and the commands for people.
 
+mod args;
 mod cli;
-mod convert;
 mod crash;
 mod introspection;
-mod operator;
 
 use std::{fs::File, io::Write, path::Path, process::ExitCode};
 
@@ -13,7 +12,10 @@ use clap::Parser;
 use runtime::probes::Probes;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::cli::{Cli, Command, Health, LogFormat};
+use crate::{
+    args::{Cli, Command, Health, LogFormat},
+    cli::convert,
+};
 
 fn main() -> ExitCode {
     if introspection::complete_for_kubectl() {
@@ -28,27 +30,29 @@ fn main() -> ExitCode {
     if let Some(log) = &cli.crash_log {
         crash::arm(log.clone());
     }
-    let is_for_people = matches!(cli.command, Command::Convert { .. } | Command::Operator(_));
+    let is_for_people = matches!(cli.command, Command::Convert { .. } | Command::ForPeople(_));
     run(cli).unwrap_or_else(|error| {
         if is_for_people {
             eprintln!("error: {error:#}");
         } else {
             tracing::error!("{error:#}");
         }
-        if is_for_people && operator::could_not_ask(&error) { operator::UNREACHABLE.into() } else { ExitCode::FAILURE }
+        if is_for_people && cli::could_not_ask(&error) { cli::UNREACHABLE.into() } else { ExitCode::FAILURE }
     })
 }
 
 fn run(Cli { access, command, .. }: Cli) -> Result<ExitCode> {
     match command {
-        Command::Operator(command) => return block_on(operator::run(command, &access)),
+        Command::ForPeople(command) => return block_on(cli::run(command, &access)),
         Command::Controller(args) => block_on(async {
-            let (stop, probes) = (stop_signal()?, serve(&args.health).await?);
+            let stop = stop_signal()?;
+            let probes = serve(&args.health).await?;
             let config = args.into_config(access.own_namespace())?;
             Ok(controller::run(config, access.connect().await?, probes, stop).await?)
         })?,
         Command::Agent(args) => block_on(async {
-            let (stop, probes) = (stop_signal()?, serve(&args.health).await?);
+            let stop = stop_signal()?;
+            let probes = serve(&args.health).await?;
             Ok(agent::run(args.into_config(), access.connect().await?, probes, stop).await?)
         })?,
         Command::Csi(args) => block_on(async { Ok(args.into_plugin().run(stop_signal()?).await?) })?,
@@ -60,7 +64,7 @@ fn run(Cli { access, command, .. }: Cli) -> Result<ExitCode> {
         Command::CredentialProcess => writeln!(std::io::stdout(), "{}", keeper::credentials::document()?)?,
         Command::Convert { file } => print_converted(&file, &access.own_namespace())?,
         Command::Crds => {
-            let list = serde_json::json!({"apiVersion": "v1", "kind": "List", "items": api::definitions()});
+            let list = serde_json::json!({"apiVersion": "v1", "kind": "List", "items": controller::definitions()});
             writeln!(std::io::stdout(), "{list:#}")?;
         }
         Command::Completion { shell } => std::io::stdout().write_all(&introspection::completion_script(shell))?,
@@ -85,7 +89,9 @@ fn print_converted(file: &Path, namespace: &str) -> Result<()> {
         let opened = File::open(file).map_err(Into::into);
         opened.and_then(|input| convert::convert(input, namespace)).with_context(|| file.display().to_string())
     }?;
-    converted.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    for warning in &converted.warnings {
+        eprintln!("warning: {warning}");
+    }
     Ok(write!(std::io::stdout(), "{}", converted.to_yaml()?)?)
 }
 
@@ -98,7 +104,8 @@ async fn serve(health: &Health) -> Result<Probes> {
 }
 
 fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

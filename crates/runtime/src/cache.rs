@@ -1,19 +1,15 @@
 //! A watched collection, cut down to what we use of each object. A change to anything else wakes
 //! nobody, and costs no memory. kube's store keeps whole objects and has no indexes, so it does not serve.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
-use kube::runtime::watcher::Config;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::{
     Listeners,
-    client::{Object, Objects},
-    watch::{Change, Feed, follow},
+    client::Object,
+    watch::{Change, Feed},
 };
 
 /// What a cache keeps of an object.
@@ -22,14 +18,9 @@ pub trait Cached: PartialEq + Send + Sync + Sized + 'static {
 
     /// `None` leaves the object out of the cache.
     fn from_source(source: Self::Source) -> Option<Self>;
-
-    /// The terms under which [`Cache::find`] returns it.
-    fn found_by(&self) -> Vec<String> {
-        Vec::new()
-    }
 }
 
-/// Keyed by `name`, or by `namespace/name`.
+/// Keyed by `name`, or by `namespace/name`. [`crate::Wiring`] makes caches and keeps them current.
 pub struct Cache<T> {
     state: Mutex<State<T>>,
     filled: watch::Sender<bool>,
@@ -39,8 +30,6 @@ pub struct Cache<T> {
 
 struct State<T> {
     items: BTreeMap<String, Arc<T>>,
-    /// Pairs of a term and a key.
-    index: BTreeSet<(String, String)>,
     indexes: Vec<IndexUpdate<T>>,
 }
 
@@ -62,22 +51,15 @@ impl<K: Ord + Clone, T> Index<K, T> {
     }
 }
 
-impl<T> Default for Cache<T> {
-    fn default() -> Self {
-        let state = State { items: BTreeMap::new(), index: BTreeSet::new(), indexes: Vec::new() };
-        Self {
-            state: Mutex::new(state),
-            filled: watch::Sender::new(false),
-            listeners: Listeners::default(),
-            admits: Box::new(|_| true),
-        }
-    }
-}
-
 impl<T: Cached> Cache<T> {
     /// A cache that leaves out what `admits` refuses.
-    pub fn admitting(admits: impl Fn(&T) -> bool + Send + Sync + 'static) -> Self {
-        Self { admits: Box::new(admits), ..Self::default() }
+    pub(crate) fn new(admits: impl Fn(&T) -> bool + Send + Sync + 'static) -> Self {
+        Self {
+            state: Mutex::new(State { items: BTreeMap::new(), indexes: Vec::new() }),
+            filled: watch::Sender::new(false),
+            listeners: Listeners::default(),
+            admits: Box::new(admits),
+        }
     }
 
     /// What the cache would keep of this object.
@@ -91,12 +73,6 @@ impl<T: Cached> Cache<T> {
 
     pub fn all(&self) -> Vec<Arc<T>> {
         self.state.lock().items.values().cloned().collect()
-    }
-
-    pub fn find(&self, term: &str) -> Vec<Arc<T>> {
-        let state = self.state.lock();
-        let entries = state.index.range((term.to_owned(), String::new())..).take_while(|(found, _)| found == term);
-        entries.filter_map(|(_, key)| state.items.get(key).cloned()).collect()
     }
 
     /// A new index, which finds each value by the terms that `terms_of` gives. Make it before the watch runs.
@@ -128,58 +104,41 @@ impl<T: Cached> Cache<T> {
         self.listeners.add(owner, listener);
     }
 
-    /// What keeps the cache current, when a watch calls it.
-    pub(crate) fn into_feed(self: Arc<Self>) -> Feed<'static, T::Source> {
-        let mut listing = BTreeMap::new();
-        Box::new(move |change| {
-            let view = |object: &Option<T::Source>| self.view_of(object.clone()?);
-            let touched = match change {
-                Change::ListBegins => return listing.clear(),
-                Change::Listed(key, object) => return listing.extend(view(object).map(|value| (key.clone(), value))),
-                Change::ListEnds => self.replace_all(std::mem::take(&mut listing)),
-                Change::Is(key, object) => self.state.lock().set(key.clone(), view(object)),
-            };
-            for value in touched {
-                self.listeners.notify(&value);
-            }
-        })
-    }
-
     /// Waits for the first complete list. Until then, absence from the cache means nothing.
     pub async fn filled(&self) {
         let _ = self.filled.subscribe().wait_for(|filled| *filled).await;
     }
 
-    /// What keeps the cache current, when it is given to [`follow`]. After each change, `changed` is called
-    /// with the old value and with the new, where there is one.
-    pub fn feed<'a>(&'a self, changed: impl Fn(&T) + 'a) -> Feed<'a, T::Source> {
+    /// What keeps the cache current, when a watch calls it.
+    pub(crate) fn into_feed(self: Arc<Self>) -> Feed<T::Source> {
         let mut listing = BTreeMap::new();
         Box::new(move |change| {
             let view = |object: &Option<T::Source>| self.view_of(object.clone()?);
-            let touched = match change {
+            let changed = match change {
                 Change::ListBegins => return listing.clear(),
                 Change::Listed(key, object) => return listing.extend(view(object).map(|value| (key.clone(), value))),
                 Change::ListEnds => self.replace_all(std::mem::take(&mut listing)),
                 Change::Is(key, object) => self.state.lock().set(key.clone(), view(object)),
             };
-            touched.iter().for_each(|value| changed(value));
+            for value in changed {
+                self.listeners.notify(&value);
+            }
         })
     }
 
-    /// Keeps the cache current by a watch of its own, for ever.
-    pub async fn follow(&self, objects: Objects<T::Source>, filter: Config, changed: impl Fn(&T)) {
-        follow(objects, filter, vec![self.feed(changed)]).await;
-    }
-
-    /// Takes a new list in one step, so that no reader sees half of it.
+    /// Takes a new list in one step, so that no reader sees half of it. Returns the values that changed.
     fn replace_all(&self, listing: BTreeMap<String, T>) -> Vec<Arc<T>> {
         let mut state = self.state.lock();
         let gone: Vec<String> = state.items.keys().filter(|key| !listing.contains_key(*key)).cloned().collect();
-        let changes =
-            gone.into_iter().map(|key| (key, None)).chain(listing.into_iter().map(|(key, value)| (key, Some(value))));
-        let touched = changes.flat_map(|(key, value)| state.set(key, value)).collect();
+        let mut changed = Vec::new();
+        for key in gone {
+            changed.extend(state.set(key, None));
+        }
+        for (key, value) in listing {
+            changed.extend(state.set(key, Some(value)));
+        }
         self.filled.send_replace(true);
-        touched
+        changed
     }
 }
 
@@ -189,15 +148,12 @@ impl<T: Cached> State<T> {
         if self.items.get(&key).map(Arc::as_ref) == new.as_ref() {
             return Vec::new();
         }
-        let (old, new) = (self.items.remove(&key), new.map(Arc::new));
+        let old = self.items.remove(&key);
+        let new = new.map(Arc::new);
         for update in &self.indexes {
             update(&key, old.as_deref(), new.as_ref());
         }
-        for term in old.iter().flat_map(|old| old.found_by()) {
-            self.index.remove(&(term, key.clone()));
-        }
         if let Some(new) = &new {
-            self.index.extend(new.found_by().into_iter().map(|term| (term, key.clone())));
             self.items.insert(key, new.clone());
         }
         old.into_iter().chain(new).collect()
@@ -239,10 +195,6 @@ mod tests {
         fn from_source(_: Namespace) -> Option<Self> {
             None
         }
-
-        fn found_by(&self) -> Vec<String> {
-            vec![self.0.into()]
-        }
     }
 
     fn list(cache: &Cache<Colour>, items: &[(&str, &'static str)]) -> Vec<&'static str> {
@@ -252,17 +204,18 @@ mod tests {
 
     #[test]
     fn a_new_list_reports_only_what_went_changed_or_came() {
-        let cache = Cache::default();
+        let cache = Cache::new(|_| true);
         list(&cache, &[("a", "red"), ("b", "green"), ("c", "blue")]);
         assert_eq!(list(&cache, &[("b", "green"), ("c", "cyan"), ("d", "grey")]), ["red", "blue", "cyan", "grey"]);
     }
 
     #[test]
-    fn the_index_follows_changes() {
-        let cache = Cache::default();
+    fn an_index_follows_a_new_list() {
+        let cache = Cache::new(|_| true);
+        let by_colour = cache.index(|colour: &Colour| [colour.0]);
         list(&cache, &[("a", "red"), ("b", "red"), ("c", "reddish")]);
-        assert_eq!(cache.find("red").len(), 2);
+        assert_eq!(by_colour.get(&"red").len(), 2);
         list(&cache, &[("a", "green"), ("c", "reddish")]);
-        assert_eq!((cache.find("red").len(), cache.find("green").len()), (0, 1));
+        assert_eq!((by_colour.get(&"red").len(), by_colour.get(&"green").len()), (0, 1));
     }
 }

@@ -146,7 +146,8 @@ impl<K: Object> Objects<K> {
 
     /// Reads the objects that match from the API server. A kind that it does not know has none.
     pub async fn list(&self, filter: ListParams) -> Result<Vec<K>, ApiError> {
-        let (mut params, mut objects) = (filter.limit(PAGE_SIZE), Vec::new());
+        let mut params = filter.limit(PAGE_SIZE);
+        let mut objects = Vec::new();
         loop {
             let page = match call::<K, _>("list", "objects", self.1.list(&params)).await {
                 Err(error) if error.code() == Some(404) => return Ok(objects),
@@ -167,7 +168,8 @@ impl<K: Object> Objects<K> {
 
     /// Creates the object or takes over the fields that it sets, whatever is there.
     pub async fn apply(&self, object: &K) -> Result<K, ApiError> {
-        let (name, params) = (object.name_any(), PatchParams::apply(FIELD_MANAGER).force());
+        let name = object.name_any();
+        let params = PatchParams::apply(FIELD_MANAGER).force();
         call::<K, _>("apply", &name, self.0.patch(&name, &params, &Patch::Apply(object))).await
     }
 
@@ -237,7 +239,8 @@ pub(crate) fn readable<K: Object>(object: DeserializeGuard<K>) -> Option<K> {
             Some(source)
         }
         Err(invalid) => {
-            let (kind, name) = (K::kind(&()), invalid.metadata.name.unwrap_or_default());
+            let kind = K::kind(&());
+            let name = invalid.metadata.name.unwrap_or_default();
             tracing::warn!(%kind, name, error = invalid.error, "ignoring an object that cannot be read");
             None
         }

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use api::Problem;
+use api::{Problem, problem::CURE};
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference},
     apimachinery::pkg::apis::meta::v1::Time,
@@ -20,6 +20,8 @@ use crate::Client;
 
 /// The API server keeps an Event for an hour by default.
 pub const REPEAT_AFTER: Duration = Duration::from_secs(30 * 60);
+/// How often a job looks at a lasting problem, so that its Event is renewed before it expires.
+pub const RECHECK: Duration = Duration::from_secs(REPEAT_AFTER.as_secs() / 3);
 /// The API's limit on an Event's note.
 const MESSAGE_BYTES: usize = 1024;
 
@@ -28,21 +30,18 @@ pub struct Notice {
     pub warning: bool,
     pub reason: Cow<'static, str>,
     pub message: String,
+    pub cure: Option<String>,
 }
 
 impl From<Problem> for Notice {
     fn from(problem: Problem) -> Self {
-        Self { warning: true, message: problem.to_string(), reason: problem.reason }
+        Self { warning: true, message: problem.to_string(), reason: problem.reason, cure: problem.cure }
     }
 }
 
 impl Notice {
     pub fn normal(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { warning: false, reason: reason.into(), message: message.into() }
-    }
-
-    pub fn warning(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { warning: true, reason: reason.into(), message: message.into() }
+        Self { warning: false, reason: reason.into(), message: message.into(), cure: None }
     }
 
     /// The message less its sizes, which drift without saying anything new.
@@ -100,7 +99,11 @@ impl Recorder {
         let events = self.client.within::<Event>(about.namespace.as_deref().unwrap_or("default"));
         let now = Time(jiff::Timestamp::now());
         let event = Event {
-            metadata: ObjectMeta { generate_name: Some(format!("{name}-")), ..Default::default() },
+            metadata: ObjectMeta {
+                generate_name: Some(format!("{name}-")),
+                annotations: notice.cure.map(|cure| [(CURE.into(), cure)].into()),
+                ..Default::default()
+            },
             involved_object: about,
             type_: Some(if notice.warning { "Warning" } else { "Normal" }.into()),
             reason: Some(notice.reason.into()),

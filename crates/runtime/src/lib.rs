@@ -7,7 +7,7 @@ pub mod events;
 mod listeners;
 pub mod probes;
 pub mod queue;
-pub mod watch;
+mod watch;
 mod wiring;
 
 pub use cache::{Cache, Cached, Index};

@@ -1,5 +1,6 @@
 //! Kubelet's probes: `/healthz` answers while the event loop turns, and `/readyz` once the
-//! process can do its job. The same port serves `/metrics`, if the process has any.
+//! process can do its job. The same port serves `/metrics`, if the process has any. Three fixed paths
+//! need no router, so this uses the hyper that kube links already.
 
 use std::{
     convert::Infallible,

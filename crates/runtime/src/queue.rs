@@ -83,15 +83,19 @@ impl<K: Key> Queue<K> {
         }
     }
 
-    /// Runs the key's job within `delay`. Any earlier run settles that, so a job that wants a timer
+    /// Runs the key's job within `delay`. Any earlier run cancels the timer, so a job that wants one
     /// asks for it on every run.
     pub fn add_within(&self, key: K, delay: Duration) {
+        if delay.is_zero() {
+            return self.add(key);
+        }
         let due = Instant::now() + delay;
         let mut state = self.0.state.lock();
         if state.timers.get(&key).is_some_and(|(earlier, _)| *earlier <= due) {
             return;
         }
-        let (queue, later) = (self.clone(), key.clone());
+        let queue = self.clone();
+        let later = key.clone();
         let timer = tokio::spawn(async move {
             sleep_until(due).await;
             queue.add(later);
@@ -108,10 +112,12 @@ impl<K: Key> Queue<K> {
         Job: Future<Output = Result<(), E>> + Send + 'static,
         E: Failure,
     {
-        let (places, mut jobs) = (Arc::new(Semaphore::new(limit)), tokio::task::JoinSet::new());
+        let places = Arc::new(Semaphore::new(limit));
+        let mut jobs = tokio::task::JoinSet::new();
         while let Ok(place) = places.clone().acquire_owned().await {
             let key = self.next().await;
-            let (queue, job) = (self.clone(), start(key.clone()));
+            let queue = self.clone();
+            let job = start(key.clone());
             while jobs.try_join_next().is_some() {}
             jobs.spawn(async move {
                 let mut job = pin!(job);

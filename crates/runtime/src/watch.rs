@@ -27,14 +27,14 @@ const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LAST_RETRY: Duration = Duration::from_secs(5);
 
 /// A key is `name`, or `namespace/name`. An object that is gone or cannot be read is `None`.
-pub enum Change<K> {
+pub(crate) enum Change<K> {
     ListBegins,
     Listed(String, Option<K>),
     ListEnds,
     Is(String, Option<K>),
 }
 
-pub type Feed<'a, K> = Box<dyn FnMut(&Change<K>) + 'a>;
+pub(crate) type Feed<K> = Box<dyn FnMut(&Change<K>)>;
 
 #[derive(Debug, thiserror::Error)]
 enum Interruption {
@@ -52,16 +52,16 @@ impl From<kube::Error> for Interruption {
     }
 }
 
-struct Watch<'a, K> {
+struct Watch<K> {
     api: Api<DeserializeGuard<K>>,
     filter: Config,
-    feeds: Vec<Feed<'a, K>>,
-    /// The last one that we have heard of.
+    feeds: Vec<Feed<K>>,
+    /// The last resource version that we have heard of.
     version: String,
 }
 
 /// Runs for ever. Of `filter`, only the selectors count.
-pub async fn follow<K: Object>(objects: Objects<K>, filter: Config, feeds: Vec<Feed<'_, K>>) {
+pub(crate) async fn follow<K: Object>(objects: Objects<K>, filter: Config, feeds: Vec<Feed<K>>) {
     let kind = K::kind(&());
     let mut watch = Watch { api: objects.guarded(), filter, feeds, version: String::new() };
     let mut retry = FIRST_RETRY;
@@ -90,12 +90,14 @@ pub async fn follow<K: Object>(objects: Objects<K>, filter: Config, feeds: Vec<F
     }
 }
 
-impl<K: Object> Watch<'_, K> {
+impl<K: Object> Watch<K> {
     fn tell(&mut self, change: Change<K>) {
-        self.feeds.iter_mut().for_each(|feed| feed(&change));
+        for feed in &mut self.feeds {
+            feed(&change);
+        }
     }
 
-    /// It names no version, so the answer is etcd's present state.
+    /// The request names no version, so the answer is etcd's present state.
     async fn list(&mut self) -> Result<(), Interruption> {
         let mut params = ListParams {
             label_selector: self.filter.label_selector.clone(),
@@ -128,7 +130,8 @@ impl<K: Object> Watch<'_, K> {
             ..Default::default()
         };
         let due = Instant::now() + WATCH_LIFE;
-        let (api, version) = (self.api.clone(), self.version.clone());
+        let api = self.api.clone();
+        let version = self.version.clone();
         let opened = timeout(PAGE_DEADLINE, api.watch(&params, &version)).await;
         let mut events = pin!(opened.map_err(|_| Interruption::Silent)??);
         while let Some(event) = timeout_at(due + TOLERANCE, events.next()).await.map_err(|_| Interruption::Silent)? {
@@ -158,6 +161,7 @@ impl<K: Object> Watch<'_, K> {
 }
 
 pub(crate) fn key_of(object: &impl Resource) -> String {
-    let (meta, name) = (object.meta(), object.meta().name.as_deref().unwrap_or_default());
+    let meta = object.meta();
+    let name = meta.name.as_deref().unwrap_or_default();
     meta.namespace.as_ref().map_or_else(|| name.to_owned(), |namespace| format!("{namespace}/{name}"))
 }

@@ -49,7 +49,7 @@ impl<K: Object> Selection<K> {
 
 struct Watch<K: 'static> {
     selection: Selection<K>,
-    feeds: Vec<Feed<'static, K>>,
+    feeds: Vec<Feed<K>>,
 }
 
 trait AnyWatch: Any {
@@ -74,7 +74,7 @@ pub struct Wiring {
 impl Wiring {
     /// A cache of the selected objects.
     pub fn cache<T: Cached>(&mut self, selection: Selection<T::Source>) -> Arc<Cache<T>> {
-        self.follow(Cache::default(), selection)
+        self.cache_admitting(selection, |_| true)
     }
 
     /// The same, but it leaves out the values that `admits` refuses.
@@ -83,7 +83,7 @@ impl Wiring {
         selection: Selection<T::Source>,
         admits: impl Fn(&T) -> bool + Send + Sync + 'static,
     ) -> Arc<Cache<T>> {
-        self.follow(Cache::admitting(admits), selection)
+        self.follow(Cache::new(admits), selection)
     }
 
     /// Calls `prepare` once the caches are full, before any job.
@@ -125,9 +125,17 @@ impl Wiring {
 
     /// Gives an object to every cache of its kind, as a watch without selectors would. Tests fill caches with it.
     pub fn put<K: Object>(&mut self, object: K) {
-        let change = Change::Is(watch::key_of(&object), Some(object));
+        self.feed(&Change::Is(watch::key_of(&object), Some(object)));
+    }
+
+    /// The opposite of [`Self::put`].
+    pub fn remove<K: Object>(&mut self, key: &str) {
+        self.feed::<K>(&Change::Is(key.into(), None));
+    }
+
+    fn feed<K: Object>(&mut self, change: &Change<K>) {
         for feed in self.watches_of::<K>().flat_map(|watch| &mut watch.feeds) {
-            feed(&change);
+            feed(change);
         }
     }
 

@@ -2,6 +2,11 @@
 
 use std::{borrow::Cow, fmt};
 
+/// The annotation in which an Event has its cure by itself.
+pub const CURE: &str = "mountwright.dev/cure";
+/// The reason given to an object that asks for more than one tenant may have.
+pub const LIMIT_EXCEEDED: &str = "LimitExceeded";
+
 /// Stands between the cause and the cure in a message.
 const SEPARATOR: &str = "; ";
 

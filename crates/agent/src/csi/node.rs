@@ -9,8 +9,8 @@ use std::{
 };
 
 use api::{
-    VolumeId,
-    attributes::{self, Attributes, Unobeyed},
+    Explain, VolumeId,
+    attributes::{self, Attributes, UnsupportedSetting},
     local_volume::{Filesystem, LocalVolumeSpec, State},
 };
 use engine::{Engine, Error, Staging};
@@ -62,7 +62,11 @@ impl Service {
                 );
                 return Err(Status::failed_precondition(message));
             }
-            Role::Agent { .. } => Attributes::parse(&context.into_iter().collect()).map_err(invalid)?.location,
+            Role::Agent { .. } => {
+                Attributes::parse(&context.into_iter().collect())
+                    .map_err(|error| invalid(error.problem("InvalidAttributes")))?
+                    .location
+            }
         };
         let mut options = capability.mount_flags();
         if read_only {
@@ -79,15 +83,15 @@ impl Service {
 
     /// Refuses a setting of a local or a shared volume that would have no effect.
     fn check_settings(&self, context: &HashMap<String, String>, secret_field: Option<&'static str>) -> Result<()> {
-        if self.0.is_standalone() || context.contains_key(api::remote_filesystem::FILESYSTEM) {
+        if self.0.is_standalone() || context.contains_key(api::remote_settings::FILESYSTEM) {
             return Ok(());
         }
         let checked = match secret_field {
-            Some(field) => Err(Unobeyed::Secret(field)),
-            None => attributes::check_all_obeyed(&context.clone().into_iter().collect()),
+            Some(field) => Err(UnsupportedSetting::Secret(field)),
+            None => attributes::check_supported(&context.clone().into_iter().collect()),
         };
         // At a code that it takes for final, kubelet would give up a volume that is mounted already.
-        checked.map_err(|refusal| Status::unavailable(refusal.to_string()))
+        checked.map_err(|refusal| Status::unavailable(refusal.problem("SettingRefused").to_string()))
     }
 
     /// Whether no pod may write to the volume, or `None` if that is not known yet.
@@ -122,7 +126,7 @@ impl Service {
     /// The feature that mounts the volume, if its attributes say that it is not local.
     fn remotes_for(&self, context: &HashMap<String, String>) -> Option<&Arc<Remotes>> {
         let is_remote =
-            context.contains_key(api::remote_filesystem::FILESYSTEM) || context.contains_key(attributes::SHARED);
+            context.contains_key(api::remote_settings::FILESYSTEM) || context.contains_key(attributes::SHARED);
         self.0.remotes().filter(|_| is_remote)
     }
 

@@ -207,7 +207,7 @@ fn choose_source(
     let is_serving = grant.kernel.is_some() || has_leader;
     if is_serving && let Some(live) = state.and_then(|state| state.live.as_ref()) {
         if reaches_neighbours(grant, user, live) {
-            return Err(Obstacle::Lasting(Problem::new(UNHEALTHY, fuse_client::juicefs_refusal(&grant.filesystem))));
+            return Err(Obstacle::Lasting(fuse_client::juicefs_refusal(&grant.filesystem)));
         }
         if own_problem.is_none() {
             return Ok(Source {

@@ -26,7 +26,8 @@ pub(super) enum Action {
 
 /// `fault` is what the last check of the volume's mount found wrong.
 pub(super) fn action(volume: &LocalVolume, fault: Option<Problem>) -> Action {
-    let is_done = volume.answer().is_some_and(|ready| [reason::AVAILABLE, reason::ERASED].contains(&&*ready.reason));
+    let is_done =
+        volume.current_ready().is_some_and(|ready| [reason::AVAILABLE, reason::ERASED].contains(&&*ready.reason));
     match (volume.spec.state, fault, &volume.spec.location) {
         (State::Committed, Some(fault), _) => Action::ReportFault(fault.with_reason(reason::FAILED)),
         (State::Committed, None, Location::HostPath(path)) => Action::CheckHostPath(path.clone()),

@@ -1,17 +1,11 @@
 //! Examines a pool's location: whether it works, what it can hold, and what lies there unclaimed.
 //! Capacity includes the volumes that exist, so making or erasing one does not change the report.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeSet, HashSet},
-    pin::pin,
-    time::Duration,
-};
+use std::{cmp::Reverse, collections::BTreeSet, pin::pin, time::Duration};
 
 use api::{
     Bytes, Problem, VolumeId,
     local_volume::{Location, State},
-    orphan::Orphan,
     storage_node::{NodePool, PoolReport, reason},
 };
 use engine::{Error, Inventory};
@@ -87,7 +81,9 @@ impl Volumes {
         };
         let location = pool.location.clone();
         report.orphans = self.on_disk(move |engine| engine.identify(orphans, &location)).await?;
-        report.orphans.iter_mut().for_each(drop_repeated_access_modes);
+        for orphan in &mut report.orphans {
+            orphan.access_modes = api::builtin::distinct_access_modes(std::mem::take(&mut orphan.access_modes));
+        }
         Ok(report)
     }
 
@@ -95,7 +91,7 @@ impl Volumes {
     fn recheck_volumes(&self, location: &Location, is_present: impl Fn(&VolumeId) -> bool) {
         for volume in self.by_location.get(location) {
             if volume.spec.state == State::Committed
-                && let Some(ready) = volume.answer()
+                && let Some(ready) = volume.current_ready()
                 && let Ok(id) = volume.name_any().parse()
                 && ready.is_true() != is_present(&id)
             {
@@ -138,13 +134,6 @@ fn find_orphans(
     orphans
 }
 
-/// A claim can list one mode any number of times. The order stays, because kubelet goes by the first mode.
-fn drop_repeated_access_modes(orphan: &mut Orphan) {
-    let mut seen = HashSet::new();
-    orphan.access_modes.retain(|mode| seen.insert(mode.clone()));
-    orphan.access_modes.shrink_to_fit();
-}
-
 fn steady_capacity(inventory: &Inventory, published: Option<Bytes>) -> Bytes {
     let tolerance = inventory.free_space().0 / DRIFT_DIVISOR;
     published.filter(|published| published.0.abs_diff(inventory.capacity.0) < tolerance).unwrap_or(inventory.capacity)
@@ -179,14 +168,5 @@ mod tests {
         let orphans = find_orphans(&mut inventory, &["claimed".into()].into(), |id| id.as_str() == "elsewhere");
         assert_eq!(Vec::from_iter(orphans.iter().map(|(id, _)| id.as_str())), ["large", "a-small"]);
         assert_eq!(inventory.capacity, Bytes::mib(10_000 - 8 - 16));
-    }
-
-    #[test]
-    fn an_orphan_lists_each_access_mode_once() {
-        let modes = ["ReadWriteOnce", "ReadOnlyMany"];
-        let access_modes = modes.iter().cycle().take(100_000).map(ToString::to_string).collect();
-        let mut orphan = Orphan { access_modes, ..Default::default() };
-        drop_repeated_access_modes(&mut orphan);
-        assert_eq!(orphan.access_modes, modes);
     }
 }

@@ -1,5 +1,6 @@
 //! One HTTP request and its reply, within limits of time and size. A redirect is not followed, as it
-//! would take the credential to another server.
+//! would take the credential to another server. This uses the hyper and rustls that kube links already;
+//! reqwest would only wrap them.
 
 use std::time::Duration;
 
@@ -9,6 +10,8 @@ use rustls::{
     ClientConfig, RootCertStore,
     pki_types::{CertificateDer, pem::PemObject},
 };
+
+use super::error::{ReplyError, RequestError};
 
 const DEADLINE: Duration = Duration::from_secs(30);
 /// The longest session tokens have some kilobytes.
@@ -21,7 +24,7 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    pub(super) fn new(request: http::Request<String>, ca_bundle: Option<&str>) -> Result<Self, String> {
+    pub(super) fn new(request: http::Request<String>, ca_bundle: Option<&str>) -> Result<Self, RequestError> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(match ca_bundle {
             Some(pem) => {
@@ -30,14 +33,14 @@ impl Exchange {
             None => rustls_native_certs::load_native_certs().certs,
         });
         if ca_bundle.is_some() && roots.is_empty() {
-            return Err("caBundle holds no certificate; give it as PEM, not in base64".into());
+            return Err(RequestError::CaBundle);
         }
         #[expect(deprecated, reason = "so we get the provider that kube has, and link no second one")]
         let tls = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
         Ok(Self { request, tls, deadline: DEADLINE })
     }
 
-    pub(super) async fn run(self) -> Result<(http::StatusCode, Vec<u8>), String> {
+    pub(super) async fn run(self) -> Result<(http::StatusCode, Vec<u8>), ReplyError> {
         let host = self.request.uri().host().unwrap_or_default().to_owned();
         let connector =
             hyper_rustls::HttpsConnectorBuilder::new().with_tls_config(self.tls).https_or_http().enable_http1().build();
@@ -46,17 +49,15 @@ impl Exchange {
             let reply = client
                 .request(self.request)
                 .await
-                .map_err(|error| format!("cannot reach {host}: {}", causes(&error)))?;
+                .map_err(|error| ReplyError::Unreachable { host: host.clone(), cause: causes(&error) })?;
             let status = reply.status();
             match Limited::new(reply.into_body(), LARGEST_REPLY).collect().await {
                 Ok(body) => Ok((status, body.to_bytes().into())),
-                Err(error) if error.is::<LengthLimitError>() => {
-                    Err(format!("the reply has more than {LARGEST_REPLY} bytes"))
-                }
-                Err(error) => Err(format!("the reply broke off: {}", causes(&*error))),
+                Err(error) if error.is::<LengthLimitError>() => Err(ReplyError::TooLong(LARGEST_REPLY)),
+                Err(error) => Err(ReplyError::BrokenOff(causes(&*error))),
             }
         };
-        let late = |_| Err(format!("{host} did not finish its reply within {:?}", self.deadline));
+        let late = |_| Err(ReplyError::Late { host: host.clone(), deadline: self.deadline });
         tokio::time::timeout(self.deadline, exchange).await.unwrap_or_else(late)
     }
 }
@@ -82,7 +83,7 @@ mod tests {
             while !more.is_empty() && stream.write_all(more.as_bytes()).is_ok() {}
             let _ = stream.read_to_end(&mut Vec::new());
         });
-        Exchange { deadline, ..Exchange::new(request, None).unwrap() }.run().await.unwrap_err()
+        Exchange { deadline, ..Exchange::new(request, None).unwrap() }.run().await.unwrap_err().to_string()
     }
 
     #[tokio::test]

@@ -1,206 +1,141 @@
-//! Credential rotation. The Secret holds the credential together with all that is known of it, so one
-//! write changes both. `timing` says when to fetch, `source` fetches, `vault` stores, and `after` runs Jobs.
+//! Credential rotation. The target Secret holds the credential together with all that is known of it, so one write
+//! changes both. `timing` says when to fetch, `request` fetches, `target` stores, and `after` runs the Jobs.
 
 mod after;
+mod error;
 mod exchange;
 mod reply;
-mod source;
+mod request;
+mod rotation;
 mod sts;
+mod target;
 mod timing;
-mod vault;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
-use api::{
-    CredentialRotation,
-    condition::Verdict,
-    credential_rotation::{CredentialRotationStatus, ROTATE},
-    names::digest,
+use api::{CredentialRotation, condition, credential_rotation::CredentialRotationStatus};
+use k8s_openapi::{
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+    apimachinery::pkg::apis::meta::v1::Time,
 };
-use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::{Resource, ResourceExt};
+use kube::{CustomResourceExt, ResourceExt};
 use parking_lot::Mutex;
-use runtime::{ApiError, events::Notice};
-use serde_json::json;
+use runtime::{Cache, Client, Index, Queue, Selection, cache::Whole, events::Recorder};
+use tokio::sync::RwLock;
 
-use self::vault::{Record, Vault};
-pub(crate) use self::{after::AfterJob, after::ROTATION_LABEL, vault::SecretVersion};
-use crate::{Controller, Job};
+use self::{after::AfterJob, rotation::Failure};
+use crate::{
+    cluster::Cluster,
+    config::Config,
+    feature::{Feature, PARALLEL_JOBS, Setup},
+    metrics::{Metric, Samples},
+};
 
-/// The clock may be set, or the machine sleep, while a timer runs.
-const LONGEST_SLEEP: Duration = Duration::from_secs(300);
-
-#[derive(Default)]
 pub(crate) struct Credentials {
-    /// Shared by each exchange until its credential is stored. The process must not end before.
-    pub(crate) unstored: Arc<tokio::sync::RwLock<()>>,
+    cluster: Arc<Cluster>,
+    config: Arc<Config>,
+    rotations: Arc<Cache<Whole<CredentialRotation>>>,
+    rotations_by_namespace: Index<String, Whole<CredentialRotation>>,
+    /// By their rotation's UID.
+    jobs: Index<String, AfterJob>,
     /// By the rotation's UID.
     failures: Mutex<BTreeMap<String, Failure>>,
+    /// Each request holds a read lock until its credential is stored.
+    unstored: Arc<RwLock<()>>,
+    client: Client,
+    events: Arc<Recorder>,
+    /// Of rotations' keys.
+    queue: Queue<String>,
 }
 
-#[derive(Clone)]
-struct Failure {
-    /// Stands for all that the user can change. A change ends the waiting.
-    inputs: String,
-    count: u32,
-    retry_at: Timestamp,
-    message: String,
-}
-
-pub(crate) fn secrets_of(rotation: &CredentialRotation) -> impl Iterator<Item = &String> {
-    let (source, target) = (&rotation.spec.source, &rotation.spec.target);
-    let of_http = source.http.iter().flat_map(|http| &http.secret_ref);
-    source.sts.iter().map(|sts| &sts.secret_ref).chain(of_http).map(|secret| &secret.name).chain([&target.secret_name])
-}
-
-pub(crate) async fn advance(controller: &Controller, key: &str) -> Result<(), ApiError> {
-    let Some(rotation) = controller.observed.rotations.get(key) else { return Ok(()) };
-    let before = rotation.status.clone().unwrap_or_default();
-    let mut status = CredentialRotationStatus::default();
-    let verdict = match obstacle(controller, &rotation) {
-        Some(verdict) => verdict,
-        None => tend(controller, key, &rotation, &mut status).await?,
-    };
-    status.conditions = verdict.into_conditions(rotation.metadata.generation, &before.conditions);
-    if status != before {
-        let rotations = controller.client.within::<CredentialRotation>(&rotation.namespace().unwrap_or_default());
-        rotations.set_status(&(&rotation.metadata).into(), &status).await?;
-    }
-    if let Some(error) = status.last_error {
-        controller.events.record(rotation.object_ref(&()), Notice::warning("RotationFailed", error));
-    }
-    Ok(())
-}
-
-async fn report_unstored(controller: &Controller, rotation: &CredentialRotation, error: String) {
-    let message = format!("a new credential is only in the controller's memory, so do not kill that: {error}");
-    controller.events.record(rotation.object_ref(&()), Notice::warning("NotStored", &message));
-    let conditions = Verdict::not_ready("NotStored", &message).into_conditions(rotation.metadata.generation, &[]);
-    let rotations = controller.client.within::<CredentialRotation>(&controller.config.namespace);
-    // If the API server is away, this fails too.
-    let _ = rotations
-        .set_status(&(&rotation.metadata).into(), json!({"conditions": conditions, "lastError": message}))
-        .await;
-}
-
-fn obstacle(controller: &Controller, rotation: &CredentialRotation) -> Option<Verdict> {
-    let (namespace, target) = (&controller.config.namespace, &rotation.spec.target.secret_name);
-    if rotation.metadata.namespace.as_ref() != Some(namespace) {
-        return Some(Verdict::not_ready("WrongNamespace", format!("create it in namespace {namespace}")));
-    }
-    if rotation.spec.source.sts.as_ref().is_some_and(|sts| sts.secret_ref.name == *target) {
-        return Some(Verdict::not_ready(
-            "Invalid",
-            "it would overwrite the key that it signs with; name another target",
-        ));
-    }
-    let rivals = controller.observed.rotations.all();
-    let rivals = rivals
-        .iter()
-        .filter(|other| other.namespace() == rotation.namespace() && other.spec.target == rotation.spec.target);
-    let first = rivals.min_by_key(|other| other.creation_timestamp()).filter(|first| first.uid() != rotation.uid())?;
-    Some(Verdict::not_ready(
-        "Conflict",
-        format!("CredentialRotation {} writes Secret {target} already", first.name_any()),
-    ))
-}
-
-async fn tend(
-    controller: &Controller,
-    key: &str,
-    rotation: &CredentialRotation,
-    status: &mut CredentialRotationStatus,
-) -> Result<Verdict, ApiError> {
-    let (spec, uid) = (&rotation.spec, rotation.uid().unwrap_or_default());
-    let request = rotation.annotations().get(ROTATE).map(|value| digest(value));
-    let versions = secrets_of(rotation).map(|name| controller.secret_version(name));
-    let inputs = json!([rotation.metadata.generation, request, Vec::from_iter(versions)]).to_string();
-    let source = digest(&json!(spec.source).to_string());
-    // A bad schedule must not let the credential expire.
-    let schedule = spec.schedule.as_deref().map(timing::parse_schedule).transpose();
-
-    let mut vault = Vault::read(controller, &spec.target.secret_name).await?;
-    let due = |vault: &Vault, failure: Option<&Failure>| {
-        let current =
-            vault.record().filter(|record| record.source == source && (request.is_none() || record.request == request));
-        let planned = current.map(|record| timing::renewal(&record, schedule.as_ref().ok().and_then(Option::as_ref)));
-        // `None` is at once.
-        let due = [planned, failure.map(|failure| failure.retry_at), vault.taken_until(&controller.config.identity)];
-        due.into_iter().max().flatten()
-    };
-    let mut failure = controller.credentials.failures.lock().get(&uid).filter(|last| last.inputs == inputs).cloned();
-    if !spec.suspend && due(&vault, failure.as_ref()).is_none_or(|due| due <= Timestamp::now()) {
-        let outcome = match source::prepare(controller, rotation, &vault).await? {
-            Ok(purchase) => {
-                vault
-                    .renew(controller, purchase, source.clone(), request.clone(), |error| {
-                        report_unstored(controller, rotation, error)
-                    })
-                    .await?
-            }
-            Err(why) => Err(why),
-        };
-        let (expiry, count) =
-            (vault.record().map(|record| record.expires_at), failure.map_or(1, |last| last.count + 1));
-        failure = outcome.err().map(|message| Failure {
-            inputs,
-            count,
-            retry_at: timing::retry(count, expiry, Timestamp::now()),
-            message,
-        });
-        let mut failures = controller.credentials.failures.lock();
-        failures.remove(&uid);
-        failures.extend(failure.clone().map(|failure| (uid, failure)));
-        if let Some(record) = vault.record().filter(|_| failure.is_none()) {
-            let message = format!("stored a credential that lasts until {}", record.expires_at);
-            controller.events.record(rotation.object_ref(&()), Notice::normal("Rotated", message));
-        }
-    }
-
-    let (record, now) = (vault.record(), Timestamp::now());
-    let next = due(&vault, failure.as_ref()).filter(|_| !spec.suspend);
-    let moments =
-        next.into_iter().chain(record.as_ref().map(|record| record.expires_at).filter(|expiry| *expiry > now));
-    let pause =
-        moments.map(|at| now.duration_until(at).try_into().unwrap_or_default()).fold(LONGEST_SLEEP, Duration::min);
-    controller.queue.add_within(Job::Rotation(key.into()), pause);
-    let time = |at: Timestamp| Time(timing::whole_seconds(at));
-    (status.last_rotation, status.expires_at) =
-        record.as_ref().map(|record| (time(record.rotated_at), time(record.expires_at))).unzip();
-    status.next_attempt = next.map(time);
-    let valid: Option<Record> = record.filter(|record| record.expires_at > now);
-    let jobs = match &valid {
-        Some(record) => after::advance(controller, key, rotation, record, &mut status.completed_jobs).await?,
-        None => after::Progress::Done,
-    };
-    let job_failure = if let after::Progress::Failed(why) = &jobs { Some(why.clone()) } else { None };
-    status.last_error = failure.as_ref().map(|failure| failure.message.clone()).or(job_failure);
-    let verdict = judge(valid, failure, jobs, spec.suspend);
-    Ok(match schedule {
-        Err(why) if verdict.ready == Some(true) => {
-            Verdict::not_ready("InvalidSchedule", format!("{why}; only the expiry counts"))
-        }
-        Err(why) => Verdict { message: format!("{}. Also, {why}", verdict.message), ..verdict },
-        Ok(_) => verdict,
-    })
-}
-
-fn judge(valid: Option<Record>, failure: Option<Failure>, jobs: after::Progress, is_suspended: bool) -> Verdict {
-    match (valid, failure, jobs) {
-        (None, Some(failure), ..) => {
-            Verdict::not_ready("NoCredential", format!("no valid credential is known: {}", failure.message))
-        }
-        _ if is_suspended => Verdict::not_ready("Suspended", "nothing is renewed until spec.suspend is false"),
-        (None, ..) => Verdict::not_ready("NoCredential", "another controller was fetching one; waiting for it"),
-        (_, Some(failure), ..) => Verdict::not_ready(
-            "RotationFailing",
-            format!("the stored credential is still valid, but: {}", failure.message),
+impl Feature for Credentials {
+    const METRICS: &'static [Metric<Self>] = &[
+        Metric::new("mountwright_credential_ready", &["name"], "1 if the CredentialRotation is Ready", |credentials| {
+            credentials.sample(|status| Some(condition::is_ready(&status.conditions).into()))
+        }),
+        Metric::new(
+            "mountwright_credential_rotation_timestamp_seconds",
+            &["name"],
+            "When its credential was fetched",
+            |credentials| credentials.sample(|status| status.last_rotation.as_ref().map(seconds)),
         ),
-        (.., after::Progress::Failed(why)) => Verdict::not_ready("JobFailing", why),
-        (.., after::Progress::Running(job)) => {
-            Verdict::not_ready("JobRunning", format!("the credential is stored; {job} comes next"))
-        }
-        (.., after::Progress::Done) => Verdict::ready("Valid", "a valid credential is stored"),
+        Metric::new(
+            "mountwright_credential_expiry_timestamp_seconds",
+            &["name"],
+            "When its credential expires",
+            |credentials| credentials.sample(|status| status.expires_at.as_ref().map(seconds)),
+        ),
+    ];
+
+    fn kinds() -> Vec<CustomResourceDefinition> {
+        vec![CredentialRotation::crd()]
     }
+
+    fn start(setup: &mut Setup) -> Arc<Self> {
+        let rotations = setup.wiring.cache::<Whole<CredentialRotation>>(Selection::all());
+        let jobs =
+            setup.wiring.cache::<AfterJob>(Selection::within(&setup.config.namespace).labels(after::ROTATION_LABEL));
+        let credentials = Arc::new(Self {
+            cluster: setup.cluster.clone(),
+            config: setup.config.clone(),
+            rotations_by_namespace: rotations.index(|rotation| rotation.namespace()),
+            rotations,
+            jobs: jobs.index(|job| [job.rotation.clone()]),
+            failures: Mutex::default(),
+            unstored: Arc::default(),
+            client: setup.client.clone(),
+            events: setup.events.clone(),
+            queue: Queue::default(),
+        });
+        credentials.rotations.on_change(&credentials, |credentials, rotation| {
+            credentials.queue.add(key_of(rotation));
+            // Another rotation may have the same target. One in a tenant's namespace concerns no other.
+            if rotation.metadata.namespace.as_ref() == Some(&credentials.config.namespace) {
+                credentials.wake(|_| true);
+            }
+        });
+        setup.cluster.secrets.on_change(&credentials, |credentials, secret| {
+            credentials.wake(|rotation| request::secrets_of(rotation).any(|name| *name == secret.name));
+        });
+        jobs.on_change(&credentials, |credentials, _| credentials.wake(|rotation| !rotation.spec.after.is_empty()));
+        setup.wiring.jobs(&credentials, &credentials.queue, PARALLEL_JOBS, Self::reconcile);
+        credentials
+    }
+}
+
+impl Credentials {
+    /// The process must not end before this returns: a credential in memory may be the only valid one.
+    pub(crate) async fn wait_until_stored(&self) {
+        if self.unstored.try_write().is_err() {
+            tracing::warn!("no longer leading, but staying until a new credential is stored");
+            drop(self.unstored.write().await);
+        }
+    }
+
+    /// The rotations in our own namespace. Those elsewhere do nothing.
+    fn active_rotations(&self) -> Vec<Arc<Whole<CredentialRotation>>> {
+        self.rotations_by_namespace.get(&self.config.namespace)
+    }
+
+    fn wake(&self, is_concerned: impl Fn(&CredentialRotation) -> bool) {
+        for rotation in self.active_rotations().iter().filter(|rotation| is_concerned(rotation)) {
+            self.queue.add(key_of(rotation));
+        }
+    }
+
+    fn sample(&self, figure: impl Fn(&CredentialRotationStatus) -> Option<f64>) -> Samples {
+        let rotations = self.active_rotations();
+        rotations
+            .iter()
+            .filter_map(|rotation| Some((vec![rotation.name_any()], figure(rotation.status.as_ref()?)?)))
+            .collect()
+    }
+}
+
+fn key_of(rotation: &CredentialRotation) -> String {
+    format!("{}/{}", rotation.namespace().unwrap_or_default(), rotation.name_any())
+}
+
+fn seconds(time: &Time) -> f64 {
+    time.0.as_second() as f64
 }

@@ -1,17 +1,18 @@
-//! Reading a credential from a service's reply. A reply may hold a secret anywhere, so an error quotes
-//! only what the service marks as its message.
+//! Reads a credential from a service's reply.
 
 use api::credential_rotation::Response;
 use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
+use super::error::{ReplyError, RequestError};
+
 /// Beyond this, the time is in another unit or means "never", and nothing would be rotated.
 const LONGEST_LIFE: SignedDuration = SignedDuration::from_hours(366 * 24);
 /// As seconds this is in the year 5138, and as milliseconds in 1973.
 const FIRST_MILLISECOND: i64 = 100_000_000_000;
 
-/// It has no `Debug`.
+/// It has no `Debug`, so that it cannot reach a log.
 pub(super) struct Credential {
     pub(super) id: String,
     pub(super) key: String,
@@ -20,67 +21,64 @@ pub(super) struct Credential {
 }
 
 impl Credential {
-    pub(super) fn checked(self, now: Timestamp) -> Result<Self, String> {
+    pub(super) fn checked(self, now: Timestamp) -> Result<Self, ReplyError> {
         let is_bad = |part: &String| part.is_empty() || part.contains(char::is_control);
         if [&self.id, &self.key].into_iter().chain(&self.token).any(is_bad) {
-            Err("the reply has an empty key, or one with a control character".into())
+            Err(ReplyError::BadKey)
         } else if self.expires_at <= now {
-            Err(format!("the reply's credential expired at {}; check both clocks", self.expires_at))
+            Err(ReplyError::Expired(self.expires_at))
         } else if now.duration_until(self.expires_at) > LONGEST_LIFE {
-            Err("the reply's credential would last for more than a year; check its expiry's field and unit".into())
+            Err(ReplyError::LastsTooLong)
         } else {
             Ok(self)
         }
     }
 }
 
-/// Check it before the request, which may spend a credential.
-pub(super) fn lifetime(map: &Response) -> Result<Option<SignedDuration>, String> {
-    let parse =
-        |text: &String| text.parse().ok().filter(|life| (SignedDuration::from_secs(1)..=LONGEST_LIFE).contains(life));
-    map.lifetime
-        .as_ref()
-        .map(|text| parse(text).ok_or_else(|| "write lifetime like 1h30m, and up to a year".into()))
-        .transpose()
+/// The life of a credential whose reply names no expiry, or zero. It is read before the request is sent, because
+/// the request may spend a credential.
+pub(super) fn lifetime(fields: &Response) -> Result<SignedDuration, RequestError> {
+    let Some(text) = &fields.lifetime else { return Ok(SignedDuration::ZERO) };
+    let is_valid = |life: &SignedDuration| (SignedDuration::from_secs(1)..=LONGEST_LIFE).contains(life);
+    text.parse().ok().filter(is_valid).ok_or(RequestError::Lifetime)
 }
 
 pub(super) fn from_json(
-    map: &Response,
+    fields: &Response,
+    lifetime: SignedDuration,
     status: StatusCode,
     body: &[u8],
     asked_at: Timestamp,
-) -> Result<Credential, String> {
+) -> Result<Credential, ReplyError> {
     let reply = serde_json::from_slice::<Value>(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
     let text = |path: &String| match reply.as_ref().ok()?.pointer(&format!("/{}", path.replace('.', "/")))? {
         Value::String(text) => Some(text.clone()),
         scalar @ (Value::Number(_) | Value::Bool(_)) => Some(scalar.to_string()),
         _ => None,
     };
-    let words = map.message.as_ref().and_then(text).map_or_else(String::new, |message| format!(": {message}"));
+    let messages = Vec::from_iter(fields.message.as_ref().and_then(text));
     if !status.is_success() {
-        return Err(format!("the service answered {status}{words}"));
-    } else if let Err(error) = &reply {
-        return Err(format!("the reply is not JSON: {error}"));
-    } else if let Some(success) =
-        map.success.as_ref().filter(|wanted| text(&wanted.field).as_ref() != Some(&wanted.equals))
-    {
-        return Err(format!("the service refused, as its {} is not {}{words}", success.field, success.equals));
+        return Err(ReplyError::Status { status, messages });
     }
-    let field = |path: &String| text(path).ok_or_else(|| format!("the reply lacks {path}"));
-    let expires_at = match (&map.expiration, &map.expires_in) {
-        (Some(path), ..) => time(&field(path)?).ok_or_else(|| format!("the reply's {path} is not a time")),
-        (_, Some(path)) => {
-            let later = |seconds: f64| asked_at.checked_add(SignedDuration::try_from_secs_f64(seconds).ok()?).ok();
-            field(path)?
-                .parse()
-                .ok()
-                .and_then(later)
-                .ok_or_else(|| format!("the reply's {path} is not a number of seconds"))
-        }
-        _ => lifetime(map).map(|lifetime| asked_at + lifetime.unwrap_or_default()),
-    }?;
-    let token = map.session_token.as_ref().map(field).transpose()?;
-    Ok(Credential { id: field(&map.access_key_id)?, key: field(&map.secret_access_key)?, token, expires_at })
+    if let Err(error) = &reply {
+        return Err(ReplyError::NotJson(error.to_string()));
+    }
+    if let Some(success) = &fields.success
+        && text(&success.field).as_ref() != Some(&success.equals)
+    {
+        return Err(ReplyError::Refused { field: success.field.clone(), expected: success.equals.clone(), messages });
+    }
+    let field = |path: &String| text(path).ok_or_else(|| ReplyError::FieldMissing(path.clone()));
+    let expires_at = if let Some(path) = &fields.expiration {
+        time(&field(path)?).ok_or_else(|| ReplyError::NotATime(path.clone()))?
+    } else if let Some(path) = &fields.expires_in {
+        let later = |seconds: f64| asked_at.checked_add(SignedDuration::try_from_secs_f64(seconds).ok()?).ok();
+        field(path)?.parse().ok().and_then(later).ok_or_else(|| ReplyError::NotSeconds(path.clone()))?
+    } else {
+        asked_at + lifetime
+    };
+    let token = fields.session_token.as_ref().map(field).transpose()?;
+    Ok(Credential { id: field(&fields.access_key_id)?, key: field(&fields.secret_access_key)?, token, expires_at })
 }
 
 fn time(text: &str) -> Option<Timestamp> {
@@ -91,23 +89,24 @@ fn time(text: &str) -> Option<Timestamp> {
     }
 }
 
-pub(super) fn from_sts(status: StatusCode, body: &[u8]) -> Result<Credential, String> {
+pub(super) fn from_sts(status: StatusCode, body: &[u8]) -> Result<Credential, ReplyError> {
     let reply = str::from_utf8(body).ok().and_then(|text| roxmltree::Document::parse(text).ok());
     let text = |name: &str| {
         let element = reply.as_ref()?.descendants().find(|node| node.tag_name().name() == name)?;
         Some(element.text()?.trim().to_owned())
     };
     if !status.is_success() {
-        let words: String =
-            ["Code", "Message"].into_iter().filter_map(text).map(|words| format!(": {words}")).collect();
-        return Err(format!("the service answered {status}{words}"));
+        return Err(ReplyError::Status {
+            status,
+            messages: ["Code", "Message"].into_iter().filter_map(text).collect(),
+        });
     }
-    let field = |name: &str| text(name).ok_or_else(|| format!("the reply lacks {name}; is the endpoint one of STS?"));
+    let field = |name| text(name).ok_or(ReplyError::ElementMissing(name));
     Ok(Credential {
         id: field("AccessKeyId")?,
         key: field("SecretAccessKey")?,
         token: Some(field("SessionToken")?),
-        expires_at: time(&field("Expiration")?).ok_or("the reply's Expiration is not a time")?,
+        expires_at: time(&field("Expiration")?).ok_or_else(|| ReplyError::NotATime("Expiration".into()))?,
     })
 }
 
@@ -120,11 +119,13 @@ mod tests {
 
     const NOW: i64 = 1_800_000_000;
 
-    fn read(status: u16, body: &str) -> Result<i64, String> {
+    fn read(status: u16, body: &str) -> Result<i64, ReplyError> {
         let map = json!({"accessKeyId": "data.0.ak", "secretAccessKey": "data.0.sk", "expiration": "data.0.end",
             "success": {"field": "code", "equals": "200"}, "message": "message"});
-        let (map, now) = (serde_json::from_value(map).unwrap(), Timestamp::from_second(NOW).unwrap());
-        let credential = from_json(&map, status.try_into().unwrap(), body.as_bytes(), now)?.checked(now)?;
+        let map = serde_json::from_value(map).unwrap();
+        let now = Timestamp::from_second(NOW).unwrap();
+        let credential =
+            from_json(&map, SignedDuration::ZERO, status.try_into().unwrap(), body.as_bytes(), now)?.checked(now)?;
         Ok(credential.expires_at.as_second() - NOW)
     }
 
@@ -157,7 +158,7 @@ mod tests {
             (200, reply("hunter22", json!(NOW)), "expired at"),
             (200, reply("hunter22", json!("9999-01-01T00:00:00Z")), "more than a year"),
         ] {
-            let error = read(status, &body).unwrap_err();
+            let error = read(status, &body).unwrap_err().to_string();
             assert!(error.contains(why) && !error.contains("hunter22"), "{error}");
         }
     }

@@ -1,5 +1,6 @@
 //! The AssumeRole request, signed with AWS Signature Version 4. Its shape is fixed, and the schema keeps
-//! its URL plain, so nothing in it needs the general rules for making a request canonical.
+//! its URL plain, so nothing in it needs the general rules for making a request canonical. aws-sigv4 has those
+//! rules, and would bring the AWS SDK's runtime crates along for this one request.
 
 use std::collections::BTreeMap;
 
@@ -9,6 +10,8 @@ use api::{
 };
 use jiff::{SignedDuration, Timestamp};
 use ring::hmac;
+
+use super::error::RequestError;
 
 pub(super) const FORM: &str = "application/x-www-form-urlencoded";
 
@@ -20,10 +23,11 @@ pub(super) fn request(
     sts: &Sts,
     keys: &BTreeMap<String, String>,
     now: Timestamp,
-) -> Result<http::Request<String>, String> {
-    let key = |name: &str| keys.get(name).ok_or_else(|| format!("Secret {} lacks the key {name}", sts.secret_ref.name));
-    let duration =
-        sts.duration.as_ref().map(|text| text.parse::<SignedDuration>().map_err(|error| format!("duration: {error}")));
+) -> Result<http::Request<String>, RequestError> {
+    let key = |key: &'static str| {
+        keys.get(key).ok_or_else(|| RequestError::KeyMissing { secret: sts.secret_ref.name.clone(), key })
+    };
+    let duration = sts.duration.as_ref().map(|text| text.parse::<SignedDuration>().map_err(RequestError::Duration));
     let fields = [
         ("Action", Some("AssumeRole".into())),
         ("Version", Some("2011-06-15".into())),
@@ -33,7 +37,7 @@ pub(super) fn request(
         ("DurationSeconds", duration.transpose()?.map(|duration| duration.as_secs().to_string())),
     ];
     let body = form(fields.into_iter().filter_map(|(name, value)| Some((name, value?))));
-    let url: http::Uri = sts.endpoint.parse().map_err(|error| format!("the endpoint is not valid: {error}"))?;
+    let url: http::Uri = sts.endpoint.parse().map_err(RequestError::Endpoint)?;
     let mut headers = BTreeMap::from([
         ("content-type", FORM.to_owned()),
         ("host", url.authority().map(ToString::to_string).unwrap_or_default()),
@@ -61,5 +65,5 @@ pub(super) fn request(
     headers.insert("authorization", authorization);
     let request =
         headers.into_iter().fold(http::Request::post(url), |request, (name, value)| request.header(name, value));
-    request.body(body).map_err(|error| format!("Secret {} has a key that cannot be sent: {error}", sts.secret_ref.name))
+    request.body(body).map_err(|error| RequestError::KeyUnsendable(sts.secret_ref.name.clone(), error))
 }

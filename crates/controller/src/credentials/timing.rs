@@ -4,7 +4,7 @@ use api::names::digest;
 use croner::Cron;
 use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 
-use super::vault::Record;
+use crate::cluster::CredentialRecord;
 
 /// A credential that lasts only seconds must not make us hammer its service.
 const SHORTEST_PAUSE: SignedDuration = SignedDuration::from_secs(1);
@@ -15,11 +15,20 @@ pub(super) fn whole_seconds(at: Timestamp) -> Timestamp {
     Timestamp::from_second(at.as_second()).unwrap_or(at)
 }
 
-pub(super) fn parse_schedule(text: &str) -> Result<Cron, String> {
-    let schedule: Cron = text.parse().map_err(|error| format!("the schedule {text:?} is not valid: {error}"))?;
-    next_after(&schedule, Timestamp::UNIX_EPOCH)
-        .map(|_| schedule)
-        .ok_or_else(|| format!("the schedule {text:?} never comes"))
+#[derive(Debug, thiserror::Error)]
+pub(super) enum InvalidSchedule {
+    #[error("the schedule {0:?} is not valid: {1}")]
+    Syntax(String, croner::errors::CronError),
+    #[error("the schedule {0:?} never comes")]
+    NeverComes(String),
+}
+
+pub(super) fn parse_schedule(text: &str) -> Result<Cron, InvalidSchedule> {
+    let schedule: Cron = text.parse().map_err(|error| InvalidSchedule::Syntax(text.into(), error))?;
+    match next_after(&schedule, Timestamp::UNIX_EPOCH) {
+        Some(_) => Ok(schedule),
+        None => Err(InvalidSchedule::NeverComes(text.into())),
+    }
 }
 
 fn next_after(schedule: &Cron, moment: Timestamp) -> Option<Timestamp> {
@@ -31,7 +40,7 @@ fn next_after(schedule: &Cron, moment: Timestamp) -> Option<Timestamp> {
 
 /// After 50 to 60% of its life, which leaves much time for failures. The share follows from the record,
 /// so every controller arrives at the same.
-pub(super) fn renewal(record: &Record, schedule: Option<&Cron>) -> Timestamp {
+pub(super) fn renewal(record: &CredentialRecord, schedule: Option<&Cron>) -> Timestamp {
     let jitter = i32::from_str_radix(&digest(&record.fingerprint)[..4], 16).unwrap_or(0) % 100;
     let pause = (record.rotated_at.duration_until(record.expires_at) / 1000 * (500 + jitter)).max(SHORTEST_PAUSE);
     let scheduled = schedule.and_then(|schedule| next_after(schedule, record.rotated_at));
@@ -40,8 +49,9 @@ pub(super) fn renewal(record: &Record, schedule: Option<&Cron>) -> Timestamp {
 
 /// The pause doubles, but shrinks again as the credential nears its end.
 pub(super) fn retry(failures: u32, expiry: Option<Timestamp>, now: Timestamp) -> Timestamp {
-    let left = expiry.filter(|expiry| *expiry > now).map_or(LONGEST_RETRY, |expiry| now.duration_until(expiry) / 4);
-    now + (SHORTEST_PAUSE * (1 << failures.clamp(1, 16) >> 1)).min(left).clamp(SHORTEST_PAUSE, LONGEST_RETRY)
+    let doubled = SHORTEST_PAUSE * 2i32.pow(failures.clamp(1, 16) - 1);
+    let longest = expiry.filter(|expiry| *expiry > now).map_or(LONGEST_RETRY, |expiry| now.duration_until(expiry) / 4);
+    now + doubled.min(longest).clamp(SHORTEST_PAUSE, LONGEST_RETRY)
 }
 
 /// A Job that has failed waits for half as long as it has been failing.
@@ -59,8 +69,8 @@ mod tests {
         Timestamp::from_second(second).unwrap()
     }
 
-    fn record(from: i64, life: i64) -> Record {
-        Record {
+    fn record(from: i64, life: i64) -> CredentialRecord {
+        CredentialRecord {
             rotated_at: at(from),
             expires_at: at(from + life),
             fingerprint: from.to_string(),

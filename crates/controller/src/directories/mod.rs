@@ -1,90 +1,106 @@
-//! Node directories. `resolve` turns each NodeDirectory into plain paths; this module gives those to the
-//! nodes, and sums up their reports.
+//! Node directories. `resolve` turns each NodeDirectory into plain paths, and `plan` fits those into each node's
+//! StorageNode and sums up the nodes' reports. This module writes both.
 
+mod plan;
 mod resolve;
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use api::{
-    NodeDirectory,
-    condition::Verdict,
-    node_directory::{DirectorySet, LISTED_FAILURES, NodeDirectoryStatus},
+use api::{NodeDirectory, condition, storage_node::StorageNodeSpec};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::{CustomResourceExt, ResourceExt};
+use runtime::{
+    ApiError, Client, Queue,
+    events::{RECHECK, Recorder},
 };
-use kube::ResourceExt;
-use runtime::ApiError;
 
-pub(crate) use self::resolve::StatefulSet;
+use self::plan::View;
 use crate::{
-    Controller,
-    observed::{Node, Observed},
-    volumes::{Absence, outage},
+    cluster::Node,
+    feature::{Feature, PARALLEL_JOBS, SOON, Setup, UNHURRIED},
+    metrics::{Metric, Samples},
+    storage_nodes::{Part, StorageNodes},
 };
 
-/// A third of what etcd takes for one object. A StorageNode that grew past that would stop all its work.
-const MOST_BYTES: usize = 512 << 10;
-
-/// The node's directories, and the entries that were left out, by their NodeDirectory. Where two entries
-/// want one directory differently, the first in the older NodeDirectory decides.
-pub(crate) fn for_node(observed: &Observed, node: &Node) -> (Vec<DirectorySet>, Vec<(String, String)>) {
-    let mut wanted = observed.directories.all();
-    wanted.sort_by_key(|directory| directory.creation_timestamp());
-    wanted.retain(|directory| directory.spec.node_selector.matches(&node.labels));
-    let roots: Vec<&String> = wanted.iter().flat_map(|directory| &directory.spec.allowed_roots).collect();
-    let (mut sets, mut left_out, mut taken, mut bytes) = (Vec::new(), Vec::new(), BTreeMap::new(), 0);
-    for directory in &wanted {
-        let (name, mut entries) = (directory.name_any(), Vec::new());
-        for entry in resolve::entries(&directory.spec, &observed.stateful_sets.all()).0 {
-            let path = entry.full_path();
-            bytes += resolve::weight(&entry);
-            match taken.get(&path) {
-                Some((_, access)) if *access == entry.access => {}
-                Some((owner, _)) => left_out
-                    .push((name.clone(), format!("{path}: NodeDirectory {owner} gives it another owner or mode"))),
-                None if bytes > MOST_BYTES => {
-                    left_out.push((name.clone(), format!("{path}: the node has too many directories")))
-                }
-                None => {
-                    taken.insert(path, (name.clone(), entry.access.clone()));
-                    entries.push(resolve::from_outermost(entry, &roots));
-                }
-            }
-        }
-        sets.push(DirectorySet { name, entries });
-    }
-    (sets, left_out)
+pub(crate) struct Directories {
+    view: View,
+    client: Client,
+    events: Arc<Recorder>,
+    storage_nodes: Arc<StorageNodes>,
+    /// Of the names of NodeDirectories whose status is to be written.
+    queue: Queue<String>,
 }
 
-pub(crate) async fn write_status(controller: &Controller, name: &str) -> Result<(), ApiError> {
-    let observed = &controller.observed;
-    let Some(directory) = observed.directories.get(name) else { return Ok(()) };
-    let mut status = NodeDirectoryStatus {
-        failures: resolve::entries(&directory.spec, &observed.stateful_sets.all()).1,
-        ..Default::default()
-    };
-    for node in observed.nodes.all() {
-        let (sets, conflicts) = for_node(observed, &node);
-        let Some(set) = sets.iter().find(|set| set.name == name) else { continue };
-        let storage = observed.storage_nodes.get(node.name.as_str());
-        let mut reports = storage.iter().flat_map(|found| &found.status).flat_map(|status| &status.directories);
-        let report = reports.find(|report| report.name == name && report.digest == set.digest());
-        let mut problems = match (outage(observed, &node.name), report) {
-            (None, Some(report)) => report.problems.clone(),
-            (why, _) => vec![why.unwrap_or(Absence::Unreported).to_string()],
-        };
-        problems.extend(conflicts.into_iter().filter(|(of, _)| of == name).map(|(_, conflict)| conflict));
-        (status.nodes, status.ready_nodes) = (status.nodes + 1, status.ready_nodes + u32::from(problems.is_empty()));
-        status.failures.extend(problems.into_iter().map(|problem| format!("node {}: {problem}", node.name)));
+impl Feature for Directories {
+    const METRICS: &'static [Metric<Self>] = &[Metric::new(
+        "mountwright_directory_ready",
+        &["name"],
+        "1 if every node has the NodeDirectory's directories",
+        Self::sample_readiness,
+    )];
+
+    fn kinds() -> Vec<CustomResourceDefinition> {
+        vec![NodeDirectory::crd()]
     }
-    let verdict = match status.failures.first() {
-        Some(first) => Verdict::not_ready("Incomplete", format!("{first} (1 of {} failures)", status.failures.len())),
-        None if status.nodes == 0 => Verdict::not_ready("NoNodes", "no node matches the nodeSelector"),
-        None => Verdict::ready("InPlace", "every matching node has every directory"),
-    };
-    status.failures.truncate(LISTED_FAILURES);
-    let previous = directory.status.as_ref().map_or(&[][..], |status| &status.conditions);
-    status.conditions = verdict.into_conditions(directory.metadata.generation, previous);
-    if directory.status.as_ref() != Some(&status) {
-        controller.client.all::<NodeDirectory>().set_status(&(&directory.metadata).into(), status).await?;
+
+    fn start(setup: &mut Setup) -> Arc<Self> {
+        let directories = Arc::new(Self {
+            view: View::new(&mut setup.wiring, setup.cluster.clone()),
+            client: setup.client.clone(),
+            events: setup.events.clone(),
+            storage_nodes: setup.feature(),
+            queue: Queue::default(),
+        });
+        directories.storage_nodes.register(directories.clone());
+        setup.cluster.on_node_change(&directories, |directories, _| directories.wake_statuses());
+        setup.cluster.on_storage_node_change(&directories, |directories, _| directories.wake_statuses());
+        directories.view.directories.on_change(&directories, |directories, _| directories.paths_changed());
+        directories.view.stateful_sets.on_change(&directories, |directories, set| {
+            if directories.view.directories.all().iter().any(|directory| set.is_selected_by(&directory.spec)) {
+                directories.paths_changed();
+            }
+        });
+        setup.wiring.jobs(&directories, &directories.queue, PARALLEL_JOBS, Self::write_status);
+        directories
     }
-    Ok(())
+}
+
+impl Part for Directories {
+    fn fill(&self, node: &Node, spec: &mut StorageNodeSpec) {
+        spec.directories = plan::for_node(&self.view, &plan::resolve_all(&self.view), node).sets;
+    }
+}
+
+impl Directories {
+    fn paths_changed(&self) {
+        self.storage_nodes.wake_all_within(SOON);
+        self.wake_statuses();
+    }
+
+    fn wake_statuses(&self) {
+        for directory in self.view.directories.all() {
+            self.queue.add_within(directory.name_any(), UNHURRIED);
+        }
+    }
+
+    async fn write_status(self: Arc<Self>, name: String) -> Result<(), ApiError> {
+        let Some(directory) = self.view.directories.get(&name) else { return Ok(()) };
+        let plan::Summary { mut status, verdict, refusals } = plan::sum_up(&self.view, &name);
+        for (stateful_set, problem) in refusals {
+            self.events.record(stateful_set, problem);
+            self.queue.add_within(name.clone(), RECHECK);
+        }
+        let previous = directory.status.as_ref().map_or(&[][..], |status| &status.conditions);
+        status.conditions = verdict.into_conditions(directory.metadata.generation, previous);
+        if directory.status.as_ref() != Some(&status) {
+            self.client.all::<NodeDirectory>().set_status(&(&directory.metadata).into(), status).await?;
+        }
+        Ok(())
+    }
+
+    fn sample_readiness(&self) -> Samples {
+        let is_ready =
+            |found: &NodeDirectory| found.status.as_ref().is_some_and(|status| condition::is_ready(&status.conditions));
+        self.view.directories.all().iter().map(|found| (vec![found.name_any()], is_ready(found).into())).collect()
+    }
 }

@@ -3,21 +3,26 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use api::{
-    node_directory::{Directory, DirectoryEntry, NodeDirectorySpec, StatefulSets},
+    Explain,
+    node_directory::{Directory, DirectoryEntry, NodeDirectorySpec},
     selector::Labels,
     text::parts,
 };
-use k8s_openapi::api::apps::v1 as apps;
+use k8s_openapi::api::{apps::v1 as apps, core::v1::ObjectReference};
 use runtime::Cached;
+
+use crate::budget::json_size;
 
 /// A tenant's paths go into every StorageNode, whose size is limited.
 const LONGEST_PATH: usize = 512;
+/// What one namespace's entries of one NodeDirectory may take there.
 const NAMESPACE_BYTES: usize = 32 << 10;
 
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct StatefulSet {
-    namespace: String,
-    name: String,
+pub(super) struct StatefulSet {
+    pub(super) namespace: String,
+    pub(super) name: String,
+    uid: Option<String>,
     labels: Labels,
     annotations: Labels,
 }
@@ -26,83 +31,136 @@ impl Cached for StatefulSet {
     type Source = apps::StatefulSet;
 
     fn from_source(set: apps::StatefulSet) -> Option<Self> {
-        let mut annotations = set.metadata.annotations.unwrap_or_default();
-        // Enough to tell that one is too long.
-        annotations.values_mut().for_each(|value| *value = value.chars().take(LONGEST_PATH + 1).collect());
-        let labels = set.metadata.labels.unwrap_or_default();
-        Some(Self { namespace: set.metadata.namespace?, name: set.metadata.name?, labels, annotations })
+        let meta = set.metadata;
+        let mut annotations = meta.annotations.unwrap_or_default();
+        // We keep only enough of a value to tell that it is too long for a path.
+        for value in annotations.values_mut() {
+            *value = value.chars().take(LONGEST_PATH + 1).collect();
+        }
+        Some(Self {
+            namespace: meta.namespace?,
+            name: meta.name?,
+            uid: meta.uid,
+            labels: meta.labels.unwrap_or_default(),
+            annotations,
+        })
     }
 }
 
 impl StatefulSet {
-    pub(crate) fn is_among(&self, wanted: &StatefulSets) -> bool {
+    pub(super) fn is_selected_by(&self, spec: &NodeDirectorySpec) -> bool {
+        let Some(wanted) = spec.for_each.as_ref().map(|each| &each.stateful_sets) else { return false };
         let has_prefix =
             |prefix: &String| format!("{}-", self.namespace).starts_with(&format!("{}-", prefix.trim_end_matches('-')));
         wanted.selector.matches(&self.labels)
             && wanted.name.as_ref().is_none_or(|name| *name == self.name)
             && wanted.namespace_prefix.as_ref().is_none_or(has_prefix)
     }
+
+    pub(super) fn reference(&self) -> ObjectReference {
+        let reference = api::builtin::reference("StatefulSet", Some(&self.namespace), &self.name, self.uid.as_deref());
+        ObjectReference { api_version: Some("apps/v1".into()), ..reference }
+    }
 }
 
-/// The entries, and what is wrong with the others. A StatefulSet gets all of its directories or none.
-pub(super) fn entries(spec: &NodeDirectorySpec, sets: &[Arc<StatefulSet>]) -> (Vec<DirectoryEntry>, Vec<String>) {
-    let (mut entries, mut failures, mut used) = (Vec::new(), Vec::new(), BTreeMap::new());
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(super) enum Error {
+    #[error("it lacks the annotation {0}")]
+    AnnotationMissing(String),
+    #[error("its annotation {0} is not an absolute path")]
+    AnnotationRelative(String),
+    #[error("its namespace has too many directories")]
+    NamespaceFull,
+    #[error("a path is longer than {LONGEST_PATH} bytes")]
+    TooLong,
+    #[error("{0:?} contains .. or a control character")]
+    NotPlain(String),
+    #[error("{0} is not below any of allowedRoots")]
+    OutsideRoots(String),
+}
+
+impl Explain for Error {
+    fn cure(&self) -> Option<String> {
+        (*self == Self::NamespaceFull).then(|| "use shorter paths, or fewer StatefulSets".into())
+    }
+}
+
+/// Each item has the StatefulSet that it is for, unless the NodeDirectory gives its whole path.
+#[derive(Default)]
+pub(super) struct Resolved {
+    pub(super) entries: Vec<(DirectoryEntry, Option<Arc<StatefulSet>>)>,
+    pub(super) failures: Vec<(Error, Option<Arc<StatefulSet>>)>,
+}
+
+/// A StatefulSet gets all of its directories or none.
+pub(super) fn resolve(spec: &NodeDirectorySpec, sets: &[Arc<StatefulSet>]) -> Resolved {
+    let mut resolved = Resolved::default();
     for directory in spec.directories.iter().filter(|directory| directory.under_annotation.is_none()) {
         match confine(spec, &directory.path, directory) {
-            Ok(entry) => entries.push(entry),
-            Err(why) => failures.push(why),
+            Ok(entry) => resolved.entries.push((entry, None)),
+            Err(error) => resolved.failures.push((error, None)),
         }
     }
-    for set in sets.iter().filter(|set| spec.for_each.as_ref().is_some_and(|each| set.is_among(&each.stateful_sets))) {
-        let own =
-            spec.directories.iter().filter_map(|directory| Some((directory, directory.under_annotation.as_ref()?)));
-        let resolve = |(directory, key): (&Directory, &String)| {
-            let base = set.annotations.get(key).ok_or_else(|| format!("it lacks the annotation {key}"))?;
-            if !base.starts_with('/') {
-                return Err(format!("its annotation {key} is not an absolute path"));
-            }
-            confine(spec, &format!("{base}/{}", directory.path), directory)
+    let mut bytes_by_namespace: BTreeMap<&str, usize> = BTreeMap::new();
+    for set in sets.iter().filter(|set| set.is_selected_by(spec)) {
+        let within_limit = |entries: Vec<DirectoryEntry>| {
+            let bytes = bytes_by_namespace.entry(&set.namespace).or_default();
+            *bytes += entries.iter().map(json_size).sum::<usize>();
+            if *bytes > NAMESPACE_BYTES { Err(Error::NamespaceFull) } else { Ok(entries) }
         };
-        let fits = |own: Vec<DirectoryEntry>| {
-            let bytes: &mut usize = used.entry(&set.namespace).or_default();
-            *bytes += own.iter().map(weight).sum::<usize>();
-            if *bytes > NAMESPACE_BYTES { Err("its namespace has too many directories".into()) } else { Ok(own) }
-        };
-        match own.map(resolve).collect::<Result<Vec<_>, _>>().and_then(fits) {
-            Ok(own) => entries.extend(own),
-            Err(why) => failures.push(format!("StatefulSet {}/{}: {why}", set.namespace, set.name)),
+        match entries_of(set, spec).and_then(within_limit) {
+            Ok(entries) => resolved.entries.extend(entries.into_iter().map(|entry| (entry, Some(set.clone())))),
+            Err(error) => resolved.failures.push((error, Some(set.clone()))),
         }
     }
-    (entries, failures)
+    resolved
 }
 
-/// About what it takes as JSON.
-pub(super) fn weight(entry: &DirectoryEntry) -> usize {
-    2 * (entry.root.len() + entry.path.len()) + 80
+fn entries_of(set: &StatefulSet, spec: &NodeDirectorySpec) -> Result<Vec<DirectoryEntry>, Error> {
+    let mut entries = Vec::new();
+    for directory in &spec.directories {
+        let Some(key) = &directory.under_annotation else { continue };
+        let base = set.annotations.get(key).ok_or_else(|| Error::AnnotationMissing(key.clone()))?;
+        if !base.starts_with('/') {
+            return Err(Error::AnnotationRelative(key.clone()));
+        }
+        entries.push(confine(spec, &format!("{base}/{}", directory.path), directory)?);
+    }
+    Ok(entries)
 }
 
 /// Starts the entry from a root further out, if another NodeDirectory has one: tenants write below that.
 pub(super) fn from_outermost(entry: DirectoryEntry, roots: &[&String]) -> DirectoryEntry {
-    let (full, own) = (entry.full_path(), parts(&entry.root));
+    let full = entry.full_path();
+    let own = parts(&entry.root);
     let depth = roots.iter().map(|root| parts(root)).filter(|root| own.starts_with(root)).map(|root| root.len()).min();
     let names = parts(&full);
     let (root, path) = names.split_at(depth.unwrap_or(own.len()));
     DirectoryEntry { root: format!("/{}", root.join("/")), path: path.join("/"), access: entry.access.clone() }
 }
 
-fn confine(spec: &NodeDirectorySpec, path: &str, directory: &Directory) -> Result<DirectoryEntry, String> {
+/// Splits the path into an allowed root and the rest.
+fn confine(spec: &NodeDirectorySpec, path: &str, directory: &Directory) -> Result<DirectoryEntry, Error> {
     let names = parts(path);
     if path.len() > LONGEST_PATH {
-        return Err(format!("a path is longer than {LONGEST_PATH} bytes"));
-    } else if names.contains(&"..") || path.contains(char::is_control) {
-        return Err(format!("{path:?} contains .. or a control character"));
+        return Err(Error::TooLong);
     }
-    let roots = spec.allowed_roots.iter().map(|root| parts(root)).chain(spec.allowed_roots.is_empty().then(Vec::new));
+    if names.contains(&"..") || path.contains(char::is_control) {
+        return Err(Error::NotPlain(path.into()));
+    }
+    let mut roots = Vec::from_iter(spec.allowed_roots.iter().map(|root| parts(root)));
+    if roots.is_empty() {
+        roots.push(parts("/"));
+    }
     // The outermost, because a root inside another is where a tenant can put a link.
-    let root = roots.filter(|root| names.len() > root.len() && names.starts_with(root)).min_by_key(Vec::len);
-    let root = root.ok_or_else(|| format!("{path} is not below any of allowedRoots"))?;
-    let (root, path) = (format!("/{}", root.join("/")), names[root.len()..].join("/"));
-    Ok(DirectoryEntry { root, path, access: directory.access.clone() })
+    let root =
+        roots.into_iter().filter(|root| names.len() > root.len() && names.starts_with(root)).min_by_key(Vec::len);
+    let root = root.ok_or_else(|| Error::OutsideRoots(path.into()))?;
+    Ok(DirectoryEntry {
+        root: format!("/{}", root.join("/")),
+        path: names[root.len()..].join("/"),
+        access: directory.access.clone(),
+    })
 }
 
 #[cfg(test)]
@@ -119,8 +177,11 @@ mod tests {
             .into_iter()
             .filter_map(|(key, value)| Some((key.into(), value?.into())));
         let set = StatefulSet { namespace: namespace.into(), annotations: annotations.collect(), ..Default::default() };
-        let (entries, failures) = entries(&serde_json::from_value(spec).unwrap(), &[set.into()]);
-        (entries.iter().map(DirectoryEntry::full_path).collect(), failures)
+        let Resolved { entries, failures } = resolve(&serde_json::from_value(spec).unwrap(), &[set.into()]);
+        (
+            entries.iter().map(|(entry, _)| entry.full_path()).collect(),
+            failures.iter().map(|(error, _)| error.to_string()).collect(),
+        )
     }
 
     #[test]

@@ -1,106 +1,107 @@
-//! One helper pod for each FUSE client and each NFS server. Deleting one is always safe: its keeper
-//! serves on until its users have gone or another helper has taken them over.
+//! One helper pod for each FUSE client and each NFS server. Features register what they want; this module knows
+//! none of them. Deleting a helper is always safe: its keeper serves on until its users have gone or another
+//! helper has taken them over.
 
+mod plan;
 pub(crate) mod pod;
+mod running;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use api::{NodeName, names::digest};
+use api::{NodeName, Problem};
 use k8s_openapi::api::core::v1::Pod;
-use runtime::ApiError;
-use serde_json::{Value, json};
+use parking_lot::Mutex;
+use runtime::{ApiError, Client, Queue};
+use serde_json::json;
 
+use self::plan::Action;
+pub(crate) use self::{
+    plan::Wanted,
+    running::{Helper, HelperPods},
+};
 use crate::{
-    Controller, Job, REFUSAL_RETRY,
-    credentials::SecretVersion,
-    observed::{KEYS_EXPIRE, SECRET_VERSION},
+    cluster::{Cluster, Node},
+    config::Config,
+    feature::{Feature, PARALLEL_JOBS, REFUSAL_RETRY, Setup},
 };
 
-/// Leaves room for the rest of a helper's name within a host name's 63 characters.
-const STEM_LENGTH: usize = 32;
-
-/// A daemon that may keep its helper.
-pub(crate) struct Wanted {
-    pub(crate) client: String,
-    /// Goes into the pod's name.
-    pub(crate) stem: String,
-    /// `None` if it needs no new helper.
-    pub(crate) recipe: Option<pod::Recipe>,
-    /// Its helper is to make way for a new one.
-    pub(crate) renew: bool,
-    /// The version of the Secret that its running helpers are to be told of.
-    pub(crate) secret_version: Option<Arc<SecretVersion>>,
+/// A feature that needs helper pods.
+pub(crate) trait HelperUser: Send + Sync {
+    fn wanted_helpers(&self, node: &Node) -> Vec<Wanted>;
 }
 
-/// What a helper says of the Secret that it has been given.
-pub(crate) fn secret_annotations(secret: Option<&SecretVersion>) -> Value {
-    let expiry = secret.and_then(|secret| secret.expires_at).map(|time| time.to_string());
-    json!({SECRET_VERSION: secret.map_or("", |secret| &secret.version), KEYS_EXPIRE: expiry.unwrap_or_default()})
+pub(crate) struct Helpers {
+    pub(crate) pods: Arc<HelperPods>,
+    client: Client,
+    cluster: Arc<Cluster>,
+    config: Arc<Config>,
+    users: Mutex<Vec<Arc<dyn HelperUser>>>,
+    queue: Queue<NodeName>,
 }
 
-pub(crate) async fn run(controller: &Controller, name: &NodeName) -> Result<(), ApiError> {
-    let Controller { observed, client, config, .. } = controller;
-    let Some(node) = observed.nodes.get(name.as_str()) else { return Ok(()) };
-    let (helpers, pods) = (observed.helpers.find(name.as_str()), client.within::<Pod>(&config.namespace));
-    let mut wanted = crate::remotes::clients::wanted(controller, name);
-    wanted.extend(crate::shares::servers::wanted(controller, name));
-    for helper in helpers.iter().filter(|helper| !helper.terminating) {
-        if helper.ended || wanted.iter().find(|daemon| daemon.client == helper.client).is_none_or(|daemon| daemon.renew)
-        {
-            pods.delete(&helper.revision).await?;
+impl Feature for Helpers {
+    fn start(setup: &mut Setup) -> Arc<Self> {
+        let helpers = Arc::new(Self {
+            pods: Arc::new(HelperPods::new(&mut setup.wiring, &setup.config.namespace)),
+            client: setup.client.clone(),
+            cluster: setup.cluster.clone(),
+            config: setup.config.clone(),
+            users: Mutex::default(),
+            queue: Queue::default(),
+        });
+        setup.cluster.on_node_change(&helpers, Self::wake);
+        setup.cluster.on_storage_node_change(&helpers, Self::wake);
+        helpers.pods.cache.on_change(&helpers, |helpers, helper| helpers.wake(&helper.node));
+        setup.wiring.jobs(&helpers, &helpers.queue, PARALLEL_JOBS, Self::reconcile);
+        helpers
+    }
+}
+
+impl Helpers {
+    pub(crate) fn register(&self, user: Arc<dyn HelperUser>) {
+        self.users.lock().push(user);
+    }
+
+    /// Asks the features again what they want on the node. A change of the Node, of its StorageNode or of one of
+    /// its helpers does that by itself.
+    pub(crate) fn wake(&self, node: &NodeName) {
+        self.queue.add(node.clone());
+    }
+
+    pub(crate) fn wake_within(&self, node: &NodeName, delay: Duration) {
+        self.queue.add_within(node.clone(), delay);
+    }
+
+    async fn reconcile(self: Arc<Self>, name: NodeName) -> Result<(), ApiError> {
+        let Some(node) = self.cluster.nodes.get(name.as_str()) else { return Ok(()) };
+        let wanted = self.users.lock().iter().flat_map(|user| user.wanted_helpers(&node)).collect();
+        let actions = plan::plan(&node, &self.pods.on_node(&name), wanted, &self.config.kubelet_dir);
+
+        let pods = self.client.within::<Pod>(&self.config.namespace);
+        let mut refusals = BTreeMap::new();
+        for action in actions {
+            match action {
+                Action::Delete(helper) => pods.delete(&helper).await?,
+                Action::AnnounceSecret { helper, secret } => {
+                    let patch = json!({"metadata": {"annotations": pod::secret_annotations(Some(&secret))}});
+                    pods.patch_regardless(&helper, patch).await?;
+                }
+                Action::Create { client, pod } => {
+                    if let Err(error) = pods.create(&pod).await
+                        && !error.is_stale()
+                    {
+                        refusals.insert(client, Problem::new("HelperRefused", error.to_string()));
+                    }
+                }
+                Action::Refuse { client, problem } => {
+                    refusals.insert(client, problem);
+                }
+            }
         }
-    }
-
-    // Any change to a pod makes kubelet renew its Secret's files, which can otherwise take over a minute.
-    for helper in helpers.iter().filter(|helper| !helper.terminating) {
-        let daemon = wanted.iter().find(|daemon| daemon.client == helper.client && !daemon.renew);
-        let secret = daemon.and_then(|daemon| daemon.secret_version.as_deref());
-        if secret.is_some_and(|secret| Some(&secret.version) != helper.secret_version.as_ref()) {
-            let patch = json!({"metadata": {"annotations": secret_annotations(secret)}});
-            pods.patch_regardless(&helper.revision.name, patch).await?;
+        if !refusals.is_empty() {
+            self.wake_within(&name, REFUSAL_RETRY);
         }
+        self.pods.set_refusals(&name, refusals);
+        Ok(())
     }
-
-    let mut refused = Vec::new();
-    for Wanted { client, stem, recipe, .. } in wanted {
-        let own = || helpers.iter().filter(|helper| helper.client == client);
-        let Some(recipe) = recipe.filter(|_| own().all(|helper| helper.terminating)) else { continue };
-        // The first free name, so that a cache that is behind cannot cause a second helper.
-        let stem: String = stem.chars().take(STEM_LENGTH).map(|c| if c == '.' { '-' } else { c }).collect();
-        let mut names =
-            (1..).map(|slot| format!("mountwright-{stem}-{}-{slot}", &digest(&format!("{name}/{client}"))[..10]));
-        let pod_name =
-            names.find(|candidate| own().all(|helper| helper.revision.name != *candidate)).unwrap_or_default();
-        let problem = match recipe.build(&pod_name, &client, &node, &config.kubelet_dir) {
-            Err(error) => format!("its podTemplate is not valid: {error}"),
-            Ok(pod) => match pods.create(&pod).await {
-                Err(error) if !error.is_stale() => error.to_string(),
-                _ => continue,
-            },
-        };
-        refused.push(((name.clone(), client), problem));
-    }
-
-    refused.sort();
-    let mut known = controller.refused_helpers.lock();
-    let before: Vec<_> = known.extract_if(.., |(on, _), _| on == name).collect();
-    if before != refused {
-        controller.queue.add(Job::Node(name.clone()));
-        controller.queue.add(Job::Shares);
-    }
-    if !refused.is_empty() {
-        controller.queue.add_within(Job::Helpers(name.clone()), REFUSAL_RETRY);
-    }
-    known.extend(refused);
-    Ok(())
-}
-
-/// Why a daemon's helper does not run.
-pub(crate) fn problem_of(controller: &Controller, node: &NodeName, client: &str) -> Option<String> {
-    let helpers = controller.observed.helpers.find(node.as_str());
-    let helper = helpers.iter().find(|helper| helper.client == client && !helper.terminating);
-    let stuck = helper.and_then(|helper| {
-        Some(format!("helper pod {} does not start: {}", helper.revision.name, helper.problem.as_ref()?))
-    });
-    stuck.or_else(|| controller.refused_helpers.lock().get(&(node.clone(), client.into())).cloned())
 }

@@ -5,15 +5,24 @@ use api::{helper::SHARED_DIR, names::DRIVER, node_remotes::HELPERS_DIR};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
-use crate::observed::{CLIENT, Node, SPEC_DIGEST};
+use crate::cluster::{Node, SecretVersion};
 
+/// A label: the name of the helper's FUSE client or export.
+pub(crate) const CLIENT: &str = "mountwright.dev/client";
+/// An annotation: a digest of the settings that the helper was made from.
+pub(crate) const SPEC_DIGEST: &str = "mountwright.dev/spec";
+/// An annotation: the version of its Secret that the helper has been given.
+pub(crate) const SECRET_VERSION: &str = "mountwright.dev/secret";
+/// An annotation: when the keys of that version expire, if a CredentialRotation fetched them.
+pub(crate) const KEYS_EXPIRE: &str = "mountwright.dev/keys-expire";
 pub(crate) const CONTAINER: &str = "client";
 /// A helper that is deleted serves on until its pods have stopped, and they can take long.
 const GRACE_SECONDS: u32 = 3600;
 
 pub(crate) struct Recipe {
-    /// What this kind of helper adds to the pod, and then what the user does.
+    /// What this kind of helper adds to the pod.
     pub(crate) parts: Value,
+    /// What the user adds after that.
     pub(crate) template: Value,
     pub(crate) program: String,
     pub(crate) args: Vec<String>,
@@ -23,6 +32,12 @@ pub(crate) struct Recipe {
 /// The driver's directory on a node.
 pub(crate) fn home(kubelet_dir: &str) -> String {
     format!("{kubelet_dir}/plugins/{DRIVER}")
+}
+
+/// What a helper says of the Secret that it has been given.
+pub(crate) fn secret_annotations(secret: Option<&SecretVersion>) -> Value {
+    let expiry = secret.and_then(|secret| secret.expires_at).map(|time| time.to_string());
+    json!({SECRET_VERSION: secret.map_or("", |secret| &secret.version), KEYS_EXPIRE: expiry.unwrap_or_default()})
 }
 
 impl Recipe {
@@ -52,7 +67,9 @@ impl Recipe {
             "spec": {"nodeName": node.name, "restartPolicy": "Always", "hostPID": false, "shareProcessNamespace": false,
                 "containers": [container]},
         });
-        [self.parts, self.template, fixed].iter().for_each(|layer| merge(&mut pod, layer));
+        for layer in [self.parts, self.template, fixed] {
+            merge(&mut pod, &layer);
+        }
         serde_json::from_value(pod)
     }
 }
@@ -61,13 +78,16 @@ impl Recipe {
 fn merge(base: &mut Value, over: &Value) {
     match (base, over) {
         (Value::Object(base), Value::Object(over)) => {
-            over.iter().for_each(|(key, value)| merge(base.entry(key).or_insert(Value::Null), value))
+            for (key, value) in over {
+                merge(base.entry(key).or_insert(Value::Null), value);
+            }
         }
         (Value::Array(base), Value::Array(over)) if over.iter().all(Value::is_object) => {
             for item in over {
-                match base.iter_mut().find(|known| {
+                let is_same = |known: &&mut Value| {
                     item["name"].is_string() && known["name"] == item["name"] && known["mountPath"] == item["mountPath"]
-                }) {
+                };
+                match base.iter_mut().find(is_same) {
                     Some(known) => merge(known, item),
                     None => base.push(item.clone()),
                 }
@@ -80,22 +100,14 @@ fn merge(base: &mut Value, over: &Value) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cluster::testing::{cached, node};
 
     #[test]
     fn a_template_adds_to_the_helper_but_cannot_move_or_replace_it() {
         let client = json!({"name": "client", "command": ["sh"], "resources": {"limits": {"memory": "1Gi"}}, "volumeMounts": [{"name": "cache", "mountPath": "/cache"}]});
         let template = json!({"spec": {"nodeName": "other", "hostPID": true, "containers": [client], "volumes": [{"name": "cache", "hostPath": {"path": "/c"}}]}});
         let recipe = Recipe { parts: json!({}), template, program: "/p".into(), args: vec![], digest: String::new() };
-        let node = Node {
-            name: "n1".into(),
-            uid: "u".into(),
-            labels: Default::default(),
-            addresses: vec![],
-            down: false,
-            cordoned: false,
-            tainted: false,
-        };
-        let spec = json!(recipe.build("h", "c1", &node, "/k").unwrap().spec);
+        let spec = json!(recipe.build("h", "c1", &cached(node("n1")), "/k").unwrap().spec);
         let container = &spec["containers"][0];
         assert_eq!(
             [&spec["nodeName"], &spec["hostPID"], &container["resources"]["limits"]["memory"]],

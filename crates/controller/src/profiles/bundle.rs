@@ -3,7 +3,10 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use api::storage_class_profile::{ClassSpec, Driver};
+use api::{
+    Explain,
+    storage_class_profile::{ClassSpec, Driver},
+};
 use k8s_openapi::api::{
     apps::v1::{DaemonSet, Deployment},
     storage::v1::CSIDriver,
@@ -11,8 +14,8 @@ use k8s_openapi::api::{
 use serde::Deserialize;
 use serde_json::Value;
 
-/// On each of a bundle's objects: its name.
-pub(crate) const BUNDLE_LABEL: &str = "mountwright.dev/bundle";
+/// A label on each of a bundle's objects: the bundle's name.
+pub(super) const BUNDLE_LABEL: &str = "mountwright.dev/bundle";
 const NFS: &str = include_str!("../../../../charts/mountwright/bundles/nfs.yaml");
 
 #[derive(Debug, Default, Deserialize)]
@@ -40,60 +43,120 @@ pub(super) enum Part {
     Controller(Box<Deployment>),
 }
 
-/// By name. One that cannot be read fails only its own profiles.
-pub struct Bundles(BTreeMap<String, Result<Bundle, String>>);
+/// Why a profile's bundle cannot be used at all.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(super) enum Unavailable {
+    #[error("bundle {name} is unknown or not enabled")]
+    Unknown { name: String, known: Vec<String> },
+    #[error("bundle {name} is not valid: {cause}")]
+    Syntax { name: String, cause: String },
+    #[error("bundle {0} is not valid: it has no class.provisioner")]
+    NoProvisioner(String),
+}
+
+impl Explain for Unavailable {
+    fn cure(&self) -> Option<String> {
+        Some(match self {
+            Self::Unknown { known, .. } => {
+                format!("add it to the chart's profiles.bundles, or use one of: {}", known.join(", "))
+            }
+            Self::Syntax { .. } | Self::NoProvisioner(_) => "correct it in the chart".into(),
+        })
+    }
+}
+
+/// Why a bundle's objects cannot be made with a profile's settings.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum RenderError {
+    #[error("the bundle has no option {name}, only [{}]", known.join(", "))]
+    UnknownOption { name: String, known: Vec<String> },
+    #[error("option {name} is {value:?}")]
+    NotPositive { name: String, value: String },
+    #[error("the bundle has images")]
+    NoImageRepository,
+    #[error("the bundle uses ${{{0}}}, which has no value")]
+    NoValue(String),
+    #[error("one of the bundle's objects has no name")]
+    NoName,
+    #[error("a bundle may hold only CSIDrivers, DaemonSets and Deployments")]
+    OtherKind,
+    #[error("one of the bundle's objects is not valid: {0}")]
+    InvalidObject(#[from] serde_json::Error),
+}
+
+impl Explain for RenderError {
+    fn cure(&self) -> Option<String> {
+        match self {
+            Self::NotPositive { .. } => Some("give a whole number above 0".into()),
+            Self::NoImageRepository => Some("set driver.imageRepository".into()),
+            _ => None,
+        }
+    }
+}
+
+/// The text of each `NAME.yaml` in the directory, by its name.
+pub fn read_bundles(directory: &Path) -> std::io::Result<BTreeMap<String, String>> {
+    let mut texts = BTreeMap::new();
+    for entry in std::fs::read_dir(directory)? {
+        let entry = entry?;
+        if let Some(name) = entry.file_name().to_str().and_then(|file| file.strip_suffix(".yaml")) {
+            texts.insert(name.into(), std::fs::read_to_string(entry.path())?);
+        }
+    }
+    Ok(texts)
+}
+
+/// By name. A bundle that cannot be read fails only its own profiles.
+pub(super) struct Bundles(BTreeMap<String, Result<Bundle, Unavailable>>);
 
 impl Bundles {
-    /// The built-in `nfs`, and each `NAME.yaml` in the directory.
-    pub fn load(directory: Option<&Path>) -> std::io::Result<Self> {
-        let mut bundles = BTreeMap::from([("nfs".to_owned(), Bundle::parse(NFS))]);
-        for entry in directory.map(std::fs::read_dir).transpose()?.into_iter().flatten() {
-            let entry = entry?;
-            if let Some(name) = entry.file_name().to_str().and_then(|file| file.strip_suffix(".yaml")) {
-                bundles.insert(name.into(), Bundle::parse(&std::fs::read_to_string(entry.path())?));
-            }
-        }
-        Ok(Self(bundles))
+    /// The built-in `nfs`, and these.
+    pub(super) fn parse(texts: &BTreeMap<String, String>) -> Self {
+        let all = [("nfs", NFS)].into_iter().chain(texts.iter().map(|(name, text)| (name.as_str(), text.as_str())));
+        Self(all.map(|(name, text)| (name.to_owned(), Bundle::parse(name, text))).collect())
     }
 
     /// If not, the chart gives us no rights to drivers' objects.
-    pub(crate) fn has_more_than_nfs(&self) -> bool {
+    pub(super) fn has_more_than_nfs(&self) -> bool {
         self.0.len() > 1
     }
 
-    pub(crate) fn installs(&self, name: &str) -> bool {
-        self.get(name).is_ok_and(Bundle::installs)
-    }
-
-    pub(super) fn get(&self, name: &str) -> Result<&Bundle, String> {
-        let found = self.0.get(name).ok_or_else(|| {
-            let known = Vec::from_iter(self.0.keys().cloned()).join(", ");
-            format!("bundle {name} is unknown or not enabled; add it to the chart's profiles.bundles, or use one of: {known}")
-        })?;
-        found.as_ref().map_err(|why| format!("bundle {name} is not valid: {why}; correct it in the chart"))
+    pub(super) fn get(&self, name: &str) -> Result<&Bundle, Unavailable> {
+        match self.0.get(name) {
+            Some(parsed) => parsed.as_ref().map_err(Clone::clone),
+            None => Err(Unavailable::Unknown { name: name.into(), known: self.0.keys().cloned().collect() }),
+        }
     }
 }
 
 impl Bundle {
-    fn parse(text: &str) -> Result<Self, String> {
-        let bundle: Self = serde_saphyr::from_str(text).map_err(|error| error.to_string())?;
-        bundle.class.provisioner.is_some().then_some(bundle).ok_or_else(|| "it has no class.provisioner".into())
+    fn parse(name: &str, text: &str) -> Result<Self, Unavailable> {
+        let bundle: Self = serde_saphyr::from_str(text)
+            .map_err(|error| Unavailable::Syntax { name: name.into(), cause: error.to_string() })?;
+        if bundle.class.provisioner.is_none() {
+            return Err(Unavailable::NoProvisioner(name.into()));
+        }
+        Ok(bundle)
     }
 
-    pub(super) fn installs(&self) -> bool {
+    /// Whether it brings a driver, and not only a class for ours.
+    pub(super) fn has_objects(&self) -> bool {
         !self.objects.is_empty()
     }
 
     /// `given` has the values that do not come from the profile.
-    pub(super) fn render(&self, driver: &Driver, given: &[(&str, &str)]) -> Result<Vec<Part>, String> {
+    pub(super) fn render(&self, driver: &Driver, given: &[(&str, &str)]) -> Result<Vec<Part>, RenderError> {
         let mut values: BTreeMap<&str, &str> =
-            self.options.iter().map(|(name, setting)| (&**name, &*setting.default)).collect();
+            self.options.iter().map(|(name, setting)| (name.as_str(), setting.default.as_str())).collect();
         for (name, value) in &driver.options {
-            let known = || Vec::from_iter(self.options.keys().cloned()).join(", ");
-            let setting =
-                self.options.get(name).ok_or_else(|| format!("the bundle has no option {name}, only [{}]", known()))?;
+            let Some(setting) = self.options.get(name) else {
+                return Err(RenderError::UnknownOption {
+                    name: name.clone(),
+                    known: self.options.keys().cloned().collect(),
+                });
+            };
             if setting.positive_integer && value.parse::<std::num::NonZeroU32>().is_err() {
-                return Err(format!("option {name} is {value:?}; give a whole number above 0"));
+                return Err(RenderError::NotPositive { name: name.clone(), value: value.clone() });
             }
             values.insert(name, value);
         }
@@ -104,47 +167,46 @@ impl Bundle {
         values.extend(driver.secret_name.as_deref().map(|name| ("SECRET_NAME", name)));
         let part = |mut object: Value| {
             fill(&mut object, &values)?;
-            object.pointer("/metadata/name").ok_or("one of the bundle's objects has no name")?;
+            object.pointer("/metadata/name").ok_or(RenderError::NoName)?;
             object["metadata"]["labels"][BUNDLE_LABEL] = driver.bundle.as_str().into();
-            let parsed = match object["kind"].as_str() {
-                Some("CSIDriver") => serde_json::from_value(object).map(Part::Driver),
-                Some("DaemonSet") => serde_json::from_value(object).map(Part::Nodes),
-                Some("Deployment") => serde_json::from_value(object).map(Part::Controller),
-                _ => return Err("a bundle may hold only CSIDrivers, DaemonSets and Deployments".into()),
-            };
-            parsed.map_err(|error| format!("one of the bundle's objects is not valid: {error}"))
+            match object["kind"].as_str() {
+                Some("CSIDriver") => Ok(Part::Driver(serde_json::from_value(object)?)),
+                Some("DaemonSet") => Ok(Part::Nodes(serde_json::from_value(object)?)),
+                Some("Deployment") => Ok(Part::Controller(serde_json::from_value(object)?)),
+                _ => Err(RenderError::OtherKind),
+            }
         };
         self.objects.iter().cloned().map(part).collect()
     }
 }
 
-/// A value becomes part of one string, and is not looked at again.
-fn fill(value: &mut Value, values: &BTreeMap<&str, &str>) -> Result<(), String> {
+/// Replaces each `${NAME}`. A value becomes part of one string, and is not looked at again.
+fn fill(value: &mut Value, values: &BTreeMap<&str, &str>) -> Result<(), RenderError> {
     match value {
-        Value::Array(items) => items.iter_mut().try_for_each(|item| fill(item, values)),
+        Value::Array(items) => items.iter_mut().try_for_each(|item| fill(item, values))?,
         Value::Object(fields) => {
             fields.values_mut().try_for_each(|field| fill(field, values))?;
             // To a program, an empty variable is not an absent one.
             if let Some(Value::Array(variables)) = fields.get_mut("env") {
                 variables.retain(|variable| variable["value"] != "");
             }
-            Ok(())
         }
         Value::String(text) => {
             let mut pieces = text.split("${");
-            let start = pieces.next().unwrap_or_default().to_owned();
-            *text = pieces.try_fold(start, |done, piece| {
+            let mut filled = pieces.next().unwrap_or_default().to_owned();
+            for piece in pieces {
                 let (name, rest) = piece.split_once('}').unwrap_or((piece, ""));
-                match (values.get(name), name) {
-                    (Some(value), _) => Ok(done + value + rest),
-                    (None, "IMAGE_REPOSITORY") => Err("the bundle has images; set driver.imageRepository".to_owned()),
-                    (None, _) => Err(format!("the bundle uses ${{{name}}}, which has no value")),
+                match values.get(name) {
+                    Some(value) => filled.extend([*value, rest]),
+                    None if name == "IMAGE_REPOSITORY" => return Err(RenderError::NoImageRepository),
+                    None => return Err(RenderError::NoValue(name.into())),
                 }
-            })?;
-            Ok(())
+            }
+            *text = filled;
         }
-        _ => Ok(()),
+        _ => {}
     }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -153,12 +215,14 @@ mod tests {
 
     use super::*;
 
-    fn render(driver: Value) -> Result<String, String> {
-        let bundles =
-            Bundles::load(Some(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../charts/mountwright/bundles")))
-                .unwrap();
+    fn render(driver: Value) -> Result<String, api::Problem> {
+        let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../charts/mountwright/bundles");
+        let bundles = Bundles::parse(&read_bundles(&directory).unwrap());
         let driver: Driver = serde_json::from_value(driver).unwrap();
-        let parts = bundles.get(&driver.bundle)?.render(&driver, &[("KUBELET_DIR", "/k"), ("SECRET_VERSION", "1")])?;
+        let bundle = bundles.get(&driver.bundle).map_err(|error| error.problem(""))?;
+        let parts = bundle
+            .render(&driver, &[("KUBELET_DIR", "/k"), ("SECRET_VERSION", "1")])
+            .map_err(|error| error.problem(""))?;
         let nodes = parts
             .iter()
             .filter_map(|part| if let Part::Nodes(set) = part { Some(json!(set).to_string()) } else { None });
@@ -193,7 +257,7 @@ mod tests {
             (json!({"bundle": "aliyun-nas", "options": {"maxVolumesPerNode": "1"}}), "no option maxVolumesPerNode"),
             (json!({"bundle": "aliyun-disk", "options": {"maxVolumesPerNode": "0"}}), "above 0"),
         ] {
-            let error = render(driver).unwrap_err();
+            let error = render(driver).unwrap_err().to_string();
             assert!(error.contains(why), "{error}");
         }
     }

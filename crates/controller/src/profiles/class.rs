@@ -3,20 +3,18 @@
 use std::collections::BTreeMap;
 
 use api::{
-    StorageClassProfile,
-    condition::Verdict,
+    Problem, StorageClassProfile,
     storage_class_profile::{BindingMode, ClassSpec, ReclaimPolicy},
 };
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::{Resource, ResourceExt};
-use runtime::ApiError;
 use serde_json::json;
 
-use super::refused;
-use crate::Controller;
+use super::{Profiles, Setback};
 
 pub(super) fn wanted(profile: &StorageClassProfile, defaults: &ClassSpec) -> StorageClass {
-    let (own, defaults) = (profile.spec.class.clone().unwrap_or_default(), defaults.clone());
+    let own = profile.spec.class.clone().unwrap_or_default();
+    let defaults = defaults.clone();
     let text = |value: serde_json::Value| value.as_str().map(String::from);
     let mut class = StorageClass {
         provisioner: own.provisioner.or(defaults.provisioner).unwrap_or_default(),
@@ -50,59 +48,52 @@ fn difference(one: &StorageClass, other: &StorageClass) -> Option<&'static str> 
     fields(one).into_iter().zip(fields(other)).find(|(one, other)| one != other).map(|((name, _), _)| name)
 }
 
-/// Whether `found` is the profile's own class, or someone's that does the same. If not, why.
-pub(super) fn accept(
+/// Whether the profile has made this class.
+fn is_owned(found: &StorageClass, profile: &StorageClassProfile) -> bool {
+    found.owner_references().iter().any(|owner| Some(&owner.uid) == profile.metadata.uid.as_ref())
+}
+
+/// A class of the profile's name serves if it is the profile's own, or someone else's that does the same.
+pub(super) fn check_usable(
     profile: &StorageClassProfile,
     found: &StorageClass,
     wanted: &StorageClass,
-) -> Result<bool, Verdict> {
-    let is_ours = wanted
-        .owner_references()
-        .iter()
-        .any(|owner| found.owner_references().iter().any(|other| other.uid == owner.uid));
-    let grows = profile.spec.class.as_ref().and_then(|class| class.allow_volume_expansion);
-    let also = [
-        grows
-            .is_some_and(|grows| grows != found.allow_volume_expansion.unwrap_or_default())
-            .then_some("allowVolumeExpansion"),
-        found.allowed_topologies.as_ref().map(|_| "allowedTopologies"),
-    ];
-    match difference(found, wanted).or(also.into_iter().flatten().next()) {
-        Some(field) if !is_ours => Err(Verdict::not_ready(
-            "NameClash",
-            format!(
-                "StorageClass {} exists, and differs in its {field}; delete it, or give the profile another name",
-                found.name_any()
-            ),
-        )),
-        _ => Ok(is_ours),
-    }
+) -> Result<(), Problem> {
+    let wanted_expansion = profile.spec.class.as_ref().and_then(|class| class.allow_volume_expansion);
+    let field = if is_owned(found, profile) {
+        return Ok(());
+    } else if let Some(field) = difference(found, wanted) {
+        field
+    } else if wanted_expansion.is_some_and(|wanted| wanted != found.allow_volume_expansion.unwrap_or_default()) {
+        "allowVolumeExpansion"
+    } else if found.allowed_topologies.is_some() {
+        "allowedTopologies"
+    } else {
+        return Ok(());
+    };
+    Err(Problem::new("NameClash", format!("StorageClass {} exists, and differs in its {field}", found.name_any()))
+        .with_cure("delete it, or give the profile another name"))
 }
 
-pub(super) async fn keep(
-    controller: &Controller,
-    profile: &StorageClassProfile,
-    wanted: &StorageClass,
-) -> Result<Result<(), Verdict>, ApiError> {
-    let classes = controller.client.all::<StorageClass>();
-    let found = match controller.observed.all_classes.get(&wanted.name_any()) {
-        Some(found) => found.0.clone(),
-        // Unlike an apply, this cannot take over a class that the cache has yet to show.
-        None => {
-            let making =
-                Verdict::not_ready(super::PROGRESSING, format!("StorageClass {} is being made", wanted.name_any()));
-            return Ok(refused(classes.create(wanted).await)?.and(Err(making)));
+impl Profiles {
+    pub(super) async fn keep_class(&self, profile: &StorageClassProfile, wanted: &StorageClass) -> Result<(), Setback> {
+        let classes = self.client.all::<StorageClass>();
+        let Some(found) = self.classes.get(&wanted.name_any()) else {
+            // Unlike an apply, this cannot take over a class that the cache has yet to show.
+            classes.create(wanted).await?;
+            return Err(
+                Problem::new(super::PROGRESSING, format!("StorageClass {} is being made", wanted.name_any())).into()
+            );
+        };
+        check_usable(profile, &found, wanted)?;
+        let has_drifted =
+            difference(&found, wanted).is_some() || found.allow_volume_expansion != wanted.allow_volume_expansion;
+        if is_owned(&found, profile) && has_drifted {
+            // With the UID, the apply fails if the class has been replaced by someone else's meanwhile.
+            let mut update = wanted.clone();
+            update.metadata.uid = found.uid();
+            classes.apply(&update).await?;
         }
-    };
-    match accept(profile, &found, wanted) {
-        Ok(true)
-            if difference(&found, wanted).is_some()
-                || found.allow_volume_expansion != wanted.allow_volume_expansion =>
-        {
-            let mut same = wanted.clone();
-            same.metadata.uid = found.metadata.uid;
-            refused(classes.apply(&same).await.map(drop))
-        }
-        outcome => Ok(outcome.map(drop)),
+        Ok(())
     }
 }

@@ -1,29 +1,29 @@
 //! Installing and removing a bundle's objects. They have no owner, because the garbage collector would
 //! take them from under their volumes in a foreground deletion.
 
-use api::{condition::Verdict, storage_class_profile::Driver};
+use std::{marker::PhantomData, sync::Arc};
+
+use api::{Explain, Problem, storage_class_profile::Driver};
 use k8s_openapi::api::{
     apps::v1::{DaemonSet, Deployment},
     storage::v1::{CSIDriver, CSINode},
 };
 use kube::{Resource, ResourceExt};
 use runtime::{
-    ApiError, Cache, Cached,
+    ApiError, Cache, Cached, Selection, Wiring,
     client::{Object, Objects, Revision},
 };
 
 use super::{
-    PROGRESSING,
+    PROGRESSING, Profiles, Setback,
     bundle::{BUNDLE_LABEL, Bundle, Part},
-    refused,
 };
-use crate::Controller;
 
-/// An object of a kind that bundles have, whoever made it. Found by its bundle's name.
-pub(crate) struct Installed<K> {
+/// An object of a kind that bundles have, whoever made it.
+struct Installed<K> {
     revision: Revision,
     bundle: Option<String>,
-    kind: std::marker::PhantomData<K>,
+    kind: PhantomData<K>,
 }
 
 impl<K> PartialEq for Installed<K> {
@@ -39,18 +39,45 @@ impl<K: Object> Cached for Installed<K> {
         Some(Self {
             revision: object.meta().into(),
             bundle: object.labels().get(BUNDLE_LABEL).cloned(),
-            kind: Default::default(),
+            kind: PhantomData,
         })
-    }
-
-    fn found_by(&self) -> Vec<String> {
-        self.bundle.iter().cloned().collect()
     }
 }
 
-/// The drivers that a node's kubelet has accepted. Found by each of them.
+/// The objects of the kinds that bundles have.
+pub(super) struct DriverObjects {
+    csi_drivers: Arc<Cache<Installed<CSIDriver>>>,
+    daemon_sets: Arc<Cache<Installed<DaemonSet>>>,
+    deployments: Arc<Cache<Installed<Deployment>>>,
+}
+
+impl DriverObjects {
+    pub(super) fn new(wiring: &mut Wiring, namespace: &str) -> Self {
+        Self {
+            csi_drivers: wiring.cache(Selection::all()),
+            daemon_sets: wiring.cache(Selection::within(namespace)),
+            deployments: wiring.cache(Selection::within(namespace)),
+        }
+    }
+
+    pub(super) fn on_change(&self, profiles: &Arc<Profiles>, listener: fn(&Profiles)) {
+        self.csi_drivers.on_change(profiles, move |profiles, _| listener(profiles));
+        self.daemon_sets.on_change(profiles, move |profiles, _| listener(profiles));
+        self.deployments.on_change(profiles, move |profiles, _| listener(profiles));
+    }
+
+    fn check_name(&self, part: &Part) -> Result<(), Problem> {
+        match part {
+            Part::Driver(object) => check_name(&self.csi_drivers, object),
+            Part::Nodes(object) => check_name(&self.daemon_sets, object),
+            Part::Controller(object) => check_name(&self.deployments, object),
+        }
+    }
+}
+
+/// The drivers that a node's kubelet has accepted.
 #[derive(PartialEq)]
-pub(crate) struct Registrations(Vec<String>);
+pub(super) struct Registrations(Vec<String>);
 
 impl Cached for Registrations {
     type Source = CSINode;
@@ -58,90 +85,95 @@ impl Cached for Registrations {
     fn from_source(node: CSINode) -> Option<Self> {
         Some(Self(node.spec.drivers.into_iter().map(|driver| driver.name).collect()))
     }
-
-    fn found_by(&self) -> Vec<String> {
-        self.0.clone()
-    }
 }
 
-/// Applies the bundle, and says what keeps it from serving, if anything. Nothing is ever removed here.
-pub(super) async fn install(
-    controller: &Controller,
-    bundle: &Bundle,
-    driver: &Driver,
-) -> Result<Result<(), Verdict>, ApiError> {
-    let Controller { observed, client, config, .. } = controller;
-    let parts = match prepare(controller, bundle, driver) {
-        Ok(parts) => parts,
-        Err(verdict) => return Ok(Err(verdict)),
-    };
-    let mut waiting = None;
-    for part in parts {
-        let applied = match part {
-            Part::Driver(object) => client.all().apply(&*object).await.map(|_| None),
-            Part::Nodes(object) => client.within(&config.namespace).apply(&*object).await.map(|set| nodes_behind(&set)),
-            Part::Controller(object) => {
-                client.within(&config.namespace).apply(&*object).await.map(|set| replicas_behind(&set))
-            }
-        };
-        match refused(applied)? {
-            Ok(behind) => waiting = waiting.or(behind),
-            Err(verdict) => return Ok(Err(verdict)),
+impl Profiles {
+    /// Applies the bundle, and fails until it serves. Nothing is ever removed here.
+    pub(super) async fn install(&self, bundle: &Bundle, driver: &Driver) -> Result<(), Setback> {
+        let namespace = &self.config.namespace;
+        let mut awaited = None;
+        for part in self.render(bundle, driver)? {
+            let behind = match part {
+                Part::Driver(object) => self.client.all().apply(&*object).await.map(|_| None)?,
+                Part::Nodes(object) => nodes_behind(&self.client.within(namespace).apply(&*object).await?),
+                Part::Controller(object) => replicas_behind(&self.client.within(namespace).apply(&*object).await?),
+            };
+            awaited = awaited.or(behind);
         }
+        let name = bundle.class.provisioner.clone().unwrap_or_default();
+        if awaited.is_none() && !self.registrations.all().iter().any(|node| node.0.contains(&name)) {
+            awaited = Some(format!("no node's kubelet has accepted driver {name}"));
+        }
+        let Some(cause) = awaited else { return Ok(()) };
+        Err(Problem::new(PROGRESSING, cause)
+            .with_cure(format!("if this lasts, check its pods in namespace {namespace}"))
+            .into())
     }
-    let name = bundle.class.provisioner.as_deref().unwrap_or_default();
-    let unregistered = || {
-        observed.registrations.find(name).is_empty().then(|| format!("no node's kubelet has accepted driver {name}"))
-    };
-    Ok(waiting.or_else(unregistered).map_or(Ok(()), |why| {
-        Err(Verdict::not_ready(
-            PROGRESSING,
-            format!("{why}; if this lasts, check its pods in namespace {}", config.namespace),
-        ))
-    }))
+
+    pub(super) fn is_installed(&self, bundle: &str) -> bool {
+        self.driver_objects.as_ref().is_some_and(|objects| {
+            !of_bundle(&objects.csi_drivers, bundle).is_empty()
+                || !of_bundle(&objects.daemon_sets, bundle).is_empty()
+                || !of_bundle(&objects.deployments, bundle).is_empty()
+        })
+    }
+
+    pub(super) async fn uninstall(&self, bundle: &str) -> Result<(), ApiError> {
+        let Some(objects) = &self.driver_objects else { return Ok(()) };
+        let namespace = &self.config.namespace;
+        delete_all(self.client.within(namespace), &objects.deployments, bundle).await?;
+        delete_all(self.client.within(namespace), &objects.daemon_sets, bundle).await?;
+        delete_all(self.client.all(), &objects.csi_drivers, bundle).await
+    }
+
+    fn render(&self, bundle: &Bundle, driver: &Driver) -> Result<Vec<Part>, Problem> {
+        let secret_version = self.secret_version(bundle, driver)?;
+        let given = [("KUBELET_DIR", self.config.kubelet_dir.as_str()), ("SECRET_VERSION", &secret_version)];
+        let parts = bundle.render(driver, &given).map_err(|error| error.problem("Invalid"))?;
+        if let Some(objects) = &self.driver_objects {
+            parts.iter().try_for_each(|part| objects.check_name(part))?;
+        }
+        Ok(parts)
+    }
+
+    /// The version of the driver's Secret, if that has every key that the bundle needs.
+    fn secret_version(&self, bundle: &Bundle, driver: &Driver) -> Result<String, Problem> {
+        let secret = driver.secret_name.as_ref().and_then(|name| self.cluster.secret(name));
+        let is_missing = |key: &&String| secret.as_ref().is_none_or(|secret| !secret.keys.contains(key));
+        let Some(key) = bundle.secret_keys.iter().find(is_missing) else {
+            return Ok(secret.map(|secret| secret.version.clone()).unwrap_or_default());
+        };
+        let needed = format!(
+            "a Secret in namespace {} with the keys {}",
+            self.config.namespace,
+            bundle.secret_keys.join(" and ")
+        );
+        let (cause, cure) = match (&driver.secret_name, secret) {
+            (None, _) => ("the driver needs a Secret".into(), format!("set driver.secretName to {needed}")),
+            (Some(name), None) => (format!("Secret {name} does not exist"), format!("create {needed}")),
+            (Some(name), Some(_)) => (format!("Secret {name} lacks the key {key}"), "add it".into()),
+        };
+        Err(Problem::new("SecretMissing", cause).with_cure(cure))
+    }
 }
 
-fn prepare(controller: &Controller, bundle: &Bundle, driver: &Driver) -> Result<Vec<Part>, Verdict> {
-    let (observed, namespace) = (&controller.observed, &controller.config.namespace);
-    let secret = driver.secret_name.as_ref().and_then(|name| observed.secrets.get(&format!("{namespace}/{name}")));
-    if let Some(key) =
-        bundle.secret_keys.iter().find(|key| secret.as_ref().is_none_or(|secret| !secret.keys.contains(key)))
-    {
-        let cure = format!("a Secret in namespace {namespace} with the keys {}", bundle.secret_keys.join(" and "));
-        return Err(Verdict::not_ready(
-            "SecretMissing",
-            match (&driver.secret_name, secret) {
-                (None, _) => format!("set driver.secretName to {cure}"),
-                (Some(name), None) => format!("Secret {name} does not exist; create {cure}"),
-                (Some(name), Some(_)) => format!("Secret {name} lacks the key {key}; add it"),
-            },
-        ));
-    }
-    let given = [
-        ("KUBELET_DIR", &*controller.config.kubelet_dir),
-        ("SECRET_VERSION", secret.as_ref().map_or("", |found| &found.version)),
-    ];
-    let parts = bundle.render(driver, &given).map_err(|why| Verdict::not_ready("Invalid", why))?;
-    let within = format!("{namespace}/");
-    for part in &parts {
-        match part {
-            Part::Driver(object) => check_name(&observed.csi_drivers, "", object),
-            Part::Nodes(object) => check_name(&observed.daemon_sets, &within, object),
-            Part::Controller(object) => check_name(&observed.deployments, &within, object),
-        }?;
-    }
-    Ok(parts)
+fn of_bundle<K: Object>(cache: &Cache<Installed<K>>, bundle: &str) -> Vec<Arc<Installed<K>>> {
+    cache.all().into_iter().filter(|object| object.bundle.as_deref() == Some(bundle)).collect()
 }
 
-fn check_name<K: Object>(cache: &Cache<Installed<K>>, within: &str, object: &K) -> Result<(), Verdict> {
+async fn delete_all<K: Object>(objects: Objects<K>, cache: &Cache<Installed<K>>, bundle: &str) -> Result<(), ApiError> {
+    for object in of_bundle(cache, bundle) {
+        objects.delete(&object.revision).await?;
+    }
+    Ok(())
+}
+
+fn check_name<K: Object>(cache: &Cache<Installed<K>>, object: &K) -> Result<(), Problem> {
     let name = object.name_any();
-    if cache
-        .get(&format!("{within}{name}"))
-        .is_some_and(|found| found.bundle.as_ref() != object.labels().get(BUNDLE_LABEL))
-    {
-        let why =
-            format!("{} {name} is another installation's; uninstall that, or use it with the mode class", K::kind(&()));
-        return Err(Verdict::not_ready("NameClash", why));
+    let bundle = object.labels().get(BUNDLE_LABEL);
+    if cache.all().iter().any(|found| found.revision.name == name && found.bundle.as_ref() != bundle) {
+        return Err(Problem::new("NameClash", format!("{} {name} is another installation's", K::kind(&())))
+            .with_cure("uninstall that, or use it with the mode class"));
     }
     Ok(())
 }
@@ -153,50 +185,25 @@ fn nodes_behind(set: &DaemonSet) -> Option<String> {
 }
 
 fn replicas_behind(set: &Deployment) -> Option<String> {
-    let (status, wanted) = (set.status.clone().unwrap_or_default(), set.spec.as_ref().and_then(|spec| spec.replicas));
+    let status = set.status.clone().unwrap_or_default();
+    let wanted = set.spec.as_ref().and_then(|spec| spec.replicas);
     // An old replica is available too, so there must be none.
     let old = status.replicas.unwrap_or(0) - status.updated_replicas.unwrap_or(0);
     let counts = [status.updated_replicas, status.available_replicas.map(|available| (available - old).max(0))];
     behind(set, status.observed_generation, wanted.unwrap_or(1), &counts)
 }
 
+/// How far the rollout has come, unless it is done: each of `counts` must reach `wanted`.
 fn behind<K: Resource<DynamicType = ()>>(
     set: &K,
     seen: Option<i64>,
     wanted: i32,
     counts: &[Option<i32>],
 ) -> Option<String> {
-    let done =
-        counts.iter().map(|count| count.filter(|_| seen >= set.meta().generation).unwrap_or(0)).min().unwrap_or(0);
+    let is_status_current = seen >= set.meta().generation;
+    let done = if is_status_current { counts.iter().map(|count| count.unwrap_or(0)).min().unwrap_or(0) } else { 0 };
     (done < wanted || wanted == 0)
         .then(|| format!("{} {} has rolled out {done} of {wanted} pods", K::kind(&()), set.name_any()))
-}
-
-pub(super) fn is_installed(controller: &Controller, bundle: &str) -> bool {
-    let observed = &controller.observed;
-    observed.csi_drivers.find(bundle).len()
-        + observed.daemon_sets.find(bundle).len()
-        + observed.deployments.find(bundle).len()
-        > 0
-}
-
-/// Deletes the bundle's objects, and returns whether they are all gone.
-pub(super) async fn uninstall(controller: &Controller, bundle: &str) -> Result<bool, ApiError> {
-    async fn delete<K: Object>(
-        objects: Objects<K>,
-        cache: &Cache<Installed<K>>,
-        bundle: &str,
-    ) -> Result<bool, ApiError> {
-        let found = cache.find(bundle);
-        for object in &found {
-            objects.delete(&object.revision).await?;
-        }
-        Ok(found.is_empty())
-    }
-    let (observed, client, namespace) = (&controller.observed, &controller.client, &controller.config.namespace);
-    Ok(delete(client.within(namespace), &observed.deployments, bundle).await?
-        & delete(client.within(namespace), &observed.daemon_sets, bundle).await?
-        & delete(client.all::<CSIDriver>(), &observed.csi_drivers, bundle).await?)
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 use std::{collections::BTreeSet, path::Path};
 
 use api::{
+    Problem,
     names::digest,
     node_remotes::{RemoteClient, RemoteUser},
 };
@@ -15,7 +16,7 @@ pub(super) enum Division {
     PerNode,
     /// For clients that see each other's writes.
     PerVolume,
-    /// The same for a bucket's, where volumes whose directories overlap share a client.
+    /// For a bucket's clients, which do not. Volumes whose directories overlap share a client.
     PerDirectory,
     /// Two clients would share a cache, so there is only ever one.
     OneCache,
@@ -28,7 +29,7 @@ pub(super) struct Request<'a> {
     pub(super) division: Division,
 }
 
-/// The name of a filesystem's client if a node has one, and if it has one for this volume or directory.
+/// The two names that a writing client can have: for the whole node, and for one volume or directory.
 pub(super) fn writers_of(filesystem: &str, part: &str) -> [String; 2] {
     [digest(filesystem), digest(&format!("{filesystem}/{part}"))]
 }
@@ -39,38 +40,39 @@ pub(super) fn is_for_readers(client: &str) -> bool {
 
 impl Request<'_> {
     /// The client's name, and why the pod must wait if so. `granted` is what the node has, and is about to get.
-    pub(super) fn assign(&self, granted: &[&RemoteClient]) -> (String, Option<String>) {
-        let ours =
-            || granted.iter().filter(|client| client.filesystem == self.filesystem && !client.is_shared_volume());
-        let serves = |client: &RemoteClient, is_meant: &dyn Fn(&RemoteUser) -> bool| {
-            client.users.iter().any(|user| user.refusal.is_none() && is_meant(user))
-        };
+    pub(super) fn assign(&self, granted: &[&RemoteClient]) -> (String, Option<Problem>) {
+        let is_ours = |client: &&RemoteClient| client.filesystem == self.filesystem && !client.is_shared_volume();
+        let clients = Vec::from_iter(granted.iter().copied().filter(is_ours));
+        let is_this_user = |user: &RemoteUser| user.pod == self.user.pod && user.volume == self.user.volume;
         // A mount cannot move from one client to another.
-        let is_this = |user: &RemoteUser| user.pod == self.user.pod && user.volume == self.user.volume;
-        if let Some(present) = ours().find(|client| serves(client, &is_this)) {
+        if let Some(present) = clients.iter().find(|client| served_users(client).any(is_this_user)) {
             return (present.name.clone(), None);
         }
 
-        let overlaps = |user: &RemoteUser| {
-            let (theirs, ours) = (Path::new(&user.path), Path::new(&self.user.path));
-            theirs.starts_with(ours) || ours.starts_with(theirs)
-        };
-        let is_rival = |client: &RemoteClient| match self.division {
-            Division::PerNode | Division::PerVolume => false,
-            Division::PerDirectory => !self.read_only && !is_for_readers(&client.name) && serves(client, &overlaps),
-            Division::OneCache => serves(client, &|_| true),
-        };
-        let rivals = BTreeSet::from_iter(ours().filter(|client| is_rival(client)).map(|client| &client.name));
+        let must_share =
+            BTreeSet::from_iter(clients.iter().filter(|client| self.must_share(client)).map(|client| &client.name));
         // A pod that has been refused since it started still has its mount.
-        if let Some(had) = ours().find(|client| client.users.iter().any(is_this))
-            && (self.user.refusal.is_some() || rivals.iter().all(|rival| **rival == had.name))
+        if let Some(earlier) = clients.iter().find(|client| client.users.iter().any(is_this_user))
+            && (self.user.refusal.is_some() || must_share.iter().all(|name| **name == earlier.name))
         {
-            return (had.name.clone(), None);
+            return (earlier.name.clone(), None);
         }
-        match Vec::from_iter(rivals)[..] {
+        match Vec::from_iter(must_share)[..] {
             [] => (self.own_name(), None),
             [only] if is_for_readers(only) == self.read_only => (only.clone(), None),
             _ => (self.own_name(), Some(self.conflict())),
+        }
+    }
+
+    /// Whether a second client beside this one would be unsafe for the volume.
+    fn must_share(&self, client: &RemoteClient) -> bool {
+        let ours = Path::new(&self.user.path);
+        let overlaps = |user: &RemoteUser| Path::new(&user.path).starts_with(ours) || ours.starts_with(&user.path);
+        let both_write = !self.read_only && !is_for_readers(&client.name);
+        match self.division {
+            Division::PerNode | Division::PerVolume => false,
+            Division::PerDirectory => both_write && served_users(client).any(overlaps),
+            Division::OneCache => served_users(client).next().is_some(),
         }
     }
 
@@ -81,19 +83,27 @@ impl Request<'_> {
         if self.read_only { format!("{READERS}{name}") } else { name }
     }
 
-    fn conflict(&self) -> String {
+    fn conflict(&self) -> Problem {
         let Self { filesystem, .. } = self;
-        match self.division {
-            Division::OneCache => format!(
+        let (cause, other_cure) = if self.division == Division::OneCache {
+            let cause = format!(
                 "the volume needs a second client of RemoteFilesystem {filesystem} on this node, which would share the \
-                 first one's cache; run the pod on another node, or make that cache an emptyDir"
-            ),
-            _ => format!(
+                 first one's cache"
+            );
+            (cause, "make that cache an emptyDir")
+        } else {
+            let cause = format!(
                 "the volume's directory holds those of several clients of RemoteFilesystem {filesystem} on this node, \
-                 and they would undo each other's writes; run the pod on another node, or make the volume ReadOnlyMany"
-            ),
-        }
+                 and they would undo each other's writes"
+            );
+            (cause, "make the volume ReadOnlyMany")
+        };
+        Problem::new("ClientConflict", cause).with_cure(format!("run the pod on another node, or {other_cure}"))
     }
+}
+
+fn served_users(client: &RemoteClient) -> impl Iterator<Item = &RemoteUser> {
+    client.users.iter().filter(|user| user.refusal.is_none())
 }
 
 #[cfg(test)]

@@ -1,94 +1,93 @@
-//! The helper of each granted FUSE client: the keeper, in the client's image.
+//! Which of a node's FUSE clients need a helper pod, and when an old helper must make way. A helper runs the
+//! keeper in the client's image. These are pure functions.
 
 use std::sync::Arc;
 
 use api::{
-    NodeName,
+    RemoteFilesystem,
     fuse_client::{self, Program},
     helper::{CACHE_DIR, MOUNTS_DIR, OWN_NETWORK, PROGRAM, SECRET_DIR, SHARED_DIR, SHARES_CACHE},
     names::digest,
-    node_remotes::{CACHES_DIR, ClientReport, REMOTES_DIR, RemoteClient},
+    node_remotes::{CACHES_DIR, REMOTES_DIR, RemoteClient},
     remote_filesystem::{Credentials, Fuse},
 };
 use serde_json::json;
 
-use super::grants;
+use super::view::View;
 use crate::{
-    Controller,
-    credentials::SecretVersion,
-    helpers::{self, Wanted, pod},
-    observed::Helper,
+    cluster::{Node, ScheduledPod, SecretVersion},
+    helpers::{Helper, Wanted, pod},
 };
 
 /// A year. A helper that is deleted stays for as long as a pod has a file open for writing, which kubelet's
 /// SIGKILL would cut short. Its keeper ends it as soon as that loses nothing.
 const GRACE_SECONDS: u32 = 365 * 24 * 3600;
 
-pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
-    let observed = &controller.observed;
-    let (helpers, pods) = (observed.helpers.find(node.as_str()), observed.placed_pods.find(node.as_str()));
-    let cordoned = observed.nodes.get(node.as_str()).is_some_and(|node| node.cordoned);
-    let want = |grant: RemoteClient| {
-        let own = || helpers.iter().filter(|helper| helper.client == grant.name);
-        // In a drain the pods are leaving too, or are about to, and the old helper sees them out.
-        let stays = |pod: &str| {
-            let placed = pods.iter().find(|placed| placed.identity.uid == pod);
-            placed.is_some_and(|placed| !placed.identity.terminating && (!cordoned || placed.outlasts_drain))
-        };
-        // A helper without users is flushing its cache, and a new one would only wait for that.
-        let ClientReport { in_use, old_secret, unsent, .. } = report_on(controller, node, &grant).unwrap_or_default();
-        let filesystem = observed.filesystems.get(&grant.filesystem);
-        let fuse = filesystem.as_ref().and_then(|found| found.spec.fuse.as_ref());
-        let secret = fuse.and_then(|fuse| controller.secret(fuse.secret_name.as_ref()?));
-        let version = secret.as_ref().map(|secret| secret.version.clone());
-        let credentials = fuse.map(|fuse| fuse.credentials).unwrap_or_default();
-        let has_old_keys = |helper: &Arc<Helper>| {
-            let is_behind = version.is_some() && helper.secret_version != version;
-            match credentials {
-                Credentials::AtStart => false,
-                // Kubelet no longer renews the files of a pod that is being deleted.
-                Credentials::Process => is_behind && helper.terminating,
-                // Kubelet may have started it on a version that was old already.
-                Credentials::Swap => is_behind || (old_secret && own().count() == 1),
-            }
-        };
-        // Old keys will stop working, drain or no drain.
-        let (is_first, must_swap) = (own().next().is_none(), in_use && own().all(has_old_keys));
-        let has_chores = !grant.erase.is_empty() || unsent.is_some_and(|files| files.waiting > 0);
-        let needed = (is_first && has_chores)
-            || grant
-                .users
-                .iter()
-                .any(|user| user.refusal.is_none() && (is_first || must_swap || (in_use && stays(&user.pod))));
-        Wanted {
-            recipe: fuse
-                .filter(|_| needed)
-                .map(|fuse| recipe(&grant.name, fuse, secret.as_deref(), &controller.config.kubelet_dir)),
-            renew: own().any(|helper| {
-                !helper.terminating && (has_old_keys(helper) || may_be_renewed(controller, helper, &grant))
-            }),
-            secret_version: secret.filter(|_| credentials != Credentials::Swap),
-            client: grant.name,
-            stem: grant.filesystem,
-        }
-    };
-    grants::for_node(controller, node).0.into_iter().filter(|grant| !grant.is_shared_volume()).map(want).collect()
+pub(super) fn wanted(view: &View, node: &Node, grants: Vec<RemoteClient>) -> Vec<Wanted> {
+    let pods = view.cluster.pods_by_node.get(&node.name);
+    let of_filesystems = grants.into_iter().filter(|grant| !grant.is_shared_volume());
+    of_filesystems.map(|grant| wanted_for(view, node, &pods, grant)).collect()
 }
 
-/// Stands for all that a helper is made from. A new Mountwright has a new keeper.
+fn wanted_for(view: &View, node: &Node, pods: &[Arc<ScheduledPod>], grant: RemoteClient) -> Wanted {
+    let helpers = view.helpers.of_client_on(&node.name, &grant.name);
+    let reported = view.report_on(&node.name, &grant.name);
+    let report = reported.clone().unwrap_or_default();
+    let filesystem = view.filesystems.get(&grant.filesystem);
+    let fuse = filesystem.as_ref().and_then(|found| found.spec.fuse.as_ref());
+    let secret = fuse.and_then(|fuse| view.cluster.secret(fuse.secret_name.as_ref()?));
+    let credentials = fuse.map(|fuse| fuse.credentials).unwrap_or_default();
+
+    let has_old_keys = |helper: &Arc<Helper>| {
+        let is_behind = secret.as_ref().is_some_and(|secret| helper.secret_version.as_ref() != Some(&secret.version));
+        match credentials {
+            Credentials::AtStart => false,
+            // Kubelet no longer renews the files of a pod that is being deleted.
+            Credentials::Process => is_behind && helper.terminating,
+            // Kubelet may have started the helper on a version that was old already. Only its keeper can tell.
+            Credentials::Swap => is_behind || (report.old_secret && helpers.len() == 1),
+        }
+    };
+    // In a drain the pods are leaving too, or are about to, and the old helper serves them until then.
+    let stays = |uid: &str| {
+        let pod = pods.iter().find(|pod| pod.identity.uid == uid);
+        pod.is_some_and(|pod| !pod.identity.terminating && (!node.cordoned || pod.outlasts_drain))
+    };
+    let mut users = grant.users.iter().filter(|user| user.refusal.is_none()).peekable();
+    let has_users = users.peek().is_some();
+    let needs_helper = if helpers.is_empty() {
+        has_users || !grant.erase.is_empty() || report.unsent.as_ref().is_some_and(|files| files.waiting > 0)
+    } else {
+        // Old keys will stop working, drain or no drain.
+        let needs_new_keys = has_users && helpers.iter().all(has_old_keys);
+        // An old helper that no pod uses is uploading its cache, and a new one would only wait for that.
+        report.in_use && (needs_new_keys || users.any(|user| stays(&user.pod)))
+    };
+
+    // An outdated helper goes once its agent says that no pod has its mount, or that it cannot mount.
+    let is_idle = reported.is_some() && (!report.in_use || (!report.serving && report.problem.is_some()));
+    let may_be_updated =
+        |helper: &Helper| is_idle && filesystem.as_ref().is_some_and(|found| is_outdated(helper, found));
+    Wanted {
+        recipe: fuse
+            .filter(|_| needs_helper)
+            .map(|fuse| recipe(&grant.name, fuse, secret.as_deref(), &view.config.kubelet_dir)),
+        replace: helpers.iter().any(|helper| !helper.terminating && (has_old_keys(helper) || may_be_updated(helper))),
+        secret: secret.clone().filter(|_| credentials != Credentials::Swap),
+        client: grant.name.clone(),
+        stem: grant.filesystem.clone(),
+    }
+}
+
+pub(super) fn is_outdated(helper: &Helper, filesystem: &RemoteFilesystem) -> bool {
+    filesystem.spec.fuse.as_ref().is_some_and(|fuse| spec_digest(fuse) != helper.digest)
+}
+
+/// Stands for all that a helper is made from. A new version of Mountwright has a new keeper.
 fn spec_digest(fuse: &Fuse) -> String {
-    digest(
-        &json!([
-            fuse.image,
-            fuse.command,
-            fuse.secret_name,
-            fuse.credentials,
-            fuse.pod_template,
-            env!("CARGO_PKG_VERSION"),
-            GRACE_SECONDS
-        ])
-        .to_string(),
-    )
+    let Fuse { image, command, secret_name, credentials, pod_template, .. } = fuse;
+    let version = env!("CARGO_PKG_VERSION");
+    digest(&json!([image, command, secret_name, credentials, pod_template, version, GRACE_SECONDS]).to_string())
 }
 
 fn recipe(client: &str, fuse: &Fuse, secret: Option<&SecretVersion>, kubelet_dir: &str) -> pod::Recipe {
@@ -103,52 +102,115 @@ fn recipe(client: &str, fuse: &Fuse, secret: Option<&SecretVersion>, kubelet_dir
         mounts.push(json!({"name": "mountwright-cache", "mountPath": CACHE_DIR}));
         volumes.push(on_node("mountwright-cache", CACHES_DIR));
     }
-    let mut variables = Vec::new();
+    let mut secret_variables = Vec::new();
     if let Some(secret) = &fuse.secret_name {
-        // The files follow the Secret. The variables make its absence show in the pod's status.
+        // The files follow the Secret. The variables make a missing Secret show in the pod's status.
+        let source = json!({"secretName": secret, "optional": true, "defaultMode": 0o400});
         mounts.push(json!({"name": "mountwright-secret", "mountPath": SECRET_DIR, "readOnly": true}));
-        volumes.push(json!({"name": "mountwright-secret", "secret": {"secretName": secret, "optional": true, "defaultMode": 0o400}}));
-        variables.push(json!({"secretRef": {"name": secret}}));
+        volumes.push(json!({"name": "mountwright-secret", "secret": source}));
+        secret_variables.push(json!({"secretRef": {"name": secret}}));
     }
     let template = fuse.pod_template.clone().unwrap_or(json!({}));
-    let facts =
-        [(SHARES_CACHE, fuse_client::shares_cache(fuse)), (OWN_NETWORK, template["spec"]["hostNetwork"] != true)];
-    let own = Vec::from_iter(
-        facts.iter().filter(|(_, holds)| *holds).map(|(name, _)| json!({"name": name, "value": "true"})),
-    );
-    let container =
-        json!({"name": pod::CONTAINER, "image": fuse.image, "volumeMounts": mounts, "envFrom": variables, "env": own});
+    let mut variables = Vec::new();
+    if fuse_client::shares_cache(fuse) {
+        variables.push(json!({"name": SHARES_CACHE, "value": "true"}));
+    }
+    if template["spec"]["hostNetwork"] != true {
+        variables.push(json!({"name": OWN_NETWORK, "value": "true"}));
+    }
+    let container = json!({"name": pod::CONTAINER, "image": fuse.image, "volumeMounts": mounts,
+        "envFrom": secret_variables, "env": variables});
     let spec = json!({"containers": [container], "volumes": volumes, "terminationGracePeriodSeconds": GRACE_SECONDS});
+
+    let mut args = vec!["keeper".into(), format!("--client={client}")];
+    if fuse.credentials == Credentials::Process {
+        args.push("--credential-process".into());
+    }
+    args.push("--".into());
     // The keeper expands `$(NAME)` itself, so kubelet must pass each word on as it is.
-    let words = fuse.command.iter().map(|word| word.replace('$', "$$"));
-    let process = (fuse.credentials == Credentials::Process).then(|| "--credential-process".into());
+    args.extend(fuse.command.iter().map(|word| word.replace('$', "$$")));
     pod::Recipe {
-        parts: json!({"metadata": {"annotations": helpers::secret_annotations(secret)}, "spec": spec}),
+        parts: json!({"metadata": {"annotations": pod::secret_annotations(secret)}, "spec": spec}),
         template,
         program: format!("{SHARED_DIR}/{PROGRAM}"),
-        args: ["keeper".into(), format!("--client={client}")]
-            .into_iter()
-            .chain(process)
-            .chain(["--".into()])
-            .chain(words)
-            .collect(),
+        args,
         digest: spec_digest(fuse),
     }
 }
 
-pub(super) fn is_outdated(controller: &Controller, helper: &Helper, filesystem: &str) -> bool {
-    let found = controller.observed.filesystems.get(filesystem);
-    found.as_ref().and_then(|found| found.spec.fuse.as_ref()).is_some_and(|fuse| spec_digest(fuse) != helper.digest)
-}
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::{self as core, Pod, Secret};
+    use serde_json::Value;
 
-/// An outdated helper goes once its agent says that no pod has its mount, or that it cannot mount.
-fn may_be_renewed(controller: &Controller, helper: &Helper, grant: &RemoteClient) -> bool {
-    let report = report_on(controller, &helper.node, grant);
-    let idle = report.is_some_and(|report| !report.in_use || (!report.serving && report.problem.is_some()));
-    idle && is_outdated(controller, helper, &grant.filesystem)
-}
+    use super::*;
+    use crate::{
+        cluster::testing::{self, DELETED, OWN_NAMESPACE, merged, node},
+        helpers::pod::{SECRET_VERSION, SPEC_DIGEST},
+        remotes::testing::{filesystem, grant, helper, scene},
+    };
 
-fn report_on(controller: &Controller, node: &NodeName, grant: &RemoteClient) -> Option<ClientReport> {
-    let storage = controller.observed.storage_nodes.get(node.as_str())?;
-    storage.report_on_client(&grant.name).cloned()
+    /// One pod uses the filesystem. `facts` are words for how the case differs from a current helper that serves it.
+    fn outcome(credentials: &str, facts: &str) -> &'static str {
+        let is = |fact: &str| facts.split(' ').any(|word| word == fact);
+        let deleted_if = |fact| if is(fact) { json!(DELETED) } else { Value::Null };
+        let mut scene = scene();
+        scene.put::<RemoteFilesystem>(filesystem(json!({"fuse": {"secretName": "keys", "credentials": credentials}})));
+        scene.put::<Secret>(json!({"metadata": {"namespace": OWN_NAMESPACE, "name": "keys"}, "data": {"KEY": "bmV3"}}));
+        scene.put::<core::Node>(merged(node("n1"), json!({"spec": {"unschedulable": is("cordoned")}})));
+        let owner = json!([{"apiVersion": "v1", "kind": if is("daemon-set") { "DaemonSet" } else { "Job" }, "name": "o", "uid": "o"}]);
+        let metadata = json!({"deletionTimestamp": deleted_if("pod-deleted"), "ownerReferences": owner});
+        scene.put::<Pod>(merged(testing::pod("a/pod", Some("n1"), &["c"]), json!({"metadata": metadata})));
+        if !is("no-helper") {
+            let current = scene.view.filesystems.get("f").unwrap().spec.fuse.as_ref().map(spec_digest);
+            let annotations = json!({
+                SPEC_DIGEST: current.filter(|_| !is("outdated")),
+                SECRET_VERSION: scene.view.cluster.secret("keys").filter(|_| !is("old-keys")).unwrap_or_else(|| {
+                    Arc::new(SecretVersion { name: "keys".into(), version: "old".into(), keys: vec![], expires_at: None })
+                }).version,
+            });
+            scene.put::<Pod>(helper(
+                "h",
+                "n1",
+                json!({"annotations": annotations, "deletionTimestamp": deleted_if("deleted")}),
+            ));
+        }
+        let report = json!({"serving": !is("failing"), "inUse": !is("idle"), "oldSecret": is("started-old"),
+            "problem": is("failing").then_some("it exits")});
+        let grants = grant(&mut scene, &[], Some(report).filter(|_| !is("unreported"))).clients;
+        let wanted = wanted(&scene.view, &scene.view.cluster.nodes.get("n1").unwrap(), grants).remove(0);
+        let has_helper = !is("no-helper") && !is("deleted");
+        match (wanted.replace, wanted.recipe.is_some() && !has_helper) {
+            (true, _) => "replace",
+            (false, true) => "start",
+            (false, false) => "keep",
+        }
+    }
+
+    #[test]
+    fn a_helper_starts_for_pods_that_stay_and_is_replaced_only_when_that_is_needed_or_harmless() {
+        for (credentials, facts, expected) in [
+            ("AtStart", "", "keep"),
+            ("AtStart", "no-helper unreported", "start"),
+            ("AtStart", "no-helper cordoned", "start"),
+            ("AtStart", "deleted", "start"),
+            ("AtStart", "deleted idle", "keep"),
+            ("AtStart", "deleted pod-deleted", "keep"),
+            ("AtStart", "deleted cordoned", "keep"),
+            ("AtStart", "deleted cordoned daemon-set", "start"),
+            ("AtStart", "outdated", "keep"),
+            ("AtStart", "outdated unreported", "keep"),
+            ("AtStart", "outdated idle", "replace"),
+            ("AtStart", "outdated failing", "replace"),
+            ("AtStart", "old-keys", "keep"),
+            ("Process", "old-keys", "keep"),
+            ("Process", "old-keys deleted cordoned", "start"),
+            ("Swap", "", "keep"),
+            ("Swap", "old-keys", "replace"),
+            ("Swap", "started-old", "replace"),
+            ("Swap", "old-keys deleted cordoned", "start"),
+        ] {
+            assert_eq!(outcome(credentials, facts), expected, "{credentials} {facts}");
+        }
+    }
 }

@@ -1,140 +1,216 @@
 //! A RemoteFilesystem's status: the sum of its mounts on the nodes. Its claims hear of what concerns their data.
 
 use api::{
-    RemoteFilesystem, StorageNode,
+    NodeName, Problem, RemoteFilesystem, StorageNode,
     condition::Verdict,
     node_remotes::{RemoteClient, UnsentFiles},
-    remote_filesystem::{NOT_UPLOADED, RemoteFilesystemStatus},
+    persistent_volume::Claim,
+    remote_filesystem::RemoteFilesystemStatus,
 };
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{Resource, ResourceExt};
-use runtime::{
-    ApiError,
-    events::{Notice, REPEAT_AFTER},
-};
+use runtime::{ApiError, events::RECHECK};
 
-use super::clients;
-use crate::{Controller, Job};
+use super::{Job, Remotes, clients, view::View};
 
 const HANDOVER_WAITING: &str = "HandoverWaiting";
+const MOUNTS_UNAVAILABLE: &str = "MountsUnavailable";
 
-/// What the nodes say, each entry with its node's name in it.
+/// What the nodes say of one filesystem.
 #[derive(Default)]
-struct Findings {
-    problems: Vec<String>,
-    unsent: Vec<String>,
-    handovers: Vec<String>,
+struct Summary {
+    clients: u32,
+    outdated_clients: u32,
+    broken_mounts: Vec<Problem>,
+    unsent_files: Vec<Problem>,
+    waiting_handovers: Vec<Problem>,
+    warnings: Vec<(ObjectReference, Problem)>,
+    /// When keys that are still in use expire.
+    expiries: Vec<Timestamp>,
 }
 
-pub(crate) async fn write(controller: &Controller, name: &str) -> Result<(), ApiError> {
-    let Some(filesystem) = controller.observed.filesystems.get(name) else { return Ok(()) };
-    let (mut status, mut found) = (RemoteFilesystemStatus::default(), Findings::default());
-    for node in controller.observed.storage_nodes.all() {
-        let wanted = node.spec.remotes.iter().filter(|grant| grant.filesystem == name && !grant.is_shared_volume());
-        for grant in wanted {
-            let report = node.report_on_client(&grant.name);
-            let helpers = controller
-                .observed
-                .helpers
-                .find(&node.name_any())
-                .into_iter()
-                .filter(|helper| helper.client == grant.name && !helper.terminating);
-            status.outdated_clients +=
-                helpers.filter(|helper| clients::is_outdated(controller, helper, name)).count() as u32;
-            let serving = report.is_some_and(|report| report.serving);
-            if serving || !grant.erase.is_empty() || grant.users.iter().any(|user| user.refusal.is_none()) {
-                status.clients += 1;
-                let problem = grant
-                    .problem
-                    .clone()
-                    .or_else(|| report?.problem.clone())
-                    .or_else(|| (!serving).then(|| "it is not mounted yet".into()));
-                found.problems.extend(problem.map(|problem| format!("node {}: {problem}", node.name_any())));
+impl Remotes {
+    pub(super) async fn write_status(&self, name: &str) -> Result<(), ApiError> {
+        let Some(filesystem) = self.view.filesystems.get(name) else { return Ok(()) };
+        let now = Timestamp::now();
+        let summary = Summary::of(&self.view, &filesystem, now);
+        for (about, problem) in &summary.warnings {
+            self.events.record(about.clone(), problem.clone());
+            self.queue.add_within(Job::Status(name.into()), RECHECK);
+        }
+        for expiry in &summary.expiries {
+            self.queue.add_within(Job::Status(name.into()), now.duration_until(*expiry).unsigned_abs());
+        }
+
+        let previous = filesystem.status.as_ref().map_or(&[][..], |status| &status.conditions);
+        let generation = filesystem.metadata.generation;
+        let mut conditions = summary.verdict().into_conditions(generation, previous);
+        if let Some(first) = summary.waiting_handovers.first() {
+            let waiting = Verdict { ready: Some(true), ..first.clone().with_reason("OldClientBusy").into() };
+            conditions.push(waiting.into_condition(HANDOVER_WAITING, generation, previous));
+        }
+        let status =
+            RemoteFilesystemStatus { conditions, clients: summary.clients, outdated_clients: summary.outdated_clients };
+        if filesystem.status.as_ref() != Some(&status) {
+            self.client.all::<RemoteFilesystem>().set_status(&(&filesystem.metadata).into(), status).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Summary {
+    fn of(view: &View, filesystem: &RemoteFilesystem, now: Timestamp) -> Self {
+        let name = filesystem.name_any();
+        let mut summary = Self::default();
+        for node in view.cluster.storage_nodes.all() {
+            for grant in node.spec.remotes.iter().filter(|grant| grant.filesystem == name && !grant.is_shared_volume())
+            {
+                summary.add_mount(view, filesystem, &node, grant);
+                summary.add_handover(view, filesystem, &node, grant, now);
             }
-            if let Some(obstacle) = report.and_then(|report| report.handover.as_ref()) {
-                note_handover(controller, &filesystem, &node, grant, obstacle, &mut found);
+            for files in node.unsent_files().filter(|files| files.filesystem == name) {
+                summary.add_unsent_files(view, &node.name_any(), files);
             }
         }
-        for files in node.unsent_files().filter(|files| files.filesystem == name) {
-            found.unsent.push(tell_claims(controller, &node.name_any(), files));
-        }
-    }
-    if !found.unsent.is_empty() || !found.handovers.is_empty() {
-        controller.queue.add_within(Job::Filesystem(name.into()), REPEAT_AFTER);
+        summary
     }
 
-    let verdict = match (found.unsent.first(), found.problems.first()) {
-        (Some(first), _) => Verdict::not_ready(NOT_UPLOADED, first),
-        (None, Some(first)) => Verdict::not_ready(
-            "MountsUnavailable",
-            format!("{} of {} mounts do not work. For example {first}", found.problems.len(), status.clients),
-        ),
-        (None, None) if status.clients == 0 => Verdict::unchecked("Idle", "no pod uses it, so it has not been checked"),
-        (None, None) => Verdict::ready("Serving", "every mount works"),
-    };
-    let previous = filesystem.status.as_ref().map_or(&[][..], |status| &status.conditions);
-    let generation = filesystem.metadata.generation;
-    status.conditions = verdict.into_conditions(generation, previous);
-    let waiting = found.handovers.first().map(|first| Verdict::ready("OldClientBusy", first));
-    status.conditions.extend(waiting.map(|verdict| verdict.into_condition(HANDOVER_WAITING, generation, previous)));
-    if filesystem.status.as_ref() != Some(&status) {
-        controller.client.all::<RemoteFilesystem>().set_status(&(&filesystem.metadata).into(), status).await?;
+    fn verdict(&self) -> Verdict {
+        if let Some(first) = self.unsent_files.first() {
+            return first.clone().into();
+        }
+        match self.broken_mounts.first() {
+            Some(first) => {
+                let count = self.broken_mounts.len();
+                let cause = format!("{count} of {} mounts do not work. For example {}", self.clients, first.cause);
+                Problem { cause, ..first.clone().with_reason(MOUNTS_UNAVAILABLE) }.into()
+            }
+            None if self.clients == 0 => Verdict::unchecked("Idle", "no pod uses it, so it has not been checked"),
+            None => Verdict::ready("Serving", "every mount works"),
+        }
     }
-    Ok(())
+
+    fn add_mount(&mut self, view: &View, filesystem: &RemoteFilesystem, node: &StorageNode, grant: &RemoteClient) {
+        let node_name = NodeName(node.name_any());
+        let helpers = view.helpers.of_client_on(&node_name, &grant.name);
+        let outdated = helpers.iter().filter(|helper| !helper.terminating && clients::is_outdated(helper, filesystem));
+        self.outdated_clients += outdated.count() as u32;
+
+        let report = node.report_on_client(&grant.name);
+        let is_serving = report.is_some_and(|report| report.serving);
+        let is_needed = !grant.erase.is_empty() || grant.users.iter().any(|user| user.refusal.is_none());
+        if !is_serving && !is_needed {
+            return;
+        }
+        self.clients += 1;
+        let unmounted = || (!is_serving).then(|| Problem::new(MOUNTS_UNAVAILABLE, "it is not mounted yet"));
+        let problem = grant.to_problem().or_else(|| report?.to_problem()).or_else(unmounted);
+        self.broken_mounts.extend(problem.map(|problem| problem.context(format!("node {node_name}"))));
+    }
+
+    /// A client that is kept from new keys is warned of at once, while its old keys still work.
+    fn add_handover(
+        &mut self,
+        view: &View,
+        filesystem: &RemoteFilesystem,
+        node: &StorageNode,
+        grant: &RemoteClient,
+        now: Timestamp,
+    ) {
+        let Some(obstacle) = node.report_on_client(&grant.name).and_then(|report| report.handover.as_ref()) else {
+            return;
+        };
+        let node_name = NodeName(node.name_any());
+        let waits = format!("node {node_name}: a new client waits, because {obstacle}");
+        let secret = filesystem.spec.fuse.as_ref().and_then(|fuse| view.cluster.secret(fuse.secret_name.as_ref()?));
+        let old_helper = secret.and_then(|secret| {
+            let helpers = view.helpers.of_client_on(&node_name, &grant.name).into_iter();
+            // A helper with even older keys has handed over already, and serves only readers.
+            helpers
+                .filter(|helper| helper.secret_version.as_ref() != Some(&secret.version))
+                .max_by_key(|helper| helper.keys_expire)
+        });
+        let Some(old_helper) = old_helper else {
+            return self.waiting_handovers.push(Problem::new(HANDOVER_WAITING, waits));
+        };
+
+        let keys = match old_helper.keys_expire {
+            Some(expiry) if expiry <= now => format!("expired at {expiry:.0}"),
+            Some(expiry) => format!("expire at {expiry:.0}"),
+            None => "must not be revoked yet".into(),
+        };
+        let problem = Problem::new("OldKeysInUse", format!("{waits}. Its pods still use the old keys, which {keys}"))
+            .with_cure("close the file, or restart that pod");
+        let volumes = grant.users.iter().filter_map(|user| view.volumes.get(&user.volume));
+        let claims = volumes.filter_map(|volume| volume.claim.as_ref().map(Claim::reference));
+        self.warnings.extend(claims.chain([filesystem.object_ref(&())]).map(|about| (about, problem.clone())));
+        match old_helper.keys_expire {
+            Some(expiry) if expiry <= now => self.broken_mounts.push(problem.clone()),
+            expiry => self.expiries.extend(expiry),
+        }
+        self.waiting_handovers.push(problem);
+    }
+
+    /// Each writable claim in whose directory the files lie is warned too.
+    fn add_unsent_files(&mut self, view: &View, node: &str, files: &UnsentFiles) {
+        for volume in view.volumes_by_filesystem.get(&files.filesystem).iter().filter(|volume| !volume.read_only) {
+            let example = volume.path.as_ref().ok().and_then(|directory| files.example_in(directory));
+            if let Some((claim, example)) = volume.claim.as_ref().zip(example) {
+                self.warnings.push((claim.reference(), files.to_problem(node, Some(example))));
+            }
+        }
+        self.unsent_files.push(files.to_problem(node, files.example_in("")));
+    }
 }
 
-/// A client that has been kept from new keys is warned of at once, while its old ones still work.
-fn note_handover(
-    controller: &Controller,
-    filesystem: &RemoteFilesystem,
-    node: &StorageNode,
-    grant: &RemoteClient,
-    obstacle: &str,
-    found: &mut Findings,
-) {
-    let name = node.name_any();
-    let secret = filesystem.spec.fuse.as_ref().and_then(|fuse| controller.secret_version(fuse.secret_name.as_ref()?));
-    let helpers = controller.observed.helpers.find(&name);
-    let behind = helpers.iter().filter(|helper| helper.client == grant.name && helper.secret_version != secret);
-    // Any earlier one has been relieved, and serves only readers.
-    let old = behind.filter(|_| secret.is_some()).max_by_key(|helper| helper.keys_expire);
-    let waits = format!("node {name}: a new client waits, because {obstacle}");
-    let Some(old) = old else { return found.handovers.push(waits) };
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::{PersistentVolume, Pod, Secret};
+    use serde_json::json;
 
-    let now = Timestamp::now();
-    let keys = match old.keys_expire {
-        Some(expiry) if expiry <= now => format!("expired at {expiry:.0}"),
-        Some(expiry) => {
-            controller
-                .queue
-                .add_within(Job::Filesystem(filesystem.name_any()), now.duration_until(expiry).unsigned_abs());
-            format!("expire at {expiry:.0}")
-        }
-        None => "must not be revoked yet".into(),
+    use super::*;
+    use crate::{
+        cluster::testing::{OWN_NAMESPACE, pod},
+        helpers::pod::KEYS_EXPIRE,
+        remotes::testing::{Scene, filesystem, grant, helper, scene, volume},
     };
-    let message =
-        format!("{waits}. Its pods still use the old keys, which {keys}; close the file, or restart that pod");
-    let claims = grant.users.iter().filter_map(|user| controller.observed.remote_volumes.get(&user.volume));
-    for about in claims.filter_map(|volume| volume.claim_reference.clone()).chain([filesystem.object_ref(&())]) {
-        controller.events.record(about, Notice::warning("OldKeysInUse", &message));
-    }
-    if old.keys_expire.is_some_and(|expiry| expiry <= now) {
-        found.problems.push(message.clone());
-    }
-    found.handovers.push(message);
-}
 
-/// Warns each claim in whose directory the files lie, and returns the same for the filesystem.
-fn tell_claims(controller: &Controller, node: &str, files: &UnsentFiles) -> String {
-    let describe = |example| {
-        let (cause, cure) = files.describe(node, example);
-        format!("{cause}; {cure}")
-    };
-    for volume in controller.observed.remote_volumes.find(&files.filesystem) {
-        let example = volume.path.as_ref().ok().and_then(|directory| files.example_in(directory));
-        if let Some(claim) = volume.claim_reference.clone().filter(|_| example.is_some() && !volume.read_only) {
-            controller.events.record(claim, Notice::warning(NOT_UPLOADED, describe(example)));
+    /// The reason of `Ready`, and the names of the objects that are warned.
+    fn judge(scene: &Scene, now: &str) -> (String, Vec<String>) {
+        let summary = Summary::of(&scene.view, &scene.view.filesystems.get("f").unwrap(), now.parse().unwrap());
+        (summary.verdict().reason.into(), summary.warnings.into_iter().filter_map(|(about, _)| about.name).collect())
+    }
+
+    #[test]
+    fn a_filesystem_is_ready_only_while_every_mount_works_and_every_file_is_uploaded() {
+        let unsent = json!({"filesystem": "f", "directory": "/d", "waiting": 1, "kept": 0, "examples": ["pvc-c/file"]});
+        assert_eq!(judge(&scene(), "2030-01-01T00:00Z").0, "Idle");
+        for (report, reason, warned) in [
+            (None, "MountsUnavailable", &[][..]),
+            (Some(json!({"serving": true})), "Serving", &[]),
+            (Some(json!({"serving": true, "handover": "a file is open"})), "Serving", &[]),
+            (Some(json!({"serving": true, "problem": "slow"})), "MountsUnavailable", &[]),
+            (Some(json!({"serving": true, "unsent": unsent})), "DataNotUploaded", &["c"]),
+        ] {
+            let mut scene = scene();
+            scene.put::<PersistentVolume>(volume("b/bystander"));
+            scene.put::<Pod>(pod("a/pod", Some("n1"), &["c"]));
+            grant(&mut scene, &[], report);
+            let found = judge(&scene, "2030-01-01T00:00Z");
+            assert_eq!((&*found.0, Vec::from_iter(found.1.iter().map(String::as_str))), (reason, warned.to_vec()));
         }
     }
-    describe(files.example_in(""))
+
+    #[test]
+    fn old_keys_are_a_warning_at_once_and_a_failure_when_they_expire() {
+        let mut scene = scene();
+        scene.put::<RemoteFilesystem>(filesystem(json!({"fuse": {"secretName": "keys"}})));
+        scene.put::<Secret>(json!({"metadata": {"namespace": OWN_NAMESPACE, "name": "keys"}, "data": {"KEY": "bmV3"}}));
+        scene.put::<Pod>(pod("a/pod", Some("n1"), &["c"]));
+        scene.put::<Pod>(helper("old", "n1", json!({"annotations": {KEYS_EXPIRE: "2030-01-01T01:00:00Z"}})));
+        grant(&mut scene, &[], Some(json!({"serving": true, "handover": "a file is open"})));
+        assert_eq!(judge(&scene, "2030-01-01T00:59Z"), ("Serving".into(), vec!["c".into(), "f".into()]));
+        assert_eq!(judge(&scene, "2030-01-01T01:00Z").0, "MountsUnavailable");
+    }
 }

@@ -1,18 +1,20 @@
 //! The helper pod of each export: Mountwright's own image, with the keeper running Ganesha.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use api::{NodeName, helper::EXPORT_DIR, names::digest, node_exports::EXPORTS_DIR};
 use serde_json::json;
 
-use super::plan::Export;
+use super::{
+    objects::NFS_PORT_NAME,
+    plan::{Export, Plan},
+};
 use crate::{
-    Controller,
-    helpers::{Wanted, pod},
-    observed::NFS_PORT_NAME,
+    config::Config,
+    helpers::{Helper, Wanted, pod},
 };
 
-/// Renewing a server stalls its clients, so an upgrade does it only if this has changed. Change it when
+/// Replacing a server stalls its clients, so an upgrade does it only if this has changed. Change it when
 /// the servers so far lose data. Those of release 0.1 have none: they fail the reads of Linux 6.6 and
 /// later, and a power cut undoes their renames.
 const REVISION: &str = "2";
@@ -20,11 +22,11 @@ const REVISION: &str = "2";
 /// node has heard. Clients would take the wrong volume for theirs, so each server has a port of its own.
 const PORTS: Range<u16> = 20_000..30_000;
 
-pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
-    let (config, plan) = (&controller.config, controller.share_plan());
-    let helpers = controller.observed.helpers.find(node.as_str());
-    let mut owners = helpers.iter().filter_map(|helper| Some((helper.nfs_port?, helper.client.clone()))).collect();
-    let server = |(name, export): (&String, &Export)| {
+pub(super) fn wanted(plan: &Plan, node: &NodeName, helpers: &[Arc<Helper>], config: &Config) -> Vec<Wanted> {
+    let port_of = |helper: &Arc<Helper>| Some((*helper.ports.get(NFS_PORT_NAME)?, helper.client.clone()));
+    let mut owners = helpers.iter().filter_map(port_of).collect();
+    let server = |export: &Export| {
+        let name = &export.spec.name;
         let port = take_port(name, &mut owners);
         let directory = format!("{}/{EXPORTS_DIR}/{name}", pod::home(&config.kubelet_dir));
         let mount = json!({"name": "export", "mountPath": EXPORT_DIR, "mountPropagation": "HostToContainer"});
@@ -38,11 +40,12 @@ pub(crate) fn wanted(controller: &Controller, node: &NodeName) -> Vec<Wanted> {
             args: vec!["nfs-keeper".into(), format!("--export={name}"), format!("--port={port}")],
             digest: REVISION.into(),
         };
-        let renew = export.renewable
-            && helpers.iter().any(|helper| helper.client == *name && !helper.terminating && helper.digest != REVISION);
-        Wanted { client: name.clone(), stem: "nfs".into(), recipe: Some(recipe), renew, secret_version: None }
+        let is_outdated =
+            |helper: &Arc<Helper>| helper.client == *name && !helper.terminating && helper.digest != REVISION;
+        let replace = export.is_replaceable && helpers.iter().any(is_outdated);
+        Wanted { client: name.clone(), stem: "nfs".into(), recipe: Some(recipe), replace, secret: None }
     };
-    plan.exports.iter().filter(|(_, export)| export.node == *node).map(server).collect()
+    plan.exports_on(node).map(server).collect()
 }
 
 /// The port that the export's name gives, or the next that no other export owns. The name keeps a server

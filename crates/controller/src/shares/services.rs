@@ -1,48 +1,61 @@
 //! The Services in front of the servers. They are in our namespace, as the servers are, so no share
 //! can own one: a Service that the plan lacks is deleted.
 
-use api::{nfs_share::ServiceType, node_exports::PORT};
+use api::{Problem, nfs_share::ServiceType, node_exports::PORT};
 use k8s_openapi::api::core::v1::Service;
 use runtime::ApiError;
 use serde_json::json;
 
-use super::plan::WantedService;
-use crate::{
-    Controller, Job, REFUSAL_RETRY,
-    observed::{CLIENT, NFS_PORT_NAME},
+use super::{
+    Job, Shares,
+    objects::{self, NFS_PORT_NAME},
+    plan::WantedService,
 };
+use crate::{feature::REFUSAL_RETRY, helpers::pod::CLIENT};
 
-pub(crate) async fn write(controller: &Controller, name: &str) -> Result<(), ApiError> {
-    let (namespace, plan) = (&controller.config.namespace, controller.share_plan());
-    let services = controller.client.within::<Service>(namespace);
-    let outcome = match (controller.observed.services.get(&format!("{namespace}/{name}")), plan.services.get(name)) {
-        (Some(found), None) => return services.delete(&found.revision).await,
-        (Some(found), Some(wanted))
-            if (&found.export, found.kind) != (&wanted.export, wanted.spec.kind)
-                || !found.targets_server
-                || wanted.spec.node_port.is_some_and(|port| found.node_port != Some(port)) =>
-        {
-            services.apply(&object(name, wanted, None)).await.map(drop)
-        }
-        (None, Some(wanted)) => match services.apply(&object(name, wanted, wanted.address.as_deref())).await {
-            // Mounts at the old address then hang, but new pods on other nodes work.
-            Err(error) if error.is_invalid() && wanted.address.is_some() => {
+impl Shares {
+    pub(super) async fn write_service(&self, name: &str) -> Result<(), ApiError> {
+        let plan = self.plan();
+        let services = self.client.within::<Service>(&self.view.config.namespace);
+        let outcome = match (self.view.service(name), plan.services.get(name)) {
+            (Some(found), None) => return services.delete(&found.revision).await,
+            (Some(found), Some(wanted)) if differs(&found, wanted) => {
                 services.apply(&object(name, wanted, None)).await.map(drop)
             }
-            outcome => outcome.map(drop),
-        },
-        _ => Ok(()),
-    };
-    let (problem, mut refused) = (outcome.err().map(|error| error.to_string()), controller.refused_services.lock());
-    if refused.remove(name) != problem {
-        problem.iter().for_each(|problem| tracing::warn!(name, "cannot write an NFS server's Service: {problem}"));
-        controller.queue.add(Job::Shares);
+            (None, Some(wanted)) => match services.apply(&object(name, wanted, wanted.address.as_deref())).await {
+                // The old address is taken. Mounts of that address then hang, but new pods on other nodes work.
+                Err(error) if error.is_invalid() && wanted.address.is_some() => {
+                    services.apply(&object(name, wanted, None)).await.map(drop)
+                }
+                outcome => outcome.map(drop),
+            },
+            _ => Ok(()),
+        };
+        self.note_refusal(name, outcome.err().map(|error| Problem::new("ServiceRefused", error.to_string())));
+        Ok(())
     }
-    if let Some(problem) = problem {
-        refused.insert(name.into(), problem);
-        controller.queue.add_within(Job::Service(name.into()), REFUSAL_RETRY);
+
+    /// The next plan puts a refusal where people see it.
+    fn note_refusal(&self, name: &str, refusal: Option<Problem>) {
+        let mut refused = self.refused_services.lock();
+        let is_news = refused.remove(name) != refusal;
+        if is_news {
+            self.queue.add(Job::Plan);
+        }
+        if let Some(problem) = refusal {
+            if is_news {
+                tracing::warn!(name, "cannot write an NFS server's Service: {problem}");
+            }
+            refused.insert(name.into(), problem);
+            self.queue.add_within(Job::Service(name.into()), REFUSAL_RETRY);
+        }
     }
-    Ok(())
+}
+
+fn differs(found: &objects::Service, wanted: &WantedService) -> bool {
+    let leads_to_server = found.export == wanted.export && found.targets_named_port;
+    let has_node_port = wanted.spec.node_port.is_none_or(|port| found.node_port == Some(port));
+    !leads_to_server || !has_node_port || found.kind != wanted.spec.kind
 }
 
 fn object(name: &str, wanted: &WantedService, address: Option<&str>) -> Service {

@@ -1,159 +1,172 @@
-//! The claims that must land on one node together, and the choice of a node for them. Nothing here
-//! waits, so no other job can take the room between our counting it and our reserving it.
+//! The claims that must land on one node together, and the choice of a node for them.
 
 use std::sync::Arc;
 
-use api::{
-    Bytes, NodeName,
-    local_volume::{Location, State},
-    names::NODE_LABEL,
-};
-use tokio::time::Instant;
+use api::{Bytes, Explain, NodeName, Problem, local_volume::State, names::NODE_LABEL};
 
 use super::{
-    Memory,
-    memory::{DETOUR, Detour},
-    placement::{self, Demand, Misfit},
+    placement::{self, Demand, Obstacle, Slot},
+    plan::Plan,
     request::Request,
-    room::{self, Absence, Room},
+    space::{self, Space},
+    view::View,
 };
-use crate::{
-    Controller,
-    observed::{Claim, Node, Observed},
-};
-
-#[derive(Debug, thiserror::Error)]
-pub(super) enum Obstacle {
-    #[error(transparent)]
-    Absent(#[from] Absence),
-    #[error(transparent)]
-    Misfit(#[from] Misfit),
-}
-
-/// Where a volume goes, and its real size there.
-type Place = (Location, Bytes);
+use crate::cluster::{Node, Outage, PendingClaim};
 
 /// A claim's request first, then those of its pod's other claims that are not committed yet.
 pub(super) struct Group(Vec<Request>);
 
+/// No node can take a group now.
+pub(super) struct NoNode {
+    pub(super) problem: Problem,
+    /// A node owes a report, and may turn out to have the space.
+    pub(super) awaits_report: bool,
+}
+
 impl Group {
-    pub(super) fn around(request: Request, claim: &Claim, observed: &Observed) -> Self {
-        let siblings = if request.class.waits_for_consumer { siblings(claim, observed) } else { Vec::new() };
-        Self(std::iter::once(request).chain(siblings.into_iter().map(|(_, request)| request)).collect())
+    pub(super) fn around(request: Request, claim: &PendingClaim, view: &View) -> Self {
+        let mut requests = vec![request];
+        if requests[0].class.waits_for_consumer {
+            requests.extend(open_siblings(claim, view).into_iter().map(|(_, request)| request));
+        }
+        Self(requests)
+    }
+
+    /// `None` unless the claim is one that we would serve.
+    pub(super) fn of(claim: &PendingClaim, view: &View) -> Option<Self> {
+        Some(Self::around(Request::of(claim, view)?.ok()?, claim, view))
     }
 
     pub(super) fn first(&self) -> &Request {
         &self.0[0]
     }
 
-    pub(super) fn is_several(&self) -> bool {
+    pub(super) fn has_several(&self) -> bool {
         self.0.len() > 1
     }
 
-    /// Reserves room on `node` for every member that has no volume there yet, or for none. Returns
-    /// the first such member's place.
-    pub(super) fn reserve(&self, controller: &Controller, node: &NodeName) -> Result<Option<Place>, Obstacle> {
-        let mut memory = controller.memory.lock();
-        let (members, locations) = self.fit(&controller.observed, &memory, node)?;
-        for (request, (location, size)) in members.iter().zip(&locations) {
-            memory.reserve(request.volume.clone(), node.clone(), location.clone(), *size);
+    /// Reserves space on `node` for every member that has no volume there yet, or for none. Returns
+    /// the slot of the first such member.
+    pub(super) fn reserve(&self, plan: &mut Plan<'_>, node: &NodeName) -> Result<Option<Slot>, Obstacle> {
+        let slots = self.fit(plan, node)?;
+        for (request, slot) in &slots {
+            plan.memory.reserve(
+                request.volume.clone(),
+                node.clone(),
+                slot.location.clone(),
+                slot.size,
+                plan.now.instant,
+            );
         }
-        controller.room_changed(node);
-        Ok(locations.into_iter().next())
+        plan.space_changed(node);
+        Ok(slots.into_iter().next().map(|(_, slot)| slot))
     }
 
-    fn rooms(&self, observed: &Observed, memory: &Memory, node: &NodeName) -> Result<Vec<Room>, Absence> {
-        room::on_node(observed, memory, node, &self.0.iter().map(|request| &request.volume).collect::<Vec<_>>())
-    }
-
-    fn fit(
-        &self,
-        observed: &Observed,
-        memory: &Memory,
-        node: &NodeName,
-    ) -> Result<(Vec<&Request>, Vec<Place>), Obstacle> {
-        let ordered = |request: &&Request| {
-            observed
-                .locals
-                .get(request.volume.as_str())
-                .is_some_and(|local| local.spec.node == *node && local.spec.state != State::Erase)
-        };
-        let members: Vec<&Request> = self.0.iter().filter(|request| !ordered(request)).collect();
-        if members.is_empty() {
-            return Ok(Default::default());
+    /// The best node that has space for the group.
+    pub(super) fn choose_node(&self, plan: &Plan<'_>) -> Result<NodeName, NoNode> {
+        let allowed = |node: &Arc<Node>| self.0.iter().all(|request| request.class.allows(node));
+        let mut fitting = Vec::new();
+        let mut obstacles = Vec::new();
+        for node in plan.view.cluster.nodes.all().into_iter().filter(allowed) {
+            match self.fit(plan, &node.name) {
+                Ok(_) => fitting.push(node),
+                Err(Obstacle::NoStorage(_)) => {}
+                Err(obstacle) => obstacles.push((node, obstacle)),
+            }
         }
-        let demands: Vec<_> =
-            members.iter().map(|request| Demand { pool: &request.parameters.pool, size: request.size }).collect();
-        let locations = placement::fit(&demands, &self.rooms(observed, memory, node)?)?;
-        Ok((members, locations))
-    }
-
-    /// The best node that has room for the group, or why there is none.
-    pub(super) fn choose_node(&self, controller: &Controller) -> Result<NodeName, String> {
-        let (observed, memory, first) = (&controller.observed, controller.memory.lock(), self.first());
-        let free = |node: &Node| {
-            let rooms = self.rooms(observed, &memory, &node.name).unwrap_or_default();
-            room::free_in(&rooms, &first.parameters.pool).max()
-        };
-        let nodes =
-            observed.nodes.all().into_iter().filter(|node| self.0.iter().all(|request| request.class.allows(node)));
-        let verdicts: Vec<(Arc<Node>, Option<Obstacle>)> =
-            nodes.map(|node| (node.clone(), self.fit(observed, &memory, &node.name).err())).collect();
-        let fitting = verdicts.iter().filter(|(_, obstacle)| obstacle.is_none()).map(|(node, _)| node);
-        let best = fitting.max_by_key(|node| {
-            let diverted = memory.detours_around(&node.name).any(|(id, _)| *id == first.volume);
-            (node.labels.contains_key(NODE_LABEL), !node.cordoned, !node.tainted, !diverted, free(node))
+        let best = fitting.iter().max_by_key(|node| {
+            let has_driver = node.labels.contains_key(NODE_LABEL);
+            let mut exclusions = plan.memory.exclusions_of(&node.name, plan.now.instant);
+            let is_excluded = exclusions.any(|(id, _)| *id == self.first().volume);
+            (has_driver, !node.cordoned, !node.tainted, !is_excluded, self.most_free_on(plan, node))
         });
-        if let Some(node) = best {
-            return Ok(node.name.clone());
+        match best {
+            Some(node) => Ok(node.name.clone()),
+            None => Err(NoNode {
+                awaits_report: obstacles.iter().any(|(_, obstacle)| *obstacle == Obstacle::Unreported),
+                problem: self.explain(obstacles.iter().max_by_key(|(node, _)| self.most_free_on(plan, node))),
+            }),
         }
+    }
 
-        let relevant = verdicts.iter().filter_map(|(node, obstacle)| Some((node, obstacle.as_ref()?)));
-        let nearest = relevant
-            .filter(|(_, obstacle)| !matches!(obstacle, Obstacle::Misfit(Misfit::NotOffered(_))))
-            .max_by_key(|(node, _)| free(node));
-        let what = if self.is_several() {
+    /// After a failure on `failed`, steers the group to the nodes that can hold it, if there are any.
+    pub(super) fn steer_away(&self, plan: &mut Plan<'_>, failed: &NodeName) {
+        let nodes = plan.view.cluster.nodes.all().into_iter().map(|node| node.name.clone());
+        let (suitable, unsuitable): (Vec<_>, Vec<_>) =
+            nodes.partition(|node| node != failed && self.fit(plan, node).is_ok());
+        // Closing a node to the largest member closes it to the pod, and to the fewest other claims.
+        let largest = self.0.iter().max_by_key(|request| (request.requested, &request.volume));
+        let Some(largest) = largest.filter(|_| !suitable.is_empty()) else { return };
+        for node in &unsuitable {
+            plan.space_changed(node);
+        }
+        let size = largest.requested.max(Bytes(1));
+        plan.memory.exclude(largest.volume.clone(), largest.class.name.clone(), size, unsuitable, plan.now.instant);
+    }
+
+    fn spaces_on(&self, plan: &Plan<'_>, node: &NodeName) -> Result<Vec<Space>, Outage> {
+        let members = Vec::from_iter(self.0.iter().map(|request| &request.volume));
+        space::on_node(plan.view, plan.memory, node, &members, plan.now.instant)
+    }
+
+    fn most_free_on(&self, plan: &Plan<'_>, node: &Node) -> Option<Bytes> {
+        let spaces = self.spaces_on(plan, &node.name).ok()?;
+        space::free_in(&spaces, &self.first().parameters.pool).max()
+    }
+
+    /// A slot for each member that has no volume on the node yet.
+    fn fit(&self, plan: &Plan<'_>, node: &NodeName) -> Result<Vec<(&Request, Slot)>, Obstacle> {
+        let is_there = |request: &Request| {
+            let local = plan.view.locals.get(request.volume.as_str());
+            local.is_some_and(|local| local.spec.node == *node && local.spec.state != State::Erase)
+        };
+        let members = Vec::from_iter(self.0.iter().filter(|request| !is_there(request)));
+        if members.is_empty() {
+            return Ok(Vec::new());
+        }
+        let demands = members.iter().map(|request| Demand { pool: &request.parameters.pool, size: request.size });
+        let slots = placement::fit(&Vec::from_iter(demands), &self.spaces_on(plan, node)?)?;
+        Ok(members.into_iter().zip(slots).collect())
+    }
+
+    /// Why no node fits, by the example of the one that comes nearest.
+    fn explain(&self, nearest: Option<&(Arc<Node>, Obstacle)>) -> Problem {
+        const REASON: &str = "NoNode";
+        let first = self.first();
+        let what = if self.has_several() {
             "all the claims of the pod together".into()
         } else {
             format!("a volume of {}", first.size)
         };
-        Err(match nearest {
-            Some((node, full @ Obstacle::Misfit(Misfit::Full { .. }))) => format!(
-                "no node has room for {what}. The one with most room is {}: {full}. Ask for less, free some space, or raise the pool's limit",
-                node.name
-            ),
-            Some((node, obstacle)) => format!("no node can take {what}. For example {}: {obstacle}", node.name),
-            None => format!(
-                "no node that class {} allows has storage in pool {}; check the pool's spec.nodes and the class's allowedTopologies",
-                first.class.name, first.parameters.pool
-            ),
-        })
-    }
-
-    /// After a failure on `failed`, steers the group to the nodes that can hold it, if there are any.
-    pub(super) fn divert(&self, controller: &Controller, failed: &NodeName) {
-        let mut memory = controller.memory.lock();
-        let nodes = controller.observed.nodes.all().into_iter().map(|node| node.name.clone());
-        let (open, closed): (Vec<_>, Vec<_>) =
-            nodes.partition(|node| node != failed && self.fit(&controller.observed, &memory, node).is_ok());
-        // Closing a node to the largest member closes it to the pod, and to fewest other claims.
-        let largest = self.0.iter().max_by_key(|request| (request.asked, &request.volume));
-        if let Some(largest) = largest.filter(|_| !open.is_empty()) {
-            closed.iter().for_each(|node| controller.room_changed(node));
-            let (class, size) = (largest.class.name.clone(), largest.asked.max(Bytes(1)));
-            memory
-                .divert(largest.volume.clone(), Detour { class, size, nodes: closed, until: Instant::now() + DETOUR });
+        match nearest {
+            Some((node, full @ Obstacle::Full { .. })) => full
+                .problem(REASON)
+                .context(format!("no node has room for {what}. The one with most room is {}", node.name))
+                .with_cure("ask for less, free some space, or raise the pool's limit"),
+            Some((node, obstacle)) => {
+                obstacle.problem(REASON).context(format!("no node can take {what}. For example {}", node.name))
+            }
+            None => {
+                let Request { class, parameters, .. } = first;
+                Problem::new(
+                    REASON,
+                    format!("no node that class {} allows has storage in pool {}", class.name, parameters.pool),
+                )
+                .with_cure("check the pool's spec.nodes and the class's allowedTopologies")
+            }
         }
     }
 }
 
-/// The claims of `claim`'s pod that follow it to its node, and could still be sent to another.
-pub(super) fn siblings(claim: &Claim, observed: &Observed) -> Vec<(Arc<Claim>, Request)> {
-    let committed = |sibling: &Claim| {
-        observed.locals.get(sibling.volume.as_str()).is_some_and(|local| local.spec.state == State::Committed)
+/// The other claims of `claim`'s pod that follow the pod to its node, and could still be sent to another.
+pub(super) fn open_siblings(claim: &PendingClaim, view: &View) -> Vec<(Arc<PendingClaim>, Request)> {
+    let with_request = |sibling: Arc<PendingClaim>| {
+        let local = view.locals.get(sibling.volume.as_str());
+        if local.is_some_and(|local| local.spec.state == State::Committed) {
+            return None;
+        }
+        let request = Request::of(&sibling, view)?.ok().filter(|request| request.class.waits_for_consumer)?;
+        Some((sibling, request))
     };
-    let request =
-        |sibling: &Claim| Request::of(sibling, observed)?.ok().filter(|request| request.class.waits_for_consumer);
-    let open = observed.siblings(&claim.key()).into_iter().filter(|sibling| !committed(sibling));
-    open.filter_map(|sibling| Some((sibling.clone(), request(&sibling)?))).collect()
+    view.siblings(&claim.key()).into_iter().filter_map(with_request).collect()
 }

@@ -1,193 +1,291 @@
-//! Growing a volume whose claim asks for more. The agent grows the device and the filesystem, and
+//! Grows a volume whose claim asks for more. The agent grows the device and the filesystem, and
 //! we then write both capacities ourselves, so nothing waits for kubelet's next look at the pod.
 
-use api::{Bytes, local_volume::Location};
-use k8s_openapi::{
-    api::core::v1::{PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimCondition},
-    apimachinery::pkg::apis::meta::v1::Time,
+use std::sync::Arc;
+
+use api::{
+    Bytes, Explain, Problem,
+    local_volume::{ClaimRef, Location},
 };
-use runtime::{ApiError, events::Notice};
-use serde_json::{Value, json};
+use runtime::events::Notice;
 
 use super::{
-    objects,
-    room::{self, Room},
+    memory::Wait,
+    objects::{GrowingClaim, Local, LocalPv},
+    plan::{Action, PATIENCE, Plan, Resize, Update},
+    space::{self, Unusable},
 };
-use crate::{
-    Controller,
-    observed::{GrowingClaim, Local, Persistent, RESIZE_CONDITIONS},
-};
+use crate::cluster::Outage;
 
+const FAILED: &str = "VolumeResizeFailed";
 /// LVM's default extent. Quota does not charge for that much rounding, which nobody asked for.
 const ROUNDING: Bytes = Bytes::mib(4);
 
 #[derive(Debug, PartialEq)]
 enum Step {
-    /// Tell the agent to reach this size, which may be less than an order that failed.
-    Order(Bytes),
+    /// Set this size in the LocalVolume's spec. It may be less than a size that has failed.
+    Set(Bytes),
     Wait,
-    Refuse(String),
+    Refuse(Refusal),
     /// The volume has this size, which is enough.
     Finish(Bytes),
 }
 
-/// `has` is the volume's real size, `ordered` the size in its spec, and `problem` the agent's answer
-/// to that order.
-fn next(asked: Bytes, has: Bytes, ordered: Bytes, problem: Option<&str>, room: Result<&Room, String>) -> Step {
-    if has >= asked {
-        return Step::Finish(has);
-    }
-    let target = asked.round_up(room.as_ref().map_or(Bytes::MIB, |room| room.unit));
-    if (asked..=target).contains(&ordered) {
-        return problem.map_or(Step::Wait, |problem| Step::Refuse(problem.into()));
-    }
-    match room.and_then(|room| Ok((room, room.free.clone()?))) {
-        _ if target < ordered => Step::Order(target),
-        Ok((_, free)) if target - ordered <= free => Step::Order(target),
-        Ok((room, free)) => {
-            Step::Refuse(format!("{} has room for it to reach {} at most", room.location, (ordered + free).coarse()))
-        }
-        Err(why) => Step::Refuse(why),
-    }
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+enum Refusal {
+    #[error("a volume that local-lvm-provisioner made cannot grow")]
+    Inherited,
+    #[error(transparent)]
+    Outage(#[from] Outage),
+    #[error(transparent)]
+    Unusable(#[from] Unusable),
+    #[error("no pool uses {0} any more")]
+    NoPool(Location),
+    #[error("namespace {namespace} may not use pool {pool} any more")]
+    Forbidden { namespace: String, pool: String },
+    #[error("{location} has room for it to reach {} at most", most.coarse())]
+    Full { location: Location, most: Bytes },
+    /// In the agent's words.
+    #[error("{0}")]
+    AgentFailed(String),
 }
 
-pub(super) async fn advance(controller: &Controller, local: &Local, holder: &Persistent) -> Result<(), ApiError> {
-    let Some(owner) = &holder.claim else { return Ok(()) };
-    let growing = controller.observed.growing_claims.get(&owner.key());
-    let Some(claim) = growing.filter(|claim| claim.revision.uid == owner.uid) else { return Ok(()) };
-    let (node, status) = (&local.spec.node, local.status.clone().unwrap_or_default());
-    let step = match (status.size, &local.spec.location) {
-        (_, Location::HostPath(_)) => Step::Refuse("a volume that local-lvm-provisioner made cannot grow".into()),
-        (None, _) => Step::Wait,
-        (Some(has), location) => {
-            let rooms = room::on_node(&controller.observed, &controller.memory.lock(), node, &[]);
-            let room = rooms.as_ref().map_err(ToString::to_string).and_then(|rooms| {
-                let room = rooms
-                    .iter()
-                    .find(|room| room.location == *location)
-                    .ok_or_else(|| format!("no pool uses {location} any more"))?;
-                let allowed = controller.observed.may_use(&owner.namespace, &room.pool);
-                if allowed {
-                    Ok(room)
-                } else {
-                    Err(format!("namespace {} may not use pool {} any more", owner.namespace, room.pool))
-                }
-            });
-            next(claim.asked, has, local.spec.size, local.answer().and(status.growth_problem.as_deref()), room)
-        }
-    };
-
-    let order = async |size: Bytes| objects::patch(controller, local, json!({"spec": {"size": size}})).await.map(drop);
-    match step {
-        Step::Order(size) => order(size).await,
-        Step::Wait => report(controller, &claim, ("Resizing", "ControllerResizeInProgress"), "").await,
-        Step::Refuse(cause) => {
-            let message = format!(
-                "the volume cannot grow to {} on node {node}: {cause}. Put that right, or ask for less",
-                claim.asked
-            );
-            controller.complain(&local.id, owner.reference(), "VolumeResizeFailed", message.clone());
-            report(controller, &claim, ("ControllerResizeError", "ControllerResizeInfeasible"), &message).await
-        }
-        Step::Finish(size) if local.spec.size != size => order(size).await,
-        Step::Finish(size) => {
-            if holder.size != size {
-                let patch = json!({"spec": {"capacity": {"storage": size}}});
-                controller.client.all::<PersistentVolume>().patch(&holder.revision, patch).await?;
+impl Explain for Refusal {
+    fn cure(&self) -> Option<String> {
+        match self {
+            Self::Outage(outage) => outage.cure(),
+            Self::Unusable(unusable) => unusable.cure(),
+            Self::Inherited => Some("ask for the size that it has".into()),
+            Self::Full { .. } => Some("free some space there, or ask for less".into()),
+            Self::NoPool(_) | Self::Forbidden { .. } | Self::AgentFailed(_) => {
+                Some("put that right, or ask for less".into())
             }
-            // A claim that was lowered after its volume had grown still pays for what it got.
-            let charged = if size > claim.asked + ROUNDING { size } else { claim.asked };
-            let status = json!({"capacity": {"storage": size}, "allocatedResources": {"storage": charged}, "allocatedResourceStatuses": null});
-            write_status(controller, &claim, None, status).await?;
-            controller.events.record(
-                owner.reference(),
-                Notice::normal("VolumeResizeSuccessful", format!("the volume has grown to {size}")),
-            );
-            Ok(())
         }
     }
 }
 
-/// Sets the claim's condition and its state, as Kubernetes' own resizer names them. Only the
-/// condition is compared, because older API servers drop the state.
-async fn report(
-    controller: &Controller,
-    claim: &GrowingClaim,
-    (kind, state): (&str, &str),
-    message: &str,
-) -> Result<(), ApiError> {
-    let message = (!message.is_empty()).then(|| message.to_owned());
-    if claim.conditions.iter().any(|found| found.type_ == kind && found.message == message) {
-        return Ok(());
-    }
-    let now = Some(Time(jiff::Timestamp::now()));
-    let condition = PersistentVolumeClaimCondition {
-        type_: kind.into(),
-        status: "True".into(),
-        message,
-        last_transition_time: now,
-        ..Default::default()
-    };
-    // Quota counts `allocatedResources`, so that follows a request that was lowered.
-    let status =
-        json!({"allocatedResources": {"storage": claim.asked}, "allocatedResourceStatuses": {"storage": state}});
-    write_status(controller, claim, Some(condition), status).await
+#[derive(Clone, Copy)]
+struct Sizes {
+    /// By the claim.
+    requested: Bytes,
+    /// On the disk.
+    actual: Bytes,
+    /// In the LocalVolume's spec.
+    in_spec: Bytes,
 }
 
-async fn write_status(
-    controller: &Controller,
-    claim: &GrowingClaim,
-    ours: Option<PersistentVolumeClaimCondition>,
-    mut status: Value,
-) -> Result<(), ApiError> {
-    let others = claim.conditions.iter().filter(|condition| !RESIZE_CONDITIONS.contains(&condition.type_.as_str()));
-    status["conditions"] = json!(others.chain(&ours).collect::<Vec<_>>());
-    controller
-        .client
-        .within::<PersistentVolumeClaim>(&claim.namespace)
-        .set_status(&claim.revision, status)
-        .await
-        .map(drop)
+/// The free space beside a volume.
+struct Headroom {
+    location: Location,
+    unit: Bytes,
+    free: Result<Bytes, Refusal>,
+}
+
+pub(super) fn follow_claim(plan: &mut Plan<'_>, local: &Arc<Local>, pv: &Arc<LocalPv>) {
+    let growing = pv.claim.as_ref().and_then(|owner| {
+        let claim = plan.view.growing_claims.get(&owner.key()).filter(|claim| claim.revision.uid == owner.uid)?;
+        Some((owner, claim))
+    });
+    let Some((owner, claim)) = growing else { return plan.stop_waiting() };
+    let status = local.status.clone().unwrap_or_default();
+    let mut step = match status.size {
+        _ if matches!(local.spec.location, Location::HostPath(_)) => Step::Refuse(Refusal::Inherited),
+        None => Step::Wait,
+        Some(actual) => {
+            let sizes = Sizes { requested: claim.requested, actual, in_spec: local.spec.size };
+            // The agent's failure counts only if it is about the spec as it is now.
+            let failure = status.growth_problem.filter(|_| local.current_ready().is_some());
+            next(sizes, failure, headroom(plan, local, owner))
+        }
+    };
+    // A report that is normally a moment away is no cause for a warning.
+    if step != Step::Refuse(Unusable::Unreported.into()) {
+        plan.stop_waiting();
+    } else if !plan.is_overdue(Wait::ReportForGrowth, PATIENCE) {
+        step = Step::Wait;
+    }
+
+    match step {
+        Step::Set(size) => plan.push(Action::Update(local.clone(), Update::Size(size))),
+        Step::Finish(size) if local.spec.size != size => plan.push(Action::Update(local.clone(), Update::Size(size))),
+        Step::Finish(size) => finish(plan, pv, &claim, owner, size),
+        Step::Wait if has_condition(&claim, "Resizing", None) => {}
+        Step::Wait => plan.push(Action::SetResizeStatus(claim, Resize::InProgress)),
+        Step::Refuse(refusal) => {
+            let context = format!("the volume cannot grow to {} on node {}", claim.requested, local.spec.node);
+            let problem = refusal.problem(FAILED).context(context);
+            plan.warn(owner.reference(), problem.clone());
+            if !has_condition(&claim, "ControllerResizeError", Some(&problem)) {
+                plan.push(Action::SetResizeStatus(claim, Resize::Failed(problem)));
+            }
+        }
+    }
+}
+
+fn next(sizes: Sizes, agent_failure: Option<String>, headroom: Headroom) -> Step {
+    let Sizes { requested, actual, in_spec } = sizes;
+    if actual >= requested {
+        return Step::Finish(actual);
+    }
+    // Without a report we do not know the unit, and would take a size that we have rounded up for too large.
+    let is_unit_unknown = headroom.free == Err(Unusable::Unreported.into());
+    let target = requested.round_up(headroom.unit);
+    if (requested..=target).contains(&in_spec) {
+        return agent_failure.map_or(Step::Wait, |failure| Step::Refuse(Refusal::AgentFailed(failure)));
+    }
+    match headroom.free {
+        _ if target < in_spec && !is_unit_unknown => Step::Set(target),
+        Ok(free) if target - in_spec <= free => Step::Set(target),
+        Ok(free) => Step::Refuse(Refusal::Full { location: headroom.location, most: in_spec + free }),
+        Err(refusal) => Step::Refuse(refusal),
+    }
+}
+
+fn headroom(plan: &Plan<'_>, local: &Local, owner: &ClaimRef) -> Headroom {
+    let location = local.spec.location.clone();
+    let find_space = || {
+        let spaces = space::on_node(plan.view, plan.memory, &local.spec.node, &[], plan.now.instant)?;
+        let space = spaces.into_iter().find(|space| space.location == location);
+        let space = space.ok_or_else(|| Refusal::NoPool(location.clone()))?;
+        if !plan.view.may_use_pool(&owner.namespace, &space.pool) {
+            return Err(Refusal::Forbidden { namespace: owner.namespace.clone(), pool: space.pool });
+        }
+        Ok(space)
+    };
+    match find_space() {
+        Ok(space) => Headroom { location, unit: space.unit, free: space.free.map_err(Refusal::from) },
+        Err(refusal) => Headroom { location, unit: Bytes::MIB, free: Err(refusal) },
+    }
+}
+
+fn finish(plan: &mut Plan<'_>, pv: &Arc<LocalPv>, claim: &Arc<GrowingClaim>, owner: &ClaimRef, size: Bytes) {
+    if pv.size != size {
+        plan.push(Action::SetPvSize(pv.clone(), size));
+    }
+    // A claim that was lowered after its volume had grown still pays for what it got.
+    let charged = if size > claim.requested + ROUNDING { size } else { claim.requested };
+    plan.push(Action::SetResizeStatus(claim.clone(), Resize::Done { size, charged }));
+    let notice = Notice::normal("VolumeResizeSuccessful", format!("the volume has grown to {size}"));
+    plan.push(Action::Inform(owner.reference(), notice));
+}
+
+/// Only the condition is compared, because older API servers drop `allocatedResourceStatuses`.
+fn has_condition(claim: &GrowingClaim, kind: &str, problem: Option<&Problem>) -> bool {
+    let message = problem.map(Problem::to_string);
+    claim.conditions.iter().any(|condition| condition.type_ == kind && condition.message == message)
 }
 
 #[cfg(test)]
 mod tests {
+    use api::{LocalVolume, StorageNode, StoragePool};
+    use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
     use proptest::prelude::*;
+    use serde_json::{Value, json};
 
     use super::*;
+    use crate::{
+        cluster::testing::{merged, node_that_is_down, pending_claim},
+        volumes::testing::{Scene, local, pool, pv, storage_node},
+    };
 
-    fn step(asked: u64, has: u64, ordered: u64, problem: Option<&str>, free: u64) -> Step {
+    /// A volume of 100Mi in a pool of 1000Mi, whose claim asks for `requested`.
+    fn growing(requested: &str, changes_to_local: Value) -> Scene {
+        let mut scene = Scene::new();
+        let bound = json!({"spec": {"volumeName": "pvc-c"}, "status": {"capacity": {"storage": "100Mi"}}});
+        scene.put::<PersistentVolumeClaim>(merged(pending_claim("a/c", requested), bound));
+        scene.put::<LocalVolume>(merged(local("c", "Committed", Some("Available")), changes_to_local));
+        scene.put::<PersistentVolume>(pv("c"));
+        scene
+    }
+
+    #[test]
+    fn a_growth_is_set_awaited_and_finished() {
+        let sized = |in_spec, actual| json!({"spec": {"size": in_spec}, "status": {"size": actual}});
+        let failed = json!({"spec": {"size": "900Mi"}, "status": {"growthProblem": "no space"}});
+        for (requested, local, expected) in [
+            ("200Mi", json!({}), "set size 200Mi"),
+            ("200Mi", sized("200Mi", "100Mi"), "resizing"),
+            (
+                "200Mi",
+                sized("200Mi", "200Mi"),
+                "set pv size 200Mi, resized to 200Mi for 200Mi, inform VolumeResizeSuccessful",
+            ),
+            ("1001Mi", json!({}), "warn c VolumeResizeFailed, resize failed"),
+            ("900Mi", failed.clone(), "warn c VolumeResizeFailed, resize failed"),
+            ("200Mi", failed, "set size 200Mi"),
+            // The claim was lowered too late.
+            ("200Mi", sized("200Mi", "900Mi"), "set size 900Mi"),
+            (
+                "200Mi",
+                sized("900Mi", "900Mi"),
+                "set pv size 900Mi, resized to 900Mi for 900Mi, inform VolumeResizeSuccessful",
+            ),
+        ] {
+            assert_eq!(growing(requested, local.clone()).plan("c"), expected, "{requested} {local}");
+        }
+    }
+
+    #[test]
+    fn a_refusal_names_its_own_cause() {
+        type Change = fn(&mut Scene);
+        let cases: [(Change, &str); 4] = [
+            (|scene| scene.put::<StorageNode>(storage_node("n1", "150Mi")), "to reach 150Mi at most; free some space"),
+            (|scene| scene.put::<Node>(node_that_is_down("n1")), "on node n1: it is not Ready"),
+            (|scene| scene.remove::<StoragePool>("p"), "no pool uses /p any more"),
+            (
+                |scene| {
+                    scene.put::<StoragePool>(merged(
+                        pool(),
+                        json!({"spec": {"allowedNamespaces": {"matchLabels": {"name": "b"}}}}),
+                    ))
+                },
+                "namespace a may not use pool p any more",
+            ),
+        ];
+        for (change, words) in cases {
+            let mut scene = growing("200Mi", json!({}));
+            change(&mut scene);
+            scene.plan("c");
+            scene.assert_warned(words);
+        }
+    }
+
+    #[test]
+    fn a_change_to_another_part_of_the_storage_node_does_not_hold_a_growth_up() {
+        let mut scene = growing("200Mi", json!({}));
+        let new_mount = json!({"metadata": {"generation": 2}, "spec": {"remotes": [{"name": "r", "filesystem": "f"}]}});
+        scene.put::<StorageNode>(merged(storage_node("n1", "1000Mi"), new_mount));
+        assert_eq!(scene.plan("c"), "set size 200Mi");
+    }
+
+    #[test]
+    fn a_late_report_is_a_warning_only_after_30_s() {
+        let mut scene = growing("200Mi", json!({}));
+        scene.put::<StorageNode>(merged(storage_node("n1", "1000Mi"), json!({"status": {"pools": []}})));
+        assert_eq!(scene.plan("c"), "resizing");
+        assert_eq!(scene.after(29).plan("c"), "resizing");
+        assert_eq!(scene.after(1).plan("c"), "warn c VolumeResizeFailed, resize failed");
+        scene.assert_warned("has not reported yet; if this lasts, check the agent's pod");
+    }
+
+    fn step(requested: u64, actual: u64, in_spec: u64, free: u64) -> Step {
+        let sizes =
+            Sizes { requested: Bytes::mib(requested), actual: Bytes::mib(actual), in_spec: Bytes::mib(in_spec) };
         let location = Location::VolumeGroup("vg".into());
-        let room =
-            Room { pool: "p".into(), location, capacity: Bytes::ZERO, unit: Bytes::mib(4), free: Ok(Bytes::mib(free)) };
-        next(Bytes::mib(asked), Bytes::mib(has), Bytes::mib(ordered), problem, Ok(&room))
-    }
-
-    #[test]
-    fn a_growth_is_ordered_awaited_and_finished() {
-        assert_eq!(step(101, 40, 40, None, 64), Step::Order(Bytes::mib(104)));
-        assert_eq!(step(101, 40, 104, None, 0), Step::Wait);
-        assert_eq!(step(101, 104, 104, None, 0), Step::Finish(Bytes::mib(104)));
-    }
-
-    #[test]
-    fn a_growth_that_does_not_fit_can_be_lowered() {
-        assert_eq!(
-            step(101, 40, 40, None, 60),
-            Step::Refuse("volume group vg has room for it to reach 100Mi at most".into())
-        );
-        assert_eq!(step(101, 40, 104, Some("full"), 0), Step::Refuse("full".into()));
-        assert_eq!(step(60, 40, 104, Some("full"), 0), Step::Order(Bytes::mib(60)));
+        next(sizes, None, Headroom { location, unit: Bytes::mib(4), free: Ok(Bytes::mib(free)) })
     }
 
     proptest! {
         #![proptest_config(lab::seeded())]
 
         #[test]
-        fn an_order_never_shrinks_a_volume_or_exceeds_the_room(asked in 1..200u64, has in 1..100u64, pending in 0..100u64, free in 0..100u64) {
-            if let Step::Order(size) = step(asked, has, has + pending, None, free) {
-                prop_assert!(size >= Bytes::mib(asked) && size > Bytes::mib(has) && size <= Bytes::mib(has + pending + free));
-                prop_assert_eq!(step(asked, has, size.0 >> 20, None, 0), Step::Wait);
+        fn a_new_size_never_shrinks_a_volume_or_exceeds_the_free_space(
+            requested in 1..200u64, actual in 1..100u64, pending in 0..100u64, free in 0..100u64,
+        ) {
+            if let Step::Set(size) = step(requested, actual, actual + pending, free) {
+                prop_assert!(size >= Bytes::mib(requested) && size > Bytes::mib(actual));
+                prop_assert!(size <= Bytes::mib(actual + pending + free) && size == size.round_up(Bytes::mib(4)));
+                prop_assert_eq!(step(requested, actual, size.0 >> 20, 0), Step::Wait);
             }
         }
     }

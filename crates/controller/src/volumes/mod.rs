@@ -1,103 +1,206 @@
-//! Local volumes, from a claim to their erasure. `plan` picks a volume's next step from its
-//! objects; `provision` takes the steps up to its PersistentVolume, and `upkeep` those after.
+//! Local volumes, from a claim to their erasure, and the pools that they are made in. `view` has the caches,
+//! `plan` decides what one volume needs next, and `apply` carries that out.
 
-pub(crate) mod capacity;
+mod apply;
+mod capacity;
+mod committed;
+mod default_pool;
+mod erasure;
 mod group;
 mod growth;
-mod hold;
+pub(crate) mod local_lvm;
 mod memory;
+mod metrics;
 mod objects;
+mod old_volumes;
 mod placement;
 mod plan;
-pub(crate) mod pool_status;
+mod pool_status;
 mod provision;
 mod request;
-mod room;
-pub(crate) mod unobeyed;
-mod upkeep;
+mod space;
+mod steps;
+#[cfg(test)]
+mod testing;
+mod unsupported;
+mod view;
 
-use std::time::Duration;
+use std::sync::Arc;
 
-use api::VolumeId;
-use runtime::{
-    ApiError,
-    events::{Notice, REPEAT_AFTER},
-};
+use api::{LocalVolume, NodeName, StoragePool, VolumeId, local_volume::State, storage_node::StorageNodeSpec};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::{CustomResourceExt, ResourceExt};
+use parking_lot::Mutex;
+use runtime::{ApiError, Client, Queue, events::Recorder};
 
-use self::plan::{Objects, Step};
-pub(crate) use self::{
+use self::{
     memory::Memory,
-    request::check_source,
-    room::{Absence, absence, is_serving, outage},
+    objects::{GrowingClaim, Local, LocalPv},
+    plan::{Job, Now},
+    view::View,
 };
-use crate::{Controller, Job};
+use crate::{
+    cluster::Node,
+    feature::{Feature, PARALLEL_JOBS, SOON, Setup, UNHURRIED},
+    metrics::Metric,
+    storage_nodes::{Part, StorageNodes},
+};
 
-pub(crate) const NOT_DELETED: &str = "VolumeFailedDelete";
-/// How often a lasting problem is looked at, so that its Event is renewed before it expires.
-pub(crate) const RESTATE: Duration = Duration::from_secs(REPEAT_AFTER.as_secs() / 3);
+pub(crate) struct Volumes {
+    view: View,
+    memory: Mutex<Memory>,
+    client: Client,
+    events: Arc<Recorder>,
+    storage_nodes: Arc<StorageNodes>,
+    queue: Queue<Job>,
+}
 
-/// An agent that restarts is back well within this.
-const PATIENCE: Duration = Duration::from_secs(30);
+impl Feature for Volumes {
+    const METRICS: &'static [Metric<Self>] = metrics::METRICS;
 
-pub(crate) async fn advance(controller: &Controller, id: &VolumeId) -> Result<(), ApiError> {
-    let observed = &controller.observed;
-    let (local, claim) = (observed.locals.get(id.as_str()), observed.claims.find(id.as_str()).pop());
-    let holders = observed.persistents.find(id.as_str());
-    if claim.is_none() {
-        let freed = controller.memory.lock().forget_claim(id);
-        freed.iter().for_each(|node| controller.room_changed(node));
+    fn kinds() -> Vec<CustomResourceDefinition> {
+        vec![StoragePool::crd(), LocalVolume::crd()]
     }
-    let objects = Objects {
-        local: local.as_deref(),
-        claim: claim.as_deref(),
-        holders: holders.iter().map(AsRef::as_ref).collect(),
-    };
-    let step = plan::next(&objects);
-    if matches!(step, Step::Rest | Step::Tend(_)) {
-        controller.memory.lock().stop_waiting(id);
-    }
-    match step {
-        Step::Rest => Ok(()),
-        Step::Admit(claim) if observed.classes.get(&claim.class).is_some_and(|class| class.is_remote()) => {
-            crate::remotes::claims::provision(controller, claim).await
-        }
-        Step::Admit(claim) => provision::admit(controller, claim).await,
-        Step::Await(local, claim) => provision::await_agent(controller, local, claim).await,
-        Step::Relocate(local, claim, cause) => provision::relocate(controller, local, claim, cause).await,
-        Step::Commit(local, claim) => provision::commit(controller, local, claim).await,
-        Step::Abandon(local) => provision::abandon(controller, local).await,
-        Step::Publish(local) => provision::resume_publishing(controller, local).await,
-        Step::Adopt(local) => upkeep::adopt(controller, local).await,
-        Step::Rebuild(holder) => upkeep::rebuild(controller, holder).await,
-        Step::Forget(local) => upkeep::forget(controller, local, &objects.holders).await,
-        Step::Tend(local) => upkeep::tend(controller, local, &objects.holders).await,
-        Step::Dismiss(holder) => upkeep::dismiss(controller, holder).await,
-        Step::Erase(local) => upkeep::order_erasure(controller, local, &objects.holders).await,
-        Step::AwaitErasure(local) => upkeep::await_erasure(controller, local, &objects).await,
-        Step::Expire(local) => upkeep::expire(controller, local).await,
-        Step::Finish(local) => upkeep::finish(controller, local, &objects.holders).await,
+
+    fn start(setup: &mut Setup) -> Arc<Self> {
+        let volumes = Arc::new(Self {
+            view: View::new(&mut setup.wiring, setup.cluster.clone(), setup.config.clone()),
+            memory: Mutex::default(),
+            client: setup.client.clone(),
+            events: setup.events.clone(),
+            storage_nodes: setup.feature(),
+            queue: Queue::default(),
+        });
+        volumes.storage_nodes.register(volumes.clone());
+        volumes.listen();
+        setup.wiring.jobs(&volumes, &volumes.queue, PARALLEL_JOBS, Self::run);
+        unsupported::start(setup, volumes.view.pvs.clone());
+        local_lvm::start(setup);
+        default_pool::start(setup);
+        volumes
     }
 }
 
-impl Controller {
-    /// Whether volume `id` has waited for `what` as long as `limit`. If not, its job runs again then.
-    fn overdue(&self, id: &VolumeId, what: String, limit: Duration) -> bool {
-        let left = limit.saturating_sub(self.memory.lock().waited(id, what));
-        if !left.is_zero() {
-            self.queue.add_within(Job::Volume(id.clone()), left);
+impl Part for Volumes {
+    fn fill(&self, node: &Node, spec: &mut StorageNodeSpec) {
+        spec.pools = space::pools_on(&self.view.cluster, node);
+    }
+}
+
+impl Volumes {
+    async fn run(self: Arc<Self>, job: Job) -> Result<(), ApiError> {
+        match job {
+            Job::Volume(id) => {
+                let actions = plan::plan(&self.view, &mut self.memory.lock(), &id, Now::read());
+                self.apply(&id, actions).await
+            }
+            Job::Claims => {
+                self.wake_claims();
+                Ok(())
+            }
+            Job::Capacity(node) => self.publish_capacity(&node).await,
+            Job::PoolStatus(name) => self.write_pool_status(&name).await,
         }
-        left.is_zero()
     }
 
-    /// Reports a problem of volume `id` that lasts until someone acts.
-    pub(crate) fn complain(
-        &self,
-        id: &VolumeId,
-        about: k8s_openapi::api::core::v1::ObjectReference,
-        reason: &'static str,
-        message: String,
-    ) {
-        self.events.record(about, Notice::warning(reason, message));
-        self.queue.add_within(Job::Volume(id.clone()), RESTATE);
+    /// Which jobs each change calls for.
+    fn listen(self: &Arc<Self>) {
+        let view = &self.view;
+        let cluster = &view.cluster;
+        cluster.pending_claims.on_change(self, |volumes, claim| {
+            volumes.wake(&claim.volume);
+            volumes.wake_siblings(&claim.key());
+        });
+        cluster.namespaces.on_change(self, |volumes, _| volumes.queue.add_within(Job::Claims, SOON));
+        cluster.classes.on_change(self, |volumes, _| volumes.offers_changed());
+        cluster.pools.on_change(self, |volumes, pool| {
+            volumes.offers_changed();
+            volumes.queue.add_within(Job::PoolStatus(pool.name_any()), UNHURRIED);
+            volumes.storage_nodes.wake_all_within(std::time::Duration::ZERO);
+        });
+        cluster.on_node_change(self, Self::node_changed);
+        view.node_pools.on_change(self, |volumes, pools| volumes.node_changed(&pools.node));
+        view.capacities.on_change(self, |volumes, capacity| volumes.space_changed(&capacity.node));
+        view.growing_claims.on_change(self, Self::wake_growing);
+        view.locals.on_change(self, Self::local_changed);
+        view.pvs.on_change(self, Self::pv_changed);
+        view.waiting_pods.on_change(self, |volumes, pod| {
+            for claim in pod.claims.iter().filter_map(|key| volumes.view.cluster.pending_claims.get(key)) {
+                volumes.wake(&claim.volume);
+            }
+        });
+    }
+
+    fn wake(&self, id: &VolumeId) {
+        self.queue.add(Job::Volume(id.clone()));
+    }
+
+    fn wake_claims(&self) {
+        for claim in self.view.cluster.pending_claims.all() {
+            self.wake(&claim.volume);
+        }
+        for claim in self.view.growing_claims.all() {
+            self.wake_growing(&claim);
+        }
+    }
+
+    fn wake_growing(&self, claim: &GrowingClaim) {
+        if let Some(pv) = self.view.pvs.get(&claim.persistent_volume) {
+            self.wake(&pv.id);
+        }
+    }
+
+    fn wake_siblings(&self, claim: &str) {
+        for sibling in self.view.siblings(claim) {
+            self.wake(&sibling.volume);
+        }
+    }
+
+    fn space_changed(&self, node: &NodeName) {
+        self.queue.add_within(Job::Capacity(node.clone()), SOON);
+    }
+
+    fn offers_changed(&self) {
+        self.queue.add_within(Job::Claims, SOON);
+        for node in self.view.cluster.nodes.all() {
+            self.space_changed(&node.name);
+        }
+    }
+
+    fn pv_changed(&self, pv: &LocalPv) {
+        self.wake(&pv.id);
+        for other in self.view.others_at_host_path(pv) {
+            self.wake(&other.id);
+        }
+        if let Some(claim) = pv.recovered_for.as_ref().and_then(|key| self.view.cluster.pending_claims.get(key)) {
+            self.wake(&claim.volume);
+        }
+    }
+
+    fn local_changed(&self, local: &Local) {
+        self.wake(&local.id);
+        self.queue.add_within(Job::PoolStatus(local.spec.pool.clone()), UNHURRIED);
+        self.space_changed(&local.spec.node);
+        if let Some(claim) = &local.spec.claim {
+            self.wake_siblings(&claim.key());
+        }
+        match self.view.locals.get(local.id.as_str()) {
+            // The space of a volume that has gone may be what a claim waits for.
+            None => self.queue.add_within(Job::Claims, SOON),
+            // From here on the LocalVolume counts against the node's space, in place of the reservation.
+            Some(current) if current.spec.state != State::Erase => drop(self.memory.lock().release(&local.id)),
+            Some(_) => {}
+        }
+    }
+
+    fn node_changed(&self, node: &NodeName) {
+        self.queue.add_within(Job::Claims, SOON);
+        self.space_changed(node);
+        for pool in self.view.cluster.pools.all() {
+            self.queue.add_within(Job::PoolStatus(pool.name_any()), UNHURRIED);
+        }
+        for local in self.view.locals_by_node.get(node).iter().filter(|local| local.spec.state != State::Committed) {
+            self.wake(&local.id);
+        }
     }
 }

@@ -1,96 +1,297 @@
-//! The objects that we write for a volume.
+//! What the caches keep of the objects that concern only local volumes.
 
 use api::{
-    LocalVolume, VolumeId,
-    attributes::Attributes,
-    local_volume::{ClaimRef, LocalVolumeSpec, PENDING, State},
-    orphan::ORDER,
+    Bytes, LocalVolume, NodeName, Problem, StorageNode, VolumeId,
+    attributes::{Attributes, InvalidAttributes},
+    builtin::{self, claims_of},
+    condition,
+    local_volume::{ClaimRef, Filesystem, LocalVolumeSpec, PENDING},
+    names::{DRIVER, NODE_LABEL},
+    persistent_volume::{Claim, Kind, Phase, Volume},
+    storage_node::{NodePool, PoolReport, reason},
 };
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeSpec};
+use k8s_openapi::{
+    api::{
+        core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimCondition, Pod},
+        storage::v1::CSIStorageCapacity,
+    },
+    apimachinery::pkg::api::resource::Quantity,
+};
 use kube::ResourceExt;
-use runtime::ApiError;
+use runtime::{Cached, client::Revision};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
-use crate::{Controller, observed::FINALIZER};
+/// Keeps a PersistentVolume until its storage is erased.
+pub(super) const FINALIZER: &str = "mountwright.dev/volume";
+/// How many claims of one pod are placed together. The work for that grows with the square of their number.
+pub(super) const MOST_SIBLINGS: usize = 64;
 
-/// What the PersistentVolume takes from the claim and the class, which may be gone by then.
+/// A LocalVolume whose name is a valid id.
+#[derive(Debug, PartialEq)]
+pub(super) struct Local {
+    pub(super) id: VolumeId,
+    object: LocalVolume,
+}
+
+impl Cached for Local {
+    type Source = LocalVolume;
+
+    fn from_source(object: LocalVolume) -> Option<Self> {
+        Some(Self { id: object.name_any().parse().ok()?, object })
+    }
+}
+
+impl std::ops::Deref for Local {
+    type Target = LocalVolume;
+
+    fn deref(&self) -> &LocalVolume {
+        &self.object
+    }
+}
+
+impl Local {
+    pub(super) fn revision(&self) -> Revision {
+        (&self.metadata).into()
+    }
+}
+
+/// What the PersistentVolume takes from the claim and the class, which may be gone by the time it is created.
+/// A LocalVolume has this in its annotation [`PENDING`] until then.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Terms {
+pub(super) struct PendingSettings {
     pub(super) access_modes: Vec<String>,
     pub(super) reclaim_policy: Option<String>,
     pub(super) mount_options: Option<Vec<String>>,
 }
 
-impl Terms {
+impl PendingSettings {
     pub(super) fn of(local: &LocalVolume) -> Option<Self> {
         serde_json::from_str(local.annotations().get(PENDING)?).ok()
     }
 }
 
-pub(super) fn local_volume(id: &VolumeId, spec: LocalVolumeSpec, terms: Option<Terms>) -> LocalVolume {
-    let mut local = LocalVolume::labelled(id.as_str(), spec);
-    local.metadata.annotations = terms.map(|terms| [(PENDING.into(), json!(terms).to_string())].into());
-    local
+/// The PersistentVolume of a local volume: one of our driver, whoever wrote it, or one that
+/// local-lvm-provisioner made.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct LocalPv {
+    pub(super) revision: Revision,
+    pub(super) id: VolumeId,
+    pub(super) attributes: Result<Attributes, InvalidAttributes>,
+    /// The provisioner that made it, if it is a hostPath volume.
+    pub(super) inherited_from: Option<String>,
+    pub(super) size: Bytes,
+    filesystem: Filesystem,
+    /// No pod may write to it.
+    pub(super) read_only: bool,
+    /// Only a claim that it is or was bound to, and not one that it is reserved for.
+    pub(super) claim: Option<ClaimRef>,
+    /// The key of the claim that `recover` has reserved it for.
+    pub(super) recovered_for: Option<String>,
+    pub(super) phase: Phase,
+    /// Its policy is Delete, and we are its provisioner or have taken that one's place.
+    pub(super) ours_to_delete: bool,
+    pub(super) terminating: bool,
+    pub(super) finalizers: Vec<String>,
 }
 
-/// Applies a merge patch, unless the object has changed since it was seen.
-pub(super) async fn patch(controller: &Controller, local: &LocalVolume, patch: Value) -> Result<LocalVolume, ApiError> {
-    controller.client.all().patch(&(&local.metadata).into(), patch).await
+impl Cached for LocalPv {
+    type Source = PersistentVolume;
+
+    fn from_source(object: PersistentVolume) -> Option<Self> {
+        let volume = Volume::parse(&object);
+        let (id, attributes, filesystem, inherited_from) = match volume.kind {
+            Kind::Local { handle, attributes, filesystem, .. } => (handle, attributes, filesystem, None),
+            Kind::HostPath(attributes) => {
+                let filesystem = if volume.is_block { Filesystem::Raw } else { Filesystem::Ext4 };
+                (volume.name, Ok(attributes), filesystem, Some(volume.provisioner.clone()?))
+            }
+            Kind::Remote { .. } | Kind::OtherDriver(_) | Kind::Other => return None,
+        };
+        let is_ours = inherited_from.is_some() || volume.provisioner.as_deref() == Some(DRIVER);
+        let recovered_for = volume.claim.as_ref().filter(|_| volume.recovered).map(Claim::key);
+        let claim = volume.claim.and_then(|claim| {
+            Some(ClaimRef {
+                namespace: claim.namespace,
+                name: claim.name,
+                uid: claim.uid?,
+                storage_class_name: volume.class.unwrap_or_default(),
+                access_modes: volume.access_modes,
+            })
+        });
+        Some(Self {
+            revision: (&object.metadata).into(),
+            id: id.parse().ok()?,
+            attributes,
+            size: volume.size?,
+            filesystem,
+            // Kubelet mounts a hostPath volume without us.
+            read_only: volume.read_only && inherited_from.is_none(),
+            inherited_from,
+            claim,
+            recovered_for,
+            phase: volume.phase,
+            ours_to_delete: volume.deletes_data && is_ours,
+            terminating: object.metadata.deletion_timestamp.is_some(),
+            finalizers: object.metadata.finalizers.unwrap_or_default(),
+        })
+    }
 }
 
-pub(super) async fn set_state(
-    controller: &Controller,
-    local: &LocalVolume,
-    state: State,
-) -> Result<LocalVolume, ApiError> {
-    patch(controller, local, json!({"spec": {"state": state}})).await
-}
-
-pub(super) fn persistent_volume(local: &LocalVolume, terms: Terms) -> PersistentVolume {
-    let LocalVolumeSpec { node, pool, location, size, filesystem, claim, .. } = local.spec.clone();
-    let terms = PersistentVolumeSpec {
-        access_modes: Some(terms.access_modes),
-        claim_ref: claim.as_ref().map(ClaimRef::reference),
-        mount_options: terms.mount_options,
-        persistent_volume_reclaim_policy: terms.reclaim_policy,
-        storage_class_name: claim.map(|claim| claim.storage_class_name),
-        ..Default::default()
-    };
-    let place = Attributes { node, pool, location };
-    let mut volume = api::persistent_volume::new(&local.name_any(), &place, size, filesystem, terms);
-    volume.annotations_mut().extend(local.uid().map(|uid| (ORDER.into(), uid)));
-    // Under Retain too, until the LocalVolume has lost its `PENDING`.
-    volume.metadata.finalizers = Some(vec![FINALIZER.into()]);
-    volume
-}
-
-#[cfg(test)]
-pub(super) mod tests {
-    use runtime::Cached;
-    use serde_json::{Value, from_value, json};
-
-    use super::*;
-    use crate::observed::{Claim, Persistent};
-
-    pub(in crate::volumes) fn claim(mut spec: Value) -> Claim {
-        spec["storageClassName"] = json!("class");
-        let object = json!({"metadata": {"namespace": "n", "name": "c", "uid": "1"}, "spec": spec});
-        Claim::from_source(from_value(object).unwrap()).unwrap()
+impl LocalPv {
+    /// The node and the path of an inherited volume.
+    pub(super) fn host_path(&self) -> Option<(NodeName, String)> {
+        let attributes = self.attributes.as_ref().ok().filter(|_| self.inherited_from.is_some())?;
+        Some((attributes.node.clone(), attributes.location.to_string()))
     }
 
-    #[test]
-    fn a_persistent_volume_holds_enough_to_rebuild_its_local_volume() {
-        let spec = json!({"state": "Committed", "node": "n1", "pool": "p", "location": {"directory": "/p"}, "size": "300Mi",
-            "filesystem": "xfs"});
-        let spec: LocalVolumeSpec = from_value(spec).unwrap();
-        for mode in ["ReadWriteOnce", "ReadWriteMany"] {
-            let spec = LocalVolumeSpec { claim: Some(claim(json!({"accessModes": [mode]})).to_ref()), ..spec.clone() };
-            let terms = Terms { access_modes: vec![mode.into()], reclaim_policy: None, mount_options: None };
-            let local = local_volume(&"pvc-1".parse().unwrap(), spec, Some(terms));
-            let holder = Persistent::from_source(persistent_volume(&local, Terms::of(&local).unwrap())).unwrap();
-            assert_eq!(holder.to_spec(), Some(local.spec));
+    pub(super) fn has_finalizer(&self) -> bool {
+        self.finalizers.iter().any(|finalizer| finalizer == FINALIZER)
+    }
+
+    /// Whether its user has asked for the data to go.
+    pub(super) fn asks_for_erasure(&self) -> bool {
+        // Someone who deletes the object and strips our finalizer has asked only for the object to go.
+        let is_forced_away = self.terminating && !self.has_finalizer();
+        let claim_was_deleted = self.phase == Phase::Released && self.claim.is_some();
+        self.ours_to_delete && claim_was_deleted && !is_forced_away
+    }
+
+    /// Whether it is about the very storage that `local` is about.
+    pub(super) fn describes(&self, local: &LocalVolumeSpec) -> bool {
+        self.attributes.as_ref().is_ok_and(|found| found.node == local.node && found.location == local.location)
+    }
+
+    /// The spec of its LocalVolume, if its attributes say where it is.
+    pub(super) fn to_spec(&self) -> Option<LocalVolumeSpec> {
+        let attributes = self.attributes.clone().ok()?;
+        let spec = LocalVolumeSpec::committed(attributes, self.size, self.filesystem, self.claim.clone());
+        Some(LocalVolumeSpec { read_only: self.read_only, ..spec })
+    }
+
+    pub(super) fn reference(&self) -> ObjectReference {
+        builtin::reference("PersistentVolume", None, &self.revision.name, Some(&self.revision.uid))
+    }
+}
+
+/// A bound claim that asks for more than it has, or whose conditions still say that it does.
+#[derive(Debug, PartialEq)]
+pub(super) struct GrowingClaim {
+    pub(super) revision: Revision,
+    pub(super) namespace: String,
+    pub(super) persistent_volume: String,
+    pub(super) requested: Bytes,
+    pub(super) conditions: Vec<PersistentVolumeClaimCondition>,
+}
+
+pub(super) fn is_about_resizing(condition: &PersistentVolumeClaimCondition) -> bool {
+    ["Resizing", "ControllerResizeError", "FileSystemResizePending", "NodeResizeError"]
+        .contains(&condition.type_.as_str())
+}
+
+impl Cached for GrowingClaim {
+    type Source = PersistentVolumeClaim;
+
+    fn from_source(claim: PersistentVolumeClaim) -> Option<Self> {
+        let spec = claim.spec?;
+        let status = claim.status?;
+        let requested: Bytes = spec.resources?.requests?.get("storage")?.0.parse().ok()?;
+        let capacity: Bytes = status.capacity?.get("storage")?.0.parse().ok()?;
+        let conditions = status.conditions.unwrap_or_default();
+        if requested <= capacity && !conditions.iter().any(is_about_resizing) {
+            return None;
         }
+        Some(Self {
+            revision: (&claim.metadata).into(),
+            namespace: claim.metadata.namespace?,
+            persistent_volume: spec.volume_name?,
+            requested,
+            conditions,
+        })
+    }
+}
+
+/// A pod with several claims and no node yet. The claims of a pod that has too many are placed one by one.
+#[derive(Debug, PartialEq)]
+pub(super) struct WaitingPod {
+    pub(super) claims: Vec<String>,
+}
+
+impl Cached for WaitingPod {
+    type Source = Pod;
+
+    fn from_source(pod: Pod) -> Option<Self> {
+        let claims = Vec::from_iter(claims_of(&pod));
+        let is_grouped = (2..=MOST_SIBLINGS).contains(&claims.len());
+        (is_grouped && pod.metadata.deletion_timestamp.is_none()).then_some(Self { claims })
+    }
+}
+
+/// The part of a StorageNode that is about pools. No change to its other parts shows here, so none of them
+/// can outdate a report or wake a claim.
+#[derive(Debug, PartialEq)]
+pub(super) struct NodePools {
+    pub(super) node: NodeName,
+    pub(super) reports: Vec<PoolReport>,
+    /// The entries of its spec that the agent has examined, each with the position of its report.
+    examined: Vec<(NodePool, usize)>,
+    /// An agent has examined all its pools at some time, and so has written its conditions.
+    pub(super) has_reported: bool,
+    /// Why kubelet has not accepted the driver.
+    pub(super) unregistered: Option<Problem>,
+}
+
+impl Cached for NodePools {
+    type Source = StorageNode;
+
+    fn from_source(node: StorageNode) -> Option<Self> {
+        let reports = node.pool_reports().to_vec();
+        let with_report = |pool: &NodePool| {
+            let digest = Some(pool.digest());
+            Some((pool.clone(), reports.iter().position(|report| report.digest == digest)?))
+        };
+        let unregistered = condition::ready(node.conditions()).filter(|ready| ready.reason == reason::NOT_REGISTERED);
+        Some(Self {
+            node: NodeName(node.name_any()),
+            examined: node.spec.pools.iter().filter_map(with_report).collect(),
+            reports,
+            has_reported: !node.conditions().is_empty(),
+            unregistered: unregistered.map(api::Condition::to_problem),
+        })
+    }
+}
+
+impl NodePools {
+    /// The report on a location, if the agent has examined it with exactly these settings.
+    pub(super) fn report_on(&self, pool: &NodePool) -> Option<&PoolReport> {
+        let (_, position) = self.examined.iter().find(|(examined, _)| examined == pool)?;
+        self.reports.get(*position)
+    }
+}
+
+/// A CSIStorageCapacity of ours.
+#[derive(Debug, PartialEq)]
+pub(super) struct Capacity {
+    pub(super) revision: Revision,
+    pub(super) node: NodeName,
+    pub(super) total: Option<Bytes>,
+    pub(super) largest: Option<Bytes>,
+}
+
+impl Capacity {
+    pub(super) const DRIVER_LABEL: &str = "csi.storage.k8s.io/drivername";
+}
+
+impl Cached for Capacity {
+    type Source = CSIStorageCapacity;
+
+    fn from_source(capacity: CSIStorageCapacity) -> Option<Self> {
+        let bytes = |quantity: Option<Quantity>| quantity?.0.parse().ok();
+        Some(Self {
+            revision: (&capacity.metadata).into(),
+            node: NodeName(capacity.metadata.annotations?.remove(NODE_LABEL)?),
+            total: bytes(capacity.capacity),
+            largest: bytes(capacity.maximum_volume_size),
+        })
     }
 }

@@ -1,218 +1,187 @@
-//! A volume's next step, as a pure function of its objects. Two steps destroy storage: `Abandon`,
-//! of a volume that never had a PersistentVolume, and `Erase`, which each of them must ask for.
+//! What one volume needs next. Planning calls no API and reads no clock, and it never waits, so no other job
+//! can take a node's space between our counting it and our reserving it.
+
+use std::{sync::Arc, time::Duration};
 
 use api::{
-    local_volume::{State, reason},
-    orphan::ERASES,
+    Bytes, LocalVolume, NodeName, Problem, VolumeId,
+    local_volume::{ClaimRef, Location},
 };
-use kube::ResourceExt;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ObjectReference;
+use runtime::events::Notice;
+use tokio::time::Instant;
 
-use super::objects::Terms;
-use crate::observed::{Claim, Local, Persistent, Phase};
+use super::{
+    committed, erasure,
+    memory::{Memory, Wait},
+    objects::{GrowingClaim, Local, LocalPv},
+    provision,
+    steps::{self, Objects, Step},
+    view::View,
+};
+use crate::{cluster::PendingClaim, feature::SOON};
 
-pub(super) struct Objects<'a> {
-    pub(super) local: Option<&'a Local>,
-    /// The claim that the volume is named after, while it waits.
-    pub(super) claim: Option<&'a Claim>,
-    /// The PersistentVolumes whose handle is the volume's id.
-    pub(super) holders: Vec<&'a Persistent>,
+/// How long we wait for a node before we act without it. An agent that restarts is back well within this.
+pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Job {
+    /// Move one volume on. One key covers every object of a volume, so creating it and erasing it never race.
+    Volume(VolumeId),
+    /// Look again at every claim that waits for a volume or for more space.
+    Claims,
+    /// Tell the scheduler how much space a node has.
+    Capacity(NodeName),
+    PoolStatus(String),
+}
+
+/// Timeouts use the monotonic clock. Only an object's age needs the wall clock.
+#[derive(Clone, Copy)]
+pub(super) struct Now {
+    pub(super) instant: Instant,
+    pub(super) wall: Timestamp,
+}
+
+impl Now {
+    pub(super) fn read() -> Self {
+        Self { instant: Instant::now(), wall: Timestamp::now() }
+    }
+}
+
+/// Actions are applied in order, and the first that fails ends the job.
+#[derive(Debug)]
+pub(super) enum Action {
+    /// Report a problem that lasts until someone acts.
+    Warn(ObjectReference, Problem),
+    Inform(ObjectReference, Notice),
+    Wake(Job, Duration),
+
+    Create(Box<LocalVolume>),
+    Update(Arc<Local>, Update),
+    /// Ask the scheduler to choose another node for the claim.
+    Unselect(Arc<PendingClaim>),
+    /// Set `Committed`, and then create the PersistentVolume.
+    Commit(Arc<Local>),
+    /// Create the PersistentVolume, if the API server confirms that the volume still lacks it.
+    Publish(Arc<Local>),
+    /// Create the LocalVolume again, if the API server confirms this PersistentVolume.
+    Rebuild(Arc<LocalPv>),
+
+    /// Set `Erase`, if the API server confirms that the volume has no PersistentVolume.
+    Abandon(Arc<Local>),
+    /// Set `Erase`, if the API server confirms that each of these asks for it.
+    Erase(Arc<Local>, Vec<Arc<LocalPv>>),
+    /// Delete the LocalVolume, and leave what is on the disk as an orphan.
+    Forget {
+        local: Arc<Local>,
+        seen_pvs: usize,
+    },
+    /// Only log that the volume's node has left with the data.
+    GiveUp(Arc<Local>),
+    DeleteLocal(Arc<Local>),
+    DeletePv(Arc<LocalPv>),
+    SetFinalizer(Arc<LocalPv>, bool),
+
+    SetPvSize(Arc<LocalPv>, Bytes),
+    SetResizeStatus(Arc<GrowingClaim>, Resize),
+}
+
+/// A change to a LocalVolume.
+#[derive(Debug, PartialEq)]
+pub(super) enum Update {
+    Location(Location),
+    Size(Bytes),
+    /// It has a PersistentVolume, so it is committed.
+    Adopt,
+    /// What its PersistentVolume says of its use.
+    Use {
+        claim: Option<ClaimRef>,
+        mounted: bool,
+        read_only: bool,
+    },
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Step<'a> {
-    Rest,
-    /// Find room for the claim, and order its volume.
-    Admit(&'a Claim),
-    /// The agent has not carried out the order yet.
-    Await(&'a Local, &'a Claim),
-    /// The agent could not make the volume: try elsewhere.
-    Relocate(&'a Local, &'a Claim, &'a str),
-    /// The volume is made: commit it, and make its PersistentVolume.
-    Commit(&'a Local, &'a Claim),
-    /// Nobody wants the uncommitted volume any more.
-    Abandon(&'a Local),
-    /// The volume is committed, but its PersistentVolume may not have been made.
-    Publish(&'a Local),
-    /// A PersistentVolume exists, so the volume may hold data, whatever its state says.
-    Adopt(&'a Local),
-    /// Write the LocalVolume again from this PersistentVolume.
-    Rebuild(&'a Persistent),
-    /// No PersistentVolume is about this storage: drop the LocalVolume, and leave an orphan.
-    Forget(&'a Local),
-    /// Keep finalizers, the recorded claim and Events true.
-    Tend(Option<&'a Local>),
-    /// This PersistentVolume asks for erasure, but another needs the data: only the object goes.
-    Dismiss(&'a Persistent),
-    Erase(&'a Local),
-    AwaitErasure(&'a Local),
-    /// The operator's command waits for this order and then removes it, unless it was interrupted.
-    Expire(&'a Local),
-    /// The storage is gone: remove the objects.
-    Finish(&'a Local),
+pub(super) enum Resize {
+    InProgress,
+    Failed(Problem),
+    /// `charged` is what counts against the namespace's quota.
+    Done {
+        size: Bytes,
+        charged: Bytes,
+    },
 }
 
-pub(super) fn next<'a>(objects: &Objects<'a>) -> Step<'a> {
-    let Objects { local, claim, holders } = objects;
-    let Some(local) = *local else {
-        let lasting =
-            |holder: &&&Persistent| !holder.terminating || holder.has_finalizer() || holder.phase == Phase::Bound;
-        return match (holders.iter().filter(lasting).find(|holder| holder.attributes.is_ok()), claim) {
-            (Some(holder), _) => Step::Rebuild(holder),
-            (None, _) if !holders.is_empty() => Step::Tend(None),
-            (None, Some(claim)) => Step::Admit(claim),
-            (None, None) => Step::Rest,
-        };
+/// A plan while it is being made.
+pub(super) struct Plan<'a> {
+    pub(super) view: &'a View,
+    pub(super) memory: &'a mut Memory,
+    pub(super) id: &'a VolumeId,
+    pub(super) now: Now,
+    actions: Vec<Action>,
+}
+
+pub(super) fn plan(view: &View, memory: &mut Memory, id: &VolumeId, now: Now) -> Vec<Action> {
+    let objects = Objects {
+        local: view.locals.get(id.as_str()),
+        claim: view.cluster.pending_claims_by_volume.get(id).pop(),
+        pvs: view.pvs_by_handle.get(id),
     };
-    let described = holders.iter().any(|holder| holder.describes(&local.spec));
-    match local.spec.state {
-        _ if !holders.is_empty() && !described => Step::Forget(local),
-        State::Provisioning if described => Step::Adopt(local),
-        State::Provisioning => {
-            match claim.filter(|claim| claim.selected_node.as_ref().is_none_or(|node| *node == local.spec.node)) {
-                None => Step::Abandon(local),
-                Some(claim) => match local.answer() {
-                    None => Step::Await(local, claim),
-                    Some(answer) if answer.reason == reason::AVAILABLE => Step::Commit(local, claim),
-                    Some(answer) if answer.reason == reason::WORKING => Step::Await(local, claim),
-                    Some(answer) => Step::Relocate(local, claim, &answer.message),
-                },
-            }
+    let mut plan = Plan { view, memory, id, now, actions: Vec::new() };
+    if objects.claim.is_none() {
+        for node in plan.memory.forget_claim(id) {
+            plan.space_changed(&node);
         }
-        State::Committed if Terms::of(local).is_some() => Step::Publish(local),
-        State::Committed if !described => Step::Forget(local),
-        State::Committed if holders.iter().all(|holder| holder.asks_for_erasure() && holder.describes(&local.spec)) => {
-            Step::Erase(local)
-        }
-        State::Committed => holders
-            .iter()
-            .find(|holder| holder.asks_for_erasure())
-            .map_or(Step::Tend(Some(local)), |holder| Step::Dismiss(holder)),
-        State::Erase if holders.is_empty() && local.annotations().contains_key(ERASES) => Step::Expire(local),
-        State::Erase => match local.answer().map(|answer| answer.reason.as_str()) {
-            Some(reason::ERASED) => Step::Finish(local),
-            // The operator has had second thoughts. The LocalVolume comes back as `Committed`.
-            _ if holders.iter().any(|holder| !holder.asks_for_erasure()) => Step::Forget(local),
-            // Its claim must not wait for a disk that is away. Anything there becomes an orphan.
-            Some(reason::POOL_UNAVAILABLE) if holders.is_empty() => Step::Forget(local),
-            _ => Step::AwaitErasure(local),
-        },
     }
+    match steps::next(&objects) {
+        Step::Nothing => plan.stop_waiting(),
+        Step::Admit(claim) => provision::admit(&mut plan, claim),
+        Step::AwaitAgent(local, claim) => provision::await_agent(&mut plan, local, claim),
+        Step::Relocate(local, claim, failure) => provision::relocate(&mut plan, local, claim, failure.to_problem()),
+        Step::Commit(local, claim) => provision::commit(&mut plan, local, claim),
+        Step::Abandon(local) => plan.push(Action::Abandon(local.clone())),
+        Step::Publish(local) => plan.push(Action::Publish(local.clone())),
+        Step::Adopt(local) => plan.push(Action::Update(local.clone(), Update::Adopt)),
+        Step::Rebuild(pv) => plan.push(Action::Rebuild(pv.clone())),
+        Step::Forget(local) => plan.push(Action::Forget { local: local.clone(), seen_pvs: objects.pvs.len() }),
+        Step::Maintain => committed::maintain(&mut plan, &objects),
+        Step::DeletePvOnly(pv) => erasure::delete_pv_only(&mut plan, pv),
+        Step::Erase(local) => plan.push(Action::Erase(local.clone(), objects.pvs.clone())),
+        Step::AwaitErasure(local) => erasure::await_agent(&mut plan, local, &objects),
+        Step::Expire(local) => erasure::expire(&mut plan, local),
+        Step::Finish(local) => erasure::finish(&mut plan, local, &objects.pvs),
+    }
+    plan.actions
 }
 
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use runtime::Cached;
-    use serde_json::{Value, from_value, json};
-
-    use super::*;
-    use crate::{observed::FINALIZER, volumes::objects::tests::claim};
-
-    fn local(state: &str, answer: Option<&str>, unpublished: bool) -> Local {
-        let condition = |reason| {
-            json!({"type": "Ready", "status": "True", "reason": reason, "message": "",
-            "observedGeneration": 1, "lastTransitionTime": "2026-01-01T00:00:00Z"})
-        };
-        let annotations =
-            if unpublished { json!({api::local_volume::PENDING: r#"{"accessModes": []}"#}) } else { json!({}) };
-        let object = json!({
-            "metadata": {"name": "pvc-1", "generation": 1, "annotations": annotations},
-            "spec": {"state": state, "node": "n1", "pool": "p", "location": {"directory": "/p"}, "size": "1Gi", "filesystem": "ext4"},
-            "status": {"conditions": answer.map(condition).as_slice()},
-        });
-        Local::from_source(from_value(object).unwrap()).unwrap()
+impl Plan<'_> {
+    pub(super) fn push(&mut self, action: Action) {
+        self.actions.push(action);
     }
 
-    fn holder(phase: &str, policy: &str, edit: impl FnOnce(&mut Value)) -> Persistent {
-        let mut object = json!({
-            "metadata": {"name": "pvc-1", "finalizers": [FINALIZER], "annotations": {"pv.kubernetes.io/provisioned-by": "csi.mountwright.dev"}},
-            "spec": {
-                "capacity": {"storage": "1Gi"}, "persistentVolumeReclaimPolicy": policy,
-                "claimRef": {"namespace": "n", "name": "c", "uid": "1"},
-                "csi": {"driver": "csi.mountwright.dev", "volumeHandle": "pvc-1", "volumeAttributes": {"node": "n1", "pool": "p", "directory": "/p"}},
-            },
-            "status": {"phase": phase},
-        });
-        edit(&mut object);
-        Persistent::from_source(from_value(object).unwrap()).unwrap()
+    pub(super) fn warn(&mut self, about: ObjectReference, problem: Problem) {
+        self.push(Action::Warn(about, problem));
     }
 
-    fn step(local: Option<&Local>, claim: Option<&Claim>, holders: &[Persistent]) -> String {
-        let step = format!("{:?}", next(&Objects { local, claim, holders: holders.iter().collect() }));
-        step.split('(').next().unwrap().to_owned()
+    pub(super) fn run_again_within(&mut self, delay: Duration) {
+        self.push(Action::Wake(Job::Volume(self.id.clone()), delay));
     }
 
-    #[test]
-    fn a_volume_goes_from_claim_to_erasure() {
-        let claim = Some(&claim(json!({})));
-        let (bound, released) = ([holder("Bound", "Delete", |_| ())], [holder("Released", "Delete", |_| ())]);
-        assert_eq!(step(None, claim, &[]), "Admit");
-        assert_eq!(step(Some(&local("Provisioning", None, true)), claim, &[]), "Await");
-        assert_eq!(step(Some(&local("Provisioning", Some("NoSpace"), true)), claim, &[]), "Relocate");
-        assert_eq!(step(Some(&local("Provisioning", Some("Available"), true)), claim, &[]), "Commit");
-        assert_eq!(step(Some(&local("Committed", None, true)), None, &[]), "Publish");
-        assert_eq!(step(Some(&local("Committed", None, false)), None, &bound), "Tend");
-        assert_eq!(step(Some(&local("Committed", None, false)), None, &released), "Erase");
-        assert_eq!(step(Some(&local("Erase", Some("InUse"), false)), None, &released), "AwaitErasure");
-        assert_eq!(step(Some(&local("Erase", Some("Erased"), false)), None, &released), "Finish");
-        assert_eq!(step(None, None, &[]), "Rest");
+    pub(super) fn space_changed(&mut self, node: &NodeName) {
+        self.push(Action::Wake(Job::Capacity(node.clone()), SOON));
     }
 
-    #[test]
-    fn a_released_volume_stays_unless_everything_says_delete() {
-        let committed = local("Committed", None, false);
-        let stripped = |pv: &mut Value| {
-            pv["metadata"]["deletionTimestamp"] = json!("2026-01-01T00:00:00Z");
-            pv["metadata"]["finalizers"] = json!(["kubernetes.io/pv-protection"]);
-        };
-        for kept in [
-            holder("Released", "Retain", |_| ()),
-            holder("Released", "Delete", |pv| pv["spec"]["claimRef"] = Value::Null),
-            holder("Released", "Delete", |pv| pv["metadata"]["annotations"] = Value::Null),
-            holder("Released", "Delete", stripped),
-        ] {
-            assert_eq!(step(Some(&committed), None, &[kept]), "Tend");
+    /// Whether the volume has waited for `wait` as long as `limit`. If not, its job runs again at that time.
+    pub(super) fn is_overdue(&mut self, wait: Wait, limit: Duration) -> bool {
+        let left = limit.saturating_sub(self.memory.waited(self.id, wait, self.now.instant));
+        if !left.is_zero() {
+            self.run_again_within(left);
         }
-        let shared = [holder("Released", "Delete", |_| ()), holder("Bound", "Retain", |_| ())];
-        assert_eq!(step(Some(&committed), None, &shared), "Dismiss");
+        left.is_zero()
     }
 
-    #[test]
-    fn an_erasure_that_has_not_happened_yet_can_be_called_off() {
-        assert_eq!(step(Some(&local("Erase", None, false)), None, &[holder("Released", "Retain", |_| ())]), "Forget");
-    }
-
-    #[test]
-    fn a_missing_object_is_rebuilt_or_forgotten() {
-        let moved = [holder("Bound", "Delete", |pv| pv["spec"]["csi"]["volumeAttributes"]["directory"] = json!("/q"))];
-        assert_eq!(step(None, Some(&claim(json!({}))), &moved), "Rebuild");
-        assert_eq!(step(Some(&local("Committed", None, false)), None, &moved), "Forget");
-        assert_eq!(step(Some(&local("Committed", None, false)), None, &[]), "Forget");
-    }
-
-    proptest! {
-        #![proptest_config(lab::seeded())]
-
-        #[test]
-        fn nothing_is_destroyed_that_a_persistent_volume_still_needs(
-            state in "Provisioning|Committed",
-            answer in prop::option::of("Available|NoSpace|Missing|Erased"),
-            unpublished: bool,
-            claimed: bool,
-            holders in prop::collection::vec(("Bound|Released|Available", "Delete|Retain", "n1|n2"), 0..3),
-        ) {
-            let objects: Vec<_> = holders.iter().map(|(phase, policy, node)| {
-                holder(phase, policy, |pv| pv["spec"]["csi"]["volumeAttributes"]["node"] = json!(node))
-            }).collect();
-            let local = local(&state, answer.as_deref(), unpublished);
-            match step(Some(&local), claimed.then(|| claim(json!({}))).as_ref(), &objects).as_str() {
-                "Abandon" | "Relocate" | "Await" | "Commit" => prop_assert!(state == "Provisioning" && holders.is_empty()),
-                "Erase" => {
-                    prop_assert!(!holders.is_empty());
-                    prop_assert!(holders.iter().all(|found| *found == ("Released".into(), "Delete".into(), "n1".into())));
-                }
-                other => prop_assert!(!["Finish", "AwaitErasure", "Admit"].contains(&other)),
-            }
-        }
+    pub(super) fn stop_waiting(&mut self) {
+        self.memory.stop_waiting(self.id);
     }
 }

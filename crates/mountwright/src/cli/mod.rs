@@ -1,281 +1,164 @@
-//! The command line. A flag that has been released keeps its name and its meaning.
+//! The commands for people. Each reads a `snapshot` of the cluster, works out its answer or its plan in a
+//! pure function, prints that, and only then changes anything.
 
-mod values;
+mod access;
+mod checks;
+mod claim;
+pub mod convert;
+mod findings;
+mod forget;
+mod orphans;
+mod output;
+mod plan;
+mod recover;
+mod snapshot;
+mod status;
+mod warnings;
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    net::SocketAddr,
-    path::PathBuf,
-    time::Duration,
-};
+use std::process::ExitCode;
 
-use anyhow::Context;
-use api::{
-    Bytes, NodeName,
-    local_volume::Location,
-    storage_node::NodePool,
-    storage_pool::{Reserve, StoragePoolSpec},
-};
-use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, builder::NonEmptyStringValueParser};
-use runtime::{Client, client::ConnectError};
+use anyhow::{Result, ensure};
+use clap::{Args, Subcommand};
+use runtime::{ApiError, client::ConnectError};
 
-use self::values::{absolute, duration, json, lvm_name, network, pool_directory, socket};
+pub use self::access::Access;
+use self::{output::Format, plan::Plan, snapshot::Snapshot};
 
-const EXIT_STATUS: &str = "Exit status: 0 if all went well; 1 if doctor has a finding, or something was refused or \
-    failed; 2 for a wrong command line; 3 if the cluster could not be asked.";
-const NAMESPACE: &str = "mountwright";
-
-/// Storage for Kubernetes on your own machines.
-#[derive(Parser)]
-#[command(name = "mountwright", version, after_help = EXIT_STATUS)]
-pub struct Cli {
-    /// error, warn, info, debug or trace
-    #[arg(long, global = true, default_value = "info", value_name = "LEVEL")]
-    pub log_level: tracing::Level,
-    /// How log lines are written
-    #[arg(long, global = true, value_enum, default_value_t, value_name = "FORMAT")]
-    pub log_format: LogFormat,
-    #[arg(long, hide = true)]
-    pub crash_log: Option<PathBuf>,
-    #[command(flatten)]
-    pub access: Access,
-    #[command(subcommand)]
-    pub command: Command,
-}
-
-#[derive(Clone, Copy, Default, ValueEnum)]
-pub enum LogFormat {
-    #[default]
-    Text,
-    Json,
-}
-
-#[derive(Args)]
-pub struct Access {
-    /// How to reach the cluster [default: $KUBECONFIG, ~/.kube/config, the pod's service account]
-    #[arg(long, global = true, value_name = "FILE")]
-    pub kubeconfig: Option<PathBuf>,
-    /// The kubeconfig's context [default: its current one]
-    #[arg(long, global = true, value_name = "NAME")]
-    pub context: Option<String>,
-    /// The namespace of the claims in question; for controller and convert, Mountwright's own
-    #[arg(short, long, global = true, value_name = "NAME")]
-    pub namespace: Option<String>,
-}
-
-impl Access {
-    pub async fn connect(&self) -> Result<Client, ConnectError> {
-        Client::connect(self.kubeconfig.as_deref(), self.context.as_deref()).await
-    }
-
-    pub fn own_namespace(&self) -> String {
-        self.namespace.clone().or_else(|| std::env::var("POD_NAMESPACE").ok()).unwrap_or_else(|| NAMESPACE.into())
-    }
-}
+pub const UNREACHABLE: u8 = 3;
 
 #[derive(Subcommand)]
 pub enum Command {
-    #[command(flatten)]
-    Operator(crate::operator::Command),
-    /// Decide which volumes the cluster's nodes make and erase
-    Controller(Box<ControllerArgs>),
-    /// Make, mount and erase volumes on this node; needs root
-    Agent(AgentArgs),
-    /// Serve one pool of this machine as a CSI plugin, with no Kubernetes; needs root
-    Csi(CsiArgs),
-    /// Run a FUSE client as the first process of a helper pod
-    #[command(hide = true)]
-    Keeper {
+    /// Show pools, volumes, shares, remote mounts and credentials, with problems first
+    Status {
+        /// List every volume, however many there are
         #[arg(long)]
-        client: String,
-        #[arg(long)]
-        credential_process: bool,
-        #[arg(last = true, required = true)]
-        command: Vec<String>,
+        all: bool,
+        #[command(flatten)]
+        format: Format,
     },
-    /// Print a helper's credential for an AWS SDK
-    #[command(hide = true)]
-    CredentialProcess,
-    /// Run an NFS server as the first process of a helper pod
-    #[command(hide = true)]
-    NfsKeeper {
-        #[arg(long)]
-        export: String,
-        #[arg(long)]
-        port: u16,
+    /// Check the cluster and each node, or one claim, and name the cure for each finding
+    Doctor {
+        /// Say why this claim is not bound or not mounted
+        #[arg(value_name = "pvc/NAME", value_parser = claim_name)]
+        claim: Option<String>,
+        #[command(flatten)]
+        format: Format,
     },
-    /// Print native manifests for RainbondVolumes, or for a config of local-lvm-provisioner
-    Convert {
-        /// YAML or JSON; - is standard input
-        file: PathBuf,
+    /// Give the volumes that are found on the disks back to their claims
+    Recover {
+        /// Only these volumes [default: every orphan]
+        #[arg(value_name = "ID")]
+        ids: Vec<String>,
+        #[command(flatten)]
+        change: Change,
     },
-    /// Print the custom resource definitions, as a list for `kubectl apply --server-side`
-    Crds,
-    /// Print a script that completes commands in a shell
-    Completion { shell: clap_complete::Shell },
-    /// Print the commands and the metrics as JSON, for the manual
-    #[command(hide = true)]
-    Reference,
+    /// List the volumes on the disks that no object claims, or erase some
+    Orphans {
+        #[command(subcommand)]
+        action: Option<OrphanAction>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Work with a node
+    #[command(subcommand)]
+    Node(NodeAction),
+}
+
+#[derive(Subcommand)]
+pub enum OrphanAction {
+    /// List the orphans; this is the default
+    List {
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Destroy orphans for good
+    Erase {
+        /// The ids of the orphans to erase
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
+        /// The node, if several have a volume of that id
+        #[arg(long, value_name = "NAME")]
+        node: Option<String>,
+        #[command(flatten)]
+        change: Change,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum NodeAction {
+    /// Release the objects of a node that is gone for good; its disks are not touched
+    Forget {
+        /// The node's name
+        node: String,
+        /// Also delete the claims of its volumes, so that a StatefulSet makes new ones
+        #[arg(long)]
+        delete_claims: bool,
+        #[command(flatten)]
+        change: Change,
+    },
 }
 
 #[derive(Args)]
-pub struct Health {
-    /// Serve /healthz and /readyz here, and the controller's /metrics [default: nowhere]
-    #[arg(long, value_name = "IP:PORT")]
-    pub health_address: Option<SocketAddr>,
-}
-
-#[derive(Args)]
-pub struct ControllerArgs {
-    #[command(flatten)]
-    pub health: Health,
-    /// This controller's name in the Lease, which no other may share [default: a random one]
-    #[arg(long, env = "POD_NAME", value_parser = NonEmptyStringValueParser::new())]
-    identity: Option<String>,
-    /// How long a released volume waits for its deleted Node before its objects are dropped
-    #[arg(long, default_value = "1h", value_parser = duration, value_name = "DURATION")]
-    departed_node_grace: Duration,
-    /// Kubelet's --root-dir on the nodes
-    #[arg(long, default_value = "/var/lib/kubelet", value_parser = absolute, value_name = "DIR")]
-    kubelet_dir: PathBuf,
-    /// Tell agents of every pod with a volume, as their --heal-driver needs
+pub struct Change {
+    /// Show the plan, and change nothing
     #[arg(long)]
-    heal_other_drivers: bool,
-    /// Mountwright's image, in which the NFS servers run
-    #[arg(long, default_value = concat!("mountwright:", env!("CARGO_PKG_VERSION")))]
-    image: String,
-    /// Merged over an NFS server's pod, whose container is named client
-    #[arg(long, default_value = "{}", value_parser = json::<serde_json::Map<String, serde_json::Value>>, value_name = "JSON")]
-    nfs_pod_template: serde_json::Map<String, serde_json::Value>,
-    /// How long an NFS client that is cut off keeps its locks
-    #[arg(long, default_value = "12", value_parser = clap::value_parser!(u32).range(4..=45), value_name = "SECONDS")]
-    nfs_lease: u32,
-    /// A label selector for the namespaces whose NFSShares are served
-    #[arg(long, default_value = "{}", value_parser = json::<api::selector::Selector>, value_name = "JSON")]
-    share_namespaces: api::selector::Selector,
-    /// Share the volumes that a pod's label NFSShare names with this network; may be repeated
-    #[arg(long, value_parser = network, value_name = "CIDR")]
-    pod_label_client: Vec<String>,
-    /// A directory with the driver bundles that profiles may install, each as NAME.yaml
-    #[arg(long, value_name = "DIR")]
-    bundles: Option<PathBuf>,
-    /// Make the StoragePool default with this spec, if it is missing at the start
-    #[arg(long, value_parser = json::<StoragePoolSpec>, value_name = "JSON")]
-    default_pool: Option<StoragePoolSpec>,
-    /// Take local-lvm-provisioner's place: serve its classes, its volumes and its ConfigMap
-    #[arg(long)]
-    replace_local_lvm: bool,
-    /// The name that local-lvm-provisioner had in storage classes
-    #[arg(long, default_value = "mein.io/local-lvm", value_name = "NAME")]
-    local_lvm_provisioner: String,
-    /// The namespace of its ConfigMap
-    #[arg(long, default_value = "local-lvm-storage", value_name = "NAME")]
-    local_lvm_namespace: String,
-    /// The name of its ConfigMap
-    #[arg(long, default_value = "local-lvm-config", value_name = "NAME")]
-    local_lvm_config_map: String,
-}
-
-#[derive(Args)]
-#[command(group = ArgGroup::new("pool").required(true))]
-pub struct CsiArgs {
-    /// The Unix socket to serve on
-    #[arg(long, value_parser = socket, value_name = "PATH")]
-    socket: PathBuf,
-    /// Keep volumes as image files in this directory
-    #[arg(long, group = "pool", value_parser = pool_directory, value_name = "DIR")]
-    file_pool: Option<Location>,
-    /// Keep volumes in this LVM volume group
-    #[arg(long, group = "pool", value_parser = lvm_name, value_name = "NAME")]
-    volume_group: Option<String>,
-    /// Make thin volumes in this thin pool of the group
-    #[arg(long, conflicts_with = "file_pool", value_parser = lvm_name, value_name = "NAME")]
-    thin_pool: Option<String>,
-    /// What thin volumes may add up to, as a percentage of the thin pool [default: 100]
-    #[arg(long, requires = "thin_pool", value_name = "PERCENT")]
-    overcommit_percent: Option<u32>,
-    /// Space that image files leave free on their filesystem
-    #[arg(long, conflicts_with = "volume_group", value_name = "SIZE")]
-    reserve: Option<Bytes>,
-    /// This machine's name in topologies
-    #[arg(long, default_value = "localhost", value_parser = NonEmptyStringValueParser::new())]
-    node_name: String,
-    /// A directory for the plugin's own notes [default: the socket's path, plus .state]
-    #[arg(long, value_parser = absolute, value_name = "DIR")]
-    state_dir: Option<PathBuf>,
-}
-
-impl CsiArgs {
-    pub fn into_plugin(self) -> agent::Standalone {
-        let in_lvm = Location::lvm(&self.volume_group.unwrap_or_default(), self.thin_pool.as_deref());
-        let pool = NodePool {
-            // No kubelet needs room here.
-            reserve: Some(Reserve::Size(self.reserve.unwrap_or_default())),
-            overcommit_percent: self.overcommit_percent,
-            ..NodePool::new(api::parameters::DEFAULT_POOL, self.file_pool.unwrap_or(in_lvm))
-        };
-        let state_dir = self.state_dir.unwrap_or_else(|| self.socket.with_added_extension("state"));
-        agent::Standalone { socket: self.socket, state_dir, node: NodeName(self.node_name), pool }
-    }
-}
-
-#[derive(Args)]
-pub struct AgentArgs {
+    dry_run: bool,
+    /// Do not ask before something is deleted
+    #[arg(short, long)]
+    yes: bool,
     #[command(flatten)]
-    pub health: Health,
-    /// The name of this machine's Node
-    #[arg(long, env = "NODE_NAME", value_parser = NonEmptyStringValueParser::new())]
-    node_name: String,
-    /// Kubelet's --root-dir
-    #[arg(long, default_value = "/var/lib/kubelet", value_parser = absolute, value_name = "DIR")]
-    kubelet_dir: PathBuf,
-    /// Where this process finds the node's /, in which the pools' paths begin
-    #[arg(long, default_value = "/", value_parser = absolute, value_name = "DIR")]
-    host_root: PathBuf,
-    /// Also repair the pods of this other CSI driver; may be repeated
-    #[arg(long, value_name = "NAME")]
-    heal_driver: Vec<String>,
+    format: Format,
 }
 
-impl ControllerArgs {
-    pub fn into_config(self, namespace: String) -> anyhow::Result<controller::Config> {
-        let bundles =
-            controller::Bundles::load(self.bundles.as_deref()).context("cannot read the directory of --bundles")?;
-        let identity = self
-            .identity
-            .unwrap_or_else(|| format!("mountwright-{:016x}", RandomState::new().hash_one(std::process::id())));
-        let local_lvm = self.replace_local_lvm.then_some(controller::LocalLvm {
-            provisioner: self.local_lvm_provisioner,
-            namespace: self.local_lvm_namespace,
-            config_map: self.local_lvm_config_map,
-        });
-        Ok(controller::Config {
-            bundles,
-            default_pool: self.default_pool,
-            namespace,
-            identity,
-            departed_node_grace: self.departed_node_grace,
-            local_lvm,
-            kubelet_dir: self.kubelet_dir.display().to_string(),
-            heal_other_drivers: self.heal_other_drivers,
-            shares: controller::ShareSettings {
-                image: self.image,
-                pod_template: self.nfs_pod_template.into(),
-                lease_seconds: self.nfs_lease,
-                allowed_namespaces: self.share_namespaces,
-                pod_label_clients: self.pod_label_client,
-            },
-        })
-    }
+fn claim_name(text: &str) -> Result<String, &'static str> {
+    let kinds = ["pvc", "persistentvolumeclaim", "persistentvolumeclaims"];
+    let parts =
+        text.split_once('/').filter(|(kind, name)| kinds.contains(&kind.to_lowercase().as_str()) && !name.is_empty());
+    parts.map(|(_, name)| name.into()).ok_or("write it like pvc/data")
 }
 
-impl AgentArgs {
-    pub fn into_config(self) -> agent::Config {
-        agent::Config {
-            node: NodeName(self.node_name),
-            kubelet_dir: self.kubelet_dir,
-            host_root: self.host_root,
-            other_drivers: self.heal_driver,
+pub fn could_not_ask(error: &anyhow::Error) -> bool {
+    error.is::<ConnectError>()
+        || error.downcast_ref().is_some_and(|error: &ApiError| !error.is_stale() && !error.is_invalid())
+}
+
+pub async fn run(command: Command, access: &Access) -> Result<ExitCode> {
+    let client = access.connect().await?;
+    let namespace = access.namespace.as_deref();
+    let read = || Snapshot::read(&client);
+    let is_well = match command {
+        Command::Status { all, format } => {
+            let status = status::gather(&read().await?, namespace);
+            format.print(&status, || status.render(all))?;
+            true
         }
-    }
+        Command::Doctor { claim, format } => {
+            let findings = match claim {
+                Some(name) => claim::diagnose(&client, namespace.unwrap_or(client.default_namespace()), &name).await?,
+                None => checks::all(&read().await?, namespace),
+            };
+            format.print(&findings, || findings.render())?;
+            findings.healthy
+        }
+        Command::Recover { ids, change } => {
+            Plan::carry_out(&client, &change, |cluster| Ok(recover::plan(cluster, namespace, &ids))).await?
+        }
+        Command::Orphans { action: None, format }
+        | Command::Orphans { action: Some(OrphanAction::List { format }), .. } => {
+            let list = orphans::list(&read().await?, namespace);
+            format.print(&list, || list.render())?;
+            true
+        }
+        Command::Orphans { action: Some(OrphanAction::Erase { ids, node, change }), .. } => {
+            Plan::carry_out(&client, &change, |cluster| {
+                orphans::plan_erasure(cluster, namespace, &ids, node.as_deref())
+            })
+            .await?
+        }
+        Command::Node(NodeAction::Forget { node, delete_claims, change }) => {
+            ensure!(namespace.is_none(), "a node is forgotten for all namespaces at once; leave out --namespace");
+            Plan::carry_out(&client, &change, |cluster| forget::plan(cluster, &node, delete_claims)).await?
+        }
+    };
+    Ok(if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -10,6 +10,7 @@ use std::{
 use anyhow::{Result, ensure};
 use lab::{Api, wait_for};
 use serde_json::{Value, json};
+use values::NodePool;
 
 use super::{NODE, OUR_CLASS, claims::Bench, in_parallel, milliseconds, watch::react};
 
@@ -31,8 +32,9 @@ fn simulate_agents(api: &Api) -> Result<()> {
         |object: &Value| object["status"]["conditions"][0]["observedGeneration"] != object["metadata"]["generation"];
     react(api, &format!("{OURS}/storagenodes"), move |node| {
         let name = node["metadata"]["name"].as_str().filter(|name| name.starts_with(PREFIX) && is_new(node))?;
-        let report = |pool: &Value| json!({"name": pool["name"], "location": pool["location"], "capacity": "1Ti", "unit": "1Mi"});
-        let status = json!({"conditions": ready(node, "Serving"), "pools": Vec::from_iter(node["spec"]["pools"].as_array()?.iter().map(report))});
+        let pools: Vec<NodePool> = serde_json::from_value(node["spec"]["pools"].clone()).ok()?;
+        let report = |pool: &NodePool| json!({"name": pool.name, "location": pool.location, "digest": pool.digest(), "capacity": "1Ti", "unit": "1Mi"});
+        let status = json!({"conditions": ready(node, "Serving"), "pools": Vec::from_iter(pools.iter().map(report))});
         Some(("PATCH", format!("{OURS}/storagenodes/{name}/status"), json!({"status": status})))
     })?;
     react(api, &format!("{OURS}/localvolumes"), move |volume| {

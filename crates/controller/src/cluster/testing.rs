@@ -1,0 +1,110 @@
+//! A cluster in memory, for the tables that test plans. Objects are written as JSON and go through the same
+//! parsers as a watch's.
+
+use std::sync::Arc;
+
+use api::names::{DRIVER, NODE_LABEL};
+use k8s_openapi::api::core::v1::{Namespace, Node};
+use runtime::{Cached, Wiring, client::Object};
+use serde_json::{Value, from_value, json};
+
+use super::Cluster;
+use crate::config::Config;
+
+pub(crate) const OWN_NAMESPACE: &str = "mountwright";
+/// Any time will do for a `deletionTimestamp`.
+pub(crate) const DELETED: &str = "2030-01-01T00:00:00Z";
+
+pub(crate) struct Fixture<View> {
+    pub(crate) view: View,
+    wiring: Wiring,
+}
+
+impl<View> Fixture<View> {
+    /// Has the nodes `n1` and `n2`, and the namespaces `a` and `b`, each with a label `name`.
+    pub(crate) fn new(mut config: Config, view: fn(&mut Wiring, Arc<Cluster>, Arc<Config>) -> View) -> Self {
+        config.namespace = OWN_NAMESPACE.into();
+        let mut wiring = Wiring::default();
+        let cluster = Arc::new(Cluster::new(&mut wiring, &config));
+        let mut fixture = Self { view: view(&mut wiring, cluster, Arc::new(config)), wiring };
+        for name in ["n1", "n2"] {
+            fixture.put::<Node>(node(name));
+        }
+        for name in ["a", "b"] {
+            fixture.put::<Namespace>(json!({"metadata": {"name": name, "labels": {"name": name}}}));
+        }
+        fixture
+    }
+
+    pub(crate) fn put<K: Object>(&mut self, object: Value) {
+        self.wiring.put::<K>(from_value(object).unwrap());
+    }
+
+    /// The key is `name`, or `namespace/name`.
+    pub(crate) fn remove<K: Object>(&mut self, key: &str) {
+        self.wiring.remove::<K>(key);
+    }
+}
+
+/// What a cache keeps of this object.
+pub(crate) fn cached<T: Cached>(object: Value) -> T {
+    T::from_source(from_value(object).unwrap()).unwrap()
+}
+
+/// `base` after a JSON merge patch.
+pub(crate) fn merged(mut base: Value, patch: Value) -> Value {
+    json_patch::merge(&mut base, &patch);
+    base
+}
+
+pub(crate) fn node(name: &str) -> Value {
+    json!({"metadata": {"name": name, "uid": name, "labels": {NODE_LABEL: name}}})
+}
+
+pub(crate) fn node_that_is_down(name: &str) -> Value {
+    merged(node(name), json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}))
+}
+
+/// The conditions of a status, for generation 1.
+pub(crate) fn conditions(reason: &str, message: &str) -> Value {
+    let status = if ["Available", "Serving"].contains(&reason) { "True" } else { "False" };
+    json!([{"type": "Ready", "status": status, "reason": reason, "message": message, "observedGeneration": 1,
+        "lastTransitionTime": DELETED}])
+}
+
+/// A running pod with these claims. Its UID is its name. The key is `namespace/name`.
+pub(crate) fn pod(key: &str, node: Option<&str>, claims: &[impl AsRef<str>]) -> Value {
+    let (namespace, name) = key.split_once('/').unwrap();
+    let volume = |claim: &str| json!({"name": claim, "persistentVolumeClaim": {"claimName": claim}});
+    let volumes = Vec::from_iter(claims.iter().map(|claim| volume(claim.as_ref())));
+    json!({
+        "metadata": {"namespace": namespace, "name": name, "uid": name},
+        "spec": {"nodeName": node, "containers": [], "volumes": volumes},
+        "status": {"phase": "Running"},
+    })
+}
+
+/// A claim of the class `class` that waits for our driver. Its UID is its name, so its volume is `pvc-NAME`.
+pub(crate) fn pending_claim(key: &str, size: &str) -> Value {
+    let (namespace, name) = key.split_once('/').unwrap();
+    json!({
+        "metadata": {"namespace": namespace, "name": name, "uid": name,
+            "annotations": {"volume.kubernetes.io/storage-provisioner": DRIVER}},
+        "spec": {"storageClassName": "class", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}},
+    })
+}
+
+/// The PersistentVolume that our driver has made for that claim, under the policy Delete.
+pub(crate) fn bound_volume(claim: &str, attributes: Value) -> Value {
+    let (namespace, name) = claim.split_once('/').unwrap();
+    let id = format!("pvc-{name}");
+    json!({
+        "metadata": {"name": id, "uid": id, "annotations": {api::persistent_volume::PROVISIONED_BY: DRIVER}},
+        "spec": {
+            "capacity": {"storage": "100Mi"}, "persistentVolumeReclaimPolicy": "Delete",
+            "claimRef": {"namespace": namespace, "name": name, "uid": name},
+            "csi": {"driver": DRIVER, "volumeHandle": id, "volumeAttributes": attributes},
+        },
+        "status": {"phase": "Bound"},
+    })
+}

@@ -1,0 +1,112 @@
+//! `node forget`: removes the objects of a node that is gone. It asks for no erasure, so if the disks do
+//! come back, their volumes are orphans that `recover` can bring back.
+
+use anyhow::{Result, ensure};
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use kube::ResourceExt;
+
+use super::{
+    orphans,
+    output::count,
+    plan::{Action, Plan},
+    snapshot::{Snapshot, attributes_of, claim_of, key, named, volume_of},
+};
+
+pub fn plan(cluster: &Snapshot, node: &str, delete_claims: bool) -> Result<Plan> {
+    ensure!(
+        cluster.is_up(node) != Some(true),
+        "node {node} is Ready; only a node that is switched off or deleted can be forgotten"
+    );
+    let locals = Vec::from_iter(cluster.locals.iter().filter(|local| local.spec.node.as_str() == node));
+    // A volume of local-lvm-provisioner has no attributes, and is known by its LocalVolume's name.
+    let volumes = cluster.volumes.iter().filter(|volume| match attributes_of(volume) {
+        Some(attributes) => attributes.node.as_str() == node,
+        None => locals.iter().any(|local| local.name_any() == volume.name_any()),
+    });
+    let mut plan = Plan::default();
+    let mut leaves_lost_claims = false;
+    for volume in volumes {
+        let name = volume.name_any();
+        let claim =
+            claim_of(volume).and_then(|key| cluster.claim(&key)).filter(|claim| volume_of(claim) == Some(&name));
+        if attributes_of(volume).is_none() {
+            plan.notes.push(format!(
+                "{name} is local-lvm-provisioner's, and `recover` cannot bring it back; save its manifest first"
+            ));
+        }
+        let release = Action::Release((&volume.metadata).into());
+        match claim {
+            Some(claim) if delete_claims => {
+                // The claim goes first, so that a second run still finds it.
+                let delete = Action::DeleteClaim(claim.namespace().unwrap_or_default(), (&claim.metadata).into());
+                let retain = Action::Retain((&volume.metadata).into());
+                plan.add(
+                    format!("delete claim {} and its PersistentVolume {name}", key(claim)),
+                    [retain, delete, release],
+                );
+            }
+            Some(claim) => {
+                plan.add(format!("delete PersistentVolume {name}; claim {} becomes Lost", key(claim)), [release]);
+                leaves_lost_claims = true;
+            }
+            None => plan.add(format!("delete PersistentVolume {name}"), [release]),
+        }
+    }
+    // What an earlier run has left.
+    let was_here = |claim: &&PersistentVolumeClaim| {
+        let is_lost = volume_of(claim).is_some_and(|name| named(&cluster.volumes, name).is_none());
+        delete_claims
+            && is_lost
+            && claim.annotations().get(api::builtin::SELECTED_NODE).is_some_and(|chosen| chosen == node)
+    };
+    for claim in cluster.claims.iter().filter(was_here) {
+        plan.add(
+            format!("delete claim {}", key(claim)),
+            [Action::DeleteClaim(claim.namespace().unwrap_or_default(), (&claim.metadata).into())],
+        );
+    }
+    if !locals.is_empty() {
+        let deletions = locals.iter().map(|local| Action::DeleteLocal((&local.metadata).into()));
+        plan.add(format!("delete {}", count(locals.len(), "LocalVolume")), deletions);
+    }
+    if let Some(found) = named(&cluster.nodes, node) {
+        plan.add(format!("delete Node {node}, and with it its pods"), [Action::DeleteNode((&found.metadata).into())]);
+    }
+    ensure!(!plan.steps.is_empty(), "nothing in the cluster is of a node {node}; check the name");
+    let mut elsewhere = orphans::list(cluster, None).orphans.into_iter();
+    if let Some(found) = elsewhere.find(|found| locals.iter().any(|local| local.name_any() == found.orphan.id)) {
+        plan.notes.push(format!(
+            "its volumes are on {}. If the machine was only renamed, run `mountwright recover` instead",
+            found.node
+        ));
+    }
+    if leaves_lost_claims {
+        plan.notes.push(
+            "a pod cannot start on a Lost claim. Delete the claim to start afresh, or give --delete-claims".into(),
+        );
+    }
+    if delete_claims {
+        plan.notes.push("a claim goes only with its last pod, so delete those on other nodes too".into());
+    }
+    Ok(plan)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cli::snapshot::tests::{bind, cluster};
+
+    #[test]
+    fn only_a_node_that_is_known_and_away_is_forgotten_and_claims_stay_unless_asked() {
+        let cluster = cluster(|all| bind(all, "a", "gone"));
+        let steps = |node, claims| {
+            plan(&cluster, node, claims)
+                .map(|plan| format!("{:?}", plan.steps[0].actions))
+                .unwrap_or_else(|error| error.to_string())
+        };
+        assert!(steps("n", false).contains("is Ready"));
+        assert!(steps("typo", false).contains("check the name"));
+        assert!(steps("gone", false).starts_with("[Release"));
+        assert!(steps("gone", true).starts_with("[Retain") && steps("gone", true).contains("DeleteClaim"));
+    }
+}

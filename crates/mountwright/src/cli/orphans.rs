@@ -1,0 +1,214 @@
+//! `orphans`: the volumes that the agents have found and no object claims.
+
+use anyhow::{Result, bail, ensure};
+use api::{
+    LocalVolume, NodeName,
+    attributes::Attributes,
+    local_volume::{LocalVolumeSpec, Location, State},
+    names::digest,
+    orphan::{ERASES, Orphan},
+};
+use kube::ResourceExt;
+use serde::Serialize;
+
+use super::{
+    output::{count, plain, size, table},
+    plan::{Action, Plan},
+    snapshot::{Snapshot, attributes_of, is_within, named},
+};
+
+#[derive(Serialize)]
+pub struct Found {
+    #[serde(flatten)]
+    pub orphan: Orphan,
+    pub node: NodeName,
+    pub pool: String,
+    pub location: Location,
+}
+
+#[derive(Serialize)]
+pub struct List {
+    pub orphans: Vec<Found>,
+    /// Why there may be more.
+    pub notes: Vec<String>,
+}
+
+impl Found {
+    pub fn attributes(&self) -> Attributes {
+        Attributes { node: self.node.clone(), pool: self.pool.clone(), location: self.location.clone() }
+    }
+
+    pub fn describe(&self) -> String {
+        format!("{} ({} in pool {} on {})", self.orphan.id, size(self.orphan.size), self.pool, self.node)
+    }
+}
+
+pub fn list(cluster: &Snapshot, namespace: Option<&str>) -> List {
+    let mut orphans = Vec::new();
+    let mut notes = Vec::new();
+    for node in cluster.storage_nodes.iter().filter(|node| !node.spec.pools.is_empty()) {
+        let name = NodeName(node.name_any());
+        if !cluster.is_served(node) {
+            notes.push(format!("{name} was not searched, because its agent does not run"));
+            continue;
+        }
+        for pool in &node.spec.pools {
+            let Some(report) = node.report_on(pool).filter(|report| report.was_measured() && report.digest.is_some())
+            else {
+                notes.push(format!("pool {} on {name} was not searched; `mountwright doctor` says why", pool.name));
+                continue;
+            };
+            let unlisted = (report.orphan_count as usize).saturating_sub(report.orphans.len());
+            if unlisted > 0 {
+                let more = count(unlisted, "orphan");
+                notes.push(format!(
+                    "pool {} on {name} has {more} more, which show once these are dealt with",
+                    pool.name
+                ));
+            }
+            // The report is a moment older than the objects.
+            let is_claimed = |id: &str| {
+                let has_local_volume = named(&cluster.locals, id).is_some_and(|local| local.spec.node == name);
+                let mut of_volumes = cluster.volumes_with_handle(id).into_iter().filter_map(attributes_of);
+                has_local_volume || of_volumes.any(|attributes| attributes.node == name)
+            };
+            let wanted = report
+                .orphans
+                .iter()
+                .filter(|orphan| is_within(namespace, orphan.claim.as_deref()) && !is_claimed(&orphan.id));
+            orphans.extend(wanted.map(|orphan| Found {
+                orphan: orphan.clone(),
+                node: name.clone(),
+                pool: report.name.clone(),
+                location: report.location.clone(),
+            }));
+        }
+    }
+    if cluster.pools.is_empty() {
+        notes.push("only pools are searched, and there is none; apply your StoragePools".into());
+    }
+    let unseen = cluster.nodes.iter().filter(|node| named(&cluster.storage_nodes, &node.name_any()).is_none());
+    notes.extend(
+        unseen.map(|node| format!("{} was not searched, because the controller has not seen it", node.name_any())),
+    );
+    orphans.sort_by(|one, other| one.orphan.claim.cmp(&other.orphan.claim));
+    List { orphans, notes }
+}
+
+impl List {
+    pub fn render(&self) -> String {
+        let rows = self.orphans.iter().map(|found| {
+            let claim = plain(found.orphan.claim.as_deref().unwrap_or("unknown"));
+            [found.orphan.id.clone(), found.node.to_string(), found.pool.clone(), size(found.orphan.size), claim]
+        });
+        let page = if self.orphans.is_empty() {
+            "No orphans.\n".into()
+        } else {
+            table(["ID", "NODE", "POOL", "SIZE", "LAST CLAIM"], rows)
+        };
+        self.notes.iter().fold(page, |page, note| format!("{page}Note: {note}\n"))
+    }
+}
+
+/// Whether the volume with this id is healthy on a node that is up. An orphan with the same id is then a stray
+/// copy. A node leaves one behind if it goes away while it makes a volume.
+pub fn has_healthy_original(cluster: &Snapshot, id: &str) -> bool {
+    named(&cluster.locals, id).is_some_and(|local| {
+        let is_available = local.current_ready().is_some_and(api::Condition::is_true);
+        is_available && local.spec.state == State::Committed && cluster.is_up(local.spec.node.as_str()) == Some(true)
+    })
+}
+
+/// One wrong name refuses them all.
+pub fn plan_erasure(cluster: &Snapshot, namespace: Option<&str>, ids: &[String], node: Option<&str>) -> Result<Plan> {
+    let list = list(cluster, namespace);
+    let mut plan = Plan::default();
+    for id in std::collections::BTreeSet::from_iter(ids) {
+        let is_copy = has_healthy_original(cluster, id);
+        let name = if is_copy { format!("copy-{}", digest(id)) } else { id.clone() };
+        let is_listed_copy = is_copy && list.orphans.iter().any(|found| found.orphan.id == *id);
+        if let Some(volume) = cluster.volumes_with_handle(id).first().filter(|_| !is_listed_copy) {
+            bail!("{id} is not free to erase: PersistentVolume {} has that handle", volume.name_any());
+        }
+        ensure!(
+            named(&cluster.locals, &name).is_none(),
+            "{id} has a LocalVolume; if an interrupted erasure left it, it is deleted within two minutes"
+        );
+        let candidates = list
+            .orphans
+            .iter()
+            .filter(|found| found.orphan.id == *id && node.is_none_or(|node| found.node.as_str() == node));
+        let found = match Vec::from_iter(candidates)[..] {
+            [found] => found,
+            [] => bail!("there is no orphan {id}; `mountwright orphans` lists them"),
+            [one, other, ..] => bail!("both {} and {} exist; choose with --node", one.describe(), other.describe()),
+        };
+        let volume = LocalVolumeSpec::committed(
+            found.attributes(),
+            found.orphan.size,
+            found.orphan.filesystem.unwrap_or_default(),
+            None,
+        );
+        let spec = LocalVolumeSpec { state: State::Erase, ..volume };
+        let summary = format!(
+            "erase {} for good, with the data of claim {}",
+            found.describe(),
+            found.orphan.claim.as_deref().unwrap_or("unknown")
+        );
+        if is_copy {
+            plan.notes
+                .push(format!("this is a copy; the volume {id} that its claim has is on another node, and stays"));
+        }
+        let mut request = LocalVolume::labelled(&name, spec);
+        request.annotations_mut().insert(ERASES.into(), id.clone());
+        plan.add(summary, [Action::Erase(request.into())]);
+    }
+    Ok(plan)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::cli::snapshot::tests::{bind, cluster, orphan, report};
+
+    #[test]
+    fn only_a_listed_orphan_that_nothing_holds_is_erased() {
+        let cluster = cluster(|all| {
+            report(all)["orphans"] = json!([orphan("free", "team/a"), orphan("moved", "team/data")]);
+            bind(all, "moved", "old-name");
+        });
+        let erase = |namespace, ids: &[&str]| {
+            let ids = Vec::from_iter(ids.iter().map(ToString::to_string));
+            plan_erasure(&cluster, namespace, &ids, None)
+                .map(|plan| plan.steps.len())
+                .map_err(|error| error.to_string())
+        };
+        assert_eq!(erase(None, &["free", "free"]), Ok(1));
+        assert!(erase(None, &["free", "typo"]).unwrap_err().contains("no orphan typo"));
+        assert!(erase(Some("other"), &["free"]).unwrap_err().contains("no orphan free"));
+        assert!(erase(None, &["moved"]).unwrap_err().contains("has that handle"));
+    }
+
+    #[test]
+    fn a_stray_copy_is_erased_only_while_the_real_volume_is_sound() {
+        let erase = |status: &str| {
+            let cluster = cluster(|all| {
+                report(all)["orphans"] = json!([orphan("a", "team/data")]);
+                bind(all, "a", "other");
+                let mut other = all["nodes"][0].clone();
+                let mut conditions = other["status"]["conditions"].clone();
+                (other["metadata"]["name"], conditions[0]["status"]) = (json!("other"), json!(status));
+                all["nodes"].as_array_mut().unwrap().push(other);
+                all["locals"] = json!([{"metadata": {"name": "a"}, "status": {"conditions": conditions}, "spec":
+                    {"state": "Committed", "node": "other", "pool": "p", "location": {"directory": "/p"}, "size": "32Mi", "filesystem": "xfs"}}]);
+            });
+            plan_erasure(&cluster, None, &["a".into()], None).map(|mut plan| plan.steps.remove(0).actions.remove(0))
+        };
+        assert!(
+            matches!(erase("True"), Ok(Action::Erase(order)) if order.spec.node.as_str() == "n" && order.name_any() != "a")
+        );
+        assert!(erase("False").is_err());
+    }
+}

@@ -1,0 +1,187 @@
+//! A list of changes, which is shown before it is carried out. A command that is cut short can be run again.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use api::{LocalVolume, local_volume::reason, orphan::ERASES};
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
+use kube::ResourceExt;
+use runtime::{Client, client::Revision};
+use serde::Serialize;
+use serde_json::json;
+
+use super::{
+    Change,
+    output::{YELLOW, count, paint, plain},
+    snapshot::Snapshot,
+};
+
+/// An agent acts on a LocalVolume in well under a second.
+const PATIENCE: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(100);
+
+#[derive(Default, Serialize)]
+pub struct Plan {
+    pub steps: Vec<Step>,
+    /// What was asked for and is left undone, and why.
+    pub refused: Vec<String>,
+    pub notes: Vec<String>,
+    /// It rests on a search that was not complete.
+    #[serde(skip)]
+    pub is_doubtful: bool,
+}
+
+#[derive(Serialize)]
+pub struct Step {
+    pub summary: String,
+    #[serde(skip)]
+    pub actions: Vec<Action>,
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Create(Box<PersistentVolume>),
+    /// Makes sure that a PersistentVolume asks for no erasure.
+    Retain(Revision),
+    /// Removes a PersistentVolume, and leaves its storage alone.
+    Release(Revision),
+    Erase(Box<LocalVolume>),
+    DeleteLocal(Revision),
+    DeleteClaim(String, Revision),
+    DeleteNode(Revision),
+}
+
+impl Plan {
+    pub fn add(&mut self, summary: String, actions: impl IntoIterator<Item = Action>) {
+        self.steps.push(Step { summary, actions: actions.into_iter().collect() });
+    }
+
+    fn render(&self) -> String {
+        let heading = if self.steps.is_empty() { "Nothing to do.\n" } else { "Plan:\n" };
+        let steps = self.steps.iter().map(|step| format!("  {}\n", plain(&step.summary)));
+        let refused = self.refused.iter().map(|why| format!("{} {}\n", paint(YELLOW, "Left out:"), plain(why)));
+        let notes = self.notes.iter().map(|note| format!("Note: {}\n", plain(note)));
+        std::iter::once(heading.into()).chain(steps).chain(refused).chain(notes).collect()
+    }
+
+    /// Works the plan out, shows it and carries it out. Returns whether all that was asked for is done, or with
+    /// `--dry-run` would be.
+    pub async fn carry_out(client: &Client, change: &Change, make: impl Fn(&Snapshot) -> Result<Self>) -> Result<bool> {
+        let plan = make(&Snapshot::read(client).await?)?;
+        change.format.print(&plan, || plan.render())?;
+        if plan.steps.is_empty() {
+            return Ok(plan.refused.is_empty());
+        }
+        if change.dry_run {
+            eprintln!("This was a dry run: nothing has changed.");
+            return Ok(plan.refused.is_empty());
+        }
+        let destroys =
+            plan.steps.iter().flat_map(|step| &step.actions).any(|action| !matches!(action, Action::Create(_)));
+        if (destroys || plan.is_doubtful) && !change.yes {
+            if !change.format.is_text() {
+                anstream::eprint!("{}", plan.render());
+            }
+            confirm()?;
+            // The answer may have taken long.
+            let fresh = make(&Snapshot::read(client).await?)?;
+            ensure!(
+                fresh.render() == plan.render(),
+                "the cluster has changed meanwhile, so nothing was done; run the command again"
+            );
+            return fresh.apply(client).await;
+        }
+        plan.apply(client).await
+    }
+
+    async fn apply(&self, client: &Client) -> Result<bool> {
+        let mut failures = 0;
+        for step in &self.steps {
+            let outcome = async {
+                for action in &step.actions {
+                    action.apply(client).await?;
+                }
+                anyhow::Ok(())
+            };
+            if let Err(error) = outcome.await {
+                if super::could_not_ask(&error) {
+                    return Err(error.context("stopped half way; run the command again"));
+                }
+                eprintln!("error: {error:#}");
+                failures += 1;
+            }
+        }
+        eprintln!("Done: {} of {}.", self.steps.len() - failures, count(self.steps.len(), "step"));
+        Ok(failures == 0 && self.refused.is_empty())
+    }
+}
+
+fn confirm() -> Result<()> {
+    eprint!("Go ahead? [y/N] ");
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer)?;
+    if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
+        bail!("not confirmed, so nothing has changed; answer y, or give --yes");
+    }
+    Ok(())
+}
+
+impl Action {
+    async fn apply(&self, client: &Client) -> Result<()> {
+        match self {
+            Self::Create(volume) => client.all().create(&**volume).await.map(drop)?,
+            Self::Retain(volume) => retain(client, volume).await?,
+            Self::Release(volume) => release(client, volume).await?,
+            Self::Erase(request) => erase(client, request).await?,
+            Self::DeleteLocal(local) => client.all::<LocalVolume>().delete_regardless(local).await?,
+            Self::DeleteClaim(namespace, claim) => {
+                client.within::<PersistentVolumeClaim>(namespace).delete_regardless(claim).await?
+            }
+            Self::DeleteNode(node) => client.all::<Node>().delete_regardless(node).await?,
+        }
+        Ok(())
+    }
+}
+
+async fn retain(client: &Client, seen: &Revision) -> Result<()> {
+    // With its UID, a patch fails on any later object of that name.
+    let retain = json!({"metadata": {"uid": seen.uid}, "spec": {"persistentVolumeReclaimPolicy": "Retain"}});
+    Ok(client.all::<PersistentVolume>().patch_regardless(&seen.name, retain).await.map(drop)?)
+}
+
+async fn release(client: &Client, seen: &Revision) -> Result<()> {
+    let volumes = client.all::<PersistentVolume>();
+    retain(client, seen).await?;
+    volumes.delete_regardless(seen).await?;
+    // Kubernetes would keep it for as long as its claim exists.
+    match volumes.patch_regardless(&seen.name, json!({"metadata": {"uid": seen.uid, "finalizers": null}})).await {
+        Err(error) if !error.is_stale() => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Creates the LocalVolume that asks for the erasure, waits for the agent, and deletes the LocalVolume again.
+async fn erase(client: &Client, request: &LocalVolume) -> Result<()> {
+    let locals = client.all::<LocalVolume>();
+    let id = &request.annotations()[ERASES];
+    let created = Revision::from(&locals.create(request).await?.metadata);
+    let started = Instant::now();
+    let outcome = loop {
+        let live = locals.get(&created.name).await?.filter(|live| live.uid().as_ref() == Some(&created.uid));
+        let Some(live) = live else { bail!("the request to erase {id} was called off; see `mountwright orphans`") };
+        match live.current_ready() {
+            Some(ready) if ready.reason == reason::ERASED => break Ok(()),
+            Some(ready) if ready.reason == reason::WORKING => {
+                eprintln!("{id} is being zeroed. That goes on by itself, and its space is free after it.");
+                break Ok(());
+            }
+            Some(ready) => break Err(anyhow!(ready.to_problem())),
+            None if started.elapsed() > PATIENCE => {
+                break Err(anyhow!("the agent on {} has not answered", live.spec.node));
+            }
+            None => tokio::time::sleep(POLL).await,
+        }
+    };
+    locals.delete_regardless(&created).await?;
+    outcome.with_context(|| format!("the request to erase {id} is withdrawn"))
+}

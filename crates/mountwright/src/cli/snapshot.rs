@@ -1,0 +1,273 @@
+//! The cluster as it is now, read once, and the questions that several commands ask of it.
+
+use api::{
+    Bytes, CredentialRotation, LocalVolume, NFSShare, NodeDirectory, RemoteFilesystem, StorageClassProfile,
+    StorageNode, StoragePool,
+    attributes::Attributes,
+    builtin::is_running,
+    condition,
+    names::{DRIVER, PRODUCT_LABEL},
+    persistent_volume::Volume,
+    storage_node::{PoolReport, reason},
+};
+use jiff::Timestamp;
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    coordination::v1::Lease,
+    core::v1::{Event, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
+    storage::v1::{CSIDriver, CSINode, StorageClass},
+};
+use kube::{ResourceExt, api::ListParams};
+use runtime::{ApiError, Client, client::Object};
+
+#[derive(Default)]
+#[cfg_attr(test, derive(serde::Deserialize), serde(default))]
+pub struct Snapshot {
+    pub now: Timestamp,
+    pub nodes: Vec<Node>,
+    pub storage_nodes: Vec<StorageNode>,
+    pub registrations: Vec<CSINode>,
+    pub pools: Vec<StoragePool>,
+    pub locals: Vec<LocalVolume>,
+    pub volumes: Vec<PersistentVolume>,
+    pub claims: Vec<PersistentVolumeClaim>,
+    pub classes: Vec<StorageClass>,
+    pub filesystems: Vec<RemoteFilesystem>,
+    pub shares: Vec<NFSShare>,
+    pub rotations: Vec<CredentialRotation>,
+    pub directories: Vec<NodeDirectory>,
+    pub profiles: Vec<StorageClassProfile>,
+    pub pending_pods: Vec<Pod>,
+    pub warnings: Vec<Event>,
+    /// Each of these lists holds only what is Mountwright's.
+    pub drivers: Vec<CSIDriver>,
+    pub leases: Vec<Lease>,
+    pub daemon_sets: Vec<DaemonSet>,
+    pub own_pods: Vec<Pod>,
+    pub own_namespace: Option<Namespace>,
+}
+
+/// One location of one pool on one node.
+pub struct PoolUse<'a> {
+    pub node: &'a StorageNode,
+    pub report: &'a PoolReport,
+    pub volumes: usize,
+    /// By its volumes and its orphans.
+    pub used: Bytes,
+}
+
+async fn list<K: Object>(client: &Client, filter: ListParams) -> Result<Vec<K>, ApiError> {
+    client.all().list(filter).await
+}
+
+impl Snapshot {
+    pub async fn read(client: &Client) -> Result<Self, ApiError> {
+        let every = ListParams::default;
+        let ours = || every().labels(&PRODUCT_LABEL.join("="));
+        let named = |name: &str| every().fields(&format!("metadata.name={name}"));
+        // Before the objects that claim them, so that no volume looks like an orphan that is none.
+        let storage_nodes = list(client, every()).await?;
+        let (nodes, registrations, pools, locals, volumes, claims, classes) = tokio::try_join!(
+            list(client, every()),
+            list(client, every()),
+            list(client, every()),
+            list(client, every()),
+            list(client, every()),
+            list(client, every()),
+            list(client, every()),
+        )?;
+        let (filesystems, shares, rotations, directories, profiles) = tokio::try_join!(
+            list(client, every()),
+            list(client, every()),
+            list(client, every()),
+            list(client, every()),
+            list(client, every()),
+        )?;
+        let (pending_pods, warnings, drivers, leases, daemon_sets, own_pods) = tokio::try_join!(
+            list(client, every().fields("status.phase=Pending")),
+            list(client, every().fields("type=Warning")),
+            list(client, named(DRIVER)),
+            list(client, named(controller::LEASE)),
+            list::<DaemonSet>(client, named("mountwright-agent")),
+            list(client, ours()),
+        )?;
+        let own_namespace = match daemon_sets.first().and_then(ResourceExt::namespace) {
+            Some(name) => client.all().get(&name).await?,
+            None => None,
+        };
+        Ok(Self {
+            now: Timestamp::now(),
+            nodes,
+            storage_nodes,
+            registrations,
+            pools,
+            locals,
+            volumes,
+            claims,
+            classes,
+            filesystems,
+            shares,
+            rotations,
+            directories,
+            profiles,
+            pending_pods,
+            warnings,
+            drivers,
+            leases,
+            daemon_sets,
+            own_pods,
+            own_namespace,
+        })
+    }
+
+    pub fn pool_uses(&self) -> impl Iterator<Item = PoolUse<'_>> {
+        let reports =
+            self.storage_nodes.iter().flat_map(|node| node.pool_reports().iter().map(move |report| (node, report)));
+        reports.map(|(node, report)| {
+            let here = self
+                .locals
+                .iter()
+                .filter(|local| is_named(node, local.spec.node.as_str()) && local.spec.location == report.location);
+            let used = here.clone().map(|local| local.spec.size).sum::<Bytes>() + report.orphan_size;
+            PoolUse { node, report, volumes: here.count(), used }
+        })
+    }
+
+    /// The claim with this `namespace/name`.
+    pub fn claim(&self, wanted: &str) -> Option<&PersistentVolumeClaim> {
+        let (namespace, name) = wanted.split_once('/')?;
+        self.claims
+            .iter()
+            .find(|claim| is_named(*claim, name) && claim.metadata.namespace.as_deref() == Some(namespace))
+    }
+
+    /// The PersistentVolumes of the volume `id`.
+    pub fn volumes_with_handle(&self, id: &str) -> Vec<&PersistentVolume> {
+        // The comparison of the handle comes first only to save parsing every volume.
+        let has_handle = |volume: &PersistentVolume| Some(volume.spec.as_ref()?.csi.as_ref()?.volume_handle == id);
+        let is_ours = |volume: &PersistentVolume| Volume::parse(volume).driver() == Some(DRIVER);
+        self.volumes.iter().filter(|volume| has_handle(volume) == Some(true) && is_ours(volume)).collect()
+    }
+
+    /// `None` if there is no such Node.
+    pub fn is_up(&self, node: &str) -> Option<bool> {
+        let mut conditions = named(&self.nodes, node)?.status.iter().flat_map(|status| &status.conditions).flatten();
+        Some(conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"))
+    }
+
+    /// Whether the node's agent runs, and would act on a LocalVolume.
+    pub fn is_served(&self, node: &StorageNode) -> bool {
+        let has_stopped = condition::ready(node.conditions()).is_none_or(|ready| ready.reason == reason::STOPPED);
+        self.is_up(&node.name_any()) == Some(true)
+            && !has_stopped
+            && self.agent_on(&node.name_any()).is_none_or(is_running)
+    }
+
+    pub fn component(&self, name: &str) -> impl Iterator<Item = &Pod> {
+        self.own_pods
+            .iter()
+            .filter(move |pod| pod.labels().get("app.kubernetes.io/component").is_some_and(|found| found == name))
+    }
+
+    pub fn agent_on(&self, node: &str) -> Option<&Pod> {
+        self.component("agent").find(|pod| node_of(pod) == Some(node))
+    }
+
+    pub fn warnings_on(&self, object: &impl ResourceExt) -> impl Iterator<Item = &Event> {
+        let uid = object.uid();
+        self.warnings.iter().filter(move |event| event.involved_object.uid == uid)
+    }
+
+    pub fn latest_warning_on(&self, object: &impl ResourceExt) -> Option<&Event> {
+        let version = |event: &Event| event.resource_version().and_then(|text| text.parse::<u64>().ok());
+        self.warnings_on(object).max_by_key(|event| (time_of(event), version(event)))
+    }
+}
+
+fn time_of(event: &Event) -> Option<Timestamp> {
+    let repeated = event.series.as_ref().and_then(|series| series.last_observed_time.as_ref());
+    repeated.or(event.event_time.as_ref()).map(|time| time.0).or(event.last_timestamp.as_ref().map(|time| time.0))
+}
+
+fn is_named(object: &impl ResourceExt, name: &str) -> bool {
+    object.meta().name.as_deref() == Some(name)
+}
+
+pub fn named<'a, K: ResourceExt>(objects: &'a [K], name: &str) -> Option<&'a K> {
+    objects.iter().find(|object| is_named(*object, name))
+}
+
+/// `namespace/name`, or the name of what has no namespace.
+pub fn key(object: &impl ResourceExt) -> String {
+    object.namespace().map_or_else(|| object.name_any(), |namespace| format!("{namespace}/{}", object.name_any()))
+}
+
+/// Whether the object with this key passes the flag `--namespace`.
+pub fn is_within(namespace: Option<&str>, key: Option<&str>) -> bool {
+    namespace
+        .is_none_or(|namespace| key.and_then(|key| key.split_once('/')).is_some_and(|(found, _)| found == namespace))
+}
+
+/// Where a local volume's PersistentVolume says that it is.
+pub fn attributes_of(volume: &PersistentVolume) -> Option<Attributes> {
+    Volume::parse(volume).local_attributes().cloned()
+}
+
+/// The key of the claim that has the volume, had it, or that it is reserved for.
+pub fn claim_of(volume: &PersistentVolume) -> Option<String> {
+    Some(Volume::parse(volume).claim?.key())
+}
+
+/// The name of the PersistentVolume that the claim has or asks for.
+pub fn volume_of(claim: &PersistentVolumeClaim) -> Option<&str> {
+    claim.spec.as_ref()?.volume_name.as_deref().filter(|name| !name.is_empty())
+}
+
+pub fn node_of(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_name.as_deref()
+}
+
+#[cfg(test)]
+pub mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// One healthy node `n`, whose pool `p` holds 1Gi, with `edit` applied to the whole as JSON.
+    pub fn cluster(edit: impl FnOnce(&mut Value)) -> Snapshot {
+        let pool =
+            json!({"name": "p", "location": {"directory": "/p"}, "capacity": "1Gi", "unit": "1Mi", "digest": "d"});
+        let ready = json!([{"type": "Ready", "status": "True", "reason": "Serving", "message": "", "lastTransitionTime": "2030-01-01T00:00:00Z"}]);
+        let mut all = json!({
+            "now": "2030-01-01T00:00:00Z",
+            "nodes": [{"metadata": {"name": "n"}, "status": {"conditions": ready}}],
+            "storage_nodes": [{"metadata": {"name": "n"}, "spec": {"pools": [pool]}, "status": {"conditions": ready, "pools": [pool],
+                "machine": {"version": env!("CARGO_PKG_VERSION"), "kernel": "6.12", "swapsBeneath": true, "callersWait": true}}}],
+            "registrations": [{"metadata": {"name": "n"}, "spec": {"drivers": [{"name": DRIVER, "nodeID": "n"}]}}],
+            "pools": [{"metadata": {"name": "p"}, "spec": {"nodes": []}, "status": {"conditions": ready, "nodes": 1}}],
+            "classes": [{"metadata": {"name": "c"}, "provisioner": DRIVER, "parameters": {"pool": "p"}, "mountOptions": ["noatime"]}],
+            "drivers": [{"metadata": {"name": DRIVER}, "spec": {}}],
+            "leases": [{"metadata": {}, "spec": {"holderIdentity": "a", "renewTime": "2030-01-01T00:00:00.000000Z"}}],
+        });
+        edit(&mut all);
+        serde_json::from_value(all).unwrap()
+    }
+
+    pub fn report(all: &mut Value) -> &mut Value {
+        &mut all["storage_nodes"][0]["status"]["pools"][0]
+    }
+
+    pub fn orphan(id: &str, claim: &str) -> Value {
+        json!({"id": id, "size": "32Mi", "claim": claim, "storageClassName": "c", "filesystem": "xfs", "accessModes": ["ReadWriteOncePod"]})
+    }
+
+    /// A bound volume of the claim `team/data`, and that claim.
+    pub fn bind(all: &mut Value, id: &str, node: &str) {
+        all["volumes"] = json!([{"metadata": {"name": id, "uid": "v"}, "status": {"phase": "Bound"}, "spec": {
+            "accessModes": ["ReadWriteOnce"], "persistentVolumeReclaimPolicy": "Delete", "capacity": {"storage": "32Mi"},
+            "claimRef": {"namespace": "team", "name": "data", "uid": "1"},
+            "csi": {"driver": DRIVER, "volumeHandle": id, "volumeAttributes": {"node": node, "pool": "p", "directory": "/p"}}}}]);
+        all["claims"] =
+            json!([{"metadata": {"namespace": "team", "name": "data", "uid": "1"}, "spec": {"volumeName": id}}]);
+    }
+}

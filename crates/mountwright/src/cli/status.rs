@@ -1,0 +1,275 @@
+//! `status`: everything on one screen, with problems first.
+
+use api::{Bytes, Condition, condition, local_volume::State, node_repairs::PastRepair, storage_node::ThinUse};
+use jiff::Timestamp;
+use kube::ResourceExt;
+use serde::Serialize;
+
+use super::{
+    checks::{self, NEARLY_FULL_PERCENT},
+    findings::Finding,
+    output::{GREEN, RED, YELLOW, count, paint, size, span, table},
+    snapshot::{Snapshot, is_within, key},
+};
+
+/// Without `--all`, longer lists are cut, so that the whole fits a screen.
+const LISTED: usize = 10;
+const BAR_WIDTH: u64 = 20;
+
+#[derive(Serialize)]
+pub struct Status {
+    #[serde(skip)]
+    now: Timestamp,
+    problems: Vec<Finding>,
+    pools: Vec<Pool>,
+    volumes: Vec<Volume>,
+    shares: Vec<Share>,
+    remotes: Vec<Remote>,
+    credentials: Vec<Credential>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Pool {
+    node: String,
+    pool: String,
+    location: String,
+    /// Its node serves, and it was measured.
+    measured: bool,
+    capacity_bytes: u64,
+    used_bytes: u64,
+    thin: Option<ThinUse>,
+    volumes: usize,
+    orphans: u32,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Volume {
+    id: String,
+    claim: Option<String>,
+    node: String,
+    pool: String,
+    size_bytes: u64,
+    state: &'static str,
+}
+
+#[derive(Serialize)]
+struct Share {
+    name: String,
+    claim: String,
+    endpoints: Vec<String>,
+    state: String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Remote {
+    /// What the table calls it.
+    #[serde(skip)]
+    name: String,
+    of: String,
+    node: String,
+    pods: usize,
+    state: &'static str,
+    recent_repairs: Vec<PastRepair>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Credential {
+    name: String,
+    state: String,
+    expires_at: Option<Timestamp>,
+    next_attempt: Option<Timestamp>,
+}
+
+const READY: &str = "Ready";
+
+fn state_of(conditions: &[Condition]) -> String {
+    condition::ready(conditions).map_or("Unknown", |ready| if ready.is_true() { READY } else { &ready.reason }).into()
+}
+
+pub fn gather(cluster: &Snapshot, namespace: Option<&str>) -> Status {
+    let pools = cluster.pool_uses().map(|pool| Pool {
+        node: pool.node.name_any(),
+        pool: pool.report.name.clone(),
+        location: pool.report.location.to_string(),
+        measured: pool.report.was_measured() && cluster.is_served(pool.node),
+        capacity_bytes: pool.report.capacity.0,
+        used_bytes: pool.used.0,
+        thin: pool.report.thin,
+        volumes: pool.volumes,
+        orphans: pool.report.orphan_count,
+    });
+    let shares = cluster.shares.iter().filter(|share| is_within(namespace, Some(&key(*share)))).map(|share| {
+        let status = share.status.clone().unwrap_or_default();
+        let endpoints = status.endpoints.iter().map(|at| format!("{}:{} {}", at.host, at.port, at.path)).collect();
+        Share { name: key(share), claim: share.spec.claim_name.clone(), endpoints, state: state_of(&status.conditions) }
+    });
+    let credentials = cluster.rotations.iter().map(|rotation| {
+        let status = rotation.status.clone().unwrap_or_default();
+        let [expires_at, next_attempt] = [status.expires_at, status.next_attempt].map(|time| time.map(|time| time.0));
+        Credential { name: rotation.name_any(), state: state_of(&status.conditions), expires_at, next_attempt }
+    });
+    Status {
+        now: cluster.now,
+        problems: checks::all(cluster, namespace).findings.into_iter().filter(Finding::is_problem).collect(),
+        pools: pools.collect(),
+        volumes: volumes(cluster, namespace),
+        shares: shares.collect(),
+        remotes: remotes(cluster),
+        credentials: credentials.collect(),
+    }
+}
+
+fn volumes(cluster: &Snapshot, namespace: Option<&str>) -> Vec<Volume> {
+    let all = cluster.locals.iter().map(|local| Volume {
+        id: local.name_any(),
+        claim: local.spec.claim.as_ref().map(api::local_volume::ClaimRef::key),
+        node: local.spec.node.to_string(),
+        pool: local.spec.pool.clone(),
+        size_bytes: local.spec.size.0,
+        state: match local.spec.state {
+            _ if cluster.is_up(local.spec.node.as_str()) != Some(true) => "NodeDown",
+            State::Provisioning => "Provisioning",
+            State::Erase => "Erasing",
+            State::Committed if local.fault().is_some() => "Unhealthy",
+            State::Committed => READY,
+        },
+    });
+    let mut volumes: Vec<Volume> = all.filter(|volume| is_within(namespace, volume.claim.as_deref())).collect();
+    volumes.sort_by_key(|volume| (volume.state == READY, volume.claim.clone()));
+    volumes
+}
+
+fn remotes(cluster: &Snapshot) -> Vec<Remote> {
+    let mut remotes = Vec::new();
+    for node in &cluster.storage_nodes {
+        let repairs = || node.status.iter().flat_map(|status| &status.repairs.recent);
+        let repairs_of = |of: &str| repairs().filter(|repair| repair.of == of).cloned().collect();
+        let failing = node.failing_repairs();
+        for grant in &node.spec.remotes {
+            let state = match node.report_on_client(&grant.name) {
+                _ if failing.iter().any(|failing| failing.of == grant.title()) => "Dead",
+                Some(report) if report.serving && report.problem.is_none() => READY,
+                Some(report) if report.serving => "Slow",
+                _ => "NotMounted",
+            };
+            let of = grant.title();
+            remotes.push(Remote {
+                name: if grant.is_shared_volume() { of.clone() } else { grant.filesystem.clone() },
+                node: node.name_any(),
+                pods: grant.users.len(),
+                state,
+                recent_repairs: repairs_of(&of),
+                of,
+            });
+        }
+    }
+    remotes.sort_by_key(|remote| remote.state == READY);
+    remotes
+}
+
+fn bar(pool: &Pool) -> String {
+    if !pool.measured {
+        return paint(RED, "unavailable");
+    }
+    let percent = (u128::from(pool.used_bytes) * 100)
+        .checked_div(pool.capacity_bytes.into())
+        .map_or(100, |part| part.min(100) as u64);
+    let filled = (percent * BAR_WIDTH).div_ceil(100) as usize;
+    let style = if percent >= NEARLY_FULL_PERCENT { YELLOW } else { GREEN };
+    let thin = pool.thin.map(|thin| format!(", written {}%, metadata {}%", thin.data_percent, thin.metadata_percent));
+    format!(
+        "[{}{}] {percent:>3}%{}",
+        paint(style, "#".repeat(filled)),
+        ".".repeat(BAR_WIDTH as usize - filled),
+        thin.unwrap_or_default()
+    )
+}
+
+impl Status {
+    pub fn render(&self, all: bool) -> String {
+        let state = |text: &str| paint(if text == READY { GREEN } else { YELLOW }, text);
+        let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
+        let limit = if all { usize::MAX } else { LISTED };
+        let rest = |total: usize| {
+            if total > limit { format!("and {} more; --all lists them\n", total - limit) } else { String::new() }
+        };
+        let problems = match self.problems.len() {
+            0 => paint(GREEN, "No problems.") + "\n",
+            total => self.problems.iter().take(limit).map(Finding::render).collect::<String>() + &rest(total),
+        };
+        let pools = self.pools.iter().map(|pool| {
+            let orphans =
+                if pool.orphans > 0 { format!(" + {}", count(pool.orphans as usize, "orphan")) } else { String::new() };
+            let [used, capacity] = [pool.used_bytes, pool.capacity_bytes].map(|bytes| size(Bytes(bytes)));
+            [pool.node.clone(), pool.pool.clone(), bar(pool), used, capacity, format!("{}{orphans}", pool.volumes)]
+        });
+        let volumes = self.volumes.iter().take(limit).map(|volume| {
+            let name = volume.claim.clone().unwrap_or_else(|| volume.id.clone());
+            [name, volume.node.clone(), volume.pool.clone(), size(Bytes(volume.size_bytes)), state(volume.state)]
+        });
+        let shares = self.shares.iter().take(limit).map(|share| {
+            [share.name.clone(), share.claim.clone(), or_dash(share.endpoints.first().cloned()), state(&share.state)]
+        });
+        let remotes = self.remotes.iter().take(limit).map(|remote| {
+            let repairs = remote.recent_repairs.last().map(|last| {
+                let ago = span(self.now.duration_since(last.at.0));
+                format!("{}, the last {ago} ago in {} ms", remote.recent_repairs.len(), last.milliseconds)
+            });
+            [remote.name.clone(), remote.node.clone(), remote.pods.to_string(), state(remote.state), or_dash(repairs)]
+        });
+        let credentials = self.credentials.iter().map(|credential| {
+            let left =
+                |at: Timestamp, past: &str| if at > self.now { span(self.now.duration_until(at)) } else { past.into() };
+            let expiry = credential.expires_at.map(|at| left(at, &paint(RED, "expired")));
+            [
+                credential.name.clone(),
+                state(&credential.state),
+                or_dash(expiry),
+                or_dash(credential.next_attempt.map(|at| left(at, "now"))),
+            ]
+        });
+        let sections = [
+            problems,
+            table(["NODE", "POOL", "FILL", "USED", "CAPACITY", "VOLUMES"], pools),
+            table(["VOLUME", "NODE", "POOL", "SIZE", "STATE"], volumes) + &rest(self.volumes.len()),
+            table(["SHARE", "CLAIM", "ENDPOINT", "STATE"], shares) + &rest(self.shares.len()),
+            table(["REMOTE MOUNT", "NODE", "PODS", "STATE", "RECENT REPAIRS"], remotes) + &rest(self.remotes.len()),
+            table(["CREDENTIAL", "STATE", "TIME LEFT", "RENEWED IN"], credentials),
+        ];
+        Vec::from_iter(sections.into_iter().filter(|section| !section.is_empty())).join("\n")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::cli::snapshot::tests::{cluster, report};
+
+    #[test]
+    fn problems_come_first_and_a_credential_shows_its_time_left() {
+        let cluster = cluster(|all| {
+            report(all)["orphanCount"] = json!(2);
+            report(all)["orphanSize"] = json!("256Mi");
+            all["rotations"] = json!([{"metadata": {"name": "keys"}, "spec": {"source": {}, "target": {"secretName": "s"}},
+                "status": {"expiresAt": "2030-01-01T00:42:00Z", "nextAttempt": "2030-01-01T00:00:30Z"}}]);
+        });
+        let page = anstream::adapter::strip_str(&gather(&cluster, None).render(false)).to_string();
+        let expected = "\
+WARNING  node/n: pool p has 2 orphans of 256Mi
+         cure: list them with `mountwright orphans`, then `mountwright recover` or erase them
+
+NODE   POOL   FILL                          USED    CAPACITY   VOLUMES
+n      p      [#####...............]  25%   256Mi   1Gi        0 + 2 orphans
+
+CREDENTIAL   STATE     TIME LEFT   RENEWED IN
+keys         Unknown   42m         30s
+";
+        assert_eq!(page, expected);
+    }
+}

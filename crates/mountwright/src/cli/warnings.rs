@@ -1,0 +1,76 @@
+//! Reads Warning Events. Ours have a reason and a cure of their own. Kubernetes' components give their details only
+//! as text, and this is the one place that looks at such text.
+
+use api::{Problem, problem::CURE};
+use k8s_openapi::api::core::v1::Event;
+use kube::ResourceExt;
+
+/// What one of Kubernetes' own components complains of.
+#[derive(Debug, PartialEq)]
+pub enum Complaint<'a> {
+    /// Kubelet cannot set up the volume of this name: a PersistentVolume's, or one of the pod's own.
+    Mount {
+        volume: &'a str,
+    },
+    /// The scheduler finds no node, and its volume plug-ins are among the causes.
+    NoNodeForVolumes,
+    PodSecurity,
+    Other,
+}
+
+pub fn to_problem(event: &Event) -> Problem {
+    let cure = event.annotations().get(CURE).map(String::as_str);
+    Problem::from_status(event.reason.clone().unwrap_or_default(), event.message.as_deref().unwrap_or_default(), cure)
+}
+
+pub fn parse(event: &Event) -> Complaint<'_> {
+    let message = event.message.as_deref().unwrap_or_default();
+    match event.reason.as_deref().unwrap_or_default() {
+        "FailedMount" | "FailedMapVolume" => {
+            let name = message.split_once("for volume \"").and_then(|(_, rest)| rest.split_once('"'));
+            name.map_or(Complaint::Other, |(volume, _)| Complaint::Mount { volume })
+        }
+        "FailedScheduling" if ["volume", "free storage"].iter().any(|word| message.to_lowercase().contains(word)) => {
+            Complaint::NoNodeForVolumes
+        }
+        "FailedCreate" if message.contains("violates PodSecurity") => Complaint::PodSecurity,
+        _ => Complaint::Other,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_complaint_is_known_by_its_reason_and_its_words() {
+        for (reason, message, complaint) in [
+            (
+                "FailedMount",
+                "MountVolume.MountDevice failed for volume \"pvc-1\" : rpc error",
+                Complaint::Mount { volume: "pvc-1" },
+            ),
+            (
+                "FailedMapVolume",
+                "MapVolume.SetUpDevice failed for volume \"pvc-1\" : x",
+                Complaint::Mount { volume: "pvc-1" },
+            ),
+            ("FailedMount", "timed out waiting for the condition", Complaint::Other),
+            ("FailedScheduling", "1 node(s) did not have enough free storage", Complaint::NoNodeForVolumes),
+            (
+                "FailedScheduling",
+                "1 node(s) didn't match PersistentVolume's node affinity",
+                Complaint::NoNodeForVolumes,
+            ),
+            ("FailedScheduling", "1 Insufficient cpu", Complaint::Other),
+            (
+                "FailedCreate",
+                "pods \"a\" is forbidden: violates PodSecurity \"baseline:latest\"",
+                Complaint::PodSecurity,
+            ),
+        ] {
+            let event = Event { reason: Some(reason.into()), message: Some(message.into()), ..Default::default() };
+            assert_eq!(parse(&event), complaint, "{message}");
+        }
+    }
+}
