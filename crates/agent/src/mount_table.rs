@@ -214,7 +214,7 @@ mod tests {
     #[test]
     fn fuzz_tables_of_mounts() {
         let table = "1 0 8:1 / / rw shared:1 - ext4 /dev/a rw\n2 1 0:9 / /a\\040b ro - fuse x rw\n3 2 0:9 /f//deleted /a\\040b rw - nfs4 h:/p rw\n";
-        lab::fuzz(&[table], |input| {
+        testkit::fuzz(&[table], |input| {
             let mounts = host::mountinfo::parse(input).ok()?;
             assert_eq!(mounts.len(), input.split(|byte| *byte == b'\n').filter(|line| !line.is_empty()).count());
             let table = Table::new(&mounts);

@@ -68,7 +68,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(lab::seeded())]
+        #![proptest_config(testkit::seeded())]
 
         #[test]
         fn what_is_allowed_never_uses_up_the_budget(requests in prop::collection::vec(("a|b|c", 1..400usize), 0..60)) {

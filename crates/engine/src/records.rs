@@ -121,7 +121,7 @@ mod tests {
 
     #[test]
     fn fuzz_records() {
-        lab::fuzz(&[RECORD_1], |input| {
+        testkit::fuzz(&[RECORD_1], |input| {
             let record: Record = decode(input).ok()?;
             assert!(record.format <= FORMAT);
             assert_eq!(decode(&encode(&record)), Ok(record));

@@ -93,7 +93,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(lab::seeded())]
+        #![proptest_config(testkit::seeded())]
 
         #[test]
         fn a_list_and_one_joined_entry_mean_the_same(list in prop::collection::vec("ro|rw|noatime|nodev|[a-z]{1,4}(=[0-9=]{0,3})?", 0..8)) {

@@ -164,7 +164,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(lab::seeded())]
+        #![proptest_config(testkit::seeded())]
 
         #[test]
         fn any_path_survives_the_kernels_escaping(path in prop::collection::vec(prop::sample::select(b" \t\n\\-040a\xff".to_vec()), 1..20)) {

@@ -186,7 +186,7 @@ mod tests {
             );
             Some(())
         }
-        lab::fuzz(&lines, |input| round_trip::<Report>(input).or(round_trip::<Order>(input)));
+        testkit::fuzz(&lines, |input| round_trip::<Report>(input).or(round_trip::<Order>(input)));
     }
 
     #[test]

@@ -65,7 +65,10 @@ impl Api {
     /// Like `kubectl get -o json WORDS`, where the words are `KIND/NAME` or `KIND,...`, and any of `-n NAMESPACE`,
     /// `-A`, `-l SELECTOR` and `--field-selector=SELECTOR`.
     pub fn get(&self, words: &str) -> Result<Value> {
-        let (mut words, mut namespace, mut query, mut what) = (words.split(' '), Some("default"), String::new(), "");
+        let mut words = words.split(' ');
+        let mut namespace = Some("default");
+        let mut query = String::new();
+        let mut what = "";
         while let Some(word) = words.next() {
             match word.split_once('=').unwrap_or((word, "")) {
                 ("-n", _) => namespace = words.next(),

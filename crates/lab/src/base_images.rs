@@ -33,7 +33,8 @@ pub fn on_busybox(archive: &Path, tags: &[String], programs: &[&Path]) -> Result
 /// Each image is its tags, and what it runs.
 fn write(archive: &Path, programs: &[&Path], images: &[(Value, Value)]) -> Result<()> {
     let scratch = tempfile::tempdir_in(archive.parent().context("no parent directory")?)?;
-    let (root, contents) = (scratch.path().join("root"), scratch.path().join("contents"));
+    let root = scratch.path().join("root");
+    let contents = scratch.path().join("contents");
     fill_root(&root)?;
     for program in programs {
         fs::copy(program, root.join(program.file_name().context("a program has a name")?))?;
@@ -50,7 +51,8 @@ fn write(archive: &Path, programs: &[&Path], images: &[(Value, Value)]) -> Resul
 
     let mut manifest = Vec::new();
     for (index, (tags, runs)) in images.iter().enumerate() {
-        let (file, mut settings) = (format!("{index}.json"), runs.clone());
+        let file = format!("{index}.json");
+        let mut settings = runs.clone();
         settings["Env"] = json!(["PATH=/bin"]);
         let config = json!({
             "os": "linux",

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use crate::helper::{self, Role};
 use crate::network::MAX_NODES;
 use crate::state::{Spec, State};
-use crate::{Api, Cmd, Node, Platform, base_images, files, guest, pki, tools, wait_for, workspace};
+use crate::{Api, Cmd, Node, Platform, base_images, files, guest, pki, tools, wait_for, wait_until, workspace};
 
 /// A node keeps Mountwright's image twice, packed and unpacked, and kubelet wants 15% free.
 const SMALLEST_DISK: u64 = 1 << 30;
@@ -186,7 +186,7 @@ impl Cluster {
         files::write(&self.state.outage(), "")?;
         let etcd = self.command("cat").arg(helper::ETCD_PID_FILE).run()?;
         self.command("kill").args(["-KILL", &etcd]).run()?;
-        wait_for("the control plane to stop", || Ok((!self.state.api_ready().exists()).then_some(())))
+        wait_until("the control plane to stop", || Ok(!self.state.api_ready().exists()))
     }
 
     /// Call it while the control plane is stopped. A kubelet registers again only when it restarts.
@@ -207,7 +207,7 @@ impl Cluster {
 
     pub fn start_control_plane(&self) -> Result<()> {
         fs::remove_file(self.state.outage())?;
-        wait_for("the control plane", || Ok(self.state.api_ready().exists().then_some(())))
+        wait_until("the control plane", || Ok(self.state.api_ready().exists()))
     }
 
     /// Adds a guest as the next node, and waits until it can run pods. Import images first: the
@@ -246,9 +246,9 @@ impl Cluster {
     }
 
     fn boot(&self) -> Result<()> {
-        wait_for("the cluster's namespaces", || {
+        wait_until("the cluster's namespaces", || {
             let failed = !self.dir().exists();
-            Ok((failed || self.state.open_to_nodes().exists()).then_some(()))
+            Ok(failed || self.state.open_to_nodes().exists())
         })?;
         self.state.init()?;
         fs::create_dir(self.state.images())?;

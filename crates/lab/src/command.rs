@@ -134,7 +134,8 @@ impl Cmd {
     pub fn run(self) -> Result<String> {
         let label = self.label.clone();
         let output = self.output()?;
-        let (status, stderr) = (output.status, output.stderr.trim());
+        let status = output.status;
+        let stderr = output.stderr.trim();
         ensure!(status.success(), "`{label}` failed ({status}): {stderr}");
         Ok(output.stdout)
     }
@@ -189,7 +190,8 @@ impl Cmd {
 
     /// Starts a process in a group of its own, with a pipe on stdin. Returns its stdout and stderr.
     pub(crate) fn spawn_piped(mut self) -> Result<(process::Child, [PipeReader; 2])> {
-        let (stdout, stderr) = (std::io::pipe()?, std::io::pipe()?);
+        let stdout = std::io::pipe()?;
+        let stderr = std::io::pipe()?;
         let child = self.inner.process_group(0).stdin(Stdio::piped()).stdout(stdout.1).stderr(stderr.1).spawn();
         Ok((child.with_context(|| format!("cannot start `{}`", self.label))?, [stdout.0, stderr.0]))
     }
@@ -201,7 +203,8 @@ impl Cmd {
             self.inner.stdout(log.try_clone()?).stderr(log);
             return Ok(None);
         }
-        let (stdout, stderr) = (tempfile::tempfile()?, tempfile::tempfile()?);
+        let stdout = tempfile::tempfile()?;
+        let stderr = tempfile::tempfile()?;
         self.inner.stdout(stdout.try_clone()?);
         self.inner.stderr(stderr.try_clone()?);
         Ok(Some([stdout, stderr]))

@@ -32,7 +32,8 @@ fn build_if_outdated(always: bool) -> Result<PathBuf> {
     tools::ensure()?;
     let built = [binary()?, preloaded_library()?];
     let dist = workspace::target_dir().join("image");
-    let (archive, stamp) = (dist.join("mountwright-image.tar"), dist.join(".inputs"));
+    let archive = dist.join("mountwright-image.tar");
+    let stamp = dist.join(".inputs");
     let containerfile = workspace::root().join("Containerfile");
 
     let _one_builder = files::lock(&tools::cache_dir().join("image.lock"))?;
@@ -102,6 +103,12 @@ pub fn vendor() -> Result<PathBuf> {
     Ok(workspace::target_dir().join("debug/examples/vendor"))
 }
 
+/// Builds the program without optimising it. With an example, cargo shares the libraries that it builds for the tests.
+pub fn debug_binary() -> Result<PathBuf> {
+    workspace::cargo().args(["build", "--workspace", "--locked", "--bin=mountwright", "--example=vendor"]).show()?;
+    Ok(workspace::target_dir().join("debug/mountwright"))
+}
+
 /// An image with Debian's bindfs, rclone and s3fs.
 pub const CLIENTS: &str = "fuse-clients:lab";
 
@@ -127,6 +134,13 @@ pub fn clients() -> Result<PathBuf> {
         fs::rename(draft, &archive)?;
     }
     Ok(archive)
+}
+
+/// Builds the images that need none of our code.
+pub fn ensure_bases() -> Result<()> {
+    clients()?;
+    let _one_builder = files::lock(&tools::cache_dir().join("image.lock"))?;
+    ensure_base(SUITE).map(drop)
 }
 
 /// Makes the local image that stands in for the official one, and returns the name of both.

@@ -12,7 +12,7 @@ use rustix::fs::makedev;
 use serde::Deserialize;
 
 use crate::state::{NodeState, State};
-use crate::{Cmd, files, wait_for};
+use crate::{Cmd, files, wait_until};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LoopDevice {
@@ -94,7 +94,9 @@ impl Attached {
 fn attachment(device: &Path) -> Option<String> {
     let name = device.file_name()?.to_str()?;
     let sys = Path::new("/sys/block").join(name);
-    sys.join("loop").exists().then_some(())?;
+    if !sys.join("loop").exists() {
+        return None;
+    }
     let sequence = fs::read_to_string(sys.join("diskseq")).ok()?;
     Some(format!("{name}-{}", sequence.trim()))
 }
@@ -198,7 +200,7 @@ pub(crate) fn release_disk(node: &NodeState) -> Result<()> {
 }
 
 fn detach_all(node: &NodeState, list: impl Fn() -> Result<Vec<Attached>>) -> Result<()> {
-    wait_for(&format!("{}'s loop devices to detach", node.name), || {
+    wait_until(&format!("{}'s loop devices to detach", node.name), || {
         let devices = list()?;
         for device in &devices {
             // The device may have been freed and given to someone else since we listed it. That
@@ -210,7 +212,7 @@ fn detach_all(node: &NodeState, list: impl Fn() -> Result<Vec<Attached>>) -> Res
                 detach.arg(&device.name).run()?;
             }
         }
-        Ok(devices.is_empty().then_some(()))
+        Ok(devices.is_empty())
     })
 }
 

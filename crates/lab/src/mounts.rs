@@ -22,7 +22,8 @@ pub(crate) fn parse(mountinfo: &str) -> Result<Vec<Mount>> {
 
 fn parse_line(line: &str) -> Option<Mount> {
     let (mount, filesystem) = line.split_once(" - ")?;
-    let (mut mount, mut filesystem) = (mount.split(' '), filesystem.split(' '));
+    let mut mount = mount.split(' ');
+    let mut filesystem = filesystem.split(' ');
     Some(Mount {
         target: unescape(mount.nth(4)?)?.into(),
         fs_type: filesystem.next()?.to_owned(),

@@ -11,7 +11,7 @@ use rustix::fs::{CWD, RenameFlags};
 use crate::helper::{self, KUBELET_PID_FILE, Role};
 use crate::network::{API_SERVICE_ADDRESS, BRIDGE};
 use crate::state::{NodeState, State};
-use crate::{Cmd, LoopDevice, Mount, loops, mounts, wait_for};
+use crate::{Cmd, LoopDevice, Mount, loops, mounts, wait_for, wait_until};
 
 #[derive(Clone, Debug)]
 pub struct Node {
@@ -77,7 +77,7 @@ impl Node {
         let current = || self.run(&["cat", KUBELET_PID_FILE]);
         let old = current()?;
         self.run(&["sh", "-c", &format!("kill -KILL {old}")])?;
-        wait_for("a new kubelet", || Ok((current()? != old).then_some(())))?;
+        wait_until("a new kubelet", || Ok(current()? != old))?;
         self.wait_until_ready()
     }
 

@@ -17,6 +17,11 @@ pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Result<Option<T>>) -> Resu
     wait_within(PATIENCE, what, probe)
 }
 
+/// The same for a condition that has no value.
+pub fn wait_until(what: &str, mut is_met: impl FnMut() -> Result<bool>) -> Result<()> {
+    wait_for(what, || Ok(if is_met()? { Some(()) } else { None }))
+}
+
 /// Polls `probe` for up to `limit`, until it returns a value.
 pub fn wait_within<T>(limit: Duration, what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let start = Instant::now();

@@ -19,7 +19,7 @@ static PASSED: Mutex<Vec<String>> = Mutex::new(Vec::new());
 pub fn arm(log: PathBuf) {
     LOG.get_or_init(|| log);
     host::steps::observe(passed);
-    runtime::client::observe_writes(passed);
+    runtime::observe_writes(passed);
 }
 
 fn passed(step: &str) {

@@ -1,16 +1,17 @@
 //! A watched collection, cut down to what we use of each object. A change to anything else wakes
 //! nobody, and costs no memory. kube's store keeps whole objects and has no indexes, so it does not serve.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::{
-    Listeners,
-    client::Object,
-    watch::{Change, Feed},
-};
+use crate::{Listeners, client::Object, watch::Change};
+
+pub(crate) type Feed<K> = Box<dyn FnMut(&Change<K>)>;
 
 /// What a cache keeps of an object.
 pub trait Cached: PartialEq + Send + Sync + Sized + 'static {
@@ -111,7 +112,7 @@ impl<T: Cached> Cache<T> {
 
     /// What keeps the cache current, when a watch calls it.
     pub(crate) fn into_feed(self: Arc<Self>) -> Feed<T::Source> {
-        let mut listing = BTreeMap::new();
+        let mut listing = Vec::new();
         Box::new(move |change| {
             let view = |object: &Option<T::Source>| self.view_of(object.clone()?);
             let changed = match change {
@@ -127,9 +128,10 @@ impl<T: Cached> Cache<T> {
     }
 
     /// Takes a new list in one step, so that no reader sees half of it. Returns the values that changed.
-    fn replace_all(&self, listing: BTreeMap<String, T>) -> Vec<Arc<T>> {
+    fn replace_all(&self, listing: Vec<(String, T)>) -> Vec<Arc<T>> {
         let mut state = self.state.lock();
-        let gone: Vec<String> = state.items.keys().filter(|key| !listing.contains_key(*key)).cloned().collect();
+        let listed: HashSet<&String> = listing.iter().map(|(key, _)| key).collect();
+        let gone: Vec<String> = state.items.keys().filter(|key| !listed.contains(key)).cloned().collect();
         let mut changed = Vec::new();
         for key in gone {
             changed.extend(state.set(key, None));

@@ -1,31 +1,22 @@
 //! Calls to the API server. Each has a deadline, and each change to an object that was read
 //! earlier applies only if that object is still the same.
 
-use std::{fmt::Debug, path::Path, sync::OnceLock, time::Duration};
+use std::{fmt::Debug, marker::PhantomData, path::Path};
 
 use kube::{
-    Api, Config, Resource, ResourceExt,
+    Config, Resource, ResourceExt,
     api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
     config::{KubeConfigOptions, Kubeconfig},
-    core::DeserializeGuard,
+    core::Request,
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
 
-/// Half the API server's own limit on a request.
-const DEADLINE: Duration = Duration::from_secs(30);
+use crate::collection::{Collection, key_of};
+
 /// What kubectl asks for at a time.
 const PAGE_SIZE: u32 = 500;
 const FIELD_MANAGER: &str = "mountwright";
-
-static OBSERVER: OnceLock<Mutex<fn(&str)>> = OnceLock::new();
-
-/// Has `observer` called after each write, for the rest of the process. It is for the crash test. Writes then
-/// go one at a time, so that an observer which ends the process has seen every write that took effect.
-pub fn observe_writes(observer: fn(&str)) {
-    OBSERVER.get_or_init(|| Mutex::new(observer));
-}
 
 pub trait Object:
     Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static
@@ -56,6 +47,14 @@ fn describe(error: &kube::Error) -> String {
 }
 
 impl ApiError {
+    pub(crate) fn new(step: String, cause: Option<kube::Error>) -> Self {
+        Self { step, cause: cause.map(Box::new) }
+    }
+
+    pub(crate) fn is_not_found(&self) -> bool {
+        self.code() == Some(404)
+    }
+
     fn code(&self) -> Option<u16> {
         match self.cause.as_deref()? {
             kube::Error::Api(status) => Some(status.code),
@@ -108,11 +107,17 @@ impl Client {
 
     /// Objects of a cluster-scoped kind, or of every namespace.
     pub fn all<K: Object>(&self) -> Objects<K> {
-        Objects(Api::all(self.0.clone()), Api::all(self.0.clone()))
+        self.objects(None)
     }
 
     pub fn within<K: Object<Scope = k8s_openapi::NamespaceResourceScope>>(&self, namespace: &str) -> Objects<K> {
-        Objects(Api::namespaced(self.0.clone(), namespace), Api::namespaced(self.0.clone(), namespace))
+        self.objects(Some(namespace))
+    }
+
+    pub(crate) fn objects<K: Object>(&self, namespace: Option<&str>) -> Objects<K> {
+        let requests = Request::new(K::url_path(&(), namespace));
+        let collection = Collection { client: self.0.clone(), kind: K::kind(&()).into_owned(), requests };
+        Objects { collection, kind: PhantomData }
     }
 }
 
@@ -131,46 +136,38 @@ impl From<&ObjectMeta> for Revision {
     }
 }
 
-/// A collection of one kind. The second handle reads it without failing on a malformed member.
-pub struct Objects<K>(Api<K>, Api<DeserializeGuard<K>>);
+/// The objects of one kind.
+pub struct Objects<K> {
+    pub(crate) collection: Collection,
+    kind: PhantomData<K>,
+}
 
 impl<K: Object> Objects<K> {
-    pub(crate) fn guarded(self) -> Api<DeserializeGuard<K>> {
-        self.1
-    }
-
     /// Reads the object from the API server, not from a cache.
     pub async fn get(&self, name: &str) -> Result<Option<K>, ApiError> {
-        call::<K, _>("read", name, self.0.get_opt(name)).await
+        self.collection.read(name).await?.map(|object| self.decode(name, object)).transpose()
     }
 
     /// Reads the objects that match from the API server. A kind that it does not know has none.
     pub async fn list(&self, filter: ListParams) -> Result<Vec<K>, ApiError> {
-        let mut params = filter.limit(PAGE_SIZE);
         let mut objects = Vec::new();
-        loop {
-            let page = match call::<K, _>("list", "objects", self.1.list(&params)).await {
-                Err(error) if error.code() == Some(404) => return Ok(objects),
-                page => page?,
-            };
-            objects.extend(page.items.into_iter().filter_map(readable));
-            match page.metadata.continue_.filter(|token| !token.is_empty()) {
-                Some(token) => params = params.continue_token(&token),
-                None => return Ok(objects),
-            }
-        }
+        self.collection.list(filter.limit(PAGE_SIZE), &mut |object| objects.extend(readable(object))).await?;
+        Ok(objects)
     }
 
     pub async fn create(&self, object: &K) -> Result<K, ApiError> {
+        let name = object.name_any();
         let params = PostParams { field_manager: Some(FIELD_MANAGER.into()), ..Default::default() };
-        call::<K, _>("create", &object.name_any(), self.0.create(&params, object)).await
+        let request = self.collection.requests.create(&params, json!(object).to_string().into());
+        self.decode(&name, self.collection.write("create", &name, request).await?)
     }
 
     /// Creates the object or takes over the fields that it sets, whatever is there.
     pub async fn apply(&self, object: &K) -> Result<K, ApiError> {
         let name = object.name_any();
         let params = PatchParams::apply(FIELD_MANAGER).force();
-        call::<K, _>("apply", &name, self.0.patch(&name, &params, &Patch::Apply(object))).await
+        let request = self.collection.requests.patch(&name, &params, &Patch::Apply(json!(object)));
+        self.decode(&name, self.collection.write("apply", &name, request).await?)
     }
 
     /// Applies a JSON merge patch, unless the object has changed since `seen`.
@@ -181,7 +178,8 @@ impl<K: Object> Objects<K> {
 
     /// Applies a JSON merge patch that is right whatever else has changed.
     pub async fn patch_regardless(&self, name: &str, patch: Value) -> Result<K, ApiError> {
-        call::<K, _>("update", name, self.0.patch(name, &merging(), &Patch::Merge(patch))).await
+        let request = self.collection.requests.patch(name, &merging(), &Patch::Merge(patch));
+        self.decode(name, self.collection.write("update", name, request).await?)
     }
 
     /// Adds or removes the finalizer `ours`, unless the object has changed since it had the finalizers `all`.
@@ -200,7 +198,8 @@ impl<K: Object> Objects<K> {
     /// Sets the status, unless the object has changed since `seen`.
     pub async fn set_status(&self, seen: &Revision, status: impl Serialize) -> Result<K, ApiError> {
         let patch = Patch::Merge(json!({"metadata": {"resourceVersion": seen.version}, "status": status}));
-        call::<K, _>("report on", &seen.name, self.0.patch_status(&seen.name, &merging(), &patch)).await
+        let request = self.collection.requests.patch_subresource("status", &seen.name, &merging(), &patch);
+        self.decode(&seen.name, self.collection.write("report on", &seen.name, request).await?)
     }
 
     /// Deletes the object, unless it has changed since `seen`. One that is gone is no error.
@@ -223,53 +222,53 @@ impl<K: Object> Objects<K> {
             uid: Some(seen.uid.clone()),
             resource_version: Some(seen.version.clone()).filter(|version| !version.is_empty()),
         };
-        let params = params.preconditions(preconditions);
-        match call::<K, _>("delete", &seen.name, self.0.delete(&seen.name, &params)).await {
-            Err(error) if error.code() != Some(404) => Err(error),
+        let request = self.collection.requests.delete(&seen.name, &params.preconditions(preconditions));
+        match self.collection.write("delete", &seen.name, request).await {
+            Err(error) if !error.is_not_found() => Err(error),
             _ => Ok(()),
         }
+    }
+
+    fn decode(&self, name: &str, object: Value) -> Result<K, ApiError> {
+        serde_json::from_value(without_managed_fields(object))
+            .map_err(|error| self.collection.error("decode", name, kube::Error::SerdeError(error)))
     }
 }
 
 /// One object that we cannot read must not hide all the others.
-pub(crate) fn readable<K: Object>(object: DeserializeGuard<K>) -> Option<K> {
-    match object.0 {
-        Ok(mut source) => {
-            source.meta_mut().managed_fields = None;
-            Some(source)
-        }
-        Err(invalid) => {
-            let kind = K::kind(&());
-            let name = invalid.metadata.name.unwrap_or_default();
-            tracing::warn!(%kind, name, error = invalid.error, "ignoring an object that cannot be read");
-            None
-        }
+pub(crate) fn readable<K: Object>(object: Value) -> Option<K> {
+    let name = key_of(&object);
+    let decoded = serde_json::from_value(without_managed_fields(object));
+    decoded.inspect_err(|error| warn_of_unreadable(&K::kind(&()), &name, error)).ok()
+}
+
+fn warn_of_unreadable(kind: &str, name: &str, error: &serde_json::Error) {
+    tracing::warn!(kind, name, %error, "ignoring an object that cannot be read");
+}
+
+/// They are often half of an object, and we never read them.
+fn without_managed_fields(mut object: Value) -> Value {
+    if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
+        metadata.remove("managedFields");
     }
+    object
 }
 
 fn merging() -> PatchParams {
     PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..Default::default() }
 }
 
-async fn call<K: Object, T>(
-    verb: &str,
-    name: &str,
-    request: impl Future<Output = kube::Result<T>>,
-) -> Result<T, ApiError> {
-    let observer = match OBSERVER.get().filter(|_| !["read", "list"].contains(&verb)) {
-        Some(observer) => Some(observer.lock().await),
-        None => None,
-    };
-    // Boxed, because a request's future is large and every job would otherwise carry several.
-    let cause = match tokio::time::timeout(DEADLINE, Box::pin(request)).await {
-        Ok(Ok(value)) => {
-            if let Some(observer) = observer {
-                observer(&format!("{verb} {}", K::kind(&())));
-            }
-            return Ok(value);
-        }
-        Ok(Err(error)) => Some(Box::new(error)),
-        Err(_) => None,
-    };
-    Err(ApiError { step: format!("{verb} {} {name}", K::kind(&())), cause })
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Namespace;
+
+    use super::*;
+
+    #[test]
+    fn an_object_is_read_without_its_managed_fields_or_left_out() {
+        let good = json!({"metadata": {"name": "a", "managedFields": [{"manager": "kubectl"}]}});
+        let metadata = readable::<Namespace>(good).unwrap().metadata;
+        assert_eq!(metadata, ObjectMeta { name: Some("a".into()), ..Default::default() });
+        assert_eq!(readable::<Namespace>(json!({"metadata": {"name": "a"}, "spec": 7})), None);
+    }
 }

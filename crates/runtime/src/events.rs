@@ -16,7 +16,7 @@ use kube::api::ObjectMeta;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::Client;
+use crate::{Client, client::Object};
 
 /// The API server keeps an Event for an hour by default.
 pub const REPEAT_AFTER: Duration = Duration::from_secs(30 * 60);
@@ -24,6 +24,16 @@ pub const REPEAT_AFTER: Duration = Duration::from_secs(30 * 60);
 pub const RECHECK: Duration = Duration::from_secs(REPEAT_AFTER.as_secs() / 3);
 /// The API's limit on an Event's note.
 const MESSAGE_BYTES: usize = 1024;
+
+/// For an Event about a cluster-scoped object of which only the name is known.
+pub fn reference_to<K: Object>(name: &str) -> ObjectReference {
+    ObjectReference {
+        api_version: Some(K::api_version(&()).into()),
+        kind: Some(K::kind(&()).into()),
+        name: Some(name.into()),
+        ..Default::default()
+    }
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Notice {

@@ -3,6 +3,7 @@
 
 pub mod cache;
 pub mod client;
+mod collection;
 pub mod events;
 mod listeners;
 pub mod probes;
@@ -12,6 +13,7 @@ mod wiring;
 
 pub use cache::{Cache, Cached, Index};
 pub use client::{ApiError, Client};
+pub use collection::observe_writes;
 pub use listeners::Listeners;
 pub use queue::Queue;
 pub use wiring::{Selection, Wiring};

@@ -2,18 +2,14 @@
 //! ended it on time. After any other end it lists again: etcd may have been restored meanwhile, and a watch from
 //! a version that etcd has not reached gets neither events nor an error. kube's own watcher would resume.
 
-use std::{pin::pin, time::Duration};
+use std::time::Duration;
 
 use futures::StreamExt;
-use kube::{
-    Api, Resource,
-    api::{ListParams, WatchEvent, WatchParams},
-    core::DeserializeGuard,
-    runtime::watcher::Config,
-};
+use kube::api::{ListParams, WatchEvent, WatchParams};
+use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::client::{Object, Objects, readable};
+use crate::collection::{Collection, key_of, parse};
 
 /// Small pages keep the peak of memory low while a large collection is listed.
 const PAGE_SIZE: u32 = 100;
@@ -34,7 +30,22 @@ pub(crate) enum Change<K> {
     Is(String, Option<K>),
 }
 
-pub(crate) type Feed<K> = Box<dyn FnMut(&Change<K>)>;
+impl Change<Value> {
+    pub(crate) fn decode<K>(self, decode: fn(Value) -> Option<K>) -> Change<K> {
+        match self {
+            Self::ListBegins => Change::ListBegins,
+            Self::Listed(key, object) => Change::Listed(key, object.and_then(decode)),
+            Self::ListEnds => Change::ListEnds,
+            Self::Is(key, object) => Change::Is(key, object.and_then(decode)),
+        }
+    }
+}
+
+#[derive(Default, PartialEq)]
+pub(crate) struct Selectors {
+    pub(crate) labels: Option<String>,
+    pub(crate) fields: Option<String>,
+}
 
 #[derive(Debug, thiserror::Error)]
 enum Interruption {
@@ -52,18 +63,18 @@ impl From<kube::Error> for Interruption {
     }
 }
 
-struct Watch<K> {
-    api: Api<DeserializeGuard<K>>,
-    filter: Config,
-    feeds: Vec<Feed<K>>,
+struct Watch {
+    collection: Collection,
+    selectors: Selectors,
+    tell: Box<dyn FnMut(Change<Value>)>,
     /// The last resource version that we have heard of.
     version: String,
 }
 
-/// Runs for ever. Of `filter`, only the selectors count.
-pub(crate) async fn follow<K: Object>(objects: Objects<K>, filter: Config, feeds: Vec<Feed<K>>) {
-    let kind = K::kind(&());
-    let mut watch = Watch { api: objects.guarded(), filter, feeds, version: String::new() };
+/// Runs for ever, and calls `tell` with each change.
+pub(crate) async fn follow(collection: Collection, selectors: Selectors, tell: Box<dyn FnMut(Change<Value>)>) {
+    let kind = collection.kind.clone();
+    let mut watch = Watch { collection, selectors, tell, version: String::new() };
     let mut retry = FIRST_RETRY;
     let mut warned = false;
     loop {
@@ -90,31 +101,27 @@ pub(crate) async fn follow<K: Object>(objects: Objects<K>, filter: Config, feeds
     }
 }
 
-impl<K: Object> Watch<K> {
-    fn tell(&mut self, change: Change<K>) {
-        for feed in &mut self.feeds {
-            feed(&change);
-        }
-    }
-
+impl Watch {
     /// The request names no version, so the answer is etcd's present state.
     async fn list(&mut self) -> Result<(), Interruption> {
         let mut params = ListParams {
-            label_selector: self.filter.label_selector.clone(),
-            field_selector: self.filter.field_selector.clone(),
+            label_selector: self.selectors.labels.clone(),
+            field_selector: self.selectors.fields.clone(),
             limit: Some(PAGE_SIZE),
             ..Default::default()
         };
-        self.tell(Change::ListBegins);
+        (self.tell)(Change::ListBegins);
         loop {
-            let page = timeout(PAGE_DEADLINE, self.api.list(&params)).await.map_err(|_| Interruption::Silent)??;
+            let page =
+                timeout(PAGE_DEADLINE, self.collection.page(&params)).await.map_err(|_| Interruption::Silent)??;
             for object in page.items {
-                self.tell(Change::Listed(key_of(&object), readable(object)));
+                let object = parse(&object)?;
+                (self.tell)(Change::Listed(key_of(&object), Some(object)));
             }
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
                 self.version = page.metadata.resource_version.unwrap_or_default();
-                self.tell(Change::ListEnds);
+                (self.tell)(Change::ListEnds);
                 return Ok(());
             }
         }
@@ -123,26 +130,24 @@ impl<K: Object> Watch<K> {
     /// Follows one watch, and succeeds if the API server ends it on time.
     async fn resume(&mut self) -> Result<(), Interruption> {
         let params = WatchParams {
-            label_selector: self.filter.label_selector.clone(),
-            field_selector: self.filter.field_selector.clone(),
+            label_selector: self.selectors.labels.clone(),
+            field_selector: self.selectors.fields.clone(),
             timeout: Some(WATCH_LIFE.as_secs() as u32),
             bookmarks: true,
             ..Default::default()
         };
         let due = Instant::now() + WATCH_LIFE;
-        let api = self.api.clone();
-        let version = self.version.clone();
-        let opened = timeout(PAGE_DEADLINE, api.watch(&params, &version)).await;
-        let mut events = pin!(opened.map_err(|_| Interruption::Silent)??);
+        let opened = timeout(PAGE_DEADLINE, self.collection.watch(&params, &self.version)).await;
+        let mut events = opened.map_err(|_| Interruption::Silent)??;
         while let Some(event) = timeout_at(due + TOLERANCE, events.next()).await.map_err(|_| Interruption::Silent)? {
             match event? {
                 WatchEvent::Added(object) | WatchEvent::Modified(object) => {
                     self.note_version(&object);
-                    self.tell(Change::Is(key_of(&object), readable(object)));
+                    (self.tell)(Change::Is(key_of(&object), Some(object)));
                 }
                 WatchEvent::Deleted(object) => {
                     self.note_version(&object);
-                    self.tell(Change::Is(key_of(&object), None));
+                    (self.tell)(Change::Is(key_of(&object), None));
                 }
                 WatchEvent::Bookmark(bookmark) => self.version = bookmark.metadata.resource_version,
                 WatchEvent::Error(status) => return Err(kube::Error::Api(status).into()),
@@ -153,15 +158,9 @@ impl<K: Object> Watch<K> {
         if is_on_time { Ok(()) } else { Err(Interruption::CutShort) }
     }
 
-    fn note_version(&mut self, object: &impl Resource) {
-        if let Some(version) = &object.meta().resource_version {
-            self.version.clone_from(version);
+    fn note_version(&mut self, object: &Value) {
+        if let Some(version) = object["metadata"]["resourceVersion"].as_str() {
+            version.clone_into(&mut self.version);
         }
     }
-}
-
-pub(crate) fn key_of(object: &impl Resource) -> String {
-    let meta = object.meta();
-    let name = meta.name.as_deref().unwrap_or_default();
-    meta.namespace.as_ref().map_or_else(|| name.to_owned(), |namespace| format!("{namespace}/{name}"))
 }

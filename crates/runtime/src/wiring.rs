@@ -1,49 +1,50 @@
 //! Collects the caches and the workers that features ask for, and then runs them. No job starts before
 //! every cache is full, because a job would take a cache that is still filling for the truth.
 
-use std::{any::Any, sync::Arc};
+use std::{any::Any, marker::PhantomData, sync::Arc};
 
 use futures::future::{LocalBoxFuture, join_all};
 use k8s_openapi::NamespaceResourceScope;
-use kube::runtime::watcher::Config;
 
 use crate::{
     Cache, Cached, Client, Queue,
-    client::{Object, Objects},
+    cache::Feed,
+    client::{Object, readable},
+    collection::key_of,
     queue::{Failure, Key},
-    watch::{self, Change, Feed},
+    watch::{self, Change, Selectors},
 };
 
 /// The objects of one kind that a cache follows. Caches with equal selections share one watch.
 pub struct Selection<K> {
     namespace: Option<String>,
-    filter: Config,
-    objects: fn(&Client, &str) -> Objects<K>,
+    selectors: Selectors,
+    kind: PhantomData<K>,
 }
 
 impl<K: Object> Selection<K> {
     /// Objects of a cluster-scoped kind, or of every namespace.
     pub fn all() -> Self {
-        Self { namespace: None, filter: Config::default(), objects: |client, _| client.all() }
+        Self { namespace: None, selectors: Selectors::default(), kind: PhantomData }
     }
 
     pub fn within(namespace: &str) -> Self
     where
         K: Object<Scope = NamespaceResourceScope>,
     {
-        Self { namespace: Some(namespace.into()), filter: Config::default(), objects: Client::within }
+        Self { namespace: Some(namespace.into()), ..Self::all() }
     }
 
     pub fn labels(self, selector: &str) -> Self {
-        Self { filter: self.filter.labels(selector), ..self }
+        Self { selectors: Selectors { labels: Some(selector.into()), ..self.selectors }, ..self }
     }
 
     pub fn fields(self, selector: &str) -> Self {
-        Self { filter: self.filter.fields(selector), ..self }
+        Self { selectors: Selectors { fields: Some(selector.into()), ..self.selectors }, ..self }
     }
 
     fn equals(&self, other: &Self) -> bool {
-        self.namespace == other.namespace && self.filter == other.filter
+        self.namespace == other.namespace && self.selectors == other.selectors
     }
 }
 
@@ -58,8 +59,15 @@ trait AnyWatch: Any {
 
 impl<K: Object> AnyWatch for Watch<K> {
     fn run(self: Box<Self>, client: &Client) -> LocalBoxFuture<'static, ()> {
-        let Selection { namespace, filter, objects } = self.selection;
-        Box::pin(watch::follow(objects(client, &namespace.unwrap_or_default()), filter, self.feeds))
+        let Watch { selection, mut feeds } = *self;
+        let collection = client.objects::<K>(selection.namespace.as_deref()).collection;
+        let tell = move |change: Change<serde_json::Value>| {
+            let change = change.decode(readable);
+            for feed in &mut feeds {
+                feed(&change);
+            }
+        };
+        Box::pin(watch::follow(collection, selection.selectors, Box::new(tell)))
     }
 }
 
@@ -125,7 +133,8 @@ impl Wiring {
 
     /// Gives an object to every cache of its kind, as a watch without selectors would. Tests fill caches with it.
     pub fn put<K: Object>(&mut self, object: K) {
-        self.feed(&Change::Is(watch::key_of(&object), Some(object)));
+        let key = key_of(&serde_json::json!({"metadata": object.meta()}));
+        self.feed(&Change::Is(key, Some(object)));
     }
 
     /// The opposite of [`Self::put`].

@@ -200,7 +200,7 @@ mod tests {
     #[test]
     fn fuzz_quantities() {
         assert!(format!("{}1", "0".repeat(LONGEST)).parse::<Bytes>().is_err());
-        lab::fuzz(&["64Mi", "+1.5e3", "18446744073709551615", "0.001E", "100m"], |input| {
+        testkit::fuzz(&["64Mi", "+1.5e3", "18446744073709551615", "0.001E", "100m"], |input| {
             let size: Bytes = str::from_utf8(input).ok()?.parse().ok()?;
             assert_eq!(size.to_string().parse(), Ok(size));
             assert!(size.coarse() <= size && size.round_up(Bytes::MIB) >= size);
@@ -209,7 +209,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(lab::seeded())]
+        #![proptest_config(testkit::seeded())]
 
         #[test]
         fn a_printed_size_reads_back(bytes: u64, shift in 0..64) {

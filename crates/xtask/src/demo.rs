@@ -4,7 +4,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use lab::{Cluster, Options, tools, wait_for, workspace};
+use lab::{Cluster, Options, tools, wait_for, wait_until, workspace};
 
 use crate::kept;
 
@@ -168,7 +168,7 @@ fn kill_client(cluster: &Cluster) -> Result<()> {
         cluster.kubectl(&["get", "pods", "-n", "mountwright", "-l", "mountwright.dev/client", "-o", "name"])?;
     show(cluster, &["exec", "-n", "mountwright", helper.trim(), "--", "sh", "-c", "kill -KILL $(pidof rclone)"])?;
     let repairs = ["get", "events", "--field-selector=reason=MountRepaired", "-o=custom-columns=EVENT:.message"];
-    wait_for("the repair", || Ok(cluster.kubectl(&repairs)?.contains("repaired").then_some(())))?;
+    wait_until("the repair", || Ok(cluster.kubectl(&repairs)?.contains("repaired")))?;
     show(cluster, &repairs)?;
     read_file(cluster)?;
     let restarts = &cluster.api().get("pod/writer")?["status"]["containerStatuses"][0]["restartCount"];

@@ -4,6 +4,7 @@
 mod bench;
 mod demo;
 mod generate;
+mod imports;
 mod kept;
 mod reference;
 mod soak;
@@ -16,12 +17,14 @@ use anyhow::Result;
 use clap::Parser;
 use lab::{Cmd, tools, workspace};
 
-/// Mountwright's development commands. They need Linux and root.
+/// Mountwright's development commands. They need Linux, and all but `check` need root.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
     /// Time storage classes against a provisioner that does nothing, and take the other figures
     Bench(bench::Args),
+    /// Check the formatting, run clippy, and run every test that needs no root or cluster
+    Check,
     /// Start a cluster, install Mountwright, and walk through a claim and a repair
     Demo {
         /// Leave the cluster running
@@ -51,7 +54,7 @@ enum Task {
     /// Work with a cluster that stays up between commands
     #[command(subcommand)]
     Lab(kept::Task),
-    /// Check the shell scripts and the chart
+    /// Check the direction of imports, the shell scripts and the chart
     Lint,
     /// Run a seeded mix of work under faults, and check that nothing is lost or leaked
     Soak(soak::Args),
@@ -76,6 +79,7 @@ fn main() -> ExitCode {
 
 fn run(task: Task) -> Result<ExitCode> {
     match task {
+        Task::Check => check()?,
         Task::Demo { keep } => demo::run(keep)?,
         Task::Dist { repository } => {
             let dir = workspace::target_dir().join("dist");
@@ -83,7 +87,8 @@ fn run(task: Task) -> Result<ExitCode> {
             print!("{}:\n{}", dir.display(), std::fs::read_to_string(release.checksums)?);
         }
         Task::Fuzz { seconds } => {
-            let cargo = workspace::cargo().env(lab::FUZZ_SECONDS, seconds.to_string());
+            tools::ensure()?;
+            let cargo = workspace::cargo().env("MOUNTWRIGHT_FUZZ_SECONDS", seconds.to_string());
             cargo.args(["test", "--workspace", "--locked", "--lib", "--bins", "--", "--nocapture", "fuzz_"]).show()?;
         }
         Task::Generate { check } => generate::run(check)?,
@@ -98,10 +103,24 @@ fn run(task: Task) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+fn check() -> Result<()> {
+    workspace::cargo().args(["fmt", "--check"]).show()?;
+    workspace::cargo().args(["clippy", "--workspace", "--all-targets", "--locked", "--", "-D", "warnings"]).show()?;
+    imports::check()?;
+    test::run_unit_tests()
+}
+
 fn lint() -> Result<()> {
+    imports::check()?;
     tools::ensure()?;
-    let scripts = [".ci/run", "formats/make.sh", "crates/lab/src/guest/init.sh", "crates/lab/tests/upkeep/stand-in.sh"]
-        .map(|script| workspace::root().join(script));
+    let scripts = [
+        ".cargo/instrument",
+        ".ci/run",
+        "formats/make.sh",
+        "crates/lab/src/guest/init.sh",
+        "crates/lab/tests/upkeep/stand-in.sh",
+    ]
+    .map(|script| workspace::root().join(script));
     Cmd::new("shellcheck").args(scripts).show()?;
     let helm = Cmd::new("helm").args(["lint", "--strict", "--set=profiles.bundles={aliyun-disk,aliyun-nas}"]);
     let helm =

@@ -130,7 +130,13 @@ pub fn chart(values: &str) -> Result<String> {
             path.push(key);
             if !default.is_empty() {
                 ensure!(!comment.is_empty(), "{} has no comment in values.yaml", path.join("."));
-                writeln!(page, "| `{}` | `{}` | {} |", path.join("."), default.trim(), comment.join(" "))?;
+                writeln!(
+                    page,
+                    "| `{}` | `{}` | {} |",
+                    path.join("."),
+                    default.trim(),
+                    comment.join(" ").replace('|', "\\|")
+                )?;
             }
         }
         comment.clear();

@@ -23,7 +23,8 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let mut soak = Soak::start(std::env::current_exe()?, args.seed, args.lvm)?;
-    let (began, logs) = (Instant::now(), soak.cluster().saved_logs());
+    let began = Instant::now();
+    let logs = soak.cluster().saved_logs();
     let mut play = || {
         soak.run(|_| began.elapsed() >= Duration::from_secs(args.minutes.saturating_mul(60)))?;
         if args.plant_loss {

@@ -37,30 +37,55 @@ pub fn run(args: &[String]) -> Result<()> {
         lane
     });
     println!("     Running {}", LANES.concat().join(", "));
-    let mut failures: Vec<_> = std::thread::scope(|scope| {
-        let threads = lanes.each_ref().map(|lane| scope.spawn(|| run_in_turn(lane)));
-        threads.into_iter().flat_map(|thread| thread.join().expect("a lane does not panic")).collect()
-    });
+    let mut failures = run_side_by_side(&lanes.each_ref().map(Vec::as_slice));
     failures.extend(run_in_turn(&programs));
     conclude(&failures)
+}
+
+/// The tests inside the crates' sources. They need no root.
+pub fn run_unit_tests() -> Result<()> {
+    let programs = build_programs(&["--lib", "--bins"])?;
+    conclude(&run_side_by_side(&Vec::from_iter(programs.chunks(1))))
+}
+
+fn build_programs(selection: &[&str]) -> Result<Vec<Program>> {
+    let build = || cargo_test().args(selection).arg("--no-run");
+    build().arg("--quiet").show()?;
+    Ok(programs_in(&build().arg("--message-format=json").run()?))
+}
+
+/// Each lane runs its programs in turn. Returns the name of each program that has failed, and why.
+fn run_side_by_side(lanes: &[&[Program]]) -> Vec<(String, String)> {
+    std::thread::scope(|scope| {
+        let threads = Vec::from_iter(lanes.iter().map(|lane| scope.spawn(|| run_in_turn(lane))));
+        threads.into_iter().flat_map(|thread| thread.join().expect("a lane does not panic")).collect()
+    })
 }
 
 fn cargo_test() -> Cmd {
     workspace::cargo().args(["test", "--workspace", "--locked"])
 }
 
-/// Builds the images and the test programs.
+/// Builds the images and the test programs, and installs what the tests need. A test would do that by itself, but
+/// would take the processors from the others. Installing mostly waits, so it goes on beside the compilers.
 pub fn prepare() -> Result<Vec<Program>> {
-    image::build()?;
-    cargo_test().arg("--no-run").show()?;
-    let programs = programs_in(&cargo_test().args(["--no-run", "--message-format=json"]).run()?);
-    // A test would do this by itself, but would take the processors from the others.
-    image::clients()?;
-    image::vendor()?;
-    lab::ledger::program()?;
-    tools::ensure_minio()?;
-    tools::ensure_promtool()?;
-    Ok(programs)
+    tools::ensure()?;
+    let install = || {
+        image::ensure_bases()?;
+        tools::ensure_minio()?;
+        tools::ensure_promtool()?;
+        tools::ensure_guests()
+    };
+    std::thread::scope(|scope| {
+        let others = [scope.spawn(install), scope.spawn(|| image::build().map(drop))];
+        let programs = build_programs(&[])?;
+        image::vendor()?;
+        lab::ledger::program()?;
+        for other in others {
+            other.join().expect("it does not panic")?;
+        }
+        Ok(programs)
+    })
 }
 
 /// Takes the name of each program that has failed, and why.
@@ -102,7 +127,8 @@ fn run_in_turn(programs: &[Program]) -> Vec<(String, String)> {
 
 impl Program {
     pub fn run(&self, args: &[&str], environment: &[(&str, &str)]) -> Result<()> {
-        let (began, threads) = (Instant::now(), if self.name == "lvm" { ON_ONE_GUEST } else { THREADS });
+        let began = Instant::now();
+        let threads = if self.name == "lvm" { ON_ONE_GUEST } else { THREADS };
         let command = Cmd::new(&self.executable).env("RUST_TEST_THREADS", threads).env("RUST_BACKTRACE", "0");
         let command = environment.iter().fold(command, |command, (name, value)| command.env(name, value));
         let output = command.args(args).deadline(DEADLINE).output()?;

@@ -33,9 +33,11 @@ use api::{
     remote_filesystem::RemoteFilesystem,
 };
 use host::mountinfo::Mount;
-use kube::runtime::reflector::ObjectRef;
 use parking_lot::Mutex;
-use runtime::{Client, Queue, events::Recorder};
+use runtime::{
+    Client, Queue,
+    events::{Recorder, reference_to},
+};
 use tokio::sync::watch;
 
 pub(crate) use self::publish::PublishError;
@@ -213,8 +215,8 @@ impl Remotes {
         let filesystem = self.clients.lock().get(client).and_then(|state| state.filesystem.clone());
         let node = &self.config.node;
         let (about, client) = match filesystem {
-            Some(name) => (ObjectRef::<RemoteFilesystem>::new(&name).into(), format!("a client of {name}")),
-            None => (ObjectRef::<StorageNode>::new(node.as_str()).into(), format!("the client {client}")),
+            Some(name) => (reference_to::<RemoteFilesystem>(&name), format!("a client of {name}")),
+            None => (reference_to::<StorageNode>(node.as_str()), format!("the client {client}")),
         };
         let cause = format!(
             "node {node}: {client} was stopped at its upload timeout while it still moved data, \

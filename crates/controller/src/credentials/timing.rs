@@ -100,7 +100,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(lab::seeded())]
+        #![proptest_config(testkit::seeded())]
 
         #[test]
         fn renewal_leaves_two_fifths_of_the_life(from in 0..4_000_000_000i64, life in 10..40_000_000i64) {

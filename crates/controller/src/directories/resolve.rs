@@ -212,7 +212,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(lab::seeded())]
+        #![proptest_config(testkit::seeded())]
 
         #[test]
         fn no_annotation_leads_out_of_the_root(base in r"(/data)?(/|\.|\.\.|data|x){0,6}") {

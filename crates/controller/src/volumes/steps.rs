@@ -188,7 +188,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(lab::seeded())]
+        #![proptest_config(testkit::seeded())]
 
         #[test]
         fn nothing_is_destroyed_that_a_persistent_volume_still_needs(

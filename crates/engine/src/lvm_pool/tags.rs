@@ -135,7 +135,7 @@ mod tests {
 
     #[test]
     fn fuzz_tags() {
-        lab::fuzz(&[format_1().join(",") + ",mountwright/access=ReadWriteOnce"], |input| {
+        testkit::fuzz(&[format_1().join(",") + ",mountwright/access=ReadWriteOnce"], |input| {
             let record = decode(&Vec::from_iter(String::from_utf8_lossy(input).split(',').map(String::from)))?;
             assert_eq!(decode(&encode(&record)).map(|again| again.size), Some(record.size));
             Some(())
@@ -143,7 +143,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(lab::seeded())]
+        #![proptest_config(testkit::seeded())]
 
         #[test]
         fn any_claim_survives_the_tags(names in prop::array::uniform4("[a-z0-9.-]{0,12}"), access_modes in prop::collection::vec("[A-Za-z]{1,16}", 0..3)) {

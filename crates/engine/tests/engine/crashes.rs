@@ -67,20 +67,27 @@ fn attempt<T>(operation: &'static str, work: &impl Fn() -> Result<T, Error>) -> 
 
 /// Repeats the operation until it ends, and checks what must hold after each crash.
 fn persist<T>(operation: &'static str, work: impl Fn() -> Result<T, Error>, meanwhile: impl Fn()) {
-    lab::wait_for(operation, || {
-        Ok((0..100).any(|_| attempt(operation, &work) || (meanwhile(), false).1).then_some(()))
-    })
-    .unwrap();
+    let has_ended = |_| {
+        let has_ended = attempt(operation, &work);
+        if !has_ended {
+            meanwhile();
+        }
+        has_ended
+    };
+    lab::wait_until(operation, || Ok((0..100).any(has_ended))).unwrap();
 }
 
 /// Returns the steps after which it crashed.
 fn live(rig: &Rig, filesystem: &str, only: Option<usize>) -> BTreeSet<String> {
     host::steps::observe(passed);
     with_plan(|plan| *plan = Plan { only, ..Plan::default() });
-    let (engine, raw) = (&rig.engine, filesystem == "none");
+    let engine = &rig.engine;
+    let raw = filesystem == "none";
     let sizes = if filesystem == "xfs" { [300, 332] } else { [16, 32] };
     let staging = Staging { filesystem: if raw { Filesystem::Raw } else { Filesystem::Ext4 }, ..rig.staging("a", &[]) };
-    let (volume, location, target) = (&staging.id, &staging.location, rig.dir.join("target"));
+    let volume = &staging.id;
+    let location = &staging.location;
+    let target = rig.dir.join("target");
     let data = if raw { target.clone() } else { target.join("kept") }.display().to_string();
     let is_mounted = || host::mountinfo::at(&target).unwrap().is_some();
     let assert_data = || assert_eq!(sh(&format!("head -c 8 {data}")), "precious");
@@ -144,7 +151,7 @@ fn assert_empty(rig: &Rig) {
     if rig.file("").exists() {
         assert_eq!(rig.files(), "");
         let attached = || sh(&format!("losetup -nO BACK-FILE | grep -F {} || true", rig.file("").display()));
-        lab::wait_for("the loop devices to go", || Ok(attached().is_empty().then_some(()))).unwrap();
+        lab::wait_until("the loop devices to go", || Ok(attached().is_empty())).unwrap();
     }
 }
 

@@ -25,8 +25,10 @@ fn open_all(dir: &Path, location: Location) -> Vec<String> {
     let engine = Engine::new(Path::new("/"), &dir.join("home")).unwrap();
     let volumes = engine.scan(&NodePool::new("any", location.clone()), true).unwrap().volumes;
     let open = |found: api::orphan::Orphan| {
-        let (name, target) = (found.claim.unwrap().replace("default/", ""), dir.join("target"));
-        let (id, filesystem) = (found.id.parse().unwrap(), found.filesystem.unwrap());
+        let name = found.claim.unwrap().replace("default/", "");
+        let target = dir.join("target");
+        let id = found.id.parse().unwrap();
+        let filesystem = found.filesystem.unwrap();
         let staging = Staging {
             id,
             location: location.clone(),

@@ -17,10 +17,8 @@ impl Rig {
     /// Makes a raw volume, and publishes it at the path that is returned.
     pub fn raw_volume(&self, name: &str, mib: u64) -> (Staging, String) {
         self.create(name, "none", mib).unwrap();
-        let (staging, target) = (
-            Staging { filesystem: Filesystem::Raw, ..self.staging(name, &[]) },
-            self.dir.join(format!("{name}-device")),
-        );
+        let staging = Staging { filesystem: Filesystem::Raw, ..self.staging(name, &[]) };
+        let target = self.dir.join(format!("{name}-device"));
         assert!(self.engine.publish(&staging, &target, false).unwrap());
         (staging, target.display().to_string())
     }

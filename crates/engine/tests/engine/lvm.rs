@@ -78,7 +78,8 @@ fn a_volume_outlives_deactivation_and_needs_no_new_lvm_process() {
     in_guest(|dir| {
         for (name, disk) in [("thick", "/dev/scratch0"), ("vg/thin", "/dev/scratch1")] {
             let rig = Rig::on_lvm(dir, name, &[disk]);
-            let (free, processes) = (rig.free_space(), rig.engine.lvm_processes_started());
+            let free = rig.free_space();
+            let processes = rig.engine.lvm_processes_started();
             let staging = rig.volume_with_data("a");
             rig.engine.check(&staging.id, &rig.spec("ext4", 32)).unwrap();
             assert_eq!(rig.engine.lvm_processes_started(), processes);
@@ -143,7 +144,8 @@ fn a_slow_wipe_delays_nobody_keeps_its_space_and_survives_a_crash() {
         let rig = Rig::on_lvm(dir, "vg", &[]);
         rig.create("large", "ext4", 1948).unwrap();
         lvm("echo secret | dd of=/dev/vg/large bs=1M seek=1947 conv=fsync status=none; lvremove -y vg/fast");
-        let (large, free) = (id("large"), rig.free_space());
+        let large = id("large");
+        let free = rig.free_space();
         delay_by(500);
         assert!(matches!(rig.engine.erase(&large, &rig.pool.location), Err(Error::Unfinished { .. })));
         assert!(matches!(rig.engine.stage(&rig.staging("large", &[])), Err(Error::Missing(_))));
@@ -156,7 +158,7 @@ fn a_slow_wipe_delays_nobody_keeps_its_space_and_survives_a_crash() {
         std::thread::scope(|scope| {
             let wipe =
                 scope.spawn(|| lab::wait_for("the wipe", || Ok(Some(rig.engine.wipe(&large, &rig.pool.location)?))));
-            lab::wait_for("the wipe to start", || Ok(lvm("lvs -o lv_attr").contains("-ao").then_some(()))).unwrap();
+            lab::wait_until("the wipe to start", || Ok(lvm("lvs -o lv_attr").contains("-ao"))).unwrap();
             let small =
                 rig.create("small", "ext4", 16).and_then(|_| rig.engine.erase(&id("small"), &rig.pool.location));
             let meanwhile = (small.ok(), rig.free_space(), wipe.is_finished());
@@ -214,7 +216,8 @@ fn a_thin_pool_closes_before_it_fills() {
 #[test]
 fn only_our_own_volumes_are_found_finished_or_touched() {
     in_guest(|dir| {
-        let (one, two) = (Rig::on_lvm(dir, "one", &["/dev/scratch0"]), Rig::on_lvm(dir, "two", &["/dev/scratch1"]));
+        let one = Rig::on_lvm(dir, "one", &["/dev/scratch0"]);
+        let two = Rig::on_lvm(dir, "two", &["/dev/scratch1"]);
         lvm("lvcreate -L 16m -n theirs one; echo precious > /dev/one/theirs; sync
              lvcreate -L 16m -n half --addtag mountwright/format=1 --addtag mountwright/id=half --addtag mountwright/partial one");
         assert!(one.create("theirs", "ext4", 16).unwrap_err().to_string().contains("already exists"));
@@ -242,8 +245,7 @@ fn only_our_own_volumes_are_found_finished_or_touched() {
         held.lock().unwrap();
         std::thread::scope(|scope| {
             let waiter = scope.spawn(|| one.create("last", "none", 4));
-            lab::wait_for("our lvm to wait", || Ok(fs::read_to_string("/proc/locks")?.contains("->").then_some(())))
-                .unwrap();
+            lab::wait_until("our lvm to wait", || Ok(fs::read_to_string("/proc/locks")?.contains("->"))).unwrap();
             drop(held);
             assert!(waiter.join().unwrap().unwrap());
         });

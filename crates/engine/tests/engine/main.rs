@@ -76,7 +76,8 @@ impl Rig {
     }
 
     fn staging(&self, name: &str, options: &[&str]) -> Staging {
-        let (location, point) = (self.pool.location.clone(), self.dir.join("kubelet").join(name));
+        let location = self.pool.location.clone();
+        let point = self.dir.join("kubelet").join(name);
         Staging { id: id(name), location, filesystem: Default::default(), options: MountOptions::parse(options), point }
     }
 
@@ -96,7 +97,7 @@ impl Rig {
 
     /// A loop device goes only when no other test is looking at it.
     fn await_detached(&self, name: &str) {
-        lab::wait_for("the loop device to go", || Ok(self.loop_devices(name).is_empty().then_some(()))).unwrap();
+        lab::wait_until("the loop device to go", || Ok(self.loop_devices(name).is_empty())).unwrap();
     }
 
     fn file(&self, name: &str) -> PathBuf {

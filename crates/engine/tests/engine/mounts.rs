@@ -9,7 +9,8 @@ use crate::{Rig, sh};
 fn every_step_can_be_repeated_and_leaves_nothing() {
     isolated(|dir| {
         let rig = Rig::new(dir);
-        let (staging, target) = (rig.volume_with_data("a"), dir.join("kubelet/pod with space"));
+        let staging = rig.volume_with_data("a");
+        let target = dir.join("kubelet/pod with space");
         assert!(!rig.engine.stage(&staging).unwrap());
         assert!(rig.engine.publish(&staging, &target, false).unwrap());
         assert!(!rig.engine.publish(&staging, &target, false).unwrap());
@@ -43,8 +44,9 @@ fn a_read_only_pod_shares_a_volume_with_a_writer() {
     isolated(|dir| {
         let rig = Rig::new(dir);
         rig.create("a", "ext4", 16).unwrap();
-        let (staging, reader, writer) =
-            (rig.staging("a", &["noatime,nodev", "commit=17"]), dir.join("reader"), dir.join("writer"));
+        let staging = rig.staging("a", &["noatime,nodev", "commit=17"]);
+        let reader = dir.join("reader");
+        let writer = dir.join("writer");
         rig.engine.publish(&staging, &reader, true).unwrap();
         rig.engine.publish(&staging, &writer, false).unwrap();
         fs::write(writer.join("f"), "x").unwrap();
@@ -59,7 +61,9 @@ fn a_read_only_pod_shares_a_volume_with_a_writer() {
 fn publishing_never_binds_the_bare_directory_or_attaches_twice() {
     isolated(|dir| {
         let rig = Rig::new(dir);
-        let (staging, first, second) = (rig.volume_with_data("a"), dir.join("first"), dir.join("second"));
+        let staging = rig.volume_with_data("a");
+        let first = dir.join("first");
+        let second = dir.join("second");
         rig.engine.publish(&staging, &first, false).unwrap();
         sh(&format!("umount {}", staging.point.display()));
         rig.engine.publish(&staging, &second, false).unwrap();

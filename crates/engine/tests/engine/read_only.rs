@@ -21,7 +21,8 @@ fn write_as_a_container(target: &Path) -> std::io::Result<()> {
 fn a_read_only_volume_stays_so_when_the_binds_flag_is_cleared() {
     isolated(|dir| {
         let rig = Rig::new(dir);
-        let (writable, target) = (rig.volume_with_data("a"), dir.join("pod"));
+        let writable = rig.volume_with_data("a");
+        let target = dir.join("pod");
         let staging = rig.staging("a", &["ro"]);
         // First over a mount that was staged writable, then by itself.
         for _ in 0..2 {
@@ -53,7 +54,8 @@ fn a_raw_reader_cannot_write_beside_a_writer(rig: &Rig) {
     let kubelet = rig.dir.join("kubelet");
     let point = kubelet.join(raw_staging_path("raw"));
     let staging = Staging { filesystem: Filesystem::Raw, point, ..rig.staging("raw", &[]) };
-    let (writer, reader) = (kubelet.join("writer"), kubelet.join("reader"));
+    let writer = kubelet.join("writer");
+    let reader = kubelet.join("reader");
     let write = |device: &Path, text: &str| {
         let script = format!("echo {text} | dd of={} conv=fsync status=none", device.display());
         Cmd::new("sh").args(["-c", &script]).run().is_ok()

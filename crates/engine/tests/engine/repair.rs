@@ -33,7 +33,7 @@ fn the_manuals_repair_refuses_a_mounted_volume_and_mends_an_unmounted_one() {
             let ready = dir.join(format!("{filesystem}-served"));
             let serve = Cmd::new("unshare").args(["--mount", "sh", "-c", "touch $0; exec sleep inf"]);
             let server = serve.arg(&ready).spawn().unwrap();
-            lab::wait_for("the server", || Ok(ready.exists().then_some(()))).unwrap();
+            lab::wait_until("the server", || Ok(ready.exists())).unwrap();
             rig.engine.unstage(&staging.id, &staging.point).unwrap();
             let said = follow_the_manual(&rig, filesystem);
             assert!(said.contains(refusal) && !said.contains("Phase 1") && !said.contains("Pass 1"), "{said}");

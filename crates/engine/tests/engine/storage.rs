@@ -187,7 +187,7 @@ pub fn only_an_idle_volume_is_unstaged_without_kubelet(rig: &Rig) {
         let ready = kubelet.join(format!("{name}-copied"));
         let _container =
             Cmd::new("unshare").args(["--mount", "sh", "-c", "touch $0; exec sleep inf"]).arg(&ready).spawn().unwrap();
-        lab::wait_for("the container", || Ok(ready.exists().then_some(()))).unwrap();
+        lab::wait_until("the container", || Ok(ready.exists())).unwrap();
         assert!(unstage() && !unstage() && !staging.point.exists());
         lab::wait_for("the erasure", || Ok(Some(erase()?))).unwrap();
     }

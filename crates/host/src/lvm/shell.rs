@@ -120,7 +120,7 @@ mod tests {
         let answer = format!(
             r#"{{"report":[{{"lv":[{row}]}}],"log":[{{"log_type":"status","log_object_type":"cmd","log_message":"success"}}]}}"#
         );
-        lab::fuzz(&[answer], |input| {
+        testkit::fuzz(&[answer], |input| {
             let row = Answer::read(input).ok()?.into_rows("").ok()?.pop()?;
             assert!(String::from_utf8_lossy(input).contains("success") || input.contains(&b'\\'));
             let volume: crate::lvm::LogicalVolume = from_value(row.clone()).ok()?;

@@ -94,7 +94,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(lab::seeded())]
+        #![proptest_config(testkit::seeded())]
 
         #[test]
         fn no_text_changes_the_structure(path in r#"/[a/"; {}#\n\\%]{0,3}"#, network in r#"10\.0\.0\.0(/8)?[;"}\n*]?"#) {

@@ -36,7 +36,8 @@ pub fn run(
         let port = format!("virtserialport,nr={number},chardev=port{number}");
         qemu = qemu.args(machine::output_file(&format!("port{number}"), file)).args(["-device", &port]);
     }
-    let (mut out, mut err) = (File::open(out)?, File::open(err)?);
+    let mut out = File::open(out)?;
+    let mut err = File::open(err)?;
     let mut qemu = qemu.spawn()?;
     let ended = wait_within(deadline, "the guest to power off", || {
         let ended = !qemu.is_running();

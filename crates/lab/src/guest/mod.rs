@@ -29,14 +29,16 @@ pub fn in_guest(test: impl FnOnce(&Path)) {
     if is_inside() {
         return test(&alone::scratch());
     }
-    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+    let mut stdout = Vec::new();
+    let mut stderr = Vec::new();
     let name = std::thread::current().name().unwrap_or_default().to_owned();
     let status = std::env::current_exe().map_err(Into::into).and_then(|program| {
         // Uncaptured, so that a test that hangs still shows how far it came.
         let options = ["--exact", &name, "--include-ignored", "--nocapture"].map(Into::into);
         run(&[&[program.into_os_string()][..], &options].concat(), TEST_DEADLINE, &mut stdout, &mut stderr)
     });
-    let (stdout, stderr) = (String::from_utf8_lossy(&stdout), String::from_utf8_lossy(&stderr));
+    let stdout = String::from_utf8_lossy(&stdout);
+    let stderr = String::from_utf8_lossy(&stderr);
     match status {
         Ok(status) => assert!(status == 0 && stdout.contains(" 1 passed"), "{stdout}{stderr}"),
         Err(error) => panic!("{stdout}{stderr}cannot run the test in a guest: {error:#}"),

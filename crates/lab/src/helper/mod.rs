@@ -87,7 +87,8 @@ fn play(args: &[OsString]) -> Result<u8> {
 
 /// The program and arguments that start a role.
 pub(crate) fn command_line(state: &State, role: Role) -> [OsString; 4] {
-    let (program, role) = (state.helper().into(), format!("{role:?}").into());
+    let program = state.helper().into();
+    let role = format!("{role:?}").into();
     [program, MARKER.into(), role, state.dir.clone().into()]
 }
 

@@ -17,7 +17,7 @@ use crate::guest::machine::SYSTEM_MOUNT;
 use crate::platform::Runtime;
 use crate::process::Process;
 use crate::state::{NodeState, State};
-use crate::{Cmd, files, mounts, network, wait_for};
+use crate::{Cmd, files, mounts, network, wait_until};
 
 pub(crate) const KUBELET_PID_FILE: &str = "/run/lab/kubelet.pid";
 pub(crate) const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
@@ -105,7 +105,7 @@ fn start(state: &State, node: &NodeState, name: &str) -> Result<Pid> {
 
 fn wait_for_path(path: impl AsRef<Path>) -> Result<()> {
     let path = path.as_ref();
-    wait_for(&path.to_string_lossy(), || Ok(path.exists().then_some(())))
+    wait_until(&path.to_string_lossy(), || Ok(path.exists()))
 }
 
 fn mount_kernel_filesystems() -> Result<()> {

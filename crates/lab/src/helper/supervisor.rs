@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{NEW_NAMESPACES, Role, command_line};
 use crate::state::State;
-use crate::{Cmd, files, loops, pki, wait_for};
+use crate::{Cmd, files, loops, pki, wait_until};
 
 /// Less than mkfs takes, so we see a volume's file before it is deleted. A look reads one file.
 const WATCH_INTERVAL: Duration = Duration::from_millis(5);
@@ -38,7 +38,7 @@ fn supervise(state: &State) -> Result<()> {
         .spawn()?;
 
     // Until PID 1 has recorded itself, there is no sure way to end it.
-    wait_for("the cluster's PID 1", || Ok((state.init().is_ok() || !namespaces.is_running()).then_some(())))?;
+    wait_until("the cluster's PID 1", || Ok(state.init().is_ok() || !namespaces.is_running()))?;
 
     let mut watcher = loops::Watcher::default();
     let mut tethered = true;

@@ -27,7 +27,8 @@ fn lost_in_files(ledger: &str, dir: &Path, acknowledged: u64) -> io::Result<Vec<
     // After a power cut, zeros can follow a record where the next was to go.
     let records = BTreeSet::from_iter(log.split(|byte| matches!(byte, b'\n' | 0)));
     let mut lost = Vec::new();
-    let (mut new, mut renamed) = (None, None);
+    let mut new = None;
+    let mut renamed = None;
     for number in 0..acknowledged {
         let (round, step) = steps::step(number);
         if step == Step::Create {

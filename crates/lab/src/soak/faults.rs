@@ -42,7 +42,8 @@ impl Soak {
             self.deck = FAULTS.into();
             self.rng.shuffle(&mut self.deck);
         }
-        let (fault, node) = (self.deck.remove(0), self.cluster.nodes().remove(self.rng.usize(..2)));
+        let fault = self.deck.remove(0);
+        let node = self.cluster.nodes().remove(self.rng.usize(..2));
         // Most are brief. Some outlast the controller's Lease, or the time after which a node is not Ready.
         let length = if self.rng.usize(..4) == 0 { self.longest_fault } else { 8 };
         let length = Duration::from_secs(self.rng.u64(2..=length));

@@ -58,7 +58,8 @@ impl Soak {
         let minio = Minio::start(&cluster, "http", BUCKET)?;
         let guest = lvm.then(|| cluster.add_guest()).transpose()?.map(|node| node.name().to_owned());
         cluster.install(&[r#"--set-json=controller.nodeSelector={"kubernetes.io/hostname":"node1"}"#])?;
-        let (rng, began) = (Rng::with_seed(seed), Instant::now());
+        let rng = Rng::with_seed(seed);
+        let began = Instant::now();
         let soak = Self {
             minio,
             cluster,

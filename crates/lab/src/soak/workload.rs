@@ -100,7 +100,8 @@ impl Soak {
     }
 
     pub(super) fn change(&mut self) -> Result<()> {
-        let (chosen, classes) = (self.rng.usize(..self.apps.len()), self.classes());
+        let chosen = self.rng.usize(..self.apps.len());
+        let classes = self.classes();
         let class = classes[self.rng.usize(..classes.len())];
         // Growing ext4 takes a capability that the machine may lack, and a guest has.
         let can_grow = |app: &App| app.class != "ext4" && !app.is_remote() && app.mib < LARGEST_MIB;
@@ -169,7 +170,8 @@ impl Soak {
 
     /// Kubernetes refuses this until the claim is bound.
     fn grow(&mut self, index: usize) -> Result<()> {
-        let (name, mib) = (self.apps[index].name.clone(), self.apps[index].mib + STEP_MIB);
+        let name = self.apps[index].name.clone();
+        let mib = self.apps[index].mib + STEP_MIB;
         let patch = json!({"spec": {"resources": {"requests": {"storage": format!("{mib}Mi")}}}});
         if self.kubectl(&format!("patch pvc {name} -p {patch}")).is_ok() {
             self.apps[index].mib = mib;
@@ -225,7 +227,8 @@ impl Soak {
     pub(super) fn verify(&self, app: &App, patience: Duration) -> Result<Verdict> {
         let claim = self.get(&format!("pvc/{}", app.name))?;
         let volume = claim["spec"]["volumeName"].as_str().context("the claim is not bound")?;
-        let (ledger, node1) = (&app.ledger, self.cluster.node("node1"));
+        let ledger = &app.ledger;
+        let node1 = self.cluster.node("node1");
         let verdict = ledger.set_within(patience, Mode::Rest).and_then(|()| match app.class {
             "remote" => ledger.judge_directory(&node1, &format!("{}/{volume}", self.backend())),
             "bucket" => self.minio.judge(ledger, &format!("{BUCKET}/{volume}")),

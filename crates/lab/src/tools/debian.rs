@@ -15,6 +15,8 @@ type Need = (&'static str, &'static str);
 const INSTALLED: &[Need] = &[
     ("bindfs", "bindfs"),
     ("buildah", "buildah"),
+    // For libFuzzer, which the unit tests link.
+    ("c++", "g++"),
     ("crun", "crun"),
     ("curl", "curl"),
     ("ip", "iproute2"),
@@ -111,7 +113,8 @@ pub(super) fn ensure_promtool() -> Result<()> {
 }
 
 fn unpack_into_cache(needs: &[Need]) -> Result<()> {
-    let (packages, tree) = (packages(needs), cache_dir().join("debian"));
+    let packages = packages(needs);
+    let tree = cache_dir().join("debian");
     eprintln!("Unpacking {} into {}", packages.join(", "), tree.display());
     fs::create_dir_all(&tree)?;
     let downloads = tempfile::tempdir()?;

@@ -38,7 +38,8 @@ fn daemons_dir(version: Kubernetes) -> PathBuf {
 }
 
 pub(super) fn ensure_daemons(version: Kubernetes) -> Result<()> {
-    let (dir, minor) = (daemons_dir(version), version.name());
+    let dir = daemons_dir(version);
+    let minor = version.name();
     if minor == MINOR || OLDEST_DAEMONS.iter().all(|program| dir.join(program).exists()) {
         return Ok(());
     }

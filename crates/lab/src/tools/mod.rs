@@ -70,6 +70,11 @@ pub fn ensure_promtool() -> Result<()> {
     debian::ensure_promtool()
 }
 
+/// Makes sure of qemu, the chosen kernel and the guests' programs.
+pub fn ensure_guests() -> Result<()> {
+    Kit::ensure(Platform::from_environment()?.kernel).map(drop)
+}
+
 /// Makes sure of `fio`, which times disks.
 pub fn ensure_fio() -> Result<()> {
     let _one_installer = ensure_debian()?;

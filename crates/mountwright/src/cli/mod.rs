@@ -110,11 +110,15 @@ pub struct Change {
     format: Format,
 }
 
-fn claim_name(text: &str) -> Result<String, &'static str> {
+#[derive(Debug, thiserror::Error)]
+#[error("write it like pvc/data")]
+struct NotAClaim;
+
+fn claim_name(text: &str) -> Result<String, NotAClaim> {
     let kinds = ["pvc", "persistentvolumeclaim", "persistentvolumeclaims"];
     let parts =
         text.split_once('/').filter(|(kind, name)| kinds.contains(&kind.to_lowercase().as_str()) && !name.is_empty());
-    parts.map(|(_, name)| name.into()).ok_or("write it like pvc/data")
+    parts.map(|(_, name)| name.into()).ok_or(NotAClaim)
 }
 
 pub fn could_not_ask(error: &anyhow::Error) -> bool {

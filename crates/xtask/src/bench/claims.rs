@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lab::{Api, Cluster, wait_for};
+use lab::{Api, Cluster, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use super::{NODE, OUR_CLASS, floor, in_parallel, median, milliseconds, process::Process, watch::Timeline};
@@ -60,7 +60,8 @@ impl<'a> Bench<'a> {
 
     /// Makes a claim for each of these nodes, as the scheduler leaves it. Returns them and the milliseconds until all were bound.
     pub fn bind(&self, class: &str, size: &str, nodes: &[&str]) -> Result<(Vec<String>, f64)> {
-        let (names, began) = (self.names(nodes.len()), Instant::now());
+        let names = self.names(nodes.len());
+        let began = Instant::now();
         in_parallel(&Vec::from_iter(names.iter().zip(nodes)), |(name, node)| {
             self.claim(name, class, size, Some(node))
         })?;
@@ -101,7 +102,8 @@ impl<'a> Bench<'a> {
     }
 
     fn claim_to_pod(&self, class: &str) -> Result<f64> {
-        let (claim, began) = (self.names(1), Instant::now());
+        let claim = self.names(1);
+        let began = Instant::now();
         self.claim(&claim[0], class, "64Mi", None)?;
         let (pods, ready) = self.start_pods(&claim[0], NODE, 1)?;
         self.stop_pods(&pods)?;
@@ -119,21 +121,22 @@ impl<'a> Bench<'a> {
 
     /// Waits until the agents have answered every order, so that one run's last work does not fall into the next.
     pub fn await_quiet(&self) -> Result<()> {
-        wait_for("the agents", || {
+        wait_until("the agents", || {
             let volumes = self.api.get("localvolumes")?;
             let is_settled = |volume: &Value| {
                 volume["spec"]["state"] == "Committed"
                     && volume["metadata"]["annotations"].is_null()
                     && volume["status"]["conditions"][0]["observedGeneration"] == volume["metadata"]["generation"]
             };
-            Ok(volumes["items"].as_array().is_some_and(|all| all.iter().all(is_settled)).then_some(()))
+            Ok(volumes["items"].as_array().is_some_and(|all| all.iter().all(is_settled)))
         })
     }
 }
 
 /// The classes take turns, so that the machine's drift hits them alike. The first is the floor.
 pub fn compare(bench: &Bench, classes: &[&str], runs: u8) -> Result<()> {
-    let (mut samples, mut memory) = (vec![[const { Vec::new() }; 4]; classes.len()], [0.0; 2]);
+    let mut samples = vec![[const { Vec::new() }; 4]; classes.len()];
+    let mut memory = [0.0; 2];
     for (index, class) in (0..runs).flat_map(|_| classes.iter().enumerate()) {
         let (claim, bound) = bench.bind(class, "64Mi", &[NODE])?;
         samples[index][0].push(bound);

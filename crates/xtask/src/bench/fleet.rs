@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use lab::{Api, wait_for};
+use lab::{Api, wait_until};
 use serde_json::{Value, json};
 use values::NodePool;
 
@@ -38,7 +38,8 @@ fn simulate_agents(api: &Api) -> Result<()> {
         Some(("PATCH", format!("{OURS}/storagenodes/{name}/status"), json!({"status": status})))
     })?;
     react(api, &format!("{OURS}/localvolumes"), move |volume| {
-        let (meta, spec) = (&volume["metadata"], &volume["spec"]);
+        let meta = &volume["metadata"];
+        let spec = &volume["spec"];
         spec["node"].as_str().filter(|node| node.starts_with(PREFIX) && is_new(volume))?;
         let status = json!({"conditions": ready(volume, if spec["state"] == "Erase" { "Erased" } else { "Available" }), "size": spec["size"]});
         let patch = json!({"metadata": {"resourceVersion": meta["resourceVersion"]}, "status": status});
@@ -86,7 +87,8 @@ pub fn measure(bench: &Bench) -> Result<()> {
     simulate_agents(&bench.api)?;
     let names = Vec::from_iter((0..200).map(|number| format!("{PREFIX}{number}")));
     let (_alive, ended) = mpsc::channel::<()>();
-    let (api, all) = (bench.api.clone(), names.clone());
+    let api = bench.api.clone();
+    let all = names.clone();
     std::thread::spawn(move || {
         (1..)
             .take_while(|_| ended.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout))
@@ -103,9 +105,9 @@ pub fn measure(bench: &Bench) -> Result<()> {
     let at_first: u64 = traffic.values().sum();
     for (step, newcomers) in (1..).zip(names.chunks(20)) {
         in_parallel(newcomers, |name| join(&bench.api, name))?;
-        wait_for("the new nodes", || {
+        wait_until("the new nodes", || {
             let pool = bench.api.get("storagepool/default")?;
-            Ok((pool["status"]["readyNodes"] == step * 20 + bench.cluster.nodes().len()).then_some(()))
+            Ok(pool["status"]["readyNodes"] == step * 20 + bench.cluster.nodes().len())
         })?;
         let nodes =
             Vec::from_iter(newcomers.iter().map(String::as_str).cycle().take(newcomers.len() * CLAIMS_PER_NODE));
@@ -115,8 +117,8 @@ pub fn measure(bench: &Bench) -> Result<()> {
         let [each, busy] =
             [took, milliseconds(controller.processor_time()? - before)].map(|all| all / nodes.len() as f64);
         traffic.extend(agents_traffic(bench)?);
-        let (memory, received) =
-            ([controller.resident_mib()?, agent.resident_mib()?], traffic.values().sum::<u64>() - at_first);
+        let memory = [controller.resident_mib()?, agent.resident_mib()?];
+        let received = traffic.values().sum::<u64>() - at_first;
         println!(
             "| {} | {} | {each:.1} ms | {busy:.1} ms | {:.1} MiB | {:.1} MiB | {received} bytes |",
             step * 20,

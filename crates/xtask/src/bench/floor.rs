@@ -18,7 +18,8 @@ pub fn start(api: &Api, claims: &str) -> Result<()> {
     api.call("POST", "/apis/storage.k8s.io/v1/storageclasses", &class)?;
     let mut answered = HashSet::new();
     react(api, claims, move |claim| {
-        let (meta, spec) = (&claim["metadata"], &claim["spec"]);
+        let meta = &claim["metadata"];
+        let spec = &claim["spec"];
         let name = format!("pvc-{}", meta["uid"].as_str()?);
         let is_due = spec["storageClassName"] == CLASS
             && meta["annotations"][SELECTED_NODE].is_string()

@@ -44,8 +44,9 @@ pub fn measure(bench: &Bench) -> Result<()> {
                 .count(),
         )
     };
-    let (logged, written, busy) =
-        (lines()?, writes(bench)?, [processes[0].processor_time()?, processes[1].processor_time()?]);
+    let logged = lines()?;
+    let written = writes(bench)?;
+    let busy = [processes[0].processor_time()?, processes[1].processor_time()?];
     std::thread::sleep(SPAN);
     let share = |index: usize| {
         Ok::<_, anyhow::Error>(100.0 * (processes[index].processor_time()? - busy[index]).div_duration_f64(SPAN))

@@ -56,7 +56,8 @@ fn kill_and_read(bench: &Bench, client: &str, pods: usize) -> Result<f64> {
     let files = Vec::from_iter(Process::all(&node, SLEEPER)?.into_iter().map(|pod| pod.0.join("root/data/file")));
     ensure!(files.len() == pods, "found {} of {pods} pods", files.len());
     let dead = wait_for("the file", || Ok(Some(fs::metadata(&files[0])?.dev())))?;
-    let (process, began) = (Process::all(&node, client)?.pop().context("the client does not run")?, Instant::now());
+    let process = Process::all(&node, client)?.pop().context("the client does not run")?;
+    let began = Instant::now();
     process.kill()?;
     for path in &files {
         let is_repaired = |file: fs::File| {

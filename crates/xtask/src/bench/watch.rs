@@ -16,7 +16,8 @@ const WORKERS: usize = 8;
 
 /// Calls `each` with the type and the object of every change to a collection, until the cluster or we end.
 fn follow(api: &Api, path: &str, mut each: impl FnMut(&str, Value) + Send + 'static) -> Result<()> {
-    let (api, path) = (api.clone(), format!("{path}?watch=1"));
+    let api = api.clone();
+    let path = format!("{path}?watch=1");
     let mut stream = api.stream(&path)?;
     std::thread::spawn(move || {
         loop {
@@ -65,8 +66,9 @@ impl Timeline {
         let shared = Arc::new((Mutex::new(Firsts::new()), Condvar::new()));
         let timeline = Self(shared.clone());
         follow(api, path, move |kind, object| {
-            let (now, status, name) =
-                (Instant::now(), &object["status"], object["metadata"]["name"].as_str().unwrap_or_default());
+            let now = Instant::now();
+            let status = &object["status"];
+            let name = object["metadata"]["name"].as_str().unwrap_or_default();
             let conditions =
                 status["conditions"].as_array().into_iter().flatten().filter(|found| found["status"] == "True");
             let states =

@@ -191,7 +191,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(lab::seeded())]
+        #![proptest_config(testkit::seeded())]
 
         #[test]
         fn a_client_that_serves_is_replaced_only_when_it_cannot_write_and_loses_nothing(

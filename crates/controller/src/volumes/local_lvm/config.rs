@@ -45,7 +45,8 @@ pub(super) fn parse(text: &str) -> Result<Vec<NodeEntry>, InvalidConfig> {
     let config: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
         .map_err(|error| InvalidConfig::Syntax(error.to_string()))?;
     let list = config.as_object().and_then(|config| field(config, "nodeVGMap")?.as_array());
-    let (mut seen, mut entries) = (BTreeSet::new(), Vec::new());
+    let mut seen = BTreeSet::new();
+    let mut entries = Vec::new();
     for (number, entry) in (1..).zip(list.filter(|list| !list.is_empty()).ok_or(InvalidConfig::NoEntries)?) {
         if number > MOST_NODES {
             return Err(InvalidConfig::TooLong);
@@ -164,7 +165,7 @@ mod tests {
 
     #[test]
     fn fuzz_configs() {
-        lab::fuzz(&[CLEAN], |input| {
+        testkit::fuzz(&[CLEAN], |input| {
             let entries = parse(&api::text::decode(input)).ok()?;
             let mut groups = entries.iter().flat_map(|entry| &entry.lvm).flat_map(|lvm| &lvm.volume_groups);
             assert!(groups.all(|name| api::storage_pool::is_lvm_name(name)));
@@ -173,7 +174,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(lab::seeded())]
+        #![proptest_config(testkit::seeded())]
 
         #[test]
         fn a_config_as_people_save_it_reads_like_a_clean_one(

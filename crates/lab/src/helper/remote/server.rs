@@ -60,7 +60,9 @@ fn execute(client: &TcpStream) -> Result<u8> {
 
     let pid = Pid::from_child(&child);
     let pidfd = pidfd_open(pid, PidfdFlags::empty())?;
-    let (receiver, stdin, watched) = (client.try_clone()?, child.stdin.take(), pidfd.try_clone()?);
+    let receiver = client.try_clone()?;
+    let stdin = child.stdin.take();
+    let watched = pidfd.try_clone()?;
     thread::spawn(move || {
         pass_input(&receiver, stdin);
         if !exits_within(&watched, Duration::ZERO).unwrap_or(true) {

@@ -151,7 +151,7 @@ mod tests {
 
     #[test]
     fn fuzz_imports() {
-        lab::fuzz(&[CLEAN.into(), json!(documents(CLEAN).unwrap()[0]).to_string()], |input| {
+        testkit::fuzz(&[CLEAN.into(), json!(documents(CLEAN).unwrap()[0]).to_string()], |input| {
             let converted = read(input).ok()?;
             assert_eq!(documents(&converted.to_yaml().unwrap()).unwrap().len(), converted.objects.len());
             Some(())
@@ -159,7 +159,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(lab::seeded())]
+        #![proptest_config(testkit::seeded())]
 
         #[test]
         fn a_file_as_people_save_it_reads_like_a_clean_one(

@@ -182,7 +182,8 @@ mod tests {
 
     #[test]
     fn the_first_of_the_users_own_wishes_counts_and_the_rest_is_warned_of() {
-        let (own, nfs) = (json!({"provisioner": "p"}), json!({"nfs": {}}));
+        let own = json!({"provisioner": "p"});
+        let nfs = json!({"nfs": {}});
         let class = json!({"class": {"provisioner": "p", "volumeBindingMode": "Immediate"}});
         for (spec, expected, warnings) in [
             (json!({"storageClassName": "rwx"}), json!({"existingClass": "rwx"}), 0),
