@@ -7,7 +7,7 @@ use std::{env, fs, io};
 
 use anyhow::Result;
 use lab::platform::Kernel;
-use lab::{Cmd, Platform, guest, in_guest, wait_for};
+use lab::{Cmd, Platform, guest, in_guest, wait_for, wait_until};
 
 const DEADLINE: Duration = Duration::from_secs(300);
 
@@ -50,7 +50,8 @@ fn a_command_returns_its_output_and_status_and_changes_nothing_outside() -> Resu
     fs::write(&file, "the machine's\n")?;
     let script = r#"cat "$0"; echo changed >"$0"; cat "$0" >&2; exit 7"#;
     let command = ["sh", "-c", script, &file.path().to_string_lossy()];
-    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+    let mut stdout = Vec::new();
+    let mut stderr = Vec::new();
     assert_eq!(guest::run(&command, DEADLINE, &mut stdout, &mut stderr)?, 7);
     assert_eq!(String::from_utf8(stdout)?, "the machine's\n");
     assert_eq!(String::from_utf8(stderr)?, "changed\n");
@@ -72,7 +73,7 @@ fn a_guest_ends_with_its_owner() -> Result<()> {
     let disks = format!("file=/proc/{id}/fd/");
     assert_eq!(processes_naming(&disks)?.len(), 1);
     drop(owner); // SIGKILL
-    wait_for("qemu to end", || Ok(processes_naming(&disks)?.is_empty().then_some(())))
+    wait_until("qemu to end", || Ok(processes_naming(&disks)?.is_empty()))
 }
 
 fn use_a_thin_volume(dir: &Path, environment: &str) {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::{env, fs};
 
 use anyhow::{Result, ensure};
-use lab::{Cluster, Cmd, LoopDevice, Node, Options, wait_for};
+use lab::{Cluster, Cmd, LoopDevice, Node, Options, wait_for, wait_until};
 
 /// Set for the copy that plays the owner: the file in which it names its cluster.
 const REPORT_TO: &str = "LAB_TEST_REPORT_TO";
@@ -76,8 +76,8 @@ fn live_and_die(disk: Option<u64>) -> Result<()> {
     let mut background = cluster.command("sleep").arg("inf").spawn()?;
 
     drop(owner); // SIGKILL
-    wait_for("the directory to go", || Ok((!cluster.dir().exists()).then_some(())))?;
-    wait_for("every process to end", || Ok((!background.is_running() && !any_process_names(&dir)?).then_some(())))?;
+    wait_until("the directory to go", || Ok(!cluster.dir().exists()))?;
+    wait_until("every process to end", || Ok(!background.is_running() && !any_process_names(&dir)?))?;
     assert_ne!(backing_inode(&device.device)?, inode);
     assert!(!Cmd::new("losetup").run()?.contains(&dir));
     assert!(!fs::read_to_string("/proc/self/mountinfo")?.contains(&dir));
@@ -91,13 +91,13 @@ fn own_a_cluster(disk: Option<u64>, report: &Path) -> Result<()> {
     let cluster = Cluster::start(Options { nodes: 1, disk, ..Options::new(env!("CARGO_BIN_EXE_lab")) })?;
     fs::write(report, cluster.dir().as_os_str().as_encoded_bytes())?;
     // The report goes when the test ends. If the test is killed itself, the deadline ends us.
-    wait_for("the test to end", || Ok((!report.exists()).then_some(())))
+    wait_until("the test to end", || Ok(!report.exists()))
 }
 
 fn wait_for_pod(cluster: &Cluster) -> Result<()> {
-    wait_for("the pod to answer", || {
+    wait_until("the pod to answer", || {
         let name = cluster.exec("default", "sleeper", "hostname")?;
-        Ok((name == "sleeper\n").then_some(()))
+        Ok(name == "sleeper\n")
     })
 }
 
@@ -105,9 +105,9 @@ fn kill_as_after_a_cancelled_start(cluster: &Cluster, node: &Node) -> Result<()>
     let ctr = || node.command("ctr").arg("--namespace=k8s.io");
     let id = ctr().args(["containers", "list", "--quiet", r#"labels."io.kubernetes.container.name"==main"#]).run()?;
     ctr().args(["tasks", "kill", "--all", "--signal=SIGKILL", id.trim()]).run()?;
-    wait_for("the container to start again", || {
+    wait_until("the container to start again", || {
         let pod = cluster.api().get("pod/sleeper")?;
-        Ok((pod["status"]["containerStatuses"][0]["restartCount"] == 1).then_some(()))
+        Ok(pod["status"]["containerStatuses"][0]["restartCount"] == 1)
     })
 }
 

@@ -8,6 +8,8 @@ use serde_json::json;
 
 use crate::common::{Scene, bucket::Client, eventually, ledger::PAUSE};
 
+const AT_ONCE: usize = 8;
+
 fn start() -> Cluster {
     let image = released::image().unwrap();
     let cluster = Cluster::start(Options { quick_restarts: true, ..Options::new(env!("CARGO_BIN_EXE_lab")) }).unwrap();

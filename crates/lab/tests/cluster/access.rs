@@ -11,7 +11,8 @@ fn an_agent_can_only_report_on_its_own_node() {
         scene.claim_on("node1", "own", "16Mi", json!({})),
         scene.claim_on("node2", "other", "16Mi", json!({})),
     ]);
-    let (own, other) = (scene.volume_of("own"), scene.volume_of("other"));
+    let own = scene.volume_of("own");
+    let other = scene.volume_of("other");
     let pod = scene.run("-n mountwright get pods -l app.kubernetes.io/component=agent --field-selector=spec.nodeName=node1 -o jsonpath={.items[0].metadata.name}");
     let token = scene.exec("mountwright", &pod, "cat /var/run/secrets/kubernetes.io/serviceaccount/token").unwrap();
     let nodeless = scene.run("-n mountwright create token mountwright-agent");

@@ -1,6 +1,6 @@
 //! Mistakes that must cost no data.
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use serde_json::json;
 
 use crate::common::{Scene, eventually};
@@ -70,7 +70,8 @@ fn deleting_the_node_the_crds_or_the_release_erases_nothing() {
 fn a_pool_whose_disk_is_not_mounted_takes_nothing_and_says_so() {
     let scene = Scene::shared("unmounted");
     let pod = scene.app_with_data(json!({}));
-    let (node, directory) = (scene.node("node2"), scene.directory());
+    let node = scene.node("node2");
+    let directory = scene.directory();
     scene.run("delete pod app");
     node.run(&["mount", "-t", "tmpfs", "bare", &directory]).unwrap();
 
@@ -81,7 +82,8 @@ fn a_pool_whose_disk_is_not_mounted_takes_nothing_and_says_so() {
     scene.await_warning("data", &["node2", "not mounted"]);
     eventually("the pool to say so", || {
         let message = scene.try_run("get storagepool unmounted -o jsonpath={.status.conditions[0].message}")?;
-        message.contains("node node2").then_some(()).context(message)
+        ensure!(message.contains("node node2"), "{message}");
+        Ok(())
     });
     assert_eq!(node.run(&["ls", "-A", &directory]).unwrap(), "");
 

@@ -4,7 +4,7 @@ use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
 use crate::accidents::await_rebuilt;
-use crate::common::{Scene, eventually};
+use crate::common::{Scene, eventually, until};
 
 fn orders(scene: &Scene) -> anyhow::Result<Vec<Value>> {
     Ok(scene.list("localvolumes")?.into_iter().filter(|local| local["spec"]["pool"] == scene.name).collect())
@@ -33,11 +33,7 @@ fn claims_deleted_at_any_moment_leave_nothing() {
             .collect::<Vec<_>>()
     };
     let await_orders = |state: &str| {
-        eventually(state, || {
-            (orders(&scene)?.iter().filter(|local| local["spec"]["state"] == state).count() == 15)
-                .then_some(())
-                .context("not all")
-        });
+        until(state, || Ok(orders(&scene)?.iter().filter(|local| local["spec"]["state"] == state).count() == 15));
     };
 
     // Ordered, and deleted before an agent has looked.
@@ -65,7 +61,8 @@ fn claims_deleted_at_any_moment_leave_nothing() {
     // Deleted as they come, with both programs killed in the thick of it.
     scene.put_all(claims("c"));
     std::thread::scope(|threads| {
-        let (api, batch) = (scene.api(), [claims("d"), claims("e")].concat());
+        let api = scene.api();
+        let batch = [claims("d"), claims("e")].concat();
         threads.spawn(move || {
             for few in batch.chunks(3) {
                 few.iter().for_each(|claim| api.apply(claim).unwrap());
@@ -99,14 +96,15 @@ fn a_retained_volume_is_bound_again_with_its_data() {
     let uid = scene.run("get pvc data -o jsonpath={.metadata.uid}");
     eventually("the record to name the new claim", || {
         let record = scene.node("node2").run(&["cat", &format!("{}/volumes/{volume}.json", scene.directory())])?;
-        record.contains(&uid).then_some(()).context(record)
+        ensure!(record.contains(&uid), "{record}");
+        Ok(())
     });
 
     // Without its PersistentVolume it is an orphan, until someone writes another.
     let by_hand = copy_of(&scene, &volume, "retain-by-hand");
     scene.run(&format!("delete pod/app pvc/data pv/{volume}"));
     let orphans = || Ok::<_, anyhow::Error>(scene.object("storagepool/retain")?["status"]["orphans"].take());
-    eventually("an orphan", || (orphans()? == 1).then_some(()).context("none"));
+    until("an orphan", || Ok(orphans()? == 1));
     let listed = scene.run(r#"get storagenode node2 -o jsonpath={.status.pools[?(@.name=="retain")].orphans}"#);
     let mut listed: Value = serde_json::from_str(&listed).unwrap();
     assert!(listed[0]["order"].take().is_string());
@@ -117,7 +115,7 @@ fn a_retained_volume_is_bound_again_with_its_data() {
     );
     scene.put_all([by_hand, claim("retain-by-hand")]);
     scene.recreate_and_read(&pod);
-    eventually("no orphan", || (orphans()? == 0).then_some(()).context("one"));
+    until("no orphan", || Ok(orphans()? == 0));
 
     hand_back(&scene, "retain-by-hand");
     scene.clear();
@@ -150,7 +148,8 @@ fn a_persistent_volume_deleted_before_its_claim_is_still_erased() {
 fn an_erasure_that_waits_is_called_off_by_retain() {
     let scene = Scene::shared("second-thoughts");
     let pod = scene.app_with_data(json!({}));
-    let (volume, node) = (scene.volume_of("data"), scene.node("node2"));
+    let volume = scene.volume_of("data");
+    let node = scene.node("node2");
     // Holding the volume's loop device keeps the agent from erasing it.
     let device = scene.sh("app", "awk '$2 == \"/data\" { print $1 }' /proc/mounts");
     let hold = "/run/second-thoughts";
@@ -219,7 +218,8 @@ fn the_objects_of_a_departed_node_go_after_a_grace_and_its_data_stays() {
         .unwrap();
     scene.await_mountwright();
     scene.put(scene.claim_on("node2", "data", "16Mi", json!({})));
-    let (volume, node) = (scene.volume_of("data"), scene.node("node2"));
+    let volume = scene.volume_of("data");
+    let node = scene.node("node2");
     node.stop().unwrap();
     scene.run("delete node/node2 pvc/data");
     scene.await_warning(&volume, &["node2", "not in the cluster"]);
@@ -231,8 +231,6 @@ fn the_objects_of_a_departed_node_go_after_a_grace_and_its_data_stays() {
     node.start().unwrap();
     scene.install(&[crate::VALUES]).unwrap();
     scene.await_mountwright();
-    eventually("an orphan", || {
-        (scene.object("storagepool/departed")?["status"]["orphans"] == 1).then_some(()).context("none")
-    });
+    until("an orphan", || Ok(scene.object("storagepool/departed")?["status"]["orphans"] == 1));
     assert_eq!(scene.files("node2").unwrap(), [format!("{volume}.img"), format!("{volume}.json")]);
 }

@@ -13,7 +13,8 @@ use crate::common::{
 
 /// Does what calls for a new client while the writer keeps its log open, and waits until that has taken over.
 fn replace_under_an_open_file(scene: &Scene, bucket: &Bucket, ledger: &Ledger, cause: impl FnOnce(&str)) {
-    let (old, repairs) = (scene.helpers().remove(0), scene.repairs("data"));
+    let old = scene.helpers().remove(0);
+    let repairs = scene.repairs("data");
     ledger.set(Mode::Hold).unwrap();
     ledger.await_round().unwrap();
     cause(&old);

@@ -4,13 +4,13 @@ use anyhow::{Context, ensure};
 use lab::{Child, wait_for};
 use serde_json::json;
 
-use crate::common::{Scene, eventually};
+use crate::common::{Scene, eventually, until};
 
 /// Sends the signal to whichever thread or child of the process next makes this call.
 fn ambush(scene: &Scene, process: &str, call: &str, signal: &str) -> Child {
     let strace = scene.host().command("strace").args(["-f", "-p", process, "-e", &format!("trace={call}")]);
     let tracer = strace.arg(format!("--inject={call}:signal={signal}")).spawn().unwrap();
-    eventually("strace", || tracer.stderr()?.contains("attached").then_some(()).context("it has not attached"));
+    until("strace", || Ok(tracer.stderr()?.contains("attached")));
     tracer
 }
 
@@ -24,7 +24,7 @@ fn a_swap_is_finished_after_the_agent_is_killed_in_the_middle_of_it() {
         let agent = wait_for("the agent", || Ok(scene.process(&scene.host(), "agent"))).unwrap();
         let tracer = ambush(&scene, &agent, "umount2", "KILL");
         trigger();
-        eventually("the agent's end", || tracer.stderr()?.contains("killed by SIGKILL").then_some(()).context("none"));
+        until("the agent's end", || Ok(tracer.stderr()?.contains("killed by SIGKILL")));
         agent
     };
     let annotate = |mode: &str| drop(scene.run(&format!("annotate --overwrite pod app mountwright.dev/repair={mode}")));
@@ -37,9 +37,7 @@ fn a_swap_is_finished_after_the_agent_is_killed_in_the_middle_of_it() {
 
     // With the container exempt, the first unmount is of kubelet's mount, and then of the container's.
     annotate("Off");
-    eventually("the order", || {
-        scene.try_run("get storagenode node2 -o yaml")?.contains("Off").then_some(()).context("none")
-    });
+    until("the order", || Ok(scene.try_run("get storagenode node2 -o yaml")?.contains("Off")));
     kill_at_first_unmount(&|| scene.signal_client("KILL"));
     replace_agent();
     scene.await_mount_counts("app", &(counts.0 + 1, counts.1));

@@ -21,6 +21,7 @@ mod remote_settings;
 mod restore;
 mod settings;
 mod shares;
+mod tenants;
 mod uploads;
 
 use lab::{Cluster, Options};
@@ -32,6 +33,8 @@ const VALUES: &str = concat!(
     r#"--set-json=healing.otherDrivers=["listed.example"],shares.podLabel={"enabled":true,"clients":["192.0.2.0/24"]},"#,
     r#"shares.allowedNamespaces={"matchExpressions":[{"key":"sharing","operator":"DoesNotExist"}]}"#,
 );
+
+const AT_ONCE: usize = 8;
 
 fn start() -> Cluster {
     let image = lab::image::build().unwrap();

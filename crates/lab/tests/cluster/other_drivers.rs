@@ -7,7 +7,8 @@ use crate::common::Scene;
 impl Scene {
     /// Starts the driver `SCENE.example` on the scene's backend, and makes the claim `data` of it.
     pub fn other_driver(&self) -> lab::Child {
-        let (name, backend) = (format!("{}.example", self.name), self.backend());
+        let name = format!("{}.example", self.name);
+        let backend = self.backend();
         self.fill_backend();
         self.put(json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": name}, "spec": {"attachRequired": false}}));
         self.static_claim("data", json!({"driver": name, "volumeHandle": "one"}));

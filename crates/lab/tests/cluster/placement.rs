@@ -55,7 +55,8 @@ fn a_pod_leaves_a_node_where_its_claims_fit_only_one_at_a_time() {
 #[test]
 fn a_claim_moves_on_when_the_disk_has_less_room_than_was_published() {
     let scene = Scene::alone("stale-room");
-    let (node, filler) = (scene.node("node1"), "/var/lib/filler");
+    let node = scene.node("node1");
+    let filler = "/var/lib/filler";
     scene.pool(json!({"nodes": [{"file": {"path": scene.directory(), "reserve": "3Gi"}}]}));
     // The agent must not notice before the order reaches it.
     scene.signal("agent", "STOP");
@@ -78,7 +79,8 @@ fn a_pods_claims_move_on_together_when_one_fails_on_the_disk() {
     scene.pool(json!({"nodes": [{"file": {"path": scene.directory(), "limit": "1Gi"}}]}));
     scene.class("sibling-other", json!({"parameters": {"pool": "default"}}));
     // The pool can be measured, so it looks sound, but nothing can be made in it.
-    let (node, volumes) = (scene.node("node1"), format!("{}/volumes", scene.directory()));
+    let node = scene.node("node1");
+    let volumes = format!("{}/volumes", scene.directory());
     node.run(&["chattr", "+i", &volumes]).unwrap();
     scene.put_all([
         scene.claim("fails", "16Mi", json!({})),
@@ -110,7 +112,8 @@ fn a_node_offers_room_while_its_agent_is_slow_but_not_when_that_cannot_start() {
     let offers = || scene.list("-n mountwright csistoragecapacities -l mountwright.dev/node=node1");
     let own = || Ok(offers()?.into_iter().find(|offer| offer["storageClassName"] == scene.name));
     let offer = lab::wait_for("an offer", own).unwrap();
-    let (node, home) = (scene.node("node1"), "/var/lib/kubelet/plugins/csi.mountwright.dev");
+    let node = scene.node("node1");
+    let home = "/var/lib/kubelet/plugins/csi.mountwright.dev";
     let agent = scene.process(&node, "agent").unwrap();
 
     // An agent that is merely slow to answer an edit keeps its offers.
@@ -120,7 +123,8 @@ fn a_node_offers_room_while_its_agent_is_slow_but_not_when_that_cannot_start() {
     );
     eventually("the report to be missed", || {
         let message = scene.try_run("get storagepool no-agent -o jsonpath={.status.conditions[0].message}")?;
-        message.contains("node1: its agent has not reported").then_some(()).context(message)
+        ensure!(message.contains("node1: its agent has not reported"), "{message}");
+        Ok(())
     });
     node.run(&["kill", "-CONT", &agent]).unwrap();
     let edited = lab::wait_for("the new offer", || Ok(own()?.filter(|offer| offer["capacity"] == "64Mi"))).unwrap();

@@ -4,7 +4,7 @@ use anyhow::{Context, ensure};
 use lab::platform::Kubernetes;
 use serde_json::json;
 
-use crate::common::{Scene, eventually};
+use crate::common::{Scene, eventually, until};
 
 #[test]
 fn data_survives_a_new_pod_a_killed_agent_and_a_reboot() {
@@ -125,7 +125,7 @@ fn an_ephemeral_volume_goes_with_its_pod() {
     ));
     assert_eq!(scene.sh("app", "echo x > /scratch/f && awk '$2 == \"/scratch\" { print $3 }' /proc/mounts"), "ext4");
     scene.run("delete pod app");
-    eventually("the claim to go", || scene.list("pvc")?.is_empty().then_some(()).context("it is there"));
+    until("the claim to go", || Ok(scene.list("pvc")?.is_empty()));
     scene.clear();
 }
 
@@ -133,7 +133,8 @@ fn an_ephemeral_volume_goes_with_its_pod() {
 fn kubelet_learns_a_volumes_usage_and_the_claim_its_faults() {
     let scene = Scene::shared("health");
     scene.app_with_data(json!({}));
-    let (volume, node) = (scene.volume_of("data"), scene.node("node2"));
+    let volume = scene.volume_of("data");
+    let node = scene.node("node2");
     let size = scene.sh("app", "echo $(($(stat -fc '%b * %S' /data)))");
     let device = scene.sh("app", "basename $(awk '$2 == \"/data\" { print $1 }' /proc/mounts)");
     node.run(&["sh", "-c", &format!("echo test > /sys/fs/ext4/{device}/trigger_fs_error")]).unwrap();

@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use serde_json::json;
 
-use crate::common::{Scene, eventually};
+use crate::common::{Scene, eventually, until};
 
 #[test]
 fn plain_processes_serve_claims_and_one_controller_leads() {
     let scene = Scene::alone("plain");
-    let (program, node) = (lab::image::binary().unwrap(), scene.node("node2"));
+    let program = lab::image::binary().unwrap();
+    let node = scene.node("node2");
     scene
         .install(&[
             "--set=controller.replicas=0",
@@ -18,7 +19,7 @@ fn plain_processes_serve_claims_and_one_controller_leads() {
             r#"agent.nodeSelector={"kubernetes.io/hostname":"node1"}"#,
         ])
         .unwrap();
-    eventually("the pods to stop", || scene.process(&node, "agent").is_none().then_some(()).context("one runs"));
+    until("the pods to stop", || Ok(scene.process(&node, "agent").is_none()));
 
     let controller = |name: &str| {
         scene
@@ -37,7 +38,8 @@ fn plain_processes_serve_claims_and_one_controller_leads() {
         })
     };
     let agent = || node.command(&program).args(["agent", "--node-name=node2"]);
-    let (first, running_agent) = (controller("first"), agent().spawn().unwrap());
+    let first = controller("first");
+    let running_agent = agent().spawn().unwrap();
     await_leader("first");
     let second = controller("second");
     let pod = scene.app_with_data(json!({}));

@@ -32,7 +32,7 @@ fn a_claim_that_cannot_be_served_stays_pending_and_says_why() {
         ("typo", "16Mi", json!({"storageClassName": "typo"}), &["\"pol\" is unknown", "pool, "]),
         ("lost", "16Mi", json!({"storageClassName": "lost"}), &["\"nowhere\" does not exist", "create it"]),
         ("zfs", "16Mi", json!({"storageClassName": "zfs"}), &["\"zfs\"", "use ext4 or xfs"]),
-        ("huge", "1Pi", json!({}), &["no node has room", "1Pi", "Ask for less"]),
+        ("huge", "1Pi", json!({}), &["no node has room", "1Pi", "ask for less"]),
         ("absurd", "1e30", json!({}), &["no node has room"]),
     ];
     for (name, size, spec, _) in &cases {

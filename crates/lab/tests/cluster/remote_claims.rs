@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use serde_json::json;
 
-use crate::common::{Scene, eventually};
+use crate::common::{Scene, eventually, until};
 
 #[test]
 fn a_client_that_cannot_start_says_why_without_its_secrets() {
@@ -62,12 +62,8 @@ fn only_a_claims_own_directory_is_erased_and_the_rules_hold_at_mount_time() {
 
     let edit = |spec| scene.run(&format!("patch remotefilesystem claims --type=merge -p {}", json!({"spec": spec})));
     edit(json!({"readOnly": true, "allowedNamespaces": {"matchLabels": {"team": "vision"}}}));
-    eventually("the agent to hear of it", || {
-        scene
-            .try_run("get storagenode node2 -o yaml")?
-            .contains("may not use RemoteFilesystem claims")
-            .then_some(())
-            .context("not yet")
+    until("the agent to hear of it", || {
+        Ok(scene.try_run("get storagenode node2 -o yaml")?.contains("may not use RemoteFilesystem claims"))
     });
     scene.put(scene.pod_on_host("late", &["data"]));
     scene.await_warning("late", &["may not use RemoteFilesystem claims"]);

@@ -1,9 +1,9 @@
-//! A remote volume's settings are obeyed or refused.
+//! A remote volume's settings are applied or refused.
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use serde_json::{Value, json};
 
-use crate::common::{Scene, eventually, merged};
+use crate::common::{Scene, eventually, merged, until};
 
 impl Scene {
     /// Makes a PersistentVolume on the scene's filesystem with these additions to its spec, and a claim of it.
@@ -43,10 +43,10 @@ impl Scene {
     /// The pod says nothing of read-only, so its runtime makes each bind writable.
     #[track_caller]
     fn assert_only_the_writable_volume_is(&self) {
-        eventually("the mounts to work", || {
+        until("the mounts to work", || {
             let read =
                 self.exec(self.name, "app", "stat -f /many /option /both > /dev/null && cat /many/f /option/f")?;
-            (read == "data\ndata\n").then_some(()).context("other bytes")
+            Ok(read == "data\ndata\n")
         });
         let said = self.sh("app", "for d in many option both; do touch /$d/$d 2>&1; done; rm -f /many/one 2>&1; true");
         assert_eq!(said.matches("Read-only file system").count(), 3, "{said}");
@@ -139,9 +139,7 @@ fn a_directory_of_juicefs_is_refused_unless_its_claims_trust_each_other() {
     scene.await_pod("own");
 
     scene.edit_fuse(json!({"claimsTrustEachOther": false, "command": ["juicefs", "mount"]}));
-    eventually("the controller to hear of it", || {
-        scene.filesystem_status()?.contains(r#""outdatedClients":1"#).then_some(()).context("not yet")
-    });
+    until("the controller to hear of it", || Ok(scene.filesystem_status()?.contains(r#""outdatedClients":1"#)));
     scene.remote_claim("new", Some("PerClaim"));
     scene.await_warning("new", &["read and erase all the others"]);
     scene.clear_remote();

@@ -1,9 +1,9 @@
 //! etcd is restored from a snapshot, under agents that remember what came after it.
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use serde_json::{Value, json};
 
-use crate::common::{Scene, eventually};
+use crate::common::{Scene, eventually, until};
 
 /// More than the cluster writes by itself while a test waits.
 const LATER_WRITES: usize = 1500;
@@ -16,7 +16,8 @@ fn a_restored_etcd_calls_off_the_erasures_that_came_after_its_snapshot() {
     scene.prepare_backend(json!({}));
     scene.remote_claim("own", Some("PerClaim"));
     scene.put(scene.claim_on("node2", "local", "16Mi", json!({})));
-    let (local, own) = (scene.volume_of("local"), scene.volume_of("own"));
+    let local = scene.volume_of("local");
+    let own = scene.volume_of("own");
     // This pod keeps the filesystem's client on the node.
     scene.start(&scene.pod_on_host("app", &["data"]));
     let kept = format!("{}/{own}/kept", scene.backend());
@@ -53,12 +54,12 @@ fn a_restored_etcd_calls_off_the_erasures_that_came_after_its_snapshot() {
         assert!(!files.contains("No such file"), "{files}");
     };
     scene.put(scene.claim_on("node2", "next", "16Mi", json!({})));
-    eventually("the agent to obey a new order", || {
+    until("the agent to obey a new order", || {
         assert_nothing_erased();
         ensure!(scene.object("pvc/next")?["status"]["phase"] == "Bound");
         let report = scene.object("storagenode/node2")?["status"]["remotes"].take();
         let is_clear = |client: &Value| client["eraseProblem"].is_null();
-        report.as_array().is_some_and(|clients| clients.iter().all(is_clear)).then_some(()).context("it still erases")
+        Ok(report.as_array().is_some_and(|clients| clients.iter().all(is_clear)))
     });
     scene.start(&scene.pod_on_host("again", &["local", "own"]));
     assert_eq!(scene.sh("again", "cat /own/kept"), "precious");

@@ -1,4 +1,4 @@
-//! Each setting of a local volume's PersistentVolume is obeyed or refused.
+//! Each setting of a local volume's PersistentVolume is applied or refused.
 
 use lab::platform::Kubernetes;
 use serde_json::{Value, json};
@@ -89,8 +89,8 @@ fn the_images_mkfs_makes_an_xfs_that_linux_5_12_mounts() {
 }
 
 #[test]
-fn a_setting_that_is_not_obeyed_is_refused_by_name() {
-    let scene = Scene::shared("unobeyed");
+fn a_setting_that_is_not_supported_is_refused_by_name() {
+    let scene = Scene::shared("unsupported");
     scene.run("create secret generic key --from-literal=passphrase=x");
     scene.volumes_by_hand([
         ("part", json!({"csi": {"volumeAttributes": {"subDir": "team"}}})),

@@ -61,7 +61,8 @@ fn a_claim_is_served_without_a_pod_and_may_be_deleted_under_its_share() {
 
     scene.start(&scene.pod("app", &["data"], json!({})));
     scene.run("delete pod app");
-    let (node, volume) = (scene.node("node1"), scene.volume_of("data"));
+    let node = scene.node("node1");
+    let volume = scene.volume_of("data");
     let served = node.mounts().unwrap().into_iter().find(|mount| format!("{mount:?}").contains(&export)).unwrap();
     eventually("kubelet to unstage it", || {
         let mounts = node.mounts()?;

@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use serde_json::json;
 
-use crate::common::{Scene, bucket::Client, eventually};
+use crate::common::{Scene, bucket::Client, eventually, until};
 
 /// With this, rclone by itself never repeats an upload, and does not mount before it has uploaded.
 const NO_DELAY: &str = "--vfs-write-back=0s";
@@ -39,7 +39,8 @@ impl Scene {
     fn await_log(&self, text: &str) {
         eventually(&format!("{text:?} in the helper's log"), || {
             let log = self.try_run(&format!("-n mountwright logs {}", self.helpers().pop().context("no helper")?))?;
-            log.contains(text).then_some(()).context(log)
+            ensure!(log.contains(text), "{log}");
+            Ok(())
         });
     }
 
@@ -72,7 +73,7 @@ fn files_that_could_not_be_uploaded_are_reported_and_replace_nothing_newer() {
 
     bucket.user("enable", "user0");
     scene.start(&scene.pod_on("node2"));
-    eventually("the file that replaces nothing", || (bucket.read("alone")? == "old\n").then_some(()).context("other"));
+    until("the file that replaces nothing", || Ok(bucket.read("alone")? == "old\n"));
     assert_eq!(scene.sh("node2", "cat /data/contested; date -r /data/dated +%Y"), "new\n2001");
     scene.run("delete pod node2");
     bucket.await_no_helper();
@@ -129,7 +130,7 @@ fn a_stalled_upload_replaces_nothing_newer_while_another_pod_keeps_its_client_bu
     scene.await_warning("data", &["pod busy/reader", "its repair is Off"]);
     scene.sh("reader", "kill $(cat /tmp/holder)");
     scene.run("annotate pod reader mountwright.dev/repair-");
-    eventually("the file that replaces nothing", || (bucket.read("alone")? == "old\n").then_some(()).context("other"));
+    until("the file that replaces nothing", || Ok(bucket.read("alone")? == "old\n"));
     scene.await_warning("data", &["such as contested", "could replace newer data"]);
     assert_eq!(bucket.read("contested").unwrap(), "new\n");
     scene.remove_kept_file("contested", "old");
@@ -171,9 +172,7 @@ fn a_pod_that_is_refused_while_it_runs_keeps_its_unsent_files() {
     scene.await_log("try #5");
     scene.sh("node2", "echo more >> /data/f");
     scene.on_host(&format!("chattr -i {backend} {backend}/f"));
-    eventually("the upload", || {
-        (scene.on_host(&format!("cat {backend}/f")) == "mine\nmore").then_some(()).context("no")
-    });
+    until("the upload", || Ok(scene.on_host(&format!("cat {backend}/f")) == "mine\nmore"));
     scene.clear_remote();
 }
 
@@ -254,9 +253,9 @@ fn a_killed_client_mounts_before_it_uploads_and_what_outlasts_the_timeout_is_upl
     assert_eq!(scene.sh("node2", "echo $(wc -c < /data/large) $(wc -l < /data/log)"), "2097152 53");
 
     scene.edit_fuse(json!({"flushPeriodSeconds": 0, "uploadTimeoutSeconds": 1}));
-    eventually("the node to hear of it", || {
+    until("the node to hear of it", || {
         let node = scene.object("storagenode/node2")?["spec"].to_string();
-        node.contains(r#""uploadTimeoutSeconds":1"#).then_some(()).context("not yet")
+        Ok(node.contains(r#""uploadTimeoutSeconds":1"#))
     });
     scene.run("delete pod node2");
     scene.await_warning("data", &["could not be uploaded", "uploaded by themselves"]);

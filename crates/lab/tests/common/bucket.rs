@@ -1,10 +1,10 @@
 //! A scene's bucket: the example for rclone or for s3fs under the scene's name, on a MinIO of its own.
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use lab::{ledger::Ledger, minio::Minio};
 use serde_json::json;
 
-use super::{Scene, eventually};
+use super::{Scene, eventually, until};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Client {
@@ -109,7 +109,7 @@ impl Bucket<'_> {
 
     #[track_caller]
     pub fn await_no_helper(&self) {
-        eventually("the helpers to go", || self.scene.helpers().is_empty().then_some(()).context("not yet"));
+        until("the helpers to go", || Ok(self.scene.helpers().is_empty()));
     }
 
     /// Waits until another helper is the only one.

@@ -1,5 +1,6 @@
-//! What the test programs that have a cluster share. Each has a function `start` that makes its own.
-#![allow(dead_code, reason = "no program uses all of it")]
+//! What the test programs that have a cluster share. Each has a function `start` that makes its own,
+//! and a constant `AT_ONCE` that says how many tests may share it.
+#![allow(dead_code, unused_imports, reason = "no program uses all of it")]
 
 pub mod bucket;
 mod convert;
@@ -7,5 +8,6 @@ pub mod ledger;
 mod remote;
 mod scene;
 mod share;
+mod turn;
 
-pub use scene::{Scene, eventually, merged};
+pub use scene::{Scene, eventually, merged, until};

@@ -1,6 +1,6 @@
 //! A scene's remote filesystem: bindfs over a directory of node2, and a pod that mounts it in every way.
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use lab::{Node, wait_for};
 use serde_json::{Value, json};
 
@@ -44,7 +44,8 @@ impl Scene {
 
     /// Makes a PersistentVolume `SCENE-NAME` with this source, and a claim of it.
     pub fn static_claim(&self, name: &str, csi: Value) {
-        let (volume, modes) = (format!("{}-{name}", self.name), ["ReadWriteMany"]);
+        let volume = format!("{}-{name}", self.name);
+        let modes = ["ReadWriteMany"];
         let spec = json!({"accessModes": modes, "capacity": {"storage": "1Gi"}, "csi": csi});
         self.put(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": volume}, "spec": spec}));
         self.put(self.claim(name, "1Gi", json!({"storageClassName": "", "volumeName": volume, "accessModes": modes})));
@@ -187,11 +188,8 @@ impl Scene {
             let helpers = self.helpers();
             ensure!(helpers.is_empty(), "{helpers:?}");
             let mounts = self.host().mounts()?;
-            mounts
-                .iter()
-                .all(|mount| mount.source != self.backend())
-                .then_some(())
-                .with_context(|| format!("{mounts:#?}"))
+            ensure!(mounts.iter().all(|mount| mount.source != self.backend()), "{mounts:#?}");
+            Ok(())
         });
     }
 }

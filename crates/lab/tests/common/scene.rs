@@ -1,14 +1,12 @@
 //! A test's corner of the shared cluster.
 
-use std::{
-    fs::File,
-    ops::Deref,
-    sync::{LazyLock, RwLock},
-};
+use std::{fs::File, ops::Deref, sync::LazyLock};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use lab::{Cluster, Node, wait_for};
 use serde_json::{Value, json};
+
+use super::turn::Turn;
 
 /// Test programs run side by side, but clusters that start together starve each other's API servers.
 static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
@@ -16,13 +14,17 @@ static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
     turn.lock().unwrap();
     crate::start()
 });
-static STAGE: RwLock<()> = RwLock::new(());
-const WRECKED: &str = "not run: a test that had the cluster to itself has failed, and has not put it back in order";
 
 /// Waits until `check` stops failing.
 #[track_caller]
 pub fn eventually(what: &str, mut check: impl FnMut() -> Result<()>) {
     wait_for(what, || check().map(Some)).unwrap();
+}
+
+/// Waits until the condition is met. Use `eventually` if what was found would help to explain a failure.
+#[track_caller]
+pub fn until(what: &str, is_met: impl FnMut() -> Result<bool>) {
+    lab::wait_until(what, is_met).unwrap();
 }
 
 /// Merges `extra` into `base`. Objects merge, and anything else replaces.
@@ -41,7 +43,7 @@ pub fn merged(mut base: Value, extra: Value) -> Value {
 /// A namespace, a pool and a class, all called `name`.
 pub struct Scene {
     pub name: &'static str,
-    _turn: Box<dyn std::any::Any>,
+    _turn: Option<Turn>,
 }
 
 impl Deref for Scene {
@@ -54,16 +56,18 @@ impl Deref for Scene {
 
 impl Scene {
     pub fn shared(name: &'static str) -> Self {
-        Self { name, _turn: Box::new(STAGE.read().expect(WRECKED)) }.set_up()
+        Self { name, _turn: Some(Turn::shared()) }.set_up()
     }
 
     pub fn alone(name: &'static str) -> Self {
-        Self { name, _turn: Box::new(STAGE.write().expect(WRECKED)) }.set_up()
+        // Meanwhile the tests that share the cluster take their places in the queue.
+        LazyLock::force(&CLUSTER);
+        Self { name, _turn: Some(Turn::alone()) }.set_up()
     }
 
     /// A second scene for the same test, under the first one's turn.
     pub fn beside(&self, name: &'static str) -> Self {
-        Self { name, _turn: Box::new(()) }.set_up()
+        Self { name, _turn: None }.set_up()
     }
 
     fn set_up(self) -> Self {
@@ -228,10 +232,8 @@ impl Scene {
     pub fn await_size(&self, claim: &str, size: &str) {
         let volume = self.volume_of(claim);
         eventually(&format!("{claim} to have {size}"), || {
-            let (status, spec) = (
-                self.object(&format!("pvc/{claim}"))?["status"].take(),
-                self.object(&format!("pv/{volume}"))?["spec"].take(),
-            );
+            let status = self.object(&format!("pvc/{claim}"))?["status"].take();
+            let spec = self.object(&format!("pv/{volume}"))?["spec"].take();
             ensure!(status["capacity"]["storage"] == size && spec["capacity"]["storage"] == size, "{status}");
             ensure!(status["conditions"].is_null() && status["allocatedResourceStatuses"].is_null(), "{status}");
             Ok(())
@@ -251,7 +253,7 @@ impl Scene {
     pub fn assert_writes_go_on(&self) {
         let lines = || self.sh("app", "cat /data/log | wc -l");
         let before = lines();
-        eventually("more writes", || (lines() != before).then_some(()).context("none"));
+        until("more writes", || Ok(lines() != before));
         assert_eq!(self.sh("app", "awk '$1 != NR { gaps++ } END { print gaps + 0 }' /data/log"), "0");
     }
 

@@ -1,10 +1,10 @@
 //! Repair on the guest's kernel. Linux 6.1 can neither mount beneath nor make callers wait.
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use lab::platform::Kernel;
 use serde_json::json;
 
-use crate::common::{Scene, eventually};
+use crate::common::{Scene, eventually, until};
 
 #[test]
 #[ignore = "wide"]
@@ -79,8 +79,6 @@ fn an_nfs_mount_that_has_gone_stale_is_made_again() {
         scene.exec(scene.name, "app", "touch /data/f 2>&1 | grep Read-only").map(drop)
     });
     scene.run("delete pod app");
-    eventually("the mounts to go", || {
-        scene.host().mounts()?.iter().all(|mount| !mount.source.ends_with(":/export")).then_some(()).context("not yet")
-    });
+    until("the mounts to go", || Ok(scene.host().mounts()?.iter().all(|mount| !mount.source.ends_with(":/export"))));
     scene.clear();
 }

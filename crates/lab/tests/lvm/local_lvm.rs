@@ -1,9 +1,9 @@
 //! Taking over from local-lvm-provisioner.
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use serde_json::{Value, json};
 
-use crate::common::{Scene, eventually};
+use crate::common::{Scene, eventually, until};
 
 const OLD: &str = "mein.io/local-lvm";
 
@@ -42,7 +42,7 @@ fn its_config_is_followed(scene: &Scene) {
         \"VGs\": [\"old\"], \"note\": 1},\r\n{\"node\": \"node1\", \"path\": \"/srv/volumes\", \"vgs\": []}]}\r\n";
     configure(scene, saved_on_windows);
     let good = json!([{"nodeNames": ["node1"]}, {"lvm": {"volumeGroups": ["old"]}}]);
-    eventually("the pool to follow", || (nodes()? == good).then_some(()).context("it has not"));
+    until("the pool to follow", || Ok(nodes()? == good));
     configure(scene, r#"{"nodeVGMap": [{"node": "node2", "path": "volumes", "vgs": []}]}"#);
     scene.await_warning("local-lvm", &["\"volumes\" of node node2 is relative", "stays as it was"]);
     assert_eq!(nodes().unwrap(), good);
@@ -100,7 +100,7 @@ fn the_old_tools_config_class_and_volumes_go_on_working() {
 
     // After a reboot, let the pod start before the agent can.
     let home = "/var/lib/kubelet/plugins/csi.mountwright.dev";
-    eventually("the new volumes to go", || (scene.volumes_in("old").len() == 2).then_some(()).context("they have not"));
+    until("the new volumes to go", || Ok(scene.volumes_in("old").len() == 2));
     scene.on_host(&format!("mv {home} {home}.away; touch {home}; sync"));
     guest.stop().unwrap();
     guest.start().unwrap();

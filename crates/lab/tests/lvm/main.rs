@@ -11,6 +11,9 @@ mod shares;
 
 use lab::{Cluster, Options};
 
+/// An emulated node bears no more.
+const AT_ONCE: usize = 3;
+
 fn start() -> Cluster {
     let image = lab::image::build().unwrap();
     let cluster = Cluster::start(Options { nodes: 1, ..Options::new(env!("CARGO_BIN_EXE_lab")) }).unwrap();

@@ -1,6 +1,6 @@
 //! Claims on LVM pools, and raw block volumes.
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use lab::platform::Kubernetes;
 use serde_json::{Value, json};
 
@@ -93,7 +93,8 @@ fn a_thin_volume_grows_survives_deactivation_and_goes_without_trace() {
     scene.await_warning("late", &["thin/thin0 does not zero"]);
     eventually("the pool to say so", || {
         let message = scene.try_run("get storagepool thin -o jsonpath={.status.conditions[0].message}")?;
-        message.contains("node node2: thin pool thin/thin0 does not zero").then_some(()).context(message)
+        ensure!(message.contains("node node2: thin pool thin/thin0 does not zero"), "{message}");
+        Ok(())
     });
     scene.clear();
 }
@@ -158,7 +159,8 @@ fn a_volume_goes_to_the_roomiest_group_unless_an_earlier_attempt_left_it_in_anot
     ));
     use_lvm(&scene, json!({"volumeGroups": ["small", "large"]}));
     scene.run("annotate pvc --all volume.kubernetes.io/selected-node=node2");
-    let (fresh, retried) = (scene.volume_of("fresh"), scene.volume_of("retried"));
+    let fresh = scene.volume_of("fresh");
+    let retried = scene.volume_of("retried");
     assert_eq!([scene.volumes_in("large"), scene.volumes_in("small")], [[fresh], [retried]]);
     scene.clear();
     assert_eq!([scene.volumes_in("large"), scene.volumes_in("small")].concat(), [""; 0]);

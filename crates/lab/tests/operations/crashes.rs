@@ -3,12 +3,12 @@
 
 use std::fs;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use lab::dist::VERSION;
 use serde_json::json;
 
 use crate::{
-    common::{Scene, eventually},
+    common::{Scene, eventually, until},
     install, release_dir,
 };
 
@@ -19,13 +19,13 @@ fn every_operation_ends_well_though_both_processes_die_after_each_of_its_steps()
         &scene,
         &["--set=controller.replicas=0", r#"--set-json=agent.nodeSelector={"kubernetes.io/hostname":"node1"}"#],
     );
-    eventually("the pods to stop", || {
+    until("the pods to stop", || {
         let running = [
             scene.process(&scene.host(), "agent"),
             scene.process(&scene.host(), "controller"),
             scene.process(&scene.node("node1"), "controller"),
         ];
-        running.iter().all(Option::is_none).then_some(()).context("one runs")
+        Ok(running.iter().all(Option::is_none))
     });
     let log = |role: &str| scene.dir().join(format!("crashes-of-{role}"));
     let keep_running = |role: &str, flags: &[&str]| {
@@ -52,7 +52,8 @@ fn every_operation_ends_well_though_both_processes_die_after_each_of_its_steps()
         logs.iter().for_each(|log| fs::write(log, "").unwrap());
         work();
         eventually(&format!("the kills of {operation} to be listed"), || {
-            let (controller, agent) = (fs::read_to_string(&logs[0])?, fs::read_to_string(&logs[1])?);
+            let controller = fs::read_to_string(&logs[0])?;
+            let agent = fs::read_to_string(&logs[1])?;
             ensure!(all_of_controller.iter().all(|step| controller.contains(step)), "{controller}");
             ensure!(any_of_agent.iter().any(|step| agent.contains(step)), "{agent}");
             println!("{operation}: {} and {} kills", controller.lines().count(), agent.lines().count());
@@ -77,8 +78,8 @@ fn every_operation_ends_well_though_both_processes_die_after_each_of_its_steps()
     remote.put(pod);
     scene.start_writer(json!({}));
     remote.await_pod("app");
-    let (counts, containers) =
-        (remote.mount_counts("app"), scene.run("get pods -A -l !mountwright.dev/client -o jsonpath={..containerID}"));
+    let counts = remote.mount_counts("app");
+    let containers = scene.run("get pods -A -l !mountwright.dev/client -o jsonpath={..containerID}");
 
     crashing("grow", &["update PersistentVolume"], &["reserve", "grow xfs"], &|| {
         scene.resize("data", "400Mi");

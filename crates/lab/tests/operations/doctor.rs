@@ -35,7 +35,8 @@ impl Scene {
 #[test]
 fn doctor_finds_each_fault_with_its_cure_and_nothing_on_a_healthy_cluster() {
     let scene = Scene::alone("doctor");
-    let (node, directory) = (scene.node("node2"), scene.directory());
+    let node = scene.node("node2");
+    let directory = scene.directory();
     scene.app_with_data(json!({}));
     scene.await_health();
     let page = scene.operate("doctor");

@@ -1,10 +1,10 @@
 //! Getting volumes back, and getting rid of them.
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use serde_json::{Value, json};
 
 use crate::{
-    common::{Scene, eventually},
+    common::{Scene, eventually, until},
     install, release_dir,
 };
 
@@ -97,7 +97,8 @@ fn the_same_manifests_find_their_data_after_etcd_is_lost_and_after_a_node_is_ren
     assert_eq!(scene.object(&format!("pv/{}", volumes[3])).unwrap()["spec"]["csi"], shared);
     scene.await_health();
 
-    let (old, new) = (scene.node("node2"), scene.node("node3"));
+    let old = scene.node("node2");
+    let new = scene.node("node3");
     old.stop().unwrap();
     new.take_disk_of(&old).unwrap();
     new.start().unwrap();
@@ -135,10 +136,8 @@ fn the_same_manifests_find_their_data_after_etcd_is_lost_and_after_a_node_is_ren
 
     // A copy of the volume that node1 has, as a node leaves that goes away while it makes one.
     for extension in ["img", "json"] {
-        let (file, parcel) = (
-            format!("/var/lib/mountwright/pools/default/volumes/{}.{extension}", volumes[0]),
-            scene.dir().join("parcel"),
-        );
+        let file = format!("/var/lib/mountwright/pools/default/volumes/{}.{extension}", volumes[0]);
+        let parcel = scene.dir().join("parcel");
         scene.node("node1").command("cp").arg(&file).arg(&parcel).run().unwrap();
         old.command("cp").arg(&parcel).arg(&file).run().unwrap();
     }
@@ -175,7 +174,7 @@ fn the_plain_manifest_serves_a_claim_after_one_apply() {
     );
     scene.app_with_data(json!({"storageClassName": "mountwright"}));
     scene.run("delete pod/app pvc/data");
-    eventually("the volume to go", || scene.list("pv,localvolumes")?.is_empty().then_some(()).context("it is there"));
+    until("the volume to go", || Ok(scene.list("pv,localvolumes")?.is_empty()));
     scene.run("delete storagepool/default storageclass/plain");
     scene.kubectl(&["delete", "-f", &manifest]).unwrap();
     install(&scene, &["--wait"]);

@@ -1,9 +1,9 @@
 //! The Olares example, against a token service that takes each credential once.
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use serde_json::{Value, json};
 
-use crate::common::{Scene, eventually, merged};
+use crate::common::{Scene, eventually, merged, until};
 
 /// `n` numbers the credential that is good. The file `mood` has a reply to give in its place, and while
 /// `hold` exists a credential is spent but its successor not sent.
@@ -50,8 +50,8 @@ impl Scene {
 #[test]
 fn a_chain_of_one_time_credentials_survives_every_failure_but_a_crash() {
     let scene = Scene::alone("chain");
-    let (rotation, on_service) =
-        ("credentialrotation/olares", |script: &str| scene.on_host(&format!("cd /srv/tokens; {script}")));
+    let rotation = "credentialrotation/olares";
+    let on_service = |script: &str| scene.on_host(&format!("cd /srv/tokens; {script}"));
     let install = "mkdir -p /srv/tokens/cgi-bin; cd /srv/tokens; echo 0 > n; : > refused; cat > cgi-bin/setup; chmod +x cgi-bin/setup";
     scene.host().command("sh").args(["-ec", install]).stdin(SERVICE).run().unwrap();
     let _service =
@@ -90,12 +90,8 @@ fn a_chain_of_one_time_credentials_survives_every_failure_but_a_crash() {
     scene.await_status(rotation, "CronJob second does not exist");
     scene.put_template("second");
     let reaches = |n| {
-        eventually(&format!("credential {n}"), || {
-            (scene.credential("olares-keys") == credential(n)).then_some(()).context("another")
-        });
-        eventually("its Jobs", || {
-            on_service("cat jobs").ends_with(&format!("first {n}\nsecond {n}")).then_some(()).context("not yet")
-        });
+        until(&format!("credential {n}"), || Ok(scene.credential("olares-keys") == credential(n)));
+        until("its Jobs", || Ok(on_service("cat jobs").ends_with(&format!("first {n}\nsecond {n}"))));
         scene.await_status(rotation, "\"Valid\"");
     };
     reaches(1);
@@ -127,9 +123,7 @@ fn a_chain_of_one_time_credentials_survives_every_failure_but_a_crash() {
     let spend = |request, n: u32| {
         on_service("touch hold");
         scene.ask_for_rotation("olares", request);
-        eventually("the credential to be spent", || {
-            (on_service("cat n") == n.to_string()).then_some(()).context("it is not")
-        });
+        until("the credential to be spent", || Ok(on_service("cat n") == n.to_string()));
     };
     let await_log = |pod: &str, text: &str| {
         eventually(text, || {
@@ -149,10 +143,11 @@ fn a_chain_of_one_time_credentials_survives_every_failure_but_a_crash() {
     assert_ne!(scene.leader(), leader);
 
     // The API server is away from before the reply until after the Lease is lost.
-    let (leader, signal) = (scene.leader(), |name: &str| {
+    let leader = scene.leader();
+    let signal = |name: &str| {
         let id = scene.command("pgrep").args(["-x", "kube-apiserver"]).run().unwrap();
         scene.command("kill").args(["-s", name, id.trim()]).run().unwrap();
-    });
+    };
     spend("e", 4);
     signal("STOP");
     on_service("rm hold");
@@ -222,14 +217,14 @@ fn a_credential_is_renewed_before_it_expires_unless_suspended() {
     let mut seen = std::collections::BTreeSet::new();
     eventually("three credentials", || {
         seen.extend(Some(scene.credential("brief")).filter(|found| !found.is_empty()));
-        (seen.len() >= 3).then_some(()).with_context(|| format!("{seen:?}"))
+        ensure!(seen.len() >= 3, "{seen:?}");
+        Ok(())
     });
     assert!(seen.iter().all(|found| found[1] == "{user:someone}"), "{seen:?}");
 
     put(true);
-    let (status, last) = (scene.await_status("credentialrotation/brief", "Suspended"), scene.credential("brief"));
-    eventually("it to expire", || {
-        (Some(&*scene.on_host("date -u +%FT%TZ")) > status["expiresAt"].as_str()).then_some(()).context("not yet")
-    });
+    let status = scene.await_status("credentialrotation/brief", "Suspended");
+    let last = scene.credential("brief");
+    until("it to expire", || Ok(Some(&*scene.on_host("date -u +%FT%TZ")) > status["expiresAt"].as_str()));
     assert_eq!(scene.credential("brief"), last);
 }

@@ -1,9 +1,9 @@
 //! Node directories. Only /srv is a lab node's own, so the example's root moves there.
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use serde_json::{Value, json};
 
-use crate::common::{Scene, eventually, merged};
+use crate::common::{Scene, eventually, merged, until};
 
 fn directory(name: &str, spec: Value) -> Value {
     json!({"apiVersion": "mountwright.dev/v1alpha1", "kind": "NodeDirectory", "metadata": {"name": name}, "spec": spec})
@@ -11,7 +11,8 @@ fn directory(name: &str, spec: Value) -> Value {
 
 impl Scene {
     fn put_user(&self, user: &str, cache: &str, data: Option<&str>) {
-        let (namespace, labels) = (format!("user-space-{user}"), json!({"tier": "bfl"}));
+        let namespace = format!("user-space-{user}");
+        let labels = json!({"tier": "bfl"});
         let mut annotations = json!({"appcache_hostpath": cache});
         data.into_iter().for_each(|data| annotations["dbdata_hostpath"] = json!(data));
         let template =
@@ -37,7 +38,8 @@ impl Scene {
 #[test]
 fn olares_directories_appear_on_every_node_and_are_kept_right() {
     let scene = Scene::shared("olares");
-    let (root, object) = ("/srv/olares/userdata", "nodedirectory/userdata");
+    let root = "/srv/olares/userdata";
+    let object = "nodedirectory/userdata";
     scene.put_user("ann", &format!("{root}/Cache/ann"), Some(&format!("{root}/dbdata/ann")));
     scene.put_user("half", &format!("{root}/Cache/half"), None);
     scene.put_user("out", &format!("{root}/Cache/out"), Some("/srv/olares/elsewhere"));
@@ -120,8 +122,6 @@ fn a_bad_mode_owner_or_path_is_refused_and_a_conflict_is_named() {
     scene.put(directory("one", one(json!({"uid": 1}))));
     scene.put(directory("two", one(json!({"uid": 2}))));
     scene.await_status("nodedirectory/two", "NodeDirectory one gives it another owner");
-    eventually("the first to hold", || {
-        (scene.host().run(&["stat", "-c", "%u", "/srv/refused"])? == "1\n").then_some(()).context("no")
-    });
+    until("the first to hold", || Ok(scene.host().run(&["stat", "-c", "%u", "/srv/refused"])? == "1\n"));
     scene.run("delete nodedirectory one two");
 }

@@ -15,6 +15,8 @@ use serde_json::Value;
 
 use crate::common::{Scene, eventually};
 
+const AT_ONCE: usize = 8;
+
 fn start() -> Cluster {
     let image = lab::image::build().unwrap();
     let cluster = Cluster::start(Options { nodes: 3, ..Options::new(env!("CARGO_BIN_EXE_lab")) }).unwrap();

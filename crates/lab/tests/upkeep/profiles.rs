@@ -1,10 +1,10 @@
 //! Storage class profiles, most of them converted from RainbondVolumes.
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use lab::workspace;
 use serde_json::{Value, json};
 
-use crate::common::{Scene, eventually};
+use crate::common::{Scene, eventually, until};
 
 const IMAGES: [&str; 5] = [
     "csi-plugin:v1.36.2",
@@ -49,7 +49,7 @@ fn an_existing_class_is_followed_and_a_profiles_own_is_kept() {
         ["provisioner", "parameters", "mountOptions", "reclaimPolicy", "volumeBindingMode"].map(|field| &class[field]);
     assert_eq!(json!(fields), json!(["p.example", {"tier": "gold"}, ["noatime"], "Retain", "Immediate"]));
     let watch = scene.command("kubectl").args(["get", "storageclassprofile/made", "--watch"]).spawn().unwrap();
-    let saw = |text: &str| eventually(text, || watch.stdout()?.contains(text).then_some(()).context("not yet"));
+    let saw = |text: &str| until(text, || Ok(watch.stdout()?.contains(text)));
     saw("True");
     scene.run("delete storageclass made");
     saw("False");
@@ -145,7 +145,8 @@ fn the_aliyun_bundles_install_roll_out_mend_themselves_and_outlast_their_volumes
 
     let tags = ["one", "two"].iter().flat_map(|host| IMAGES.map(|image| format!("{host}.example/acs/{image}")));
     let script = workspace::root().join("crates/lab/tests/upkeep/stand-in.sh");
-    let (vendor, scratch) = (lab::image::vendor().unwrap(), tempfile::tempdir().unwrap());
+    let vendor = lab::image::vendor().unwrap();
+    let scratch = tempfile::tempdir().unwrap();
     lab::image::on_busybox(&scratch.path().join("image.tar"), &Vec::from_iter(tags), &[&script, &vendor]).unwrap();
     let hold = |command: &str| {
         for node in scene.nodes().iter().filter(|node| node.is_running()) {
@@ -158,7 +159,8 @@ fn the_aliyun_bundles_install_roll_out_mend_themselves_and_outlast_their_volumes
     hold("rm -f");
     ["nas", "disk"].into_iter().for_each(|name| drop(scene.await_profile(name, "Available")));
     assert!(scene.run("get storageclass nas -o jsonpath={.mountOptions}").contains("noresvport"));
-    let (disk_nodes, nas_nodes) = ("daemonset/mountwright-aliyun-disk-node", "daemonset/mountwright-aliyun-nas-node");
+    let disk_nodes = "daemonset/mountwright-aliyun-disk-node";
+    let nas_nodes = "daemonset/mountwright-aliyun-nas-node";
     assert_eq!(
         scene
             .run(&format!("-n mountwright exec {disk_nodes} -c plugin -- sh -c env"))
@@ -195,7 +197,7 @@ fn the_aliyun_bundles_install_roll_out_mend_themselves_and_outlast_their_volumes
     let became_ready = || scene.await_profile("disk", "Available")["conditions"][0]["lastTransitionTime"].clone();
     let before = became_ready();
     scene.run(&format!("-n mountwright delete {disk_nodes}"));
-    eventually("Ready to be lost and found", || (became_ready() != before).then_some(()).context("not lost"));
+    until("Ready to be lost and found", || Ok(became_ready() != before));
 
     // A second profile shares the driver, if it wants the same, and can leave again.
     scene.put(profile("second", json!({"driver": {"bundle": "aliyun-nas"}})));

@@ -4,7 +4,7 @@ use anyhow::{Context, ensure};
 use lab::minio::Minio;
 use serde_json::json;
 
-use crate::common::{Scene, eventually};
+use crate::common::{Scene, eventually, until};
 
 #[test]
 fn rclone_and_s3fs_read_on_while_each_earlier_credential_is_revoked() {
@@ -78,14 +78,15 @@ fn rclone_and_s3fs_read_on_while_each_earlier_credential_is_revoked() {
     let rclone = scene.on_host("pgrep -o -x rclone");
 
     for round in 1..=3 {
-        let (earlier, s3fs) = (credential, scene.on_host("pgrep -x s3fs"));
+        let earlier = credential;
+        let s3fs = scene.on_host("pgrep -x s3fs");
         credential = rotate(&format!("parent{round}"));
         let served = format!("nsenter -m -t {rclone} /.mountwright/shared/mountwright credential-process");
         let mut promised = String::new();
-        eventually("the keeper to serve the new credential", || {
+        until("the keeper to serve the new credential", || {
             let document: serde_json::Value = serde_json::from_str(&scene.on_host(&served))?;
             promised = document["Expiration"].as_str().context("no expiry")?.into();
-            (document["AccessKeyId"] == credential[0]).then_some(()).context("not yet")
+            Ok(document["AccessKeyId"] == credential[0])
         });
         eventually("what the clients have to be over", || {
             ensure!(
@@ -103,7 +104,7 @@ fn rclone_and_s3fs_read_on_while_each_earlier_credential_is_revoked() {
         eventually("the upload", || scene.exec(scene.name, "app", &format!("grep -x {round} /s3fs/{round}")).map(drop));
         let rounds = || scene.sh("app", "cat /tmp/rounds | wc -l").parse::<u32>().unwrap();
         let before = rounds();
-        eventually("more reads", || (rounds() > before + 2).then_some(()).context("none"));
+        until("more reads", || Ok(rounds() > before + 2));
     }
 
     // A file that is open for writing keeps s3fs on its old keys, which is told while they still work.

@@ -2,7 +2,6 @@
 
 use std::{fs::File, time::Instant};
 
-use anyhow::Context;
 use lab::{
     Cmd,
     ledger::{Ledger, Mode},
@@ -10,7 +9,7 @@ use lab::{
 use serde_json::{Value, json};
 
 use super::{EXPORTS, mount_command};
-use crate::common::{Scene, eventually};
+use crate::common::{Scene, eventually, until};
 
 impl Scene {
     /// Judges through a mount of the guest that shares no cache with the pod's.
@@ -150,7 +149,8 @@ fn a_new_clients_record_is_on_the_disk_when_it_has_mounted() {
 
 /// Runs `helm upgrade` to another image name while pods write to a local and to a remote volume.
 fn upgrade_under_other_writers(scene: &Scene) {
-    let (local, remote) = (scene.beside("upgrade-local"), scene.beside("upgrade-remote"));
+    let local = scene.beside("upgrade-local");
+    let remote = scene.beside("upgrade-remote");
     local.put(local.claim("data", "16Mi", json!({})));
     remote.on_server(&format!("mkdir -m 777 {}", remote.backend()));
     remote.filesystem(json!({}));
@@ -249,7 +249,8 @@ fn a_server_of_the_last_release_is_renewed_and_its_client_keeps_its_file_and_its
         let mut controller: Value = serde_json::from_str(&controller).unwrap();
         let args = controller["spec"]["template"]["spec"]["containers"][0]["args"].take();
         let index = args.as_array().unwrap().iter().position(|arg| arg.as_str().unwrap().starts_with("--image="));
-        let (container, index) = ("/spec/template/spec/containers/0", index.unwrap());
+        let container = "/spec/template/spec/containers/0";
+        let index = index.unwrap();
         let patch = json!([
             {"op": "replace", "path": format!("{container}/image"), "value": format!("mountwright:{tag}")},
             {"op": "replace", "path": format!("{container}/args/{index}"), "value": format!("--image=mountwright:{tag}")},
@@ -278,9 +279,9 @@ fn a_server_of_the_last_release_is_renewed_and_its_client_keeps_its_file_and_its
     let spec = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "false"}]});
     policy("ValidatingAdmissionPolicy", spec);
     policy("ValidatingAdmissionPolicyBinding", json!({"policyName": "renewal", "validationActions": ["Deny"]}));
-    eventually("the policy", || {
+    until("the policy", || {
         let change = format!("-n mountwright annotate service {export} --dry-run=server a=b");
-        scene.try_run(&change).is_err().then_some(()).context("admitted")
+        Ok(scene.try_run(&change).is_err())
     });
     run_controller_of("dev");
     scene.await_share("all", "ServiceRefused");
@@ -288,7 +289,7 @@ fn a_server_of_the_last_release_is_renewed_and_its_client_keeps_its_file_and_its
     assert_eq!(scene.run(&servers), "mountwright:released");
 
     scene.run("delete validatingadmissionpolicybinding,validatingadmissionpolicy renewal");
-    eventually("the renewal", || (scene.try_run(&servers)? == "mountwright:dev").then_some(()).context("not yet"));
+    until("the renewal", || Ok(scene.try_run(&servers)? == "mountwright:dev"));
     scene.assert_writes_go_on();
     scene.assert_locked(&export);
     eventually("the share's old node port", || scene.at_endpoint(&endpoint, "vers=4.2", "test -s log").map(drop));

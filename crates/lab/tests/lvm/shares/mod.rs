@@ -5,7 +5,7 @@ mod durability;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::common::{Scene, eventually, merged};
+use crate::common::{Scene, eventually, merged, until};
 
 const EXPORTS: &str = "/var/lib/kubelet/plugins/csi.mountwright.dev/exports";
 
@@ -208,13 +208,7 @@ fn a_labelled_pods_volumes_are_mounted_from_outside_until_the_label_goes() {
     ["app.data", "app.remote", "twin.twin"].into_iter().for_each(|share| scene.await_share(share, "Serving"));
     let endpoint = scene.object("nfsshare/app.data").unwrap()["status"]["endpoints"][0].take();
     assert_eq!(endpoint["path"], "/data");
-    eventually("the Event", || {
-        scene
-            .try_run("events --for=pod/app")?
-            .contains(&format!("port={}", endpoint["port"]))
-            .then_some(())
-            .context("none")
-    });
+    until("the Event", || Ok(scene.try_run("events --for=pod/app")?.contains(&format!("port={}", endpoint["port"]))));
 
     let reaches =
         |share: &str, script: &str| lab::wait_for("the share", || scene.as_outsider(share, script).map(Some)).unwrap();
@@ -241,7 +235,7 @@ fn a_labelled_pods_volumes_are_mounted_from_outside_until_the_label_goes() {
     scene.run("label pod app NFSShare-");
     scene.run("delete pod twin");
     scene.await_no_export(&export);
-    eventually("the shares to go", || scene.list("nfsshares")?.is_empty().then_some(()).context("some are left"));
+    until("the shares to go", || Ok(scene.list("nfsshares")?.is_empty()));
     assert!(scene.at_endpoint(&endpoint, "vers=4.1", "ls").is_err());
     scene.clear_remote();
 }
