@@ -5,7 +5,7 @@ image:
   repository: mountwright
   # Empty: the chart's appVersion.
   tag: ""
-  # Also for the NFS servers.
+  # For Mountwright's own pods, including the NFS servers.
   pullPolicy: IfNotPresent
   # Secrets in the release's namespace, each as `name: NAME`.
   pullSecrets: []
@@ -22,19 +22,19 @@ logFormat: text
 defaultPool:
   # Make the StoragePool `default`: a file pool on every node.
   enabled: true
-  # Its directory.
+  # The default pool's directory.
   path: /var/lib/mountwright/pools/default
   # Space that volumes leave free: a size, or a share of the filesystem.
   # Empty: enough to stay clear of kubelet's eviction.
   reserve: ""
   # The most that volumes on one node may add up to. Empty: no limit.
   limit: ""
-  # Leave it to the controller, which makes it at its start if it is missing. Use this where
+  # Have the controller create the default pool when it starts, if the pool is missing. Use this where
   # CRDs and their objects are applied in one step, as with `helm template | kubectl apply`.
   byController: false
 
 defaultClass:
-  # Make the StorageClass `mountwright`, on that pool.
+  # Make the StorageClass `mountwright`, on the default pool.
   enabled: true
   # Serve claims that name no class.
   clusterDefault: false
@@ -46,48 +46,48 @@ controller:
   replicas: 1
   # How long a released volume waits for its deleted Node before its objects are dropped.
   departedNodeGrace: 1h
-  # As in a pod.
+  # As in a pod's spec.
   priorityClassName: system-cluster-critical
-  # As in a container.
+  # As in a container's spec.
   resources: {requests: {cpu: 10m, memory: 32Mi}}
-  # As in a pod.
+  # As in a pod's spec.
   nodeSelector: {}
-  # As in a pod.
+  # As in a pod's spec.
   tolerations: []
-  # As in a pod.
+  # As in a pod's spec.
   affinity: {}
-  # For its pods.
+  # Annotations for the controller's pods.
   podAnnotations: {}
 
 agent:
   # Probes are served on this port of each node's loopback address.
   healthPort: 9847
-  # As in a pod.
+  # As in a pod's spec.
   priorityClassName: system-node-critical
-  # As in a container.
+  # As in a container's spec.
   resources: {requests: {cpu: 10m, memory: 32Mi}}
   # The default pool follows this. Keep your own pools off the nodes that it leaves out.
   nodeSelector: {}
   # Tainted nodes have volumes too.
   tolerations: [{operator: Exists}]
-  # For its pods.
+  # Annotations for the agent's pods.
   podAnnotations: {}
 
 metrics:
   podMonitor:
     # Have the Prometheus Operator scrape the controller.
     enabled: false
-    # The labels by which your Prometheus selects it.
+    # The labels by which your Prometheus selects the PodMonitor.
     labels: {}
   alerts:
     # Make a PrometheusRule from monitoring/alerts.yaml.
     enabled: false
-    # The labels by which your Prometheus selects it.
+    # The labels by which your Prometheus selects the PrometheusRule.
     labels: {}
   dashboard:
     # Make a ConfigMap with monitoring/dashboard.json, for Grafana's sidecar.
     enabled: false
-    # The labels by which the sidecar selects it.
+    # The labels by which the sidecar selects the ConfigMap.
     labels: {grafana_dashboard: "1"}
 
 healing:
@@ -117,11 +117,11 @@ profiles:
 
 replace:
   localLvm:
-    # Take local-lvm-provisioner's place. Stop it first: see docs/local-lvm.md.
+    # Replace local-lvm-provisioner, which you must stop first: see docs/local-lvm.md.
     enabled: false
     # The provisioner in its storage classes.
     provisioner: mein.io/local-lvm
     # The namespace of its ConfigMap.
     namespace: local-lvm-storage
-    # The name of that.
+    # The name of its ConfigMap.
     configMap: local-lvm-config

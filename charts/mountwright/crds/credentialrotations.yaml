@@ -69,7 +69,7 @@ spec:
                 pattern: ^\S+( +\S+){4}$
                 type: string
               source:
-                description: The service that issues them.
+                description: The service that issues the credentials.
                 properties:
                   caBundle:
                     description: "The certificate authorities to trust, as PEM. Absent: the public ones."
@@ -120,7 +120,7 @@ spec:
                             pattern: ^([0-9]{1,5}[hms]){1,3}$
                             type: string
                           message:
-                            description: The service's words on a refusal.
+                            description: The field in which the service explains a refusal.
                             nullable: true
                             type: string
                           secretAccessKey:
@@ -226,7 +226,7 @@ spec:
                 description: Fetch nothing and start no Job.
                 type: boolean
               target:
-                description: Where they are stored.
+                description: Where the credentials are stored.
                 properties:
                   secretName:
                     description: |-
@@ -256,42 +256,32 @@ spec:
                 default: []
                 description: "`Ready` is true when a valid credential is stored, nothing has failed since, and its Jobs have run."
                 items:
-                  description: >-
-                    Condition contains details for one aspect of the current state of this API
-                    Resource.
+                  description: Kubernetes' usual condition, with one more field for the cure.
                   properties:
+                    cure:
+                      description: The cure by itself, where one is known.
+                      nullable: true
+                      type: string
                     lastTransitionTime:
-                      description: >-
-                        lastTransitionTime is the last time the condition transitioned from one status
-                        to another. This should be when the underlying condition changed.  If that is not
-                        known, then using the time when the API field changed is acceptable.
+                      description: When `status` last changed.
                       format: date-time
                       type: string
                     message:
-                      description: >-
-                        message is a human readable message indicating details about the transition.
-                        This may be an empty string.
+                      description: "The same for people. If something is wrong: the cause, then the cure."
                       type: string
                     observedGeneration:
-                      description: >-
-                        observedGeneration represents the .metadata.generation that the condition was
-                        set based upon. For instance, if .metadata.generation is currently 12, but the
-                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
-                        respect to the current state of the instance.
+                      description: The object's generation that was checked.
                       format: int64
+                      nullable: true
                       type: integer
                     reason:
-                      description: >-
-                        reason contains a programmatic identifier indicating the reason for the
-                        condition's last transition. Producers of specific condition types may define expected
-                        values and meanings for this field, and whether the values are considered a
-                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      description: One word for programs that says why.
                       type: string
                     status:
-                      description: status of the condition, one of True, False, Unknown.
+                      description: True, False or Unknown.
                       type: string
                     type:
-                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      description: What the condition is about.
                       type: string
                   required:
                   - lastTransitionTime
@@ -306,6 +296,10 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              failedJob:
+                description: The Job that has failed and is run again, until it completes.
+                nullable: true
+                type: string
               lastError:
                 description: Why the last attempt or Job failed, until one succeeds.
                 nullable: true
@@ -316,7 +310,7 @@ spec:
                 nullable: true
                 type: string
               nextAttempt:
-                description: When the next one will be fetched.
+                description: When the next credential will be fetched.
                 format: date-time
                 nullable: true
                 type: string

@@ -50,7 +50,7 @@ spec:
         description: One volume on one node, named by its id. Read it; Mountwright writes it.
         properties:
           spec:
-            description: What the controller ordered.
+            description: What the controller asks of the node.
             properties:
               claim:
                 description: The claim that has it, or last had it.
@@ -114,7 +114,7 @@ spec:
                     type: string
                 type: object
               mounted:
-                description: "For a volume at a `hostPath`: keep it mounted there."
+                description: Keep the volume mounted at its `hostPath`, if it has one.
                 type: boolean
               node:
                 description: The node that holds it.
@@ -153,14 +153,14 @@ spec:
                 - uid
                 type: object
               size:
-                description: The size that it should have. A larger one orders it to grow.
+                description: The size that it should have. Raising it grows the volume.
                 minimum: 0.0
                 pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
                 x-kubernetes-int-or-string: true
               state:
                 description: |-
                   `Provisioning`: make it; it holds no data yet. `Committed`: keep it; it is never made or
-                  formatted again. `Erase`: destroy it. The state moves only in that order.
+                  formatted again. `Erase`: destroy it. The state never moves back.
                 enum:
                 - Provisioning
                 - Committed
@@ -191,42 +191,32 @@ spec:
                 default: []
                 description: "`Ready` is true when the volume was last seen whole on its disk."
                 items:
-                  description: >-
-                    Condition contains details for one aspect of the current state of this API
-                    Resource.
+                  description: Kubernetes' usual condition, with one more field for the cure.
                   properties:
+                    cure:
+                      description: The cure by itself, where one is known.
+                      nullable: true
+                      type: string
                     lastTransitionTime:
-                      description: >-
-                        lastTransitionTime is the last time the condition transitioned from one status
-                        to another. This should be when the underlying condition changed.  If that is not
-                        known, then using the time when the API field changed is acceptable.
+                      description: When `status` last changed.
                       format: date-time
                       type: string
                     message:
-                      description: >-
-                        message is a human readable message indicating details about the transition.
-                        This may be an empty string.
+                      description: "The same for people. If something is wrong: the cause, then the cure."
                       type: string
                     observedGeneration:
-                      description: >-
-                        observedGeneration represents the .metadata.generation that the condition was
-                        set based upon. For instance, if .metadata.generation is currently 12, but the
-                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
-                        respect to the current state of the instance.
+                      description: The object's generation that was checked.
                       format: int64
+                      nullable: true
                       type: integer
                     reason:
-                      description: >-
-                        reason contains a programmatic identifier indicating the reason for the
-                        condition's last transition. Producers of specific condition types may define expected
-                        values and meanings for this field, and whether the values are considered a
-                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      description: One word for programs that says why.
                       type: string
                     status:
-                      description: status of the condition, one of True, False, Unknown.
+                      description: True, False or Unknown.
                       type: string
                     type:
-                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      description: What the condition is about.
                       type: string
                   required:
                   - lastTransitionTime
@@ -237,7 +227,9 @@ spec:
                   type: object
                 type: array
               foundIn:
-                description: Where an earlier attempt left it, if that is not `spec.location`.
+                description: >-
+                  Where an earlier attempt to create the volume left it, if that is not
+                  `spec.location`.
                 nullable: true
                 type: string
               growthProblem:

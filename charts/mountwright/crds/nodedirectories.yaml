@@ -57,7 +57,7 @@ spec:
                 items:
                   properties:
                     gid:
-                      description: Its group, likewise.
+                      description: "Its group. Absent: root if it is new, and otherwise as it is."
                       format: int64
                       maximum: 4294967294.0
                       minimum: 0.0
@@ -105,16 +105,16 @@ spec:
                     description: The StatefulSets that meet all of these conditions.
                     properties:
                       name:
-                        description: Their name.
+                        description: The StatefulSets' name.
                         nullable: true
                         type: string
                       namespacePrefix:
-                        description: Their namespace is this, or begins with this and a dash.
+                        description: The StatefulSets' namespace is this text, or begins with this text and a dash.
                         nullable: true
                         type: string
                       selector:
                         default: {}
-                        description: Their labels.
+                        description: The StatefulSets' labels.
                         properties:
                           matchExpressions:
                             description: Requirements that must all hold.
@@ -207,49 +207,39 @@ spec:
             - message: underAnnotation needs forEach
               rule: has(self.forEach) || self.directories.all(d, !has(d.underAnnotation))
           status:
-            description: How the nodes stand.
+            description: The state of the directories on the nodes.
             nullable: true
             properties:
               conditions:
                 default: []
                 description: "`Ready` is true when every matching node has every directory."
                 items:
-                  description: >-
-                    Condition contains details for one aspect of the current state of this API
-                    Resource.
+                  description: Kubernetes' usual condition, with one more field for the cure.
                   properties:
+                    cure:
+                      description: The cure by itself, where one is known.
+                      nullable: true
+                      type: string
                     lastTransitionTime:
-                      description: >-
-                        lastTransitionTime is the last time the condition transitioned from one status
-                        to another. This should be when the underlying condition changed.  If that is not
-                        known, then using the time when the API field changed is acceptable.
+                      description: When `status` last changed.
                       format: date-time
                       type: string
                     message:
-                      description: >-
-                        message is a human readable message indicating details about the transition.
-                        This may be an empty string.
+                      description: "The same for people. If something is wrong: the cause, then the cure."
                       type: string
                     observedGeneration:
-                      description: >-
-                        observedGeneration represents the .metadata.generation that the condition was
-                        set based upon. For instance, if .metadata.generation is currently 12, but the
-                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
-                        respect to the current state of the instance.
+                      description: The object's generation that was checked.
                       format: int64
+                      nullable: true
                       type: integer
                     reason:
-                      description: >-
-                        reason contains a programmatic identifier indicating the reason for the
-                        condition's last transition. Producers of specific condition types may define expected
-                        values and meanings for this field, and whether the values are considered a
-                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      description: One word for programs that says why.
                       type: string
                     status:
-                      description: status of the condition, one of True, False, Unknown.
+                      description: True, False or Unknown.
                       type: string
                     type:
-                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      description: What the condition is about.
                       type: string
                   required:
                   - lastTransitionTime
@@ -273,7 +263,7 @@ spec:
                 type: integer
               readyNodes:
                 default: 0
-                description: How many of them have every directory that could be worked out.
+                description: How many matching nodes have every directory whose path is valid.
                 format: uint32
                 minimum: 0.0
                 type: integer

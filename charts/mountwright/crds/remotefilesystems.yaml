@@ -148,7 +148,7 @@ spec:
                     nullable: true
                     type: string
                   uploadTimeoutSeconds:
-                    description: "How much longer it may run while it still has data to upload. Absent: 1800."
+                    description: "How much longer a client may run after `flushPeriodSeconds`, while it still has data to upload. Absent: 1800."
                     format: int32
                     maximum: 604800.0
                     minimum: 0.0
@@ -210,42 +210,32 @@ spec:
                   `Ready` is true when every mount of it works, and no node holds data that could not be uploaded. With no
                   mount, nothing has been checked, and it is Unknown. `HandoverWaiting` is there while a new client waits.
                 items:
-                  description: >-
-                    Condition contains details for one aspect of the current state of this API
-                    Resource.
+                  description: Kubernetes' usual condition, with one more field for the cure.
                   properties:
+                    cure:
+                      description: The cure by itself, where one is known.
+                      nullable: true
+                      type: string
                     lastTransitionTime:
-                      description: >-
-                        lastTransitionTime is the last time the condition transitioned from one status
-                        to another. This should be when the underlying condition changed.  If that is not
-                        known, then using the time when the API field changed is acceptable.
+                      description: When `status` last changed.
                       format: date-time
                       type: string
                     message:
-                      description: >-
-                        message is a human readable message indicating details about the transition.
-                        This may be an empty string.
+                      description: "The same for people. If something is wrong: the cause, then the cure."
                       type: string
                     observedGeneration:
-                      description: >-
-                        observedGeneration represents the .metadata.generation that the condition was
-                        set based upon. For instance, if .metadata.generation is currently 12, but the
-                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
-                        respect to the current state of the instance.
+                      description: The object's generation that was checked.
                       format: int64
+                      nullable: true
                       type: integer
                     reason:
-                      description: >-
-                        reason contains a programmatic identifier indicating the reason for the
-                        condition's last transition. Producers of specific condition types may define expected
-                        values and meanings for this field, and whether the values are considered a
-                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      description: One word for programs that says why.
                       type: string
                     status:
-                      description: status of the condition, one of True, False, Unknown.
+                      description: True, False or Unknown.
                       type: string
                     type:
-                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      description: What the condition is about.
                       type: string
                   required:
                   - lastTransitionTime

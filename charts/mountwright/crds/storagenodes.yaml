@@ -47,7 +47,7 @@ spec:
                       items:
                         properties:
                           gid:
-                            description: Its group, likewise.
+                            description: "Its group. Absent: root if it is new, and otherwise as it is."
                             format: int64
                             maximum: 4294967294.0
                             minimum: 0.0
@@ -59,10 +59,10 @@ spec:
                             pattern: ^0?[0-7]{3,4}$
                             type: string
                           path:
-                            description: The path from there, which may not.
+                            description: The path of the directory from `root`. It may contain no symbolic link.
                             type: string
                           root:
-                            description: An absolute path, which may have symbolic links.
+                            description: The allowed root that the directory is under. It may contain symbolic links.
                             type: string
                           uid:
                             description: "Its owner. Absent: root if it is new, and otherwise as it is."
@@ -110,7 +110,7 @@ spec:
                       description: The path that clients mount.
                       type: string
                     pods:
-                      description: "Without one: the UIDs of the pods whose mount may be served."
+                      description: If there is no LocalVolume, the UIDs of the pods whose mount may be served.
                       items:
                         type: string
                       type: array
@@ -184,7 +184,9 @@ spec:
                 type: array
               pools:
                 default: []
-                description: One entry for each place where a pool keeps volumes on this node.
+                description: >-
+                  One entry for each directory, volume group or thin pool in which a pool keeps
+                  volumes on this node.
                 items:
                   properties:
                     devices:
@@ -253,6 +255,10 @@ spec:
                     claimsTrustEachOther:
                       description: As in the RemoteFilesystem.
                       type: boolean
+                    cure:
+                      description: The cure by itself, where `problem` ends with one.
+                      nullable: true
+                      type: string
                     erase:
                       description: The directories of deleted claims that the agent is to remove.
                       items:
@@ -274,7 +280,7 @@ spec:
                       nullable: true
                       type: integer
                     kernel:
-                      description: "What the agent mounts. Absent: a helper does."
+                      description: "What the agent has the kernel mount. Absent: a FUSE client in a helper pod mounts the filesystem."
                       nullable: true
                       properties:
                         options:
@@ -352,7 +358,9 @@ spec:
             properties:
               addresses:
                 default: []
-                description: "While it mounts a ReadWriteMany volume: the addresses that its requests may come from."
+                description: >-
+                  The addresses that the node's NFS requests may come from. Listed only while it
+                  mounts a ReadWriteMany volume.
                 items:
                   type: string
                 type: array
@@ -360,42 +368,32 @@ spec:
                 default: []
                 description: "`Ready` is true when kubelet has accepted the driver and every pool works."
                 items:
-                  description: >-
-                    Condition contains details for one aspect of the current state of this API
-                    Resource.
+                  description: Kubernetes' usual condition, with one more field for the cure.
                   properties:
+                    cure:
+                      description: The cure by itself, where one is known.
+                      nullable: true
+                      type: string
                     lastTransitionTime:
-                      description: >-
-                        lastTransitionTime is the last time the condition transitioned from one status
-                        to another. This should be when the underlying condition changed.  If that is not
-                        known, then using the time when the API field changed is acceptable.
+                      description: When `status` last changed.
                       format: date-time
                       type: string
                     message:
-                      description: >-
-                        message is a human readable message indicating details about the transition.
-                        This may be an empty string.
+                      description: "The same for people. If something is wrong: the cause, then the cure."
                       type: string
                     observedGeneration:
-                      description: >-
-                        observedGeneration represents the .metadata.generation that the condition was
-                        set based upon. For instance, if .metadata.generation is currently 12, but the
-                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
-                        respect to the current state of the instance.
+                      description: The object's generation that was checked.
                       format: int64
+                      nullable: true
                       type: integer
                     reason:
-                      description: >-
-                        reason contains a programmatic identifier indicating the reason for the
-                        condition's last transition. Producers of specific condition types may define expected
-                        values and meanings for this field, and whether the values are considered a
-                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      description: One word for programs that says why.
                       type: string
                     status:
-                      description: status of the condition, one of True, False, Unknown.
+                      description: True, False or Unknown.
                       type: string
                     type:
-                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      description: What the condition is about.
                       type: string
                   required:
                   - lastTransitionTime
@@ -407,11 +405,11 @@ spec:
                 type: array
               directories:
                 default: []
-                description: One entry for each entry of `spec.directories` that has been carried out.
+                description: One entry for each entry of `spec.directories` that has been applied.
                 items:
                   properties:
                     digest:
-                      description: A digest of that entry, as it was carried out.
+                      description: A digest of that entry, as it was applied.
                       type: string
                     name:
                       description: The entry of `spec.directories`.
@@ -434,6 +432,10 @@ spec:
                   properties:
                     answered:
                       description: "A digest of the entry with which its server last answered. Absent: it does not answer."
+                      nullable: true
+                      type: string
+                    cure:
+                      description: The cure by itself, where `problem` ends with one.
                       nullable: true
                       type: string
                     name:
@@ -486,13 +488,25 @@ spec:
                   properties:
                     capacity:
                       default: "0"
-                      description: What volumes there can add up to, those that exist included.
+                      description: >-
+                        The total size of the volumes that the location can hold, including those that
+                        exist.
                       minimum: 0.0
                       nullable: true
                       pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
                       x-kubernetes-int-or-string: true
+                    cure:
+                      description: The cure by itself, where `problem` ends with one.
+                      nullable: true
+                      type: string
+                    digest:
+                      description: |-
+                        A digest of the entry of `spec.pools` that was examined. Absent: the report is from before the agent
+                        started, and the location is being examined again.
+                      nullable: true
+                      type: string
                     location:
-                      description: The place that was examined.
+                      description: The location that was examined.
                       oneOf:
                       - required:
                         - directory
@@ -523,19 +537,19 @@ spec:
                       type: string
                     orphanCount:
                       default: 0
-                      description: How many volumes there no LocalVolume claims. They are never erased unasked.
+                      description: "How many orphans the location has: volumes that have no LocalVolume. They are erased only on request."
                       format: uint32
                       minimum: 0.0
                       type: integer
                     orphanSize:
                       default: "0"
-                      description: The space that they take.
+                      description: The space that the orphans take.
                       minimum: 0.0
                       nullable: true
                       pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
                       x-kubernetes-int-or-string: true
                     orphans:
-                      description: The largest 500 of them.
+                      description: The largest orphans, up to 500.
                       items:
                         properties:
                           accessModes:
@@ -561,8 +575,8 @@ spec:
                             type: string
                           order:
                             description: >-
-                              The UID of the LocalVolume that had it made. It tells two volumes with one id
-                              apart.
+                              The UID of the LocalVolume for which it was created. It tells two volumes with
+                              one id apart.
                             type: string
                           size:
                             description: Its size.
@@ -606,7 +620,7 @@ spec:
                       pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
                       x-kubernetes-int-or-string: true
                     unlistedClaims:
-                      description: For each of the others, a digest of its claim's `namespace/name`.
+                      description: For each orphan that is not listed, a digest of its claim's `namespace/name`.
                       items:
                         type: string
                       type: array
@@ -622,8 +636,12 @@ spec:
                   mounted.
                 items:
                   properties:
+                    cure:
+                      description: The cure by itself, where `problem` ends with one.
+                      nullable: true
+                      type: string
                     eraseProblem:
-                      description: Why the others are not.
+                      description: Why the other directories of `erase` are still there.
                       nullable: true
                       type: string
                     erased:
@@ -652,7 +670,7 @@ spec:
                       type: string
                     serving:
                       default: false
-                      description: It is mounted. With a `problem` too, it is slow.
+                      description: The filesystem is mounted. If there is a `problem` too, its client is slow.
                       type: boolean
                     unsent:
                       description: Files that pods wrote, and that could not be uploaded.
@@ -708,13 +726,13 @@ spec:
                 properties:
                   count:
                     default: 0
-                    description: How many there have been.
+                    description: How many repairs there have been.
                     format: uint32
                     minimum: 0.0
                     type: integer
                   failing:
                     default: []
-                    description: Those that have left a mount dead, and are tried again.
+                    description: The repairs that have left a mount dead. They are tried again.
                     items:
                       properties:
                         of:
@@ -730,7 +748,7 @@ spec:
                     type: array
                   recent:
                     default: []
-                    description: The last 10, oldest first.
+                    description: The last 10 repairs, oldest first.
                     items:
                       properties:
                         at:

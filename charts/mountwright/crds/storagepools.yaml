@@ -159,7 +159,7 @@ spec:
                           - pool
                           type: object
                         volumeGroups:
-                          description: The volume groups to use. Each volume goes to the one with the most room.
+                          description: The volume groups to use. Each volume goes to the one with the most free space.
                           items:
                             pattern: ^[A-Za-z0-9+_][A-Za-z0-9+_.-]{0,126}$
                             type: string
@@ -244,7 +244,7 @@ spec:
                 x-kubernetes-int-or-string: true
               capacity:
                 default: "0"
-                description: What those nodes can hold in all, rounded down.
+                description: What the pool can hold on all of its nodes, rounded down.
                 minimum: 0.0
                 nullable: true
                 pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
@@ -253,42 +253,32 @@ spec:
                 default: []
                 description: "`Ready` is true when the pool works on every node that it selects."
                 items:
-                  description: >-
-                    Condition contains details for one aspect of the current state of this API
-                    Resource.
+                  description: Kubernetes' usual condition, with one more field for the cure.
                   properties:
+                    cure:
+                      description: The cure by itself, where one is known.
+                      nullable: true
+                      type: string
                     lastTransitionTime:
-                      description: >-
-                        lastTransitionTime is the last time the condition transitioned from one status
-                        to another. This should be when the underlying condition changed.  If that is not
-                        known, then using the time when the API field changed is acceptable.
+                      description: When `status` last changed.
                       format: date-time
                       type: string
                     message:
-                      description: >-
-                        message is a human readable message indicating details about the transition.
-                        This may be an empty string.
+                      description: "The same for people. If something is wrong: the cause, then the cure."
                       type: string
                     observedGeneration:
-                      description: >-
-                        observedGeneration represents the .metadata.generation that the condition was
-                        set based upon. For instance, if .metadata.generation is currently 12, but the
-                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
-                        respect to the current state of the instance.
+                      description: The object's generation that was checked.
                       format: int64
+                      nullable: true
                       type: integer
                     reason:
-                      description: >-
-                        reason contains a programmatic identifier indicating the reason for the
-                        condition's last transition. Producers of specific condition types may define expected
-                        values and meanings for this field, and whether the values are considered a
-                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      description: One word for programs that says why.
                       type: string
                     status:
-                      description: status of the condition, one of True, False, Unknown.
+                      description: True, False or Unknown.
                       type: string
                     type:
-                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      description: What the condition is about.
                       type: string
                   required:
                   - lastTransitionTime
@@ -312,7 +302,7 @@ spec:
                 type: integer
               readyNodes:
                 default: 0
-                description: On how many of them it works.
+                description: On how many of those nodes the pool works.
                 format: uint32
                 minimum: 0.0
                 type: integer

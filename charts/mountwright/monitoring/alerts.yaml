@@ -24,7 +24,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Pool {{ $labels.pool }} on node {{ $labels.node }} is nearly full"
-          description: "Volumes there will soon be unable to grow, and new ones will not fit. `mountwright doctor` says how to make room."
+          description: "The pool's volumes will soon be unable to grow, and new ones will not fit. `mountwright doctor` says how to make room."
       - alert: MountwrightThinDataNearlyFull
         expr: >-
           max by (node, pool) (mountwright_pool_thin_data_ratio) >= 0.7
@@ -32,7 +32,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The thin pool of {{ $labels.pool }} on node {{ $labels.node }} is nearly full"
-          description: "When it is full, writes that need new blocks wait for 60 s and then fail. Enlarge it with lvextend."
+          description: "When the thin pool is full, writes that need new blocks wait for 60 s and then fail. Enlarge it with lvextend."
       - alert: MountwrightThinMetadataNearlyFull
         expr: >-
           max by (node, pool) (mountwright_pool_thin_metadata_ratio) >= 0.7
@@ -40,7 +40,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The thin metadata of {{ $labels.pool }} on node {{ $labels.node }} is nearly full"
-          description: "When it is full, the thin pool needs repair. Enlarge it with lvextend --poolmetadatasize."
+          description: "When its metadata is full, the thin pool needs repair. Enlarge it with lvextend --poolmetadatasize."
       - alert: MountwrightVolumeUnhealthy
         expr: >-
           max by (node, pool) (mountwright_volumes{state="Unhealthy"}) > 0
@@ -48,7 +48,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A volume in pool {{ $labels.pool }} on node {{ $labels.node }} is missing or damaged"
-          description: "`mountwright status` names it."
+          description: "A volume is missing or damaged. `mountwright status` names it."
       - alert: MountwrightOrphans
         expr: >-
           max by (node, pool) (mountwright_pool_orphans) > 0
@@ -56,7 +56,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Pool {{ $labels.pool }} on node {{ $labels.node }} has volumes that nothing claims"
-          description: "List them with `mountwright orphans`, then recover or erase them."
+          description: "Some volumes have no PersistentVolume. List them with `mountwright orphans`, then recover or erase them."
       - alert: MountwrightRepairFailing
         expr: >-
           max by (node) (mountwright_repairs_failing) > 0
@@ -64,7 +64,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Pods on node {{ $labels.node }} have dead mounts"
-          description: "`mountwright status` says what is in the way of their repair."
+          description: "Some pods have dead mounts. `mountwright status` says why their repair fails."
       - alert: MountwrightDataNotUploaded
         expr: >-
           max by (node) (mountwright_remote_unsent_files) > 0
@@ -72,7 +72,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Node {{ $labels.node }} holds files that could not be uploaded"
-          description: "`mountwright doctor` says which, and where they are."
+          description: "Some files could not be uploaded. `mountwright doctor` says which, and where they are."
       - alert: MountwrightHandoverWaiting
         expr: >-
           max by (node) (mountwright_remote_handovers_waiting) > 0
@@ -80,7 +80,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A new client on node {{ $labels.node }} waits, and its pods may still have old keys"
-          description: "`mountwright doctor` names the pod that keeps a file open."
+          description: "A new FUSE client cannot take over. `mountwright doctor` names the pod that keeps a file open."
       # A credential is renewed with two fifths or more of its life left.
       - alert: MountwrightCredentialNearExpiry
         expr: >-
@@ -90,4 +90,4 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Credential {{ $labels.name }} is about to expire, or has"
-          description: "It is overdue for renewal. `mountwright status` shows the last error."
+          description: "The credential is overdue for renewal. `mountwright status` shows the last error."

@@ -11,7 +11,7 @@ metadata:
   name: mountwright-agent
   labels: {{- include "mountwright.labels" . | nindent 4 }}
 rules:
-  # Receive this node's pools and orders, and confirm an order to erase.
+  # Watch this node's objects, and confirm a volume's state before erasing it.
   - apiGroups: [mountwright.dev]
     resources: [storagenodes, localvolumes]
     verbs: [get, list, watch]
@@ -19,7 +19,7 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  # Answer the orders. RBAC cannot say "of its own node", so the policy below does.
+  # Report on them. RBAC cannot say "of its own node", so the policy below does.
   - apiGroups: [mountwright.dev]
     resources: [storagenodes/status, localvolumes/status]
     verbs: [patch]

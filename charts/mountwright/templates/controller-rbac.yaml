@@ -45,10 +45,10 @@ rules:
   - apiGroups: [storage.k8s.io]
     resources: [csinodes]
     verbs: [list, watch]
-  # Report on profiles, and hold one while volumes use its driver.
+  # Keep a finalizer on a profile while volumes use its driver.
   - apiGroups: [mountwright.dev]
-    resources: [storageclassprofiles, storageclassprofiles/status]
-    verbs: [list, watch, patch]
+    resources: [storageclassprofiles]
+    verbs: [patch]
   {{- if $bundles }}
   # Notice another installation of a bundle's driver.
   - apiGroups: [storage.k8s.io]
@@ -63,13 +63,20 @@ rules:
       {{- end }}
     verbs: [create, patch, delete]
   {{- end }}
-  # Carry out what users write, and report on it.
+  {{- $kinds := list }}
+  {{- range $path, $_ := .Files.Glob "crds/*.yaml" }}
+  {{- $kinds = append $kinds (base $path | trimSuffix ".yaml") }}
+  {{- end }}
+  # Watch each of our kinds.
   - apiGroups: [mountwright.dev]
-    resources: [storagepools, remotefilesystems, nfsshares, credentialrotations, nodedirectories]
+    resources: [{{ join ", " $kinds }}]
     verbs: [list, watch]
+  # Report on those that users write. The agents report on the others.
   - apiGroups: [mountwright.dev]
     resources:
-      [storagepools/status, remotefilesystems/status, nfsshares/status, credentialrotations/status, nodedirectories/status]
+      {{- range without $kinds "storagenodes" "localvolumes" }}
+      - {{ . }}/status
+      {{- end }}
     verbs: [patch]
   {{- if .Values.shares.podLabel.enabled }}
   # Turn a pod's label into shares.
@@ -77,13 +84,13 @@ rules:
     resources: [nfsshares]
     verbs: [create, patch, delete]
   {{- end }}
-  # Give the agents their orders.
+  # Tell the agents what their nodes are to have.
   - apiGroups: [mountwright.dev]
     resources: [storagenodes]
-    verbs: [list, watch, create, patch, delete]
+    verbs: [create, patch, delete]
   - apiGroups: [mountwright.dev]
     resources: [localvolumes]
-    verbs: [get, list, watch, create, patch, delete]
+    verbs: [get, create, patch, delete]
   # Notice that one of our CRDs was deleted.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
@@ -92,14 +99,9 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     resourceNames:
-      - storagepools.mountwright.dev
-      - remotefilesystems.mountwright.dev
-      - nfsshares.mountwright.dev
-      - credentialrotations.mountwright.dev
-      - nodedirectories.mountwright.dev
-      - storageclassprofiles.mountwright.dev
-      - storagenodes.mountwright.dev
-      - localvolumes.mountwright.dev
+      {{- range $kinds }}
+      - {{ . }}.mountwright.dev
+      {{- end }}
     verbs: [create, patch]
   {{- if .Values.defaultPool.byController }}
   # Make the default pool.

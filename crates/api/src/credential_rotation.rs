@@ -41,9 +41,9 @@ const NAME: &str = "^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$";
 #[serde(rename_all = "camelCase")]
 /// Where credentials come from, and where they go.
 pub struct CredentialRotationSpec {
-    /// The service that issues them.
+    /// The service that issues the credentials.
     pub source: Source,
-    /// Where they are stored.
+    /// Where the credentials are stored.
     pub target: Target,
     /// Also rotate at these times: five cron fields, in UTC. The real expiry always comes first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -145,7 +145,7 @@ pub struct Response {
     /// What a reply must say, beyond HTTP's 2xx, to count.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub success: Option<Success>,
-    /// The service's words on a refusal.
+    /// The field in which the service explains a refusal.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
 }
@@ -192,7 +192,7 @@ pub struct CredentialRotationStatus {
     pub last_rotation: Option<Time>,
     /// When it expires.
     pub expires_at: Option<Time>,
-    /// When the next one will be fetched.
+    /// When the next credential will be fetched.
     pub next_attempt: Option<Time>,
     /// Why the last attempt or Job failed, until one succeeds.
     pub last_error: Option<String>,

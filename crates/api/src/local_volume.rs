@@ -38,10 +38,10 @@ use crate::{Bytes, Condition, NodeName, Problem, attributes::Attributes, builtin
         .message("a volume cannot move: node and location are fixed")
 )]
 #[serde(rename_all = "camelCase")]
-/// What the controller ordered.
+/// What the controller asks of the node.
 pub struct LocalVolumeSpec {
     /// `Provisioning`: make it; it holds no data yet. `Committed`: keep it; it is never made or
-    /// formatted again. `Erase`: destroy it. The state moves only in that order.
+    /// formatted again. `Erase`: destroy it. The state never moves back.
     pub state: State,
     /// The node that holds it.
     pub node: NodeName,
@@ -49,7 +49,7 @@ pub struct LocalVolumeSpec {
     pub pool: String,
     /// Where it is on the node.
     pub location: Location,
-    /// The size that it should have. A larger one orders it to grow.
+    /// The size that it should have. Raising it grows the volume.
     pub size: Bytes,
     /// Its filesystem; `none` for a raw block volume.
     pub filesystem: Filesystem,
@@ -59,7 +59,7 @@ pub struct LocalVolumeSpec {
     /// The claim that has it, or last had it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim: Option<ClaimRef>,
-    /// For a volume at a `hostPath`: keep it mounted there.
+    /// Keep the volume mounted at its `hostPath`, if it has one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub mounted: bool,
     /// Its PersistentVolume allows no writes, so no pod may write to it.
@@ -104,7 +104,7 @@ pub struct LocalVolumeStatus {
     /// Why it has not grown to `spec.size`.
     #[serde(default)]
     pub growth_problem: Option<String>,
-    /// Where an earlier attempt left it, if that is not `spec.location`.
+    /// Where an earlier attempt to create the volume left it, if that is not `spec.location`.
     #[serde(default)]
     pub found_in: Option<String>,
 }

@@ -35,7 +35,7 @@ pub struct NFSShareSpec {
     /// The addresses and networks that may mount it, such as `192.0.2.7` or `192.0.2.0/24`.
     #[schemars(length(min = 1, max = 256), inner(length(max = 49), pattern("^[0-9a-fA-F:.]+(/[0-9]{1,3})?$")))]
     pub clients: Vec<String>,
-    /// Refuse their writes.
+    /// Refuse the clients' writes.
     #[serde(default)]
     pub read_only: bool,
     /// Treat a client's root as user and group 65534.

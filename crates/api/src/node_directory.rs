@@ -56,13 +56,13 @@ pub struct ForEach {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct StatefulSets {
-    /// Their labels.
+    /// The StatefulSets' labels.
     #[serde(default)]
     pub selector: Selector,
-    /// Their name.
+    /// The StatefulSets' name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// Their namespace is this, or begins with this and a dash.
+    /// The StatefulSets' namespace is this text, or begins with this text and a dash.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub namespace_prefix: Option<String>,
 }
@@ -91,7 +91,7 @@ pub struct Access {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i64>", range(min = 0, max = 4_294_967_294u32))]
     pub uid: Option<u32>,
-    /// Its group, likewise.
+    /// Its group. Absent: root if it is new, and otherwise as it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i64>", range(min = 0, max = 4_294_967_294u32))]
     pub gid: Option<u32>,
@@ -103,13 +103,13 @@ pub struct Access {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
-/// How the nodes stand.
+/// The state of the directories on the nodes.
 pub struct NodeDirectoryStatus {
     /// `Ready` is true when every matching node has every directory.
     pub conditions: Vec<Condition>,
     /// How many nodes match.
     pub nodes: u32,
-    /// How many of them have every directory that could be worked out.
+    /// How many matching nodes have every directory whose path is valid.
     pub ready_nodes: u32,
     /// What is wrong, with its node or its StatefulSet: the first 100.
     pub failures: Vec<String>,
@@ -127,9 +127,9 @@ pub struct DirectorySet {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct DirectoryEntry {
-    /// An absolute path, which may have symbolic links.
+    /// The allowed root that the directory is under. It may contain symbolic links.
     pub root: String,
-    /// The path from there, which may not.
+    /// The path of the directory from `root`. It may contain no symbolic link.
     pub path: String,
     #[serde(flatten)]
     pub access: Access,
@@ -139,7 +139,7 @@ pub struct DirectoryEntry {
 pub struct DirectoryReport {
     /// The entry of `spec.directories`.
     pub name: String,
-    /// A digest of that entry, as it was carried out.
+    /// A digest of that entry, as it was applied.
     pub digest: String,
     /// The directories that are not as they should be, and why.
     #[serde(default)]

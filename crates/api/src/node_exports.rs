@@ -33,7 +33,7 @@ pub struct NodeExport {
     /// Its LocalVolume. Absent: serve what a pod on this node has mounted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub local_volume: Option<String>,
-    /// Without one: the UIDs of the pods whose mount may be served.
+    /// If there is no LocalVolume, the UIDs of the pods whose mount may be served.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<String>,
     /// The options to mount the LocalVolume with.

@@ -27,7 +27,7 @@ pub struct RemoteClient {
     /// Pods get it read-only.
     #[serde(default)]
     pub read_only: bool,
-    /// What the agent mounts. Absent: a helper does.
+    /// What the agent has the kernel mount. Absent: a FUSE client in a helper pod mounts the filesystem.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kernel: Option<KernelMount>,
     /// As in the RemoteFilesystem.
@@ -135,7 +135,7 @@ pub enum Repair {
 pub struct ClientReport {
     /// The entry of `spec.remotes`.
     pub name: String,
-    /// It is mounted. With a `problem` too, it is slow.
+    /// The filesystem is mounted. If there is a `problem` too, its client is slow.
     #[serde(default)]
     pub serving: bool,
     /// A pod has it mounted.
@@ -153,7 +153,7 @@ pub struct ClientReport {
     /// The directories of `erase` that are gone.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub erased: Vec<String>,
-    /// Why the others are not.
+    /// Why the other directories of `erase` are still there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub erase_problem: Option<String>,
     /// What a new client waits for, before it takes over.

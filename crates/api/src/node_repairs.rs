@@ -9,11 +9,11 @@ pub const RECENT_REPAIRS: usize = 10;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Repairs {
-    /// How many there have been.
+    /// How many repairs there have been.
     pub count: u32,
-    /// The last 10, oldest first.
+    /// The last 10 repairs, oldest first.
     pub recent: Vec<PastRepair>,
-    /// Those that have left a mount dead, and are tried again.
+    /// The repairs that have left a mount dead. They are tried again.
     pub failing: Vec<FailingRepair>,
 }
 

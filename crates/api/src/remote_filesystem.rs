@@ -76,7 +76,7 @@ pub struct Fuse {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i32>", range(min = 0, max = 1800))]
     pub flush_period_seconds: Option<u32>,
-    /// How much longer it may run while it still has data to upload. Absent: 1800.
+    /// How much longer a client may run after `flushPeriodSeconds`, while it still has data to upload. Absent: 1800.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i32>", range(min = 0, max = 604_800))]
     pub upload_timeout_seconds: Option<u32>,

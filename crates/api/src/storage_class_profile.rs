@@ -11,7 +11,8 @@ use crate::Condition;
 /// Refuses to add, remove or change this field of `class`.
 fn fixed(field: &str) -> Rule {
     let has = |spec: &str| format!("(has({spec}.class) && has({spec}.class.{field}))");
-    let (now, before) = (has("self"), has("oldSelf"));
+    let now = has("self");
+    let before = has("oldSelf");
     Rule::new(format!("{now} ? {before} && self.class.{field} == oldSelf.class.{field} : !{before}"))
         .message(format!("Kubernetes lets no class change its {field}; make another profile").as_str())
 }

@@ -31,7 +31,7 @@ use crate::{
 )]
 /// What the controller resolved for this node.
 pub struct StorageNodeSpec {
-    /// One entry for each place where a pool keeps volumes on this node.
+    /// One entry for each directory, volume group or thin pool in which a pool keeps volumes on this node.
     #[serde(default)]
     pub pools: Vec<NodePool>,
     /// One entry for each mount of a remote filesystem that this node's pods need.
@@ -63,10 +63,10 @@ pub struct StorageNodeStatus {
     /// One entry for each entry of `spec.exports` that has been examined.
     #[serde(default)]
     pub exports: Vec<ExportReport>,
-    /// One entry for each entry of `spec.directories` that has been carried out.
+    /// One entry for each entry of `spec.directories` that has been applied.
     #[serde(default)]
     pub directories: Vec<DirectoryReport>,
-    /// While it mounts a ReadWriteMany volume: the addresses that its requests may come from.
+    /// The addresses that the node's NFS requests may come from. Listed only while it mounts a ReadWriteMany volume.
     #[serde(default)]
     pub addresses: Vec<String>,
     /// The repairs of pods' mounts since the agent started.
@@ -82,10 +82,10 @@ pub struct StorageNodeStatus {
 pub struct PoolReport {
     /// The StoragePool.
     pub name: String,
-    /// The place that was examined.
+    /// The location that was examined.
     pub location: Location,
     /// A digest of the entry of `spec.pools` that was examined. Absent: the report is from before the agent
-    /// started, and the place is being examined again.
+    /// started, and the location is being examined again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub digest: Option<String>,
     /// Why no volume can be made there, and the cure. Absent: it works.
@@ -94,22 +94,22 @@ pub struct PoolReport {
     /// The cure by itself, where `problem` ends with one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cure: Option<String>,
-    /// What volumes there can add up to, those that exist included.
+    /// The total size of the volumes that the location can hold, including those that exist.
     #[serde(default)]
     pub capacity: Bytes,
     /// Volumes there have a multiple of this size, such as a volume group's extent. Absent: 1Mi.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unit: Option<Bytes>,
-    /// How many volumes there no LocalVolume claims. They are never erased unasked.
+    /// How many orphans the location has: volumes that have no LocalVolume. They are erased only on request.
     #[serde(default)]
     pub orphan_count: u32,
-    /// The space that they take.
+    /// The space that the orphans take.
     #[serde(default)]
     pub orphan_size: Bytes,
-    /// The largest 500 of them.
+    /// The largest orphans, up to 500.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub orphans: Vec<Orphan>,
-    /// For each of the others, a digest of its claim's `namespace/name`.
+    /// For each orphan that is not listed, a digest of its claim's `namespace/name`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unlisted_claims: Vec<String>,
     /// How full the thin pool is, if this is one.
@@ -146,7 +146,7 @@ impl PoolReport {
         Some(Problem::from_status(reason::POOL_UNAVAILABLE, self.problem.as_ref()?, self.cure.as_deref()))
     }
 
-    /// A place that has a problem may still have been measured, as a thin pool that is too full.
+    /// A location that has a problem may still have been measured, as a thin pool that is too full.
     pub fn was_measured(&self) -> bool {
         self.unit.is_some()
     }
@@ -182,7 +182,7 @@ impl StorageNode {
         self.status.as_ref().map_or(&[], |status| &status.conditions)
     }
 
-    /// The agent's report on `pool`, if it has examined the place that the spec names.
+    /// The agent's report on `pool`, if it has examined the location that the spec names.
     pub fn report_on(&self, pool: &NodePool) -> Option<&PoolReport> {
         self.pool_reports().iter().find(|report| report.name == pool.name && report.location == pool.location)
     }

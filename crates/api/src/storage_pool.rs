@@ -83,7 +83,7 @@ pub struct FileStorage {
     .message("devices make one volume group: name exactly one"))]
 #[serde(rename_all = "camelCase")]
 pub struct LvmStorage {
-    /// The volume groups to use. Each volume goes to the one with the most room.
+    /// The volume groups to use. Each volume goes to the one with the most free space.
     #[schemars(length(min = 1, max = 64), inner(pattern(LVM_NAME)), extend("x-kubernetes-list-type" = "set"))]
     pub volume_groups: Vec<String>,
     /// Blank disks to make the group from, and to add to it later. One that bears any signature
@@ -127,10 +127,10 @@ pub struct StoragePoolStatus {
     /// How many nodes the pool selects.
     #[serde(default)]
     pub nodes: u32,
-    /// On how many of them it works.
+    /// On how many of those nodes the pool works.
     #[serde(default)]
     pub ready_nodes: u32,
-    /// What those nodes can hold in all, rounded down.
+    /// What the pool can hold on all of its nodes, rounded down.
     #[serde(default)]
     pub capacity: Bytes,
     /// What is left for new volumes, rounded down. One volume must fit on one node.

@@ -89,7 +89,7 @@ pub struct Orphan {
     /// Its filesystem; `none` for a raw block volume.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub filesystem: Option<Filesystem>,
-    /// The UID of the LocalVolume that had it made. It tells two volumes with one id apart.
+    /// The UID of the LocalVolume for which it was created. It tells two volumes with one id apart.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub order: String,
 }
