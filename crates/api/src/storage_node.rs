@@ -182,6 +182,14 @@ impl StorageNode {
         self.status.as_ref().map_or(&[], |status| &status.conditions)
     }
 
+    /// The report on an entry of `spec.pools`, if it was made with the entry's present settings. Its digest shows
+    /// that. So does the generation in `Ready`, which is all there is while an upgrade has not reached the agent or the CRD.
+    pub fn current_report_on(&self, pool: &NodePool) -> Option<&PoolReport> {
+        let observed = crate::condition::ready(self.conditions()).and_then(|ready| ready.observed_generation);
+        let has_observed_all = observed.is_some() && observed == self.metadata.generation;
+        self.report_on(pool).filter(|report| has_observed_all || report.digest == Some(pool.digest()))
+    }
+
     /// The agent's report on `pool`, if it has examined the location that the spec names.
     pub fn report_on(&self, pool: &NodePool) -> Option<&PoolReport> {
         self.pool_reports().iter().find(|report| report.name == pool.name && report.location == pool.location)

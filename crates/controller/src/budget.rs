@@ -23,6 +23,12 @@ impl Budget {
         Self { free: limit, held: HashMap::new() }
     }
 
+    /// For a node's FUSE clients, or for its NFS servers. A namespace that has all it may of both still leaves
+    /// a third of the node's pods to others.
+    pub(crate) fn of_helpers(max_pods: usize) -> Self {
+        Self::new(max_pods / 3 * 2)
+    }
+
     pub(crate) fn free(&self) -> usize {
         self.free
     }

@@ -64,7 +64,7 @@ impl Link {
     }
 
     /// Waits until an agent has read the last report, even one that is not running yet. An agent shows
-    /// that by hanging up when it comes to the end of the stream.
+    /// that by hanging up when it comes to the end of the stream. One that is killed just then loses the report.
     pub(crate) fn close(self, deadline: Duration) {
         let mut state = self.state.lock();
         state.is_closing = true;

@@ -6,7 +6,7 @@ use std::{
     path::PathBuf,
 };
 
-use api::fuse_client::Writes;
+use api::{Problem, fuse_client::Writes};
 use serde::{Deserialize, Serialize};
 
 /// Since version 2, a FUSE client waits for its turn, and rclone has a cache to itself.
@@ -27,6 +27,9 @@ pub struct Report {
     pub serving: bool,
     /// Why the client does not start, or that it is slow. It holds no secret.
     pub problem: Option<String>,
+    /// The cure by itself. It counts only where `problem` ends with it.
+    #[serde(default)]
+    pub cure: Option<String>,
     /// The helper pod is being deleted.
     pub retiring: bool,
     /// Milliseconds from the last client's death until this one served.
@@ -69,6 +72,17 @@ pub struct Report {
     /// An unknown client is being stopped at its timeout, without having been seen to finish its uploads.
     #[serde(default)]
     pub cut_short: bool,
+}
+
+impl Report {
+    pub fn to_problem(&self, reason: &'static str) -> Option<Problem> {
+        Some(Problem::from_status(reason, self.problem.as_ref()?, self.cure.as_deref()))
+    }
+
+    pub(crate) fn set_problem(&mut self, cause: String, cure: Option<&str>) {
+        let problem = Problem { reason: "".into(), cause, cure: cure.map(String::from) };
+        (self.problem, self.cure) = Problem::to_status(Some(&problem));
+    }
 }
 
 /// A keeper has these in turn. Of one client's keepers, one at most is the writer.

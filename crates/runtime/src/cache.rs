@@ -46,9 +46,14 @@ type IndexEntries<K, T> = BTreeMap<(K, String), Arc<T>>;
 impl<K: Ord + Clone, T> Index<K, T> {
     /// The values that have this term, in the order of their keys.
     pub fn get(&self, term: &K) -> Vec<Arc<T>> {
+        self.first(term, usize::MAX)
+    }
+
+    /// The same, but no more than `limit`.
+    pub fn first(&self, term: &K, limit: usize) -> Vec<Arc<T>> {
         let entries = self.0.lock();
         let from_term = entries.range((term.clone(), String::new())..);
-        from_term.take_while(|((found, _), _)| found == term).map(|(_, value)| value.clone()).collect()
+        from_term.take_while(|((found, _), _)| found == term).take(limit).map(|(_, value)| value.clone()).collect()
     }
 }
 

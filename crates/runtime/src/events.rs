@@ -4,6 +4,7 @@
 use std::{
     borrow::Cow,
     collections::{BTreeMap, HashMap},
+    hash::{DefaultHasher, Hash, Hasher},
     time::Duration,
 };
 
@@ -54,10 +55,12 @@ impl Notice {
         Self { warning: false, reason: reason.into(), message: message.into(), cure: None }
     }
 
-    /// The message less its sizes, which drift without saying anything new.
-    fn gist(&self) -> String {
+    /// A hash of the message less its sizes, which drift without saying anything new.
+    fn gist(&self) -> u64 {
         let words = self.message.split(' ').filter(|word| !word.starts_with(|c: char| c.is_ascii_digit()));
-        words.chain([&*self.reason]).collect()
+        let mut hasher = DefaultHasher::new();
+        words.chain([&*self.reason]).for_each(|word| word.hash(&mut hasher));
+        hasher.finish()
     }
 }
 
@@ -65,7 +68,7 @@ pub struct Recorder {
     client: Client,
     component: &'static str,
     /// When each warning was last written, by the object's UID and the warning's gist.
-    warned: Mutex<HashMap<(Option<String>, String), Instant>>,
+    warned: Mutex<HashMap<(Option<String>, u64), Instant>>,
     /// How many have been recorded, by whether they warn and by reason.
     counts: Mutex<BTreeMap<(bool, Cow<'static, str>), u64>>,
 }
@@ -82,6 +85,8 @@ impl Recorder {
     /// Writes the Event in the background: no job waits for one, or fails with it.
     pub fn record(self: &std::sync::Arc<Self>, about: ObjectReference, notice: impl Into<Notice>) {
         let mut notice = notice.into();
+        // First of all, because a message may quote a tenant's text of any length.
+        notice.message.truncate(notice.message.floor_char_boundary(MESSAGE_BYTES));
         let key = (about.uid.clone(), notice.gist());
         if notice.warning {
             let mut warned = self.warned.lock();
@@ -105,7 +110,6 @@ impl Recorder {
             notice.message
         );
 
-        notice.message.truncate(notice.message.floor_char_boundary(MESSAGE_BYTES));
         let events = self.client.within::<Event>(about.namespace.as_deref().unwrap_or("default"));
         let now = Time(jiff::Timestamp::now());
         let event = Event {

@@ -79,7 +79,8 @@ impl Remotes {
     }
 
     fn apply(&self, client: &str, view: &View, kernel_problem: Option<Problem>, started: Instant) -> host::Result<()> {
-        let last = self.clients.lock().get(client).cloned().unwrap_or_default();
+        let last = self.clients.lock().get(client).cloned();
+        let last = last.unwrap_or_else(|| self.state_after_restart(client));
         // Before pods are moved to the mount, so that none of them can write to it.
         let read_only_problem = enforce_read_only(view, last.handover.as_ref()).err();
         let problem = kernel_problem.or_else(|| view.keeper_problem()).or(read_only_problem);
@@ -117,6 +118,13 @@ impl Remotes {
         };
         self.remember(client, view, Findings { problem, handover, unsent, run });
         Ok(())
+    }
+
+    /// Unsent files stay reported until their caches can be searched, because the report is what keeps their helper.
+    fn state_after_restart(&self, client: &str) -> ClientState {
+        let mut state = ClientState::default();
+        state.report.unsent = self.node.get().and_then(|node| node.report_on_client(client)?.unsent.clone());
+        state
     }
 
     fn repair(&self, view: &View) -> host::Result<Repaired> {

@@ -101,7 +101,7 @@ impl<'a> View<'a> {
     /// A problem of a keeper that pods depend on. One that is on its way out does not count.
     pub(super) fn keeper_problem(&self) -> Option<Problem> {
         let mut needed = self.keepers.iter().filter(|keeper| !keeper.is_dismissed() && keeper.role != Role::Relieved);
-        needed.find_map(|keeper| Some(Problem::new(UNHEALTHY, keeper.report.problem.as_ref()?)))
+        needed.find_map(|keeper| keeper.report.to_problem(UNHEALTHY))
     }
 
     /// The generations that pods must be moved off. No pod has a standby's mount yet.

@@ -138,13 +138,22 @@ impl Shares {
 }
 
 impl StatusPart for Shares {
-    /// An export that this process has not examined yet keeps its stored report.
+    /// An export that this process has not examined yet keeps its stored report. But its stored answer counts only
+    /// if a keeper repeats it, because the node may have rebooted.
     fn fill(&self, node: &StorageNode, status: &mut StorageNodeStatus) {
         let stored = node.status.iter().flat_map(|status| &status.exports);
         let stored: BTreeMap<_, _> = stored.map(|report| (&report.name, report)).collect();
-        let exports = self.exports.lock();
-        let report = |name| exports.get(name).map(|state| &state.report).or(stored.get(name).copied());
-        status.exports = node.spec.exports.iter().filter_map(|export| report(&export.name)).cloned().collect();
+        let examined: BTreeMap<_, _> =
+            self.exports.lock().iter().map(|(name, state)| (name.clone(), state.report.clone())).collect();
+        let from_before = |name: &String| {
+            let mut report = ExportReport::clone(stored.get(name)?);
+            if self.keepers.of(name).iter().all(|keeper| keeper.report.answered != report.answered) {
+                report.answered = None;
+            }
+            Some(report)
+        };
+        let report = |name| examined.get(name).cloned().or_else(|| from_before(name));
+        status.exports = node.spec.exports.iter().filter_map(|export| report(&export.name)).collect();
     }
 }
 
@@ -157,7 +166,7 @@ fn order_for(keeper: &Report, all_keepers: &[&Report], is_wanted: bool) -> Order
 /// With a problem of its volume, an export does not count as answering, whatever its server says.
 fn report(name: &str, volume_problem: Option<Problem>, keepers: &[&Report]) -> ExportReport {
     let answered = keepers.iter().find_map(|keeper| keeper.answered.clone()).filter(|_| volume_problem.is_none());
-    let server_problem = || keepers.iter().find_map(|keeper| Some(Problem::new(NOT_SERVING, keeper.problem.as_ref()?)));
+    let server_problem = || keepers.iter().find_map(|keeper| keeper.to_problem(NOT_SERVING));
     let (problem, cure) = Problem::to_status(volume_problem.or_else(server_problem).as_ref());
     ExportReport { name: name.into(), answered, problem, cure }
 }

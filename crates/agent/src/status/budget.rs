@@ -1,6 +1,6 @@
 //! Size budgets for the parts of the status, in bytes of JSON. The entries of a part share its budget equally,
-//! so one tenant cannot crowd out another. Only detail for people is cut. What the controller acts on always
-//! stays: each entry, its flags and counts, the fact that it has a problem, and the claim of each orphan.
+//! so one tenant cannot crowd out another. Each entry stays, with its flags and counts, the fact that it has a problem,
+//! and the claim of each orphan. If an example of unsent files is cut, only its RemoteFilesystem is warned, not its claim.
 
 use std::path::Path;
 

@@ -1,5 +1,5 @@
 //! The pools' part of the StorageNode's status. A report is *current* if this process made it with the pool's
-//! present settings. Only a current report has a digest, and the controller goes by that digest alone.
+//! present settings. Only a current report has a digest.
 
 use std::collections::HashMap;
 

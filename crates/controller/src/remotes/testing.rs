@@ -30,6 +30,7 @@ pub(super) fn scene_with(config: Config) -> Scene {
     });
     scene.put::<RemoteFilesystem>(filesystem(json!({})));
     scene.put::<PersistentVolume>(volume("a/c"));
+    scene.put::<StorageNode>(json!({"metadata": {"name": "n1"}, "spec": {}}));
     scene
 }
 

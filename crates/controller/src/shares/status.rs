@@ -21,7 +21,7 @@ impl Shares {
         let Some((share, planned)) = self.view.shares.get(key).zip(plan.statuses.get(key)) else { return Ok(()) };
         let generation = share.object.metadata.generation;
         // The plan is older than the share. The next plan queues this job again.
-        if planned.generation != generation {
+        if planned.uid != share.object.metadata.uid || planned.generation != generation {
             return Ok(());
         }
         let before = share.object.status.clone().unwrap_or_default();

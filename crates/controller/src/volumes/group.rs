@@ -100,8 +100,7 @@ impl Group {
         for node in &unsuitable {
             plan.space_changed(node);
         }
-        let size = largest.requested.max(Bytes(1));
-        plan.memory.exclude(largest.volume.clone(), largest.class.name.clone(), size, unsuitable, plan.now.instant);
+        plan.memory.exclude(largest, unsuitable, plan.now.instant);
     }
 
     fn spaces_on(&self, plan: &Plan<'_>, node: &NodeName) -> Result<Vec<Space>, Outage> {

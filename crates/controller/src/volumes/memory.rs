@@ -9,6 +9,8 @@ use std::{
 use api::{Bytes, NodeName, VolumeId, local_volume::Location};
 use tokio::time::Instant;
 
+use super::request::Request;
+
 /// Space is kept this long for a claim whose sibling was admitted first.
 const RESERVATION: Duration = Duration::from_secs(30);
 /// Covers a pod's longest back-off in the scheduler, 10 s, twice over.
@@ -19,6 +21,8 @@ pub(super) struct Memory {
     /// Space that is promised, until the volume's LocalVolume is in the cache.
     reservations: HashMap<VolumeId, Reservation>,
     exclusions: HashMap<VolumeId, Exclusion>,
+    /// When the last exclusions end that a namespace has caused in a class, by both.
+    exclusion_ends: HashMap<(String, String), Instant>,
     /// Where each claim's last attempt failed, and when.
     pub(super) failures: HashMap<VolumeId, (NodeName, Instant)>,
     /// The node that each claim must leave, because another claim of its pod has failed there.
@@ -90,15 +94,16 @@ impl Memory {
         self.reservations.iter().filter(move |(_, reservation)| reservation.node == *node && reservation.until > now)
     }
 
-    /// An exclusion is never prolonged, and a pause as long follows it. A pod that can run nowhere else
-    /// therefore cannot keep other claims off a node.
-    pub(super) fn exclude(&mut self, id: VolumeId, class: String, size: Bytes, nodes: Vec<NodeName>, now: Instant) {
-        let mut exclusion = Exclusion { class, size, nodes: nodes.into_iter().collect(), until: now + EXCLUSION };
-        if let Some(last) = self.exclusions.remove(&id).filter(|last| now < last.until + EXCLUSION) {
-            exclusion.until = last.until;
-            exclusion.nodes.extend(last.nodes);
-        }
-        self.exclusions.insert(id, exclusion);
+    /// A namespace's exclusions in one class end together, and a pause as long follows them. So pods that can run
+    /// nowhere else cannot keep other claims off a node, however many there are.
+    pub(super) fn exclude(&mut self, request: &Request, nodes: Vec<NodeName>, now: Instant) {
+        let class = request.class.name.clone();
+        self.exclusion_ends.retain(|_, end| now < *end + EXCLUSION);
+        let until = *self.exclusion_ends.entry((request.namespace.clone(), class.clone())).or_insert(now + EXCLUSION);
+        let earlier = self.exclusions.remove(&request.volume).filter(|last| last.until == until);
+        let nodes = nodes.into_iter().chain(earlier.into_iter().flat_map(|last| last.nodes)).collect();
+        let size = request.requested.max(Bytes(1));
+        self.exclusions.insert(request.volume.clone(), Exclusion { class, size, nodes, until });
     }
 
     pub(super) fn exclusions_of<'a>(
@@ -131,19 +136,28 @@ impl Memory {
 
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+
     use super::*;
+    use crate::{cluster::testing::pending_claim, volumes::testing::Scene};
 
     #[test]
-    fn a_claim_that_keeps_failing_blocks_a_node_half_the_time_at_most() {
-        let mut memory = Memory::default();
-        let node = NodeName::from("n1");
-        let start = Instant::now();
-        let mut blocked_seconds = 0;
-        for second in 0..200 {
-            let now = start + Duration::from_secs(second);
-            memory.exclude("pvc-1".parse().unwrap(), "c".into(), Bytes::MIB, vec![node.clone()], now);
-            blocked_seconds += memory.exclusions_of(&node, now).count();
+    fn a_namespace_blocks_a_node_half_the_time_at_most_with_one_claim_or_ever_new_ones() {
+        let mut scene = Scene::new();
+        scene.put::<PersistentVolumeClaim>(pending_claim("a/c", "1Mi"));
+        let claim = scene.view.cluster.pending_claims.get("a/c").unwrap();
+        let request = Request::of(&claim, &scene.view).unwrap().unwrap();
+        for claims in [1, 200] {
+            let mut memory = Memory::default();
+            let node = NodeName::from("n1");
+            let mut blocked_seconds = 0;
+            for second in 0..200 {
+                let now = scene.now.instant + Duration::from_secs(second);
+                let volume = format!("pvc-{}", second % claims).parse().unwrap();
+                memory.exclude(&Request { volume, ..request.clone() }, vec![node.clone()], now);
+                blocked_seconds += memory.exclusions_of(&node, now).take(1).count();
+            }
+            assert_eq!(blocked_seconds, 100, "{claims} claims");
         }
-        assert_eq!(blocked_seconds, 100);
     }
 }

@@ -247,8 +247,8 @@ impl Cached for NodePools {
     fn from_source(node: StorageNode) -> Option<Self> {
         let reports = node.pool_reports().to_vec();
         let with_report = |pool: &NodePool| {
-            let digest = Some(pool.digest());
-            Some((pool.clone(), reports.iter().position(|report| report.digest == digest)?))
+            let current = node.current_report_on(pool)?;
+            Some((pool.clone(), reports.iter().position(|report| report.location == current.location)?))
         };
         let unregistered = condition::ready(node.conditions()).filter(|ready| ready.reason == reason::NOT_REGISTERED);
         Some(Self {
@@ -293,5 +293,29 @@ impl Cached for Capacity {
             total: bytes(capacity.capacity),
             largest: bytes(capacity.maximum_volume_size),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+    use crate::{cluster::testing::merged, volumes::testing::with_report};
+
+    #[test]
+    fn a_report_is_current_by_its_digest_or_by_the_generation_that_the_agent_has_observed() {
+        for (report, generation, is_current) in [
+            (json!({}), 1, true),
+            (json!({}), 2, true),
+            (json!({"digest": null}), 1, true),
+            (json!({"digest": null}), 2, false),
+            (json!({"digest": "of other settings"}), 2, false),
+        ] {
+            let node = merged(with_report("n1", report.clone()), json!({"metadata": {"generation": generation}}));
+            let node: StorageNode = from_value(node).unwrap();
+            let pools = NodePools::from_source(node.clone()).unwrap();
+            assert_eq!(pools.report_on(&node.spec.pools[0]).is_some(), is_current, "{report} {generation}");
+        }
     }
 }

@@ -68,7 +68,8 @@ pub(super) fn unsearched_node(view: &View, pool: &str, now: Timestamp) -> Option
     let is_awaited = |node: &Node| match view.node_pools.get(node.name.as_str()).filter(|pools| pools.has_reported) {
         Some(pools) => {
             let mut entries = space::pools_on(cluster, node).into_iter();
-            let owes_report = entries.any(|entry| entry.name == pool.name_any() && pools.report_on(&entry).is_none());
+            // The old volume may be in any of the node's pools.
+            let owes_report = entries.any(|entry| pools.report_on(&entry).is_none());
             age < FIRST_REPORT && cluster.is_serving(&node.name) && owes_report
         }
         None => age < FIRST_REPORT || cluster.has_agent_pod(&node.name),

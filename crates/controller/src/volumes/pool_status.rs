@@ -94,11 +94,16 @@ fn judge(nodes: u32, mut problems: Vec<Problem>) -> Verdict {
     let Some(first) = problems.first() else {
         return Verdict::ready("Serving", "the pool works on every node that it selects");
     };
-    let mut causes = Vec::from_iter(problems.iter().take(NAMED_NODES).map(|problem| problem.cause.clone()));
-    if problems.len() > NAMED_NODES {
-        causes.push(format!("And {} more nodes", problems.len() - NAMED_NODES));
+    // If the nodes need different cures, each stands with its cause.
+    let named = &problems[..problems.len().min(NAMED_NODES)];
+    let has_one_cure = named.iter().all(|problem| problem.cure == first.cure);
+    let describe = |problem: &Problem| if has_one_cure { problem.cause.clone() } else { problem.to_string() };
+    let mut causes = Vec::from_iter(named.iter().map(describe));
+    if problems.len() > named.len() {
+        causes.push(format!("And {} more nodes", problems.len() - named.len()));
     }
-    Problem { cause: causes.join(". "), ..first.clone() }.into()
+    let cure = first.cure.clone().filter(|_| has_one_cure);
+    Problem { reason: first.reason.clone(), cause: causes.join(". "), cure }.into()
 }
 
 #[cfg(test)]
@@ -112,6 +117,15 @@ mod tests {
         cluster::testing::{merged, node_that_is_down},
         volumes::testing::{Scene, local, pool, with_report},
     };
+
+    #[test]
+    fn no_node_is_given_another_nodes_cure() {
+        for (cures, message) in [(["x", "x"], "a. b; x"), (["x", "y"], "a; x. b; y")] {
+            let problems =
+                ["a", "b"].into_iter().zip(cures).map(|(cause, cure)| Problem::new("R", cause).with_cure(cure));
+            assert_eq!(judge(2, problems.collect()).message, message);
+        }
+    }
 
     #[test]
     fn a_pool_sums_up_its_nodes_and_names_what_is_wrong() {

@@ -17,6 +17,7 @@ use crate::cluster::{Class, PendingClaim, Unsupported};
 #[derive(Clone, Debug)]
 pub(super) struct Request {
     pub(super) volume: VolumeId,
+    pub(super) namespace: String,
     pub(super) class: Arc<Class>,
     pub(super) parameters: Parameters,
     /// As the claim wrote it, which is what the scheduler compares.
@@ -98,7 +99,14 @@ impl Request {
         if !view.may_use_pool(&claim.namespace, &parameters.pool) {
             return Err(Refusal::Forbidden { namespace: claim.namespace.clone(), pool: parameters.pool });
         }
-        Ok(Self { volume: claim.volume.clone(), class, parameters, requested, size })
+        Ok(Self {
+            volume: claim.volume.clone(),
+            namespace: claim.namespace.clone(),
+            class,
+            parameters,
+            requested,
+            size,
+        })
     }
 }
 

@@ -11,6 +11,9 @@ use crate::{
     config::Config,
 };
 
+/// Of the pods that wait for one claim, how many decide its siblings. A tenant may have thousands.
+const MOST_PODS: usize = 16;
+
 pub(super) struct View {
     pub(super) cluster: Arc<Cluster>,
     pub(super) config: Arc<Config>,
@@ -72,7 +75,7 @@ impl View {
 
     /// The other pending claims of the unscheduled pods that use the claim with this key.
     pub(super) fn siblings(&self, key: &str) -> Vec<Arc<PendingClaim>> {
-        let pods = self.waiting_pods_by_claim.get(&key.into());
+        let pods = self.waiting_pods_by_claim.first(&key.into(), MOST_PODS);
         let keys = BTreeSet::from_iter(pods.iter().flat_map(|pod| &pod.claims).filter(|other| *other != key));
         keys.into_iter().filter_map(|other| self.cluster.pending_claims.get(other)).take(MOST_SIBLINGS).collect()
     }

@@ -181,7 +181,9 @@ impl State {
             }
             Input::Failed(error) => {
                 self.next_scan_in = FIRST_BACKOFF;
-                self.stop(Some(error.problem("Failed").to_string()))
+                let problem = error.problem("Failed");
+                self.report.cure.clone_from(&problem.cure);
+                self.stop(Some(problem.to_string()))
             }
         }
     }
@@ -227,7 +229,8 @@ impl State {
         self.next_scan_in = FIRST_BACKOFF;
         // Slow is not dead: a server that has once answered is never killed for its silence.
         if server.has_answered {
-            self.report.problem = Some(format!("the NFS server does not answer: {error}; check the volume's disk"));
+            self.report
+                .set_problem(format!("the NFS server does not answer: {error}"), Some("check the volume's disk"));
         } else if waited < LAST_BACKOFF {
             let filesystem = &self.wanted.filesystem;
             self.report.problem = Some(format!("the NFS server does not serve the {filesystem} volume: {error}"));

@@ -121,7 +121,7 @@ fn complaints(cluster: &Snapshot, claim: &PersistentVolumeClaim) -> Vec<Finding>
         };
         // Kubelet knows only that the mount was not granted, and repeats that long after we have said why.
         let refusal = cluster.warnings_on(pod).find(|event| event.reason.as_deref() == Some(LIMIT_EXCEEDED));
-        match (refusal, warnings::parse(latest)) {
+        match (refusal.filter(|_| lacks_grant(cluster, pod, claim)), warnings::parse(latest)) {
             _ if has_its_volumes(pod) => {}
             (Some(refusal), _) => findings.push(cannot_mount(refusal)),
             (None, Complaint::Mount { volume }) if volume_of(claim) == Some(volume) => {
@@ -139,6 +139,18 @@ fn complaints(cluster: &Snapshot, claim: &PersistentVolumeClaim) -> Vec<Finding>
         }
     }
     findings
+}
+
+/// Whether the claim's volume needs a grant in the StorageNode, and the pod has none. A tenant, who can see
+/// neither LocalVolumes nor StorageNodes, gets `true`.
+fn lacks_grant(cluster: &Snapshot, pod: &Pod, claim: &PersistentVolumeClaim) -> bool {
+    let Some(volume) = volume_of(claim) else { return false };
+    let mut modes = claim.spec.iter().flat_map(|spec| &spec.access_modes).flatten();
+    let is_plain_local = named(&cluster.locals, volume).is_some() && !modes.any(|mode| mode == "ReadWriteMany");
+    let mut users = cluster.storage_nodes.iter().flat_map(|node| &node.spec.remotes).flat_map(|client| &client.users);
+    let is_granted = users
+        .any(|user| Some(&user.pod) == pod.metadata.uid.as_ref() && user.volume == volume && user.refusal.is_none());
+    !is_plain_local && !is_granted
 }
 
 /// How far a claim has come that nothing is known against.

@@ -53,8 +53,7 @@ pub fn list(cluster: &Snapshot, namespace: Option<&str>) -> List {
             continue;
         }
         for pool in &node.spec.pools {
-            let Some(report) = node.report_on(pool).filter(|report| report.was_measured() && report.digest.is_some())
-            else {
+            let Some(report) = node.current_report_on(pool).filter(|report| report.was_measured()) else {
                 notes.push(format!("pool {} on {name} was not searched; `mountwright doctor` says why", pool.name));
                 continue;
             };

@@ -235,8 +235,8 @@ pub mod tests {
 
     /// One healthy node `n`, whose pool `p` holds 1Gi, with `edit` applied to the whole as JSON.
     pub fn cluster(edit: impl FnOnce(&mut Value)) -> Snapshot {
-        let pool =
-            json!({"name": "p", "location": {"directory": "/p"}, "capacity": "1Gi", "unit": "1Mi", "digest": "d"});
+        let entry = api::storage_node::NodePool::new("p", api::local_volume::Location::directory("/p"));
+        let pool = json!({"name": "p", "location": entry.location, "capacity": "1Gi", "unit": "1Mi", "digest": entry.digest()});
         let ready = json!([{"type": "Ready", "status": "True", "reason": "Serving", "message": "", "lastTransitionTime": "2030-01-01T00:00:00Z"}]);
         let mut all = json!({
             "now": "2030-01-01T00:00:00Z",

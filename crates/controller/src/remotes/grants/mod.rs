@@ -35,6 +35,8 @@ const MOST_VOLUMES: usize = 128;
 const MOST_ERASURES: usize = 16;
 /// What an entry of `spec.remotes` may take without its users, a problem's text included.
 const CLIENT_BYTES: usize = 768;
+/// What a user of a new client takes more, if that client is refused.
+const REFUSAL_BYTES: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Grants {
@@ -60,6 +62,8 @@ struct Planner<'a> {
     view: &'a View,
     shares: &'a shares::Plan,
     node: &'a Node,
+    /// Its StorageNode has been deleted, so only a pod's running shows that the pod was granted its volumes.
+    has_lost_grants: bool,
     /// As the node's StorageNode has them now.
     stored: &'a [RemoteClient],
     clients: BTreeMap<String, RemoteClient>,
@@ -81,12 +85,13 @@ pub(super) fn plan(view: &View, shares: &shares::Plan, node: &Node, erasing: &[&
         view,
         shares,
         node,
+        has_lost_grants: spec.is_none(),
         stored: spec.map_or(&[], |spec| &spec.remotes),
         clients: BTreeMap::new(),
         pods: BTreeMap::new(),
         refusals: Vec::new(),
         bytes: Budget::new(MOUNT_BYTES),
-        helpers: Budget::new(node.max_pods),
+        helpers: Budget::of_helpers(node.max_pods),
         with_helper: HashSet::new(),
     };
     planner.add_pods(spec.map_or(&[], |spec| &spec.pods));
@@ -120,8 +125,10 @@ impl Planner<'_> {
         for pod in &pods {
             let uses = self.uses_of(pod);
             let volume_count = uses.len();
-            let (old, new): (Vec<_>, Vec<_>) =
-                uses.into_iter().partition(|found| stored_users.contains(&(&*found.user.pod, &*found.user.volume)));
+            let was_granted = |found: &Use| {
+                self.had_lost_grant(pod) || stored_users.contains(&(&*found.user.pod, &*found.user.volume))
+            };
+            let (old, new): (Vec<_>, Vec<_>) = uses.into_iter().partition(was_granted);
             let is_needed = volume_count > 0 || self.view.config.heal_other_drivers;
             let is_stored = !old.is_empty() || stored_pods.contains(pod.identity.uid.as_str());
             if is_needed && is_stored {
@@ -137,6 +144,10 @@ impl Planner<'_> {
                 Err(problem) => self.refusals.push((pod.identity.reference(), problem)),
             }
         }
+    }
+
+    fn had_lost_grant(&self, pod: &ScheduledPod) -> bool {
+        self.has_lost_grants && pod.running
     }
 
     /// Counts each FUSE client that serves a pod already against that pod's namespace.
@@ -196,14 +207,27 @@ impl Planner<'_> {
             return Err(Problem::new(LIMIT_EXCEEDED, cause).with_cure("use fewer claims, or split the pod"));
         }
         let namespace = &pod.identity.namespace;
-        let bytes = json_size(&pod.identity) + uses.iter().map(|found| json_size(&found.user)).sum::<usize>();
-        if !self.bytes.allows(namespace, bytes) {
-            let cause = format!("namespace {namespace} has all the mounts that it may have on node {}", self.node.name);
-            return Err(
-                Problem::new(LIMIT_EXCEEDED, cause).with_cure("run the pod on another node, or stop other pods there")
-            );
+        let clients = uses.iter().map(|found| self.client_of(found));
+        let new_clients: HashSet<String> = clients.filter(|client| !self.clients.contains_key(client)).collect();
+        let of_users: usize = uses.iter().map(|found| json_size(&found.user)).sum();
+        let bytes = json_size(&pod.identity) + of_users + new_clients.len() * (CLIENT_BYTES + REFUSAL_BYTES);
+        if self.bytes.allows(namespace, bytes) {
+            return Ok(());
         }
-        Ok(())
+        let cause = format!("namespace {namespace} has all the mounts that it may have on node {}", self.node.name);
+        let problem =
+            Problem::new(LIMIT_EXCEEDED, cause).with_cure("run the pod on another node, or stop other pods there");
+        if volume_count == 0 {
+            return Err(problem.context("the pod runs, but other drivers' mounts in it would not be repaired"));
+        }
+        Err(problem)
+    }
+
+    fn client_of(&self, found: &Use) -> String {
+        match &found.volume {
+            Source::Shared(volume) => self.shares.mount_of(&self.node.name, volume).name,
+            Source::Remote(volume) => self.assign(volume, &found.user, volume.read_only).0,
+        }
     }
 
     fn grant(&mut self, pod: &ScheduledPod, uses: Vec<Use>) {
@@ -219,7 +243,7 @@ impl Planner<'_> {
                     user.refusal = user.refusal.or(conflict.map(|problem| problem.to_string()));
                     self.remote_client(&name, &volume.filesystem, namespace);
                     if user.refusal.is_none()
-                        && let Err(problem) = self.take_helper(&name, namespace)
+                        && let Err(problem) = self.take_helper(&name, pod)
                     {
                         user.refusal = Some(problem.to_string());
                         self.refusals.push((pod.identity.reference(), problem));
@@ -233,11 +257,12 @@ impl Planner<'_> {
     }
 
     /// Counts the client's helper pod against the namespace, if it needs one and is not counted yet.
-    fn take_helper(&mut self, client: &str, namespace: &str) -> Result<(), Problem> {
+    fn take_helper(&mut self, client: &str, pod: &ScheduledPod) -> Result<(), Problem> {
+        let namespace = &pod.identity.namespace;
         if self.clients[client].kernel.is_some() || self.with_helper.contains(client) {
             return Ok(());
         }
-        if !self.helpers.allows(namespace, 1) {
+        if !self.helpers.allows(namespace, 1) && !self.had_lost_grant(pod) {
             let cause =
                 format!("namespace {namespace} has all the FUSE clients that it may have on node {}", self.node.name);
             return Err(Problem::new(LIMIT_EXCEEDED, cause)

@@ -1,6 +1,6 @@
 //! The rules of grants, as tables.
 
-use api::RemoteFilesystem;
+use api::{RemoteFilesystem, StorageNode};
 use k8s_openapi::api::core::v1::{self as core, PersistentVolume, Pod};
 use serde_json::{Value, json};
 
@@ -159,9 +159,9 @@ fn a_namespace_cannot_fill_a_node_and_a_full_node_of_ordinary_pods_fits() {
 }
 
 #[test]
-fn a_namespace_gets_half_of_a_nodes_pods_for_clients_and_a_waiting_pod_moves_up() {
+fn a_namespace_gets_a_third_of_a_nodes_pods_for_clients_and_a_waiting_pod_moves_up() {
     let mut scene = scene();
-    scene.put::<core::Node>(merged(node("n1"), json!({"status": {"allocatable": {"pods": "4"}}})));
+    scene.put::<core::Node>(merged(node("n1"), json!({"status": {"allocatable": {"pods": "6"}}})));
     scene.put::<RemoteFilesystem>(filesystem(json!({"fuse": {"isolation": "PerVolume"}})));
     let names = claims(&mut scene, "a", 3);
     for (name, claim) in ["z1", "z2", "a-late"].into_iter().zip(&names) {
@@ -175,6 +175,33 @@ fn a_namespace_gets_half_of_a_nodes_pods_for_clients_and_a_waiting_pod_moves_up(
     scene.remove::<Pod>("a/z1");
     scene.remove::<Pod>("b/other");
     assert_eq!(served_pods(&grant(&mut scene, &[], None)), ["a-late", "z2"]);
+}
+
+#[test]
+fn running_pods_keep_their_grants_when_the_storage_node_is_deleted() {
+    let mut scene = scene();
+    scene.put::<core::Node>(merged(node("n1"), json!({"status": {"allocatable": {"pods": "3"}}})));
+    scene.put::<RemoteFilesystem>(filesystem(json!({"fuse": {"isolation": "PerVolume"}})));
+    let names = claims(&mut scene, "a", 3);
+    for ((name, phase), claim) in [("one", "Running"), ("two", "Running"), ("new", "Pending")].into_iter().zip(&names) {
+        scene.put::<Pod>(merged(pod(&format!("a/{name}"), Some("n1"), &[claim]), json!({"status": {"phase": phase}})));
+    }
+    scene.remove::<StorageNode>("n1");
+    for _ in 0..2 {
+        let grants = grant(&mut scene, &[], None);
+        assert_eq!((served_pods(&grants), refused_pods(&grants)), (vec!["one", "two"], vec!["new"]));
+    }
+}
+
+#[test]
+fn a_pod_pays_in_advance_for_the_clients_that_it_needs() {
+    let mut scene = scene();
+    scene.put::<RemoteFilesystem>(filesystem(json!({"fuse": {"isolation": "PerVolume"}})));
+    let names = claims(&mut scene, "a", 2 * MOST_VOLUMES);
+    for (name, claims) in ["first", "second"].into_iter().zip(names.chunks(MOST_VOLUMES)) {
+        scene.put::<Pod>(pod(&format!("a/{name}"), Some("n1"), claims));
+    }
+    assert_eq!(grant(&mut scene, &[], None).clients.len(), MOST_VOLUMES);
 }
 
 #[test]

@@ -23,6 +23,8 @@ const RULE_BYTES: usize = 80;
 struct Admission<'a> {
     view: &'a View,
     exports: BTreeMap<String, Export>,
+    /// By the export's name. A rule that several requests ask for is stored once, and paid for once.
+    rules: HashMap<String, HashSet<&'a AccessRule>>,
     /// By the volume's name.
     paths: HashMap<&'a str, BTreeSet<&'a str>>,
     budgets: HashMap<&'a NodeName, NodeBudgets>,
@@ -34,6 +36,13 @@ struct NodeBudgets {
     servers: Budget,
 }
 
+/// An export as it is served now.
+#[derive(Default)]
+struct Served<'a> {
+    rules: HashSet<&'a AccessRule>,
+    rule_count: usize,
+}
+
 /// Returns the exports by name, and a verdict for each request in order.
 pub(super) fn admit(
     view: &View,
@@ -42,32 +51,42 @@ pub(super) fn admit(
 ) -> (BTreeMap<String, Export>, Vec<Result<(), Problem>>) {
     let storage_nodes = view.cluster.storage_nodes.all();
     let stored = storage_nodes.iter().flat_map(|node| &node.spec.exports);
-    let mut served: HashMap<&str, HashSet<&AccessRule>> = HashMap::new();
+    let mut served: HashMap<&str, Served> = HashMap::new();
     for export in stored.chain(previous.exports.values().map(|export| &export.spec)) {
-        served.entry(&export.name).or_default().extend(&export.rules);
+        let served = served.entry(&export.name).or_default();
+        served.rules.extend(&export.rules);
+        served.rule_count = served.rule_count.max(export.rules.len());
     }
-    let is_served = |request: &Request| {
-        let Some(rules) = served.get(request.export_name().as_str()) else { return false };
-        let mut own = request.rules.iter();
-        // A node may gain addresses under a live mount. A share that gains clients asks anew.
-        if request.is_from_share {
-            own.all(|rule| rules.contains(rule))
-        } else {
-            own.any(|rule| rules.contains(rule)) || request.rules.is_empty()
-        }
-    };
+    let mut wanted: HashMap<String, HashSet<&AccessRule>> = HashMap::new();
+    for request in requests {
+        wanted.entry(request.export_name()).or_default().extend(&request.rules);
+    }
 
-    let mut admission = Admission { view, exports: BTreeMap::new(), paths: HashMap::new(), budgets: HashMap::new() };
-    let (old, new): (Vec<usize>, Vec<usize>) = (0..requests.len()).partition(|position| is_served(requests[*position]));
-    let mut verdicts = vec![Ok(()); requests.len()];
-    for position in old {
-        admission.grant(requests[position]);
+    let mut admission = Admission {
+        view,
+        exports: BTreeMap::new(),
+        rules: HashMap::new(),
+        paths: HashMap::new(),
+        budgets: HashMap::new(),
+    };
+    // First what is served already: each server, and those of its rules that are still asked for.
+    for request in requests {
+        let name = request.export_name();
+        let Some(served) = served.get(name.as_str()) else { continue };
+        let is_served = |rule: &AccessRule| served.rules.contains(rule);
+        let needs_no_more_rules = wanted[&name].len() <= served.rule_count;
+        // A node may gain addresses under a live mount.
+        let is_live_mount = !request.is_from_share && request.rules.iter().any(is_served);
+        let kept = request.rules.iter().filter(|rule| needs_no_more_rules || is_live_mount || is_served(rule));
+        admission.grant(request, kept.collect());
     }
-    for position in new {
-        verdicts[position] = admission.check(requests[position]);
-        if verdicts[position].is_ok() {
-            admission.grant(requests[position]);
+    let mut verdicts = Vec::new();
+    for request in requests {
+        let verdict = admission.check(request);
+        if verdict.is_ok() {
+            admission.grant(request, request.rules.iter().collect());
         }
+        verdicts.push(verdict);
     }
     (admission.exports, verdicts)
 }
@@ -75,14 +94,13 @@ pub(super) fn admit(
 impl<'a> Admission<'a> {
     fn check(&mut self, request: &'a Request) -> Result<(), Problem> {
         let Request { namespace, node, volume, .. } = request;
-        let paths = self.paths.get(volume.name.as_str());
-        let other_paths = paths.into_iter().flatten().filter(|path| **path != request.path).count();
-        if request.is_from_share && other_paths >= MOST_PATHS {
+        let (bytes, servers) = self.cost(request, &request.rules.iter().collect());
+        let paths = self.paths.get(volume.name.as_str()).map_or(0, BTreeSet::len);
+        if request.is_from_share && servers > 0 && paths >= MOST_PATHS {
             let claim = volume.claim.as_ref().map_or("", |claim| &claim.name);
             let cause = format!("claim {claim} is shared under {MOST_PATHS} other paths already");
             return Err(Problem::new("TooManyPaths", cause).with_cure("use one of those"));
         }
-        let (bytes, servers) = self.cost(request);
         let budgets = self.budgets_of(node);
         if !budgets.servers.allows(namespace, servers) {
             let cause = format!("namespace {namespace} has all the NFS servers that it may have on node {node}");
@@ -97,8 +115,9 @@ impl<'a> Admission<'a> {
         Ok(())
     }
 
-    fn grant(&mut self, request: &'a Request) {
-        let (bytes, servers) = self.cost(request);
+    /// Grants the request's export, with these of its rules.
+    fn grant(&mut self, request: &'a Request, rules: HashSet<&'a AccessRule>) {
+        let (bytes, servers) = self.cost(request, &rules);
         let budgets = self.budgets_of(&request.node);
         budgets.bytes.charge(&request.namespace, bytes);
         budgets.servers.charge(&request.namespace, servers);
@@ -109,16 +128,16 @@ impl<'a> Admission<'a> {
             spec: export_without_rules(view, request),
             is_replaceable: true,
         });
-        export.spec.rules.extend(request.rules.iter().cloned());
+        let granted = self.rules.entry(request.export_name()).or_default();
+        export.spec.rules.extend(rules.into_iter().filter(|rule| granted.insert(rule)).cloned());
     }
 
-    /// In bytes, and in servers.
-    fn cost(&self, request: &Request) -> (usize, usize) {
-        let rules = request.rules.iter().map(|rule| RULE_BYTES + rule.network.len()).sum();
-        if self.exports.contains_key(&request.export_name()) {
-            (rules, 0)
-        } else {
-            (rules + json_size(&export_without_rules(self.view, request)), 1)
+    /// What granting the request's export with these rules would add, in bytes and in servers.
+    fn cost(&self, request: &Request, rules: &HashSet<&'a AccessRule>) -> (usize, usize) {
+        let size = |rule: &&AccessRule| RULE_BYTES + rule.network.len();
+        match self.rules.get(&request.export_name()) {
+            Some(granted) => (rules.difference(granted).map(size).sum(), 0),
+            None => (rules.iter().map(size).sum::<usize>() + json_size(&export_without_rules(self.view, request)), 1),
         }
     }
 
@@ -127,7 +146,10 @@ impl<'a> Admission<'a> {
         self.budgets.entry(node).or_insert_with(|| NodeBudgets {
             bytes: Budget::new(EXPORT_BYTES),
             // A node that has left runs nothing, and its requests should say that and not speak of a limit.
-            servers: Budget::new(cluster.nodes.get(node.as_str()).map_or(usize::MAX, |node| node.max_pods)),
+            servers: cluster
+                .nodes
+                .get(node.as_str())
+                .map_or(Budget::new(usize::MAX), |node| Budget::of_helpers(node.max_pods)),
         })
     }
 }

@@ -68,7 +68,8 @@ pub(super) struct Mount {
 
 #[derive(Debug, PartialEq)]
 pub(super) struct ShareStatus {
-    /// Of the share that was planned for.
+    /// These two are of the share that was planned for.
+    pub(super) uid: Option<String>,
     pub(super) generation: Option<i64>,
     pub(super) verdict: Verdict,
     pub(super) endpoints: Vec<Endpoint>,
@@ -176,12 +177,11 @@ fn mount_name(volume: &str) -> String {
 }
 
 /// The narrowest network decides. Among equals, the rule that allows the most does.
-fn order_rules(rules: &mut Vec<AccessRule>) {
+fn order_rules(rules: &mut [AccessRule]) {
     rules.sort_by_cached_key(|rule| {
         let length = parse_network(&rule.network).map_or(0, |network| network.prefix_len());
         (Reverse(length), rule.read_only, rule.root_squash, rule.privileged_port, rule.network.clone())
     });
-    rules.dedup();
 }
 
 fn server_of(view: &View, Export { node, spec, .. }: &Export) -> Server {

@@ -24,6 +24,7 @@ const MOST_PODS: usize = 16;
 
 pub(super) struct ResolvedShare {
     share: Arc<Share>,
+    has_service: bool,
     pub(super) request: Result<Request, Unserved>,
 }
 
@@ -100,7 +101,7 @@ pub(super) fn resolve(view: &View, previous: &Plan) -> Vec<ResolvedShare> {
         } else {
             request_of(view, previous, &share)
         };
-        ResolvedShare { share, request }
+        ResolvedShare { share, has_service: !is_new, request }
     };
     shares.into_iter().map(resolve).collect()
 }
@@ -186,7 +187,13 @@ impl ResolvedShare {
                 (unserved.problem(unserved.reason()).into(), Vec::new())
             }
             Ok(request) => match outcome.next_verdict() {
-                Err(refusal) => (refusal.into(), Vec::new()),
+                Err(refusal) => {
+                    // The clients that it had before an edit are still served.
+                    if self.has_service {
+                        keep_service(request.export_name());
+                    }
+                    (refusal.into(), Vec::new())
+                }
                 Ok(()) => {
                     keep_service(request.export_name());
                     let endpoints = endpoints(view, share, request);
@@ -194,8 +201,9 @@ impl ResolvedShare {
                 }
             },
         };
-        plan.statuses
-            .insert(share.key(), ShareStatus { generation: share.object.metadata.generation, verdict, endpoints });
+        let metadata = &share.object.metadata;
+        let status = ShareStatus { uid: metadata.uid.clone(), generation: metadata.generation, verdict, endpoints };
+        plan.statuses.insert(share.key(), status);
     }
 }
 

@@ -201,11 +201,56 @@ fn a_namespace_with_too_many_shares_or_rules_is_refused_and_another_is_served() 
     }
 }
 
+fn hosts(network: usize, count: usize) -> Vec<String> {
+    (0..count).map(|host| format!("10.0.{network}.{host}")).collect()
+}
+
 #[test]
-fn a_namespace_gets_half_of_a_nodes_pods_for_servers_and_keeps_those_that_it_has() {
+fn copies_of_a_share_take_nothing_from_other_namespaces() {
+    let mut scene = Scene::new();
+    for number in 0..20 {
+        scene.put::<NFSShare>(share(&format!("a/s{number}"), json!({"clients": hosts(0, 256)})));
+        scene.start_servers();
+    }
+    scene.put::<PersistentVolume>(volume("b/d"));
+    scene.put::<NFSShare>(share("b/s", json!({"claimName": "d"})));
+    scene.start_servers();
+    assert_eq!([scene.reason_of("a/s19"), scene.reason_of("b/s")], ["Serving"; 2]);
+    assert_eq!(networks(&scene.plan).len(), 257);
+}
+
+#[test]
+fn an_edit_of_a_share_in_a_namespace_at_its_limits_keeps_the_server_and_the_service() {
+    let mut scene = Scene::new();
+    scene.put::<NFSShare>(share("a/edited", json!({"clients": hosts(9, 2)})));
+    for number in 0..4 {
+        scene.put::<NFSShare>(share(&format!("a/s{number}"), json!({"clients": hosts(number, 256)})));
+    }
+    scene.start_servers();
+    scene.put::<PersistentVolume>(volume("b/d"));
+    scene.put::<NFSShare>(share("b/s", json!({"claimName": "d", "clients": hosts(0, 256)})));
+    scene.start_servers();
+    scene.put::<Node>(merged(node("n1"), json!({"status": {"allocatable": {"pods": "1"}}})));
+
+    // Each row edits what the one before has left.
+    for (spec, reason, rules) in [
+        (json!({"clients": hosts(9, 2), "readOnly": true}), "Serving", 2),
+        (json!({"clients": hosts(9, 3), "readOnly": true}), "LimitExceeded", 2),
+        (json!({"clients": hosts(9, 1), "readOnly": true}), "Serving", 1),
+    ] {
+        scene.put::<NFSShare>(share("a/edited", spec.clone()));
+        scene.start_servers();
+        let edited = networks(&scene.plan).into_iter().filter(|network| network.starts_with("10.0.9."));
+        assert_eq!((scene.reason_of("a/edited"), edited.count()), (reason, rules), "{spec}");
+        assert_eq!((scene.plan.exports.len(), scene.plan.services.len()), (2, 6), "{spec}");
+    }
+}
+
+#[test]
+fn a_namespace_gets_a_third_of_a_nodes_pods_for_servers_and_keeps_those_that_it_has() {
     let mut scene = Scene::new();
     let with_max_pods = |count: &str| merged(node("n1"), json!({"status": {"allocatable": {"pods": count}}}));
-    scene.put::<Node>(with_max_pods("8"));
+    scene.put::<Node>(with_max_pods("12"));
     let claims = ["c", "d", "e", "f", "g"];
     for claim in claims {
         scene.put::<PersistentVolume>(volume(&format!("a/{claim}")));
@@ -230,8 +275,7 @@ fn a_narrow_rule_comes_before_a_wide_one() {
         root_squash: true,
         privileged_port: false,
     };
-    let given =
-        [("10.0.0.0/8", false), ("10.1.0.0/16", true), ("10.1.0.1", true), ("10.1.0.1", false), ("10.0.0.0/8", false)];
+    let given = [("10.0.0.0/8", false), ("10.1.0.0/16", true), ("10.1.0.1", true), ("10.1.0.1", false)];
     let mut rules = given.map(rule).to_vec();
     order_rules(&mut rules);
     assert_eq!(rules, [given[3], given[2], given[1], given[0]].map(rule));

@@ -56,7 +56,7 @@ fn provisioning(claim: &str, reason: Option<&str>) -> Value {
 }
 
 fn unreported(name: &str) -> Value {
-    with_report(name, json!({"digest": null}))
+    merged(with_report(name, json!({"digest": null})), json!({"metadata": {"generation": 2}}))
 }
 
 #[test]

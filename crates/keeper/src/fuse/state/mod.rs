@@ -402,7 +402,7 @@ impl State {
             // A takeover has no deadline. To serve without it would let pods overwrite the unsent files.
             Phase::TakingOver => {
                 let cause = "the client is taking over the files that an earlier one left unsent";
-                self.report.problem = Some(format!("{cause}; if this lasts, check its backend"));
+                self.report.set_problem(cause.into(), Some("if this lasts, check its backend"));
                 self.enter(Phase::TakingOver, MOUNT_DEADLINE);
             }
             // Only this phase sends a probe, so a hung client ties up one thread at most.
@@ -423,9 +423,8 @@ impl State {
             return self.restart();
         }
         if waited >= SLOW {
-            self.report.problem = Some(format!(
-                "the client has not answered for more than {SLOW:?}; check its backend, or set a hang timeout"
-            ));
+            let cause = format!("the client has not answered for more than {SLOW:?}");
+            self.report.set_problem(cause, Some("check its backend, or set a hang timeout"));
         }
         self.enter(self.phase, HANG_CHECK_INTERVAL);
     }

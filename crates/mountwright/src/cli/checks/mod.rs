@@ -71,6 +71,7 @@ mod tests {
     fn a_pod_that_is_past_a_limit_is_found_behind_kubelets_later_complaint() {
         assert_finds("pod p cannot mount it: too many", "split the pod", |all| {
             bind(all, "a", "n");
+            all["claims"][0]["spec"]["accessModes"] = json!(["ReadWriteMany"]);
             all["pending_pods"] = json!([{"metadata": {"namespace": "team", "name": "p", "uid": "p"},
                 "spec": {"nodeName": "n", "containers": [], "volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]}}]);
             all["warnings"] = json!([
