@@ -27,7 +27,8 @@ pub(super) fn start(config: &str, volume: &Path) -> Result<Daemon, ServerError> 
 fn message(line: &str) -> &str {
     let Some((_, logged)) = line.split_once("] ").filter(|(start, _)| start.contains(" : epoch ")) else { return line };
     match logged.splitn(3, " :").collect::<Vec<_>>()[..] {
-        ["gsh_backtrace", ..] => "",
+        // Which of these prints it depends on how Ganesha was built.
+        ["gsh_backtrace" | "gsh_libunwind", ..] => "",
         [_function, _component, level_and_text] => level_and_text,
         _ => line,
     }
@@ -43,6 +44,7 @@ mod tests {
         for (line, kept) in [
             (format!("{start} main :MAIN :FATAL :Failed to bind :::2049"), "FATAL :Failed to bind :::2049"),
             (format!("{start} gsh_backtrace :NFS STARTUP :MAJ :ganesha.nfsd(_start+0x21) [0x55d3]"), ""),
+            (format!("{start} gsh_libunwind :NFS STARTUP :MAJ : #4 <unknown symbol> [ip=0x55bf] [sp=0x7ffe]"), ""),
             ("free(): invalid pointer".into(), "free(): invalid pointer"),
         ] {
             assert_eq!(message(&line), kept);
