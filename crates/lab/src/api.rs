@@ -90,6 +90,12 @@ impl Api {
         Ok(json!({"items": items}))
     }
 
+    /// Deletes `KIND/NAME`, of a kind that has no namespace, and does not wait.
+    pub fn delete(&self, what: &str) -> Result<()> {
+        let (kind, name) = what.split_once('/').with_context(|| format!("{what:?} is not KIND/NAME"))?;
+        self.call("DELETE", &format!("{}/{name}", find(kind, None)?), &Value::Null).map(drop)
+    }
+
     /// In HTTP/1.0 a body is simply all that follows its headers.
     fn send(
         &self,

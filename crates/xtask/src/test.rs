@@ -1,18 +1,26 @@
-//! Running the tests. Cargo runs one test program at a time, but those with a cluster of plain nodes mostly
-//! wait, so a full run has them side by side. Those with emulated guests need the processors to themselves.
+//! Running the tests. Cargo runs one test program at a time, but a program with a cluster waits for much of its
+//! time, so a full run has several side by side.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Mutex,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, ensure};
 use lab::{Cmd, image, tools, workspace};
 use serde_json::Value;
 
-/// Each of these runs its programs in turn. On two cores, a fourth cluster starves the API servers.
-const LANES: [&[&str]; 3] = [&["cluster"], &["operations"], &["upkeep", "soak"]];
+/// A full run starts these programs first, in this order. Those with emulated guests suffer most from busy
+/// processors, so they come when the others have only their tests left that run one at a time.
+const ORDER: [&str; 6] = ["cluster", "operations", "upkeep", "soak", "lvm", "engine"];
+/// On two cores, a fourth cluster starves the API servers.
+const PROGRAMS_AT_ONCE: usize = 3;
+/// The tests of these programs queue for their cluster by themselves, so each needs a thread to wait in.
+const WITH_A_QUEUE: [&str; 4] = ["cluster", "operations", "upkeep", "lvm"];
 /// More than there are cores, because most tests wait.
 const THREADS: &str = "8";
-/// How many tests an emulated node bears at once.
-const ON_ONE_GUEST: &str = "3";
+/// Kubernetes' programs then take more memory, and less time to collect their garbage.
+const GO_HEAP_GROWTH: &str = "400";
 const CAUSE_LINES: usize = 15;
 const DEADLINE: Duration = Duration::from_secs(3600);
 
@@ -31,21 +39,14 @@ pub fn run(args: &[String]) -> Result<()> {
     }
 
     let mut programs = prepare()?;
-    let lanes = LANES.map(|names| {
-        let mut lane = Vec::from_iter(programs.extract_if(.., |program| names.contains(&program.name.as_str())));
-        lane.sort_by_key(|program| names.iter().position(|name| *name == program.name));
-        lane
-    });
-    println!("     Running {}", LANES.concat().join(", "));
-    let mut failures = run_side_by_side(&lanes.each_ref().map(Vec::as_slice));
-    failures.extend(run_in_turn(&programs));
-    conclude(&failures)
+    programs.sort_by_key(|program| ORDER.iter().position(|name| *name == program.name).unwrap_or(ORDER.len()));
+    conclude(&run_side_by_side(&programs))
 }
 
 /// The tests inside the crates' sources. They need no root.
 pub fn run_unit_tests() -> Result<()> {
     let programs = build_programs(&["--lib", "--bins"])?;
-    conclude(&run_side_by_side(&Vec::from_iter(programs.chunks(1))))
+    conclude(&run_side_by_side(&programs))
 }
 
 fn build_programs(selection: &[&str]) -> Result<Vec<Program>> {
@@ -54,11 +55,15 @@ fn build_programs(selection: &[&str]) -> Result<Vec<Program>> {
     Ok(programs_in(&build().arg("--message-format=json").run()?))
 }
 
-/// Each lane runs its programs in turn. Returns the name of each program that has failed, and why.
-fn run_side_by_side(lanes: &[&[Program]]) -> Vec<(String, String)> {
+/// Starts the programs in their order. Returns the name of each that has failed, and why.
+fn run_side_by_side(programs: &[Program]) -> Vec<(String, String)> {
+    let waiting = Mutex::new(programs.iter());
+    let next = || waiting.lock().expect("no thread panics").next();
+    let failure = |program: &Program| Some((program.name.clone(), program.run(&[], &[]).err()?.to_string()));
+    let work = || Vec::from_iter(std::iter::from_fn(next).filter_map(failure));
     std::thread::scope(|scope| {
-        let threads = Vec::from_iter(lanes.iter().map(|lane| scope.spawn(|| run_in_turn(lane))));
-        threads.into_iter().flat_map(|thread| thread.join().expect("a lane does not panic")).collect()
+        let threads = Vec::from_iter((0..PROGRAMS_AT_ONCE).map(|_| scope.spawn(work)));
+        threads.into_iter().flat_map(|thread| thread.join().expect("no thread panics")).collect()
     })
 }
 
@@ -117,19 +122,12 @@ fn programs_in(messages: &str) -> Vec<Program> {
     programs
 }
 
-/// Returns the name of each program that has failed, and why.
-fn run_in_turn(programs: &[Program]) -> Vec<(String, String)> {
-    programs
-        .iter()
-        .filter_map(|program| Some((program.name.clone(), program.run(&[], &[]).err()?.to_string())))
-        .collect()
-}
-
 impl Program {
     pub fn run(&self, args: &[&str], environment: &[(&str, &str)]) -> Result<()> {
         let began = Instant::now();
-        let threads = if self.name == "lvm" { ON_ONE_GUEST } else { THREADS };
+        let threads = if WITH_A_QUEUE.contains(&self.name.as_str()) { "200" } else { THREADS };
         let command = Cmd::new(&self.executable).env("RUST_TEST_THREADS", threads).env("RUST_BACKTRACE", "0");
+        let command = command.env("GOGC", GO_HEAP_GROWTH);
         let command = environment.iter().fold(command, |command, (name, value)| command.env(name, value));
         let output = command.args(args).deadline(DEADLINE).output()?;
         let (results, failures) = output.stdout.split_once("\nfailures:\n").unwrap_or((&output.stdout, ""));

@@ -54,28 +54,52 @@ impl Deref for Scene {
     }
 }
 
+/// Each pool makes every StorageNode larger, and each class needs capacity objects. Left in place, they would slow
+/// the API server for the tests that follow.
+impl Drop for Scene {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            return;
+        }
+        let is_ours = |object: &Value| {
+            [&object["metadata"]["name"], &object["parameters"]["pool"], &object["parameters"]["filesystem"]]
+                .contains(&&json!(self.name))
+        };
+        for kind in ["storageclasses", "storagepools"] {
+            for object in self.list(kind).unwrap().into_iter().filter(is_ours) {
+                self.api().delete(&format!("{kind}/{}", object["metadata"]["name"].as_str().unwrap())).unwrap();
+            }
+        }
+    }
+}
+
 impl Scene {
     pub fn shared(name: &'static str) -> Self {
-        Self { name, _turn: Some(Turn::shared()) }.set_up()
+        Self::new(name, Some(Turn::shared()))
     }
 
     pub fn alone(name: &'static str) -> Self {
         // Meanwhile the tests that share the cluster take their places in the queue.
         LazyLock::force(&CLUSTER);
-        Self { name, _turn: Some(Turn::alone()) }.set_up()
+        Self::new(name, Some(Turn::alone()))
     }
 
     /// A second scene for the same test, under the first one's turn.
     pub fn beside(&self, name: &'static str) -> Self {
-        Self { name, _turn: None }.set_up()
+        Self::new(name, None)
     }
 
-    fn set_up(self) -> Self {
+    fn new(name: &'static str, turn: Option<Turn>) -> Self {
+        let scene = Self { name, _turn: turn };
+        scene.set_up();
+        scene
+    }
+
+    pub fn set_up(&self) {
         self.put(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.name}}));
         self.class(self.name, json!({}));
         self.pool(json!({}));
         eventually("the service account", || self.object("serviceaccount/default").map(drop));
-        self
     }
 
     #[track_caller]

@@ -115,8 +115,6 @@ fn every_operation_ends_well_though_both_processes_die_after_each_of_its_steps()
     drop(processes);
     scene.run("-n mountwright delete lease mountwright-controller");
     install(&scene, &["--wait"]);
-    scene.run("delete remotefilesystem/crashes-remote storageclass/crashes-remote-data storageclass/crashes-xfs");
-    remote.leave();
-    scene.leave();
+    scene.run("delete remotefilesystem/crashes-remote storageclass/crashes-remote-data");
     scene.await_health();
 }

@@ -69,7 +69,7 @@ fn doctor_finds_each_fault_with_its_cure_and_nothing_on_a_healthy_cluster() {
     );
     scene.await_finding("node/node1", "volume group no-such-group is not on this node", "attach its disks");
     scene.pool(json!({}));
-    scene.leave();
+    scene.clear();
 
     scene.run("label namespace mountwright pod-security.kubernetes.io/enforce=baseline");
     scene.await_finding("namespace/mountwright", "Pod Security", "enforce=privileged");
@@ -130,5 +130,5 @@ fn the_command_line_follows_kubectls_conventions() {
         &["\"absent\" not found", "only Events"],
     );
     scene.await_answer(&format!("status --kubeconfig={}", file.display()), 3, &["forbidden"]);
-    scene.leave();
+    scene.clear();
 }

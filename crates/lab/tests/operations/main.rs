@@ -76,10 +76,4 @@ impl Scene {
             Ok(())
         });
     }
-
-    /// Removes all of the scene, so that the next test finds a healthy cluster.
-    fn leave(&self) {
-        self.clear();
-        self.run(&format!("delete storageclass/{0} storagepool/{0}", self.name));
-    }
 }

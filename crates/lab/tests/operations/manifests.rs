@@ -64,6 +64,6 @@ fn every_example_and_every_manifest_in_the_docs_applies() {
             scene.run(&format!("delete --ignore-not-found storageclass {class}"));
         }
     }
-    scene.leave();
+    scene.clear();
     scene.await_health();
 }

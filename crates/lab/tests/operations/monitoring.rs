@@ -121,5 +121,5 @@ fn metrics_and_status_show_each_job_and_every_metric_in_use_exists() {
     scene.run("-n mountwright delete credentialrotation/watched");
     scene.clear_remote();
     scene.run("delete remotefilesystem/watched storageclass/watched-data");
-    scene.leave();
+    scene.clear();
 }

@@ -78,7 +78,8 @@ fn the_same_manifests_find_their_data_after_etcd_is_lost_and_after_a_node_is_ren
     scene.put_all(claims[..3].to_vec());
     eventually("the service account", || scene.object("serviceaccount/default").map(drop));
     scene.put_all(pods.clone());
-    scene.beside("lost").class("lost-xfs", json!({"parameters": {"csi.storage.k8s.io/fstype": "xfs"}}));
+    scene.set_up();
+    scene.class("lost-xfs", json!({"parameters": {"csi.storage.k8s.io/fstype": "xfs"}}));
     ["plain", "xfs", "raw"]
         .into_iter()
         .for_each(|claim| scene.await_warning(claim, &["an orphan", "mountwright recover"]));
@@ -155,8 +156,7 @@ fn the_same_manifests_find_their_data_after_etcd_is_lost_and_after_a_node_is_ren
     scene.operate(&format!("{erase} --yes"));
     assert_eq!(scene.files("node2").unwrap().len(), 2);
     scene.run(&format!("patch pv {} -p {}", volumes[0], json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}})));
-    scene.run("delete storageclass lost-xfs");
-    scene.leave();
+    scene.clear();
     scene.await_health();
 }
 
