@@ -1,5 +1,6 @@
 //! The C library's functions by which Ganesha changes a volume (its `FSAL/FSAL_VFS`) or its records of
 //! clients (`SAL/recovery/recovery_fs.c`). Each calls the real one, and flushes if that has succeeded.
+//! `dlopen` and `lseek64` are replaced for other reasons, which each states.
 #![allow(unsafe_code)]
 
 use std::{
@@ -85,6 +86,21 @@ unsafe extern "C" fn dlopen(path: Text, flags: c_int) -> *mut c_void {
     let real = unsafe { std::mem::transmute::<*mut c_void, Real>(next_definition("dlopen\0")) };
     // SAFETY: this is the caller's own path.
     unsafe { real(path, flags & !libc::RTLD_DEEPBIND) }
+}
+
+/// Refuses to look for holes, so that Ganesha refuses READ_PLUS and clients fall back to READ. Ganesha 15.13 answers
+/// each READ_PLUS as data at offset 0, and Linux then returns EIO or bytes from the wrong place. No setting turns it off.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn lseek64(file: c_int, offset: off64_t, whence: c_int) -> off64_t {
+    type Real = unsafe extern "C" fn(c_int, off64_t, c_int) -> off64_t;
+    // SAFETY: the C library's lseek64 has this signature.
+    static REAL: LazyLock<Real> =
+        LazyLock::new(|| unsafe { std::mem::transmute::<*mut c_void, Real>(next_definition("lseek64\0")) });
+    if whence == libc::SEEK_DATA || whence == libc::SEEK_HOLE {
+        return fail(&io::Error::from_raw_os_error(libc::ENOTSUP)).into();
+    }
+    // SAFETY: it takes no pointer.
+    unsafe { REAL(file, offset, whence) }
 }
 
 fn flush_if_truncated(file: c_int, flags: c_int) -> io::Result<()> {

@@ -64,10 +64,12 @@ fn occupy(device: &str) -> File {
 }
 
 /// What a client does, and a test that it was done. None of them syncs, as a client has no way to.
-const CHANGES: [(&str, &str); 14] = [
+const CHANGES: [(&str, &str); 15] = [
     ("mv old dir/new", "[ -e dir/new -a ! -e old ]"),
     (": > made", "[ -e made ]"),
     ("rm doomed", "[ ! -e doomed ]"),
+    // The server copies the bytes itself, if it can.
+    ("cp long copy", "grep -q text copy"),
     ("truncate -s 2 long", "[ $(stat -c %s long) = 2 ]"),
     (": > long", "[ ! -s long ]"),
     ("chmod 600 long", "[ $(stat -c %a long) = 600 ]"),

@@ -174,7 +174,9 @@ fn a_fresh_mount_reads_back_what_was_written() {
     // Linux 6.6 and later read with READ_PLUS, which tells of holes.
     let write = "head -c 1500K /dev/urandom > $t; truncate -s 3M $t; echo end >> $t; cp --sparse=always $t f";
     let sum = scene.at_endpoint(&endpoint, "vers=4.2", &format!("t=$(mktemp); {write}; md5sum < $t; rm $t")).unwrap();
-    assert_eq!(scene.at_endpoint(&endpoint, "vers=4.2", "md5sum < f").unwrap(), sum);
+    // cp asks where the holes are, which the server refuses to say.
+    let read = "md5sum < f; t=$(mktemp); cp --sparse=always f $t; md5sum < $t; rm $t";
+    assert_eq!(scene.at_endpoint(&endpoint, "vers=4.2", read).unwrap(), format!("{sum}\n{sum}"));
     scene.clear();
 }
 
