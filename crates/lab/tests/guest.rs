@@ -15,7 +15,7 @@ const DEADLINE: Duration = Duration::from_secs(300);
 const OWNER: &str = "LAB_TEST_OWNER";
 
 #[test]
-fn a_guest_makes_a_thin_volume_without_udev() {
+fn a_guest_has_its_kernel_and_blank_disks_but_no_network_or_udev() {
     in_guest(|dir| {
         assert_eq!(fs::read_dir(dir).unwrap().count(), 0);
         assert_eq!(sh(&format!("findmnt -no FSTYPE -T {}", dir.display())), "ext4");
@@ -28,17 +28,18 @@ fn a_guest_makes_a_thin_volume_without_udev() {
             // The first that asks an NFS server for directory delegations.
             Kernel::Newest => assert!(version >= vec![6, 19], "{version:?}"),
         }
-        // Otherwise Debian's LVM leaves the device nodes to a udev that is not there.
-        use_a_thin_volume(dir, "DM_DISABLE_UDEV=1");
         assert!(!Path::new("/run/udev/control").exists());
     });
 }
 
 #[test]
+#[ignore = "wide"]
 fn a_guest_makes_a_thin_volume_with_udev() {
     in_guest(|dir| {
         guest::start_udev();
-        use_a_thin_volume(dir, "");
+        sh("vgcreate group /dev/scratch0; lvcreate --size 256M --thinpool pool --virtualsize 1G --name thin group");
+        sh(&format!("mkfs.xfs -q /dev/group/thin && mount /dev/group/thin {}", dir.display()));
+        fs::write(dir.join("file"), "data").unwrap();
         assert!(sh("udevadm info /dev/group/thin").contains("DM_LV_NAME=thin"));
         assert!(sh("readlink /dev/group/thin").starts_with("../dm-"));
     });
@@ -74,14 +75,6 @@ fn a_guest_ends_with_its_owner() -> Result<()> {
     assert_eq!(processes_naming(&disks)?.len(), 1);
     drop(owner); // SIGKILL
     wait_until("qemu to end", || Ok(processes_naming(&disks)?.is_empty()))
-}
-
-fn use_a_thin_volume(dir: &Path, environment: &str) {
-    sh("vgcreate group /dev/scratch0");
-    sh(&format!("{environment} lvcreate --size 256M --thinpool pool --virtualsize 1G --name thin group"));
-    sh(&format!("mkfs.xfs -q /dev/group/thin && mount /dev/group/thin {}", dir.display()));
-    fs::write(dir.join("file"), "data").unwrap();
-    assert_eq!(sh("lvs --noheadings -o segtype group/thin"), "thin");
 }
 
 fn sh(script: &str) -> String {

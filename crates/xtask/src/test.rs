@@ -12,15 +12,9 @@ use serde_json::Value;
 
 /// A full run starts these programs first, in this order. Those with emulated guests suffer most from busy
 /// processors, so they come when the others have only their tests left that run one at a time.
-const ORDER: [&str; 6] = ["cluster", "operations", "upkeep", "soak", "lvm", "engine"];
+const ORDER: [&str; 6] = ["cluster", "operations", "upkeep", "lvm", "soak", "engine"];
 /// On two cores, a fourth cluster starves the API servers.
 const PROGRAMS_AT_ONCE: usize = 3;
-/// The tests of these programs queue for their cluster by themselves, so each needs a thread to wait in.
-const WITH_A_QUEUE: [&str; 4] = ["cluster", "operations", "upkeep", "lvm"];
-/// More than there are cores, because most tests wait.
-const THREADS: &str = "8";
-/// Kubernetes' programs then take more memory, and less time to collect their garbage.
-const GO_HEAP_GROWTH: &str = "400";
 const CAUSE_LINES: usize = 15;
 const DEADLINE: Duration = Duration::from_secs(3600);
 
@@ -34,8 +28,9 @@ pub fn run(args: &[String]) -> Result<()> {
         image::build()?;
         // clap swallows a leading `--`, but cargo needs it before the test harness's own options.
         let separated = std::env::args().nth(2).is_some_and(|first| first == "--");
-        let threads = std::env::var_os("RUST_TEST_THREADS").unwrap_or_else(|| THREADS.into());
-        return cargo_test().env("RUST_TEST_THREADS", threads).args(separated.then_some("--")).args(args).show();
+        let program = args.iter().skip_while(|arg| *arg != "--test").nth(1);
+        let cargo = with_settings(cargo_test(), program.map(String::as_str));
+        return cargo.args(separated.then_some("--")).args(args).show();
     }
 
     let mut programs = prepare()?;
@@ -65,6 +60,17 @@ fn run_side_by_side(programs: &[Program]) -> Vec<(String, String)> {
         let threads = Vec::from_iter((0..PROGRAMS_AT_ONCE).map(|_| scope.spawn(work)));
         threads.into_iter().flat_map(|thread| thread.join().expect("no thread panics")).collect()
     })
+}
+
+fn with_settings(command: Cmd, program: Option<&str>) -> Cmd {
+    let threads = match program {
+        // These tests queue for their cluster by themselves, so each needs a thread to wait in.
+        Some("cluster" | "operations" | "upkeep" | "lvm") => "200",
+        // More emulated guests would only push each other out of the processors' caches.
+        _ => "3",
+    };
+    // Kubernetes' programs then take more memory, and less time to collect their garbage.
+    command.env("RUST_TEST_THREADS", threads).env("GOGC", "400")
 }
 
 fn cargo_test() -> Cmd {
@@ -125,9 +131,7 @@ fn programs_in(messages: &str) -> Vec<Program> {
 impl Program {
     pub fn run(&self, args: &[&str], environment: &[(&str, &str)]) -> Result<()> {
         let began = Instant::now();
-        let threads = if WITH_A_QUEUE.contains(&self.name.as_str()) { "200" } else { THREADS };
-        let command = Cmd::new(&self.executable).env("RUST_TEST_THREADS", threads).env("RUST_BACKTRACE", "0");
-        let command = command.env("GOGC", GO_HEAP_GROWTH);
+        let command = with_settings(Cmd::new(&self.executable), Some(&self.name)).env("RUST_BACKTRACE", "0");
         let command = environment.iter().fold(command, |command, (name, value)| command.env(name, value));
         let output = command.args(args).deadline(DEADLINE).output()?;
         let (results, failures) = output.stdout.split_once("\nfailures:\n").unwrap_or((&output.stdout, ""));

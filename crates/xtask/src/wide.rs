@@ -9,7 +9,7 @@ use crate::test::{self, Program};
 
 /// The tests that have a guest, by program and filter. The engine's others use this machine's kernel.
 const ON_A_GUEST: &[(&str, &[&str])] = &[
-    ("guest", &["thin_volume"]),
+    ("guest", &["its_kernel", "thin_volume"]),
     ("engine", &["lvm::", "growth::", "formats::"]),
     ("lvm", &["healing::", "platform::", "pools::", "shares::"]),
 ];

@@ -22,7 +22,8 @@ pub(crate) fn create(state: &State, node: &NodeState) -> Result<()> {
     let machine = machine(state, node);
     let job = helper::command_line(state, Role::GuestNode).into_iter().chain([node.name.clone().into()]);
     let path = shell_words([["PATH".into(), crate::tools::search_path()].join("=".as_ref())]);
-    files::write(&machine.job, [&b"export"[..], &path, b"\nexec", &shell_words(job)].concat())?;
+    // Collecting garbage less often spares the emulated processors.
+    files::write(&machine.job, [&b"export GOGC=400"[..], &path, b"\nexec", &shell_words(job)].concat())?;
     unpack_images(state, node)?;
     machine.make_disks(Some(&node.disk()))?;
     files::remove_tree(&node.disk())?;

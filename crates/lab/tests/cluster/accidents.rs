@@ -81,7 +81,7 @@ fn a_pool_whose_disk_is_not_mounted_takes_nothing_and_says_so() {
     scene.await_warning("other", &["node2", "not mounted"]);
     scene.await_warning("data", &["node2", "not mounted"]);
     eventually("the pool to say so", || {
-        let message = scene.try_run("get storagepool unmounted -o jsonpath={.status.conditions[0].message}")?;
+        let message = scene.pool_message()?;
         ensure!(message.contains("node node2"), "{message}");
         Ok(())
     });

@@ -25,11 +25,7 @@ fn a_burst_fills_one_node_exactly_and_spills_to_the_other() {
     scene.put_all(names.iter().map(|name| scene.pod(name, &[name], preferring_node1())));
     eventually("every claim to be bound", || {
         assert!(images(&scene, "node1") <= 5, "node1 is overcommitted");
-        ensure!(
-            scene.list("pvc")?.iter().all(|claim| claim["status"]["phase"] == "Bound"),
-            "{}",
-            scene.try_run("get pvc")?
-        );
+        ensure!(scene.list("pvc")?.iter().all(|claim| claim["status"]["phase"] == "Bound"), "{:#?}", scene.events()?);
         Ok(())
     });
     names.iter().for_each(|name| scene.await_pod(name));
@@ -122,7 +118,7 @@ fn a_node_offers_room_while_its_agent_is_slow_but_not_when_that_cannot_start() {
         r#"patch storagepool no-agent --type=json -p [{"op":"add","path":"/spec/nodes/0/file/limit","value":"64Mi"}]"#,
     );
     eventually("the report to be missed", || {
-        let message = scene.try_run("get storagepool no-agent -o jsonpath={.status.conditions[0].message}")?;
+        let message = scene.pool_message()?;
         ensure!(message.contains("node1: its agent has not reported"), "{message}");
         Ok(())
     });
@@ -133,7 +129,7 @@ fn a_node_offers_room_while_its_agent_is_slow_but_not_when_that_cannot_start() {
     // A crash that kubelet cannot mend: the agent's next start finds its directory taken.
     node.run(&["sh", "-ec", &format!("mv {home} {home}.away; touch {home}; kill -KILL {agent}")]).unwrap();
     eventually("the pool to say so", || {
-        let message = scene.try_run("get storagepool no-agent -o jsonpath={.status.conditions[0].message}")?;
+        let message = scene.pool_message()?;
         ensure!(message.contains("node1: its agent is not running") && offers()?.is_empty(), "{message}");
         Ok(())
     });

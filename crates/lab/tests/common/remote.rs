@@ -174,7 +174,7 @@ impl Scene {
         let reported = || {
             let events =
                 self.list(&format!("events --field-selector=reason=MountRepaired,involvedObject.name={pod}"))?;
-            ensure!(events.len() >= count, "{}", self.try_run("events")?);
+            ensure!(events.len() >= count, "{:#?}", self.events()?);
             Ok(Some(events.iter().map(|event| event["message"].as_str().unwrap().to_owned()).collect()))
         };
         wait_for("the repairs", reported).unwrap()

@@ -163,6 +163,11 @@ impl Scene {
         });
     }
 
+    /// What the pool's Ready condition says.
+    pub fn pool_message(&self) -> Result<String> {
+        Ok(self.object(&format!("storagepool/{}", self.name))?["status"]["conditions"][0]["message"].to_string())
+    }
+
     /// Gives the pool a limit on node1 and another on node2.
     pub fn limit(&self, limits: [&str; 2]) {
         let entry = |node, limit| json!({"selector": {"matchLabels": {"kubernetes.io/hostname": node}}, "file": merged(self.storage(), json!({"limit": limit}))});
@@ -216,9 +221,12 @@ impl Scene {
     }
 
     pub fn await_pod(&self, name: &str) {
-        if let Err(error) = self.try_run(&format!("wait --for=condition=Ready --timeout=3m pod/{name}")) {
-            panic!("{error}\n{}", self.run("events"));
-        }
+        let is_ready = |condition: &Value| condition["type"] == "Ready" && condition["status"] == "True";
+        let waited = lab::wait_until(&format!("pod {name} to be Ready"), || {
+            let pod = self.object(&format!("pod/{name}"))?;
+            Ok(pod["status"]["conditions"].as_array().is_some_and(|conditions| conditions.iter().any(is_ready)))
+        });
+        waited.unwrap_or_else(|error| panic!("{error}\n{:#?}", self.events()));
     }
 
     /// Makes the claim `data` and the pod `app`, which writes the file `/data/kept`.
@@ -241,7 +249,7 @@ impl Scene {
     pub fn volume_of(&self, claim: &str) -> String {
         let bound = || {
             let claim = self.object(&format!("pvc/{claim}"))?;
-            ensure!(claim["status"]["phase"] == "Bound", "{}", self.try_run("events")?);
+            ensure!(claim["status"]["phase"] == "Bound", "{:#?}", self.events()?);
             Ok(claim["spec"]["volumeName"].as_str().map(String::from))
         };
         wait_for("the claim to be bound", bound).unwrap()
@@ -286,6 +294,12 @@ impl Scene {
         self.sh("app", "echo $(($(stat -fc '%b * %S' /data) >> 20))").parse().unwrap()
     }
 
+    /// The namespace's Events, to explain a failure.
+    pub fn events(&self) -> Result<Vec<String>> {
+        let describe = |event: &Value| format!("{}: {}", event["involvedObject"]["name"], event["message"]);
+        Ok(self.list("events")?.iter().map(describe).collect())
+    }
+
     /// Waits for a warning on the object that holds every one of `words`.
     #[track_caller]
     pub fn await_warning(&self, object: &str, words: &[&str]) {
@@ -314,7 +328,9 @@ impl Scene {
         };
         let volumes = self.list("pv,localvolumes").unwrap().into_iter().filter(ours);
         let names: Vec<String> = volumes.map(|volume| volume["metadata"]["name"].as_str().unwrap().into()).collect();
-        self.run("delete pods,pvc --all --wait=false");
+        for kind in ["pods", "persistentvolumeclaims"] {
+            self.api().call("DELETE", &format!("/api/v1/namespaces/{}/{kind}", self.name), &Value::Null).unwrap();
+        }
         eventually("everything to go", || {
             ensure!(self.list("pods,pvc")?.is_empty(), "pods or claims are left");
             let left: Vec<_> = self.list("pv,localvolumes")?.into_iter().filter(ours).collect();

@@ -43,7 +43,7 @@ impl Scene {
     #[track_caller]
     pub fn await_no_export(&self, export: &str) {
         eventually("the export to go", || {
-            let mut left = self.try_run("-n mountwright get pods,services,storagenodes -o json")?;
+            let mut left = format!("{:#}", self.object("-n mountwright pods,services,storagenodes")?);
             for node in self.nodes() {
                 let exports = node.command("ls").arg("/var/lib/kubelet/plugins/csi.mountwright.dev/exports");
                 left += &format!("{} {:?}", exports.output()?.stdout, node.mounts()?);

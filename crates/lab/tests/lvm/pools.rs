@@ -92,7 +92,7 @@ fn a_thin_volume_grows_survives_deactivation_and_goes_without_trace() {
     scene.put(scene.claim_on("node2", "late", "16Mi", json!({})));
     scene.await_warning("late", &["thin/thin0 does not zero"]);
     eventually("the pool to say so", || {
-        let message = scene.try_run("get storagepool thin -o jsonpath={.status.conditions[0].message}")?;
+        let message = scene.pool_message()?;
         ensure!(message.contains("node node2: thin pool thin/thin0 does not zero"), "{message}");
         Ok(())
     });
