@@ -29,6 +29,7 @@ pub(super) fn render(name: &str, port: u16, export: &NodeExport, prober: Ipv4Add
     // Allow_Set_Io_Flusher_Fail: becoming a flusher takes CAP_SYS_RESOURCE, which a node that is a container may lack.
     // Expired_Client_Threshold: by default, a client that has gone would keep its locks against pods for a day,
     // and would prolong each grace period.
+    // Copy_Offload: Ganesha's COPY ignores a flush that fails, and does not check that the client may write to the export.
     Ok(format!(
         r#"NFS_CORE_PARAM {{
     Protocols = 4; NFS_Port = {port}; Enable_UDP = false; Enable_NLM = false; Enable_RQUOTA = false;
@@ -38,7 +39,7 @@ NFS_KRB5 {{ Active_krb5 = false; }}
 NFSV4 {{
     Lease_Lifetime = {lease}; Grace_Period = {grace}; Only_Numeric_Owners = true; Expired_Client_Threshold = 0;
     RecoveryBackend = fs; RecoveryRoot = "{EXPORT_DIR}/{RECOVERY}";
-    Server_Owner = "{name}"; Server_Scope = "{name}";
+    Server_Owner = "{name}"; Server_Scope = "{name}"; Copy_Offload = false;
 }}
 MDCACHE {{ Dir_Chunk = 0; }}
 EXPORT {{

@@ -68,7 +68,7 @@ const CHANGES: [(&str, &str); 15] = [
     ("mv old dir/new", "[ -e dir/new -a ! -e old ]"),
     (": > made", "[ -e made ]"),
     ("rm doomed", "[ ! -e doomed ]"),
-    // The server copies the bytes itself, if it can.
+    // The server refuses to copy the bytes itself, so the client must write them.
     ("cp long copy", "grep -q text copy"),
     ("truncate -s 2 long", "[ $(stat -c %s long) = 2 ]"),
     (": > long", "[ ! -s long ]"),
