@@ -86,8 +86,8 @@ fn first_problem(view: &View, node: &Node, entries: &[NodePool], spaces: &[Space
 
 fn judge(nodes: u32, mut problems: Vec<Problem>) -> Verdict {
     if nodes == 0 {
-        let problem = Problem::new(reason::NO_NODES, "no node matches an entry that names storage");
-        return problem.with_cure("check the selectors in spec.nodes").into();
+        let problem = Problem::new(reason::NO_NODES, "it gives no node any storage");
+        return problem.with_cure("check nodeNames and selector in each entry of spec.nodes").into();
     }
     // A conflict comes first, because no StorageNode shows it.
     problems.sort_by_key(|problem| problem.reason != reason::LOCATION_CONFLICT);

@@ -107,7 +107,7 @@ fn complaints(cluster: &Snapshot, claim: &PersistentVolumeClaim) -> Vec<Finding>
         // Kubernetes' condition has no field for the cure, but the Event with the same message has.
         let event = cluster.warnings_on(claim).find(|event| event.message.as_ref() == Some(message));
         let problem = event.map_or_else(|| Problem::new("VolumeResizeFailed", message), warnings::to_problem);
-        findings.push(Finding::reported(&object, problem, "make room, or ask for less"));
+        findings.push(Finding::reported(&object, problem, "remove that cause, or ask for less"));
     }
     for pod in cluster.pending_pods.iter().filter(|pod| uses(pod, claim)) {
         let Some(latest) = cluster.latest_warning_on(pod) else { continue };
