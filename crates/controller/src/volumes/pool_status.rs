@@ -159,7 +159,7 @@ mod tests {
             (
                 |scene| scene.put::<StoragePool>(merged(pool(), json!({"spec": {"nodes": [{"nodeNames": ["n9"]}]}}))),
                 "0 of 0, 0 free: NoNodes",
-                "check the selectors",
+                "check nodeNames and selector",
             ),
         ];
         for (change, summary, words) in cases {
