@@ -48,12 +48,12 @@ fn run(Cli { access, command, .. }: Cli) -> Result<ExitCode> {
             let stop = stop_signal()?;
             let probes = serve(&args.health).await?;
             let config = args.into_config(access.own_namespace())?;
-            Ok(controller::run(config, access.connect().await?, probes, stop).await?)
+            Ok(controller::run(config, access.connect()?, probes, stop).await?)
         })?,
         Command::Agent(args) => block_on(async {
             let stop = stop_signal()?;
             let probes = serve(&args.health).await?;
-            Ok(agent::run(args.into_config(), access.connect().await?, probes, stop).await?)
+            Ok(agent::run(args.into_config(), access.connect()?, probes, stop).await?)
         })?,
         Command::Csi(args) => block_on(async { Ok(args.into_plugin().run(stop_signal()?).await?) })?,
         // A keeper takes signals and reaps children itself.

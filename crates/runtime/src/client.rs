@@ -1,21 +1,26 @@
 //! Calls to the API server. Each has a deadline, and each change to an object that was read
 //! earlier applies only if that object is still the same.
 
-use std::{fmt::Debug, marker::PhantomData, path::Path};
+use std::{fmt::Debug, marker::PhantomData, time::Duration};
 
 use kube::{
-    Config, Resource, ResourceExt,
+    Resource, ResourceExt,
     api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
-    config::{KubeConfigOptions, Kubeconfig},
     core::Request,
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::collection::{Collection, key_of};
+use crate::{
+    collection::{Collection, key_of},
+    connection::{ConnectError, Options},
+    proxy::Proxy,
+};
 
 /// What kubectl asks for at a time.
 const PAGE_SIZE: u32 = 500;
+/// Half the API server's own limit on a request.
+const DEADLINE: Duration = Duration::from_secs(30);
 const FIELD_MANAGER: &str = "mountwright";
 
 pub trait Object:
@@ -78,31 +83,23 @@ impl ApiError {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("cannot find the cluster: {0}; run in a pod, or give --kubeconfig")]
-pub struct ConnectError(Box<dyn std::error::Error + Send + Sync>);
-
 #[derive(Clone)]
-pub struct Client(kube::Client);
+pub struct Client {
+    pub(crate) kube: kube::Client,
+    pub(crate) deadline: Duration,
+    pub(crate) proxy: Option<Proxy>,
+}
 
 impl Client {
-    /// Without a path, tries `KUBECONFIG`, `~/.kube/config` and the pod's service account.
-    pub async fn connect(kubeconfig: Option<&Path>, context: Option<&str>) -> Result<Self, ConnectError> {
-        let connect = async {
-            let options = KubeConfigOptions { context: context.map(Into::into), ..Default::default() };
-            let config = match (kubeconfig, context) {
-                (Some(path), _) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
-                (None, Some(_)) => Config::from_kubeconfig(&options).await?,
-                (None, None) => Config::infer().await?,
-            };
-            Ok(Self(config.try_into()?))
-        };
-        connect.await.map_err(ConnectError)
+    pub fn connect(options: &Options) -> Result<Self, ConnectError> {
+        let (config, proxy) = options.resolve()?;
+        let kube = config.try_into().map_err(|error| ConnectError::Client(Box::new(error)))?;
+        Ok(Self { kube, deadline: options.deadline.unwrap_or(DEADLINE), proxy })
     }
 
     /// The namespace of the kubeconfig's context.
     pub fn default_namespace(&self) -> &str {
-        self.0.default_namespace()
+        self.kube.default_namespace()
     }
 
     /// Objects of a cluster-scoped kind, or of every namespace.
@@ -116,7 +113,7 @@ impl Client {
 
     pub(crate) fn objects<K: Object>(&self, namespace: Option<&str>) -> Objects<K> {
         let requests = Request::new(K::url_path(&(), namespace));
-        let collection = Collection { client: self.0.clone(), kind: K::kind(&()).into_owned(), requests };
+        let collection = Collection { client: self.clone(), kind: K::kind(&()).into_owned(), requests };
         Objects { collection, kind: PhantomData }
     }
 }

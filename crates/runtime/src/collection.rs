@@ -1,7 +1,7 @@
 //! The objects of one kind, as JSON. kube's `Api` is compiled once more for each kind and each verb, which with
 //! our two dozen kinds is most of the controller's code. Here only the step from JSON to a type is.
 
-use std::{sync::OnceLock, time::Duration};
+use std::sync::OnceLock;
 
 use futures::stream::BoxStream;
 use kube::{
@@ -11,10 +11,7 @@ use kube::{
 use serde_json::{Value, value::RawValue};
 use tokio::sync::Mutex;
 
-use crate::ApiError;
-
-/// Half the API server's own limit on a request.
-const DEADLINE: Duration = Duration::from_secs(30);
+use crate::{ApiError, Client};
 
 static OBSERVER: OnceLock<Mutex<fn(&str)>> = OnceLock::new();
 
@@ -30,14 +27,14 @@ type Built = Result<hyper::Request<Vec<u8>>, request::Error>;
 pub(crate) type Page = ObjectList<Box<RawValue>>;
 
 pub(crate) struct Collection {
-    pub(crate) client: kube::Client,
+    pub(crate) client: Client,
     pub(crate) kind: String,
     pub(crate) requests: Request,
 }
 
 impl Collection {
     pub(crate) async fn page(&self, params: &ListParams) -> kube::Result<Page> {
-        self.client.request(self.requests.list(params).map_err(kube::Error::BuildRequest)?).await
+        self.client.kube.request(self.requests.list(params).map_err(kube::Error::BuildRequest)?).await
     }
 
     pub(crate) async fn watch(
@@ -46,7 +43,7 @@ impl Collection {
         version: &str,
     ) -> kube::Result<BoxStream<'static, kube::Result<WatchEvent<Value>>>> {
         let request = self.requests.watch(params, version).map_err(kube::Error::BuildRequest)?;
-        Ok(Box::pin(self.client.request_events(request).await?))
+        Ok(Box::pin(self.client.kube.request_events(request).await?))
     }
 
     /// Follows the list from page to page. A kind that the API server does not know has no objects.
@@ -86,12 +83,20 @@ impl Collection {
     }
 
     pub(crate) fn error(&self, verb: &str, name: &str, cause: kube::Error) -> ApiError {
-        ApiError::new(format!("{verb} {} {name}", self.kind), Some(cause))
+        self.failure(verb, name, Some(cause))
+    }
+
+    /// Names the proxy when no answer came, because the fault may be there.
+    fn failure(&self, verb: &str, name: &str, cause: Option<kube::Error>) -> ApiError {
+        let is_unanswered = matches!(cause, None | Some(kube::Error::Service(_) | kube::Error::HyperError(_)));
+        let proxy = self.client.proxy.as_ref().filter(|_| is_unanswered);
+        let route = proxy.map(|proxy| format!(" through the proxy {proxy}")).unwrap_or_default();
+        ApiError::new(format!("{verb} {} {name}{route}", self.kind), cause)
     }
 
     async fn send(&self, verb: &str, name: &str, request: Built) -> Result<Value, ApiError> {
         let request = request.map_err(|error| self.error(verb, name, kube::Error::BuildRequest(error)))?;
-        self.with_deadline(verb, name, self.client.request(request)).await
+        self.with_deadline(verb, name, self.client.kube.request(request)).await
     }
 
     async fn with_deadline<T>(
@@ -101,9 +106,9 @@ impl Collection {
         call: impl Future<Output = kube::Result<T>>,
     ) -> Result<T, ApiError> {
         // Boxed, because a call's future is large and every job would otherwise carry several.
-        match tokio::time::timeout(DEADLINE, Box::pin(call)).await {
+        match tokio::time::timeout(self.client.deadline, Box::pin(call)).await {
             Ok(outcome) => outcome.map_err(|error| self.error(verb, name, error)),
-            Err(_) => Err(ApiError::new(format!("{verb} {} {name}", self.kind), None)),
+            Err(_) => Err(self.failure(verb, name, None)),
         }
     }
 }

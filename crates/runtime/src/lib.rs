@@ -4,9 +4,11 @@
 pub mod cache;
 pub mod client;
 mod collection;
+pub mod connection;
 pub mod events;
 mod listeners;
 pub mod probes;
+pub mod proxy;
 pub mod queue;
 mod watch;
 mod wiring;

@@ -38,9 +38,9 @@ pub fn run(args: &[String]) -> Result<()> {
     conclude(&run_side_by_side(&programs))
 }
 
-/// The tests inside the crates' sources. They need no root.
+/// The tests inside the crates' sources, and those of the program alone. They need no root.
 pub fn run_unit_tests() -> Result<()> {
-    let programs = build_programs(&["--lib", "--bins"])?;
+    let programs = build_programs(&["--lib", "--bins", "--test=program"])?;
     conclude(&run_side_by_side(&programs))
 }
 

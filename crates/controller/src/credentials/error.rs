@@ -6,6 +6,7 @@ use std::time::Duration;
 use api::Explain;
 use http::StatusCode;
 use jiff::Timestamp;
+use runtime::proxy::InvalidProxy;
 
 /// The request could not be made ready.
 #[derive(Debug, thiserror::Error)]
@@ -30,6 +31,10 @@ pub(super) enum RequestError {
     Lifetime,
     #[error("caBundle holds no certificate")]
     CaBundle,
+    #[error(transparent)]
+    Proxy(#[from] InvalidProxy),
+    #[error("the url or the proxy cannot be used: {0}")]
+    Client(String),
 }
 
 impl Explain for RequestError {
@@ -40,7 +45,9 @@ impl Explain for RequestError {
             Self::ValueMissing { .. } => "put the first credential in the target",
             Self::Lifetime => "write lifetime like 1h30m, and up to a year",
             Self::CaBundle => "give it as PEM, not in base64",
+            Self::Proxy(_) => "correct it in the controller's environment",
             Self::KeyMissing { .. }
+            | Self::Client(_)
             | Self::KeyUnsendable(..)
             | Self::Malformed(_)
             | Self::Endpoint(_)
@@ -55,10 +62,10 @@ impl Explain for RequestError {
 /// The request was sent, and brought no credential.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub(super) enum ReplyError {
-    #[error("cannot reach {host}: {cause}")]
-    Unreachable { host: String, cause: String },
-    #[error("{host} did not finish its reply within {deadline:?}")]
-    Late { host: String, deadline: Duration },
+    #[error("cannot reach {route}: {cause}")]
+    Unreachable { route: String, cause: String },
+    #[error("{route} did not finish its reply within {deadline:?}")]
+    Late { route: String, deadline: Duration },
     #[error("the reply has more than {0} bytes")]
     TooLong(usize),
     #[error("the reply broke off: {0}")]
@@ -88,6 +95,9 @@ pub(super) enum ReplyError {
 impl Explain for ReplyError {
     fn cure(&self) -> Option<String> {
         let cure = match self {
+            Self::Status { status: StatusCode::PROXY_AUTHENTICATION_REQUIRED, .. } => {
+                "check the proxy's user and password in the controller's HTTP_PROXY"
+            }
             Self::ElementMissing(_) => "check that the endpoint is one of STS",
             Self::Expired(_) => "check both clocks",
             Self::LastsTooLong => "check its expiry's field and unit",

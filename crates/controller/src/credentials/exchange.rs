@@ -1,11 +1,10 @@
 //! One HTTP request and its reply, within limits of time and size. A redirect is not followed, as it
-//! would take the credential to another server. This uses the hyper and rustls that kube links already;
-//! reqwest would only wrap them.
+//! would take the credential to another server. Nor is the request repeated, as it may have spent the credential.
 
 use std::time::Duration;
 
-use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use reqwest::{Client, redirect, retry};
+use runtime::proxy::Proxy;
 use rustls::{
     ClientConfig, RootCertStore,
     pki_types::{CertificateDer, pem::PemObject},
@@ -18,52 +17,72 @@ const DEADLINE: Duration = Duration::from_secs(30);
 const LARGEST_REPLY: usize = 64 << 10;
 
 pub(super) struct Exchange {
-    request: http::Request<String>,
-    tls: ClientConfig,
+    client: Client,
+    request: reqwest::Request,
+    /// The service's host, and the proxy's, for messages.
+    route: String,
     deadline: Duration,
 }
 
 impl Exchange {
-    pub(super) fn new(request: http::Request<String>, ca_bundle: Option<&str>) -> Result<Self, RequestError> {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(match ca_bundle {
-            Some(pem) => {
-                CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes()).flatten().collect()
-            }
-            None => rustls_native_certs::load_native_certs().certs,
-        });
-        if ca_bundle.is_some() && roots.is_empty() {
-            return Err(RequestError::CaBundle);
+    pub(super) fn new(
+        request: http::Request<String>,
+        ca_bundle: Option<&str>,
+        proxy: Option<&Proxy>,
+    ) -> Result<Self, RequestError> {
+        let unusable = |error| RequestError::Client(causes(error));
+        let mut route = request.uri().host().unwrap_or_default().to_owned();
+        let mut client = Client::builder()
+            .tls_backend_preconfigured(tls(ca_bundle)?)
+            .redirect(redirect::Policy::none())
+            .retry(retry::never())
+            // The caller has chosen the proxy, so reqwest must not read the variables by its own rules.
+            .no_proxy();
+        if let Some(proxy) = proxy {
+            client = client.proxy(reqwest::Proxy::all(proxy.url().to_string()).map_err(unusable)?);
+            route = format!("{route} through the proxy {proxy}");
         }
-        #[expect(deprecated, reason = "so we get the provider that kube has, and link no second one")]
-        let tls = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
-        Ok(Self { request, tls, deadline: DEADLINE })
+        let client = client.build().map_err(unusable)?;
+        Ok(Self { client, request: request.try_into().map_err(unusable)?, route, deadline: DEADLINE })
     }
 
     pub(super) async fn run(self) -> Result<(http::StatusCode, Vec<u8>), ReplyError> {
-        let host = self.request.uri().host().unwrap_or_default().to_owned();
-        let connector =
-            hyper_rustls::HttpsConnectorBuilder::new().with_tls_config(self.tls).https_or_http().enable_http1().build();
+        let Self { client, request, route, deadline } = self;
         let exchange = async {
-            let client = Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build(connector);
-            let reply = client
-                .request(self.request)
-                .await
-                .map_err(|error| ReplyError::Unreachable { host: host.clone(), cause: causes(&error) })?;
-            let status = reply.status();
-            match Limited::new(reply.into_body(), LARGEST_REPLY).collect().await {
-                Ok(body) => Ok((status, body.to_bytes().into())),
-                Err(error) if error.is::<LengthLimitError>() => Err(ReplyError::TooLong(LARGEST_REPLY)),
-                Err(error) => Err(ReplyError::BrokenOff(causes(&*error))),
+            let unreachable = |error| ReplyError::Unreachable { route: route.clone(), cause: causes(error) };
+            let mut reply = client.execute(request).await.map_err(unreachable)?;
+            let mut body = Vec::new();
+            while let Some(chunk) = reply.chunk().await.map_err(|error| ReplyError::BrokenOff(causes(error)))? {
+                if body.len() + chunk.len() > LARGEST_REPLY {
+                    return Err(ReplyError::TooLong(LARGEST_REPLY));
+                }
+                body.extend_from_slice(&chunk);
             }
+            Ok((reply.status(), body))
         };
-        let late = |_| Err(ReplyError::Late { host: host.clone(), deadline: self.deadline });
-        tokio::time::timeout(self.deadline, exchange).await.unwrap_or_else(late)
+        let late = |_| Err(ReplyError::Late { route: route.clone(), deadline });
+        tokio::time::timeout(deadline, exchange).await.unwrap_or_else(late)
     }
 }
 
-fn causes(error: &dyn std::error::Error) -> String {
-    Vec::from_iter(std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string)).join(": ")
+fn tls(ca_bundle: Option<&str>) -> Result<ClientConfig, RequestError> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(match ca_bundle {
+        Some(pem) => CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes()).flatten().collect(),
+        None => rustls_native_certs::load_native_certs().certs,
+    });
+    if ca_bundle.is_some() && roots.is_empty() {
+        return Err(RequestError::CaBundle);
+    }
+    #[expect(deprecated, reason = "so we get the provider that kube has, and link no second one")]
+    Ok(ClientConfig::builder().with_root_certificates(roots).with_no_client_auth())
+}
+
+/// Without the URL, whose query may hold a key.
+fn causes(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    Vec::from_iter(chain.map(ToString::to_string)).join(": ")
 }
 
 #[cfg(test)]
@@ -83,7 +102,7 @@ mod tests {
             while !more.is_empty() && stream.write_all(more.as_bytes()).is_ok() {}
             let _ = stream.read_to_end(&mut Vec::new());
         });
-        Exchange { deadline, ..Exchange::new(request, None).unwrap() }.run().await.unwrap_err().to_string()
+        Exchange { deadline, ..Exchange::new(request, None, None).unwrap() }.run().await.unwrap_err().to_string()
     }
 
     #[tokio::test]

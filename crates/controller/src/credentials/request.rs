@@ -8,6 +8,7 @@ use api::{
     secrets::{Secrets, expand},
 };
 use jiff::{SignedDuration, Timestamp};
+use runtime::proxy::{self, Proxy};
 
 use super::{
     error::{ReplyError, RequestError},
@@ -65,7 +66,11 @@ impl TokenRequest {
         };
         let encoded = Vec::from_iter(values.iter().map(encode));
         values.extend(encoded);
-        Ok(Self { exchange: Exchange::new(request, source.ca_bundle.as_deref())?, reply_format, sent: Secrets(values) })
+        let proxy = proxy::from_environment(request.uri())?;
+        // No key of a Secret has a space in its name.
+        values.extend(proxy.as_ref().and_then(Proxy::password).map(|word| ("proxy password".into(), word.into())));
+        let exchange = Exchange::new(request, source.ca_bundle.as_deref(), proxy.as_ref())?;
+        Ok(Self { exchange, reply_format, sent: Secrets(values) })
     }
 
     pub(super) async fn send(self) -> Result<Credential, Problem> {

@@ -19,7 +19,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
-use runtime::{ApiError, client::ConnectError};
+use runtime::{ApiError, connection::ConnectError};
 
 pub use self::access::Access;
 use self::{output::Format, plan::Plan, snapshot::Snapshot};
@@ -127,7 +127,7 @@ pub fn could_not_ask(error: &anyhow::Error) -> bool {
 }
 
 pub async fn run(command: Command, access: &Access) -> Result<ExitCode> {
-    let client = access.connect().await?;
+    let client = access.connect()?;
     let namespace = access.namespace.as_deref();
     let read = || Snapshot::read(&client);
     let is_well = match command {
