@@ -80,7 +80,7 @@ pub enum Command {
         #[arg(long)]
         port: u16,
     },
-    /// Translate RainbondVolumes, or a config of local-lvm-provisioner, into Mountwright's manifests
+    /// Translate RainbondVolumes, a RainbondCluster, or a config of local-lvm-provisioner, into Mountwright's manifests
     Convert {
         /// YAML or JSON; - is standard input
         file: PathBuf,

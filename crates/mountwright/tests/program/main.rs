@@ -1,6 +1,7 @@
 //! The real program against a small API server and a small proxy on loopback. These tests need no root or cluster.
 
 mod access;
+mod convert;
 mod servers;
 mod tokens;
 

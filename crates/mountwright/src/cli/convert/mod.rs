@@ -9,6 +9,9 @@ use serde_json::{Value, json};
 
 /// Thousands of manifests. The YAML reader limits depth, nodes and aliases by itself.
 const LARGEST_INPUT: u64 = 4 << 20;
+/// Web pages and word processors put these where a space was. YAML takes them for part of a key or a value.
+const NO_BREAK_SPACES: [char; 3] = ['\u{a0}', '\u{2007}', '\u{202f}'];
+const KINDS: [&str; 4] = ["RainbondVolume", "RainbondCluster", "ConfigMap", "List"];
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Converted {
@@ -20,6 +23,10 @@ impl Converted {
     pub fn to_yaml(&self) -> Result<String> {
         let documents = self.objects.iter().map(serde_saphyr::to_string).collect::<Result<Vec<_>, _>>()?;
         Ok(documents.join("---\n"))
+    }
+
+    fn skipped(why: String) -> Self {
+        Self { objects: Vec::new(), warnings: vec![why] }
     }
 
     fn add(&mut self, object: Value) -> Result<()> {
@@ -43,18 +50,35 @@ pub fn convert(input: impl Read, namespace: &str) -> Result<Converted> {
     let mut bytes = Vec::new();
     input.take(LARGEST_INPUT + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= LARGEST_INPUT, "it has more than {} MiB", LARGEST_INPUT >> 20);
-    let text = api::text::decode(&bytes);
-    ensure!(
-        !text.contains(['\0', char::REPLACEMENT_CHARACTER]),
-        "it is not text in UTF-8, or in UTF-16 with a byte order mark"
-    );
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed && !text.contains('\0'), "it is not text in UTF-8, or in UTF-16 with a byte order mark");
+
     let mut converted = Converted::default();
-    for (number, document) in (1..).zip(documents(text.trim_start_matches('\u{feff}'))?) {
-        convert_document(&document, &format!("document {number}"), namespace, &mut converted)?;
+    if let Some(line) = first_line(&text, |line| line.contains(NO_BREAK_SPACES)) {
+        converted.warnings.push(format!("line {line}: this no-break space, and any later one, is read as a space"));
+    }
+    let mut objects = Vec::new();
+    for (number, document) in (1..).zip(documents(&text.replace(NO_BREAK_SPACES, " "))?) {
+        unpack_lists(document, format!("document {number}"), &mut objects);
+    }
+    let has_volumes = objects.iter().any(|(_, object)| object["kind"] == "RainbondVolume");
+    for (position, object) in objects {
+        let name = object["metadata"]["name"].as_str().filter(|name| !name.is_empty());
+        let position = name.map(|name| format!("{position} ({})", name.escape_debug())).unwrap_or(position);
+        let translated = translate(&object, has_volumes, namespace).with_context(|| position.clone())?;
+        converted.warnings.extend(translated.warnings.into_iter().map(|warning| format!("{position}: {warning}")));
+        translated.objects.into_iter().try_for_each(|object| converted.add(object)).context(position)?;
     }
     let skipped: String = converted.warnings.iter().take(3).map(|warning| format!("; {warning}")).collect();
-    ensure!(!converted.objects.is_empty(), "it has no RainbondVolume, and no config of local-lvm-provisioner{skipped}");
+    ensure!(
+        !converted.objects.is_empty(),
+        "it has no RainbondVolume that is in use, no RainbondCluster, and no config of local-lvm-provisioner{skipped}"
+    );
     Ok(converted)
+}
+
+fn first_line(text: &str, is_wanted: impl Fn(&str) -> bool) -> Option<usize> {
+    text.lines().position(is_wanted).map(|index| index + 1)
 }
 
 fn documents(text: &str) -> Result<Vec<Value>> {
@@ -66,31 +90,58 @@ fn documents(text: &str) -> Result<Vec<Value>> {
     // A snippet could show a key.
     let options =
         serde_saphyr::options! { with_snippet: false, strict_booleans: true, leading_zero_numbers_as_strings: true };
-    serde_saphyr::from_str_multiple_with_options(text, options).context("it cannot be read as YAML or JSON")
+    serde_saphyr::from_str_multiple_with_options(text, options).with_context(|| {
+        match first_line(text, |line| line.starts_with("```")) {
+            Some(line) => format!("line {line} is a Markdown fence; keep only what is between the fences"),
+            None => "it cannot be read as YAML or JSON".into(),
+        }
+    })
 }
 
-fn convert_document(document: &Value, position: &str, namespace: &str, converted: &mut Converted) -> Result<()> {
-    let kind = document["kind"].as_str().unwrap_or_default();
-    if let Some(items) = document.as_array().or(document["items"].as_array().filter(|_| kind.ends_with("List"))) {
-        return (1..).zip(items).try_for_each(|(number, item)| {
-            convert_document(item, &format!("{position}, item {number}"), namespace, converted)
-        });
+/// Adds each object in the document, with its position.
+fn unpack_lists(mut document: Value, position: String, objects: &mut Vec<(String, Value)>) {
+    let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
+    if is_list && document["items"].is_array() {
+        document = document["items"].take();
     }
-    let position =
-        document["metadata"]["name"].as_str().map_or_else(|| position.into(), |name| format!("{position} ({name})"));
+    match document {
+        Value::Null => {}
+        Value::Array(items) => {
+            for (number, item) in (1..).zip(items) {
+                unpack_lists(item, format!("{position}, item {number}"), objects);
+            }
+        }
+        object => objects.push((position, object)),
+    }
+}
+
+/// Rainbond's installer makes RainbondVolumes from the RainbondCluster, so where there are both, those are newer.
+fn translate(object: &Value, has_volumes: bool, namespace: &str) -> Result<Converted> {
+    let kind = object["kind"].as_str().unwrap_or_default();
     let is_config =
-        document.as_object().is_some_and(|fields| fields.keys().any(|key| key.eq_ignore_ascii_case("nodeVGMap")));
-    let translated = match (kind, document["data"]["config.json"].as_str()) {
-        ("RainbondVolume", _) => rainbond::translate(document, namespace),
+        object.as_object().is_some_and(|fields| fields.keys().any(|key| key.eq_ignore_ascii_case("nodeVGMap")));
+    match (kind, object["data"]["config.json"].as_str()) {
+        ("RainbondVolume", _) => rainbond::volume(object, namespace),
+        ("RainbondCluster", _) if !has_volumes => rainbond::cluster(object, namespace),
         ("ConfigMap", Some(config)) => local_lvm(config).context("data.config.json"),
-        _ if is_config => local_lvm(&document.to_string()),
-        _ if document.is_null() => return Ok(()),
-        ("", _) => bail!("{position}: it has neither kind nor nodeVGMap"),
-        _ => Ok(Converted { objects: Vec::new(), warnings: vec![format!("a {kind} is not converted")] }),
-    };
-    let Converted { objects, warnings } = translated.with_context(|| position.clone())?;
-    converted.warnings.extend(warnings.into_iter().map(|warning| format!("{position}: {warning}")));
-    objects.into_iter().try_for_each(|object| converted.add(object)).context(position)
+        _ if is_config => local_lvm(&object.to_string()),
+        ("", _) if rainbond::is_part_of_a_cluster(object) => rainbond::cluster(object, namespace),
+        ("", _) => bail!("it has neither kind nor nodeVGMap"),
+        _ => {
+            check_spelling(kind)?;
+            Ok(Converted::skipped(format!("a {kind} is not converted")))
+        }
+    }
+}
+
+/// Skipping a misspelt object would leave it out of manifests that look complete.
+fn check_spelling(kind: &str) -> Result<()> {
+    let letters: String = kind.chars().filter(char::is_ascii_alphanumeric).collect();
+    if let Some(meant) = KINDS.into_iter().find(|known| known.eq_ignore_ascii_case(&letters)) {
+        ensure!(kind == meant, "its kind is {kind:?}; write {meant}");
+    }
+    ensure!(kind.is_ascii(), "its kind {kind:?} has characters that are not ASCII; type it again");
+    Ok(())
 }
 
 fn local_lvm(config: &str) -> Result<Converted> {
@@ -147,6 +198,47 @@ mod tests {
             assert!(error.contains(why), "{error}");
         }
         assert!(convert(std::io::repeat(b' '), "").unwrap_err().to_string().contains("more than 4 MiB"));
+    }
+
+    #[test]
+    fn a_no_break_space_is_read_as_a_space_and_named() {
+        for (clean, pasted, line) in [
+            ("provisioner: p", "provisioner:\u{a0}p", 6),
+            ("    parameters", "\u{a0} \u{a0} parameters", 7),
+            ("name: a", "name: a\u{202f}", 3),
+            ("- {node", "-\u{a0}{node", 10),
+        ] {
+            let converted = read(CLEAN.replace(clean, pasted)).unwrap();
+            assert_eq!(converted.objects, read(CLEAN).unwrap().objects, "{pasted}");
+            assert!(converted.warnings[0].starts_with(&format!("line {line}: this no-break space")), "{pasted}");
+        }
+    }
+
+    #[test]
+    fn a_slip_in_typing_or_pasting_is_named() {
+        let kind = |spelt| CLEAN.replace("RainbondVolume", spelt);
+        for (input, why) in [
+            (kind("RAINBONDVOLUME"), "document 1 (a): its kind is \"RAINBONDVOLUME\"; write RainbondVolume"),
+            (kind("RainbondVolume."), "write RainbondVolume"),
+            (kind("\u{ff32}ainbondVolume"), "not ASCII"),
+            (r#"{"kind": "List ", "items": []}"#.into(), "write List"),
+            (format!("```yaml\n{CLEAN}```\n"), "line 1 is a Markdown fence"),
+            (CLEAN.replace("  name", "\tname"), "tabs"),
+            (CLEAN.replace("name: a", "name: \"**a**\""), "metadata.name may have only"),
+            (CLEAN.replace("name: a", "name: \"a\\e[0m\""), "(a\\u{1b}[0m): metadata.name may have only"),
+        ] {
+            let error = format!("{:#}", read(input).unwrap_err());
+            assert!(error.contains(why), "{error}");
+        }
+        assert!(read(b"kind: \xe9").unwrap_err().to_string().contains("not text in UTF-8"));
+    }
+
+    #[test]
+    fn a_cluster_counts_only_where_its_volumes_are_absent() {
+        let cluster = "kind: RainbondCluster\nspec: {rainbondVolumeSpecRWX: {storageClassName: gluster}}\n";
+        assert_eq!(read(cluster).unwrap().objects[0]["spec"], json!({"existingClass": "gluster"}));
+        assert_eq!(read(cluster.replace("kind: RainbondCluster\n", "")).unwrap(), read(cluster).unwrap());
+        assert_eq!(read(format!("{cluster}---\n{CLEAN}")).unwrap().objects, read(CLEAN).unwrap().objects);
     }
 
     #[test]
