@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 pub use crate::base_images::on_busybox;
-use crate::{Cmd, LONG_DEADLINE, files, tools, workspace};
+use crate::{Architecture, Cmd, LONG_DEADLINE, files, tools, workspace};
 
 const TAG: &str = "mountwright:dev";
 
@@ -24,24 +24,25 @@ const BUILT: &str = "out";
 
 /// Builds the image, and returns the path of its docker-archive.
 pub fn build() -> Result<PathBuf> {
-    if crate::released::is_chosen() { crate::released::image() } else { build_if_outdated(false) }
+    if crate::released::is_chosen() { crate::released::image() } else { build_if_outdated(Architecture::own()?, false) }
 }
 
 /// All clones share buildah's storage, so what is there may be another's even if our archive is current.
-fn build_if_outdated(always: bool) -> Result<PathBuf> {
+fn build_if_outdated(architecture: Architecture, always: bool) -> Result<PathBuf> {
     tools::ensure()?;
-    let built = [binary()?, preloaded_library()?];
-    let dist = workspace::target_dir().join("image");
+    architecture.ensure_runnable()?;
+    let built = [binary_for(architecture)?, preloaded_library(architecture)?];
+    let dist = workspace::target_dir().join(name_for(architecture, "image"));
     let archive = dist.join("mountwright-image.tar");
     let stamp = dist.join(".inputs");
     let containerfile = workspace::root().join("Containerfile");
 
-    let _one_builder = files::lock(&tools::cache_dir().join("image.lock"))?;
+    let _one_builder = lock(architecture)?;
     let inputs = built.iter().chain([&containerfile]).map(|file| files::sha256(file)).collect::<Result<String>>()?;
     if !always && archive.exists() && fs::read_to_string(&stamp).is_ok_and(|built| built == inputs) {
         return Ok(archive);
     }
-    ensure_base(SUITE)?;
+    ensure_base(architecture, SUITE)?;
     fs::create_dir_all(&dist)?;
     let scratch = tempfile::tempdir_in(&dist)?;
     let stage = scratch.path().join("stage");
@@ -50,51 +51,57 @@ fn build_if_outdated(always: bool) -> Result<PathBuf> {
         fs::copy(file, stage.join(BUILT).join(file.file_name().context("a file has a name")?))?;
     }
 
-    let previous = image_id(STORED);
-    buildah("build")
+    let previous = image_id(architecture, STORED);
+    buildah(architecture, "build")
         .args(["--layers", "--pull-never", "--format=docker", "--tag", STORED])
+        .arg(format!("--platform=linux/{architecture}"))
         .arg(format!("--build-context=build={}", stage.display()))
         .arg("--file")
         .args([&containerfile, &stage])
         .run()?;
     let draft = scratch.path().join("image.tar");
     let destination = format!("docker-archive:{}:{TAG}", draft.display());
-    buildah("push").args([STORED, &destination]).run()?;
+    buildah(architecture, "push").args([STORED, &destination]).run()?;
     fs::rename(draft, &archive)?;
     files::write(&stamp, inputs)?;
 
     // This frees the old binary's layer. The layers that the new image shares with it stay.
-    if let Some(previous) = previous.filter(|id| Some(id) != image_id(STORED).as_ref()) {
-        buildah("rmi").arg(previous).output()?;
+    if let Some(previous) = previous.filter(|id| Some(id) != image_id(architecture, STORED).as_ref()) {
+        buildah(architecture, "rmi").arg(previous).output()?;
     }
     Ok(archive)
 }
 
 /// Builds the image, and writes it as a docker-archive with this name in place of the lab's.
 pub fn export(name: &str, archive: &Path) -> Result<()> {
-    build_if_outdated(true)?;
-    let _one_builder = files::lock(&tools::cache_dir().join("image.lock"))?;
-    buildah("push").args([STORED, &format!("docker-archive:{}:{name}", archive.display())]).run().map(drop)
+    export_for(Architecture::own()?, name, archive)
+}
+
+pub(crate) fn export_for(architecture: Architecture, name: &str, archive: &Path) -> Result<()> {
+    build_if_outdated(architecture, true)?;
+    let _one_builder = lock(architecture)?;
+    buildah(architecture, "push")
+        .args([STORED, &format!("docker-archive:{}:{name}", archive.display())])
+        .run()
+        .map(drop)
 }
 
 /// Builds the program with the Containerfile's command. A static binary needs no particular glibc.
 pub fn binary() -> Result<PathBuf> {
-    workspace::cargo()
-        .args(["rustc", "--release", "--locked"])
-        .args(["--package=mountwright", "--bin=mountwright", "--target-dir"])
-        .arg(workspace::target_dir())
-        .args(["--", "-C", "target-feature=+crt-static"])
-        .show()?;
-    Ok(workspace::target_dir().join("release/mountwright"))
+    binary_for(Architecture::own()?)
+}
+
+pub fn binary_for(architecture: Architecture) -> Result<PathBuf> {
+    let (cargo, results) = architecture.cargo("rustc")?;
+    cargo.args(["--package=mountwright", "--bin=mountwright", "--", "-C", "target-feature=+crt-static"]).show()?;
+    Ok(results.join("mountwright"))
 }
 
 /// Builds the library that the NFS server gets, with the Containerfile's command.
-fn preloaded_library() -> Result<PathBuf> {
-    workspace::cargo()
-        .args(["build", "--release", "--locked", "--package=mountwright-nfs-sync", "--target-dir"])
-        .arg(workspace::target_dir())
-        .run()?;
-    Ok(workspace::target_dir().join("release/libmountwright_nfs_sync.so"))
+pub fn preloaded_library(architecture: Architecture) -> Result<PathBuf> {
+    let (cargo, results) = architecture.cargo("build")?;
+    cargo.arg("--package=mountwright-nfs-sync").run()?;
+    Ok(results.join("libmountwright_nfs_sync.so"))
 }
 
 /// Builds the stand-in for other vendors' CSI drivers.
@@ -115,22 +122,25 @@ pub const CLIENTS: &str = "fuse-clients:lab";
 /// Builds [`CLIENTS`] once, and returns the path of its docker-archive.
 pub fn clients() -> Result<PathBuf> {
     tools::ensure()?;
+    let architecture = Architecture::own()?;
     let packages = ["bindfs", "fuse3", "rclone", "s3fs"];
     let archive = tools::cache_dir().join(format!("{}.tar", packages.join("+")));
-    let _one_builder = files::lock(&tools::cache_dir().join("image.lock"))?;
+    let _one_builder = lock(architecture)?;
     if !archive.exists() {
-        let base = ensure_base(CLIENTS_SUITE)?;
+        let base = ensure_base(architecture, CLIENTS_SUITE)?;
         let scratch = tempfile::tempdir_in(tools::cache_dir())?;
         let install = format!("apt-get install --yes --no-install-recommends {}", packages.join(" "));
         let recipe =
             format!("FROM {base}\nRUN apt-get update && {install} && apt-get clean && rm -rf /var/lib/apt/lists/*\n");
         files::write(&scratch.path().join("Containerfile"), recipe)?;
-        buildah("build")
+        buildah(architecture, "build")
             .args(["--layers", "--pull-never", "--format=docker", "--tag", CLIENTS])
             .arg(scratch.path())
             .run()?;
         let draft = scratch.path().join("image.tar");
-        buildah("push").args([CLIENTS, &format!("docker-archive:{}:{CLIENTS}", draft.display())]).run()?;
+        buildah(architecture, "push")
+            .args([CLIENTS, &format!("docker-archive:{}:{CLIENTS}", draft.display())])
+            .run()?;
         fs::rename(draft, &archive)?;
     }
     Ok(archive)
@@ -139,35 +149,36 @@ pub fn clients() -> Result<PathBuf> {
 /// Builds the images that need none of our code.
 pub fn ensure_bases() -> Result<()> {
     clients()?;
-    let _one_builder = files::lock(&tools::cache_dir().join("image.lock"))?;
-    ensure_base(SUITE).map(drop)
+    let architecture = Architecture::own()?;
+    let _one_builder = lock(architecture)?;
+    ensure_base(architecture, SUITE).map(drop)
 }
 
 /// Makes the local image that stands in for the official one, and returns the name of both.
-fn ensure_base(suite: &str) -> Result<String> {
+fn ensure_base(architecture: Architecture, suite: &str) -> Result<String> {
     let base = format!("debian:{suite}-slim");
-    if image_id(&base).is_some() {
+    if image_id(architecture, &base).is_some() {
         return Ok(base);
     }
     eprintln!("Making the base image {base}; this happens once");
     let scratch = tempfile::tempdir_in(tools::cache_dir())?;
     let root = scratch.path().join("root.tar");
-    bootstrap(suite, &root)?;
-    let container = buildah("from").arg("scratch").run()?;
+    bootstrap(architecture, suite, &root)?;
+    let container = buildah(architecture, "from").arg("scratch").run()?;
     let container = container.trim();
-    buildah("add").arg(container).arg(&root).arg("/").run()?;
+    buildah(architecture, "add").arg(container).arg(&root).arg("/").run()?;
     let path = "--env=PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-    buildah("config").args([path, container]).run()?;
-    buildah("commit").args(["--rm", container, &base]).run()?;
+    buildah(architecture, "config").args([path, &format!("--arch={architecture}"), container]).run()?;
+    buildah(architecture, "commit").args(["--rm", container, &base]).run()?;
     Ok(base)
 }
 
 /// Leaves out what the official slim image leaves out.
-fn bootstrap(suite: &str, archive: &Path) -> Result<()> {
+fn bootstrap(architecture: Architecture, suite: &str, archive: &Path) -> Result<()> {
     let excluded = ["doc", "info", "locale", "man"];
     // In a mount namespace of its own, an interrupted run leaves nothing mounted.
     Cmd::new("unshare")
-        .args(["--mount", "mmdebstrap", "--variant=minbase"])
+        .args(["--mount", "mmdebstrap", "--variant=minbase", &format!("--architectures={architecture}")])
         .args(excluded.map(|dir| format!("--dpkgopt=path-exclude=/usr/share/{dir}/*")))
         .arg(suite)
         .arg(archive)
@@ -176,14 +187,23 @@ fn bootstrap(suite: &str, archive: &Path) -> Result<()> {
         .map(drop)
 }
 
-fn image_id(name: &str) -> Option<String> {
-    let inspect = buildah("inspect").args(["--type=image", "--format={{.FromImageID}}", name]);
+fn image_id(architecture: Architecture, name: &str) -> Option<String> {
+    let inspect = buildah(architecture, "inspect").args(["--type=image", "--format={{.FromImageID}}", name]);
     inspect.run().ok().map(|id| id.trim().to_owned())
 }
 
+/// Another architecture has a storage, a lock and an archive of its own, as its images have the same names.
+fn name_for(architecture: Architecture, name: &str) -> String {
+    if architecture.is_own() { name.into() } else { format!("{architecture}-{name}") }
+}
+
+fn lock(architecture: Architecture) -> Result<fs::File> {
+    files::lock(&tools::cache_dir().join(name_for(architecture, "image.lock")))
+}
+
 /// Buildah on the lab's own storage, with its mounts hidden from the machine.
-fn buildah(action: &str) -> Cmd {
-    let storage = tools::cache_dir().join("buildah");
+fn buildah(architecture: Architecture, action: &str) -> Cmd {
+    let storage = tools::cache_dir().join(name_for(architecture, "buildah"));
     Cmd::new("unshare")
         .args(["--mount", "buildah", "--storage-driver=overlay"])
         .arg(format!("--root={}/root", storage.display()))

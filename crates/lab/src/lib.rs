@@ -3,6 +3,7 @@
 //! docs/development.md tells how the lab works and where it differs from real machines.
 
 mod api;
+mod architecture;
 mod base_images;
 mod cluster;
 mod command;
@@ -29,6 +30,7 @@ mod wait;
 pub mod workspace;
 
 pub use api::Api;
+pub use architecture::Architecture;
 pub use cluster::{Cluster, Options};
 pub use command::{Child, Cmd, LONG_DEADLINE, Output};
 pub use guest::in_guest;

@@ -15,7 +15,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use lab::{Cmd, tools, workspace};
+use lab::{Architecture, Cmd, tools, workspace};
 
 /// Mountwright's development commands. They need Linux, and all but `check` need root.
 #[derive(Parser)]
@@ -36,6 +36,9 @@ enum Task {
         /// Where you will push the image
         #[arg(long, default_value = "mountwright")]
         repository: String,
+        /// amd64 or arm64; may be repeated [default: each for which Rust's target is installed]
+        #[arg(long, value_name = "NAME")]
+        architecture: Vec<Architecture>,
     },
     /// Fuzz each parser from a fresh seed
     Fuzz {
@@ -60,7 +63,7 @@ enum Task {
     Soak(soak::Args),
     /// Build the image and run the tests
     Test {
-        /// Run the slow tests, and the main stories on other kernels, runc and Kubernetes 1.30; or only these parts
+        /// Run the slow tests, and the main stories on other kernels, runc and Kubernetes 1.30, and the program for arm64; or only these parts
         #[arg(long, value_name = "PART", num_args = 0.., conflicts_with = "args")]
         wide: Option<Vec<wide::Part>>,
         /// Passed on to `cargo test`
@@ -81,11 +84,7 @@ fn run(task: Task) -> Result<ExitCode> {
     match task {
         Task::Check => check()?,
         Task::Demo { keep } => demo::run(keep)?,
-        Task::Dist { repository } => {
-            let dir = workspace::target_dir().join("dist");
-            let release = lab::dist::build(&dir, &repository)?;
-            print!("{}:\n{}", dir.display(), std::fs::read_to_string(release.checksums)?);
-        }
+        Task::Dist { repository, architecture } => dist(&repository, &architecture)?,
         Task::Fuzz { seconds } => {
             tools::ensure()?;
             let cargo = workspace::cargo().env("MOUNTWRIGHT_FUZZ_SECONDS", seconds.to_string());
@@ -101,6 +100,22 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Test { wide: None, args } => test::run(&args)?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn dist(repository: &str, named: &[Architecture]) -> Result<()> {
+    let mut architectures = Vec::new();
+    for architecture in Architecture::ALL {
+        if named.contains(&architecture) || (named.is_empty() && architecture.has_rust_target()?) {
+            architectures.push(architecture);
+        } else if named.is_empty() {
+            let target = architecture.rust_target();
+            eprintln!("warning: {architecture} is left out; to build for it too, run `rustup target add {target}`");
+        }
+    }
+    let dir = workspace::target_dir().join("dist");
+    let checksums = lab::dist::build_for(&architectures, &dir, repository)?;
+    print!("{}:\n{}", dir.display(), std::fs::read_to_string(checksums)?);
+    Ok(())
 }
 
 fn check() -> Result<()> {

@@ -129,7 +129,7 @@ fn programs_in(messages: &str) -> Vec<Program> {
 }
 
 impl Program {
-    pub fn run(&self, args: &[&str], environment: &[(&str, &str)]) -> Result<()> {
+    pub fn run(&self, args: &[&str], environment: &[(&str, String)]) -> Result<()> {
         let began = Instant::now();
         let command = with_settings(Cmd::new(&self.executable), Some(&self.name)).env("RUST_BACKTRACE", "0");
         let command = environment.iter().fold(command, |command, (name, value)| command.env(name, value));

@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use clap::ValueEnum;
-use lab::Platform;
+use lab::{Architecture, Platform, image};
 
 use crate::test::{self, Program};
 
@@ -30,6 +30,8 @@ pub enum Part {
     Runc,
     /// A guest node's stories, with runc and cgroups v2 on Kubernetes 1.30
     CgroupsV2,
+    /// The tests of the program alone, with its release for arm64 under qemu
+    Arm64,
 }
 
 /// Runs these parts, or all.
@@ -39,9 +41,16 @@ pub fn run(parts: &[Part]) -> Result<()> {
     for part in if parts.is_empty() { Part::value_variants() } else { parts } {
         let name = part.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
         println!("     Running the part {name}");
+        let environment = match part.environment() {
+            Ok(environment) => environment,
+            Err(error) => {
+                failures.push((name, format!("{error:#}")));
+                continue;
+            }
+        };
         for program in &programs {
             let Some(args) = part.arguments(program) else { continue };
-            if let Err(error) = program.run(&args, part.environment()) {
+            if let Err(error) = program.run(&args, &environment) {
                 failures.push((format!("{} ({name})", program.name), error.to_string()));
             }
         }
@@ -60,15 +69,27 @@ impl Part {
             Self::Linux6_1 | Self::LinuxNewest => Some([&["--include-ignored"], guest_stories?].concat()),
             Self::Runc => (program.name == "cluster").then(Vec::new),
             Self::CgroupsV2 => guest_stories.filter(|_| program.name == "lvm").map(Vec::from),
+            Self::Arm64 => (program.name == "program").then(Vec::new),
         }
     }
 
-    fn environment(self) -> &'static [(&'static str, &'static str)] {
-        match self {
-            Self::Slow | Self::Linux6_12 => &[(Platform::KERNEL, "6.12")],
-            Self::Linux6_1 => &[(Platform::KERNEL, "6.1")],
-            Self::LinuxNewest => &[(Platform::KERNEL, "newest")],
-            Self::Runc | Self::CgroupsV2 => &[(Platform::RUNTIME, "runc"), (Platform::KUBERNETES, "1.30")],
-        }
+    /// Builds what the part needs beyond the usual, and returns the variables that make the tests use it.
+    fn environment(self) -> Result<Vec<(&'static str, String)>> {
+        Ok(match self {
+            Self::Slow | Self::Linux6_12 => vec![(Platform::KERNEL, "6.12".into())],
+            Self::Linux6_1 => vec![(Platform::KERNEL, "6.1".into())],
+            Self::LinuxNewest => vec![(Platform::KERNEL, "newest".into())],
+            Self::Runc | Self::CgroupsV2 => {
+                vec![(Platform::RUNTIME, "runc".into()), (Platform::KUBERNETES, "1.30".into())]
+            }
+            Self::Arm64 => {
+                image::preloaded_library(Architecture::Arm64)?;
+                let program = image::binary_for(Architecture::Arm64)?;
+                vec![
+                    ("MOUNTWRIGHT_TEST_PROGRAM", program.display().to_string()),
+                    ("MOUNTWRIGHT_TEST_EMULATOR", Architecture::Arm64.emulator()?),
+                ]
+            }
+        })
     }
 }

@@ -93,13 +93,13 @@ fn install_packages(packages: &[&str]) -> Result<()> {
     apt_get("install").args(["--no-install-recommends", "--no-remove"]).args(packages).run().map(drop)
 }
 
-pub(super) fn ensure_fio() -> Result<()> {
-    if find("fio").is_some() {
+pub(super) fn ensure_program(program: &str, packages: &[&str]) -> Result<()> {
+    if find(program).is_some() {
         return Ok(());
     }
-    ensure!(find("apt-get").is_some(), "install fio, and try again");
+    ensure!(find("apt-get").is_some(), "install {program}, and try again");
     refresh_lists();
-    install_packages(&["fio"])
+    install_packages(packages)
 }
 
 /// It was part of the package prometheus until Debian 13.

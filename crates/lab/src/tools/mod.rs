@@ -77,8 +77,13 @@ pub fn ensure_guests() -> Result<()> {
 
 /// Makes sure of `fio`, which times disks.
 pub fn ensure_fio() -> Result<()> {
+    ensure_program("fio", &["fio"])
+}
+
+/// Installs these packages, unless the program is there.
+pub(crate) fn ensure_program(program: &str, packages: &[&str]) -> Result<()> {
     let _one_installer = ensure_debian()?;
-    debian::ensure_fio()
+    debian::ensure_program(program, packages)
 }
 
 /// The part of [`ensure`] that a guest needs. Returns the lock that keeps other installers out.
