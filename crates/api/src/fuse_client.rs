@@ -40,6 +40,16 @@ impl Program {
         }
     }
 
+    /// Its AWS SDK caches no credential that has fewer seconds left than this, and asks again for each request.
+    /// The figures are those of aws-c-auth and of s3fs itself. The SDK for Go has no such margin.
+    pub fn credential_margin(self) -> u32 {
+        match self {
+            Self::Mountpoint => 300,
+            Self::S3fs => 1200,
+            _ => 0,
+        }
+    }
+
     /// Whether its clients see each other's writes. A bucket's client uploads its own copy of a whole file.
     pub fn is_shared_filesystem(self) -> bool {
         matches!(self, Self::Bindfs | Self::GlusterFs | Self::JuiceFs)

@@ -13,7 +13,13 @@ pub const CACHE_DIR: &str = "/.mountwright/cache";
 pub const SHARES_CACHE: &str = "MOUNTWRIGHT_SHARES_CACHE";
 /// A variable that says: this helper has a network of its own, so the traffic there is its client's.
 pub const OWN_NETWORK: &str = "MOUNTWRIGHT_OWN_NETWORK";
+/// A variable with the client's `credentialMarginSeconds`.
+pub const CREDENTIAL_MARGIN: &str = "MOUNTWRIGHT_CREDENTIAL_MARGIN";
+/// Begins the name of a second variable for each key of the Secret.
+pub const FROM_SECRET: &str = "MOUNTWRIGHT_FROM_SECRET_";
 /// An NFS server's export: its settings, its volume and its records.
 pub const EXPORT_DIR: &str = "/.mountwright/export";
+/// A label of a helper pod: the name of its FUSE client or export.
+pub const CLIENT_LABEL: &str = "mountwright.dev/client";
 pub const SOCKET: &str = "agent.sock";
 pub const PROGRAM: &str = "mountwright";

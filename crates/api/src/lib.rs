@@ -5,6 +5,7 @@ pub mod attributes;
 pub mod builtin;
 pub mod condition;
 pub mod credential_rotation;
+pub mod distribution;
 pub mod fuse_client;
 pub mod helper;
 pub mod local_volume;
@@ -24,6 +25,7 @@ pub mod storage_class_profile;
 pub mod storage_node;
 pub mod storage_pool;
 pub mod text;
+pub mod volume_usage;
 
 pub use condition::Condition;
 pub use credential_rotation::CredentialRotation;
@@ -35,4 +37,4 @@ pub use storage_class_profile::StorageClassProfile;
 pub use storage_node::StorageNode;
 pub use storage_pool::StoragePool;
 // The resources' fields have these types, so they are part of this crate's interface.
-pub use values::{Bytes, Explain, NodeName, Problem, VolumeId, bytes, names, problem};
+pub use values::{Bytes, Explain, NodeName, Problem, VolumeId, bytes, fsck, names, problem};

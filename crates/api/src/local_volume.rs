@@ -10,7 +10,13 @@ pub use values::{
     volume::{UnknownFilesystem, reason},
 };
 
-use crate::{Bytes, Condition, NodeName, Problem, attributes::Attributes, builtin, condition, names::NODE_LABEL};
+use crate::{
+    Bytes, Condition, NodeName, Problem,
+    attributes::Attributes,
+    builtin, condition, fsck,
+    names::NODE_LABEL,
+    volume_usage::{NEARLY_FULL, VolumeUsage},
+};
 
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[kube(
@@ -65,6 +71,30 @@ pub struct LocalVolumeSpec {
     /// Its PersistentVolume allows no writes, so no pod may write to it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub read_only: bool,
+    /// The last request of `mountwright fsck`. The agent carries out each request once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fsck: Option<FsckRequest>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct FsckRequest {
+    /// Any text that differs from the last request's.
+    #[schemars(length(min = 1, max = 64))]
+    pub id: String,
+    /// `Check` mends nothing. `RepairWithoutLog` also discards an XFS log that cannot be replayed.
+    pub mode: fsck::Mode,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct FsckReport {
+    /// That of the request.
+    pub id: String,
+    /// `Refused`: nothing was run, as because the volume is mounted.
+    pub outcome: fsck::Outcome,
+    /// The end of what the program printed, or why it was not run.
+    pub output: String,
+    /// The last run left the filesystem damaged.
+    pub damaged: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -95,7 +125,8 @@ pub struct ClaimRef {
 #[serde(rename_all = "camelCase")]
 /// What the node's agent did.
 pub struct LocalVolumeStatus {
-    /// `Ready` is true when the volume was last seen whole on its disk.
+    /// `Ready` is true when the volume is on its disk with its recorded size and identity, and its filesystem
+    /// has not failed. `VolumeNearlyFull` is there from 90% of its bytes or inodes, until both are below 85%.
     #[serde(default)]
     pub conditions: Vec<Condition>,
     /// The size that it has, filesystem included.
@@ -104,6 +135,15 @@ pub struct LocalVolumeStatus {
     /// Why it has not grown to `spec.size`.
     #[serde(default)]
     pub growth_problem: Option<String>,
+    /// The cure by itself, where `growthProblem` ends with one.
+    #[serde(default)]
+    pub growth_cure: Option<String>,
+    /// How full its filesystem is, to within 1%. While it is not mounted, the last figures stay.
+    #[serde(default)]
+    pub usage: Option<VolumeUsage>,
+    /// What came of `spec.fsck`.
+    #[serde(default)]
+    pub fsck: Option<FsckReport>,
     /// Where an earlier attempt to create the volume left it, if that is not `spec.location`.
     #[serde(default)]
     pub found_in: Option<String>,
@@ -128,6 +168,7 @@ impl LocalVolumeSpec {
             claim,
             mounted: false,
             read_only: false,
+            fsck: None,
         }
     }
 }
@@ -155,10 +196,35 @@ impl LocalVolume {
         self.status.as_ref().map_or(&[], |status| &status.conditions)
     }
 
-    /// What is wrong with a volume that may hold data.
+    /// What is wrong with a volume that may hold data. A change of its spec, as for growth, cures nothing.
     pub fn fault(&self) -> Option<Problem> {
-        let failed = self.current_ready().filter(|ready| self.spec.state == State::Committed && !ready.is_true());
-        failed.map(Condition::to_problem)
+        let is_fault = |ready: &&Condition| !ready.is_true() && self.spec.state == State::Committed;
+        condition::ready(self.conditions()).filter(is_fault).map(Condition::to_problem)
+    }
+
+    pub fn nearly_full(&self) -> Option<Problem> {
+        self.conditions().iter().find(|condition| condition.type_ == NEARLY_FULL).map(Condition::to_problem)
+    }
+
+    pub fn usage(&self) -> Option<VolumeUsage> {
+        self.status.as_ref()?.usage
+    }
+
+    /// The size that it has, or is about to be made with.
+    pub fn size(&self) -> Bytes {
+        self.status.as_ref().and_then(|status| status.size).unwrap_or(self.spec.size)
+    }
+
+    /// The report on the request in its spec, once the agent has seen that request.
+    pub fn current_fsck(&self) -> Option<&FsckReport> {
+        let request = self.spec.fsck.as_ref()?;
+        self.status.as_ref()?.fsck.as_ref().filter(|report| report.id == request.id)
+    }
+
+    /// The request to check its filesystem, until that has ended.
+    pub fn pending_fsck(&self) -> Option<&FsckRequest> {
+        let has_ended = self.current_fsck().is_some_and(|report| report.outcome != fsck::Outcome::Running);
+        self.spec.fsck.as_ref().filter(|_| !has_ended)
     }
 
     /// The `Ready` condition, if the agent has written it for the spec as it is now.

@@ -48,6 +48,9 @@ pub struct RemoteClient {
     /// The cure by itself, where `problem` ends with one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cure: Option<String>,
+    /// One word for programs that stands for `problem`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
     /// The pods' volumes that it serves.
     #[serde(default)]
     pub users: Vec<RemoteUser>,
@@ -56,20 +59,42 @@ pub struct RemoteClient {
     pub erase: Vec<String>,
 }
 
-/// The reason of a problem with one of a node's mounts.
-const MOUNT_UNAVAILABLE: &str = "MountUnavailable";
+/// The reasons of a problem with one of a node's mounts.
+pub mod reason {
+    /// For a problem that has no reason of its own.
+    pub const UNAVAILABLE: &str = "MountUnavailable";
+    /// Not a fault: the mount or its server is on its way.
+    pub const STARTING: &str = "Starting";
+    /// Pods have the mount, and nothing serves it. That is normal for a moment.
+    pub const DEAD: &str = "MountDead";
+    pub const KEY_REFUSED: &str = "KeyRefused";
+    pub const NO_ALLOW_OTHER: &str = "NoAllowOther";
+    pub const BACKEND_SLOW: &str = "BackendSlow";
+    pub const BACKEND_FAILING: &str = "BackendFailing";
+    pub const CRASH_LOOP: &str = "CrashLoop";
+}
+
+fn read_problem(why: &Option<String>, problem: &Option<String>, cure: &Option<String>) -> Option<Problem> {
+    let why = why.clone().unwrap_or_else(|| reason::UNAVAILABLE.into());
+    Some(Problem::from_status(why, problem.as_ref()?, cure.as_deref()))
+}
 
 impl ClientReport {
     /// What the agent has found wrong.
     pub fn to_problem(&self) -> Option<Problem> {
-        Some(Problem::from_status(MOUNT_UNAVAILABLE, self.problem.as_ref()?, self.cure.as_deref()))
+        read_problem(&self.reason, &self.problem, &self.cure)
     }
 }
 
 impl RemoteClient {
     /// Why it cannot be mounted now.
     pub fn to_problem(&self) -> Option<Problem> {
-        Some(Problem::from_status(MOUNT_UNAVAILABLE, self.problem.as_ref()?, self.cure.as_deref()))
+        read_problem(&self.reason, &self.problem, &self.cure)
+    }
+
+    pub fn set_problem(&mut self, problem: Option<&Problem>) {
+        (self.problem, self.cure) = Problem::to_status(problem);
+        self.reason = problem.map(|problem| problem.reason.to_string());
     }
 
     /// Whether it is a ReadWriteMany volume of ours.
@@ -98,6 +123,22 @@ pub struct RemoteUser {
     /// Why the pod may not mount it. A mount that it has already stays.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub refusal: Option<String>,
+    /// The cure by itself, where `refusal` ends with one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cure: Option<String>,
+}
+
+impl RemoteUser {
+    pub fn to_problem(&self) -> Option<Problem> {
+        read_problem(&None, &self.refusal, &self.cure)
+    }
+
+    /// The first refusal stays.
+    pub fn refuse(&mut self, problem: Option<&Problem>) {
+        if self.refusal.is_none() {
+            (self.refusal, self.cure) = Problem::to_status(problem);
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -135,7 +176,7 @@ pub enum Repair {
 pub struct ClientReport {
     /// The entry of `spec.remotes`.
     pub name: String,
-    /// The filesystem is mounted. If there is a `problem` too, its client is slow.
+    /// The filesystem is mounted. If there is a `problem` too, calls through it are slow or fail.
     #[serde(default)]
     pub serving: bool,
     /// A pod has it mounted.
@@ -150,6 +191,16 @@ pub struct ClientReport {
     /// The cure by itself, where `problem` ends with one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cure: Option<String>,
+    /// One word for programs that stands for `problem`, such as `KeyRefused`, `NoAllowOther`, `BackendSlow`,
+    /// `BackendFailing` or `CrashLoop`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// The first call through the mount has not returned yet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unchecked: bool,
+    /// Its mount died under a pod within the last 30 s, and has been replaced.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub just_repaired: bool,
     /// The directories of `erase` that are gone.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub erased: Vec<String>,

@@ -26,6 +26,8 @@ pub struct Parameters {
 pub enum InvalidParameter {
     #[error("parameter {0:?} is unknown (the known ones are {known}; or filesystem and directory)", known = KNOWN.join(", "))]
     Unknown(String),
+    #[error("parameter {0:?} is unknown (the name is {FILESYSTEM})")]
+    MisnamedFilesystem(String),
     #[error("parameter {0} is {1:?}, not a number from 0 to 4294967294")]
     Id(&'static str, String),
     #[error("parameter mode is {0:?}, not an octal mode such as \"0750\"")]
@@ -37,6 +39,9 @@ pub enum InvalidParameter {
 impl Parameters {
     pub fn parse(map: &BTreeMap<String, String>) -> Result<Self, InvalidParameter> {
         if let Some(unknown) = map.keys().find(|key| !KNOWN.contains(&key.as_str())) {
+            if unknown.to_lowercase().ends_with("fstype") {
+                return Err(InvalidParameter::MisnamedFilesystem(unknown.clone()));
+            }
             return Err(InvalidParameter::Unknown(unknown.clone()));
         }
         let id = |key| {

@@ -60,6 +60,11 @@ pub struct Fuse {
     /// asks the keeper. `Swap`: a new client takes over.
     #[serde(default)]
     pub credentials: Credentials,
+    /// For `Process`: how long before a credential's expiry the client's SDK stops caching it. botocore needs 900.
+    /// Absent: 300 for Mountpoint, 1200 for s3fs, and otherwise 0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>", range(min = 0, max = 3600))]
+    pub credential_margin_seconds: Option<u32>,
     /// One client for each node, or one for each volume on each node. A bucket's volumes whose directories
     /// overlap share one.
     #[serde(default)]
@@ -134,8 +139,8 @@ impl KernelMount {
 #[serde(rename_all = "camelCase")]
 /// The state of its mounts.
 pub struct RemoteFilesystemStatus {
-    /// `Ready` is true when every mount of it works, and no node holds data that could not be uploaded. With no
-    /// mount, nothing has been checked, and it is Unknown. `HandoverWaiting` is there while a new client waits.
+    /// `Ready` is true when a call through each of its mounts works, and no node holds data that could not be
+    /// uploaded. It is Unknown while there is no mount, or one has not been checked. `HandoverWaiting` is there while a new client waits.
     #[serde(default)]
     pub conditions: Vec<Condition>,
     /// How many mounts of it the nodes have, or are making.

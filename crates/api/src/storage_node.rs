@@ -10,7 +10,7 @@ use crate::{
     local_volume::Location,
     node_directory::{DirectoryReport, DirectorySet},
     node_exports::{ExportReport, NodeExport},
-    node_remotes::{ClientReport, HealedPod, RemoteClient},
+    node_remotes::{self, ClientReport, HealedPod, RemoteClient},
     node_repairs::{FailingRepair, Repairs},
     orphan::Orphan,
 };
@@ -124,6 +124,10 @@ pub struct Machine {
     pub version: String,
     /// The kernel's release.
     pub kernel: String,
+    /// The right value for the chart's `distribution` on this node. Empty: none of those that the chart knows.
+    pub distribution: String,
+    /// The value that the chart was given.
+    pub installed_for: String,
     /// A repair can put the new mount beneath the dead one.
     pub swaps_beneath: bool,
     /// Callers wait while a FUSE client is restarted, and do not fail.
@@ -164,6 +168,23 @@ impl StorageNode {
 
     pub fn report_on_client(&self, name: &str) -> Option<&ClientReport> {
         self.status.as_ref()?.remotes.iter().find(|report| report.name == name)
+    }
+
+    /// What the pods that use this mount feel of it, or what keeps them from getting it.
+    pub fn fault_of(&self, grant: &RemoteClient) -> Option<Problem> {
+        let report = self.report_on_client(&grant.name).cloned().unwrap_or_default();
+        // A mount that works needs no new helper, so the lack of one is felt by nobody.
+        let is_felt = |problem: &Problem| {
+            problem.reason != node_remotes::reason::STARTING && (!report.serving || grant.is_shared_volume())
+        };
+        let failing_repair = || {
+            let failing = self.status.as_ref()?.repairs.failing.iter().find(|failing| failing.of == grant.title())?;
+            let cause = format!("a pod's dead mount cannot be replaced: {}", failing.problem);
+            Some(Problem::new("MountRepairFailed", cause).with_cure("delete that pod, so that it is made again"))
+        };
+        let dead = (report.in_use && !report.serving)
+            .then(|| Problem::new(node_remotes::reason::DEAD, "its pods' mounts are dead, and no client serves yet"));
+        grant.to_problem().filter(is_felt).or_else(|| report.to_problem()).or_else(failing_repair).or(dead)
     }
 
     /// The mounts that pods have and that do not work: what each is of, and why.

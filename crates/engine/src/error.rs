@@ -1,12 +1,15 @@
 //! Why the engine could not do something. `Display` gives only the cause. Show people [`Error::to_problem`],
 //! which has the cure too.
 
-use std::path::PathBuf;
+use std::{io::ErrorKind, path::PathBuf};
 
-use host::filesystem::Fault;
-use values::{Bytes, Explain, Location, Problem, volume::reason};
+use host::filesystem::{Fault, Kind};
+use values::{Bytes, Explain, Location, Problem, VolumeId, fsck, volume::reason};
 
 use crate::records::{DecodeError, MARKER};
+
+pub(crate) const MAKE_WRITABLE: &str = "see why with `dmesg` on the node, repair the disk if that shows errors, and \
+    mount it writable again, as with `mount -o remount,rw`";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -20,6 +23,10 @@ pub enum Error {
     Missing(Location),
     #[error("the volume should have {size} but has {found}")]
     Truncated { size: Bytes, found: Bytes },
+    #[error("the volume's image holds another volume: {0}")]
+    Replaced(Mismatch),
+    #[error("the volume's filesystem {damage}")]
+    Damaged { id: VolumeId, damage: Damage },
     #[error("the volume is still attached to {}", device.display())]
     InUse { device: PathBuf },
     #[error(transparent)]
@@ -39,6 +46,27 @@ pub enum Error {
     Host(#[from] host::Error),
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum Mismatch {
+    #[error("its filesystem has the UUID {found}, and its record {recorded}")]
+    Uuid { found: String, recorded: String },
+    #[error("its record is that of {0}")]
+    Id(String),
+}
+
+/// Its `Display` follows the words "the filesystem".
+#[derive(Debug, thiserror::Error)]
+pub enum Damage {
+    #[error("has no superblock")]
+    NoSuperblock,
+    #[error(transparent)]
+    Fault(Fault),
+    #[error("does not mount: {0}")]
+    Unmountable(host::Error),
+    #[error("did not grow: {0}")]
+    GrowthFailed(host::Error),
+}
+
 /// A state of the node in which the engine will not go on.
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
@@ -53,6 +81,8 @@ pub enum Refusal {
 
     #[error("volume group {group} is not on this node")]
     NoGroup { group: String },
+    #[error(transparent)]
+    Namesakes(host::Error),
     #[error("volume group {group} has no thin pool {thin}")]
     NoThinPool { group: String, thin: String },
     #[error("{path} is not a block device")]
@@ -74,6 +104,18 @@ pub enum Refusal {
     StillWritten(host::Error),
     #[error("the volume is mounted read-only")]
     ReadOnlyCannotGrow,
+    #[error("the agent lacks CAP_SYS_RESOURCE, without which ext4 grows only while it is not mounted")]
+    MountedCannotGrow,
+    #[error("the agent lacks CAP_SYS_RESOURCE, without which this filesystem grows safely only to {}", most.coarse())]
+    CannotGrowInPlace { most: Bytes },
+    #[error("the volume mounts, but not with its mount options: {0}")]
+    BadOptions(host::Error),
+    #[error("the node's kernel lacks {0}")]
+    NoDriver(Kind),
+    #[error("the volume is mounted")]
+    Mounted,
+    #[error("a raw volume has no filesystem that Mountwright knows of")]
+    NoFilesystem,
 
     #[error("{path} is a volume of local-lvm-provisioner, which is only mounted and erased")]
     HostPathIsNoPool { path: String },
@@ -97,6 +139,7 @@ impl Error {
         match self {
             Self::NoSpace { .. } => reason::NO_SPACE,
             Self::Host(error) if error.is_out_of_space() => reason::NO_SPACE,
+            Self::Host(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => reason::POOL_UNAVAILABLE,
             Self::Unmarked(_) | Self::Unusable(_) => reason::POOL_UNAVAILABLE,
             Self::Unfinished { .. } => reason::WORKING,
             Self::Missing(_) => reason::MISSING,
@@ -115,6 +158,11 @@ impl Explain for Error {
             }
             Self::Missing(_) => "restore it, or delete the claim",
             Self::Truncated { .. } => "restore it from a backup",
+            Self::Replaced(_) => {
+                "put the right image back or, to accept this one, delete the .json file beside it in the pool's directory"
+            }
+            Self::Damaged { id, .. } => return Some(fsck::cure(id)),
+            Self::Host(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => MAKE_WRITABLE,
             Self::InUse { .. } => "stop what uses that device",
             Self::Elsewhere(_) => "let the pool use that too",
             Self::Busy => "look for errors of the disk in the node's kernel log",
@@ -133,6 +181,10 @@ impl Explain for Refusal {
             Self::NoPool { pool, .. } => format!("bring pool {pool} back"),
             Self::DiskNotMounted { .. } => "mount it, or take it out of the node's /etc/fstab and mount units".into(),
             Self::NoGroup { .. } => "attach its disks, make it, or correct the pool".into(),
+            Self::Namesakes(_) => {
+                "on the node, run `lvmdevices --adddev DISK` for each disk of the right group, or detach the other"
+                    .into()
+            }
             Self::NoThinPool { .. } => "make it with lvcreate, or correct the pool".into(),
             Self::NotABlockDevice { .. } => "correct the pool's devices".into(),
             Self::ForeignGroup { .. } => "run vgextend, or drop the pool's devices".into(),
@@ -142,6 +194,14 @@ impl Explain for Refusal {
             Self::StillReadOnly => "stop all its pods, and start them again".into(),
             Self::StillWritten(_) => "stop the pods and NFS clients that still write to this read-only volume".into(),
             Self::ReadOnlyCannotGrow => "stop its pods, and it can grow".into(),
+            Self::MountedCannotGrow => "stop its pods and delete its NFSShares, and it grows at once".into(),
+            Self::CannotGrowInPlace { .. } => "ask for no more than that".into(),
+            Self::BadOptions(_) => {
+                "correct mountOptions with `kubectl edit pv`, and in the storage class for later claims".into()
+            }
+            Self::NoDriver(kind) => format!("run `modprobe {kind}` on the node, or install that module"),
+            Self::Mounted => "stop its pods on every node, and delete its NFSShares".into(),
+            Self::NoFilesystem => "check it from a pod that has the device".into(),
             Self::HostPathGroupAbsent { .. } => "attach its disks, or take it out of the ConfigMap".into(),
             Self::HostPathAmbiguous { tag, .. } => format!("take the tag {tag} off the one without its data"),
             Self::HostPathMismatch { .. } => "correct them with lvchange".into(),

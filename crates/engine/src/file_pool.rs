@@ -4,20 +4,25 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs::File,
+    io::ErrorKind,
     path::Path,
+    time::Duration,
 };
 
 use host::{
     Context, DeviceNumber, block,
     dir::Dir,
-    filesystem, fstab,
+    features,
+    filesystem::{self, Amounts},
+    fstab,
     loop_device::{self, LoopDevice},
-    sectors,
+    sectors, superblock,
 };
 use values::{Bytes, Location, NodePool, Problem, Reserve, VolumeId, volume::reason};
 
 use crate::{
     Error, Refusal,
+    error::MAKE_WRITABLE,
     locks::Locks,
     pool::{Allocation, Inventory, Pool, Stored},
     records::{self, DecodeError, MARKER, Marker, Record},
@@ -28,9 +33,14 @@ const VOLUMES: &str = "volumes";
 const IMAGE: &str = "img";
 const PARTIAL: &str = "partial";
 const RECORD: &str = "json";
+/// Its image, its record, and the draft of its next record.
+const INODES_OF_A_VOLUME: u64 = 3;
+/// A program that copies an image writes to it more often than this.
+const COPY_PAUSE: Duration = Duration::from_secs(5);
 
 pub(crate) struct FilePool<'a> {
     location: Location,
+    directory: Dir,
     volumes: Dir,
     /// One lock for each filesystem, because pools can share one. It is held while space is counted and taken.
     disk_locks: &'a Locks<DeviceNumber>,
@@ -85,7 +95,7 @@ impl<'a> FilePool<'a> {
         } else {
             dir.open_dir(VOLUMES)?
         };
-        Ok(Self { location, volumes, disk_locks })
+        Ok(Self { location, directory: dir, volumes, disk_locks })
     }
 
     /// Writes the pool's marker if that is empty, or if it is absent and the pool `may_be_new`.
@@ -130,15 +140,11 @@ impl<'a> FilePool<'a> {
         }
         // A hole in an image adds to the disk's free space and takes as much from `allocated`, so
         // its space is never promised twice.
-        let disk = self.volumes.usage()?.bytes;
-        let total = Bytes(disk.total);
+        let usage = self.volumes.usage()?;
+        let total = Bytes(usage.bytes.total);
         let reserve = settings.reserve.map_or(Reserve::default_for(total), |reserve| reserve.of(total));
-        let on_disk = Bytes(disk.available) + allocated - reserve;
-        let problem = self.volumes.cannot_reserve()?.map(|filesystem| {
-            let cause = format!("{} is on {filesystem}, which cannot reserve a volume's space", self.location);
-            Problem::new(reason::POOL_UNAVAILABLE, cause)
-                .with_cure("give the pool a directory on ext4, XFS or Btrfs, such as on a zvol")
-        });
+        let on_disk = Bytes(usage.bytes.available) + allocated - reserve;
+        let problem = self.obstacle(usage.inodes)?;
         Ok(Inventory {
             capacity: settings.limit.map_or(on_disk, |limit| limit.min(on_disk)).round_down(Bytes::MIB),
             unit: Bytes::MIB,
@@ -147,6 +153,34 @@ impl<'a> FilePool<'a> {
             problem,
             thin: None,
         })
+    }
+
+    /// What would keep a new volume from being made, however much space is free.
+    fn obstacle(&self, inodes: Amounts) -> Result<Option<Problem>, Error> {
+        let location = &self.location;
+        // ext4 shows that an error has made it read-only only to one who opens a file for writing.
+        let marker_is_writable = match self.directory.open_file(MARKER) {
+            Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => Err(error),
+            _ => Ok(()),
+        };
+        let (cause, cure) = if let Some(filesystem) = self.volumes.cannot_reserve()? {
+            (
+                format!("{location} is on {filesystem}, which cannot reserve a volume's space"),
+                "give the pool a directory on ext4, XFS or Btrfs, such as on a zvol".into(),
+            )
+        } else if let Err(error) = marker_is_writable.and_then(|()| self.volumes.ensure_writable()) {
+            match error.kind() {
+                ErrorKind::ReadOnlyFilesystem => (format!("{location} is on a read-only disk"), MAKE_WRITABLE.into()),
+                _ => (error.to_string(), format!("on the node, run `chattr -i {location}/{VOLUMES}`")),
+            }
+        } else if inodes.total > 0 && inodes.available < INODES_OF_A_VOLUME {
+            (format!("the disk of {location} has no free inodes"), "delete files on it; `df -i` shows it".into())
+        } else if !features::has_loop_devices() {
+            ("the node has no loop devices".into(), "run `modprobe loop` on it".into())
+        } else {
+            return Ok(None);
+        };
+        Ok(Some(Problem::new(reason::POOL_UNAVAILABLE, cause).with_cure(cure)))
     }
 
     fn image(&self, id: &VolumeId) -> Result<File, Error> {
@@ -250,6 +284,20 @@ impl Pool for FilePool<'_> {
         Ok(changed)
     }
 
+    fn peek(&self, id: &VolumeId) -> Result<Option<File>, Error> {
+        self.image(id).map(Some)
+    }
+
+    fn filesystem_uuid(&self, id: &VolumeId) -> Result<Option<String>, Error> {
+        Ok(superblock::read(&self.image(id)?)?.map(|found| found.uuid))
+    }
+
+    fn is_being_copied(&self, id: &VolumeId) -> bool {
+        let Ok(image) = self.image(id) else { return false };
+        let age = image.metadata().and_then(|found| found.modified()).ok().and_then(|time| time.elapsed().ok());
+        age.is_some_and(|age| age < COPY_PAUSE) && matches!(LoopDevice::find(&image, &image_name(id)), Ok(None))
+    }
+
     fn sector_size(&self, id: &VolumeId) -> Result<Option<u32>, Error> {
         self.kept_sector_size(id).map(Some)
     }
@@ -280,8 +328,9 @@ impl Allocation for PartialImage<'_> {
     }
 
     fn commit(self: Box<Self>, record: Record) -> Result<(), Error> {
-        let Self { volumes, id, sector_size, .. } = *self;
-        let record = Record { sector_size: Some(sector_size), ..record };
+        let Self { volumes, id, file, sector_size } = *self;
+        let uuid = superblock::read(&file).inspect_err(|_| discard_partial(volumes, &id))?.map(|found| found.uuid);
+        let record = Record { sector_size: Some(sector_size), uuid, ..record };
         // The record comes first, so that a committed image always says whose it is.
         volumes
             .replace(&name(&id, RECORD), &records::encode(&record))

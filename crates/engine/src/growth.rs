@@ -1,20 +1,24 @@
 //! Growing a volume: first its storage, then its devices and its filesystem, and last its record.
 //! The record has the old size until all else is done, so the next attempt finishes one that was cut short.
 
-use std::path::Path;
+use std::{fs::File, io::ErrorKind, path::Path};
 
 use host::{
-    block,
+    Context, DeviceNumber, block, features,
     filesystem::{self, Kind},
+    fsck,
     loop_device::LoopDevice,
     mount::Detached,
     mount_options::MountOptions,
     mountinfo::{self, Mount},
+    superblock,
 };
 use values::{Bytes, NodePool, VolumeId};
 
 use crate::{
-    Engine, Error, Refusal, VolumeSpec,
+    Damage, Engine, Error, Refusal, VolumeSpec,
+    fsck::while_prepared,
+    mounts::mount_filesystem,
     stack::{Stack, kind_of},
     views,
     volumes::current_record,
@@ -36,7 +40,7 @@ impl Engine {
         if stored.size < spec.size {
             pool.extend(id, spec.size, kind.is_none(), settings)?;
         }
-        record.size = use_added_space(&Stack::on(pool.attach(id)?)?, kind)?;
+        record.size = use_added_space(id, &Stack::on(pool.attach(id)?)?, kind)?;
         pool.write_record(id, &record)?;
         Ok(Bytes(record.size))
     }
@@ -46,12 +50,12 @@ impl Engine {
         let _volume = self.volume_locks.lock(id)?;
         let found = block::mounted_at(point)?.ok_or_else(|| Error::NothingAt(point.to_owned()))?;
         let kind = [Kind::Ext4, Kind::Xfs].into_iter().find(|kind| kind.name() == found.mount.filesystem);
-        use_added_space(&Stack::under(found.device)?, kind)
+        use_added_space(id, &Stack::under(found.device)?, kind)
     }
 }
 
 /// Grows the devices, and the filesystem if there is one. Returns the size of the top device.
-fn use_added_space(stack: &Stack, kind: Option<Kind>) -> Result<u64, Error> {
+fn use_added_space(id: &VolumeId, stack: &Stack, kind: Option<Kind>) -> Result<u64, Error> {
     let device = stack.top();
     stack.follow_growth()?;
     let Some(kind) = kind else {
@@ -63,11 +67,38 @@ fn use_added_space(stack: &Stack, kind: Option<Kind>) -> Result<u64, Error> {
     if mounts.iter().any(Mount::is_filesystem_read_only) {
         return Err(Refusal::ReadOnlyCannotGrow.into());
     }
-    // A filesystem grows safely only while it is mounted, so mount one that is not.
+    // The kernel journals a growth, so it is the safest way. Mount a filesystem that is not mounted.
     let mount = match mounts.iter().find(|mount| !mount.read_only && mount.root == Path::new("/")) {
         Some(mounted) => Detached::bind(&mounted.point, false)?,
-        None => Detached::filesystem(&device.node()?, kind, &MountOptions::default())?,
+        None => mount_filesystem(id, device, kind, &MountOptions::default())?,
     };
-    filesystem::grow(&mount, device, kind, size)?;
+    let grown = filesystem::grow(&mount, device, kind, size);
+    drop(mount);
+    match grown {
+        Err(error) if kind == Kind::Ext4 && error.kind() == ErrorKind::PermissionDenied => {
+            // The kernel also refuses to grow a filesystem that has errors.
+            if features::may_exceed_limits() {
+                return Err(Error::Damaged { id: id.clone(), damage: Damage::GrowthFailed(error) });
+            }
+            grow_unmounted_ext4(id, device, size)?;
+        }
+        grown => grown?,
+    }
     Ok(size)
+}
+
+/// For an agent that the kernel does not let grow ext4. resize2fs has no journal, so it is used only as far as
+/// it moves no data. Then a crash leaves nothing that e2fsck cannot mend.
+fn grow_unmounted_ext4(id: &VolumeId, device: DeviceNumber, size: u64) -> Result<(), Error> {
+    let node = device.node()?;
+    let found = superblock::read(&File::open(&node).context(|| format!("open {}", node.display()))?)?;
+    let most = found.map_or(0, |found| found.grows_in_place_to);
+    if size > most {
+        return Err(Refusal::CannotGrowInPlace { most: Bytes(most) }.into());
+    }
+    if block::is_claimed(device)? {
+        return Err(Refusal::MountedCannotGrow.into());
+    }
+    while_prepared(device, Kind::Ext4, || fsck::grow_ext4(device))
+        .map_err(|error| Error::Damaged { id: id.clone(), damage: Damage::GrowthFailed(error) })
 }

@@ -4,13 +4,13 @@
 use std::path::Path;
 
 use host::{
-    block,
+    block::{self, MountedDevice},
     filesystem::{self, Usage},
-    loop_device::LoopDevice,
+    loop_device,
 };
-use values::{Problem, VolumeId, volume::reason};
+use values::{Problem, VolumeId, fsck, volume::reason};
 
-use crate::{Engine, Error, views};
+use crate::{Engine, Error, file_pool::image_name, views};
 
 #[derive(Debug, Default)]
 pub struct Health {
@@ -18,41 +18,44 @@ pub struct Health {
     /// Only for a raw volume, which has no usage.
     pub device_size: Option<u64>,
     pub fault: Option<Problem>,
+    /// Nothing is mounted where the volume should be.
+    pub is_unmounted: bool,
 }
 
 impl Engine {
     pub fn inspect(&self, id: &VolumeId, point: &Path) -> Result<Health, Error> {
         let _inspection = self.inspection_locks.lock(id)?;
-        let mut health = Health::default();
-        let Some(found) = block::mounted_at(point)? else {
+        let Some(mut found) = block::mounted_at(point)? else {
             if !point.exists() {
                 return Err(Error::NothingAt(point.to_owned()));
             }
-            health.fault = fault(format!("the volume has been unmounted from {}", point.display()), "recreate the pod");
-            return Ok(health);
+            let fault = fault(format!("the volume has been unmounted from {}", point.display()), "recreate the pod");
+            return Ok(Health { fault, is_unmounted: true, ..Health::default() });
         };
-
         if found.is_raw {
-            health.device_size = Some(block::size(found.device)?);
-        } else {
-            if let Some(what) = filesystem::fault(&found.mount) {
-                let cure = "read the node's kernel log, stop the pods and the NFS shares that use the volume, \
-                            and repair it as docs/volumes.md says";
-                health.fault = fault(format!("the filesystem {what}"), cure);
-            }
-            health.usage = filesystem::usage(point).ok();
+            found.device = views::origin(found.device)?;
         }
-
-        let origin = if found.is_raw { views::origin(found.device)? } else { found.device };
-        if let Some(device) = LoopDevice::open(origin)?
-            && device.lost_its_file()?
-        {
-            health.fault = fault("the volume's image has been deleted", "copy the data out now, before the pod stops");
-        }
-        Ok(health)
+        examine(id, &found)
     }
 }
 
-fn fault(cause: impl Into<String>, cure: &str) -> Option<Problem> {
+/// The same for a mount that has been found already. It reads only what the kernel has in memory.
+pub fn examine(id: &VolumeId, found: &MountedDevice) -> Result<Health, Error> {
+    let mut health = Health::default();
+    if found.is_raw {
+        health.device_size = Some(block::size(found.device)?);
+    } else {
+        health.fault =
+            filesystem::fault(&found.mount).and_then(|what| fault(format!("the filesystem {what}"), fsck::cure(id)));
+        health.usage = filesystem::usage_of(&found.mount);
+    }
+    if loop_device::has_lost_its_file(found.device, &image_name(id))? {
+        let cause = "the volume's image has been deleted or renamed";
+        health.fault = fault(cause, "give it its name again, or copy the data out now, before the pod stops");
+    }
+    Ok(health)
+}
+
+fn fault(cause: impl Into<String>, cure: impl Into<String>) -> Option<Problem> {
     Some(Problem::new(reason::FAILED, cause).with_cure(cure))
 }

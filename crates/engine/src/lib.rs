@@ -6,6 +6,7 @@
 mod engine;
 mod error;
 mod file_pool;
+mod fsck;
 mod growth;
 mod health;
 mod host_path;
@@ -21,8 +22,8 @@ mod views;
 mod volumes;
 
 pub use engine::Engine;
-pub use error::{Error, Refusal};
-pub use health::Health;
+pub use error::{Damage, Error, Refusal};
+pub use health::{Health, examine};
 pub use host_path::HostPathOutcome;
 pub use mounts::Staging;
 pub use pool::Inventory;

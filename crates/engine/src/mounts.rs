@@ -1,7 +1,10 @@
 //! Staging volumes, and publishing them to pods. The kernel's table of mounts is the only state, so an agent
 //! that restarts has nothing to recover. The methods that return a `bool` say whether they changed anything.
 
-use std::path::{Path, PathBuf};
+use std::{
+    io::ErrorKind,
+    path::{Path, PathBuf},
+};
 
 use host::{
     DeviceNumber,
@@ -18,13 +21,14 @@ use values::{
 };
 
 use crate::{
-    Engine, Error, Refusal,
+    Damage, Engine, Error, Refusal,
     file_pool::image_name,
     make_read_only,
     pool::Pool,
     records::Record,
     stack::{Stack, kind_of},
     views,
+    volumes::ensure_same_filesystem,
 };
 
 /// In a raw volume's staging directory, the node of its device is bound on this file.
@@ -58,6 +62,7 @@ impl Engine {
         let (pool, stored) = self.existing(&staging.id, &staging.location)?;
         let recorded = stored.record.as_ref().and_then(Record::filesystem).and_then(kind_of);
         let kind = kind_of(staging.filesystem).map(|asked| recorded.unwrap_or(asked));
+        ensure_same_filesystem(&*pool, &staging.id, &stored)?;
         let stack = Stack::on(pool.attach(&staging.id)?)?;
         // A failure here is no reason to keep a pod from its data. The volume's next check tries again.
         if let Err(error) = record_sector_size(&*pool, &staging.id, stored.record) {
@@ -226,10 +231,35 @@ fn mount_stack(stack: &Stack, kind: Option<Kind>, staging: &Staging) -> Result<D
         options = options.without("discard");
     }
     Ok(match kind {
-        Some(kind) => Detached::filesystem(&stack.top().node()?, kind, &options)?,
+        Some(kind) => mount_filesystem(&staging.id, stack.top(), kind, &options)?,
         None => {
             mount::make_file_point(&staging.source())?;
             Detached::bind(&stack.top().node()?, false)?
         }
+    })
+}
+
+/// The kernel says "Invalid argument" of a damaged filesystem and of a bad option alike, so a second attempt
+/// with no options tells them apart.
+pub(crate) fn mount_filesystem(
+    id: &VolumeId,
+    device: DeviceNumber,
+    kind: Kind,
+    options: &MountOptions,
+) -> Result<Detached, Error> {
+    let node = device.node()?;
+    let error = match Detached::filesystem(&node, kind, options) {
+        Ok(mount) => return Ok(mount),
+        Err(error) => error,
+    };
+    let plain = MountOptions::parse(&[if options.read_only() { "ro" } else { "rw" }]);
+    Err(if error.is_unknown_to_the_kernel() {
+        Refusal::NoDriver(kind).into()
+    } else if error.kind() == ErrorKind::ResourceBusy {
+        Error::InUse { device: node }
+    } else if Detached::filesystem(&node, kind, &plain).is_ok() {
+        Refusal::BadOptions(error).into()
+    } else {
+        Error::Damaged { id: id.clone(), damage: Damage::Unmountable(error) }
     })
 }

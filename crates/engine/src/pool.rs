@@ -40,6 +40,19 @@ pub(crate) trait Pool {
     /// that `was_used` may remain until it is wiped.
     fn remove(&self, id: &VolumeId, was_used: bool) -> Result<bool, Error>;
 
+    /// The volume's storage, unless it would have to be activated first.
+    fn peek(&self, id: &VolumeId) -> Result<Option<File>, Error>;
+
+    /// The UUID to record for the volume's filesystem, if this kind of pool needs one to tell volumes apart.
+    fn filesystem_uuid(&self, _id: &VolumeId) -> Result<Option<String>, Error> {
+        Ok(None)
+    }
+
+    /// Whether something other than a pod has just written to the volume's storage.
+    fn is_being_copied(&self, _id: &VolumeId) -> bool {
+        false
+    }
+
     /// The sector size to record for the volume, if this kind of pool chooses one.
     fn sector_size(&self, _id: &VolumeId) -> Result<Option<u32>, Error> {
         Ok(None)

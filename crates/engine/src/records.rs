@@ -37,6 +37,9 @@ pub(crate) struct Record {
     /// The sector size of an image's loop device. A logical volume has that of its disks, and release 0.1 recorded none.
     #[serde(default, rename = "sectorSize", skip_serializing_if = "Option::is_none")]
     pub(crate) sector_size: Option<u32>,
+    /// That of the filesystem in an image. LVM keeps a logical volume's identity itself, and release 0.1 recorded none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) uuid: Option<String>,
 }
 
 /// The claim that has the volume, or last had it.

@@ -1,10 +1,12 @@
 //! A volume's life on disk: it is created once, checked often, and erased only on request.
 //! The methods that return a `bool` say whether they changed anything.
 
+use host::{filesystem::Fault, superblock};
 use values::{Bytes, Filesystem, Location, NodePool, Orphan, RootDirectory, VolumeId};
 
 use crate::{
-    Engine, Error,
+    Damage, Engine, Error,
+    error::Mismatch,
     lvm_pool::wipe,
     partial::{Content, Partial},
     pool::{Pool, Stored},
@@ -48,7 +50,8 @@ impl Engine {
         Ok(true)
     }
 
-    /// Checks that a committed volume is there, and returns its size. Never creates one.
+    /// Checks that a committed volume is there, is the one on record and has no known damage, and returns its
+    /// size. Never creates one.
     pub fn check(&self, id: &VolumeId, spec: &VolumeSpec) -> Result<Bytes, Error> {
         let _volume = self.volume_locks.lock(id)?;
         let (pool, stored) = self.existing(id, &spec.location)?;
@@ -57,10 +60,25 @@ impl Engine {
         {
             return Err(Error::Truncated { size: Bytes(record.size), found: stored.size });
         }
+        if let Some(record) = stored.record.as_ref().filter(|record| record.id != id.as_str()) {
+            return Err(Error::Replaced(Mismatch::Id(record.id.clone())));
+        }
+        ensure_same_filesystem(&*pool, id, &stored)?;
         let record = current_record(&*pool, id, spec, &stored)?;
         pool.keep_reserved(id);
         if stored.record.as_ref() != Some(&record) {
             pool.write_record(id, &record)?;
+        }
+        if let Some(storage) = pool.peek(id)?
+            && has_filesystem(&record, spec)
+        {
+            let damage = match superblock::read(&storage)? {
+                None => Some(Damage::NoSuperblock),
+                Some(found) => (found.errors > 0).then_some(Damage::Fault(Fault::RecordedErrors(found.errors))),
+            };
+            if let Some(damage) = damage {
+                return Err(Error::Damaged { id: id.clone(), damage });
+            }
         }
         Ok(Bytes(record.size))
     }
@@ -123,8 +141,27 @@ impl Engine {
             return Ok(Vec::new());
         }
         let ids: Vec<VolumeId> = volumes.iter().map(|(id, _)| id.clone()).collect();
-        let mut records = self.open_pool(location)?.records(&ids)?;
-        Ok(volumes.into_iter().map(|(id, size)| orphan(&id, size, records.remove(&id))).collect())
+        let pool = self.open_pool(location)?;
+        let mut records = pool.records(&ids)?;
+        let describe = |(id, size): (VolumeId, Bytes)| {
+            let found = orphan(&id, size, records.remove(&id));
+            Orphan { incomplete: size < found.size || pool.is_being_copied(&id), ..found }
+        };
+        Ok(volumes.into_iter().map(describe).collect())
+    }
+}
+
+/// A pod that has had the device may have put anything on it, so a volume counts as raw if either source says so.
+fn has_filesystem(record: &Record, spec: &VolumeSpec) -> bool {
+    spec.filesystem != Filesystem::Raw && record.filesystem() != Some(Filesystem::Raw)
+}
+
+/// Fails if another filesystem has been put in the volume's place. Its pods must not get another tenant's data.
+pub(crate) fn ensure_same_filesystem(pool: &dyn Pool, id: &VolumeId, stored: &Stored) -> Result<(), Error> {
+    let Some(recorded) = stored.record.as_ref().and_then(|record| record.uuid.clone()) else { return Ok(()) };
+    match pool.filesystem_uuid(id)? {
+        Some(found) if found != recorded => Err(Error::Replaced(Mismatch::Uuid { found, recorded })),
+        _ => Ok(()),
     }
 }
 
@@ -154,7 +191,11 @@ pub(crate) fn current_record(
         Some(old) => Record { claim: spec.claim.clone().or(old.claim), ..old },
         None => new_record(id, spec, stored.size, ""),
     };
-    Ok(Record { sector_size: pool.sector_size(id)?, ..record })
+    let uuid = match &record.uuid {
+        None if has_filesystem(&record, spec) => pool.filesystem_uuid(id)?,
+        known => known.clone(),
+    };
+    Ok(Record { sector_size: pool.sector_size(id)?, uuid, ..record })
 }
 
 fn new_record(id: &VolumeId, spec: &VolumeSpec, size: Bytes, creator: &str) -> Record {
@@ -167,5 +208,6 @@ fn new_record(id: &VolumeId, spec: &VolumeSpec, size: Bytes, creator: &str) -> R
         claim: spec.claim.clone(),
         creator: creator.into(),
         sector_size: None,
+        uuid: None,
     }
 }

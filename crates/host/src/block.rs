@@ -39,12 +39,17 @@ pub struct MountedDevice {
     pub mount: Mount,
 }
 
+impl MountedDevice {
+    pub fn of(mount: Mount) -> Result<Self> {
+        // A node lies on a filesystem with no device of its own. Do not touch any other filesystem: it may have failed.
+        let node = if mount.device.major == 0 { at(&mount.point)? } else { None };
+        Ok(Self { device: node.unwrap_or(mount.device), is_raw: node.is_some(), mount })
+    }
+}
+
 /// The device behind the topmost mount at `point`.
 pub fn mounted_at(point: &Path) -> Result<Option<MountedDevice>> {
-    let Some(mount) = mountinfo::at(point)? else { return Ok(None) };
-    // A node lies on a filesystem with no device of its own. Do not touch any other filesystem: it may have failed.
-    let node = if mount.device.major == 0 { at(point)? } else { None };
-    Ok(Some(MountedDevice { device: node.unwrap_or(mount.device), is_raw: node.is_some(), mount }))
+    mountinfo::at(point)?.map(MountedDevice::of).transpose()
 }
 
 /// Makes the kernel's node for the device, in a container's /dev that is older than the device.
@@ -63,6 +68,30 @@ pub fn size(device: DeviceNumber) -> Result<u64> {
     let text = std::fs::read_to_string(format!("/sys/dev/block/{device}/size"));
     let sectors = text.and_then(|text| text.trim().parse::<u64>().map_err(io::Error::other));
     Ok(sectors.context(|| format!("measure device {device}"))? * SECTOR)
+}
+
+/// A device's counters at one moment.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Activity {
+    pub completed: u64,
+    pub in_flight: u64,
+}
+
+/// The columns are those of the kernel's Documentation/block/stat.rst.
+pub fn activity(device: DeviceNumber) -> Option<Activity> {
+    let text = std::fs::read_to_string(format!("/sys/dev/block/{device}/stat")).ok()?;
+    let columns: Vec<u64> = text.split_whitespace().map_while(|word| word.parse().ok()).collect();
+    let completed = [0, 4, 11, 15].into_iter().filter_map(|column| columns.get(column)).sum();
+    Some(Activity { completed, in_flight: *columns.get(8)? })
+}
+
+/// Whether the device is mounted, in any mount namespace, or a program such as e2fsck has it to itself.
+pub fn is_claimed(device: DeviceNumber) -> Result<bool> {
+    let node = device.node()?;
+    match File::options().read(true).custom_flags(libc::O_EXCL).open(&node) {
+        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Ok(true),
+        opened => opened.map(|_| false).context(|| format!("open {}", node.display())),
+    }
 }
 
 /// The least that the device reads or writes.

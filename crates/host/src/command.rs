@@ -25,6 +25,9 @@ use crate::{Context, Result, sys};
 /// come to mean another file, even if the program outlives us.
 pub const GIVEN_FILE: &str = "/proc/self/fd/0";
 
+/// A repair can print a line for each of millions of files. Its summary comes last.
+const KEPT_OUTPUT: usize = 8 << 10;
+
 type Environment<'a> = &'a [(&'a str, &'a Path)];
 
 /// Runs `program` to its end and returns its standard output.
@@ -52,6 +55,31 @@ pub(crate) fn run_with(
         } else {
             Err(io::Error::other(format!("{} ({status})", take_words(&mut stderr)?)))
         }
+    };
+    run().context(|| format!("run {program}"))
+}
+
+/// Runs a program whose exit code is a result. Returns that code, unless a signal ended the program, and the
+/// end of all that it printed.
+pub(crate) fn run_to_its_end(program: &str, args: &[&str], deadline: Duration) -> Result<(Option<i32>, String)> {
+    let run = || {
+        let (mut output, childs_end) = io::pipe()?;
+        let mut process = Process::start(
+            command(program, &[]).args(args).stdin(Stdio::null()).stdout(childs_end.try_clone()?).stderr(childs_end),
+        )?;
+        let end = Instant::now() + deadline;
+        let mut kept = Vec::new();
+        let mut chunk = [0; KEPT_OUTPUT];
+        loop {
+            await_readable(&output, end)?;
+            let count = output.read(&mut chunk)?;
+            if count == 0 {
+                break;
+            }
+            kept.extend(&chunk[..count]);
+            kept.drain(..kept.len().saturating_sub(KEPT_OUTPUT));
+        }
+        io::Result::Ok((process.wait(end)?.code(), String::from_utf8_lossy(&kept).into_owned()))
     };
     run().context(|| format!("run {program}"))
 }

@@ -137,6 +137,11 @@ impl Dir {
         Ok(fd.context(|| self.step("open", name))?.map(File::from))
     }
 
+    /// Fails if no file could be made here. It writes nothing, so it lets an idle disk sleep.
+    pub fn ensure_writable(&self) -> Result<()> {
+        fs::accessat(&self.fd, ".", fs::Access::WRITE_OK, AtFlags::empty()).context(|| self.step("write to", ""))
+    }
+
     /// Makes a file that only its owner can open. Fails if the name is taken.
     pub fn create_file(&self, name: &str) -> Result<File> {
         let fd = fs::openat(&self.fd, name, FILE | OFlags::RDWR | OFlags::CREATE | OFlags::EXCL, PRIVATE_FILE);

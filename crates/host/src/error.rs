@@ -22,6 +22,11 @@ impl Error {
         self.cause.kind()
     }
 
+    /// Whether the kernel knows no such filesystem or device.
+    pub fn is_unknown_to_the_kernel(&self) -> bool {
+        self.cause.raw_os_error() == Some(libc::ENODEV)
+    }
+
     pub fn is_out_of_space(&self) -> bool {
         use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
         matches!(self.kind(), StorageFull | QuotaExceeded | FileTooLarge)

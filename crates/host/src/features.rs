@@ -46,6 +46,12 @@ pub fn fuse_can_resend() -> io::Result<bool> {
     Ok(flags.is_some_and(|flags| u32::from_ne_bytes(*flags) & HAS_RESEND != 0))
 }
 
+/// Whether we have CAP_SYS_RESOURCE, which a node that is itself a container may lack.
+pub fn may_exceed_limits() -> bool {
+    use rustix::thread::{CapabilitySet, capabilities};
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_RESOURCE))
+}
+
 pub fn has_loop_devices() -> bool {
     File::open("/dev/loop-control").is_ok()
 }

@@ -36,6 +36,8 @@ const XFS_FEATURES: [((u32, u32), [&str; 2]); 7] = [
     ((6, 13), ["-m", "metadir=0"]),
 ];
 
+const LOST_AND_FOUND: &str = "lost+found";
+
 // Values of statfs's `f_type`.
 const BTRFS: u32 = 0x9123_683e;
 const ZFS: u32 = 0x2fc1_2fc1;
@@ -146,9 +148,16 @@ pub fn grow(mount: &Detached, device: DeviceNumber, kind: Kind, size: u64) -> Re
         }
         std::io::Result::Ok(fs::syncfs(&root)?)
     };
-    let needs =
-        if kind == Kind::Ext4 { " (which takes CAP_SYS_RESOURCE, and a filesystem without errors)" } else { "" };
-    grow().context(|| format!("grow {kind}{needs}"))
+    grow().context(|| format!("grow {kind}"))
+}
+
+/// Adds or removes ext4's `lost+found`, and returns whether that changed anything. One that holds files stays.
+pub fn set_lost_and_found(mount: &Detached, present: bool) -> bool {
+    if present {
+        fs::mkdirat(mount.as_fd(), LOST_AND_FOUND, Mode::RWXU).is_ok()
+    } else {
+        fs::unlinkat(mount.as_fd(), LOST_AND_FOUND, AtFlags::REMOVEDIR).is_ok()
+    }
 }
 
 /// Leaves the root of a new filesystem empty, with this owner and mode, and flushes it.
@@ -156,7 +165,7 @@ pub fn prepare_root(mount: &Detached, uid: u32, gid: u32, mode: u32) -> Result<(
     let prepare = || {
         let root = fs::openat(mount.as_fd(), ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         // Databases refuse a directory that is not empty. e2fsck makes lost+found again when it needs one.
-        if_present(fs::unlinkat(&root, "lost+found", AtFlags::REMOVEDIR))?;
+        if_present(fs::unlinkat(&root, LOST_AND_FOUND, AtFlags::REMOVEDIR))?;
         fs::fchown(&root, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)))?;
         fs::fchmod(&root, Mode::from_raw_mode(mode))?;
         std::io::Result::Ok(fs::syncfs(&root)?)
@@ -196,6 +205,15 @@ pub fn usage(path: &Path) -> Result<Usage> {
     fs::statvfs(path).map(Usage::from).context(|| format!("measure {}", path.display()))
 }
 
+/// `None` if the filesystem does not answer, or has been unmounted since the table was read.
+pub fn usage_of(mount: &Mount) -> Option<Usage> {
+    let root = fs::open(&mount.point, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    if DeviceNumber::from_raw(fs::fstat(&root).ok()?.st_dev) != mount.device {
+        return None;
+    }
+    fs::fstatvfs(&root).ok().map(Usage::from)
+}
+
 /// What is wrong with a mounted filesystem. Its `Display` follows the words "the filesystem".
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum Fault {
@@ -211,8 +229,11 @@ pub enum Fault {
 
 pub fn fault(mount: &Mount) -> Option<Fault> {
     let has = |option: &str| mount.filesystem_options.iter().any(|found| found == option);
-    if let Err(errno) = fs::stat(&mount.point) {
-        return Some(Fault::NoAnswer(errno));
+    match fs::stat(&mount.point) {
+        Ok(_) => {}
+        // It has been unmounted since the table was read.
+        Err(Errno::NOENT) => return None,
+        Err(errno) => return Some(Fault::NoAnswer(errno)),
     }
     if has("shutdown") {
         return Some(Fault::ShutDown);
@@ -221,11 +242,13 @@ pub fn fault(mount: &Mount) -> Option<Fault> {
     if has("emergency_ro") || (mount.is_filesystem_read_only() && !mount.read_only) {
         return Some(Fault::BecameReadOnly);
     }
-    let counter = format!("/sys/fs/ext4/{}/errors_count", mount.device.kernel_name().ok()?);
-    match std::fs::read_to_string(counter).ok()?.trim().parse().ok()? {
-        0 => None,
-        errors => Some(Fault::RecordedErrors(errors)),
-    }
+    let recorded_errors = || {
+        let counter = format!("/sys/fs/ext4/{}/errors_count", mount.device.kernel_name().ok()?);
+        std::fs::read_to_string(counter).ok()?.trim().parse().ok().filter(|errors| *errors > 0)
+    };
+    // Before Linux 6.15, this is the one sign that ext4 has shut down.
+    let has_shut_down = || fs::getxattr(&mount.point, "user.mountwright", &mut [0; 0]) == Err(Errno::IO);
+    recorded_errors().map(Fault::RecordedErrors).or_else(|| has_shut_down().then_some(Fault::ShutDown))
 }
 
 #[cfg(test)]

@@ -124,6 +124,17 @@ pub fn calls_under_way(device: DeviceNumber) -> Result<u32> {
     count().context(|| "count the filesystem's calls")
 }
 
+/// Runs `call` on a thread of its own, for a call into a filesystem whose [`Connection`] this process holds.
+/// A call that the client has read cannot be killed, and ends only when the connection is closed. So the thread
+/// first lets go of our descriptors, or a process that is killed could wait for itself for ever.
+pub fn spawn_call(call: impl FnOnce() + Send + 'static) {
+    thread::spawn(|| {
+        if crate::sys::leave_descriptors().is_ok() {
+            call();
+        }
+    });
+}
+
 /// Writes a bare `fuse_out_header`. With no request's number, `code` is a notification's.
 fn reply(device: impl AsFd, unique: u64, code: i32) -> rustix::io::Result<()> {
     write(device, &[&REPLY_LENGTH.to_ne_bytes()[..], &code.to_ne_bytes(), &unique.to_ne_bytes()].concat()).map(drop)

@@ -9,6 +9,7 @@ pub mod dir;
 mod error;
 pub mod features;
 pub mod filesystem;
+pub mod fsck;
 pub mod fstab;
 pub mod fuse;
 pub mod loop_device;
@@ -22,6 +23,7 @@ pub mod probe;
 pub mod processes;
 pub mod sectors;
 pub mod steps;
+pub mod superblock;
 pub mod swap;
 mod sys;
 

@@ -149,12 +149,20 @@ impl LoopDevice {
             let wanted = if persist { flags & !(LO_FLAGS_AUTOCLEAR as u32) } else { flags | LO_FLAGS_AUTOCLEAR as u32 };
             if wanted == flags { Ok(()) } else { sys::loop_set_flags(self.fd.as_fd(), wanted) }
         };
-        set().context(|| format!("set the flags of /dev/{}", self.name))
+        match set() {
+            // Reading the flags examines the image, which fails once its disk has failed. This request does not.
+            Err(_) if !persist => sys::loop_clear(self.fd.as_fd()),
+            outcome => outcome,
+        }
+        .context(|| format!("set the flags of /dev/{}", self.name))
     }
 
     /// Makes the device as large as its image has become.
     pub fn follow_growth(&self) -> Result<()> {
-        sys::loop_set_capacity(self.fd.as_fd()).context(|| format!("enlarge /dev/{}", self.name))
+        // If the image cannot be examined, Linux 7.3 would set the size to zero. Asking for the status fails then.
+        sys::loop_status(self.fd.as_fd())
+            .and_then(|_| sys::loop_set_capacity(self.fd.as_fd()))
+            .context(|| format!("enlarge /dev/{}", self.name))
     }
 
     /// Whether its image has this name, or had it until it was deleted.
@@ -162,12 +170,6 @@ impl LoopDevice {
         let path = backing_file(&self.name).context(|| format!("examine /dev/{}", self.name))?;
         Ok(path
             .is_some_and(|path| Path::new(path.to_string_lossy().trim_end_matches(" (deleted)")).ends_with(file_name)))
-    }
-
-    /// Whether the image has been deleted from under the device.
-    pub fn lost_its_file(&self) -> Result<bool> {
-        let path = backing_file(&self.name).context(|| format!("examine /dev/{}", self.name))?;
-        Ok(path.is_some_and(|path| path.to_string_lossy().ends_with(" (deleted)")))
     }
 
     /// A discard punches a hole in the image, which gives its reserved space away. On recent kernels
@@ -182,13 +184,24 @@ impl LoopDevice {
     pub fn remove(self) -> Result<()> {
         let Self { name, fd } = self;
         let remove = || {
-            let index = sys::loop_status(fd.as_fd())?.lo_number;
+            let index = name.trim_start_matches("loop").parse().map_err(io::Error::other)?;
             let control = File::open(CONTROL)?;
             drop(fd);
             sys::loop_remove(control.as_fd(), index)
         };
         remove().context(|| format!("remove /dev/{name}"))
     }
+}
+
+/// Whether this is a loop device whose image has been deleted, or no longer has the name `file_name`.
+/// It does not open the device.
+pub fn has_lost_its_file(device: DeviceNumber, file_name: &str) -> Result<bool> {
+    if device.major != LOOP_MAJOR {
+        return Ok(false);
+    }
+    let name = device.kernel_name()?;
+    let path = backing_file(&name).context(|| format!("examine /dev/{name}"))?;
+    Ok(path.is_some_and(|path| !path.ends_with(file_name)))
 }
 
 /// Each loop device that has a file, by name.

@@ -23,6 +23,12 @@ use crate::{
     sys,
 };
 
+/// Where OpenShift pins the mount namespace of kubelet and CRI-O, if it hides their mounts from the node's
+/// other processes. The node's own mounts show there too.
+const KUBENS: &str = "run/kubens/mnt";
+/// `NSFS_MAGIC` in linux/magic.h.
+const NSFS: u32 = 0x6e73_6673;
+
 /// Runs `work` on a thread of its own in the mount namespace that `link` names, such as
 /// `/proc/1/ns/mnt`. Every absolute path there is that namespace's, programs' paths included. The
 /// working directory is our own /proc.
@@ -39,10 +45,15 @@ pub fn within<T: Send>(link: &Path, work: impl FnOnce() -> T + Send) -> Result<T
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).context(|| format!("enter {}", link.display()))
 }
 
-/// Runs `work` where the node's own processes see its mounts. `host_root` is where we find its `/`.
+/// Runs `work` where kubelet's mounts and the node's are seen. `host_root` is where we find the node's `/`.
 pub fn on_host<T: Send>(host_root: &Path, work: impl FnOnce() -> T + Send) -> Result<T> {
-    let link = if host_root == Path::new("/") { "/proc/self/ns/mnt".into() } else { host_root.join("proc/1/ns/mnt") };
-    within(&link, work)
+    if host_root == Path::new("/") {
+        return within(Path::new("/proc/self/ns/mnt"), work);
+    }
+    let pinned = host_root.join(KUBENS);
+    // Its unit makes a plain file first, and leaves that behind when it stops.
+    let is_pinned = rustix::fs::statfs(&pinned).is_ok_and(|found| found.f_type as u32 == NSFS);
+    within(&if is_pinned { pinned } else { host_root.join("proc/1/ns/mnt") }, work)
 }
 
 /// A mount namespace other than the calling thread's and its process's, with the processes in it.

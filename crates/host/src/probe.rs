@@ -14,6 +14,9 @@ use rustix::io::Errno;
 
 use crate::{DeviceNumber, filesystem::Usage};
 
+/// What `statfs` has returned, if it has.
+pub type Answer = Option<Result<Usage, Errno>>;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Liveness {
     Alive,
@@ -28,10 +31,16 @@ static ASKED: Mutex<BTreeMap<(u32, u32), Instant>> = Mutex::new(BTreeMap::new())
 static ANSWERED: Condvar = Condvar::new();
 
 pub fn liveness(mount: OwnedFd, device: DeviceNumber, timeout: Duration) -> Liveness {
-    match ask(mount, device, timeout) {
-        Some(Err(Errno::NOTCONN | Errno::CONNABORTED | Errno::STALE)) => Liveness::Dead,
-        Some(_) => Liveness::Alive,
-        None => Liveness::Slow,
+    Liveness::of(&ask(mount, device, timeout))
+}
+
+impl Liveness {
+    pub fn of(answer: &Answer) -> Self {
+        match answer {
+            Some(Err(Errno::NOTCONN | Errno::CONNABORTED | Errno::STALE)) => Self::Dead,
+            Some(_) => Self::Alive,
+            None => Self::Slow,
+        }
     }
 }
 
@@ -39,8 +48,13 @@ pub fn usage(mount: OwnedFd, device: DeviceNumber, timeout: Duration) -> Option<
     ask(mount, device, timeout)?.ok()
 }
 
+/// For how long a probe of this filesystem has gone unanswered.
+pub fn unanswered_for(device: DeviceNumber) -> Duration {
+    ASKED.lock().get(&(device.major, device.minor)).map_or(Duration::ZERO, Instant::elapsed)
+}
+
 /// `None` if this call, or an earlier one to the same filesystem, has not returned within `timeout`.
-fn ask(mount: OwnedFd, device: DeviceNumber, timeout: Duration) -> Option<Result<Usage, Errno>> {
+pub fn ask(mount: OwnedFd, device: DeviceNumber, timeout: Duration) -> Answer {
     let key = (device.major, device.minor);
     let mut asked = ASKED.lock();
     while let Some(since) = asked.get(&key).copied() {

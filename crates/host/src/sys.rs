@@ -98,6 +98,12 @@ pub(crate) fn loop_set_capacity(device: BorrowedFd<'_>) -> io::Result<()> {
     unsafe { ioctl(device, raw::LOOP_SET_CAPACITY, ptr::null_mut()) }.map(drop)
 }
 
+/// Detaches the device as soon as nothing holds it.
+pub(crate) fn loop_clear(device: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: LOOP_CLR_FD takes no argument.
+    unsafe { ioctl(device, raw::LOOP_CLR_FD, ptr::null_mut()) }.map(drop)
+}
+
 pub(crate) fn zero_out(device: BorrowedFd<'_>, range: Range<u64>) -> io::Result<()> {
     let mut start_and_length = [range.start, range.end - range.start];
     // SAFETY: BLKZEROOUT reads two 64-bit numbers, which outlive the call.
@@ -136,6 +142,13 @@ pub(crate) fn xfs_grow(root: BorrowedFd<'_>, blocks: u64) -> io::Result<()> {
 }
 
 /// Gives the calling thread a root and a working directory of its own, as `setns` requires.
+/// Gives the calling thread a table of descriptors of its own, with only the standard three in it. The thread
+/// must own no descriptor, and use none of another thread's afterwards.
+pub(crate) fn leave_descriptors() -> io::Result<()> {
+    // SAFETY: the table is unshared before anything is closed, so no other thread loses a descriptor.
+    check(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE) }).map(drop)
+}
+
 pub(crate) fn unshare_directories() -> io::Result<()> {
     // SAFETY: only unsharing the table of descriptors is unsafe, and that table stays shared.
     Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) }?)

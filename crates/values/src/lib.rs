@@ -2,6 +2,7 @@
 //! the engine needs no Kubernetes library. Doc comments on fields become descriptions in the CRDs.
 
 pub mod bytes;
+pub mod fsck;
 pub mod names;
 pub mod pool;
 pub mod problem;

@@ -92,6 +92,9 @@ pub struct Orphan {
     /// The UID of the LocalVolume for which it was created. It tells two volumes with one id apart.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub order: String,
+    /// Its image is shorter than its record says, or has just been written to, as while it is being copied here.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub incomplete: bool,
 }
 
 /// The reasons of a LocalVolume's `Ready` condition. The controller acts on them.

@@ -19,6 +19,12 @@ use crate::{
 /// Tells Kubernetes that a driver, and not Kubernetes itself, will delete the volume.
 pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 
+/// Keeps a PersistentVolume until its storage is erased.
+pub const FINALIZER: &str = "mountwright.dev/volume";
+
+/// The type of a claim's condition, and the reason of its Event, while its pods feel a fault.
+pub const UNHEALTHY: &str = "VolumeUnhealthy";
+
 /// The reason of the Event on a released PersistentVolume whose data is still there.
 pub const NOT_DELETED: &str = "VolumeFailedDelete";
 

@@ -7,7 +7,7 @@ mod space;
 mod tags;
 pub(crate) mod wipe;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fs::File, io::ErrorKind};
 
 use host::{
     block,
@@ -58,8 +58,15 @@ impl<'a> LvmPool<'a> {
         Ok(Self { lvm, group_locks, location: location.clone(), group: group.into(), thin })
     }
 
+    fn find_group(&self) -> Result<Option<VolumeGroup>, Error> {
+        self.lvm.group(&self.group).map_err(|error| match error.kind() {
+            ErrorKind::AlreadyExists => Refusal::Namesakes(error).into(),
+            _ => error.into(),
+        })
+    }
+
     fn require_group(&self) -> Result<VolumeGroup, Error> {
-        self.lvm.group(&self.group)?.ok_or_else(|| Refusal::NoGroup { group: self.group.clone() }.into())
+        self.find_group()?.ok_or_else(|| Refusal::NoGroup { group: self.group.clone() }.into())
     }
 
     /// Our logical volumes that belong to `id`, in every group.
@@ -208,6 +215,15 @@ impl Pool for LvmPool<'_> {
     fn attach(&self, id: &VolumeId) -> Result<Base, Error> {
         let (file, number) = self.lvm.active(&self.committed(id)?)?.open()?;
         Ok(Base::LogicalVolume { number, _open: file })
+    }
+
+    fn peek(&self, id: &VolumeId) -> Result<Option<File>, Error> {
+        let volume = self.committed(id)?;
+        // Reading a volume that is suspended would wait for its resumption.
+        if volume.device().is_none() || volume.is_suspended() {
+            return Ok(None);
+        }
+        Ok(Some(volume.open()?.0))
     }
 
     fn remove(&self, id: &VolumeId, was_used: bool) -> Result<bool, Error> {

@@ -14,6 +14,12 @@ const MADE_HERE: &str = "mountwright/made";
 /// The rest stays free, so that the thin pool's metadata can be enlarged.
 const THIN_POOL_SHARE: &str = "--extents=95%FREE";
 
+/// LVM's default, which holds some 700 of our volumes.
+const LEAST_METADATA: u64 = 1020 << 10;
+/// Some 10,000 volumes. The node's own LVM reads no more than half of this by default.
+const MOST_METADATA: u64 = 16 << 20;
+const DISK_BYTES_PER_METADATA_BYTE: u64 = 1024;
+
 fn was_made_here(tags: &[String]) -> bool {
     tags.iter().any(|tag| tag == MADE_HERE)
 }
@@ -26,12 +32,13 @@ impl LvmPool<'_> {
         // Two pools may share the group. Every scan takes this lock, so its key is not the one that claims queue for.
         let _set_up = self.group_locks.lock(&format!("{}/", self.group))?;
         let group = self.group.as_str();
-        let existing = self.lvm.group(group)?;
+        let existing = self.find_group()?;
         let members = if existing.is_some() { self.lvm.disks_of(group)? } else { Vec::new() };
         let is_ours = existing.as_ref().is_none_or(|existing| was_made_here(&existing.tags));
 
         // Every disk is examined before any is written.
         let mut new_disks = Vec::new();
+        let mut largest = 0;
         for path in &settings.devices {
             let Some(number) = block::at(Path::new(path))? else {
                 return Err(Refusal::NotABlockDevice { path: path.clone() }.into());
@@ -47,10 +54,19 @@ impl LvmPool<'_> {
                 return Err(Refusal::NotBlank { path: path.clone(), signatures }.into());
             }
             new_disks.push(path.as_str());
+            largest = largest.max(block::size(number)?);
         }
         if !new_disks.is_empty() {
             let mark = tags::add(MADE_HERE);
-            let command: &[&str] = if existing.is_some() { &["vgextend", group] } else { &["vgcreate", &mark, group] };
+            // The smallest area of a group's disks is its limit, and no area can be enlarged later.
+            let for_size = (largest / DISK_BYTES_PER_METADATA_BYTE).clamp(LEAST_METADATA, MOST_METADATA);
+            let bytes = existing.as_ref().map_or(for_size, |existing| existing.metadata_size.max(LEAST_METADATA));
+            let metadata = format!("--metadatasize={}k", bytes >> 10);
+            let command: &[&str] = if existing.is_some() {
+                &["vgextend", &metadata, group]
+            } else {
+                &["vgcreate", &metadata, &mark, group]
+            };
             self.lvm.claim_disks(&[command, &new_disks].concat())?;
             tracing::info!(group, disks = ?new_disks, "put blank disks into a volume group");
         }

@@ -13,6 +13,9 @@ use crate::{Error, Refusal, pool::Inventory};
 /// stop adding to it while there is time to extend it. LVM's own warnings begin at the same mark.
 const THIN_LIMIT_PERCENT: f64 = 80.0;
 
+/// Enough for a burst of new volumes, and for the tags that erasing one adds first.
+const SPARE_METADATA: u64 = 16 << 10;
+
 pub(super) fn thick(name: &str, group: &VolumeGroup, volumes: &[LogicalVolume]) -> Inventory {
     let mut inventory = count_ours(name, group, volumes.iter().filter(|volume| volume.thin_pool.is_empty()));
     // Take the free space from the same report as the volumes, so that no allocation falls between the two.
@@ -94,6 +97,11 @@ fn count_ours<'a>(name: &str, group: &VolumeGroup, volumes: impl Iterator<Item =
     if group.missing_disks > 0 {
         let cause = format!("volume group {name} lacks {} of its disks", group.missing_disks);
         inventory.problem = Some(unavailable(cause).with_cure("bring them back"));
+    } else if group.metadata_free < SPARE_METADATA {
+        let cause = format!("volume group {name} has no room in its metadata for another volume");
+        let cure =
+            "delete claims, or add another group to the pool's volumeGroups, made with `vgcreate --metadatasize 16m`";
+        inventory.problem = Some(unavailable(cause).with_cure(cure));
     }
     inventory
 }
@@ -113,7 +121,7 @@ mod tests {
     }
 
     fn group() -> VolumeGroup {
-        VolumeGroup { free: 100 << 20, extent: 4 << 20, tags: Vec::new(), missing_disks: 0 }
+        VolumeGroup { free: 100 << 20, extent: 4 << 20, metadata_free: SPARE_METADATA, ..Default::default() }
     }
 
     #[test]

@@ -87,6 +87,7 @@ pub(super) fn decode(tags: &[String]) -> Option<Record> {
         claim: value(tags, "claim").and_then(claim),
         creator: value(tags, "order").unwrap_or_default().into(),
         sector_size: None,
+        uuid: None,
     })
 }
 

@@ -2,6 +2,7 @@
 //! node. From a node's own LVM it takes the locks, the device filter and the system ID.
 
 use std::{
+    collections::BTreeSet,
     fs, io,
     path::{Path, PathBuf},
     time::Duration,
@@ -21,6 +22,15 @@ pub(super) struct NodeSettings {
     locking_dir: String,
     system_id_source: String,
     system_id: String,
+}
+
+/// The devices that our `lvm` looks at, within the node's own filter.
+#[derive(Clone, PartialEq)]
+pub(super) struct Scanned {
+    /// Of the loop devices, only these.
+    pub(super) loops: Vec<String>,
+    /// The paths of the devices that it leaves alone.
+    pub(super) except: BTreeSet<String>,
 }
 
 impl Default for NodeSettings {
@@ -59,8 +69,8 @@ impl NodeSettings {
         }
     }
 
-    /// Writes lvm.conf in `home`. Of the loop devices, only those in `loops` will be scanned.
-    pub(super) fn write(&self, home: &Path, host_root: &Path, loops: &[String]) -> Result<()> {
+    /// Writes lvm.conf in `home`.
+    pub(super) fn write(&self, home: &Path, host_root: &Path, scanned: &Scanned) -> Result<()> {
         let Self { filter, system_id_source, system_id, .. } = self;
         let locks = Dir::root(host_root)?.resolve_or_create(Path::new(&self.locking_dir))?.real_path()?;
         let locks = host_root.join(locks.strip_prefix("/").unwrap_or(&locks));
@@ -68,11 +78,12 @@ impl NodeSettings {
         let backups = Some(host_root.join("etc/lvm/backup"))
             .filter(|path| access(path.parent().unwrap_or(path), Access::WRITE_OK).is_ok());
         let backups: PathBuf = backups.unwrap_or_else(|| home.join("backup"));
-        let accepted: String = loops.iter().map(|name| format!("\"a|^/dev/{name}$|\", ")).collect();
+        let rejected: String = scanned.except.iter().map(|path| format!("\"r|^{path}$|\", ")).collect();
+        let accepted: String = scanned.loops.iter().map(|name| format!("\"a|^/dev/{name}$|\", ")).collect();
         // With udev's part switched off, LVM makes the device nodes itself and waits for nobody.
         // That works whether or not the node runs udev, or has LVM's rules for it.
         let text = format!(
-            r#"devices {{ filter = [{accepted}"r|^/dev/loop|"] global_filter = {filter} hints = "none"
+            r#"devices {{ filter = [{rejected}{accepted}"r|^/dev/loop|"] global_filter = {filter} hints = "none"
     obtain_device_list_from_udev = 0 use_devicesfile = 0 scan_lvs = 0 allow_mixed_block_sizes = 0 }}
 activation {{ udev_sync = 0 udev_rules = 0 monitoring = 0 }}
 global {{ locking_dir = {locks:?} system_id_source = {system_id_source} notify_dbus = 0 units = "b" suffix = 0 }}

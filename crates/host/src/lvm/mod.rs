@@ -4,6 +4,7 @@
 
 mod config;
 mod hiding;
+mod namesakes;
 mod report;
 mod shell;
 
@@ -17,15 +18,19 @@ use std::{
 use parking_lot::Mutex;
 use serde::{Deserialize, de::DeserializeOwned};
 
-use self::{config::NodeSettings, shell::Shell};
+use self::{
+    config::{NodeSettings, Scanned},
+    namesakes::Disk,
+    shell::Shell,
+};
 pub use self::{
     hiding::hide_tenants_devices,
     report::{LogicalVolume, VolumeGroup},
 };
-use crate::{Context, DeviceNumber, Error, Result, block, command};
+use crate::{Context, DeviceNumber, Error, Result, block, command, dir::Dir};
 
 /// A shell is replaced after this many commands, in case it leaks: every eight hours of idle scans.
-const SHELL_LIFE: u32 = 2000;
+const SHELL_LIFE: u32 = 4000;
 /// As many as the agent runs jobs at once. A burst may start more.
 const MOST_IDLE: usize = 8;
 const MODULE_DEADLINE: Duration = Duration::from_secs(60);
@@ -40,8 +45,10 @@ pub struct Lvm {
 #[derive(Default)]
 struct State {
     settings: Option<NodeSettings>,
-    /// The loop devices that the written configuration lets a shell scan.
-    loops: Option<Vec<String>>,
+    /// What the written configuration lets a shell scan.
+    scanned: Option<Scanned>,
+    /// The disks of groups that have the name of one of the node's.
+    foreign: Vec<Disk>,
     idle: Vec<Shell>,
 }
 
@@ -62,7 +69,7 @@ impl Lvm {
             let asked = command::run("dmsetup", &["target-version", "thin-pool"], None, MODULE_DEADLINE);
             asked.map_err(io::Error::other).context(|| "load the kernel module dm_thin_pool")?;
             // A shell never asks again for a target that it has found missing.
-            self.state.lock().loops = None;
+            self.state.lock().scanned = None;
         }
         Ok(())
     }
@@ -89,8 +96,35 @@ impl Lvm {
         self.run(&["lvremove", "--yes", &volume.full_name()])
     }
 
+    /// Fails with `AlreadyExists` if several groups have the name, and nothing says which is the node's.
     pub fn group(&self, name: &str) -> Result<Option<VolumeGroup>> {
-        Ok(self.rows(&["vgs", "-o", VolumeGroup::FIELDS, "-S", &format!("vg_name={name}")])?.pop())
+        let selection = format!("vg_name={name}");
+        let mut groups: Vec<VolumeGroup> = self.rows(&["vgs", "-o", VolumeGroup::FIELDS, "-S", &selection])?;
+        let home = Dir::root(&self.home)?;
+        let note = format!("group-{name}");
+        let used = home.read(&note)?.and_then(|text| String::from_utf8(text).ok());
+        if groups.len() > 1 {
+            let own = self.hide_namesakes(&selection, used.as_deref())?;
+            groups.retain(|group| group.uuid == own);
+        }
+        let group = groups.pop();
+        // A full disk must not stop the pool. Without the note, a namesake is reported, and not told apart.
+        if let Some(group) = group.as_ref().filter(|group| used.as_ref() != Some(&group.uuid)) {
+            let _ = home.replace(&note, group.uuid.as_bytes());
+        }
+        Ok(group)
+    }
+
+    /// Returns the UUID of the group that stays in sight.
+    fn hide_namesakes(&self, selection: &str, used: Option<&str>) -> Result<String> {
+        let disks: Vec<Disk> = self.rows(&["pvs", "-o", Disk::FIELDS, "-S", selection])?;
+        let Some(own) = namesakes::choose(&disks, used, &namesakes::read_devices_file(&self.host_root)) else {
+            let each = Vec::from_iter(disks.iter().map(|disk| format!("{} on {}", disk.vg_uuid, disk.pv_name)));
+            let cause = io::Error::new(io::ErrorKind::AlreadyExists, each.join(", "));
+            return Err(Error::new("tell volume groups of one name apart", cause));
+        };
+        self.state.lock().foreign.extend(disks.iter().filter(|disk| disk.vg_uuid != own).cloned());
+        Ok(own.into())
     }
 
     pub fn volumes_in(&self, group: &str) -> Result<Vec<LogicalVolume>> {
@@ -150,10 +184,10 @@ impl Lvm {
 
     fn rows<T: DeserializeOwned>(&self, words: &[&str]) -> Result<Vec<T>> {
         let step = || format!("run {}", words.first().unwrap_or(&"lvm"));
-        let (mut shell, loops) = self.take_shell()?;
+        let (mut shell, scanned) = self.take_shell()?;
         let answer = shell.run(words).map_err(|cause| Error::new(step(), cause))?;
         let mut state = self.state.lock();
-        if shell.commands < SHELL_LIFE && state.idle.len() < MOST_IDLE && state.loops.as_ref() == Some(&loops) {
+        if shell.commands < SHELL_LIFE && state.idle.len() < MOST_IDLE && state.scanned.as_ref() == Some(&scanned) {
             state.idle.push(shell);
         }
         drop(state);
@@ -161,25 +195,30 @@ impl Lvm {
         rows.into_iter().map(serde_json::from_value).collect::<serde_json::Result<_>>().context(step)
     }
 
-    fn take_shell(&self) -> Result<(Shell, Vec<String>)> {
+    fn take_shell(&self) -> Result<(Shell, Scanned)> {
         let loops = config::operators_loops()?;
+        // Not under the lock, because it reads the disks.
+        let mut gone = self.state.lock().foreign.clone();
+        gone.retain(|disk| !disk.is_there());
         let mut state = self.state.lock();
-        if state.loops.as_ref() != Some(&loops) {
+        state.foreign.retain(|disk| !gone.contains(disk));
+        let scanned = Scanned { loops, except: state.foreign.iter().map(|disk| disk.pv_name.clone()).collect() };
+        if state.scanned.as_ref() != Some(&scanned) {
             let settings = match state.settings.take() {
                 Some(settings) => settings,
                 None => NodeSettings::read(&self.host_root, || self.count_process())?,
             };
-            state.settings.insert(settings).write(&self.home, &self.host_root, &loops)?;
+            state.settings.insert(settings).write(&self.home, &self.host_root, &scanned)?;
             state.idle.clear();
-            state.loops = Some(loops.clone());
+            state.scanned = Some(scanned.clone());
         }
         while let Some(mut shell) = state.idle.pop() {
             if shell.is_running() {
-                return Ok((shell, loops));
+                return Ok((shell, scanned));
             }
         }
         self.count_process();
-        Ok((Shell::start(&self.home).context(|| "start lvm")?, loops))
+        Ok((Shell::start(&self.home).context(|| "start lvm")?, scanned))
     }
 
     fn count_process(&self) {

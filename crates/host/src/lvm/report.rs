@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, de::Error};
 
 use crate::{Context, DeviceNumber, Result};
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 pub struct VolumeGroup {
     #[serde(rename = "vg_free", deserialize_with = "number")]
     pub free: u64,
@@ -17,10 +17,18 @@ pub struct VolumeGroup {
     pub tags: Vec<String>,
     #[serde(rename = "vg_missing_pv_count", deserialize_with = "number")]
     pub missing_disks: u32,
+    #[serde(rename = "vg_uuid")]
+    pub uuid: String,
+    /// The size of its smallest area for metadata, and how many bytes the metadata can still grow by.
+    #[serde(rename = "vg_mda_size", deserialize_with = "number")]
+    pub metadata_size: u64,
+    #[serde(rename = "vg_mda_free", deserialize_with = "number")]
+    pub metadata_free: u64,
 }
 
 impl VolumeGroup {
-    pub(super) const FIELDS: &str = "vg_free,vg_extent_size,vg_tags,vg_missing_pv_count";
+    pub(super) const FIELDS: &str =
+        "vg_free,vg_extent_size,vg_tags,vg_missing_pv_count,vg_uuid,vg_mda_size,vg_mda_free";
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -116,7 +116,7 @@ mod tests {
     fn fuzz_reports() {
         let row = r#"{"vg_name":"vg","lv_name":"a","lv_size":"4194304","lv_tags":"x,y=1","pool_lv":"","data_percent":"1.50","metadata_percent":"",
             "lv_health_status":"","lv_attr":"twi-aotz--","vg_uuid":"a-b","lv_uuid":"c-d","lv_kernel_major":"253","lv_kernel_minor":"0",
-            "vg_free":"0","vg_extent_size":"4194304","vg_tags":"","vg_missing_pv_count":"0"}"#;
+            "vg_free":"0","vg_extent_size":"4194304","vg_tags":"","vg_missing_pv_count":"0","vg_mda_size":"1044480","vg_mda_free":"520192"}"#;
         let answer = format!(
             r#"{{"report":[{{"lv":[{row}]}}],"log":[{{"log_type":"status","log_object_type":"cmd","log_message":"success"}}]}}"#
         );

@@ -1,0 +1,70 @@
+//! The programs that work on a filesystem that is not mounted: e2fsck, xfs_repair and resize2fs. Each opens
+//! its device exclusively, so the kernel refuses it while the filesystem is mounted anywhere, and refuses a
+//! mount while it runs.
+
+use std::time::Duration;
+
+use values::fsck::{Mode, Outcome};
+
+use crate::{DeviceNumber, Result, command, filesystem::Kind};
+
+/// A large filesystem on a slow disk takes hours.
+const DEADLINE: Duration = Duration::from_secs(24 * 3600);
+
+/// Returns the outcome, and the end of what the program printed.
+pub fn run(device: DeviceNumber, kind: Kind, mode: Mode) -> Result<(Outcome, String)> {
+    let (program, flags): (_, &[&str]) = match (kind, mode) {
+        (Kind::Ext4, Mode::Check) => ("e2fsck", &["-fn"]),
+        (Kind::Ext4, _) => ("e2fsck", &["-fy"]),
+        (Kind::Xfs, Mode::Check) => ("xfs_repair", &["-n"]),
+        (Kind::Xfs, Mode::Repair) => ("xfs_repair", &["-e"]),
+        (Kind::Xfs, Mode::RepairWithoutLog) => ("xfs_repair", &["-e", "-L"]),
+    };
+    let node = device.node()?.display().to_string();
+    let (code, output) = command::run_to_its_end(program, &[flags, &[&node]].concat(), DEADLINE)?;
+    Ok((outcome(kind, mode, code), output))
+}
+
+/// The codes are those of e2fsck(8) and xfs_repair(8).
+fn outcome(kind: Kind, mode: Mode, code: Option<i32>) -> Outcome {
+    match (kind, mode, code) {
+        (_, _, Some(0)) => Outcome::Clean,
+        (_, Mode::Check, Some(_)) => Outcome::Damaged,
+        (Kind::Ext4, _, Some(1..=3)) | (Kind::Xfs, _, Some(4)) => Outcome::Repaired,
+        (Kind::Xfs, Mode::Repair, Some(2)) => Outcome::LogIsStuck,
+        _ => Outcome::Failed,
+    }
+}
+
+/// Grows ext4 to the size of its device. Unlike growth by the kernel, this is not journalled.
+pub fn grow_ext4(device: DeviceNumber) -> Result<()> {
+    let node = device.node()?.display().to_string();
+    // resize2fs insists on a check. This one mends only what is safe to mend without asking.
+    let (code, output) = command::run_to_its_end("e2fsck", &["-fp", &node], DEADLINE)?;
+    if !matches!(code, Some(0 | 1)) {
+        return Err(crate::Error::new("check ext4 before it grows", std::io::Error::other(output)));
+    }
+    command::run("resize2fs", &[&node], None, DEADLINE).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_known_exit_code_counts_as_a_success() {
+        for (kind, mode, code, expected) in [
+            (Kind::Ext4, Mode::Check, Some(0), Outcome::Clean),
+            (Kind::Ext4, Mode::Check, Some(4), Outcome::Damaged),
+            (Kind::Ext4, Mode::Check, None, Outcome::Failed),
+            (Kind::Ext4, Mode::Repair, Some(1), Outcome::Repaired),
+            (Kind::Ext4, Mode::Repair, Some(4), Outcome::Failed),
+            (Kind::Xfs, Mode::Check, Some(1), Outcome::Damaged),
+            (Kind::Xfs, Mode::Repair, Some(1), Outcome::Failed),
+            (Kind::Xfs, Mode::Repair, Some(2), Outcome::LogIsStuck),
+            (Kind::Xfs, Mode::RepairWithoutLog, Some(4), Outcome::Repaired),
+        ] {
+            assert_eq!(outcome(kind, mode, code), expected, "{kind} {mode:?} {code:?}");
+        }
+    }
+}
