@@ -3,6 +3,7 @@
 
 use std::{
     collections::BTreeMap,
+    ffi::{OsStr, OsString},
     fs,
     path::Path,
     time::{Duration, SystemTime},
@@ -10,15 +11,15 @@ use std::{
 
 use api::{
     credential_rotation::{ACCESS_KEY_ID, SECRET_ACCESS_KEY, SESSION_TOKEN},
-    helper::{PROGRAM, SECRET_DIR, SHARED_DIR},
+    helper::{CREDENTIAL_MARGIN, FROM_SECRET, PROGRAM, SECRET_DIR, SHARED_DIR},
     secrets::Secrets,
 };
 use host::Context;
 use parking_lot::Mutex;
 use serde_json::json;
 
-/// An SDK keeps a credential until the expiry that it was told, and the real one may be revoked sooner.
-const REPORTED_LIFE: Duration = Duration::from_secs(5);
+/// How long an SDK is to keep a credential. It may be revoked long before its real expiry.
+const CACHED_LIFE: Duration = Duration::from_secs(5);
 /// Writable in any container.
 const CONFIG: &str = "/dev/shm/mountwright-aws-config";
 
@@ -54,6 +55,22 @@ pub(crate) fn read_secret() -> BTreeMap<String, String> {
     }
 }
 
+/// The variables that a client must not inherit: the keys that the Secret had when the helper started, and has no
+/// longer. Kubelet gives us each key a second time under a prefix, which is how we know them.
+pub(crate) fn withdrawn(environment: &BTreeMap<OsString, OsString>, secret: &BTreeMap<String, String>) -> Vec<String> {
+    let mut names = Vec::new();
+    for (marker, value) in environment {
+        let Some(key) = marker.to_str().and_then(|name| name.strip_prefix(FROM_SECRET)) else { continue };
+        names.push(format!("{FROM_SECRET}{key}"));
+        // With another value, the variable is the podTemplate's own. If the whole Secret has been deleted,
+        // the keys that it had are the client's only way to repair its pods' mounts.
+        if !secret.is_empty() && !secret.contains_key(key) && environment.get(OsStr::new(key)) == Some(value) {
+            names.push(key.into());
+        }
+    }
+    names
+}
+
 /// Has the client's SDK ask us for its keys. The variables that hold keys are removed, because the SDK would prefer them.
 pub(crate) fn redirect(variables: &mut BTreeMap<String, Option<String>>) -> host::Result<()> {
     let config = format!("[default]\ncredential_process = {SHARED_DIR}/{PROGRAM} credential-process\n");
@@ -70,11 +87,30 @@ pub(crate) fn redirect(variables: &mut BTreeMap<String, Option<String>>) -> host
 pub fn document() -> Result<String, crate::Error> {
     let values = read_secret();
     let value = |name: &'static str| values.get(name).map(|value| value.trim_end()).ok_or(crate::Error::NoKey(name));
-    let expiry = jiff::Timestamp::try_from(SystemTime::now() + REPORTED_LIFE).unwrap_or_default();
+    let margin: u32 = std::env::var(CREDENTIAL_MARGIN).ok().and_then(|seconds| seconds.parse().ok()).unwrap_or(0);
+    let life = Duration::from_secs(margin.into()) + CACHED_LIFE;
+    let expiry = jiff::Timestamp::try_from(SystemTime::now() + life).unwrap_or_default();
     let mut document = json!({"Version": 1, "AccessKeyId": value(ACCESS_KEY_ID)?, "SecretAccessKey": value(SECRET_ACCESS_KEY)?,
         "Expiration": format!("{expiry:.0}")});
     if let Ok(token) = value(SESSION_TOKEN) {
         document["SessionToken"] = token.into();
     }
     Ok(document.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_that_has_left_the_secret_is_withdrawn_unless_the_template_sets_it() {
+        let mut environment = BTreeMap::from([("PATH".into(), "/bin".into())]);
+        for (key, value) in [("KEPT", "old"), ("GONE", "old"), ("OVERRIDDEN", "own")] {
+            environment.insert(key.into(), value.into());
+            environment.insert(format!("{FROM_SECRET}{key}").into(), "old".into());
+        }
+        let names = withdrawn(&environment, &[("KEPT".into(), "new".into())].into());
+        assert_eq!(Vec::from_iter(names.iter().filter(|name| !name.starts_with(FROM_SECRET))), ["GONE"]);
+        assert_eq!(names.len(), 4);
+    }
 }

@@ -6,7 +6,7 @@ use std::{
     io::{BufRead, BufReader, Read},
     sync::Arc,
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use api::secrets::Secrets;
@@ -22,8 +22,29 @@ const KEPT_LINE_BYTES: usize = 160;
 /// A daemon that never ends a line must not fill our memory.
 const LONGEST_LINE: u64 = 64 << 10;
 
+/// The codes with which S3 refuses a key. A client turns them all into EIO, and tells them only in its output.
+const KEY_REFUSALS: [&str; 5] =
+    ["InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "TokenRefreshRequired"];
+
+/// The last such code that the daemon has printed, and when.
+#[derive(Default)]
+pub(crate) struct KeyRefusals(Mutex<Option<(&'static str, Instant)>>);
+
+impl KeyRefusals {
+    fn look_for_in(&self, line: &str) {
+        if let Some(code) = KEY_REFUSALS.into_iter().find(|code| line.contains(code)) {
+            *self.0.lock() = Some((code, Instant::now()));
+        }
+    }
+
+    pub(crate) fn within(&self, period: Duration) -> Option<&'static str> {
+        self.0.lock().filter(|(_, at)| at.elapsed() <= period).map(|(code, _)| code)
+    }
+}
+
 pub(crate) struct Daemon {
     pub(crate) process: u32,
+    pub(crate) key_refusals: Arc<KeyRefusals>,
     output: Arc<Mutex<VecDeque<String>>>,
     reader: thread::JoinHandle<()>,
 }
@@ -44,7 +65,10 @@ impl Daemon {
             host::command::start_daemon(words, variables).context(|| format!("start {}", secrets.hide(&words[0])))?;
         let output = Arc::new(Mutex::new(VecDeque::new()));
         let kept = output.clone();
-        Ok(Self { process, output, reader: thread::spawn(move || relay(pipe, secrets, gist, &kept)) })
+        let key_refusals = Arc::new(KeyRefusals::default());
+        let refusals = key_refusals.clone();
+        let reader = thread::spawn(move || relay(pipe, secrets, gist, &kept, &refusals));
+        Ok(Self { process, key_refusals, output, reader })
     }
 
     pub(crate) fn signal(&self, signal: Signal) {
@@ -77,13 +101,20 @@ impl Daemon {
     }
 }
 
-fn relay(pipe: impl Read, at_start: Secrets, gist: fn(&str) -> &str, kept: &Mutex<VecDeque<String>>) {
+fn relay(
+    pipe: impl Read,
+    at_start: Secrets,
+    gist: fn(&str) -> &str,
+    kept: &Mutex<VecDeque<String>>,
+    refusals: &KeyRefusals,
+) {
     let mut pipe = BufReader::new(pipe);
     let mut bytes = Vec::new();
     while pipe.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes).is_ok_and(|count| count > 0) {
         let line = hide(&at_start.hide(String::from_utf8_lossy(&bytes).trim_end()));
         bytes.clear();
         eprintln!("{line}");
+        refusals.look_for_in(&line);
         let mut line = gist(&line).to_owned();
         line.truncate(line.floor_char_boundary(KEPT_LINE_BYTES));
         let mut kept = kept.lock();

@@ -56,6 +56,10 @@ enum Event {
         generation: u64,
         is_mounted: bool,
     },
+    Checked {
+        generation: u64,
+        fault: Option<api::Problem>,
+    },
     Uploads {
         generation: u64,
         measured: Instant,

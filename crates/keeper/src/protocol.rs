@@ -72,6 +72,32 @@ pub struct Report {
     /// An unknown client is being stopped at its timeout, without having been seen to finish its uploads.
     #[serde(default)]
     pub cut_short: bool,
+    /// What the last check through the mount found, or what the client said as it failed to start.
+    /// Unlike `problem`, it keeps no pod from the mount.
+    #[serde(default)]
+    pub fault: Option<Fault>,
+    /// The client serves, and its first check has not ended.
+    #[serde(default)]
+    pub unchecked: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fault {
+    pub reason: String,
+    pub cause: String,
+    pub cure: Option<String>,
+}
+
+impl From<Problem> for Fault {
+    fn from(Problem { reason, cause, cure }: Problem) -> Self {
+        Self { reason: reason.into(), cause, cure }
+    }
+}
+
+impl From<Fault> for Problem {
+    fn from(Fault { reason, cause, cure }: Fault) -> Self {
+        Self { reason: reason.into(), cause, cure }
+    }
 }
 
 impl Report {

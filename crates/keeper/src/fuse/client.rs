@@ -9,11 +9,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-use api::secrets::{self, Secrets};
+use api::{
+    fuse_client::Program,
+    secrets::{self, Secrets},
+};
 use host::{Context, fuse::Connection, mountinfo};
 use rustix::process::Signal;
 
-use super::{leftovers::Leftovers, uploads::Monitor};
+use super::{
+    check::{self, Checker},
+    leftovers::Leftovers,
+    uploads::Monitor,
+};
 use crate::{Event, credentials, daemon::Daemon};
 
 /// How often a watcher of the mount table checks that it is still wanted.
@@ -23,6 +30,8 @@ const WATCHER_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) struct Launch {
     pub(super) words: Vec<String>,
     pub(super) variables: BTreeMap<String, String>,
+    /// The keeper's own variables that the client must not inherit.
+    withdrawn: Vec<String>,
     secret: Secrets,
     point: PathBuf,
 }
@@ -34,6 +43,7 @@ pub(super) struct Client {
     /// The mount point. The threads that watch the client hold it weakly, so they end when the client is dropped.
     point: Arc<PathBuf>,
     generation: u64,
+    is_checked: bool,
     events: Sender<Event>,
 }
 
@@ -42,9 +52,11 @@ impl Launch {
         let secret = Secrets(credentials::read_secret());
         let mut variables = secret.0.clone();
         variables.insert("MOUNT_POINT".into(), point.display().to_string());
-        let lookup = |name: &str| variables.get(name).cloned().or_else(|| std::env::var(name).ok());
+        let withdrawn = credentials::withdrawn(&std::env::vars_os().collect(), &secret.0);
+        let inherited = |name: &str| std::env::var(name).ok().filter(|_| withdrawn.iter().all(|gone| gone != name));
+        let lookup = |name: &str| variables.get(name).cloned().or_else(|| inherited(name));
         let words = command.iter().map(|word| secrets::expand(word, lookup)).collect();
-        Self { words, variables, secret, point }
+        Self { words, variables, withdrawn, secret, point }
     }
 
     /// Sends [`Event::Mounted`] once the mount answers.
@@ -54,14 +66,16 @@ impl Launch {
         generation: u64,
         events: &Sender<Event>,
     ) -> host::Result<Client> {
-        let Self { words, variables, secret, point } = self;
+        let Self { words, variables, withdrawn, secret, point } = self;
         std::fs::create_dir(&point).context(|| format!("make {}", point.display()))?;
-        let mut variables = variables.into_iter().map(|(name, value)| (name, Some(value))).collect();
+        let mut variables: BTreeMap<_, _> = variables.into_iter().map(|(name, value)| (name, Some(value))).collect();
+        variables.extend(withdrawn.into_iter().map(|name| (name, None)));
         if credential_process {
             credentials::redirect(&mut variables)?;
         }
         let daemon = Daemon::start(&words, &variables)?;
-        let client = Client { daemon, secret, point: Arc::new(point), generation, events: events.clone() };
+        let client =
+            Client { daemon, secret, point: Arc::new(point), generation, is_checked: false, events: events.clone() };
 
         let events = events.clone();
         let wanted = Arc::downgrade(&client.point);
@@ -101,13 +115,30 @@ impl Client {
         });
     }
 
+    /// From the first call on, sends [`Event::Checked`] again and again, for as long as the client is there.
+    pub(super) fn keep_checking(&mut self, program: Program) {
+        if std::mem::replace(&mut self.is_checked, true) {
+            return;
+        }
+        let events = self.events.clone();
+        let generation = self.generation;
+        let wanted = Arc::downgrade(&self.point);
+        let mut checker = Checker::new(program, self.point.to_path_buf(), self.daemon.key_refusals.clone());
+        thread::spawn(move || {
+            while wanted.strong_count() > 0 {
+                let _ = events.send(Event::Checked { generation, fault: checker.check() });
+                thread::sleep(check::TICK);
+            }
+        });
+    }
+
     /// Sends [`Event::ProbeAnswered`]. If the client hangs, the thread that asks stays until the client dies.
     pub(super) fn probe(&self) {
         let events = self.events.clone();
         let generation = self.generation;
         let point = self.point.clone();
         // ENOTCONN can come from the client's backend too, so a mount that is gone is what counts.
-        thread::spawn(move || {
+        host::fuse::spawn_call(move || {
             let _ = host::filesystem::usage(&point);
             let is_mounted = mountinfo::at(&point).map_or(true, |mount| mount.is_some());
             let _ = events.send(Event::ProbeAnswered { generation, is_mounted });

@@ -5,6 +5,7 @@
 //! `state` makes every decision. This file passes it what happens, and does what it says.
 
 mod cache;
+mod check;
 mod client;
 pub(crate) mod leftovers;
 mod state;
@@ -19,7 +20,7 @@ use std::{
 };
 
 use api::{
-    fuse_client::Writes,
+    fuse_client::{Program, Writes},
     helper::{MOUNTS_DIR, SHARES_CACHE},
 };
 use host::{fuse::Connection, processes};
@@ -80,6 +81,9 @@ pub fn run(client: String, command: Vec<String>, credential_process: bool) -> Re
             keeper.receive(event);
         }
         keeper.decide(Input::Tick);
+        if let Some(client) = keeper.client.as_mut().filter(|_| keeper.state.report().serving) {
+            client.keep_checking(Program::of(&keeper.command));
+        }
         link.report(keeper.state.report());
     }
 
@@ -117,6 +121,7 @@ impl Keeper {
             Event::ProbeAnswered { generation, is_mounted } => {
                 self.decide(Input::ProbeAnswered { generation, is_mounted })
             }
+            Event::Checked { generation, fault } => self.decide(Input::Checked { generation, fault }),
             Event::Uploads { generation, measured, uploads } => {
                 self.decide(Input::Uploads { generation, measured, uploads })
             }
@@ -162,7 +167,13 @@ impl Keeper {
                     return Some(Input::NoProcessLeft);
                 }
             }
-            Action::CollectOutput => return Some(Input::Output(self.client.as_ref()?.daemon.last_output())),
+            Action::CollectOutput => {
+                let daemon = &self.client.as_ref()?.daemon;
+                let output = daemon.last_output();
+                self.inputs
+                    .push_back(Input::Explained(daemon.key_refusals.within(Duration::MAX).map(check::key_refused)));
+                return Some(Input::Output(output));
+            }
             Action::ForgetClient => self.client = None,
             Action::SearchLeftovers { is_alone } => return Some(Input::Searched(self.search_leftovers(is_alone))),
             Action::ConfirmCache => self.caches.as_mut()?.confirm(),

@@ -4,6 +4,7 @@
 //! The caller performs the actions in order. Some have a result, which it passes to `step` before any other input
 //! and before it sends the report. So the agent never sees the middle of a decision.
 
+mod io;
 mod orders;
 #[cfg(test)]
 mod tests;
@@ -12,10 +13,11 @@ use std::time::{Duration, Instant};
 
 use api::{fuse_client::Writes, remote_filesystem::DEFAULT_UPLOAD_TIMEOUT};
 
+pub(super) use self::io::{Action, AfterPause, Input, Search};
 use crate::{
     LAST_BACKOFF, PROBE_INTERVAL,
     process::Exit,
-    protocol::{CachePlace, Order, Report, Role, Uploads},
+    protocol::{Report, Role, Uploads},
 };
 
 const MOUNT_DEADLINE: Duration = Duration::from_secs(60);
@@ -34,137 +36,6 @@ const STOP_DEADLINE: Duration = Duration::from_secs(30);
 const FIRST_RETRY: Duration = Duration::from_secs(5);
 /// How long a client that has been relieved goes on serving the files that are open in it.
 const RELIEVED_LIFE: Duration = Duration::from_secs(3600);
-
-/// What was observed. An input that names a generation is ignored once a later client has started.
-#[derive(Debug)]
-pub(super) enum Input {
-    /// Time has passed. One follows every other input from outside.
-    Tick,
-    Order(Order),
-    /// The helper pod is being deleted.
-    Terminate,
-    /// No agent has been there for so long that none may ever come.
-    Abandoned,
-    /// `can_park` says whether the kernel can make this mount's callers wait once its client is dead.
-    Mounted {
-        generation: u64,
-        can_park: bool,
-    },
-    MountUnusable {
-        generation: u64,
-        error: host::Error,
-    },
-    /// Every process that served the mount has ended.
-    Died {
-        generation: u64,
-    },
-    /// One of the container's processes has ended.
-    Exited {
-        process: u32,
-        exit: Exit,
-        others_remain: bool,
-    },
-    ProbeAnswered {
-        generation: u64,
-        is_mounted: bool,
-    },
-    /// What was unsent at a measurement that began at `measured`.
-    Uploads {
-        generation: u64,
-        measured: Instant,
-        uploads: Uploads,
-    },
-    TakenOver {
-        generation: u64,
-        outcome: host::Result<()>,
-    },
-
-    // The results of actions.
-    CacheChosen(Option<CachePlace>),
-    /// With the id of the client's first process.
-    Started(host::Result<u32>),
-    Output(String),
-    Searched(host::Result<Search>),
-    SecretCompared {
-        has_changed: bool,
-    },
-    Paused,
-    CallsCounted {
-        is_idle: bool,
-        then: AfterPause,
-    },
-    FilesSetAside,
-    NoProcessLeft,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(super) enum Action {
-    /// Start a client of the report's generation. Results: `CacheChosen` if it has a cache, then `Started`.
-    Start,
-    /// Hold the connection of the client that has just mounted, and send `Died` when its processes end.
-    HoldConnection,
-    DropConnection,
-    /// Keep holding the connection although its client ends, so that its callers wait.
-    Park {
-        generation: u64,
-    },
-    /// Have a parked connection's callers look their paths up again.
-    Release {
-        generation: u64,
-    },
-    /// Drop a parked connection, which fails its callers.
-    Unpark {
-        generation: u64,
-    },
-    /// SIGKILL to every process.
-    Kill,
-    /// The same, and wait until the client's processes have gone.
-    KillAndWait,
-    /// SIGTERM to every process. Result: `NoProcessLeft`, if there was none.
-    Terminate,
-    /// Result: `Output`.
-    CollectOutput,
-    /// End the threads that watch the client.
-    ForgetClient,
-    /// Look for the files that earlier clients left unsent, and begin to take them over. Result: `Searched`.
-    SearchLeftovers {
-        is_alone: bool,
-    },
-    /// Note that the leftovers have been taken over.
-    ConfirmCache,
-    /// Leave the client's cache to a successor.
-    ReleaseCache,
-    /// Result: `SecretCompared`. Later, `ProbeAnswered`.
-    Probe,
-    /// Stop the client's processes, unless a call is under way. Result: `Paused`, if they were stopped.
-    Pause,
-    Resume,
-    /// Result: `CallsCounted`.
-    CountCalls {
-        then: AfterPause,
-    },
-    /// Take the stalled uploads outside these directories from the client. Result: `FilesSetAside`, if there were any.
-    SetAside {
-        in_use: Vec<String>,
-    },
-}
-
-/// What a search for leftovers led to.
-#[derive(Debug)]
-pub(super) enum Search {
-    NothingFound,
-    /// The next client gets an earlier cache, which holds what was read.
-    CacheSwapped,
-    /// `TakenOver` follows.
-    TakingOver,
-}
-
-/// What a paused client is to be ended for.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum AfterPause {
-    GiveWay,
-    Retry,
-}
 
 /// Why a client did not come to serve. Its `Display` follows the words "the client".
 #[derive(Debug, thiserror::Error)]
@@ -328,6 +199,10 @@ impl State {
                 self.report.problem = None;
                 self.enter(Phase::Running, PROBE_INTERVAL);
             }
+            Input::Checked { fault, .. } if self.is_running_or_paused() => {
+                self.report.fault = fault.map(Into::into);
+                self.report.unchecked = false;
+            }
             Input::Uploads { measured, uploads, .. } if self.client.is_some() => self.on_uploads(measured, uploads),
             Input::TakenOver { outcome, .. } if self.phase == Phase::TakingOver => self.on_taken_over(outcome),
             // Each of these has come too late for its phase.
@@ -336,6 +211,7 @@ impl State {
             | Input::MountUnusable { .. }
             | Input::Died { .. }
             | Input::ProbeAnswered { .. }
+            | Input::Checked { .. }
             | Input::Uploads { .. }
             | Input::TakenOver { .. } => {}
 
@@ -345,6 +221,7 @@ impl State {
             Input::Output(output) => {
                 self.report.problem = self.report.problem.take().map(|problem| format!("{problem}. {output}"));
             }
+            Input::Explained(fault) => self.report.fault = fault.map(Into::into),
             Input::Searched(outcome) => self.on_searched(outcome),
             Input::SecretCompared { has_changed } => self.report.old_secret = has_changed,
             Input::Paused => self.on_paused(),
@@ -483,6 +360,7 @@ impl State {
         self.act(Action::HoldConnection);
         self.can_park = can_park;
         self.report.prepared = true;
+        self.report.fault = None;
         self.report.problem = None;
         self.enter(Phase::Mounted, PROBE_INTERVAL);
         if self.report.role == Role::Writer {
@@ -522,6 +400,7 @@ impl State {
         self.serving_changed = self.now;
         self.last_process = self.client.as_ref().map(|client| client.process);
         self.report.serving = true;
+        self.report.unchecked = true;
         self.report.problem = None;
         self.report.outage = outage.as_millis() as u64;
         self.report.old_secret = false;
@@ -548,6 +427,7 @@ impl State {
         self.act(Action::Kill);
         self.report.serving = false;
         self.report.paused = false;
+        self.report.fault = None;
         self.report.problem = None;
     }
 
@@ -633,19 +513,5 @@ impl State {
         self.report.serving = false;
         self.act(Action::Terminate);
         self.enter(Phase::Stopping, STOP_DEADLINE);
-    }
-}
-
-impl Input {
-    fn generation(&self) -> Option<u64> {
-        match self {
-            Self::Mounted { generation, .. }
-            | Self::MountUnusable { generation, .. }
-            | Self::Died { generation }
-            | Self::ProbeAnswered { generation, .. }
-            | Self::Uploads { generation, .. }
-            | Self::TakenOver { generation, .. } => Some(*generation),
-            _ => None,
-        }
     }
 }

@@ -3,6 +3,7 @@
 use Action::*;
 
 use super::*;
+use crate::protocol::Order;
 
 const PROCESS: u32 = 7;
 const SIGKILL: Exit = Exit::Signal(9);
