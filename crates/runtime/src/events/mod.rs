@@ -1,10 +1,14 @@
 //! Events, for the object that a user looks at. A job may say the same thing on every run; it is
 //! written once, and again before the API server lets it expire. kube's recorder would write it every time.
+//! `pace` also holds each object to five Events a minute.
+
+mod pace;
 
 use std::{
     borrow::Cow,
     collections::{BTreeMap, HashMap},
     hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
     time::Duration,
 };
 
@@ -17,6 +21,7 @@ use kube::api::ObjectMeta;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use self::pace::Pace;
 use crate::{Client, client::Object};
 
 /// The API server keeps an Event for an hour by default.
@@ -64,18 +69,22 @@ impl Notice {
     }
 }
 
+fn key_of(object: &ObjectReference) -> String {
+    object.uid.clone().unwrap_or_else(|| format!("{:?}/{:?}", object.kind, object.name))
+}
+
 pub struct Recorder {
     client: Client,
     component: &'static str,
-    /// When each warning was last written, by the object's UID and the warning's gist.
-    warned: Mutex<HashMap<(Option<String>, u64), Instant>>,
+    /// By [`key_of`] the object.
+    paces: Mutex<HashMap<String, Pace>>,
     /// How many have been recorded, by whether they warn and by reason.
     counts: Mutex<BTreeMap<(bool, Cow<'static, str>), u64>>,
 }
 
 impl Recorder {
     pub fn new(client: Client, component: &'static str) -> Self {
-        Self { client, component, warned: Mutex::default(), counts: Mutex::default() }
+        Self { client, component, paces: Mutex::default(), counts: Mutex::default() }
     }
 
     pub fn counts(&self) -> BTreeMap<(bool, Cow<'static, str>), u64> {
@@ -83,33 +92,53 @@ impl Recorder {
     }
 
     /// Writes the Event in the background: no job waits for one, or fails with it.
-    pub fn record(self: &std::sync::Arc<Self>, about: ObjectReference, notice: impl Into<Notice>) {
+    pub fn record(self: &Arc<Self>, about: ObjectReference, notice: impl Into<Notice>) {
         let mut notice = notice.into();
         // First of all, because a message may quote a tenant's text of any length.
         notice.message.truncate(notice.message.floor_char_boundary(MESSAGE_BYTES));
-        let key = (about.uid.clone(), notice.gist());
-        if notice.warning {
-            let mut warned = self.warned.lock();
-            if warned.get(&key).is_some_and(|at| at.elapsed() < REPEAT_AFTER) {
-                return;
-            }
-            // Pruning only before the map would grow keeps the cost of each warning constant.
-            if warned.len() == warned.capacity() {
-                warned.retain(|_, at| at.elapsed() < REPEAT_AFTER);
-            }
-            warned.insert(key.clone(), Instant::now());
+        let now = Instant::now();
+        let mut paces = self.paces.lock();
+        // Pruning only before the map would grow keeps the cost of each Event constant.
+        if paces.len() == paces.capacity() {
+            paces.retain(|_, pace| !pace.is_spent(now));
+        }
+        let pace = paces.entry(key_of(&about)).or_default();
+        if !pace.offer(notice.clone(), now) {
+            return;
         }
         *self.counts.lock().entry((notice.warning, notice.reason.clone())).or_default() += 1;
-        let name = about.name.clone().unwrap_or_default();
-        tracing::info!(
-            kind = about.kind,
-            namespace = about.namespace,
-            name,
-            reason = &*notice.reason,
-            "{}",
-            notice.message
-        );
+        let ObjectReference { kind, namespace, name, .. } = &about;
+        tracing::info!(kind, namespace, name, reason = &*notice.reason, "{}", notice.message);
+        self.write_what_is_due(&about, pace);
+    }
 
+    /// Notes that the object's warnings of this reason no longer hold, so that the next one is news.
+    pub fn forget(&self, about: &ObjectReference, reason: &str) {
+        if let Some(pace) = self.paces.lock().get_mut(&key_of(about)) {
+            pace.forget_ended(reason);
+        }
+    }
+
+    fn write_what_is_due(self: &Arc<Self>, about: &ObjectReference, pace: &mut Pace) {
+        while let Some(notice) = pace.take(Instant::now()) {
+            self.write(about.clone(), notice);
+        }
+        let Some(turn) = pace.next_turn().filter(|_| !pace.has_timer) else { return };
+        pace.has_timer = true;
+        let recorder = self.clone();
+        let about = about.clone();
+        tokio::spawn(async move {
+            tokio::time::sleep_until(turn).await;
+            if let Some(pace) = recorder.paces.lock().get_mut(&key_of(&about)) {
+                pace.has_timer = false;
+                recorder.write_what_is_due(&about, pace);
+            }
+        });
+    }
+
+    fn write(self: &Arc<Self>, about: ObjectReference, notice: Notice) {
+        let name = about.name.clone().unwrap_or_default();
+        let gist = notice.gist();
         let events = self.client.within::<Event>(about.namespace.as_deref().unwrap_or("default"));
         let now = Time(jiff::Timestamp::now());
         let event = Event {
@@ -131,7 +160,9 @@ impl Recorder {
         let recorder = self.clone();
         tokio::spawn(async move {
             if let Err(error) = events.create(&event).await {
-                recorder.warned.lock().remove(&key);
+                if let Some(pace) = recorder.paces.lock().get_mut(&key_of(&event.involved_object)) {
+                    pace.forget_lost(gist);
+                }
                 tracing::debug!(%error, "an Event was lost");
             }
         });
