@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use api::{NodeName, names::DRIVER};
+use api::{NodeName, distribution::Distribution, names::DRIVER};
 use host::Context;
 
 use crate::error::Error;
@@ -17,6 +17,8 @@ pub struct Config {
     pub kubelet_dir: PathBuf,
     /// Where the agent finds the node's `/`.
     pub host_root: PathBuf,
+    /// The chart's value.
+    pub distribution: Option<Distribution>,
     /// Other vendors' CSI drivers whose pods' mounts are repaired too.
     pub other_drivers: Vec<String>,
 }

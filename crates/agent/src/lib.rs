@@ -71,7 +71,7 @@ pub async fn run(config: Config, client: Client, probes: Probes, stop: impl Futu
         () = remotes.run() => {}
         () = healing.run() => {}
         () = wiring.run(&client, || {}) => {}
-        () = stop => {}
+        () = async { stop.await; keepers.see_off().await } => {}
     }
     status.report_stopped().await;
     Ok(())

@@ -62,6 +62,13 @@ impl Service {
                 );
                 return Err(Status::failed_precondition(message));
             }
+            Role::Agent { volumes, .. }
+                if volumes.get(id.as_str()).is_some_and(|volume| volume.pending_fsck().is_some()) =>
+            {
+                return Err(Status::unavailable(format!(
+                    "volume {id} is being checked by fsck, and mounts after that"
+                )));
+            }
             Role::Agent { .. } => {
                 Attributes::parse(&context.into_iter().collect())
                     .map_err(|error| invalid(error.problem("InvalidAttributes")))?
@@ -113,6 +120,7 @@ impl Service {
         work: impl FnOnce(&Engine, &Staging) -> std::result::Result<bool, Error> + Send + 'static,
     ) -> std::result::Result<bool, Error> {
         let hide = staging.filesystem == Filesystem::Raw && !self.0.is_standalone();
+        let id = staging.id.clone();
         let attach = move |engine: &Engine| {
             // A node whose /etc is read-only must still serve its volumes.
             if hide && let Err(error) = engine.hide_raw_volumes() {
@@ -120,7 +128,11 @@ impl Service {
             }
             work(engine, &staging)
         };
-        self.0.on_disk(attach).await
+        let outcome = self.0.on_disk(attach).await;
+        if let Some(volumes) = self.0.volumes() {
+            volumes.record_mounting(&id, &outcome);
+        }
+        outcome
     }
 
     /// The feature that mounts the volume, if its attributes say that it is not local.
@@ -293,13 +305,14 @@ impl Node for Service {
         let request = request.into_inner();
         let path = self.path("volume_path", &request.volume_path)?;
         let id = request::volume_id(&request.volume_id)?;
-        if self.remotes_at(&path).await?.is_some() {
-            let capacity_bytes = request.capacity_range.unwrap_or_default().required_bytes;
+        let capacity_bytes = request.capacity_range.unwrap_or_default().required_bytes;
+        let grown = self.0.volumes().and_then(|volumes| volumes.get(id.as_str())?.status.as_ref()?.size);
+        if grown.is_some_and(|size| signed(size.0) >= capacity_bytes) || self.remotes_at(&path).await?.is_some() {
             return Ok(NodeExpandVolumeResponse { capacity_bytes }.into());
         }
         let size =
             signed(self.0.on_disk(move |engine| engine.grow_mounted(&id, &path)).await.map_err(request::status)?);
-        if size < request.capacity_range.unwrap_or_default().required_bytes {
+        if size < capacity_bytes {
             return Err(Status::failed_precondition(format!("the volume's device has only {size} bytes so far")));
         }
         Ok(NodeExpandVolumeResponse { capacity_bytes: size }.into())
@@ -321,7 +334,7 @@ impl Node for Service {
         let volume = id.clone();
         let health = self.0.on_disk(move |engine| engine.inspect(&volume, &path)).await.map_err(request::status)?;
         if let Some(volumes) = self.0.volumes() {
-            volumes.record_health(id, health.fault.clone());
+            volumes.record_vanished(&id, health.fault.clone().filter(|_| health.is_unmounted));
         }
         let fault = health.fault.map(|fault| fault.to_string());
 

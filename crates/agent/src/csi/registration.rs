@@ -38,15 +38,21 @@ pub(crate) struct Registration {
     probes: Probes,
     status: Arc<StatusWriter>,
     readiness: Mutex<Readiness>,
+    /// Kubelet may accept the driver through a link, and still have every request refused for its paths.
+    wrong_dir: Option<Problem>,
 }
 
 impl Registration {
     pub(crate) fn new(config: &Config, probes: Probes, status: &Arc<StatusWriter>) -> Arc<Self> {
+        let cure = machine::cure_for_kubelet_dir(config);
+        let other_spelling =
+            format!("kubelet has another path for its directory than {}", config.kubelet_dir.display());
         let registration = Arc::new(Self {
             kubelet_dir: config.kubelet_dir.clone(),
             probes,
             status: status.clone(),
-            readiness: Mutex::new(Readiness::NotReady(not_found_by_kubelet(config))),
+            readiness: Mutex::new(Readiness::NotReady(not_found_by_kubelet(config, cure.as_deref()))),
+            wrong_dir: cure.map(|cure| Problem::new(reason::NOT_REGISTERED, other_spelling).with_cure(cure)),
         });
         status.add_part(&registration);
         registration
@@ -83,13 +89,10 @@ impl StatusPart for Registration {
     }
 }
 
-fn not_found_by_kubelet(config: &Config) -> Problem {
+fn not_found_by_kubelet(config: &Config, cure: Option<&str>) -> Problem {
     let cause = format!("kubelet has not found the driver under {}", config.kubelet_dir.display());
-    let mut cure = "if this lasts, set the chart's kubeletDir to kubelet's --root-dir".to_owned();
-    if let Some(actual) = machine::other_kubelet_dir(config) {
-        cure += &format!(", which is {}", actual.display());
-    }
-    Problem::new(reason::NOT_REGISTERED, cause).with_cure(cure)
+    let otherwise = "if this lasts, set the chart's kubeletDir to kubelet's --root-dir";
+    Problem::new(reason::NOT_REGISTERED, cause).with_cure(cure.unwrap_or(otherwise))
 }
 
 struct Service {
@@ -116,7 +119,7 @@ impl registration_server::Registration for Service {
         let RegistrationStatus { plugin_registered, error } = request.into_inner();
         if plugin_registered {
             tracing::info!("kubelet has accepted the driver");
-            self.registration.set(Readiness::Ready);
+            self.registration.set(self.registration.wrong_dir.clone().map_or(Readiness::Ready, Readiness::NotReady));
         } else {
             tracing::warn!(error, "kubelet refused the driver; trying again in {RETRY:?}");
             let problem = Problem::new(reason::NOT_REGISTERED, format!("kubelet refused the driver: {error}"));

@@ -21,7 +21,7 @@ pub(super) fn status(error: Error) -> Status {
         Error::Unmarked(_) | Error::Unreadable { .. } | Error::InUse { .. } | Error::Unusable(_) => {
             Code::FailedPrecondition
         }
-        Error::Truncated { .. } => Code::DataLoss,
+        Error::Truncated { .. } | Error::Replaced(_) | Error::Damaged { .. } => Code::DataLoss,
         Error::Host(_) => Code::Internal,
     };
     Status::new(code, error.to_problem().to_string())

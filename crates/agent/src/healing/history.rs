@@ -19,7 +19,7 @@ pub(super) struct History {
 impl History {
     /// Records a pass. Returns whether that changed the report.
     pub(super) fn record(&mut self, subject: &Subject, outcome: &Outcome, now: Timestamp) -> bool {
-        let pods = outcome.pods.values().filter(|pod| pod.repaired > 0).count() as u32;
+        let pods = outcome.pods.values().filter(|pod| pod.repaired > 0 && !subject.is_planned).count() as u32;
         if pods > 0 {
             // The API server keeps whole seconds.
             let at = Time(Timestamp::from_second(now.as_second()).unwrap_or_default());

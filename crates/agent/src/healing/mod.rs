@@ -24,7 +24,7 @@ use runtime::{Queue, events::Recorder};
 
 use self::{history::History, pass::PodOutcome};
 pub(crate) use self::{
-    pass::{Outcome, Pass, liveness},
+    pass::{Outcome, PROBE_TIMEOUT, Pass, liveness},
     select::{Scope, Users},
 };
 use crate::{
@@ -67,8 +67,10 @@ pub(crate) struct Subject<'a> {
     pub(crate) title: &'a str,
     /// For how long the mounts did not work.
     pub(crate) outage: Duration,
-    /// The old client goes on serving, so no file is dead.
+    /// We have replaced the client on purpose, so this is no repair.
     pub(crate) is_planned: bool,
+    /// The old client goes on serving, so no file is dead.
+    pub(crate) old_client_serves: bool,
 }
 
 impl Healing {
@@ -113,7 +115,7 @@ impl Healing {
     pub(crate) fn conclude(&self, subject: &Subject, outcome: &Outcome, namespaces: &[Namespace], pods: &[HealedPod]) {
         for pod in pods {
             let Some(result) = outcome.pods.get(&pod.uid) else { continue };
-            let restart = !subject.is_planned && pod.repair == Repair::Restart;
+            let restart = !subject.old_client_serves && pod.repair == Repair::Restart;
             let processes = find_processes_with_old_files(result, namespaces, restart);
             for notice in notices::for_pod(subject, pod.repair, result, &processes) {
                 self.events.record(pod.reference(), notice);

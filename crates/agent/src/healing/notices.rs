@@ -16,16 +16,23 @@ pub(super) fn for_pod(subject: &Subject, repair: Repair, result: &PodOutcome, pr
         let names = processes.join(", ");
         let old_files = if processes.is_empty() {
             "No process holds a dead file".into()
-        } else if subject.is_planned {
+        } else if subject.old_client_serves {
             format!("These stay with the old client until they open their files again: {names}")
         } else if repair == Repair::Restart {
             format!("Restarting the containers that held dead files: {names}")
         } else {
             format!("These still hold dead files, and must open them again: {names}")
         };
-        let milliseconds = subject.outage.as_millis();
-        let message = format!("repaired {} mounts of {title} in {milliseconds} ms. {old_files}", result.repaired);
-        notices.push(Notice::normal("MountRepaired", message));
+        let count = result.repaired;
+        notices.push(if subject.is_planned {
+            Notice::normal("MountSwapped", format!("moved {count} mounts of {title} to a new client. {old_files}"))
+        } else {
+            let milliseconds = subject.outage.as_millis();
+            Notice::normal(
+                "MountRepaired",
+                format!("repaired {count} mounts of {title} in {milliseconds} ms. {old_files}"),
+            )
+        });
     }
     if !result.problems.is_empty() {
         let listed = &result.problems[..result.problems.len().min(LISTED_PROBLEMS)];
@@ -42,7 +49,7 @@ mod tests {
     use super::*;
 
     fn subject(is_planned: bool) -> Subject<'static> {
-        Subject { key: "key", title: "volume v", outage: Duration::ZERO, is_planned }
+        Subject { key: "key", title: "volume v", outage: Duration::ZERO, is_planned, old_client_serves: is_planned }
     }
 
     #[test]
@@ -57,6 +64,7 @@ mod tests {
         ] {
             let notices = for_pod(&subject(is_planned), repair, &result, processes);
             assert!(matches!(&notices[..], [only] if !only.warning && only.message.contains(words)), "{notices:?}");
+            assert_eq!(notices[0].reason, if is_planned { "MountSwapped" } else { "MountRepaired" });
         }
     }
 

@@ -71,6 +71,7 @@ impl Healing {
                     title: &format!("volume {} of {}", found.volume, data.driver_name),
                     outage: started.elapsed(),
                     is_planned: false,
+                    old_client_serves: false,
                 };
                 self.conclude(&subject, &outcome, namespaces, pods.unwrap_or_default());
                 is_unsettled |= outcome.is_unsettled;

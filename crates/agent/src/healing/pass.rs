@@ -22,7 +22,7 @@ use super::{PodVolume, rebuild::Builder, select::Scope};
 use crate::mount_table::{Table, is_a_containers_own};
 
 /// A dead mount answers in microseconds.
-const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
+pub(crate) const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(crate) struct Pass<'a> {
     pub(crate) scope: Scope<'a>,

@@ -23,6 +23,12 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// Setting files aside fails on a full disk, and each report of that wakes the job that asks for it.
 const SET_ASIDE_RETRY: Duration = Duration::from_secs(1);
 
+/// Kubelet signals the pods of one priority within this.
+const SIGNAL_SPREAD: Duration = Duration::from_secs(2);
+/// Within the 30 s that kubelet gives the agent's pod.
+const LONGEST_FAREWELL: Duration = Duration::from_secs(25);
+const FAREWELL_POLL: Duration = Duration::from_millis(100);
+
 /// What the agent knows of one keeper at one moment.
 #[derive(Clone, Debug)]
 pub(crate) struct Keeper {
@@ -130,6 +136,20 @@ impl Keepers {
         }
     }
 
+    /// Call it when the agent is told to stop. At a node's shutdown, the keepers are told in the same moment. Each
+    /// serves on until we dismiss it, and only then has its client flush and exit. So we stay for that.
+    pub(crate) async fn see_off(&self) {
+        let clients = || self.matching(|report| !is_server(&report.client));
+        if clients().is_empty() {
+            return;
+        }
+        let started = Instant::now();
+        tokio::time::sleep(SIGNAL_SPREAD).await;
+        while started.elapsed() < LONGEST_FAREWELL && awaits_dismissal(&clients()) {
+            tokio::time::sleep(FAREWELL_POLL).await;
+        }
+    }
+
     /// Gives helper pods the keeper program and a socket, and serves that socket for ever.
     pub(crate) async fn serve(self: &Arc<Self>, config: &Config) -> host::Result<()> {
         let listener = socket::install_and_listen(&config.home())?;
@@ -188,6 +208,11 @@ impl Keepers {
         let listeners = if is_server(name) { &self.server_changes } else { &self.client_changes };
         listeners.notify(name);
     }
+}
+
+/// If a keeper is not retiring, the node is not shutting down, and the next agent will do the rest.
+fn awaits_dismissal(keepers: &[Keeper]) -> bool {
+    keepers.iter().all(|keeper| keeper.report.retiring) && keepers.iter().any(|keeper| !keeper.report.flushing)
 }
 
 fn is_server(name: &str) -> bool {

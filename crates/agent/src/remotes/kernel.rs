@@ -8,26 +8,37 @@ use std::{
     time::Duration,
 };
 
-use api::{Problem, node_exports::PORT, node_remotes::RemoteClient, remote_filesystem::KernelMount};
+use api::{
+    Problem,
+    node_exports::PORT,
+    node_remotes::{RemoteClient, reason},
+    remote_filesystem::KernelMount,
+};
 use host::{
     Context,
     mount::{self, Detached},
     mount_options::MountOptions,
     mountinfo::{self, Mount},
     namespace,
-    probe::Liveness,
+    probe::{self, Liveness},
+    swap,
 };
 
 use super::{UNHEALTHY, generations::KERNEL};
-use crate::healing::liveness;
+use crate::healing::PROBE_TIMEOUT;
 
+/// A server that takes longer to answer is reported.
+const SLOW: Duration = Duration::from_secs(5);
 /// Less than TCP takes to try again.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(900);
 
 #[derive(Default)]
 pub(super) struct KernelState {
     pub(super) live: Option<Mount>,
+    /// What keeps new pods from the mount.
     pub(super) problem: Option<Problem>,
+    /// Whether that is worth reporting yet.
+    pub(super) is_lasting: bool,
 }
 
 /// Finds the kernel's mount for a grant that has one, and makes it if all are dead. A slow mount stays.
@@ -45,17 +56,31 @@ pub(super) fn ensure_mounted(
         *mounts = mountinfo::read()?;
         found = newest_that_is_not_dead(mounts, directory);
     }
-    if let Some((_, Liveness::Slow)) = found {
-        let slow = Problem::new(UNHEALTHY, format!("{} is slow to answer", spec.source));
-        problem = Some(slow.with_cure("check the server"));
+    // Our own NFS server is made on demand. Its Service leads nowhere for a moment after it has answered.
+    let mut is_lasting = !grant.is_shared_volume();
+    let fault = |why, what: String| {
+        let problem = Problem::new(why, format!("{} {what}", spec.source));
+        Some(problem.with_cure("check the server, and the network from the node to it"))
+    };
+    match &found {
+        Some((mount, None)) => {
+            problem = fault(reason::BACKEND_SLOW, "is slow to answer".into());
+            is_lasting = probe::unanswered_for(mount.device) >= SLOW;
+        }
+        Some((_, Some(Err(errno)))) => {
+            problem = fault(reason::BACKEND_FAILING, format!("fails calls: {errno}"));
+            is_lasting = true;
+        }
+        _ => {}
     }
-    Ok(KernelState { live: found.map(|(mount, _)| mount), problem })
+    Ok(KernelState { live: found.map(|(mount, _)| mount), problem, is_lasting })
 }
 
-fn newest_that_is_not_dead(mounts: &[Mount], directory: &Path) -> Option<(Mount, Liveness)> {
+/// With its answer to `statfs`, which a network filesystem passes on to its server.
+fn newest_that_is_not_dead(mounts: &[Mount], directory: &Path) -> Option<(Mount, probe::Answer)> {
     let generations = mounts.iter().rev().filter(|mount| mount.point.parent() == Some(directory));
-    let mut probed = generations.filter_map(|mount| Some((mount.clone(), liveness(mount)?)));
-    probed.find(|(_, liveness)| *liveness != Liveness::Dead)
+    let ask = |mount: &Mount| Some((mount.clone(), probe::ask(swap::open(mount).ok()?, mount.device, PROBE_TIMEOUT)));
+    generations.filter_map(ask).find(|(_, answer)| Liveness::of(answer) != Liveness::Dead)
 }
 
 fn mount_new_generation(spec: &KernelMount, directory: &Path) -> host::Result<()> {

@@ -2,6 +2,7 @@
 //! directory of its own, one for each of its starts, and pods get copies. The jobs need no API server.
 
 mod caches;
+mod deaths;
 mod erase;
 #[cfg(test)]
 mod fixture;
@@ -41,7 +42,7 @@ use runtime::{
 use tokio::sync::watch;
 
 pub(crate) use self::publish::PublishError;
-use self::{handover::Handover, schedule::Schedule};
+use self::{deaths::Deaths, handover::Handover, schedule::Schedule};
 use crate::{
     config::Config,
     error::JobError,
@@ -107,6 +108,9 @@ struct ClientState {
     report: ClientReport,
     /// The mount that new pods get a copy of.
     live: Option<Mount>,
+    /// What keeps new pods from that mount. The report also has the faults that do not.
+    obstacle: Option<Problem>,
+    deaths: Deaths,
     schedule: Schedule,
     handover: Option<Handover>,
     /// As the client's last grant had it.
@@ -185,6 +189,11 @@ impl Remotes {
     fn wake(&self, client: &str) {
         self.queue.add(Job::Reconcile(client.into()));
         self.changes.send_replace(());
+    }
+
+    /// Notes that we are about to end the client that serves this mount, so that its end is not taken for a crash.
+    fn retire(&self, client: &str, mount: &Mount) {
+        self.clients.lock().entry(client.into()).or_default().deaths.retire(mount.device);
     }
 
     /// The client's grant as it is at this moment.

@@ -202,7 +202,7 @@ fn choose_source(
     if let Some(refusal) = &user.refusal {
         return Err(Obstacle::Lasting(Problem::new(UNHEALTHY, refusal)));
     }
-    let own_problem = state.and_then(|state| state.report.to_problem());
+    let own_problem = state.and_then(|state| state.obstacle.clone());
     // The last run of the client's job may be older than the client's death.
     let is_serving = grant.kernel.is_some() || has_leader;
     if is_serving && let Some(live) = state.and_then(|state| state.live.as_ref()) {
@@ -268,7 +268,7 @@ mod tests {
         let juicefs = ClientState { live: Some(juicefs), ..Default::default() };
         let serving = ClientState { live: Some(mount), ..Default::default() };
         let mut slow = serving.clone();
-        slow.report.problem = Some("slow".into());
+        slow.obstacle = Some(Problem::new(UNHEALTHY, "slow"));
 
         let grant = RemoteClient::default();
         let trusting = RemoteClient { claims_trust_each_other: true, ..grant.clone() };

@@ -19,9 +19,13 @@ use host::{
 };
 
 use super::{
-    ClientState, Job, Remotes, UNHEALTHY, generations,
+    ClientState, Job, Remotes, UNHEALTHY,
+    deaths::Deaths,
+    generations,
     handover::Handover,
-    keeper_orders, kernel, read_only,
+    keeper_orders,
+    kernel::{self, KernelState},
+    read_only,
     schedule::{Run, Schedule},
     unsent,
     view::{Observed, View},
@@ -31,6 +35,9 @@ use crate::{
     healing::{Outcome, Pass, Scope, Subject},
     mount_table::in_containers,
 };
+
+/// How long a mount of our own NFS server may fail before that is reported.
+const KERNEL_PATIENCE: Duration = Duration::from_secs(10);
 
 /// What came of moving the pods to the live mount.
 struct Repaired {
@@ -43,6 +50,7 @@ struct Repaired {
 
 /// What a run has found, for the status and the next run.
 struct Findings {
+    obstacle: Option<Problem>,
     problem: Option<Problem>,
     handover: Option<Handover>,
     unsent: Option<UnsentFiles>,
@@ -71,19 +79,26 @@ impl Remotes {
             pods_dir: &pods_dir,
             kernel_mount: kernel.live.as_ref(),
         });
-        self.apply(client, &view, kernel.problem, started)?;
+        self.apply(client, &view, &kernel, started)?;
         if self.unexamined.lock().remove(client) {
             self.status.request_write();
         }
         self.restore_vanished_mounts(&view)
     }
 
-    fn apply(&self, client: &str, view: &View, kernel_problem: Option<Problem>, started: Instant) -> host::Result<()> {
+    fn apply(&self, client: &str, view: &View, kernel: &KernelState, started: Instant) -> host::Result<()> {
         let last = self.clients.lock().get(client).cloned();
         let last = last.unwrap_or_else(|| self.state_after_restart(client));
         // Before pods are moved to the mount, so that none of them can write to it.
         let read_only_problem = enforce_read_only(view, last.handover.as_ref()).err();
-        let problem = kernel_problem.or_else(|| view.keeper_problem()).or(read_only_problem);
+        let obstacle = kernel.problem.clone().or_else(|| view.keeper_problem()).or(read_only_problem);
+        let (is_planned, deaths) = self.observe_deaths(client, view);
+        let is_passing = kernel.problem.is_some()
+            && !kernel.is_lasting
+            && last.schedule.kernel_failing_for(started) < KERNEL_PATIENCE;
+        let problem = (obstacle.clone().filter(|_| !is_passing))
+            .or_else(|| deaths.crash_loop(started))
+            .or_else(|| view.checked_fault());
 
         let repaired = self.repair(view)?;
         self.instruct_keepers(view, &repaired, &last.schedule);
@@ -99,7 +114,8 @@ impl Remotes {
         };
         let unsent = unsent.map(|files| UnsentFiles { retry_waits, ..files });
 
-        self.tell_pods(client, view, &repaired, problem.as_ref(), started);
+        self.tell_of_repair(client, view, &repaired, is_planned, started);
+        self.tell_of_problem(view, problem.as_ref(), last.report.problem.is_some());
         let is_needed = |mount: &Mount| view.is_live(mount) || repaired.still_used.contains(&mount.device);
         let has_mounts = generations::remove_obsolete(&view.generations, is_needed);
         if view.grant.is_none() && view.keepers.is_empty() && !has_mounts && unsent.is_none() {
@@ -109,15 +125,29 @@ impl Remotes {
         let leader = view.leader().filter(|_| view.live.is_some());
         let has_stalled_uploads =
             leader.is_some_and(|leader| leader.report.uploads.stalled || leader.report.retry_is_due);
+        let is_of_the_kernel = view.grant.is_some_and(|grant| grant.kernel.is_some());
         let run = Run {
             has_repaired: repaired.outcome.has_repaired(),
             is_unsettled: repaired.outcome.is_unsettled,
-            kernel_mount_fails: problem.is_some() && view.grant.is_some_and(|grant| grant.kernel.is_some()),
+            kernel_mount_fails: obstacle.is_some() && is_of_the_kernel,
+            must_check: is_of_the_kernel || deaths.is_recent(started),
             must_poll: handover.is_some() || has_unconnected_keeper || has_stalled_uploads,
             took: started.elapsed(),
         };
-        self.remember(client, view, Findings { problem, handover, unsent, run });
+        self.remember(client, view, Findings { obstacle, problem, handover, unsent, run });
         Ok(())
+    }
+
+    /// Returns whether the live mount took over by plan, and what is known of the client's deaths.
+    fn observe_deaths(&self, client: &str, view: &View) -> (bool, Deaths) {
+        let mut clients = self.clients.lock();
+        let Some(ClientState { deaths, .. }) = clients.get_mut(client) else {
+            return (view.old_client_serves(), Deaths::default());
+        };
+        let is_planned = view.live.is_some_and(|live| {
+            deaths.observe(live.device, view.is_in_use(), view.old_client_serves(), Instant::now())
+        });
+        (is_planned, deaths.clone())
     }
 
     /// Unsent files stay reported until their caches can be searched, because the report is what keeps their helper.
@@ -216,18 +246,25 @@ impl Remotes {
         })
     }
 
-    fn tell_pods(&self, client: &str, view: &View, repaired: &Repaired, problem: Option<&Problem>, started: Instant) {
+    fn tell_of_repair(&self, client: &str, view: &View, repaired: &Repaired, is_planned: bool, started: Instant) {
         let title = view.title();
         let outage = match view.leader() {
             Some(leader) => Duration::from_millis(leader.report.outage) + leader.serving_since.elapsed(),
             None => started.elapsed(),
         };
-        let is_planned = view.keepers.iter().filter(|keeper| keeper.report.serving).count() > 1;
-        let subject = Subject { key: client, title: &title, outage, is_planned };
+        let old_client_serves = view.old_client_serves();
+        let subject = Subject { key: client, title: &title, outage, is_planned, old_client_serves };
         self.healing.conclude(&subject, &repaired.outcome, &repaired.namespaces, view.pods.unwrap_or_default());
-        if let Some(problem) = problem {
-            for pod in view.mounting_pods() {
-                self.events.record(pod.reference(), problem.clone().context(&title));
+    }
+
+    fn tell_of_problem(&self, view: &View, problem: Option<&Problem>, had_problem: bool) {
+        for pod in view.mounting_pods() {
+            match problem {
+                Some(problem) => {
+                    self.events.record(pod.reference(), problem.clone().with_reason(UNHEALTHY).context(view.title()))
+                }
+                None if had_problem => self.events.forget(&pod.reference(), UNHEALTHY),
+                None => {}
             }
         }
     }
@@ -277,13 +314,20 @@ fn update(state: &mut ClientState, client: &str, view: &View, findings: Findings
         old_secret: view.leader().is_some_and(|leader| leader.report.old_secret),
         problem,
         cure,
+        reason: findings.problem.map(|problem| problem.reason.into()),
+        unchecked: view.leader().is_some_and(|leader| leader.report.unchecked),
+        just_repaired: state.deaths.is_recent(now),
         handover: findings.handover.as_ref().and_then(|handover| handover.obstacle(now)),
         unsent: findings.unsent,
         // These two belong to the job that erases.
         erased: std::mem::take(&mut state.report.erased),
         erase_problem: state.report.erase_problem.take(),
     };
+    state.obstacle = findings.obstacle;
     state.handover = findings.handover;
+    if let Some(live) = view.live {
+        state.deaths.note_first(live.device);
+    }
     state.live = view.live.cloned();
     if let Some(grant) = view.grant {
         state.filesystem = Some(grant.filesystem.clone());

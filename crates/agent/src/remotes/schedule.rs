@@ -10,6 +10,8 @@ const OPEN_FILES_POLL: Duration = Duration::from_millis(50);
 const OPEN_FILES_POLL_FACTOR: u32 = 20;
 /// The longest pause between attempts at a kernel mount that fails or is slow.
 const KERNEL_RETRY: Duration = Duration::from_secs(5);
+/// With the time that a slow server is given, a fault shows well within 30 s.
+const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 /// An `open` that was under way at a swap has no descriptor yet by which we could see it. It gets this long.
 const OPEN_GRACE: Duration = Duration::from_secs(5);
 
@@ -26,6 +28,8 @@ pub(super) struct Run {
     pub(super) has_repaired: bool,
     pub(super) is_unsettled: bool,
     pub(super) kernel_mount_fails: bool,
+    /// No keeper checks a mount that the kernel serves, and nothing announces that a client has stopped dying.
+    pub(super) must_check: bool,
     /// A handover or a stalled upload waits for something that nothing announces.
     pub(super) must_poll: bool,
     pub(super) took: Duration,
@@ -35,6 +39,11 @@ impl Schedule {
     /// Whether a file may still be about to be opened in a mount that was just replaced.
     pub(super) fn was_just_disturbed(&self, now: Instant) -> bool {
         self.disturbed_at.is_some_and(|at| now - at < OPEN_GRACE)
+    }
+
+    /// For how long the kernel's mount has failed.
+    pub(super) fn kernel_failing_for(&self, now: Instant) -> Duration {
+        self.kernel_failing_since.map_or(Duration::ZERO, |since| now - since)
     }
 
     /// A container that began before a swap may show itself after it, so look again, ever less often.
@@ -52,6 +61,7 @@ impl Schedule {
             (None, Some(at)) => (now - at).clamp(SOON, RESYNC),
             (None, None) => RESYNC,
         };
+        let delay = if run.must_check { delay.min(CHECK_INTERVAL) } else { delay };
         if run.must_poll { delay.min(OPEN_FILES_POLL.max(run.took * OPEN_FILES_POLL_FACTOR)) } else { delay }
     }
 }

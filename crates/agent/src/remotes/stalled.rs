@@ -42,6 +42,9 @@ impl Remotes {
             report.retry_is_due || (report.set_aside && self.granted_directories(leader).iter().any(misses_files));
         let open_file = if is_due && can_spare_its_uploads(report) { open_files::find(view, live)? } else { None };
         let Retry { order, waits_for } = plan_retry(report, is_due, open_file);
+        if order == Some(Order::Retry) {
+            self.retire(&report.client, live);
+        }
         if let Some(order) = order {
             self.keepers.send(leader.order(order));
         }

@@ -78,6 +78,11 @@ impl<'a> View<'a> {
         self.keepers.iter().find(|keeper| keeper.role == role)
     }
 
+    /// Whether a client that has been replaced still serves the files that are open in it.
+    pub(super) fn old_client_serves(&self) -> bool {
+        self.keepers.iter().filter(|keeper| keeper.report.serving).count() > 1
+    }
+
     /// What messages call the filesystem.
     pub(super) fn title(&self) -> String {
         self.grant.map_or_else(|| "a remote filesystem".into(), RemoteClient::title)
@@ -101,7 +106,19 @@ impl<'a> View<'a> {
     /// A problem of a keeper that pods depend on. One that is on its way out does not count.
     pub(super) fn keeper_problem(&self) -> Option<Problem> {
         let mut needed = self.keepers.iter().filter(|keeper| !keeper.is_dismissed() && keeper.role != Role::Relieved);
-        needed.find_map(|keeper| keeper.report.to_problem(UNHEALTHY))
+        needed.find_map(|keeper| {
+            let problem = keeper.report.to_problem(UNHEALTHY)?;
+            // The client's output may have said why it does not start.
+            Some(match keeper.report.fault.clone().filter(|_| !keeper.report.serving) {
+                Some(fault) => Problem { cause: format!("{}: {}", fault.cause, problem.cause), ..fault.into() },
+                None => problem,
+            })
+        })
+    }
+
+    /// What the last call through the live mount found.
+    pub(super) fn checked_fault(&self) -> Option<Problem> {
+        self.leader()?.report.fault.clone().map(Into::into)
     }
 
     /// The generations that pods must be moved off. No pod has a standby's mount yet.

@@ -37,13 +37,15 @@ impl Shares {
         if volume.spec.read_only {
             options.push("ro".into());
         }
-        self.volumes.engine.stage(&Staging {
-            id,
+        let staged = self.volumes.engine.stage(&Staging {
+            id: id.clone(),
             location: volume.spec.location.clone(),
             filesystem: volume.spec.filesystem,
             options: MountOptions::parse(&options),
             point: point.into(),
-        })?;
+        });
+        self.volumes.record_mounting(&id, &staged);
+        staged?;
         tracing::info!(volume = export.volume, "mounted a volume for its NFS server");
         Ok(None)
     }
@@ -71,9 +73,7 @@ impl Shares {
     /// Checks a local volume as kubelet would if a pod had it mounted, and returns its fault.
     pub(super) fn check_volume(&self, export: &NodeExport, point: &Path) -> Result<Option<Problem>, Error> {
         let Some(id) = local_id(export) else { return Ok(None) };
-        let fault = self.volumes.engine.inspect(&id, point)?.fault;
-        self.volumes.record_health(id, fault.clone());
-        Ok(fault)
+        Ok(self.volumes.engine.inspect(&id, point)?.fault)
     }
 
     /// Unmounts the volume, unless its server still has it open.

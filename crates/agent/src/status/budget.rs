@@ -220,6 +220,9 @@ mod tests {
         let unsent =
             UnsentFiles { waiting: 7, kept: 3, examples, retry_waits: Some(long_text()), ..Default::default() };
         ClientReport {
+            reason: Some("BackendFailing".into()),
+            unchecked: true,
+            just_repaired: true,
             name: "c".repeat(30),
             serving: true,
             in_use: true,

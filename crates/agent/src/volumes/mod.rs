@@ -1,6 +1,8 @@
 //! Local volumes. The engine does the work on disk. `reconcile` connects it to LocalVolumes, as `plan` decides,
-//! and `scan` examines the pools for the StorageNode's status.
+//! `monitor` watches the volumes that are mounted, and `scan` examines the pools for the StorageNode's status.
 
+mod fsck;
+mod monitor;
 mod plan;
 mod reconcile;
 mod report;
@@ -10,7 +12,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use api::{
     LocalVolume, Problem, StorageNode, VolumeId,
-    local_volume::{LocalVolumeSpec, Location},
+    local_volume::{FsckReport, LocalVolumeSpec, Location},
     names::NODE_LABEL,
     storage_node::NodePool,
 };
@@ -19,7 +21,7 @@ use kube::ResourceExt;
 use parking_lot::Mutex;
 use runtime::{Cache, Client, Index, Queue, Selection, Wiring, cache::Whole};
 
-use self::report::Scans;
+use self::{monitor::Watched, report::Scans};
 use crate::{config::Config, error::JobError, node::ThisNode, status::StatusWriter, threads};
 
 /// Enough to keep a disk busy. Each job holds a thread, and perhaps a mkfs.
@@ -36,8 +38,9 @@ pub(crate) struct Volumes {
     by_location: Index<Location, Whole<LocalVolume>>,
     queue: Queue<Job>,
     scans: Mutex<Scans>,
-    /// What the last check of each mounted volume found wrong.
-    faults: Mutex<HashMap<VolumeId, Problem>>,
+    watched: Mutex<HashMap<VolumeId, Watched>>,
+    /// The result of each volume's last fsck.
+    fsck_reports: Mutex<HashMap<VolumeId, FsckReport>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -48,6 +51,8 @@ enum Job {
     Wipe(VolumeId, Location),
     /// Examine one location of a pool.
     Scan(Location),
+    /// Look at each volume that is mounted.
+    Monitor,
 }
 
 impl Volumes {
@@ -71,8 +76,10 @@ impl Volumes {
             cache,
             queue: Queue::default(),
             scans: Mutex::default(),
-            faults: Mutex::default(),
+            watched: Mutex::default(),
+            fsck_reports: Mutex::default(),
         });
+        volumes.queue.add(Job::Monitor);
         volumes.cache.on_change(&volumes, |volumes, volume| volumes.volume_changed(volume));
         node.on_change(&volumes, Self::node_changed);
         status.add_part(&volumes);
@@ -89,22 +96,26 @@ impl Volumes {
         self.cache.filled().await;
     }
 
-    /// Takes the result of a check of the volume's mount. A change reaches the LocalVolume's condition.
-    pub(crate) fn record_health(&self, id: VolumeId, fault: Option<Problem>) {
-        let mut faults = self.faults.lock();
-        if faults.get(&id) == fault.as_ref() {
-            return;
+    /// Call it when kubelet has asked about one of its mounts of the volume, with the fault if that mount is gone.
+    pub(crate) fn record_vanished(&self, id: &VolumeId, fault: Option<Problem>) {
+        self.update(id, |watched| watched.vanished = fault);
+    }
+
+    /// Call it after an attempt to mount the volume.
+    pub(crate) fn record_mounting<T>(&self, id: &VolumeId, outcome: &Result<T, engine::Error>) {
+        match outcome {
+            Ok(_) => self.update(id, |watched| watched.unmountable = None),
+            Err(error @ engine::Error::Damaged { .. }) => {
+                self.update(id, |watched| watched.unmountable = Some(error.to_problem()))
+            }
+            // The volume's own check finds any other cause that lasts.
+            Err(_) => self.queue.add(Job::Reconcile(id.clone())),
         }
-        match fault {
-            Some(fault) => faults.insert(id.clone(), fault),
-            None => faults.remove(&id),
-        };
-        self.queue.add(Job::Reconcile(id));
     }
 
     /// Call it when the volume has been unmounted. That ends its fault, and an erasure may have been waiting for it.
     pub(crate) fn record_unstaged(&self, id: VolumeId) {
-        self.faults.lock().remove(&id);
+        self.update(&id, Watched::note_unmounted);
         self.queue.add(Job::Reconcile(id));
     }
 
@@ -129,6 +140,7 @@ impl Volumes {
             Job::Reconcile(id) => self.reconcile(id).await,
             Job::Wipe(id, location) => self.on_disk(move |engine| Ok(engine.wipe(&id, &location)?)).await,
             Job::Scan(location) => self.scan(location).await,
+            Job::Monitor => self.clone().monitor().await,
         };
         // Long work comes in slices, and other jobs get their turn between two.
         if let Err(JobError::Engine(engine::Error::Unfinished { .. })) = outcome {

@@ -2,11 +2,13 @@
 //! a volume whose object is terminating or gone is left as it is.
 
 use api::{
-    Bytes, LocalVolume, Problem, VolumeId,
+    Bytes, Condition, LocalVolume, Problem, VolumeId,
     condition::Verdict,
-    local_volume::{Location, PENDING, State, reason},
+    fsck,
+    local_volume::{FsckReport, Location, PENDING, State, reason},
     orphan::ERASES,
     storage_node::NodePool,
+    volume_usage::{NEARLY_FULL, VolumeUsage},
 };
 use engine::{Error, Refusal};
 use kube::ResourceExt;
@@ -42,6 +44,29 @@ pub(super) fn action(volume: &LocalVolume, fault: Option<Problem>) -> Action {
 pub(super) fn should_grow(volume: &LocalVolume, checked: &Verdict, size: Option<Bytes>) -> bool {
     let is_sound = volume.spec.state == State::Committed && checked.ready == Some(true);
     is_sound && size.is_some_and(|size| size < volume.spec.size)
+}
+
+/// Damage that a check has found stays a fault until a later run finds none.
+pub(super) fn fault_by_fsck(id: &VolumeId, report: Option<&FsckReport>) -> Option<Problem> {
+    let problem = || Problem::new(reason::FAILED, "fsck has found the filesystem damaged").with_cure(fsck::cure(id));
+    report.is_some_and(|report| report.damaged).then(problem)
+}
+
+/// The usage for the status. A volume that is written to all the time must not have its status written as often.
+pub(super) fn steady_usage(stored: Option<VolumeUsage>, measured: Option<VolumeUsage>) -> Option<VolumeUsage> {
+    measured.filter(|measured| stored.is_none_or(|stored| measured.differs_from(&stored))).or(stored)
+}
+
+pub(super) fn conditions(volume: &LocalVolume, ready: Verdict, usage: Option<VolumeUsage>) -> Vec<Condition> {
+    let generation = volume.metadata.generation;
+    let mut conditions = ready.into_conditions(generation, volume.conditions());
+    // Nothing more can be written to a read-only volume anyway.
+    let can_fill = volume.spec.state == State::Committed && !volume.spec.read_only;
+    if let Some(problem) = usage.filter(|_| can_fill).and_then(|usage| usage.problem(volume.nearly_full().is_some())) {
+        let holds = Verdict { ready: Some(true), ..problem.into() };
+        conditions.push(holds.into_condition(NEARLY_FULL, generation, volume.conditions()));
+    }
+    conditions
 }
 
 /// The pool whose limits apply to the volume. Only creating and growing need one.

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::error::JobError;
 
-/// Scans notice a missing volume sooner, but only where its pool still exists.
+/// Scans notice a volume that is missing or has another size sooner, but only where its pool still exists.
 const RECHECK: Duration = Duration::from_secs(300);
 /// A container that was being created while we mounted its volume has shown itself by then.
 const SECOND_LOOK: Duration = Duration::from_secs(5);
@@ -34,9 +34,14 @@ impl Volumes {
         if volume.spec.state == State::Committed {
             self.queue.add_within(Job::Reconcile(id.clone()), RECHECK);
         }
-        let mut status =
-            LocalVolumeStatus { size: volume.status.as_ref().and_then(|status| status.size), ..Default::default() };
-        let fault = self.faults.lock().get(&id).cloned();
+        let stored = volume.status.clone().unwrap_or_default();
+        let mut status = LocalVolumeStatus { size: stored.size, fsck: stored.fsck, ..Default::default() };
+        if let Some(request) = volume.pending_fsck().filter(|_| volume.spec.state == State::Committed) {
+            status.fsck = Some(self.advance_fsck(&id, &volume, request).await);
+        }
+        let watched = self.watched.lock().get(&id).cloned().unwrap_or_default();
+        status.usage = plan::steady_usage(stored.usage, watched.usage);
+        let fault = watched.fault().or_else(|| plan::fault_by_fsck(&id, status.fsck.as_ref()));
         let outcome = match plan::action(&volume, fault) {
             Action::Wait => return Ok(()),
             Action::Create => self.create(&id, &volume).await,
@@ -70,7 +75,7 @@ impl Volumes {
             self.scans.lock().distrust_capacity(&volume.spec.location);
             self.queue.add(Job::Scan(volume.spec.location.clone()));
         }
-        status.conditions = verdict.into_conditions(volume.metadata.generation, volume.conditions());
+        status.conditions = plan::conditions(&volume, verdict, status.usage);
         if volume.status.as_ref() != Some(&status) {
             self.client.all::<LocalVolume>().set_status(&(&volume.metadata).into(), &status).await?;
         }
@@ -130,14 +135,14 @@ impl Volumes {
                 status.size = Some(*size);
             }
             Err(Error::Unfinished { .. }) => {}
-            Err(error) => status.growth_problem = Some(error.to_problem().to_string()),
+            Err(error) => (status.growth_problem, status.growth_cure) = Problem::to_status(Some(&error.to_problem())),
         }
         grown.map(drop)
     }
 
     /// This needs no confirmed request, because publishing stages a volume again. If it fails, the erasure
     /// reports that the volume is in use.
-    async fn unstage_if_idle(&self, id: &VolumeId) {
+    pub(super) async fn unstage_if_idle(&self, id: &VolumeId) {
         let volume_id = id.clone();
         let kubelet_dir = self.config.real_kubelet_dir();
         match self.on_disk(move |engine| engine.unstage_if_idle(&volume_id, &kubelet_dir?)).await {

@@ -4,7 +4,7 @@
 use std::{cmp::Reverse, collections::BTreeSet, pin::pin, time::Duration};
 
 use api::{
-    Bytes, Problem, VolumeId,
+    Bytes, LocalVolume, Problem, VolumeId,
     local_volume::{Location, State},
     storage_node::{NodePool, PoolReport, reason},
 };
@@ -16,8 +16,10 @@ use crate::error::JobError;
 
 /// Lets a burst of changes share one scan.
 pub(super) const AFTER_A_CHANGE: Duration = Duration::from_millis(250);
-/// Nothing tells us when another program fills the disk. A scan calls no API.
-const INTERVAL: Duration = Duration::from_secs(30);
+/// Nothing tells us when another program fills the disk, or the disk fails. A scan calls no API.
+const INTERVAL: Duration = Duration::from_secs(15);
+/// While an orphan is being copied here.
+const UNTIL_A_COPY_ENDS: Duration = Duration::from_secs(3);
 const DEADLINE: Duration = Duration::from_secs(10);
 /// A capacity that has moved by less than this part of the free space is not worth a write.
 const DRIFT_DIVISOR: u64 = 100;
@@ -39,13 +41,15 @@ impl Volumes {
         };
         match outcome {
             Ok(report) => {
+                let is_copying = report.orphans.iter().any(|orphan| orphan.incomplete);
                 self.publish(&pool, report);
-                self.queue.add_within(Job::Scan(location), INTERVAL);
+                self.queue.add_within(Job::Scan(location), if is_copying { UNTIL_A_COPY_ENDS } else { INTERVAL });
                 Ok(())
             }
             Err(error) => {
                 self.publish_failure(&pool, &error.to_problem());
-                self.recheck_volumes(&location, |_| false);
+                self.recheck_volumes(&location, |_, _| false);
+                self.queue.add_within(Job::Scan(location), INTERVAL);
                 Err(error.into())
             }
         }
@@ -59,7 +63,12 @@ impl Volumes {
         // A volume that came or went during the scan is no orphan.
         let after = self.by_location.get(&pool.location);
         let claimed: BTreeSet<String> = before.iter().chain(&after).map(|volume| volume.name_any()).collect();
-        self.recheck_volumes(&pool.location, |id| inventory.volumes.contains_key(id));
+        let is_newly_closed =
+            inventory.problem.is_some() && self.scans.lock().current(pool).is_none_or(|last| last.problem.is_none());
+        self.recheck_volumes(&pool.location, |id, volume| {
+            !is_newly_closed && inventory.volumes.get(id).is_some_and(|size| *size >= volume.size())
+        });
+        inventory.capacity = inventory.capacity - uncounted(&inventory, after.iter().map(|volume| &volume.0));
         for id in &inventory.erasing {
             if self.get(id.as_str()).is_none_or(|volume| volume.spec.state != State::Erase) {
                 self.queue.add(Job::Wipe(id.clone(), pool.location.clone()));
@@ -87,13 +96,13 @@ impl Volumes {
         Ok(report)
     }
 
-    /// Queues each committed volume whose condition disagrees with what the scan saw.
-    fn recheck_volumes(&self, location: &Location, is_present: impl Fn(&VolumeId) -> bool) {
+    /// Queues each committed volume that is not Ready, or that the scan did not see whole.
+    fn recheck_volumes(&self, location: &Location, looks_whole: impl Fn(&VolumeId, &LocalVolume) -> bool) {
         for volume in self.by_location.get(location) {
             if volume.spec.state == State::Committed
                 && let Some(ready) = volume.current_ready()
                 && let Ok(id) = volume.name_any().parse()
-                && ready.is_true() != is_present(&id)
+                && !(ready.is_true() && looks_whole(&id, &volume))
             {
                 self.queue.add(Job::Reconcile(id));
             }
@@ -132,6 +141,14 @@ fn find_orphans(
     }
     orphans.sort_by_key(|(_, size)| Reverse(*size));
     orphans
+}
+
+/// The controller counts each volume at the size in its spec. This is what the volumes take beyond that, as after
+/// etcd is restored to a time before they grew.
+fn uncounted<'a>(inventory: &Inventory, volumes: impl Iterator<Item = &'a LocalVolume>) -> Bytes {
+    let excess =
+        |volume: &LocalVolume| Some(*inventory.volumes.get(&volume.name_any().parse().ok()?)? - volume.spec.size);
+    volumes.filter_map(excess).sum()
 }
 
 fn steady_capacity(inventory: &Inventory, published: Option<Bytes>) -> Bytes {

@@ -12,6 +12,7 @@ use std::{collections::VecDeque, time::Instant};
 
 use api::fuse_client::Writes;
 use host::mountinfo::Mount;
+use keeper::protocol::Order;
 
 use self::plan::{Action, Phase, Replacement};
 pub(super) use self::{plan::Handover, step::are_few};
@@ -64,7 +65,14 @@ impl Remotes {
         let mut actions = VecDeque::from(handover.plan(&seen, now));
         while let Some(action) = actions.pop_front() {
             match action {
-                Action::Send(order) => self.keepers.send(order),
+                Action::Send(order) => {
+                    let makes_way =
+                        matches!(order.order, Order::GiveWay | Order::Relieve | Order::End | Order::Dismiss);
+                    if let Some(mount) = seen.view.generations.served_by(seen.old).filter(|_| makes_way) {
+                        self.retire(&seen.old.report.client, mount);
+                    }
+                    self.keepers.send(order);
+                }
                 Action::Seal(mount) => match read_only::enforce(mount, true) {
                     Ok(()) => {
                         seen.has_unreported_writes = has_unreported_writes(seen.old, seen.view.table.mounts);
