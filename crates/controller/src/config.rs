@@ -18,6 +18,8 @@ pub struct Config {
     pub kubelet_dir: String,
     /// The agents repair other drivers' mounts, and so must know of their pods.
     pub heal_other_drivers: bool,
+    /// Keep autoscalers from removing the nodes that hold data.
+    pub protect_nodes: bool,
     pub shares: ShareSettings,
     /// The YAML of each driver bundle that the chart has enabled, by the bundle's name.
     pub bundles: BTreeMap<String, String>,
@@ -44,4 +46,6 @@ pub struct ShareSettings {
     pub allowed_namespaces: Selector,
     /// The clients of the shares that pods' labels ask for. Empty: the label is ignored.
     pub pod_label_clients: Vec<String>,
+    /// Those of OVN-Kubernetes. They count only for a node that has its annotations.
+    pub ovn_join_subnets: Vec<ipnet::IpNet>,
 }

@@ -1,6 +1,7 @@
 //! The controller decides what each node stores, mounts and exports. It never touches a disk.
 //! Each folder is a feature that wires itself; this file only starts them, while it holds the Lease.
 
+mod autoscalers;
 mod budget;
 mod cluster;
 mod config;
@@ -8,6 +9,7 @@ mod credentials;
 mod definitions;
 mod directories;
 mod feature;
+mod health;
 mod helpers;
 mod leader;
 mod metrics;
@@ -37,10 +39,12 @@ const FEATURES: &[Entry] = &[
     Entry::of::<volumes::Volumes>(),
     Entry::of::<remotes::Remotes>(),
     Entry::of::<shares::Shares>(),
+    Entry::of::<health::Health>(),
     Entry::of::<credentials::Credentials>(),
     Entry::of::<directories::Directories>(),
     Entry::of::<profiles::Profiles>(),
     Entry::of::<storage_nodes::StorageNodes>(),
+    Entry::of::<autoscalers::Autoscalers>(),
 ];
 
 /// The CRD of every kind.

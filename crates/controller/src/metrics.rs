@@ -1,6 +1,6 @@
 //! Prometheus metrics. Each feature reads its own from its caches at each scrape, so the leader speaks for every
 //! node, also for one that is down, and no node opens a port. A label holds a fixed word or the name of something
-//! that an administrator made, never that of a claim, a pod or a share, and never a message.
+//! that an administrator made, and never a message. Only a volume's usage names its claim.
 
 use std::{
     collections::BTreeMap,

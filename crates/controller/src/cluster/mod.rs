@@ -24,7 +24,7 @@ use runtime::{Cache, Cached, Index, Selection, Wiring, cache::Whole};
 use self::nodes::{AgentPod, StoppedAgent};
 pub(crate) use self::{
     claims::{Class, PendingClaim, Unsupported},
-    nodes::{Node, Outage},
+    nodes::{Node, Outage, OvnGateway},
     pods::ScheduledPod,
     secrets::{CredentialRecord, SecretVersion, credential_fingerprint, secret_values},
     volumes::AnyVolume,

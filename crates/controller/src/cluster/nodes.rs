@@ -1,11 +1,13 @@
 //! Nodes, and whether each has an agent that works.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use api::{Explain, NodeName, StorageNode, condition, selector::Labels, storage_node::reason};
+use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as core;
 use kube::ResourceExt;
 use runtime::Cached;
+use serde_json::Value;
 
 use super::Cluster;
 
@@ -26,12 +28,36 @@ pub(crate) struct Node {
     pub(crate) tainted: bool,
     /// How many pods its kubelet runs.
     pub(crate) max_pods: usize,
+    pub(crate) ovn: OvnGateway,
+}
+
+/// What OVN-Kubernetes' annotations say of the node's gateway router.
+#[derive(Debug, PartialEq)]
+pub(crate) struct OvnGateway {
+    pub(crate) addresses: Vec<IpAddr>,
+    pub(crate) node_id: Option<u32>,
+}
+
+impl OvnGateway {
+    fn of(node: &core::Node) -> Self {
+        let read = |name: &str| {
+            let text = node.annotations().get(&format!("k8s.ovn.org/{name}"));
+            text.and_then(|text| serde_json::from_str::<Value>(text).ok())
+        };
+        let node_id = read("node-id").and_then(|id| id.as_u64()?.try_into().ok());
+        let of_each_network = read("node-gateway-router-lrp-ifaddrs").map(|networks| networks["default"].clone());
+        // An upgrade leaves the oldest annotation behind, and does not keep it current.
+        let written = of_each_network.or_else(|| read("node-gateway-router-lrp-ifaddr").filter(|_| node_id.is_none()));
+        let address = |family| Some(written.as_ref()?[family].as_str()?.parse::<IpNet>().ok()?.addr());
+        Self { addresses: ["ipv4", "ipv6"].into_iter().filter_map(address).collect(), node_id }
+    }
 }
 
 impl Cached for Node {
     type Source = core::Node;
 
     fn from_source(node: core::Node) -> Option<Self> {
+        let ovn = OvnGateway::of(&node);
         let spec = node.spec.unwrap_or_default();
         let status = node.status.unwrap_or_default();
         let addresses = status.addresses.unwrap_or_default();
@@ -49,6 +75,7 @@ impl Cached for Node {
             cordoned: spec.unschedulable.unwrap_or_default(),
             tainted: spec.taints.iter().flatten().any(|taint| taint.effect != "PreferNoSchedule"),
             max_pods: max_pods.map_or(DEFAULT_MAX_PODS, |count| count.0 as usize),
+            ovn,
         })
     }
 }

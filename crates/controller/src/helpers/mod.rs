@@ -2,19 +2,27 @@
 //! none of them. Deleting a helper is always safe: its keeper serves on until its users have gone or another
 //! helper has taken them over.
 
+mod backoff;
 mod plan;
 pub(crate) mod pod;
+mod priority;
 mod running;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
-use api::{NodeName, Problem};
+use api::{NodeName, Problem, builtin::has_ended};
 use k8s_openapi::api::core::v1::Pod;
+use kube::api::ListParams;
 use parking_lot::Mutex;
 use runtime::{ApiError, Client, Queue};
 use serde_json::json;
+use tokio::time::Instant;
 
-use self::plan::Action;
+use self::{backoff::Backoff, plan::Action};
 pub(crate) use self::{
     plan::Wanted,
     running::{Helper, HelperPods},
@@ -36,6 +44,7 @@ pub(crate) struct Helpers {
     cluster: Arc<Cluster>,
     config: Arc<Config>,
     users: Mutex<Vec<Arc<dyn HelperUser>>>,
+    backoffs: Mutex<BTreeMap<NodeName, Backoff>>,
     queue: Queue<NodeName>,
 }
 
@@ -47,6 +56,7 @@ impl Feature for Helpers {
             cluster: setup.cluster.clone(),
             config: setup.config.clone(),
             users: Mutex::default(),
+            backoffs: Mutex::default(),
             queue: Queue::default(),
         });
         setup.cluster.on_node_change(&helpers, Self::wake);
@@ -72,10 +82,32 @@ impl Helpers {
         self.queue.add_within(node.clone(), delay);
     }
 
+    fn update_backoff(&self, node: &NodeName, helpers: &[Arc<Helper>]) -> HashMap<String, Duration> {
+        let mut backoffs = self.backoffs.lock();
+        let waits = backoffs.entry(node.clone()).or_default().update(helpers, Instant::now());
+        backoffs.retain(|_, backoff| !backoff.is_empty());
+        if let Some(wait) = waits.values().min() {
+            self.wake_within(node, *wait);
+        }
+        waits
+    }
+
+    /// Asks the API server, because our cache has only the pods with volumes. Version 0 lets it answer from its
+    /// own cache, which is indexed by node.
+    async fn count_free_slots(&self, node: &Node) -> Result<usize, ApiError> {
+        let on_node = ListParams::default().fields(&format!("spec.nodeName={}", node.name)).match_any();
+        let pods = self.client.all::<Pod>().list(on_node).await?;
+        Ok(node.max_pods.saturating_sub(pods.iter().filter(|pod| !has_ended(pod)).count()))
+    }
+
     async fn reconcile(self: Arc<Self>, name: NodeName) -> Result<(), ApiError> {
         let Some(node) = self.cluster.nodes.get(name.as_str()) else { return Ok(()) };
         let wanted = self.users.lock().iter().flat_map(|user| user.wanted_helpers(&node)).collect();
-        let actions = plan::plan(&node, &self.pods.on_node(&name), wanted, &self.config.kubelet_dir);
+        let helpers = self.pods.on_node(&name);
+        let backing_off = self.update_backoff(&name, &helpers);
+        let actions = plan::plan(&node, &helpers, wanted, &backing_off, &self.config.kubelet_dir);
+        let creations = actions.iter().filter(|action| matches!(action, Action::Create { .. })).count();
+        let free_slots = if creations > 0 { self.count_free_slots(&node).await?.saturating_sub(creations) } else { 0 };
 
         let pods = self.client.within::<Pod>(&self.config.namespace);
         let mut refusals = BTreeMap::new();
@@ -86,7 +118,8 @@ impl Helpers {
                     let patch = json!({"metadata": {"annotations": pod::secret_annotations(Some(&secret))}});
                     pods.patch_regardless(&helper, patch).await?;
                 }
-                Action::Create { client, pod } => {
+                Action::Create { client, mut pod } => {
+                    priority::assign(&mut pod, free_slots);
                     if let Err(error) = pods.create(&pod).await
                         && !error.is_stale()
                     {

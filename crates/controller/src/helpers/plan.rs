@@ -1,6 +1,6 @@
 //! Which of a node's helper pods to delete, to update and to create. This is a pure function.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use api::{NodeName, Problem, names::digest};
 use k8s_openapi::api::core::v1::Pod;
@@ -42,10 +42,18 @@ pub(super) enum Action {
     },
 }
 
-pub(super) fn plan(node: &Node, helpers: &[Arc<Helper>], wanted: Vec<Wanted>, kubelet_dir: &str) -> Vec<Action> {
+/// `backing_off` has the clients whose ended helpers are not to be replaced yet.
+pub(super) fn plan(
+    node: &Node,
+    helpers: &[Arc<Helper>],
+    wanted: Vec<Wanted>,
+    backing_off: &HashMap<String, Duration>,
+    kubelet_dir: &str,
+) -> Vec<Action> {
     let mut actions = Vec::new();
     for helper in helpers.iter().filter(|helper| !helper.terminating) {
-        let kept = wanted.iter().find(|wanted| wanted.client == helper.client && !wanted.replace && !helper.ended);
+        let may_stay = !helper.ended || backing_off.contains_key(&helper.client);
+        let kept = wanted.iter().find(|wanted| wanted.client == helper.client && !wanted.replace && may_stay);
         let Some(kept) = kept else {
             actions.push(Action::Delete(helper.revision.clone()));
             continue;
@@ -64,7 +72,8 @@ pub(super) fn plan(node: &Node, helpers: &[Arc<Helper>], wanted: Vec<Wanted>, ku
         actions.push(match recipe.build(&name, &client, node, kubelet_dir) {
             Ok(pod) => Action::Create { client, pod: Box::new(pod) },
             Err(error) => {
-                let problem = Problem::new("InvalidTemplate", format!("its podTemplate is not valid: {error}"));
+                let problem = Problem::new("InvalidTemplate", format!("its podTemplate is not valid: {error}"))
+                    .with_cure("correct it, so that it reads as a part of a Pod");
                 Action::Refuse { client, problem }
             }
         });
@@ -138,7 +147,7 @@ mod tests {
                 Action::Create { pod, .. } => format!("create {}", slot(&pod.metadata.name.unwrap())),
                 Action::Refuse { problem, .. } => format!("refuse {}", problem.reason),
             };
-            let actions = plan(&cached(node("n1")), &helpers, wanted, "/k");
+            let actions = plan(&cached(node("n1")), &helpers, wanted, &HashMap::new(), "/k");
             assert_eq!(Vec::from_iter(actions.into_iter().map(describe)).join(", "), expected, "{case}");
         }
     }

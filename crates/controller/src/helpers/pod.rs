@@ -7,8 +7,7 @@ use serde_json::{Value, json};
 
 use crate::cluster::{Node, SecretVersion};
 
-/// A label: the name of the helper's FUSE client or export.
-pub(crate) const CLIENT: &str = "mountwright.dev/client";
+pub(crate) const CLIENT: &str = api::helper::CLIENT_LABEL;
 /// An annotation: a digest of the settings that the helper was made from.
 pub(crate) const SPEC_DIGEST: &str = "mountwright.dev/spec";
 /// An annotation: the version of its Secret that the helper has been given.
@@ -44,11 +43,15 @@ impl Recipe {
     pub(super) fn build(self, name: &str, client: &str, node: &Node, kubelet_dir: &str) -> serde_json::Result<Pod> {
         let mount = json!({"name": "mountwright-shared", "mountPath": SHARED_DIR, "readOnly": true});
         let directory = json!({"path": format!("{}/{HELPERS_DIR}", home(kubelet_dir)), "type": "Directory"});
+        // The cluster autoscaler neither waits for such a pod, nor looks for another node for it. What keeps a node
+        // that holds data is the Node's own annotation.
+        let annotations = json!({"cluster-autoscaler.kubernetes.io/daemonset-pod": "true",
+            "cluster-autoscaler.kubernetes.io/enable-ds-eviction": "false"});
         let mut pod = json!({
+            "metadata": {"annotations": annotations},
             "spec": {
                 "automountServiceAccountToken": false,
                 "enableServiceLinks": false,
-                "priorityClassName": "system-node-critical",
                 "terminationGracePeriodSeconds": GRACE_SECONDS,
                 "tolerations": [{"operator": "Exists"}],
                 "containers": [{"name": CONTAINER, "imagePullPolicy": "IfNotPresent", "volumeMounts": [mount]}],

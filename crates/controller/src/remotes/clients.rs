@@ -6,7 +6,10 @@ use std::sync::Arc;
 use api::{
     RemoteFilesystem,
     fuse_client::{self, Program},
-    helper::{CACHE_DIR, MOUNTS_DIR, OWN_NETWORK, PROGRAM, SECRET_DIR, SHARED_DIR, SHARES_CACHE},
+    helper::{
+        CACHE_DIR, CREDENTIAL_MARGIN, FROM_SECRET, MOUNTS_DIR, OWN_NETWORK, PROGRAM, SECRET_DIR, SHARED_DIR,
+        SHARES_CACHE,
+    },
     names::digest,
     node_remotes::{CACHES_DIR, REMOTES_DIR, RemoteClient},
     remote_filesystem::{Credentials, Fuse},
@@ -34,7 +37,8 @@ fn wanted_for(view: &View, node: &Node, pods: &[Arc<ScheduledPod>], grant: Remot
     let reported = view.report_on(&node.name, &grant.name);
     let report = reported.clone().unwrap_or_default();
     let filesystem = view.filesystems.get(&grant.filesystem);
-    let fuse = filesystem.as_ref().and_then(|found| found.spec.fuse.as_ref());
+    let kept = view.kept_spec(&grant.filesystem).filter(|_| report.in_use);
+    let fuse = filesystem.as_ref().map_or(kept.as_ref().map(|kept| &kept.fuse), |found| found.spec.fuse.as_ref());
     let secret = fuse.and_then(|fuse| view.cluster.secret(fuse.secret_name.as_ref()?));
     let credentials = fuse.map(|fuse| fuse.credentials).unwrap_or_default();
 
@@ -53,7 +57,8 @@ fn wanted_for(view: &View, node: &Node, pods: &[Arc<ScheduledPod>], grant: Remot
         let pod = pods.iter().find(|pod| pod.identity.uid == uid);
         pod.is_some_and(|pod| !pod.identity.terminating && (!node.cordoned || pod.outlasts_drain))
     };
-    let mut users = grant.users.iter().filter(|user| user.refusal.is_none()).peekable();
+    // A pod that has been refused since it started still has its mount, which must be repaired.
+    let mut users = grant.users.iter().filter(|user| user.refusal.is_none() || report.in_use).peekable();
     let has_users = users.peek().is_some();
     let needs_helper = if helpers.is_empty() {
         has_users || !grant.erase.is_empty() || report.unsent.as_ref().is_some_and(|files| files.waiting > 0)
@@ -87,7 +92,8 @@ pub(super) fn is_outdated(helper: &Helper, filesystem: &RemoteFilesystem) -> boo
 fn spec_digest(fuse: &Fuse) -> String {
     let Fuse { image, command, secret_name, credentials, pod_template, .. } = fuse;
     let version = env!("CARGO_PKG_VERSION");
-    digest(&json!([image, command, secret_name, credentials, pod_template, version, GRACE_SECONDS]).to_string())
+    let margin = fuse.credential_margin_seconds;
+    digest(&json!([image, command, secret_name, credentials, margin, pod_template, version, GRACE_SECONDS]).to_string())
 }
 
 fn recipe(client: &str, fuse: &Fuse, secret: Option<&SecretVersion>, kubelet_dir: &str) -> pod::Recipe {
@@ -109,6 +115,7 @@ fn recipe(client: &str, fuse: &Fuse, secret: Option<&SecretVersion>, kubelet_dir
         mounts.push(json!({"name": "mountwright-secret", "mountPath": SECRET_DIR, "readOnly": true}));
         volumes.push(json!({"name": "mountwright-secret", "secret": source}));
         secret_variables.push(json!({"secretRef": {"name": secret}}));
+        secret_variables.push(json!({"secretRef": {"name": secret}, "prefix": FROM_SECRET}));
     }
     let template = fuse.pod_template.clone().unwrap_or(json!({}));
     let mut variables = Vec::new();
@@ -117,6 +124,10 @@ fn recipe(client: &str, fuse: &Fuse, secret: Option<&SecretVersion>, kubelet_dir
     }
     if template["spec"]["hostNetwork"] != true {
         variables.push(json!({"name": OWN_NETWORK, "value": "true"}));
+    }
+    if fuse.credentials == Credentials::Process {
+        let margin = fuse.credential_margin_seconds.unwrap_or(Program::of(&fuse.command).credential_margin());
+        variables.push(json!({"name": CREDENTIAL_MARGIN, "value": margin.to_string()}));
     }
     let container = json!({"name": pod::CONTAINER, "image": fuse.image, "volumeMounts": mounts,
         "envFrom": secret_variables, "env": variables});

@@ -4,6 +4,7 @@
 mod assignment;
 mod clients;
 mod grants;
+mod kept_specs;
 mod metrics;
 mod provision;
 mod reclaim;
@@ -44,7 +45,7 @@ enum Job {
     PendingClaims,
     /// Look again at every released PersistentVolume.
     ReleasedVolumes,
-    /// Write the status of the RemoteFilesystem of this name.
+    /// Write the status of the RemoteFilesystem of this name, and keep a copy of its spec while it is mounted.
     Status(String),
 }
 
@@ -122,7 +123,10 @@ impl Remotes {
         match job {
             Job::Provision(claim) => self.provision(&claim).await?,
             Job::Reclaim(volume) => self.reclaim(&volume).await?,
-            Job::Status(filesystem) => self.write_status(&filesystem).await?,
+            Job::Status(filesystem) => {
+                self.write_status(&filesystem).await?;
+                self.keep_spec(&filesystem).await?;
+            }
             Job::PendingClaims => {
                 for claim in self.view.cluster.pending_claims.all() {
                     self.queue.add(Job::Provision(claim.key()));
@@ -159,6 +163,7 @@ impl Remotes {
             remotes.queue.add_within(Job::Status(filesystem.name_any()), UNHURRIED);
             remotes.rules_changed();
         });
+        view.kept_specs.on_change(self, |remotes, kept| remotes.queue.add(Job::Status(kept.filesystem.clone())));
         view.volumes.on_change(self, |remotes, volume| {
             remotes.queue.add(Job::Reclaim(volume.revision.name.clone()));
             remotes.claim_changed(volume.claim.as_ref());
@@ -203,6 +208,9 @@ impl Remotes {
     fn wake_statuses(&self) {
         for filesystem in self.view.filesystems.all() {
             self.queue.add_within(Job::Status(filesystem.name_any()), UNHURRIED);
+        }
+        for kept in self.view.kept_specs.all() {
+            self.queue.add_within(Job::Status(kept.filesystem.clone()), UNHURRIED);
         }
     }
 }

@@ -7,7 +7,7 @@ use api::{
     Explain, Problem,
     fuse_client::{Program, juicefs_refusal},
     names::DRIVER,
-    persistent_volume::PROVISIONED_BY,
+    persistent_volume::{FINALIZER, PROVISIONED_BY},
     remote_settings::{self, ClaimDirectory, FILESYSTEM, InvalidSetting, PATH},
 };
 use k8s_openapi::api::core::v1::{CSIPersistentVolumeSource, PersistentVolume, PersistentVolumeSpec};
@@ -97,6 +97,8 @@ fn attributes(
 }
 
 fn persistent_volume(claim: &PendingClaim, class: &Class, attributes: BTreeMap<String, String>) -> PersistentVolume {
+    let will_be_erased =
+        attributes.get(PATH) == Some(&claim.volume.to_string()) && class.reclaim_policy.as_deref() == Some("Delete");
     // With no fsType, kubelet never changes the files' owner for a pod's fsGroup.
     let csi = CSIPersistentVolumeSource {
         driver: DRIVER.into(),
@@ -117,6 +119,7 @@ fn persistent_volume(claim: &PendingClaim, class: &Class, attributes: BTreeMap<S
     let metadata = ObjectMeta {
         name: Some(claim.volume.to_string()),
         annotations: Some([(PROVISIONED_BY.into(), DRIVER.into())].into()),
+        finalizers: will_be_erased.then(|| vec![FINALIZER.into()]),
         ..Default::default()
     };
     PersistentVolume { metadata, spec: Some(spec), status: None }

@@ -1,11 +1,15 @@
 //! Deletes a released PersistentVolume on a remote filesystem, after a node has erased its directory. Only a
 //! directory that is named after its own PersistentVolume is ever erased.
 
-use std::{path::Path, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
-use api::{NodeName, Problem, node_remotes::RemoteClient, persistent_volume::NOT_DELETED};
+use api::{
+    NodeName, Problem,
+    node_remotes::RemoteClient,
+    persistent_volume::{FINALIZER, NOT_DELETED},
+};
 use k8s_openapi::api::core::v1::PersistentVolume;
-use runtime::{ApiError, Cached, events::RECHECK};
+use runtime::{ApiError, Cached, client::Revision, events::RECHECK};
 
 use super::{
     Job, Remotes, assignment,
@@ -28,13 +32,21 @@ enum Step {
 
 impl Remotes {
     pub(super) async fn reclaim(&self, name: &str) -> Result<(), ApiError> {
-        let Some(volume) = self.view.volumes.get(name).filter(|volume| volume.deleted_claim.is_some()) else {
+        let volume = self.view.volumes.get(name);
+        let Some(volume) = volume.clone().filter(|volume| volume.deleted_claim.is_some()) else {
             self.assign_erasure(name, None);
+            // The API server takes no new finalizer on an object that is being deleted.
+            let is_wrong = |volume: &Arc<RemoteVolume>| {
+                volume.needs_finalizer != volume.has_finalizer() && !(volume.needs_finalizer && volume.terminating)
+            };
+            if let Some(volume) = volume.filter(is_wrong) {
+                self.set_finalizer(&volume, volume.needs_finalizer).await?;
+            }
             return Ok(());
         };
         let assigned = self.erasures.lock().get(name).cloned();
         match plan(&self.view, &volume, assigned.as_ref()) {
-            Step::DeletePv => self.client.all::<PersistentVolume>().delete(&volume.revision).await?,
+            Step::DeletePv => self.delete_volume(&volume).await?,
             Step::AwaitUploads => self.queue.add_within(Job::Reclaim(name.into()), UPLOAD_CHECK),
             Step::Assign(node) => {
                 if self.read_volume(name).await?.as_ref() == Some(&*volume) {
@@ -49,6 +61,18 @@ impl Remotes {
             }
         }
         Ok(())
+    }
+
+    /// The finalizer goes first: after a crash in between, the object is still there and still asks for this.
+    async fn delete_volume(&self, volume: &RemoteVolume) -> Result<(), ApiError> {
+        let revision =
+            if volume.has_finalizer() { self.set_finalizer(volume, false).await? } else { volume.revision.clone() };
+        if volume.terminating { Ok(()) } else { self.client.all::<PersistentVolume>().delete(&revision).await }
+    }
+
+    async fn set_finalizer(&self, volume: &RemoteVolume, present: bool) -> Result<Revision, ApiError> {
+        let volumes = self.client.all::<PersistentVolume>();
+        Ok((&volumes.set_finalizer(&volume.revision, &volume.finalizers, FINALIZER, present).await?.metadata).into())
     }
 
     /// An agent erases what its StorageNode names, so each new name is confirmed with the API server. After etcd is

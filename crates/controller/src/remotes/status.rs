@@ -3,7 +3,7 @@
 use api::{
     NodeName, Problem, RemoteFilesystem, StorageNode,
     condition::Verdict,
-    node_remotes::{RemoteClient, UnsentFiles},
+    node_remotes::{RemoteClient, UnsentFiles, reason},
     persistent_volume::Claim,
     remote_filesystem::RemoteFilesystemStatus,
 };
@@ -16,12 +16,17 @@ use super::{Job, Remotes, clients, view::View};
 
 const HANDOVER_WAITING: &str = "HandoverWaiting";
 const MOUNTS_UNAVAILABLE: &str = "MountsUnavailable";
+/// The faults of a mount that serves. Each is the reason of `Ready` by itself.
+const OWN_REASONS: [&str; 5] =
+    [reason::KEY_REFUSED, reason::NO_ALLOW_OTHER, reason::BACKEND_SLOW, reason::BACKEND_FAILING, reason::CRASH_LOOP];
 
 /// What the nodes say of one filesystem.
 #[derive(Default)]
 struct Summary {
     clients: u32,
     outdated_clients: u32,
+    /// The mounts that are on their way, or whose first check has not ended.
+    unchecked: u32,
     broken_mounts: Vec<Problem>,
     unsent_files: Vec<Problem>,
     waiting_handovers: Vec<Problem>,
@@ -84,9 +89,15 @@ impl Summary {
             Some(first) => {
                 let count = self.broken_mounts.len();
                 let cause = format!("{count} of {} mounts do not work. For example {}", self.clients, first.cause);
-                Problem { cause, ..first.clone().with_reason(MOUNTS_UNAVAILABLE) }.into()
+                let has_own_reason = OWN_REASONS.contains(&&*first.reason);
+                let problem = Problem { cause, ..first.clone() };
+                if has_own_reason { problem } else { problem.with_reason(MOUNTS_UNAVAILABLE) }.into()
             }
             None if self.clients == 0 => Verdict::unchecked("Idle", "no pod uses it, so it has not been checked"),
+            None if self.unchecked > 0 => Verdict::unchecked(
+                reason::STARTING,
+                format!("{} of {} mounts have not answered yet", self.unchecked, self.clients),
+            ),
             None => Verdict::ready("Serving", "every mount works"),
         }
     }
@@ -104,8 +115,11 @@ impl Summary {
             return;
         }
         self.clients += 1;
-        let unmounted = || (!is_serving).then(|| Problem::new(MOUNTS_UNAVAILABLE, "it is not mounted yet"));
-        let problem = grant.to_problem().or_else(|| report?.to_problem()).or_else(unmounted);
+        // What an agent that is away once reported may no longer hold.
+        let is_checked =
+            is_serving && view.cluster.is_serving(&node_name) && report.is_some_and(|report| !report.unchecked);
+        self.unchecked += u32::from(!is_checked);
+        let problem = grant.to_problem().or_else(|| node.fault_of(grant));
         self.broken_mounts.extend(problem.map(|problem| problem.context(format!("node {node_name}"))));
     }
 
@@ -187,7 +201,8 @@ mod tests {
         let unsent = json!({"filesystem": "f", "directory": "/d", "waiting": 1, "kept": 0, "examples": ["pvc-c/file"]});
         assert_eq!(judge(&scene(), "2030-01-01T00:00Z").0, "Idle");
         for (report, reason, warned) in [
-            (None, "MountsUnavailable", &[][..]),
+            (None, "Starting", &[][..]),
+            (Some(json!({"serving": true, "unchecked": true})), "Starting", &[]),
             (Some(json!({"serving": true})), "Serving", &[]),
             (Some(json!({"serving": true, "handover": "a file is open"})), "Serving", &[]),
             (Some(json!({"serving": true, "problem": "slow"})), "MountsUnavailable", &[]),

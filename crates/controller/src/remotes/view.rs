@@ -6,12 +6,13 @@ use api::{
     NodeName, Problem, RemoteFilesystem, builtin,
     names::DRIVER,
     node_remotes::ClientReport,
-    persistent_volume::{Claim, Kind, Phase, Volume},
+    persistent_volume::{Claim, FINALIZER, Kind, Phase, Volume},
     remote_settings::InvalidSetting,
 };
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume};
 use runtime::{Cache, Cached, Index, Selection, Wiring, cache::Whole, client::Revision};
 
+use super::kept_specs::{self, KeptSpec};
 use crate::{cluster::Cluster, config::Config, helpers::HelperPods};
 
 pub(super) struct View {
@@ -19,6 +20,7 @@ pub(super) struct View {
     pub(super) config: Arc<Config>,
     pub(super) helpers: Arc<HelperPods>,
     pub(super) filesystems: Arc<Cache<Whole<RemoteFilesystem>>>,
+    pub(super) kept_specs: Arc<Cache<KeptSpec>>,
     pub(super) volumes: Arc<Cache<RemoteVolume>>,
     pub(super) volumes_by_claim: Index<String, RemoteVolume>,
     pub(super) volumes_by_filesystem: Index<String, RemoteVolume>,
@@ -34,6 +36,7 @@ impl View {
     ) -> Self {
         let volumes = wiring.cache::<RemoteVolume>(Selection::all());
         Self {
+            kept_specs: wiring.cache(Selection::within(&config.namespace).labels(kept_specs::LABEL)),
             cluster,
             config,
             helpers,
@@ -43,6 +46,10 @@ impl View {
             to_delete: volumes.index(|volume| volume.deleted_claim.as_ref().map(drop)),
             volumes,
         }
+    }
+
+    pub(super) fn kept_spec(&self, filesystem: &str) -> Option<Arc<KeptSpec>> {
+        self.kept_specs.get(&format!("{}/{}", self.config.namespace, kept_specs::name_of(filesystem)))
     }
 
     pub(super) fn volumes_to_delete(&self) -> Vec<Arc<RemoteVolume>> {
@@ -81,6 +88,10 @@ pub(super) struct RemoteVolume {
     pub(super) claim: Option<Claim>,
     /// The claim that it had, if we made it, its policy is Delete and that claim is gone. It is then to be deleted.
     pub(super) deleted_claim: Option<Claim>,
+    /// Its directory is to be erased with its claim, so the object must not go before that.
+    pub(super) needs_finalizer: bool,
+    pub(super) terminating: bool,
+    pub(super) finalizers: Vec<String>,
 }
 
 impl Cached for RemoteVolume {
@@ -91,16 +102,36 @@ impl Cached for RemoteVolume {
         let Kind::Remote { filesystem, path, options } = volume.kind else { return None };
         let is_ours_to_delete = volume.deletes_data && volume.provisioner.as_deref() == Some(DRIVER);
         let claim = volume.claim.filter(|claim| claim.uid.is_some());
+        let needs_finalizer = is_ours_to_delete && claim.is_some() && path.as_ref() == Ok(&volume.name);
+        let terminating = object.metadata.deletion_timestamp.is_some();
+        let finalizers = object.metadata.finalizers.clone().unwrap_or_default();
+        // Someone who deletes the object and strips our finalizer has asked only for the object to go.
+        let is_forced_away = terminating && !finalizers.iter().any(|finalizer| finalizer == FINALIZER);
         let (claim, deleted_claim) = match volume.phase {
-            Phase::Released => (None, claim.filter(|_| is_ours_to_delete)),
+            Phase::Released => (None, claim.filter(|_| is_ours_to_delete && !is_forced_away)),
             Phase::Bound | Phase::Other => (claim, None),
         };
         let revision = (&object.metadata).into();
-        Some(Self { revision, filesystem, path, options, read_only: volume.read_only, claim, deleted_claim })
+        Some(Self {
+            revision,
+            filesystem,
+            path,
+            options,
+            read_only: volume.read_only,
+            claim,
+            deleted_claim,
+            needs_finalizer,
+            terminating,
+            finalizers,
+        })
     }
 }
 
 impl RemoteVolume {
+    pub(super) fn has_finalizer(&self) -> bool {
+        self.finalizers.iter().any(|finalizer| finalizer == FINALIZER)
+    }
+
     pub(super) fn reference(&self) -> ObjectReference {
         builtin::reference("PersistentVolume", None, &self.revision.name, Some(&self.revision.uid))
     }

@@ -34,7 +34,8 @@ pub(super) fn wanted(plan: &Plan, node: &NodeName, helpers: &[Arc<Helper>], conf
             "ports": [{"name": NFS_PORT_NAME, "containerPort": port}]});
         let volume = json!({"name": "export", "hostPath": {"path": directory, "type": "DirectoryOrCreate"}});
         let recipe = pod::Recipe {
-            parts: json!({"spec": {"containers": [container], "volumes": [volume]}}),
+            // Cluster API drains a node until no pod is left, and an export gets a new server each time.
+            parts: json!({"metadata": {"labels": {"cluster.x-k8s.io/drain": "skip"}}, "spec": {"containers": [container], "volumes": [volume]}}),
             template: config.shares.pod_template.clone(),
             program: "/usr/local/bin/mountwright".into(),
             args: vec!["nfs-keeper".into(), format!("--export={name}"), format!("--port={port}")],

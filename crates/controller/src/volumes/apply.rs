@@ -9,6 +9,7 @@ use api::{
     builtin::SELECTED_NODE,
     local_volume::{ClaimRef, LocalVolumeSpec, PENDING, State},
     orphan::ORDER,
+    persistent_volume::FINALIZER,
 };
 use k8s_openapi::{
     api::core::v1::{PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimCondition, PersistentVolumeSpec},
@@ -24,10 +25,12 @@ use serde_json::{Value, json};
 
 use super::{
     Volumes,
-    objects::{FINALIZER, GrowingClaim, Local, LocalPv, PendingSettings, is_about_resizing},
+    objects::{GrowingClaim, Local, LocalPv, PendingSettings, is_about_resizing},
     plan::{Action, Job, Resize, Update},
     provision::FAILED,
 };
+
+const INFEASIBLE: &str = "ControllerResizeInfeasible";
 
 impl Volumes {
     pub(super) async fn apply(&self, id: &VolumeId, actions: Vec<Action>) -> Result<(), ApiError> {
@@ -73,12 +76,22 @@ impl Volumes {
                 let patch = json!({"spec": {"capacity": {"storage": size}}});
                 self.client.all::<PersistentVolume>().patch(&pv.revision, patch).await?;
             }
-            Action::SetResizeStatus(claim, resize) => {
-                let claims = self.client.within::<PersistentVolumeClaim>(&claim.namespace);
-                claims.set_status(&claim.revision, resize_status(&claim, resize)).await?;
-            }
+            Action::SetResizeStatus(claim, resize) => self.set_resize_status(&claim, resize).await?,
         }
         Ok(())
+    }
+
+    async fn set_resize_status(&self, claim: &GrowingClaim, resize: Resize) -> Result<(), ApiError> {
+        let claims = self.client.within::<PersistentVolumeClaim>(&claim.namespace);
+        let mut status = resize_status(claim, resize);
+        match claims.set_status(&claim.revision, &status).await {
+            // That is its name in Kubernetes 1.30, which checks it where RecoverVolumeExpansionFailure is on.
+            Err(error) if error.is_invalid() && status["allocatedResourceStatuses"]["storage"] == INFEASIBLE => {
+                status["allocatedResourceStatuses"]["storage"] = "ControllerResizeFailed".into();
+                claims.set_status(&claim.revision, &status).await.map(drop)
+            }
+            outcome => outcome.map(drop),
+        }
     }
 
     async fn create(&self, local: &LocalVolume) -> Result<(), ApiError> {
@@ -206,9 +219,12 @@ fn resize_status(claim: &GrowingClaim, resize: Resize) -> Value {
     conditions.retain(|condition| !is_about_resizing(condition));
     let (kind, state, message) = match resize {
         Resize::InProgress => ("Resizing", "ControllerResizeInProgress", None),
-        Resize::Failed(problem) => ("ControllerResizeError", "ControllerResizeInfeasible", Some(problem.to_string())),
+        Resize::Failed(problem) => ("ControllerResizeError", INFEASIBLE, Some(problem.to_string())),
         Resize::Done { size, charged } => {
-            return json!({"capacity": {"storage": size}, "allocatedResources": {"storage": charged},
+            // Kubelet grows a volume to this figure, again and again if that is less than the volume has.
+            // Without the field, quota charges the request.
+            let allocated = (charged == size).then(|| json!({"storage": size}));
+            return json!({"capacity": {"storage": size}, "allocatedResources": allocated,
                 "allocatedResourceStatuses": null, "conditions": conditions});
         }
     };

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use api::{
     Explain, Problem,
-    local_volume::{ClaimRef, reason},
-    persistent_volume::Phase,
+    persistent_volume::{Phase, UNHEALTHY},
 };
 
 use super::{
@@ -15,8 +14,6 @@ use super::{
     plan::{Action, Plan, Update},
     steps::Objects,
 };
-
-const UNHEALTHY: &str = "VolumeUnhealthy";
 
 pub(super) fn maintain(plan: &mut Plan<'_>, objects: &Objects) {
     for pv in &objects.pvs {
@@ -28,7 +25,9 @@ pub(super) fn maintain(plan: &mut Plan<'_>, objects: &Objects) {
     let Some(local) = &objects.local else { return plan.stop_waiting() };
     let bound = objects.pvs.iter().find(|pv| pv.phase == Phase::Bound && pv.describes(&local.spec));
     let claim = bound.and_then(|pv| pv.claim.as_ref());
-    report_fault(plan, local, claim, objects.pvs.first());
+    if let Some(pv) = objects.pvs.first().filter(|_| claim.is_none()) {
+        report_fault(plan, local, pv);
+    }
 
     let mounted = bound.is_some_and(|pv| pv.inherited_from.is_some() && has_host_path_alone(plan, pv));
     let read_only = bound.or(objects.pvs.first()).is_some_and(|pv| pv.read_only);
@@ -54,10 +53,10 @@ fn keep_finalizer(plan: &mut Plan<'_>, pv: &Arc<LocalPv>) {
     }
 }
 
-fn report_fault(plan: &mut Plan<'_>, local: &Local, claim: Option<&ClaimRef>, pv: Option<&Arc<LocalPv>>) {
-    let Some(fault) = local.current_ready().filter(|ready| ready.reason != reason::AVAILABLE) else { return };
-    if let Some(about) = claim.map(ClaimRef::reference).or(pv.map(|pv| pv.reference())) {
-        plan.warn(about, fault.to_problem().with_reason(UNHEALTHY).context(format!("on node {}", local.spec.node)));
+/// A bound volume's fault is its claim's, and `health` reports it there.
+fn report_fault(plan: &mut Plan<'_>, local: &Local, pv: &LocalPv) {
+    if let Some(fault) = local.fault() {
+        plan.warn(pv.reference(), fault.with_reason(UNHEALTHY).context(format!("on node {}", local.spec.node)));
     }
 }
 
@@ -99,7 +98,7 @@ mod tests {
             (json!({"spec": {"mountOptions": ["ro"]}}), "Available", "use by c read-only"),
             (json!({"spec": {"claimRef": {"name": "next"}}}), "Available", "use by next"),
             (json!({"spec": {"claimRef": null}, "status": {"phase": "Available"}}), "Available", "remove finalizer"),
-            (json!({}), "Missing", "warn c VolumeUnhealthy"),
+            (json!({}), "Missing", ""),
             (json!({"status": {"phase": "Available"}}), "Missing", "warn pvc-c VolumeUnhealthy"),
         ] {
             let mut scene = Scene::new();

@@ -46,8 +46,8 @@ enum Refusal {
     #[error("{location} has room for it to reach {} at most", most.coarse())]
     Full { location: Location, most: Bytes },
     /// In the agent's words.
-    #[error("{0}")]
-    AgentFailed(String),
+    #[error("{}", .0.cause)]
+    AgentFailed(Problem),
 }
 
 impl Explain for Refusal {
@@ -55,11 +55,11 @@ impl Explain for Refusal {
         match self {
             Self::Outage(outage) => outage.cure(),
             Self::Unusable(unusable) => unusable.cure(),
-            Self::Inherited => Some("ask for the size that it has".into()),
+            Self::Inherited => Some("copy its data to a new claim of the size that you need".into()),
             Self::Full { .. } => Some("free some space there, or ask for less".into()),
-            Self::NoPool(_) | Self::Forbidden { .. } | Self::AgentFailed(_) => {
-                Some("put that right, or ask for less".into())
-            }
+            Self::NoPool(_) => Some("apply a StoragePool that has it on that node".into()),
+            Self::Forbidden { .. } => Some("label the namespace to match the pool's allowedNamespaces".into()),
+            Self::AgentFailed(problem) => problem.cure.clone(),
         }
     }
 }
@@ -95,6 +95,9 @@ pub(super) fn follow_claim(plan: &mut Plan<'_>, local: &Arc<Local>, pv: &Arc<Loc
             let sizes = Sizes { requested: claim.requested, actual, in_spec: local.spec.size };
             // The agent's failure counts only if it is about the spec as it is now.
             let failure = status.growth_problem.filter(|_| local.current_ready().is_some());
+            let failure = failure.map(|text| Problem::from_status(FAILED, &text, status.growth_cure.as_deref()));
+            // A volume that is not Ready does not grow, and its claim must not say for ever that it does.
+            let failure = failure.or_else(|| local.fault());
             next(sizes, failure, headroom(plan, local, owner))
         }
     };
@@ -122,7 +125,7 @@ pub(super) fn follow_claim(plan: &mut Plan<'_>, local: &Arc<Local>, pv: &Arc<Loc
     }
 }
 
-fn next(sizes: Sizes, agent_failure: Option<String>, headroom: Headroom) -> Step {
+fn next(sizes: Sizes, agent_failure: Option<Problem>, headroom: Headroom) -> Step {
     let Sizes { requested, actual, in_spec } = sizes;
     if actual >= requested {
         return Step::Finish(actual);

@@ -4,13 +4,17 @@ use std::collections::BTreeMap;
 
 use api::{
     Bytes, NodeName,
+    persistent_volume::Phase,
     storage_node::{PoolReport, ThinUse},
+    volume_usage::VolumeUsage,
 };
 
 use super::{Volumes, view::View};
 use crate::metrics::{Metric, Samples};
 
 const BY_POOL: &[&str] = &["node", "pool"];
+/// A claim goes by `namespace/name`, because Prometheus gives each series a `namespace` of its own.
+const BY_VOLUME: &[&str] = &["node", "claim"];
 
 pub(super) const METRICS: &[Metric<Volumes>] = &[
     Metric::new(
@@ -44,6 +48,21 @@ pub(super) const METRICS: &[Metric<Volumes>] = &[
         |volumes| sample_volumes(&volumes.view),
     ),
     Metric::new(
+        "mountwright_volume_used_bytes",
+        BY_VOLUME,
+        "The space that files take in a claim's local volume, to within 1% of the volume",
+        |volumes| sample_usage(&volumes.view, |usage| usage.used.0),
+    ),
+    Metric::new("mountwright_volume_free_bytes", BY_VOLUME, "The space that is left for files in it", |volumes| {
+        sample_usage(&volumes.view, |usage| usage.free.0)
+    }),
+    Metric::new("mountwright_volume_used_inodes", BY_VOLUME, "Its files and directories", |volumes| {
+        sample_usage(&volumes.view, |usage| usage.used_inodes)
+    }),
+    Metric::new("mountwright_volume_free_inodes", BY_VOLUME, "How many more it can have", |volumes| {
+        sample_usage(&volumes.view, |usage| usage.free_inodes)
+    }),
+    Metric::new(
         "mountwright_claims_waiting",
         &[],
         "Claims that Kubernetes has asked Mountwright to provision, and that have no volume yet",
@@ -68,6 +87,18 @@ fn sample_volumes(view: &View) -> Samples {
     for local in view.locals.all() {
         let state = if local.fault().is_some() { "Unhealthy".into() } else { format!("{:?}", local.spec.state) };
         samples.push((vec![local.spec.node.to_string(), local.spec.pool.clone(), state], 1.0));
+    }
+    samples
+}
+
+/// Only of volumes that are bound and can fill, and that have been mounted at some time.
+fn sample_usage(view: &View, figure: fn(VolumeUsage) -> u64) -> Samples {
+    let mut samples = Samples::new();
+    for local in view.locals.all().iter().filter(|local| !local.spec.read_only) {
+        let is_bound = view.pvs_by_handle.get(&local.id).iter().any(|pv| pv.phase == Phase::Bound);
+        if let Some((claim, usage)) = local.spec.claim.as_ref().zip(local.usage()).filter(|_| is_bound) {
+            samples.push((vec![local.spec.node.to_string(), claim.key()], figure(usage) as f64));
+        }
     }
     samples
 }

@@ -7,7 +7,7 @@ use api::{
     condition,
     local_volume::{ClaimRef, Filesystem, LocalVolumeSpec, PENDING},
     names::{DRIVER, NODE_LABEL},
-    persistent_volume::{Claim, Kind, Phase, Volume},
+    persistent_volume::{Claim, FINALIZER, Kind, Phase, Volume},
     storage_node::{NodePool, PoolReport, reason},
 };
 use k8s_openapi::{
@@ -21,8 +21,6 @@ use kube::ResourceExt;
 use runtime::{Cached, client::Revision};
 use serde::{Deserialize, Serialize};
 
-/// Keeps a PersistentVolume until its storage is erased.
-pub(super) const FINALIZER: &str = "mountwright.dev/volume";
 /// How many claims of one pod are placed together. The work for that grows with the square of their number.
 pub(super) const MOST_SIBLINGS: usize = 64;
 
@@ -198,7 +196,10 @@ impl Cached for GrowingClaim {
         let requested: Bytes = spec.resources?.requests?.get("storage")?.0.parse().ok()?;
         let capacity: Bytes = status.capacity?.get("storage")?.0.parse().ok()?;
         let conditions = status.conditions.unwrap_or_default();
-        if requested <= capacity && !conditions.iter().any(is_about_resizing) {
+        // Release 0.1 left this below the capacity, which makes kubelet try to grow the volume for ever.
+        let allocated = status.allocated_resources.and_then(|amounts| amounts.get("storage")?.0.parse::<Bytes>().ok());
+        let misleads_kubelet = allocated.is_some_and(|allocated| allocated < capacity);
+        if requested <= capacity && !misleads_kubelet && !conditions.iter().any(is_about_resizing) {
             return None;
         }
         Some(Self {

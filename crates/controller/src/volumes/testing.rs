@@ -8,6 +8,7 @@ use api::{
     builtin::SELECTED_NODE,
     local_volume::{Location, PENDING},
     names::DRIVER,
+    persistent_volume::FINALIZER,
     storage_node::NodePool,
 };
 use k8s_openapi::api::storage::v1::StorageClass;
@@ -16,7 +17,6 @@ use tokio::time::Instant;
 
 use super::{
     memory::Memory,
-    objects::FINALIZER,
     plan::{self, Action, Now, Resize, Update},
     view::View,
 };

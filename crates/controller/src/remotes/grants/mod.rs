@@ -36,7 +36,7 @@ const MOST_ERASURES: usize = 16;
 /// What an entry of `spec.remotes` may take without its users, a problem's text included.
 const CLIENT_BYTES: usize = 768;
 /// What a user of a new client takes more, if that client is refused.
-const REFUSAL_BYTES: usize = 256;
+const REFUSAL_BYTES: usize = 352;
 
 #[derive(Default)]
 pub(super) struct Grants {
@@ -95,6 +95,7 @@ pub(super) fn plan(view: &View, shares: &shares::Plan, node: &Node, erasing: &[&
         with_helper: HashSet::new(),
     };
     planner.add_pods(spec.map_or(&[], |spec| &spec.pods));
+    planner.keep_users_of_lost_volumes();
     planner.add_erasures(erasing);
     // A client whose files wait for upload gets a helper for that, with or without pods.
     for report in storage_node.iter().flat_map(|found| &found.status).flat_map(|status| &status.remotes) {
@@ -146,6 +147,25 @@ impl Planner<'_> {
         }
     }
 
+    /// A running pod keeps its mount when its claim or its PersistentVolume is forced away. So it keeps its grant,
+    /// or the mount would lose its helper and its repairs.
+    fn keep_users_of_lost_volumes(&mut self) {
+        let pods = self.view.cluster.pods_by_node.get(&self.node.name);
+        let running: HashMap<&str, &HealedPod> =
+            pods.iter().filter(|pod| pod.running).map(|pod| (&*pod.identity.uid, &pod.identity)).collect();
+        let granted = self.clients.values().flat_map(|client| &client.users);
+        let granted: HashSet<(String, String)> = granted.map(|user| (user.pod.clone(), user.volume.clone())).collect();
+        for client in self.stored.iter().filter(|client| !client.is_shared_volume()) {
+            for user in client.users.iter().filter(|user| !granted.contains(&(user.pod.clone(), user.volume.clone()))) {
+                let Some(pod) = running.get(&*user.pod) else { continue };
+                self.remote_client(&client.name, &client.filesystem, &pod.namespace);
+                self.pods.insert(pod.uid.clone(), (*pod).clone());
+                self.bytes.charge(&pod.namespace, json_size(user));
+                self.clients.entry(client.name.clone()).and_modify(|client| client.users.push(user.clone()));
+            }
+        }
+    }
+
     fn had_lost_grant(&self, pod: &ScheduledPod) -> bool {
         self.has_lost_grants && pod.running
     }
@@ -191,12 +211,14 @@ impl Planner<'_> {
         let invalid = volume.path.as_ref().err().or(volume.options.as_ref().err());
         let forbidden = self.view.check_access(&volume.filesystem, &pod.namespace).err();
         let refusal = forbidden.or(invalid.map(|setting| setting.problem("InvalidVolume")));
+        let (refusal, cure) = Problem::to_status(refusal.as_ref());
         RemoteUser {
             pod: pod.uid.clone(),
             volume: volume.revision.name.clone(),
             path: volume.path.clone().unwrap_or_default(),
             options,
-            refusal: refusal.map(|problem| problem.to_string()),
+            refusal,
+            cure,
         }
     }
 
@@ -240,12 +262,12 @@ impl Planner<'_> {
                 Source::Shared(volume) => self.add_client(self.shares.mount_of(&self.node.name, &volume), namespace),
                 Source::Remote(volume) => {
                     let (name, conflict) = self.assign(&volume, &user, volume.read_only);
-                    user.refusal = user.refusal.or(conflict.map(|problem| problem.to_string()));
+                    user.refuse(conflict.as_ref());
                     self.remote_client(&name, &volume.filesystem, namespace);
                     if user.refusal.is_none()
                         && let Err(problem) = self.take_helper(&name, pod)
                     {
-                        user.refusal = Some(problem.to_string());
+                        user.refuse(Some(&problem));
                         self.refusals.push((pod.identity.reference(), problem));
                     }
                     name
@@ -321,9 +343,8 @@ impl Planner<'_> {
         if self.clients.contains_key(name) {
             return;
         }
-        let (problem, cure) = Problem::to_status(self.view.helpers.problem_of(&self.node.name, name).as_ref());
-        let mut client =
-            RemoteClient { name: name.into(), filesystem: filesystem.into(), problem, cure, ..Default::default() };
+        let mut client = RemoteClient { name: name.into(), filesystem: filesystem.into(), ..Default::default() };
+        client.set_problem(self.view.helpers.problem_of(&self.node.name, name).as_ref());
         if let Some(found) = self.view.filesystems.get(filesystem) {
             let is_for_readers = assignment::is_for_readers(name);
             client.read_only = found.spec.read_only || is_for_readers;
@@ -342,6 +363,10 @@ impl Planner<'_> {
             // Without its RemoteFilesystem, the mount keeps the settings that it had.
             client.read_only = stored.read_only;
             client.kernel = stored.kernel.clone();
+            client.hang_timeout_seconds = stored.hang_timeout_seconds;
+            client.flush_period_seconds = stored.flush_period_seconds;
+            client.upload_timeout_seconds = stored.upload_timeout_seconds;
+            client.claims_trust_each_other = stored.claims_trust_each_other;
         }
         self.add_client(client, namespace);
     }

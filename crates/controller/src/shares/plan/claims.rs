@@ -9,7 +9,7 @@ use std::{
 use api::{NodeName, Problem, nfs_share::ShareService, node_exports::AccessRule, remote_filesystem::KernelMount};
 use kube::ResourceExt;
 
-use super::{Mount, Outcome, Plan, Request, STARTING, Server, WantedService, export_name, mount_name};
+use super::{Mount, Outcome, Plan, Request, STARTING, Server, WantedService, export_name, mount_name, ovn};
 use crate::{cluster::AnyVolume, shares::objects::View};
 
 /// Of one node.
@@ -88,7 +88,10 @@ fn node_mount(view: &View, previous: &Plan, volume: &Arc<AnyVolume>, node: NodeN
     }
     sources.drain(..sources.len().saturating_sub(MOST_ADDRESSES));
 
-    let hosts = sources.iter().filter_map(|address| address.parse::<IpAddr>().ok());
+    // Not among the sources, which are remembered: another node can get the id of one that has left.
+    let gateway = view.cluster.nodes.get(node.as_str()).filter(|_| !sources.is_empty());
+    let gateway = gateway.map(|found| ovn::addresses(&found.ovn, &view.config.shares.ovn_join_subnets));
+    let hosts = sources.iter().filter_map(|address| address.parse::<IpAddr>().ok()).chain(gateway.unwrap_or_default());
     let rule = |host: IpAddr| AccessRule {
         network: host.to_string(),
         read_only: false,

@@ -4,6 +4,7 @@
 
 mod admission;
 mod claims;
+mod ovn;
 mod shares;
 #[cfg(test)]
 mod tests;
@@ -26,7 +27,7 @@ use crate::cluster::{AnyVolume, Outage};
 
 const NOT_SERVING: &str = "NotServing";
 /// The reason of a share or a mount whose server is on its way.
-pub(super) const STARTING: &str = "Starting";
+pub(super) const STARTING: &str = api::node_remotes::reason::STARTING;
 
 #[derive(Default)]
 pub(crate) struct Plan {
@@ -148,16 +149,15 @@ impl Plan {
     pub(crate) fn mount_of(&self, node: &NodeName, volume: &AnyVolume) -> RemoteClient {
         let mount = self.mounts.get(&(node.clone(), volume.name.clone()));
         let problem = mount.map_or_else(|| Some(claims::not_ready_yet()), |mount| mount.problem.clone());
-        let (problem, cure) = Problem::to_status(problem.as_ref());
-        RemoteClient {
+        let mut client = RemoteClient {
             name: mount_name(&volume.name),
             filesystem: volume.name.clone(),
             read_only: volume.read_only,
             kernel: mount.and_then(|mount| mount.kernel.clone()),
-            problem,
-            cure,
             ..Default::default()
-        }
+        };
+        client.set_problem(problem.as_ref());
+        client
     }
 }
 

@@ -239,6 +239,7 @@ fn local_volume(claim: &PendingClaim, request: &Request, node: NodeName, slot: S
         claim: Some(claim.to_claim_ref()),
         mounted: false,
         read_only: false,
+        fsck: None,
     };
     let settings = PendingSettings {
         access_modes: claim.spec.access_modes.clone().unwrap_or_default(),
