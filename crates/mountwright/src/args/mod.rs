@@ -12,6 +12,7 @@ use std::{
 use anyhow::Context;
 use api::{
     Bytes, NodeName,
+    distribution::Distribution,
     local_volume::Location,
     storage_node::NodePool,
     storage_pool::{Reserve, StoragePoolSpec},
@@ -132,6 +133,12 @@ pub struct ControllerArgs {
     /// Serve pods' label NFSShare, and admit clients from this network; may be repeated
     #[arg(long, value_parser = network, value_name = "CIDR")]
     pod_label_client: Vec<String>,
+    /// A join subnet of OVN-Kubernetes, from which nodes reach Services there; may be repeated
+    #[arg(long, default_values = ["100.64.0.0/16", "fd98::/64"], value_name = "CIDR")]
+    ovn_join_subnet: Vec<ipnet::IpNet>,
+    /// Annotate the nodes that hold data, so that autoscalers do not remove them
+    #[arg(long)]
+    protect_nodes: bool,
     /// A directory with the driver bundles that profiles may install, each as NAME.yaml
     #[arg(long, value_name = "DIR")]
     bundles: Option<PathBuf>,
@@ -208,6 +215,9 @@ pub struct AgentArgs {
     /// Where this process finds the node's /, in which the pools' paths begin
     #[arg(long, default_value = "/", value_parser = absolute, value_name = "DIR")]
     host_root: PathBuf,
+    /// The distribution of Kubernetes that the chart was installed for
+    #[arg(long, value_name = "NAME")]
+    distribution: Option<Distribution>,
     /// Also repair pods' mounts of this other CSI driver; may be repeated
     #[arg(long, value_name = "NAME")]
     heal_driver: Vec<String>,
@@ -236,12 +246,14 @@ impl ControllerArgs {
             local_lvm,
             kubelet_dir: self.kubelet_dir.display().to_string(),
             heal_other_drivers: self.heal_other_drivers,
+            protect_nodes: self.protect_nodes,
             shares: controller::ShareSettings {
                 image: self.image,
                 pod_template: self.nfs_pod_template.into(),
                 lease_seconds: self.nfs_lease,
                 allowed_namespaces: self.share_namespaces,
                 pod_label_clients: self.pod_label_client,
+                ovn_join_subnets: self.ovn_join_subnet,
             },
         })
     }
@@ -253,6 +265,7 @@ impl AgentArgs {
             node: NodeName(self.node_name),
             kubelet_dir: self.kubelet_dir,
             host_root: self.host_root,
+            distribution: self.distribution,
             other_drivers: self.heal_driver,
         }
     }

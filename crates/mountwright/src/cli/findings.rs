@@ -1,5 +1,7 @@
 //! What a check has found, and what to do about it.
 
+use std::{collections::HashSet, fmt};
+
 use api::Problem;
 use serde::Serialize;
 
@@ -15,6 +17,27 @@ pub enum Severity {
     Ok,
 }
 
+/// What a pod needs for its storage, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Link {
+    Pod,
+    Scheduling,
+    Claim,
+    Class,
+    Volume,
+    Node,
+    Pool,
+    Device,
+    Mount,
+}
+
+impl fmt::Display for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
     pub severity: Severity,
@@ -23,6 +46,9 @@ pub struct Finding {
     pub message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cure: Option<String>,
+    /// If a walk from a pod or a claim has found it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link: Option<Link>,
 }
 
 #[derive(Debug, Serialize)]
@@ -41,12 +67,16 @@ impl Finding {
     }
 
     pub fn ok(object: &str, message: impl AsRef<str>) -> Self {
-        Self { severity: Severity::Ok, object: object.into(), message: plain(message.as_ref()), cure: None }
+        Self { severity: Severity::Ok, object: object.into(), message: plain(message.as_ref()), cure: None, link: None }
     }
 
     /// From a problem that the controller or an agent has reported. `otherwise` is the cure if that knows none.
     pub fn reported(object: &str, problem: Problem, otherwise: impl AsRef<str>) -> Self {
         Self::error(object, problem.cause, problem.cure.as_deref().unwrap_or(otherwise.as_ref()))
+    }
+
+    pub fn at(self, link: Link) -> Self {
+        Self { link: Some(link), ..self }
     }
 
     pub fn is_problem(&self) -> bool {
@@ -60,14 +90,17 @@ impl Finding {
             Severity::Ok => paint(GREEN, "ok     "),
         };
         let cure = self.cure.as_ref().map(|cure| format!("         cure: {cure}\n")).unwrap_or_default();
-        format!("{label}  {}: {}\n{cure}", paint(BOLD, &self.object), self.message)
+        let link = self.link.map(|link| format!("[{link}] ")).unwrap_or_default();
+        format!("{label}  {link}{}: {}\n{cure}", paint(BOLD, &self.object), self.message)
     }
 }
 
 impl Findings {
     /// The worst come first.
     pub fn new(mut findings: Vec<Finding>) -> Self {
-        findings.dedup();
+        // Many walks can end at one node or class.
+        let mut seen = HashSet::new();
+        findings.retain(|finding| seen.insert((finding.object.clone(), finding.message.clone())));
         findings.sort_by_key(|finding| finding.severity);
         Self { healthy: !findings.iter().any(Finding::is_problem), findings }
     }

@@ -2,11 +2,13 @@
 //! pure function, prints that, and only then changes anything.
 
 mod access;
+mod chain;
 mod checks;
-mod claim;
 pub mod convert;
+mod doctor;
 mod findings;
 mod forget;
+mod fsck;
 mod orphans;
 mod output;
 mod plan;
@@ -15,9 +17,10 @@ mod snapshot;
 mod status;
 mod warnings;
 
-use std::process::ExitCode;
+use std::{process::ExitCode, str::FromStr};
 
 use anyhow::{Result, ensure};
+use api::fsck::Mode;
 use clap::{Args, Subcommand};
 use runtime::{ApiError, connection::ConnectError};
 
@@ -36,13 +39,27 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Check the cluster and each node, or one claim, and name the cure for each finding
+    /// Check the cluster, or follow one pod or claim to its disk, and name the cure for each finding
     Doctor {
-        /// Say why this claim is not bound or not mounted
-        #[arg(value_name = "pvc/NAME", value_parser = claim_name)]
-        claim: Option<String>,
+        /// Say why this pod or claim is stuck
+        #[arg(value_name = "pod/NAME|pvc/NAME")]
+        target: Option<Target>,
         #[command(flatten)]
         format: Format,
+    },
+    /// Check or repair the filesystem of a local volume that is not mounted
+    Fsck {
+        /// A claim, or a volume's id
+        #[arg(value_name = "pvc/NAME|ID")]
+        volume: String,
+        /// Mend what is damaged
+        #[arg(long)]
+        repair: bool,
+        /// Give up an XFS log that cannot be replayed, with the last writes that it holds
+        #[arg(long, requires = "repair")]
+        discard_log: bool,
+        #[command(flatten)]
+        change: Change,
     },
     /// Give the volumes that are found on the disks back to their claims
     Recover {
@@ -103,22 +120,34 @@ pub struct Change {
     /// Show the plan, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Do not ask before something is deleted
+    /// Do not ask before something is deleted or repaired
     #[arg(short, long)]
     yes: bool,
     #[command(flatten)]
     format: Format,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("write it like pvc/data")]
-struct NotAClaim;
+#[derive(Clone)]
+pub enum Target {
+    Claim(String),
+    Pod(String),
+}
 
-fn claim_name(text: &str) -> Result<String, NotAClaim> {
-    let kinds = ["pvc", "persistentvolumeclaim", "persistentvolumeclaims"];
-    let parts =
-        text.split_once('/').filter(|(kind, name)| kinds.contains(&kind.to_lowercase().as_str()) && !name.is_empty());
-    parts.map(|(_, name)| name.into()).ok_or(NotAClaim)
+#[derive(Debug, thiserror::Error)]
+#[error("write it like pvc/data or pod/app")]
+pub struct NotATarget;
+
+impl FromStr for Target {
+    type Err = NotATarget;
+
+    fn from_str(text: &str) -> Result<Self, NotATarget> {
+        let (kind, name) = text.split_once('/').filter(|(_, name)| !name.is_empty()).ok_or(NotATarget)?;
+        match kind.to_lowercase().as_str() {
+            "pvc" | "persistentvolumeclaim" | "persistentvolumeclaims" => Ok(Self::Claim(name.into())),
+            "po" | "pod" | "pods" => Ok(Self::Pod(name.into())),
+            _ => Err(NotATarget),
+        }
+    }
 }
 
 pub fn could_not_ask(error: &anyhow::Error) -> bool {
@@ -136,13 +165,19 @@ pub async fn run(command: Command, access: &Access) -> Result<ExitCode> {
             format.print(&status, || status.render(all))?;
             true
         }
-        Command::Doctor { claim, format } => {
-            let findings = match claim {
-                Some(name) => claim::diagnose(&client, namespace.unwrap_or(client.default_namespace()), &name).await?,
-                None => checks::all(&read().await?, namespace),
-            };
+        Command::Doctor { target, format } => {
+            let findings = doctor::run(&client, target, namespace).await?;
             format.print(&findings, || findings.render())?;
             findings.healthy
+        }
+        Command::Fsck { volume, repair, discard_log, change } => {
+            let mode = match (repair, discard_log) {
+                (false, _) => Mode::Check,
+                (true, false) => Mode::Repair,
+                (true, true) => Mode::RepairWithoutLog,
+            };
+            let namespace = namespace.unwrap_or(client.default_namespace());
+            Plan::carry_out(&client, &change, |cluster| fsck::plan(cluster, namespace, &volume, mode)).await?
         }
         Command::Recover { ids, change } => {
             Plan::carry_out(&client, &change, |cluster| Ok(recover::plan(cluster, namespace, &ids))).await?

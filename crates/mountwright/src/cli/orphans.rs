@@ -54,7 +54,9 @@ pub fn list(cluster: &Snapshot, namespace: Option<&str>) -> List {
         }
         for pool in &node.spec.pools {
             let Some(report) = node.current_report_on(pool).filter(|report| report.was_measured()) else {
-                notes.push(format!("pool {} on {name} was not searched; `mountwright doctor` says why", pool.name));
+                let problem = node.current_report_on(pool).and_then(|report| report.problem.as_deref());
+                let why = problem.unwrap_or("its agent has not reported on it yet");
+                notes.push(format!("pool {} on {name} was not searched: {why}", pool.name));
                 continue;
             };
             let unlisted = (report.orphan_count as usize).saturating_sub(report.orphans.len());
@@ -142,6 +144,9 @@ pub fn plan_erasure(cluster: &Snapshot, namespace: Option<&str>, ids: &[String],
             [] => bail!("there is no orphan {id}; `mountwright orphans` lists them"),
             [one, other, ..] => bail!("both {} and {} exist; choose with --node", one.describe(), other.describe()),
         };
+        if found.orphan.incomplete {
+            plan.notes.push(format!("{id} is not whole, and may be being copied to {} just now", found.node));
+        }
         let volume = LocalVolumeSpec::committed(
             found.attributes(),
             found.orphan.size,

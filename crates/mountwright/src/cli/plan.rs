@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use api::{LocalVolume, local_volume::reason, orphan::ERASES};
+use api::{LocalVolume, fsck::Mode, local_volume::reason, orphan::ERASES};
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
 use kube::ResourceExt;
 use runtime::{Client, client::Revision};
@@ -49,6 +49,8 @@ pub enum Action {
     DeleteLocal(Revision),
     DeleteClaim(String, Revision),
     DeleteNode(Revision),
+    /// Of the LocalVolume of this name.
+    Fsck(String, Mode),
 }
 
 impl Plan {
@@ -76,8 +78,8 @@ impl Plan {
             eprintln!("This was a dry run: nothing has changed.");
             return Ok(plan.refused.is_empty());
         }
-        let destroys =
-            plan.steps.iter().flat_map(|step| &step.actions).any(|action| !matches!(action, Action::Create(_)));
+        let is_harmless = |action: &Action| matches!(action, Action::Create(_) | Action::Fsck(_, Mode::Check));
+        let destroys = !plan.steps.iter().flat_map(|step| &step.actions).all(is_harmless);
         if (destroys || plan.is_doubtful) && !change.yes {
             if !change.format.is_text() {
                 anstream::eprint!("{}", plan.render());
@@ -138,6 +140,7 @@ impl Action {
                 client.within::<PersistentVolumeClaim>(namespace).delete_regardless(claim).await?
             }
             Self::DeleteNode(node) => client.all::<Node>().delete_regardless(node).await?,
+            Self::Fsck(id, mode) => super::fsck::run(client, id, *mode).await?,
         }
         Ok(())
     }

@@ -20,12 +20,14 @@ use super::{
 enum Refusal {
     #[error("{0} has the same id")]
     SameId(String),
-    #[error("it is unfinished, or its record is damaged")]
+    #[error("its image is shorter than its record says, or has just been written to")]
+    Incomplete,
+    #[error("it has no record that can be read")]
     NoRecord,
     #[error("its record names no claim")]
     NoClaim,
-    #[error("it is a stray copy of a volume that is healthy on another node")]
-    StrayCopy,
+    #[error("it is a second copy, and its claim has the volume that is healthy on node {0}")]
+    SecondCopy(NodeName),
     #[error("it may be the empty leftover of a failed attempt")]
     Leftover,
     #[error("{other} was claim {claim}'s too")]
@@ -44,10 +46,14 @@ impl Explain for Refusal {
     fn cure(&self) -> Option<String> {
         Some(match self {
             Self::SameId(_) => "erase the wrong one".into(),
-            Self::NoRecord | Self::NoClaim => {
-                "write its PersistentVolume by hand, as docs/volumes.md shows, or erase it".into()
-            }
-            Self::StrayCopy => "erase it".into(),
+            Self::Incomplete => "let the copy of the image finish, or copy it again".into(),
+            Self::NoRecord => "if you are copying it here, copy its .json file too. Otherwise write its \
+                PersistentVolume by hand, as docs/volumes.md shows"
+                .into(),
+            Self::NoClaim => "write its PersistentVolume by hand, as docs/volumes.md shows, or erase it".into(),
+            Self::SecondCopy(_) => "to move the claim to this copy, follow \"Moving a volume\" in \
+                docs/operations.md. Erase the copy only if you did not make it"
+                .into(),
             Self::Leftover => "to give it to its claim all the same, name it".into(),
             Self::SameClaim { .. } => "name the one to recover".into(),
             Self::ClaimBound { .. } => "to set this one aside for the next claim of that name, name it".into(),
@@ -86,9 +92,12 @@ fn add(plan: &mut Plan, cluster: &Snapshot, found: &Found, chosen: &[&Found], is
     if let Some(other) = others().find(|other| other.orphan.id == id) {
         return Err(Refusal::SameId(other.describe()));
     }
+    if orphan.incomplete {
+        return Err(Refusal::Incomplete);
+    }
     let filesystem = orphan.filesystem.ok_or(Refusal::NoRecord)?;
-    if orphans::has_healthy_original(cluster, id) {
-        return Err(Refusal::StrayCopy);
+    if let Some(original) = named(&cluster.locals, id).filter(|_| orphans::has_healthy_original(cluster, id)) {
+        return Err(Refusal::SecondCopy(original.spec.node.clone()));
     }
     let volumes = cluster.volumes_with_handle(id);
     if let Some(volume) = volumes.first() {
@@ -222,7 +231,7 @@ mod tests {
         let orphans = json!([orphan("a", "team/data"), orphan("b", "team/data"), {"id": "c", "size": "16Mi"}, orphan("d", "team/other")]);
         let (made, refused) = outcome(orphans.clone(), &[], |_| {});
         assert_eq!(
-            (made.len(), refused.matches("name the one").count(), refused.matches("damaged").count()),
+            (made.len(), refused.matches("name the one").count(), refused.matches("no record").count()),
             (1, 2, 1)
         );
         assert_eq!(outcome(orphans, &["b"], |_| {}).0[0]["csi"]["volumeHandle"], "b");

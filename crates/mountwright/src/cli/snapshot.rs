@@ -24,6 +24,8 @@ use runtime::{ApiError, Client, client::Object};
 #[cfg_attr(test, derive(serde::Deserialize), serde(default))]
 pub struct Snapshot {
     pub now: Timestamp,
+    /// The user may read only one namespace, so there is nothing here but its claims, pods and warnings.
+    pub is_partial: bool,
     pub nodes: Vec<Node>,
     pub storage_nodes: Vec<StorageNode>,
     pub registrations: Vec<CSINode>,
@@ -37,13 +39,12 @@ pub struct Snapshot {
     pub rotations: Vec<CredentialRotation>,
     pub directories: Vec<NodeDirectory>,
     pub profiles: Vec<StorageClassProfile>,
-    pub pending_pods: Vec<Pod>,
+    pub pods: Vec<Pod>,
     pub warnings: Vec<Event>,
     /// Each of these lists holds only what is Mountwright's.
     pub drivers: Vec<CSIDriver>,
     pub leases: Vec<Lease>,
     pub daemon_sets: Vec<DaemonSet>,
-    pub own_pods: Vec<Pod>,
     pub own_namespace: Option<Namespace>,
 }
 
@@ -63,7 +64,6 @@ async fn list<K: Object>(client: &Client, filter: ListParams) -> Result<Vec<K>, 
 impl Snapshot {
     pub async fn read(client: &Client) -> Result<Self, ApiError> {
         let every = ListParams::default;
-        let ours = || every().labels(&PRODUCT_LABEL.join("="));
         let named = |name: &str| every().fields(&format!("metadata.name={name}"));
         // Before the objects that claim them, so that no volume looks like an orphan that is none.
         let storage_nodes = list(client, every()).await?;
@@ -83,13 +83,12 @@ impl Snapshot {
             list(client, every()),
             list(client, every()),
         )?;
-        let (pending_pods, warnings, drivers, leases, daemon_sets, own_pods) = tokio::try_join!(
-            list(client, every().fields("status.phase=Pending")),
+        let (pods, warnings, drivers, leases, daemon_sets) = tokio::try_join!(
+            list(client, every()),
             list(client, every().fields("type=Warning")),
             list(client, named(DRIVER)),
             list(client, named(controller::LEASE)),
             list::<DaemonSet>(client, named("mountwright-agent")),
-            list(client, ours()),
         )?;
         let own_namespace = match daemon_sets.first().and_then(ResourceExt::namespace) {
             Some(name) => client.all().get(&name).await?,
@@ -97,6 +96,7 @@ impl Snapshot {
         };
         Ok(Self {
             now: Timestamp::now(),
+            is_partial: false,
             nodes,
             storage_nodes,
             registrations,
@@ -110,27 +110,54 @@ impl Snapshot {
             rotations,
             directories,
             profiles,
-            pending_pods,
+            pods,
             warnings,
             drivers,
             leases,
             daemon_sets,
-            own_pods,
             own_namespace,
         })
+    }
+
+    pub async fn read_namespace(client: &Client, namespace: &str) -> Result<Self, ApiError> {
+        Ok(Self {
+            now: Timestamp::now(),
+            is_partial: true,
+            claims: client.within(namespace).list(ListParams::default()).await?,
+            pods: client.within(namespace).list(ListParams::default()).await?,
+            warnings: client.within(namespace).list(ListParams::default().fields("type=Warning")).await?,
+            ..Self::default()
+        })
+    }
+
+    /// The free space of each working location of a pool on a node.
+    fn free_in(&self, node: &str, pool: &str) -> Vec<Bytes> {
+        let Some(node) = named(&self.storage_nodes, node) else { return Vec::new() };
+        let working = node.pool_reports().iter().filter(|report| report.name == pool && report.problem.is_none());
+        working.map(|report| report.capacity - self.pool_use(node, report).used).collect()
+    }
+
+    pub fn largest_free(&self, node: &str, pool: &str) -> Bytes {
+        self.free_in(node, pool).into_iter().max().unwrap_or_default()
+    }
+
+    pub fn total_free(&self, node: &str, pool: &str) -> Bytes {
+        self.free_in(node, pool).into_iter().sum()
     }
 
     pub fn pool_uses(&self) -> impl Iterator<Item = PoolUse<'_>> {
         let reports =
             self.storage_nodes.iter().flat_map(|node| node.pool_reports().iter().map(move |report| (node, report)));
-        reports.map(|(node, report)| {
-            let here = self
-                .locals
-                .iter()
-                .filter(|local| is_named(node, local.spec.node.as_str()) && local.spec.location == report.location);
-            let used = here.clone().map(|local| local.spec.size).sum::<Bytes>() + report.orphan_size;
-            PoolUse { node, report, volumes: here.count(), used }
-        })
+        reports.map(|(node, report)| self.pool_use(node, report))
+    }
+
+    pub fn pool_use<'a>(&self, node: &'a StorageNode, report: &'a PoolReport) -> PoolUse<'a> {
+        let here = self
+            .locals
+            .iter()
+            .filter(|local| is_named(node, local.spec.node.as_str()) && local.spec.location == report.location);
+        let used = here.clone().map(|local| local.spec.size).sum::<Bytes>() + report.orphan_size;
+        PoolUse { node, report, volumes: here.count(), used }
     }
 
     /// The claim with this `namespace/name`.
@@ -164,9 +191,27 @@ impl Snapshot {
     }
 
     pub fn component(&self, name: &str) -> impl Iterator<Item = &Pod> {
-        self.own_pods
+        let has = |pod: &Pod, key: &str, value: &str| pod.labels().get(key).is_some_and(|found| found == value);
+        let [product_key, product] = PRODUCT_LABEL;
+        self.pods
             .iter()
-            .filter(move |pod| pod.labels().get("app.kubernetes.io/component").is_some_and(|found| found == name))
+            .filter(move |pod| has(pod, product_key, product) && has(pod, "app.kubernetes.io/component", name))
+    }
+
+    /// Mountwright's namespace.
+    pub fn home(&self) -> String {
+        self.own_namespace.as_ref().map_or("mountwright".into(), ResourceExt::name_any)
+    }
+
+    pub fn controller_logs(&self) -> String {
+        format!("kubectl -n {} logs -l app.kubernetes.io/component=controller --tail=-1", self.home())
+    }
+
+    /// The command that changes one of the chart's values.
+    pub fn helm_set(&self, setting: &str) -> String {
+        let release = self.daemon_sets.first().and_then(|set| set.labels().get("app.kubernetes.io/instance"));
+        let release = release.map_or("mountwright", String::as_str);
+        format!("`helm upgrade {release} CHART -n {} --reset-then-reuse-values --set {setting}`", self.home())
     }
 
     pub fn agent_on(&self, node: &str) -> Option<&Pod> {
@@ -175,7 +220,9 @@ impl Snapshot {
 
     pub fn warnings_on(&self, object: &impl ResourceExt) -> impl Iterator<Item = &Event> {
         let uid = object.uid();
-        self.warnings.iter().filter(move |event| event.involved_object.uid == uid)
+        // Kubelet repeats this of every pod in a cluster that has no DNS, and starts the pod all the same.
+        let is_noise = |event: &Event| event.reason.as_deref() == Some("MissingClusterDNS");
+        self.warnings.iter().filter(move |event| event.involved_object.uid == uid && !is_noise(event))
     }
 
     pub fn latest_warning_on(&self, object: &impl ResourceExt) -> Option<&Event> {
@@ -200,6 +247,11 @@ pub fn named<'a, K: ResourceExt>(objects: &'a [K], name: &str) -> Option<&'a K> 
 /// `namespace/name`, or the name of what has no namespace.
 pub fn key(object: &impl ResourceExt) -> String {
     object.namespace().map_or_else(|| object.name_any(), |namespace| format!("{namespace}/{}", object.name_any()))
+}
+
+/// The start of a command about this object.
+pub fn kubectl(object: &impl ResourceExt) -> String {
+    object.namespace().map_or("kubectl".into(), |namespace| format!("kubectl -n {namespace}"))
 }
 
 /// Whether the object with this key passes the flag `--namespace`.
@@ -267,7 +319,6 @@ pub mod tests {
             "accessModes": ["ReadWriteOnce"], "persistentVolumeReclaimPolicy": "Delete", "capacity": {"storage": "32Mi"},
             "claimRef": {"namespace": "team", "name": "data", "uid": "1"},
             "csi": {"driver": DRIVER, "volumeHandle": id, "volumeAttributes": {"node": node, "pool": "p", "directory": "/p"}}}}]);
-        all["claims"] =
-            json!([{"metadata": {"namespace": "team", "name": "data", "uid": "1"}, "spec": {"volumeName": id}}]);
+        all["claims"] = json!([{"metadata": {"namespace": "team", "name": "data", "uid": "1"}, "spec": {"volumeName": id}, "status": {"phase": "Bound"}}]);
     }
 }

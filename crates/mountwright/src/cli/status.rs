@@ -1,12 +1,16 @@
 //! `status`: everything on one screen, with problems first.
 
-use api::{Bytes, Condition, condition, local_volume::State, node_repairs::PastRepair, storage_node::ThinUse};
+use api::{
+    Bytes, Condition, condition, local_volume::State, node_remotes::reason, node_repairs::PastRepair,
+    storage_node::ThinUse,
+};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use serde::Serialize;
 
 use super::{
-    checks::{self, NEARLY_FULL_PERCENT},
+    checks::NEARLY_FULL_PERCENT,
+    doctor,
     findings::Finding,
     output::{GREEN, RED, YELLOW, count, paint, size, span, table},
     snapshot::{Snapshot, is_within, key},
@@ -51,7 +55,24 @@ struct Volume {
     node: String,
     pool: String,
     size_bytes: u64,
+    /// The size that it is to grow to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    growing_to_bytes: Option<u64>,
+    /// As last measured. A raw volume has none, and neither has one that was never mounted.
+    usage: Option<Usage>,
     state: &'static str,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Usage {
+    used_bytes: u64,
+    free_bytes: u64,
+    used_inodes: u64,
+    free_inodes: u64,
+    used_percent: u64,
+    inodes_percent: u64,
+    nearly_full: bool,
 }
 
 #[derive(Serialize)]
@@ -71,7 +92,7 @@ struct Remote {
     of: String,
     node: String,
     pods: usize,
-    state: &'static str,
+    state: String,
     recent_repairs: Vec<PastRepair>,
 }
 
@@ -114,7 +135,7 @@ pub fn gather(cluster: &Snapshot, namespace: Option<&str>) -> Status {
     });
     Status {
         now: cluster.now,
-        problems: checks::all(cluster, namespace).findings.into_iter().filter(Finding::is_problem).collect(),
+        problems: doctor::survey(cluster, namespace).findings.into_iter().filter(Finding::is_problem).collect(),
         pools: pools.collect(),
         volumes: volumes(cluster, namespace),
         shares: shares.collect(),
@@ -129,17 +150,29 @@ fn volumes(cluster: &Snapshot, namespace: Option<&str>) -> Vec<Volume> {
         claim: local.spec.claim.as_ref().map(api::local_volume::ClaimRef::key),
         node: local.spec.node.to_string(),
         pool: local.spec.pool.clone(),
-        size_bytes: local.spec.size.0,
+        size_bytes: local.size().0,
+        growing_to_bytes: (local.spec.size > local.size()).then_some(local.spec.size.0),
+        usage: local.usage().map(|usage| Usage {
+            used_bytes: usage.used.0,
+            free_bytes: usage.free.0,
+            used_inodes: usage.used_inodes,
+            free_inodes: usage.free_inodes,
+            used_percent: usage.percent_of_bytes(),
+            inodes_percent: usage.percent_of_inodes(),
+            nearly_full: local.nearly_full().is_some(),
+        }),
         state: match local.spec.state {
             _ if cluster.is_up(local.spec.node.as_str()) != Some(true) => "NodeDown",
             State::Provisioning => "Provisioning",
             State::Erase => "Erasing",
             State::Committed if local.fault().is_some() => "Unhealthy",
+            State::Committed if condition::ready(local.conditions()).is_none() => "Unchecked",
             State::Committed => READY,
         },
     });
     let mut volumes: Vec<Volume> = all.filter(|volume| is_within(namespace, volume.claim.as_deref())).collect();
-    volumes.sort_by_key(|volume| (volume.state == READY, volume.claim.clone()));
+    let has_room = |volume: &Volume| volume.usage.as_ref().is_none_or(|usage| !usage.nearly_full);
+    volumes.sort_by_key(|volume| (volume.state == READY, has_room(volume), volume.claim.clone()));
     volumes
 }
 
@@ -152,8 +185,17 @@ fn remotes(cluster: &Snapshot) -> Vec<Remote> {
         for grant in &node.spec.remotes {
             let state = match node.report_on_client(&grant.name) {
                 _ if failing.iter().any(|failing| failing.of == grant.title()) => "Dead",
-                Some(report) if report.serving && report.problem.is_none() => READY,
-                Some(report) if report.serving => "Slow",
+                Some(report) if report.serving => match report.reason.as_deref() {
+                    _ if report.problem.is_none() && (report.unchecked || !cluster.is_served(node)) => "Unchecked",
+                    _ if report.problem.is_none() => READY,
+                    Some(
+                        why @ (reason::KEY_REFUSED
+                        | reason::NO_ALLOW_OTHER
+                        | reason::BACKEND_FAILING
+                        | reason::CRASH_LOOP),
+                    ) => why,
+                    _ => "Slow",
+                },
                 _ => "NotMounted",
             };
             let of = grant.title();
@@ -161,7 +203,7 @@ fn remotes(cluster: &Snapshot) -> Vec<Remote> {
                 name: if grant.is_shared_volume() { of.clone() } else { grant.filesystem.clone() },
                 node: node.name_any(),
                 pods: grant.users.len(),
-                state,
+                state: state.into(),
                 recent_repairs: repairs_of(&of),
                 of,
             });
@@ -189,6 +231,13 @@ fn bar(pool: &Pool) -> String {
     )
 }
 
+fn fill(usage: Option<&Usage>) -> [String; 2] {
+    let Some(usage) = usage else { return ["-", "-"].map(String::from) };
+    let cells =
+        [format!("{} ({}%)", size(Bytes(usage.used_bytes)), usage.used_percent), format!("{}%", usage.inodes_percent)];
+    if usage.nearly_full { cells.map(|cell| paint(YELLOW, cell)) } else { cells }
+}
+
 impl Status {
     pub fn render(&self, all: bool) -> String {
         let state = |text: &str| paint(if text == READY { GREEN } else { YELLOW }, text);
@@ -209,7 +258,10 @@ impl Status {
         });
         let volumes = self.volumes.iter().take(limit).map(|volume| {
             let name = volume.claim.clone().unwrap_or_else(|| volume.id.clone());
-            [name, volume.node.clone(), volume.pool.clone(), size(Bytes(volume.size_bytes)), state(volume.state)]
+            let growth = volume.growing_to_bytes.map(|bytes| format!(", growing to {}", size(Bytes(bytes))));
+            let sizes = size(Bytes(volume.size_bytes)) + &growth.unwrap_or_default();
+            let [used, inodes] = fill(volume.usage.as_ref());
+            [name, volume.node.clone(), volume.pool.clone(), sizes, used, inodes, state(volume.state)]
         });
         let shares = self.shares.iter().take(limit).map(|share| {
             [share.name.clone(), share.claim.clone(), or_dash(share.endpoints.first().cloned()), state(&share.state)]
@@ -219,7 +271,7 @@ impl Status {
                 let ago = span(self.now.duration_since(last.at.0));
                 format!("{}, the last {ago} ago in {} ms", remote.recent_repairs.len(), last.milliseconds)
             });
-            [remote.name.clone(), remote.node.clone(), remote.pods.to_string(), state(remote.state), or_dash(repairs)]
+            [remote.name.clone(), remote.node.clone(), remote.pods.to_string(), state(&remote.state), or_dash(repairs)]
         });
         let credentials = self.credentials.iter().map(|credential| {
             let left =
@@ -235,7 +287,7 @@ impl Status {
         let sections = [
             problems,
             table(["NODE", "POOL", "FILL", "USED", "CAPACITY", "VOLUMES"], pools),
-            table(["VOLUME", "NODE", "POOL", "SIZE", "STATE"], volumes) + &rest(self.volumes.len()),
+            table(["VOLUME", "NODE", "POOL", "SIZE", "USED", "INODES", "STATE"], volumes) + &rest(self.volumes.len()),
             table(["SHARE", "CLAIM", "ENDPOINT", "STATE"], shares) + &rest(self.shares.len()),
             table(["REMOTE MOUNT", "NODE", "PODS", "STATE", "RECENT REPAIRS"], remotes) + &rest(self.remotes.len()),
             table(["CREDENTIAL", "STATE", "TIME LEFT", "RENEWED IN"], credentials),
@@ -262,7 +314,7 @@ mod tests {
         let page = anstream::adapter::strip_str(&gather(&cluster, None).render(false)).to_string();
         let expected = "\
 WARNING  node/n: pool p has 2 orphans of 256Mi
-         cure: list them with `mountwright orphans`, then `mountwright recover` or erase them
+         cure: list them with `kubectl mountwright orphans`, then `kubectl mountwright recover` or erase them
 
 NODE   POOL   FILL                          USED    CAPACITY   VOLUMES
 n      p      [#####...............]  25%   256Mi   1Gi        0 + 2 orphans

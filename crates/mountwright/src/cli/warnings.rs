@@ -12,9 +12,10 @@ pub enum Complaint<'a> {
     Mount {
         volume: &'a str,
     },
-    /// The scheduler finds no node, and its volume plug-ins are among the causes.
-    NoNodeForVolumes,
+    /// These three keep a pod from being created.
     PodSecurity,
+    SecurityContextConstraints,
+    CriticalPodsNeedQuota,
     Other,
 }
 
@@ -30,12 +31,16 @@ pub fn parse(event: &Event) -> Complaint<'_> {
             let name = message.split_once("for volume \"").and_then(|(_, rest)| rest.split_once('"'));
             name.map_or(Complaint::Other, |(volume, _)| Complaint::Mount { volume })
         }
-        "FailedScheduling" if ["volume", "free storage"].iter().any(|word| message.to_lowercase().contains(word)) => {
-            Complaint::NoNodeForVolumes
-        }
         "FailedCreate" if message.contains("violates PodSecurity") => Complaint::PodSecurity,
+        "FailedCreate" if message.contains("security context constraint") => Complaint::SecurityContextConstraints,
+        "FailedCreate" if message.contains("quota to match these scopes") => Complaint::CriticalPodsNeedQuota,
         _ => Complaint::Other,
     }
+}
+
+/// Whether runc or crun says that a mount cannot be id-mapped.
+pub fn is_about_id_mapping(message: &str) -> bool {
+    message.contains("idmap")
 }
 
 #[cfg(test)]
@@ -56,11 +61,15 @@ mod tests {
                 Complaint::Mount { volume: "pvc-1" },
             ),
             ("FailedMount", "timed out waiting for the condition", Complaint::Other),
-            ("FailedScheduling", "1 node(s) did not have enough free storage", Complaint::NoNodeForVolumes),
             (
-                "FailedScheduling",
-                "1 node(s) didn't match PersistentVolume's node affinity",
-                Complaint::NoNodeForVolumes,
+                "FailedCreate",
+                "insufficient quota to match these scopes: [{PriorityClass In",
+                Complaint::CriticalPodsNeedQuota,
+            ),
+            (
+                "FailedCreate",
+                "unable to validate against any security context constraint",
+                Complaint::SecurityContextConstraints,
             ),
             ("FailedScheduling", "1 Insufficient cpu", Complaint::Other),
             (

@@ -1,13 +1,13 @@
-//! Whether Mountwright is installed, may run, and has a leader.
+//! Whether Mountwright is installed, may run, and has a leader and a standby.
 
-use api::{builtin::is_running, names::DRIVER};
+use api::{builtin::is_running, distribution::Distribution, names::DRIVER};
 use jiff::SignedDuration;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
 use crate::cli::{
     findings::Finding,
-    snapshot::{Snapshot, node_of},
+    snapshot::{Snapshot, kubectl, node_of},
     warnings::{self, Complaint},
 };
 
@@ -16,15 +16,22 @@ const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
 const STALE_LEASE: SignedDuration = SignedDuration::from_secs(60);
 
 pub fn check(cluster: &Snapshot) -> Vec<Finding> {
-    if cluster.drivers.is_empty() {
-        let cure = "run helm install, which finds every volume as it was left";
-        return vec![Finding::error(
-            "cluster",
-            format!("Mountwright is not installed: there is no CSIDriver {DRIVER}"),
-            cure,
-        )];
-    }
-    pod_security(cluster).into_iter().chain([leader(cluster)]).collect()
+    let of_pods = [pod_security(cluster), refused_agents(cluster), standby(cluster)];
+    of_pods.into_iter().flatten().chain(controller(cluster)).collect()
+}
+
+/// Nothing, if it is.
+pub fn installed(cluster: &Snapshot) -> Option<Finding> {
+    let message = format!(
+        "Mountwright is not installed: there is no CSIDriver {DRIVER}. No pod with one of its volumes can start or finish stopping"
+    );
+    let cure =
+        "`helm install mountwright CHART -n mountwright --create-namespace`, which finds every volume as it was left";
+    cluster.drivers.is_empty().then(|| Finding::error("cluster", message, cure))
+}
+
+pub fn controller(cluster: &Snapshot) -> Option<Finding> {
+    installed(cluster).or_else(|| Some(leader(cluster)))
 }
 
 fn pod_security(cluster: &Snapshot) -> Option<Finding> {
@@ -43,29 +50,94 @@ fn pod_security(cluster: &Snapshot) -> Option<Finding> {
     })
 }
 
+/// Why the API server takes no pod from the agents' DaemonSet, while one is missing.
+pub(super) fn refused_agents(cluster: &Snapshot) -> Option<Finding> {
+    let set = cluster.daemon_sets.first()?;
+    let is_short = set
+        .status
+        .as_ref()
+        .is_none_or(|status| status.current_number_scheduled < status.desired_number_scheduled.max(1));
+    let event = cluster.latest_warning_on(set).filter(|_| is_short)?;
+    let cure = match warnings::parse(event) {
+        Complaint::PodSecurity => return pod_security(cluster).filter(Finding::is_problem),
+        Complaint::SecurityContextConstraints => cluster.helm_set("distribution=openshift"),
+        Complaint::CriticalPodsNeedQuota => cluster.helm_set("criticalPodsQuota=true"),
+        _ => format!("exempt namespace {} from the policy that this names", cluster.home()),
+    };
+    let message = format!("its pods are refused: {}", event.message.as_deref().unwrap_or_default());
+    Some(Finding::error(&format!("daemonset/{}", set.name_any()), message, cure))
+}
+
 fn leader(cluster: &Snapshot) -> Finding {
-    let mut leases = cluster.leases.iter().filter_map(|lease| lease.spec.as_ref());
-    let holder = leases.find_map(|lease| {
-        let is_fresh = cluster.now.duration_since(lease.renew_time.as_ref()?.0) < STALE_LEASE;
-        lease.holder_identity.as_ref().filter(|holder| is_fresh && !holder.is_empty())
-    });
-    if let Some(holder) = holder {
+    let lease = cluster.leases.iter().find_map(|lease| lease.spec.as_ref());
+    let is_fresh = lease
+        .and_then(|lease| lease.renew_time.as_ref())
+        .is_some_and(|at| cluster.now.duration_since(at.0) < STALE_LEASE);
+    let holder = lease.and_then(|lease| lease.holder_identity.as_ref()).filter(|holder| !holder.is_empty());
+    let pods = Vec::from_iter(cluster.component("controller"));
+    let is_lost = |pod: &&Pod| node_of(pod).is_some_and(|node| cluster.is_up(node) != Some(true));
+    let holder_is_lost = pods.iter().filter(|pod| Some(&pod.name_any()) == holder).any(is_lost);
+    if let Some(holder) = holder.filter(|_| is_fresh && !holder_is_lost) {
         return Finding::ok("controller", format!("{holder} leads"));
     }
-    let message = "no controller leads, so no claim is served and no status is current";
-    let namespace = cluster.own_namespace.as_ref().map_or("mountwright".into(), ResourceExt::name_any);
-    match cluster.component("controller").find(|pod| !is_running(pod)) {
-        Some(pod) => {
-            Finding::error("controller", format!("{message}: {}", why_not_running(cluster, pod)), look_at(pod))
-        }
-        None => Finding::error(
+    let error = |why: &str, cure: String| {
+        Finding::error(
             "controller",
-            message,
+            format!("no controller leads, so no claim is served and no status is current: {why}"),
+            cure,
+        )
+    };
+    let deployment = format!("kubectl -n {} scale deployment/mountwright-controller --replicas=2", cluster.home());
+    if let Some(pod) = pods.iter().find(|pod| !is_running(pod) && !is_lost(pod)) {
+        error(&why_not_running(cluster, pod), look_at(pod))
+    } else if let Some(pod) = pods.first().filter(|_| pods.iter().all(is_lost)) {
+        let why = format!("it was on node {}, which is not Ready", node_of(pod).unwrap_or_default());
+        error(
+            &why,
             format!(
-                "kubectl -n {namespace} logs deployment/mountwright-controller; it needs one replica, and this machine's clock must be right"
+                "`{} delete pod {} --wait=false`, and another starts on a healthy node",
+                kubectl(*pod),
+                pod.name_any()
             ),
-        ),
+        )
+    } else if pods.is_empty() {
+        error("it has no pod", format!("`{deployment}`"))
+    } else {
+        let cure =
+            format!("`{}` shows why; if it says that it leads, set this machine's clock", cluster.controller_logs());
+        error("its pod runs, but has not renewed the Lease for a minute", cure)
     }
+}
+
+/// The replicas of a cluster that began with one node stay on that node.
+fn standby(cluster: &Snapshot) -> Option<Finding> {
+    let pods = Vec::from_iter(
+        cluster.component("controller").filter(|pod| is_running(pod) && pod.metadata.deletion_timestamp.is_none()),
+    );
+    let [first, _, ..] = pods[..] else { return None };
+    let node = node_of(first).filter(|node| pods.iter().all(|pod| node_of(pod) == Some(node)))?;
+    let spec = first.spec.as_ref().filter(|spec| spec.affinity.is_none())?;
+    let would_do = |other: &&Node| {
+        let is_tainted =
+            other.spec.iter().flat_map(|spec| &spec.taints).flatten().any(|taint| taint.effect != "PreferNoSchedule");
+        let is_selected =
+            spec.node_selector.iter().flatten().all(|(key, value)| other.labels().get(key) == Some(value));
+        other.name_any() != node && !is_tainted && is_selected
+    };
+    let other = cluster.nodes.iter().find(would_do)?.name_any();
+    let message = format!(
+        "all its pods are on node {node}, so new claims would wait a minute or more if that died. {other} could have one"
+    );
+    Some(Finding::warning(
+        "controller",
+        message,
+        format!("`{} rollout restart deployment/mountwright-controller`", kubectl(first)),
+    ))
+}
+
+/// The value for the chart's `distribution` that a node with no agent calls for.
+pub(super) fn distribution_of(cluster: &Snapshot, node: &str) -> Option<Distribution> {
+    Distribution::of(crate::cli::snapshot::named(&cluster.nodes, node)?)
 }
 
 pub(super) fn why_not_running(cluster: &Snapshot, pod: &Pod) -> String {
@@ -80,5 +152,5 @@ pub(super) fn why_not_running(cluster: &Snapshot, pod: &Pod) -> String {
 }
 
 pub(super) fn look_at(pod: &Pod) -> String {
-    format!("kubectl -n {} describe pod {}", pod.namespace().unwrap_or_default(), pod.name_any())
+    format!("supply what that names; `{} describe pod {}` shows more", kubectl(pod), pod.name_any())
 }

@@ -1,43 +1,44 @@
 //! The checks of `doctor`, as pure functions of a snapshot.
 
 mod installation;
+mod mounts;
 mod nodes;
 mod objects;
+mod volumes;
 
 pub(super) use self::{
-    installation::check as installation,
-    nodes::{NEARLY_FULL_PERCENT, check as node, not_in_cluster},
-    objects::{class, pool},
+    installation::{controller, installed},
+    mounts::{check as mount, missing_module},
+    nodes::{NEARLY_FULL_PERCENT, agent, check as node, not_in_cluster, pool_fault},
+    objects::{class, held_by_finalizer, is_meant_for_us, pool},
+    volumes::{fault as volume_fault, fill as volume_fill},
 };
-use super::{
-    claim,
-    findings::Findings,
-    snapshot::{Snapshot, is_within, key},
-};
+use super::{findings::Finding, snapshot::Snapshot};
 
-/// `namespace` limits only the claims and the shares that are looked at.
-pub fn all(cluster: &Snapshot, namespace: Option<&str>) -> Findings {
-    let mut findings = installation(cluster);
+/// Everything but the walks from pods and claims. `namespace` limits only the volumes and the shares that are looked at.
+pub fn all(cluster: &Snapshot, namespace: Option<&str>) -> Vec<Finding> {
+    let mut findings = installation::check(cluster);
     findings.extend(cluster.storage_nodes.iter().flat_map(|found| node(cluster, found, None)));
     findings.extend(nodes::departed(cluster));
-    findings.extend(cluster.pools.iter().filter_map(pool));
+    findings.extend(cluster.pools.iter().filter_map(|found| pool(cluster, found)));
     findings.extend(cluster.classes.iter().filter_map(|found| class(cluster, found)));
+    findings.extend(volumes::all(cluster, namespace));
     findings.extend(objects::others(cluster, namespace));
-    let claims = cluster.claims.iter().filter(|found| is_within(namespace, Some(&key(*found))));
-    findings.extend(claims.flat_map(|found| claim::symptoms(cluster, found)));
-    Findings::new(findings)
+    findings
 }
 
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
 
-    use super::*;
-    use crate::cli::snapshot::tests::{bind, cluster, orphan, report};
+    use crate::cli::{
+        doctor::survey,
+        snapshot::tests::{bind, cluster, orphan, report},
+    };
 
     #[track_caller]
     fn assert_finds(cause: &str, cure: &str, edit: impl FnOnce(&mut Value)) {
-        let found = all(&cluster(edit), None);
+        let found = survey(&cluster(edit), None);
         let first = &found.findings[0];
         assert!(
             !found.healthy && first.message.contains(cause) && first.cure.as_ref().unwrap().contains(cure),
@@ -52,7 +53,7 @@ mod tests {
             (machine["callersWait"], machine["swapsBeneath"], machine["lacks"]) =
                 (json!(false), json!(false), json!(["nfsv4", "lvm"]));
         };
-        let found = all(&cluster(old), None);
+        let found = survey(&cluster(old), None);
         assert!(found.healthy && found.render().contains("on top of"), "{found:#?}");
     }
 
@@ -62,7 +63,7 @@ mod tests {
             report(all)["problem"] = json!("fsck said: bad; giving up; replace the disk");
             report(all)["cure"] = json!("replace the disk");
         });
-        assert_finds("fsck said: bad; giving up", "kernel log", |all| {
+        assert_finds("fsck said: bad; giving up", "dmesg", |all| {
             report(all)["problem"] = json!("fsck said: bad; giving up")
         });
     }
@@ -72,7 +73,8 @@ mod tests {
         assert_finds("pod p cannot mount it: too many", "split the pod", |all| {
             bind(all, "a", "n");
             all["claims"][0]["spec"]["accessModes"] = json!(["ReadWriteMany"]);
-            all["pending_pods"] = json!([{"metadata": {"namespace": "team", "name": "p", "uid": "p"},
+            all["volumes"][0]["spec"]["csi"]["volumeAttributes"]["shared"] = json!("ext4");
+            all["pods"] = json!([{"metadata": {"namespace": "team", "name": "p", "uid": "p"}, "status": {"phase": "Pending"},
                 "spec": {"nodeName": "n", "containers": [], "volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]}}]);
             all["warnings"] = json!([
                 {"metadata": {"annotations": {api::problem::CURE: "split the pod"}}, "involvedObject": {"uid": "p"},
@@ -96,7 +98,7 @@ mod tests {
         assert_finds("not Ready", "node forget n", |all| {
             all["nodes"][0]["status"]["conditions"][0]["status"] = json!("Unknown")
         });
-        assert_finds("does not list", "restart", |all| all["registrations"] = json!([]));
+        assert_finds("no agent runs there", "agent.nodeSelector", |all| all["registrations"] = json!([]));
         assert_finds("lacks loop", "modprobe", |all| {
             all["storage_nodes"][0]["status"]["machine"]["lacks"] = json!(["loop"])
         });
@@ -119,10 +121,28 @@ mod tests {
             all["own_namespace"] =
                 json!({"metadata": {"name": "m", "labels": {"pod-security.kubernetes.io/enforce": "baseline"}}});
         });
-        assert_finds("not there", "kubeletDir", |all| {
-            all["own_pods"] = json!([{"metadata": {"uid": "a", "labels": {"app.kubernetes.io/component": "agent"}}, "spec": {"nodeName": "n", "containers": []}}]);
-            all["warnings"] = json!([{"metadata": {}, "involvedObject": {"uid": "a"}, "reason": "FailedMount",
-                "message": "MountVolume.SetUp failed for volume \"kubelet\" : hostPath type check failed: /k is not a directory"}]);
+        assert_finds("its agent does not run: ImagePull", "describe pod a", |all| {
+            let labels = json!({"app.kubernetes.io/name": "mountwright", "app.kubernetes.io/component": "agent"});
+            all["pods"] = json!([{"metadata": {"name": "a", "uid": "a", "labels": labels}, "spec": {"nodeName": "n", "containers": []}}]);
+            all["warnings"] = json!([{"metadata": {}, "involvedObject": {"uid": "a"}, "message": "ImagePullBackOff"}]);
+        });
+        for (words, cure) in [
+            ("unable to validate against any security context constraint", "distribution=openshift"),
+            ("insufficient quota to match these scopes", "criticalPodsQuota=true"),
+            ("admission webhook denied the request", "exempt namespace"),
+        ] {
+            assert_finds(words, cure, |all| {
+                all["daemon_sets"] = json!([{"metadata": {"name": "mountwright-agent", "uid": "d"}}]);
+                all["warnings"] = json!([{"metadata": {}, "involvedObject": {"uid": "d"}, "reason": "FailedCreate", "message": words}]);
+            });
+        }
+        assert_finds("runs k3s, but the chart was installed for talos", "distribution=k3s", |all| {
+            let machine = &mut all["storage_nodes"][0]["status"]["machine"];
+            machine["distribution"] = json!("k3s");
+            machine["installedFor"] = json!("talos");
+        });
+        assert_finds("ours is csi.mountwright.dev", "replace --force", |all| {
+            all["classes"][0]["provisioner"] = json!("csi.mountwrigth.dev")
         });
     }
 }

@@ -1,4 +1,4 @@
-//! A node's agent, its kernel, its pools and its mounts.
+//! A node's agent, its kernel and its pools.
 
 use std::collections::BTreeMap;
 
@@ -8,16 +8,18 @@ use api::{
     condition,
     local_volume::{Filesystem, Location},
     names::DRIVER,
-    storage_node::{Machine, reason},
+    storage_node::{Machine, PoolReport, reason},
 };
 use kube::ResourceExt;
 
-use super::installation::{look_at, why_not_running};
+use super::{
+    installation::{distribution_of, look_at, refused_agents, why_not_running},
+    mounts,
+};
 use crate::cli::{
     findings::Finding,
     output::{count, size},
-    snapshot::{PoolUse, Snapshot, attributes_of, named},
-    warnings::{self, Complaint},
+    snapshot::{PoolUse, Snapshot, attributes_of, kubectl, named},
 };
 
 /// As in the chart's alerts.
@@ -34,139 +36,121 @@ pub fn check(cluster: &Snapshot, node: &StorageNode, pool: Option<&str>) -> Vec<
         return Vec::new();
     }
     // What an absent agent once reported may no longer hold.
-    if let Some(finding) = agent(cluster, node, &object) {
+    if let Some(finding) = agent(cluster, node) {
         return vec![finding];
     }
-    let mut findings = node.status.as_ref().map(|status| machine(node, &status.machine, &object)).unwrap_or_default();
-    let is_wanted =
-        |found: &PoolUse<'_>| found.node.name_any() == name && pool.is_none_or(|pool| found.report.name == pool);
-    findings.extend(cluster.pool_uses().filter(is_wanted).flat_map(|found| storage(&found, &object)));
+    let mut findings =
+        node.status.as_ref().map(|status| machine(cluster, node, &status.machine, &object)).unwrap_or_default();
+    for report in node.pool_reports().iter().filter(|report| pool.is_none_or(|pool| report.name == pool)) {
+        findings.extend(storage(&cluster.pool_use(node, report), &object));
+    }
     if pool.is_none() {
-        findings.extend(mounts(node, &object));
+        findings.extend(node.spec.remotes.iter().filter_map(|grant| mounts::missing_module(node, grant)));
+        findings.extend(mounts::all(cluster, node));
     }
     findings
 }
 
-fn mounts(node: &StorageNode, object: &str) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    for failing in node.failing_repairs() {
-        let message = format!("pods have dead mounts of {}: {}", failing.of, failing.problem);
-        findings.push(Finding::error(
-            object,
-            message,
-            "put that right, and the repair goes on by itself; or restart those pods",
-        ));
-    }
-    for files in node.unsent_files() {
-        findings.push(Finding::reported(object, files.to_problem(&node.name_any(), files.example_in("")), ""));
-    }
-    for grant in &node.spec.remotes {
-        if let Some(obstacle) = node.report_on_client(&grant.name).and_then(|report| report.handover.as_ref()) {
-            let message = format!("a new client of {} waits, because {obstacle}", grant.title());
-            let cure = "it takes over by itself once nothing is written; to hurry that, restart the pods that write";
-            findings.push(Finding::warning(object, message, cure));
-        }
-    }
-    findings
-}
-
-fn agent(cluster: &Snapshot, node: &StorageNode, object: &str) -> Option<Finding> {
+/// Nothing, if the node is up and its agent serves kubelet.
+pub fn agent(cluster: &Snapshot, node: &StorageNode) -> Option<Finding> {
     let name = node.name_any();
-    let ready = condition::ready(node.conditions());
+    let error = |message: &str, cure: String| Some(Finding::error(&format!("node/{name}"), message, cure));
     if cluster.is_up(&name) != Some(true) {
-        let cure = format!("bring it back or, if it is gone for good, run `mountwright node forget {name}`");
-        return Some(Finding::error(object, "it is not Ready, so its volumes cannot be used", cure));
+        let cure = format!("bring it back or, if it is gone for good, run `kubectl mountwright node forget {name}`");
+        return error("it is not Ready, so its volumes cannot be used", cure);
     }
-    if let Some(pod) = cluster.agent_on(&name).filter(|pod| !is_running(pod)) {
-        let why = why_not_running(cluster, pod);
-        let complaint = cluster.latest_warning_on(pod).map(warnings::parse);
-        return Some(if complaint == Some(Complaint::Mount { volume: "kubelet" }) {
-            let cure =
-                "set the chart's kubeletDir to kubelet's --root-dir; on the node, `findmnt | grep /pods/` shows it";
-            Finding::error(object, format!("its agent cannot start, because kubeletDir is not there: {why}"), cure)
-        } else {
-            Finding::error(object, format!("its agent does not run: {why}"), look_at(pod))
-        });
+    let pod = cluster.agent_on(&name);
+    if let Some(pod) = pod.filter(|pod| !is_running(pod)) {
+        return error(&format!("its agent does not run: {}", why_not_running(cluster, pod)), look_at(pod));
     }
+    let restart = pod.map_or("restart its agent".into(), |pod| {
+        format!("`{} delete pod {}`, to restart its agent", kubectl(pod), pod.name_any())
+    });
     let mut drivers = named(&cluster.registrations, &name).into_iter().flat_map(|found| &found.spec.drivers);
-    let restart = "restart the agent, by deleting its pod";
-    match ready.filter(|ready| ready.reason != reason::STOPPED) {
-        None => {
-            let cure = "let the chart's agent.nodeSelector and agent.tolerations cover it, or keep the pools off it; a new agent reports within seconds";
-            Some(Finding::error(object, "no agent reports from it", cure))
+    let is_registered = drivers.any(|driver| driver.name == DRIVER);
+    // An agent that runs as a plain process has no pod.
+    let ready = condition::ready(node.conditions())
+        .filter(|ready| ready.reason != reason::STOPPED && (pod.is_some() || is_registered));
+    match (ready, pod) {
+        (None, Some(pod)) => error(
+            "its agent runs, but has not reported",
+            format!("`{} logs {}` shows why", kubectl(pod), pod.name_any()),
+        ),
+        (None, None) => refused_agents(cluster).or_else(|| {
+            let cure = format!(
+                "let the chart's agent.nodeSelector and agent.tolerations cover it, as with {}",
+                cluster.helm_set("agent.nodeSelector=null")
+            );
+            error("no agent runs there, so no pod there can mount or unmount a volume", cure)
+        }),
+        (Some(ready), _) if ready.reason == reason::NOT_REGISTERED => {
+            Some(Finding::reported(&format!("node/{name}"), ready.to_problem(), restart))
         }
-        Some(ready) if ready.reason == reason::NOT_REGISTERED => {
-            Some(Finding::reported(object, ready.to_problem(), restart))
-        }
-        Some(_) if !drivers.any(|driver| driver.name == DRIVER) => {
-            Some(Finding::error(object, "its CSINode does not list the driver", restart))
-        }
-        Some(_) => None,
+        _ if !is_registered => error("its CSINode does not list the driver", restart),
+        _ => None,
     }
 }
 
-fn machine(node: &StorageNode, machine: &Machine, object: &str) -> Vec<Finding> {
+fn machine(cluster: &Snapshot, node: &StorageNode, machine: &Machine, object: &str) -> Vec<Finding> {
     if machine.version.is_empty() {
         return vec![Finding::ok(object, "kubelet has accepted the driver")];
     }
     let has_files = || node.spec.pools.iter().map(|pool| matches!(pool.location, Location::Directory(_)));
-    // A module may have been loaded since the agent started.
-    let unmounted = || {
-        node.spec.remotes.iter().filter(|grant| node.report_on_client(&grant.name).is_none_or(|report| !report.serving))
-    };
-    let is_needed = |name: &str| match name {
-        "loop" => has_files().any(|files| files),
-        "lvm" => has_files().any(|files| !files),
-        "fuse" => unmounted().any(|grant| grant.kernel.is_none()),
-        "nfsv4" => unmounted().flat_map(|grant| &grant.kernel).any(|mount| mount.kind.starts_with("nfs")),
-        _ => !node.spec.pools.is_empty(),
-    };
     let lack = |name: &String| {
-        let (use_, cure) = match name.as_str() {
-            "loop" => ("file pools", "modprobe loop"),
-            "fuse" => ("FUSE clients", "modprobe fuse"),
-            "nfsv4" => ("NFS mounts and ReadWriteMany claims", "install the kernel's modules"),
-            "lvm" => ("LVM pools", "install lvm2 where the agent runs"),
-            _ => ("new volumes", "install e2fsprogs and xfsprogs where the agent runs"),
+        let (use_, is_needed, cure) = match name.as_str() {
+            "loop" => ("file pools", has_files().any(|files| files), "on the node, run `modprobe loop`"),
+            "lvm" => ("LVM pools", has_files().any(|files| !files), "install lvm2 where the agent runs"),
+            // Each mount that needs one of these has a finding of its own.
+            "fuse" => ("FUSE clients", false, ""),
+            "nfsv4" => ("NFS mounts and ReadWriteMany claims", false, ""),
+            _ => ("new volumes", !node.spec.pools.is_empty(), "install e2fsprogs and xfsprogs where the agent runs"),
         };
-        if is_needed(name) {
-            Finding::error(
-                object,
-                format!("it lacks {name}, which its {use_} need"),
-                format!("{cure}, then restart the agent"),
-            )
+        if is_needed {
+            let message = format!("it lacks {name}, which its {use_} need");
+            Finding::error(object, message, format!("{cure}, then restart the agent"))
         } else {
-            Finding::ok(object, format!("it lacks {name}, which only {use_} would need"))
+            Finding::ok(object, format!("it lacks {name}, which only {use_} need"))
         }
     };
+    let found = Some(machine.distribution.clone()).filter(|name| !name.is_empty());
+    let found = found.or_else(|| distribution_of(cluster, &node.name_any()).map(|known| known.name().into()));
+    let is_mistaken = |found: &String| !machine.installed_for.is_empty() && *found != machine.installed_for;
+    let distribution = found.filter(is_mistaken).map(|found| {
+        let message = format!("it runs {found}, but the chart was installed for {}", machine.installed_for);
+        Finding::warning(object, message, cluster.helm_set(&format!("distribution={found}")))
+    });
     let method = match (machine.callers_wait, machine.swaps_beneath) {
         (true, true) => "a repair swaps mounts while callers wait",
         (false, true) => "a repair swaps mounts, and calls fail meanwhile",
         (_, false) => "a repair mounts on top of the dead mount, and calls fail meanwhile",
     };
     let summary = format!("kubelet has accepted agent {}. On Linux {}, {method}", machine.version, machine.kernel);
-    std::iter::once(Finding::ok(object, summary)).chain(machine.lacks.iter().map(lack)).collect()
+    std::iter::once(Finding::ok(object, summary)).chain(machine.lacks.iter().map(lack)).chain(distribution).collect()
 }
 
-fn storage(&PoolUse { report, used, .. }: &PoolUse<'_>, object: &str) -> Vec<Finding> {
+/// Nothing, if the location can take new volumes.
+pub fn pool_fault(node: &StorageNode, report: &PoolReport) -> Option<Finding> {
+    let name = node.name_any();
+    let problem = report.to_problem()?.context(format!("pool {}", report.name));
+    Some(Finding::reported(&format!("node/{name}"), problem, format!("`dmesg` on node {name} shows the disk's errors")))
+}
+
+fn storage(&PoolUse { node, report, used, .. }: &PoolUse<'_>, object: &str) -> Vec<Finding> {
     let pool = &report.name;
     let free = report.capacity - used;
     let mut findings = Vec::new();
     let more_space = match report.location {
-        Location::Directory(_) => {
-            "delete claims, free space on that disk, or raise the pool's limit or lower its reserve"
-        }
-        Location::ThinPool(_) => {
-            "delete claims, enlarge the thin pool with lvextend, or raise the pool's overcommitPercent"
-        }
-        _ => "delete claims, or add a disk with vgextend or to the pool's devices",
+        Location::Directory(_) => "free space on that disk, or raise the pool's limit or lower its reserve",
+        Location::ThinPool(_) => "enlarge the thin pool with lvextend, or raise the pool's overcommitPercent",
+        _ => "add a disk with vgextend, or to the pool's devices",
     };
+    let more_space = &format!("delete claims, or {more_space} with `kubectl edit storagepool {pool}`");
     let fill = format!("{} of {} are taken in {}", size(used), size(report.capacity), report.location);
     let thin = report.thin.iter().flat_map(|thin| {
         [("data", thin.data_percent, "lvextend"), ("metadata", thin.metadata_percent, "lvextend --poolmetadatasize")]
     });
-    findings.push(if let Some(problem) = report.to_problem() {
-        Finding::reported(object, problem.context(format!("pool {pool}")), "check that disk, and the node's kernel log")
+    findings.push(if let Some(finding) = pool_fault(node, report) {
+        finding
     } else if free < Filesystem::default().minimum_size() {
         Finding::error(object, format!("pool {pool} is full: {fill}"), more_space)
     } else if used.0 > report.capacity.0 / 100 * NEARLY_FULL_PERCENT {
@@ -188,7 +172,7 @@ fn storage(&PoolUse { report, used, .. }: &PoolUse<'_>, object: &str) -> Vec<Fin
         findings.push(Finding::warning(
             object,
             message,
-            "list them with `mountwright orphans`, then `mountwright recover` or erase them",
+            "list them with `kubectl mountwright orphans`, then `kubectl mountwright recover` or erase them",
         ));
     }
     findings
@@ -206,7 +190,7 @@ pub(super) fn departed(cluster: &Snapshot) -> Vec<Finding> {
 
 pub fn not_in_cluster(node: &str, holds: &str) -> Finding {
     let cure = format!(
-        "let it join again; if it has a new name, run `mountwright recover`; if it is gone for good, `mountwright node forget {node}`"
+        "let it join again; if it has a new name, run `kubectl mountwright recover`; if it is gone for good, `kubectl mountwright node forget {node}`"
     );
     Finding::error(&format!("node/{node}"), format!("it holds {holds}, and is not in the cluster"), cure)
 }

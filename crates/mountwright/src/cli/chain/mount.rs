@@ -1,0 +1,137 @@
+//! Whether a pod has its claim mounted, and whether that mount works.
+
+use api::{
+    Problem,
+    builtin::claims_of,
+    names::DRIVER,
+    persistent_volume::{Kind, Volume},
+    problem::LIMIT_EXCEEDED,
+};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use kube::ResourceExt;
+
+use super::{Step, Walk, broken, claim, name_of_claim, name_of_pod, node_fit, pod::has_its_volumes};
+use crate::cli::{
+    checks,
+    findings::{Finding, Link},
+    snapshot::{kubectl, named, node_of, volume_of},
+    warnings::{self, Complaint},
+};
+
+/// Whether pods get it from a client on their own node, and not from its disk.
+fn is_over_the_network(volume: &Volume) -> bool {
+    matches!(volume.kind, Kind::Remote { .. } | Kind::Local { shared: true, .. })
+}
+
+impl Walk<'_> {
+    pub(super) fn mount(&mut self, pod: &Pod, claim: &PersistentVolumeClaim) -> Step {
+        let Some(node) = node_of(pod) else { return Ok(()) };
+        let Some(name) = volume_of(claim).filter(|_| claim::is_bound(claim)) else {
+            return self.unexplained_claim(claim, "it is not bound");
+        };
+        if let Some(object) = named(&self.cluster.volumes, name) {
+            if named(&self.cluster.nodes, node).is_some_and(|node| !node_fit::may_have(node, object))
+                && !has_its_volumes(pod)
+            {
+                let message = format!(
+                    "it is on node {node}, from which the volume of its claim {} cannot be reached",
+                    claim.name_any()
+                );
+                return broken(
+                    Link::Scheduling,
+                    Finding::error(&name_of_pod(pod), message, "create the pod again without spec.nodeName"),
+                );
+            }
+            let volume = Volume::parse(object);
+            if volume.driver() == Some(DRIVER) && is_over_the_network(&volume) {
+                self.client(pod, claim, node, name)?;
+            }
+        }
+        if has_its_volumes(pod) {
+            let message = format!("it is bound to {name}, and mounted in pod {}", pod.name_any());
+            self.holds(Link::Mount, &name_of_claim(claim), message);
+            return Ok(());
+        }
+        // Kubelet knows only that the mount was not granted, and repeats that long after we have said why.
+        let is_refusal = |event: &&k8s_openapi::api::core::v1::Event| event.reason.as_deref() == Some(LIMIT_EXCEEDED);
+        let refusal = self.cluster.warnings_on(pod).find(is_refusal).filter(|_| !self.is_granted(pod, name));
+        let of_kubelet = self
+            .cluster
+            .latest_warning_on(pod)
+            .filter(|event| warnings::parse(event) == Complaint::Mount { volume: name });
+        match refusal.or(of_kubelet) {
+            Some(event) => {
+                let logs = match self.cluster.agent_on(node) {
+                    Some(agent) => format!("`{} logs {}` shows the agent's side", kubectl(agent), agent.name_any()),
+                    None => format!("`{} describe pod {}` shows each attempt", kubectl(pod), pod.name_any()),
+                };
+                cannot_mount(pod, claim, warnings::to_problem(event), logs)
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn is_granted(&self, pod: &Pod, volume: &str) -> bool {
+        let is_plain_local =
+            named(&self.cluster.volumes, volume).is_some_and(|found| !is_over_the_network(&Volume::parse(found)));
+        let mut users =
+            self.cluster.storage_nodes.iter().flat_map(|node| &node.spec.remotes).flat_map(|client| &client.users);
+        is_plain_local || users.any(|user| Some(&user.pod) == pod.metadata.uid.as_ref() && user.volume == volume)
+    }
+
+    /// The agent on the pod's node, the pod's grant there, and the client that serves it.
+    fn client(&mut self, pod: &Pod, claim: &PersistentVolumeClaim, node: &str, volume: &str) -> Step {
+        let Some(storage_node) = named(&self.cluster.storage_nodes, node) else {
+            return self.require(Link::Node, checks::controller(self.cluster));
+        };
+        self.require(Link::Node, checks::agent(self.cluster, storage_node))?;
+        self.holds(Link::Node, &format!("node/{node}"), "it is Ready, and its agent serves kubelet");
+        let users =
+            storage_node.spec.remotes.iter().flat_map(|grant| grant.users.iter().map(move |user| (grant, user)));
+        let mut of_pod =
+            users.filter(|(_, user)| Some(&user.pod) == pod.metadata.uid.as_ref() && user.volume == volume);
+        let Some((grant, user)) = of_pod.next() else {
+            return self.require(Link::Mount, checks::controller(self.cluster));
+        };
+        if let Some(refusal) = user.to_problem().filter(|_| !has_its_volumes(pod)) {
+            return cannot_mount(
+                pod,
+                claim,
+                refusal,
+                format!("`kubectl describe remotefilesystem {}` shows its settings", grant.filesystem),
+            );
+        }
+        self.require(Link::Mount, checks::missing_module(storage_node, grant))?;
+        self.require(Link::Mount, checks::mount(self.cluster, storage_node, grant))?;
+        if storage_node.report_on_client(&grant.name).is_some_and(|report| report.serving && !report.unchecked) {
+            self.holds(Link::Mount, &format!("node/{node}"), format!("{} answers there", grant.title()));
+        }
+        Ok(())
+    }
+
+    /// A pod with a user namespace needs each volume's owners mapped, which NFS and most FUSE clients cannot do.
+    pub(super) fn without_id_mapping(&self, pod: &Pod, words: &str) -> Option<Finding> {
+        if pod.spec.as_ref()?.host_users != Some(false) || !warnings::is_about_id_mapping(words) {
+            return None;
+        }
+        let is_remote = |claim: &&PersistentVolumeClaim| {
+            let volume = volume_of(claim).and_then(|name| named(&self.cluster.volumes, name));
+            volume.is_none_or(|volume| is_over_the_network(&Volume::parse(volume)))
+        };
+        let claim = claims_of(pod).iter().filter_map(|key| self.cluster.claim(key)).find(is_remote)?;
+        let message = format!(
+            "it has hostUsers: false, and the mount of its claim {} cannot be id-mapped: {words}",
+            claim.name_any()
+        );
+        Some(Finding::error(
+            &name_of_pod(pod),
+            message,
+            "create the pod again without hostUsers: false, or give it a local ReadWriteOnce claim",
+        ))
+    }
+}
+
+fn cannot_mount(pod: &Pod, claim: &PersistentVolumeClaim, problem: Problem, otherwise: String) -> Step {
+    let problem = problem.context(format!("pod {} cannot mount it", pod.name_any()));
+    broken(Link::Mount, Finding::reported(&name_of_claim(claim), problem, otherwise))
+}

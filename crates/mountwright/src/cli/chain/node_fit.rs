@@ -1,0 +1,114 @@
+//! The scheduler's rules that follow from one node and one pod or volume alone.
+
+use k8s_openapi::api::{
+    core::v1::{Node, NodeSelector, NodeSelectorRequirement, PersistentVolume, Pod, Taint},
+    storage::v1::StorageClass,
+};
+use kube::ResourceExt;
+
+const CORDON: &str = "node.kubernetes.io/unschedulable";
+/// Kubernetes sets the taints under this by the node's conditions, and puts them back if they are removed.
+const OF_CONDITIONS: &str = "node.kubernetes.io/";
+
+pub(super) struct Obstacle {
+    /// It follows the node's name.
+    pub(super) what: String,
+    pub(super) cure: String,
+    /// The pod wants this node, and the node keeps it away.
+    pub(super) is_the_nodes: bool,
+}
+
+pub(super) fn obstacle(pod: &Pod, node: &Node) -> Option<Obstacle> {
+    let name = node.name_any();
+    let spec = pod.spec.as_ref()?;
+    let of_the_pod = |what: String, cure: String| Some(Obstacle { what, cure, is_the_nodes: false });
+    if let Some((key, value)) =
+        spec.node_selector.iter().flatten().find(|(key, value)| node.labels().get(*key) != Some(value))
+    {
+        return of_the_pod(
+            format!("lacks the label {key}={value} of the pod's nodeSelector"),
+            "change the pod's nodeSelector, or give such a node its storage".into(),
+        );
+    }
+    let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
+    let required = affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
+    if required.is_some_and(|selector| !matches(node, selector)) {
+        return of_the_pod(
+            "does not match the pod's node affinity".into(),
+            format!("change that affinity; `kubectl get node {name} --show-labels` shows the node's labels"),
+        );
+    }
+
+    let mut taints = node.spec.iter().flat_map(|spec| &spec.taints).flatten().cloned().collect::<Vec<_>>();
+    if node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true)) {
+        taints.push(Taint { key: CORDON.into(), effect: "NoSchedule".into(), ..Default::default() });
+    }
+    let Taint { key, effect, .. } =
+        taints.into_iter().find(|taint| taint.effect != "PreferNoSchedule" && !tolerates(pod, taint))?;
+    let (what, cure) = if key == CORDON {
+        ("is cordoned".into(), format!("`kubectl uncordon {name}`"))
+    } else if let Some(condition) = key.strip_prefix(OF_CONDITIONS) {
+        (
+            format!("has the taint {key}"),
+            format!(
+                "end the node's {condition}, and the taint goes; `kubectl describe node {name}` shows its conditions"
+            ),
+        )
+    } else {
+        (
+            format!("has the taint {key}"),
+            format!("give the pod a toleration for it, or `kubectl taint node {name} {key}:{effect}-`"),
+        )
+    };
+    Some(Obstacle { what, cure, is_the_nodes: true })
+}
+
+fn tolerates(pod: &Pod, taint: &Taint) -> bool {
+    pod.spec.iter().flat_map(|spec| &spec.tolerations).flatten().any(|toleration| {
+        let is_open_or = |field: &Option<String>, wanted: &str| {
+            field.as_deref().is_none_or(|text| text.is_empty() || text == wanted)
+        };
+        let has_the_value = toleration.operator.as_deref() == Some("Exists")
+            || toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
+        is_open_or(&toleration.key, &taint.key) && is_open_or(&toleration.effect, &taint.effect) && has_the_value
+    })
+}
+
+pub(super) fn may_have(node: &Node, volume: &PersistentVolume) -> bool {
+    let required = || volume.spec.as_ref()?.node_affinity.as_ref()?.required.as_ref();
+    required().is_none_or(|selector| matches(node, selector))
+}
+
+pub(super) fn is_in_topology(node: &Node, class: &StorageClass) -> bool {
+    let terms = class.allowed_topologies.as_deref().unwrap_or_default();
+    terms.is_empty()
+        || terms.iter().any(|term| {
+            let mut wanted = term.match_label_expressions.iter().flatten();
+            wanted.all(|wanted| node.labels().get(&wanted.key).is_some_and(|value| wanted.values.contains(value)))
+        })
+}
+
+fn matches(node: &Node, selector: &NodeSelector) -> bool {
+    selector.node_selector_terms.iter().any(|term| {
+        let of_labels =
+            term.match_expressions.iter().flatten().map(|wanted| holds(wanted, node.labels().get(&wanted.key)));
+        let of_name = term.match_fields.iter().flatten().map(|wanted| holds(wanted, node.metadata.name.as_ref()));
+        let results: Vec<bool> = of_labels.chain(of_name).collect();
+        !results.is_empty() && !results.contains(&false)
+    })
+}
+
+fn holds(wanted: &NodeSelectorRequirement, value: Option<&String>) -> bool {
+    let values = wanted.values.as_deref().unwrap_or_default();
+    let is_listed = value.is_some_and(|value| values.contains(value));
+    let numbers = || Some((value?.parse::<i64>().ok()?, values.first()?.parse::<i64>().ok()?));
+    match wanted.operator.as_str() {
+        "In" => is_listed,
+        "NotIn" => !is_listed,
+        "Exists" => value.is_some(),
+        "DoesNotExist" => value.is_none(),
+        "Gt" => numbers().is_some_and(|(found, limit)| found > limit),
+        "Lt" => numbers().is_some_and(|(found, limit)| found < limit),
+        _ => false,
+    }
+}

@@ -1,0 +1,191 @@
+//! Each case breaks one link of a pod that is otherwise in order.
+
+use serde_json::{Value, json};
+
+use super::*;
+use crate::cli::{
+    doctor::survey,
+    findings::Findings,
+    snapshot::tests::{bind, cluster, report},
+};
+
+fn ready(status: &str) -> Value {
+    json!([{"type": "Ready", "status": status}])
+}
+
+/// The pod `team/app` runs on `n` with its claim `data`. The node `other` has no storage.
+fn scene(edit: impl FnOnce(&mut Value)) -> Snapshot {
+    cluster(|all| {
+        bind(all, "a", "n");
+        let on_n = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n"]}]});
+        all["volumes"][0]["spec"]["nodeAffinity"] = json!({"required": {"nodeSelectorTerms": [on_n]}});
+        all["nodes"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({"metadata": {"name": "other"}, "status": {"conditions": ready("True")}}));
+        all["classes"][0]["volumeBindingMode"] = json!("WaitForFirstConsumer");
+        let spec = json!({"state": "Committed", "node": "n", "pool": "p", "location": {"directory": "/p"}, "size": "32Mi",
+            "filesystem": "ext4", "claim": {"namespace": "team", "name": "data", "uid": "1"}});
+        all["locals"] = json!([{"metadata": {"name": "a"}, "spec": spec, "status": {"conditions": all["pools"][0]["status"]["conditions"]}}]);
+        all["pods"] = json!([{"metadata": {"namespace": "team", "name": "app", "uid": "p"}, "status": {"phase": "Running", "conditions": ready("True")},
+            "spec": {"nodeName": "n", "containers": [], "volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]}}]);
+        edit(all);
+    })
+}
+
+fn starting(all: &mut Value) -> &mut Value {
+    all["pods"][0]["status"] = json!({"phase": "Pending"});
+    &mut all["pods"][0]
+}
+
+fn unscheduled(all: &mut Value) -> &mut Value {
+    let pod = starting(all);
+    pod["spec"]["nodeName"] = Value::Null;
+    pod["status"]["conditions"] = json!([{"type": "PodScheduled", "status": "False", "message": "1 Insufficient cpu"}]);
+    pod
+}
+
+fn unbound<'a>(all: &'a mut Value, size: &str) -> &'a mut Value {
+    unscheduled(all);
+    all["locals"] = json!([]);
+    all["volumes"] = json!([]);
+    all["claims"][0]["spec"] = json!({"storageClassName": "c", "resources": {"requests": {"storage": size}}});
+    all["claims"][0]["status"] = json!({"phase": "Pending"});
+    &mut all["claims"][0]
+}
+
+fn remote(all: &mut Value, report: Value) {
+    all["locals"] = json!([]);
+    all["volumes"][0]["spec"]["csi"]["volumeAttributes"] = json!({"filesystem": "f"});
+    all["storage_nodes"][0]["spec"]["remotes"] =
+        json!([{"name": "x", "filesystem": "f", "users": [{"pod": "p", "volume": "a"}]}]);
+    all["storage_nodes"][0]["status"]["remotes"] = json!([report]);
+}
+
+#[test]
+fn a_pod_in_order_has_every_link_shown() {
+    let cluster = scene(|_| ());
+    let found = Findings::new(Chain::new(&cluster).of_pod(&cluster.pods[0]));
+    let links = Vec::from_iter(found.findings.iter().filter_map(|finding| Some(finding.link?.to_string())));
+    assert_eq!(links.join(" "), "pod scheduling claim volume node pool device mount");
+    assert!(found.healthy && survey(&cluster, None).healthy);
+}
+
+#[test]
+fn the_first_broken_link_is_named_for_the_pod_and_found_in_the_whole_cluster() {
+    type Edit = fn(&mut Value);
+    let cases: &[(Link, &str, &str, Edit)] = &[
+        (Link::Claim, "its claim data does not exist", "get pvc", |all| {
+            unscheduled(all);
+            all["claims"] = json!([]);
+        }),
+        (Link::Scheduling, "only on n, and node n is cordoned", "kubectl uncordon n", |all| {
+            unscheduled(all);
+            all["nodes"][0]["spec"] = json!({"unschedulable": true});
+        }),
+        (Link::Scheduling, "has the taint gpu", "taint node n gpu:NoSchedule-", |all| {
+            unscheduled(all)["spec"]["tolerations"] = json!([{"key": "other", "operator": "Exists"}]);
+            all["nodes"][0]["spec"] =
+                json!({"taints": [{"key": "other", "effect": "NoExecute"}, {"key": "gpu", "effect": "NoSchedule"}]});
+        }),
+        (Link::Scheduling, "lacks the label zone=b", "nodeSelector", |all| {
+            unscheduled(all)["spec"]["nodeSelector"] = json!({"zone": "b"})
+        }),
+        (Link::Scheduling, "only on n. The scheduler says: 1 Insufficient cpu", "describe node n", |all| {
+            unscheduled(all);
+        }),
+        (Link::Scheduling, "cannot be reached", "without spec.nodeName", |all| {
+            starting(all)["spec"]["nodeName"] = json!("other")
+        }),
+        (Link::Scheduling, "sets spec.nodeName", "selected-node=n", |all| {
+            unbound(all, "1Mi");
+            starting(all)["spec"]["nodeName"] = json!("n");
+        }),
+        (Link::Class, "\"fstype\" is unknown (the name is csi.storage.k8s.io/fstype)", "replace --force", |all| {
+            unbound(all, "1Mi");
+            all["classes"][0]["parameters"]["fstype"] = json!("xfs");
+        }),
+        (Link::Class, "no driver has the name", "replace --force", |all| {
+            unbound(all, "1Mi");
+            all["classes"][0]["provisioner"] = json!("mountwright.dev");
+        }),
+        (Link::Class, "\"absent\" does not exist", "storageClassName: c", |all| {
+            unbound(all, "1Mi")["spec"]["storageClassName"] = json!("absent")
+        }),
+        (Link::Pool, "no node has room for 2Gi", "edit storagepool p", |all| {
+            unbound(all, "2Gi");
+        }),
+        (Link::Pool, "read-only disk", "remount", |all| {
+            unbound(all, "1Mi");
+            report(all)["problem"] = json!("it is on a read-only disk; remount it");
+            report(all)["cure"] = json!("remount it");
+        }),
+        (Link::Node, "not installed", "helm install", |all| {
+            starting(all);
+            all["drivers"] = json!([]);
+        }),
+        (Link::Node, "not Ready", "node forget n", |all| {
+            all["pods"][0]["metadata"]["deletionTimestamp"] = json!("2029-01-01T00:00:00Z");
+            all["nodes"][0]["status"]["conditions"] = ready("Unknown");
+        }),
+        (Link::Device, "has no superblock", "fsck", |all| {
+            starting(all);
+            let condition = &mut all["locals"][0]["status"]["conditions"][0];
+            condition["status"] = json!("False");
+            condition["message"] = json!("it has no superblock; run fsck");
+            condition["cure"] = json!("run fsck");
+        }),
+        (Link::Device, "is full", "\"storage\": \"64Mi\"", |all| {
+            let status = &mut all["locals"][0]["status"];
+            status["usage"] = json!({"used": "30Mi", "free": "0", "usedInodes": 1, "freeInodes": 9});
+            status["conditions"][0]["type"] = json!("VolumeNearlyFull");
+            status["conditions"][0]["message"] = json!("the volume is full");
+        }),
+        (Link::Mount, "RemoteFilesystem f does not work: wrong keys", "put keys", |all| {
+            remote(all, json!({"name": "x", "serving": true, "problem": "wrong keys; put keys", "cure": "put keys"}))
+        }),
+        (Link::Mount, "cannot be id-mapped", "without hostUsers", |all| {
+            remote(all, json!({"name": "x", "serving": true}));
+            all["pods"][0]["spec"]["hostUsers"] = json!(false);
+            let ended = json!({"exitCode": 128, "reason": "StartError", "message": "maybe the filesystem used doesn't support idmap mounts"});
+            let container = json!({"name": "c", "image": "", "imageID": "", "ready": false, "restartCount": 0, "state": {"terminated": ended}});
+            all["pods"][0]["status"]["containerStatuses"] = json!([container]);
+        }),
+        (Link::Pod, "has not started, and no cause was found", "journalctl -u kubelet", |all| {
+            starting(all);
+        }),
+    ];
+    for (link, cause, cure, edit) in cases {
+        let cluster = scene(edit);
+        let is_it = |found: &Finding| {
+            found.message.contains(cause) && found.cure.as_ref().is_some_and(|text| text.contains(cure))
+        };
+        let walked = Findings::new(Chain::new(&cluster).of_pod(&cluster.pods[0]));
+        assert!(is_it(&walked.findings[0]) && walked.findings[0].link == Some(*link), "{cause}:\n{}", walked.render());
+        let surveyed = survey(&cluster, None);
+        assert!(surveyed.findings.iter().any(is_it), "{cause}:\n{}", surveyed.render());
+        for cure in [walked, surveyed].iter().flat_map(|found| &found.findings).filter_map(|found| found.cure.as_ref())
+        {
+            assert!(!cure.contains("doctor") && !cure.contains("look again"), "{cure}");
+        }
+    }
+}
+
+#[test]
+fn the_whole_cluster_is_well_with_what_is_only_on_its_way_or_another_drivers() {
+    let edits: [fn(&mut Value); 3] = [
+        |all| starting(all)["metadata"]["creationTimestamp"] = all["now"].clone(),
+        |all| {
+            unbound(all, "1Mi");
+            all["pods"] = json!([]);
+        },
+        |all| {
+            unbound(all, "1Mi");
+            all["classes"][0]["provisioner"] = json!("ebs.csi.aws.com");
+        },
+    ];
+    for edit in edits {
+        let found = survey(&scene(edit), None);
+        assert!(found.healthy, "{}", found.render());
+    }
+}

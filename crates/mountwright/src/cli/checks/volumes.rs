@@ -1,0 +1,89 @@
+//! Local volumes that are damaged or full, and PersistentVolumes whose data does not go.
+
+use api::{
+    Bytes, LocalVolume,
+    local_volume::{ClaimRef, State, reason},
+    names::DRIVER,
+    persistent_volume::{NOT_DELETED, Phase, Volume},
+};
+use k8s_openapi::api::core::v1::PersistentVolume;
+use kube::ResourceExt;
+
+use crate::cli::{
+    findings::{Finding, Severity},
+    snapshot::{Snapshot, is_within, named},
+    warnings,
+};
+
+pub(super) fn all(cluster: &Snapshot, namespace: Option<&str>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for local in &cluster.locals {
+        let claim = local.spec.claim.as_ref().map(ClaimRef::key);
+        if !is_within(namespace, claim.as_deref()) {
+            continue;
+        }
+        // If the whole pool is unavailable, the pool's own finding says it all.
+        let has_own_fault =
+            local.fault().is_some_and(|fault| fault.reason != reason::POOL_UNAVAILABLE || !has_pool(cluster, local));
+        findings.extend(fault(local).filter(|_| has_own_fault));
+        findings.extend(fill(local).filter(|_| claim.is_some_and(|key| cluster.claim(&key).is_some())));
+    }
+    findings.extend(cluster.volumes.iter().filter_map(|volume| not_erased(cluster, volume, namespace)));
+    findings
+}
+
+fn has_pool(cluster: &Snapshot, local: &LocalVolume) -> bool {
+    let mut reports =
+        named(&cluster.storage_nodes, local.spec.node.as_str()).into_iter().flat_map(|node| node.pool_reports());
+    reports.any(|report| report.location == local.spec.location && report.problem.is_some())
+}
+
+pub fn fault(local: &LocalVolume) -> Option<Finding> {
+    let node = &local.spec.node;
+    let claim = local.spec.claim.as_ref().map_or("none".into(), ClaimRef::key);
+    let fault = local.fault()?.context(format!("on node {node}, of claim {claim}"));
+    Some(Finding::reported(
+        &format!("localvolume/{}", local.name_any()),
+        fault,
+        format!("`dmesg` on node {node} shows the disk's errors"),
+    ))
+}
+
+pub fn fill(local: &LocalVolume) -> Option<Finding> {
+    let problem = local.nearly_full()?;
+    let usage = local.usage()?;
+    let claim = local.spec.claim.as_ref()?;
+    let larger = Bytes(local.size().0.saturating_mul(2));
+    let cure = format!(
+        r#"delete files, or grow it: `kubectl -n {} patch pvc {} -p '{{"spec": {{"resources": {{"requests": {{"storage": "{larger}"}}}}}}}}'`"#,
+        claim.namespace, claim.name
+    );
+    let is_full = usage.percent_of_bytes().max(usage.percent_of_inodes()) == 100;
+    let severity = if is_full { Severity::Error } else { Severity::Warning };
+    Some(Finding { severity, ..Finding::error(&format!("pvc/{}", claim.key()), problem.cause, cure) })
+}
+
+/// A volume whose claim has been deleted under the policy Delete.
+fn not_erased(cluster: &Snapshot, object: &PersistentVolume, namespace: Option<&str>) -> Option<Finding> {
+    let volume = Volume::parse(object);
+    let claim = volume.claim.as_ref()?.key();
+    let is_due = volume.phase == Phase::Released && volume.deletes_data && volume.driver() == Some(DRIVER);
+    if !is_due || !is_within(namespace, Some(&claim)) {
+        return None;
+    }
+    let name = format!("pv/{}", volume.name);
+    let context = format!("its claim {claim} has been deleted, but it stays");
+    let local = volume
+        .local_handle()
+        .and_then(|id| named(&cluster.locals, id))
+        .filter(|local| local.spec.state == State::Erase);
+    // Zeroing a volume can take hours.
+    let is_failure = |ready: &&api::Condition| ![reason::WORKING, reason::ERASED].contains(&ready.reason.as_str());
+    let of_agent = local.and_then(|local| local.current_ready().filter(is_failure)).map(api::Condition::to_problem);
+    let is_at_work = local.is_some_and(|local| local.current_ready().is_some());
+    let of_controller =
+        cluster.latest_warning_on(object).filter(|event| event.reason.as_deref() == Some(NOT_DELETED) && !is_at_work);
+    let problem = of_agent.or(of_controller.map(warnings::to_problem))?;
+    let otherwise = format!("`kubectl describe {name}` shows each attempt");
+    Some(Finding::reported(&name, problem.context(context), otherwise))
+}

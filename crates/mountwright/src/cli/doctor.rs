@@ -1,0 +1,41 @@
+//! `doctor`: reads the cluster, or as much of it as the user may, and runs the checks or walks one chain.
+
+use anyhow::{Context, Result};
+use runtime::Client;
+
+use super::{
+    Target,
+    chain::Chain,
+    checks,
+    findings::Findings,
+    snapshot::{Snapshot, key},
+};
+
+/// The whole cluster. `namespace` limits only the pods, the claims and the shares that are looked at.
+pub fn survey(cluster: &Snapshot, namespace: Option<&str>) -> Findings {
+    // Every other finding would only follow from this one.
+    if let Some(finding) = checks::installed(cluster) {
+        return Findings::new(vec![finding]);
+    }
+    Findings::new([checks::all(cluster, namespace), Chain::new(cluster).survey(namespace)].concat())
+}
+
+pub async fn run(client: &Client, target: Option<Target>, namespace: Option<&str>) -> Result<Findings> {
+    let Some(target) = target else { return Ok(survey(&Snapshot::read(client).await?, namespace)) };
+    let namespace = namespace.unwrap_or(client.default_namespace());
+    let cluster = match Snapshot::read(client).await {
+        Err(error) if error.is_forbidden() => Snapshot::read_namespace(client, namespace).await?,
+        cluster => cluster?,
+    };
+    let chain = Chain::new(&cluster);
+    let absent = |kind: &str, name: &str| format!("namespace {namespace} has no {kind} {name}; name another with -n");
+    Ok(Findings::new(match target {
+        Target::Claim(name) => {
+            chain.of_claim(cluster.claim(&format!("{namespace}/{name}")).with_context(|| absent("claim", &name))?)
+        }
+        Target::Pod(name) => {
+            let pod = cluster.pods.iter().find(|pod| key(*pod) == format!("{namespace}/{name}"));
+            chain.of_pod(pod.with_context(|| absent("pod", &name))?)
+        }
+    }))
+}
