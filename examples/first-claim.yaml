@@ -17,7 +17,7 @@ spec:
   securityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000}
   containers:
     - name: writer
-      image: busybox:1.37
+      image: docker.io/library/busybox:1.37
       command: [sh, -c, "trap exit TERM; sleep inf & wait"]
       volumeMounts:
         - {name: data, mountPath: /data}

@@ -10,9 +10,14 @@ image:
   # Secrets in the release's namespace, each as `name: NAME`.
   pullSecrets: []
 
-# Kubelet's `--root-dir`, spelt exactly as kubelet has it.
-# On k0s: /var/lib/k0s/kubelet. On MicroK8s: /var/snap/microk8s/common/var/lib/kubelet.
-kubeletDir: /var/lib/kubelet
+# k3s, rke2, k0s, microk8s, talos or openshift. Empty: any other, such as kubeadm's.
+distribution: ""
+# Kubelet's `--root-dir`, spelt exactly as kubelet has it. Empty: the distribution's usual one.
+kubeletDir: ""
+# Make a ResourceQuota that admits critical pods in the release's namespace, which GKE requires. It limits nothing.
+criticalPodsQuota: true
+# Annotate the nodes that hold volumes, so that the cluster autoscaler and Karpenter do not remove them.
+protectNodes: true
 
 # error, warn, info, debug or trace.
 logLevel: info
@@ -42,8 +47,8 @@ defaultClass:
   reclaimPolicy: Delete
 
 controller:
-  # One leads, and the others stand by.
-  replicas: 1
+  # One leads, and the others stand by on other nodes.
+  replicas: 2
   # How long a released volume waits for its deleted Node before its objects are dropped.
   departedNodeGrace: 1h
   # As in a pod's spec.
@@ -52,10 +57,12 @@ controller:
   resources: {requests: {cpu: 10m, memory: 32Mi}}
   # As in a pod's spec.
   nodeSelector: {}
-  # As in a pod's spec.
-  tolerations: []
+  # As in a pod's spec. By default a replica leaves a node 10 s after that is found to be down.
+  tolerations: [{key: node.kubernetes.io/not-ready, effect: NoExecute, tolerationSeconds: 10}, {key: node.kubernetes.io/unreachable, effect: NoExecute, tolerationSeconds: 10}]
   # As in a pod's spec.
   affinity: {}
+  # More variables, as in a container's spec: for example HTTPS_PROXY and NO_PROXY.
+  env: []
   # Annotations for the controller's pods.
   podAnnotations: {}
 
@@ -100,8 +107,10 @@ shares:
   # An NFS client that is cut off for longer loses its locks. A restart of its server stalls it for
   # up to about this long.
   leaseSeconds: 12
-  # For each NFS server.
-  resources: {requests: {cpu: 10m, memory: 64Mi}}
+  # For each NFS server. With requests, a server is not a critical pod: see docs/operations.md.
+  resources: {}
+  # Under OVN-Kubernetes, its join subnets. Empty: 100.64.0.0/16 and fd98::/64.
+  ovnJoinSubnets: []
   podLabel:
     # Share the volumes that a pod's label NFSShare names, as k8s-nfs did: see docs/shares.md.
     enabled: false

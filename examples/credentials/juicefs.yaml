@@ -28,7 +28,7 @@ spec:
           hostNetwork: true
           containers:
             - name: config
-              image: juicedata/mount:ce-v1.3.0
+              image: docker.io/juicedata/mount:ce-v1.3.0
               envFrom: [{secretRef: {name: olares-keys}}]
               volumeMounts: [{name: redis, mountPath: /etc/redis.conf, readOnly: true}]
               command:

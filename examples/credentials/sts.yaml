@@ -28,7 +28,7 @@ metadata:
 spec:
   allowedNamespaces: {}
   fuse:
-    image: rclone/rclone:1.71
+    image: docker.io/rclone/rclone:1.71
     command:
       - rclone
       - mount

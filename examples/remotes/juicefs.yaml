@@ -15,7 +15,7 @@ metadata:
 spec:
   allowedNamespaces: {}
   fuse:
-    image: juicedata/mount:ce-v1.3.0
+    image: docker.io/juicedata/mount:ce-v1.3.0
     # When juicefs runs as root, it sets allow_other itself.
     command:
       - juicefs
@@ -32,8 +32,6 @@ spec:
       spec:
         containers:
           - name: client
-            resources:
-              requests: {cpu: 50m, memory: 128Mi}
             volumeMounts:
               - {name: cache, mountPath: /cache}
         volumes:

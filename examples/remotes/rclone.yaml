@@ -15,7 +15,7 @@ metadata:
 spec:
   allowedNamespaces: {}
   fuse:
-    image: rclone/rclone:1.71
+    image: docker.io/rclone/rclone:1.71
     command:
       - rclone
       - mount
@@ -33,12 +33,6 @@ spec:
       # Changes that another node makes can take this long to become visible.
       - --dir-cache-time=5s
     secretName: datasets-keys
-    podTemplate:
-      spec:
-        containers:
-          - name: client
-            resources:
-              requests: {cpu: 50m, memory: 128Mi}
 ---
 apiVersion: storage.k8s.io/v1
 kind: StorageClass

@@ -86,6 +86,26 @@ spec:
                 - xfs
                 - none
                 type: string
+              fsck:
+                description: The last request of `mountwright fsck`. The agent carries out each request once.
+                nullable: true
+                properties:
+                  id:
+                    description: Any text that differs from the last request's.
+                    maxLength: 64
+                    minLength: 1
+                    type: string
+                  mode:
+                    description: "`Check` mends nothing. `RepairWithoutLog` also discards an XFS log that cannot be replayed."
+                    enum:
+                    - Check
+                    - Repair
+                    - RepairWithoutLog
+                    type: string
+                required:
+                - id
+                - mode
+                type: object
               location:
                 description: Where it is on the node.
                 oneOf:
@@ -189,7 +209,9 @@ spec:
             properties:
               conditions:
                 default: []
-                description: "`Ready` is true when the volume was last seen whole on its disk."
+                description: |-
+                  `Ready` is true when the volume is on its disk with its recorded size and identity, and its filesystem
+                  has not failed. `VolumeNearlyFull` is there from 90% of its bytes or inodes, until both are below 85%.
                 items:
                   description: Kubernetes' usual condition, with one more field for the cure.
                   properties:
@@ -232,6 +254,40 @@ spec:
                   `spec.location`.
                 nullable: true
                 type: string
+              fsck:
+                description: What came of `spec.fsck`.
+                nullable: true
+                properties:
+                  damaged:
+                    description: The last run left the filesystem damaged.
+                    type: boolean
+                  id:
+                    description: That of the request.
+                    type: string
+                  outcome:
+                    description: "`Refused`: nothing was run, as because the volume is mounted."
+                    enum:
+                    - Running
+                    - Clean
+                    - Damaged
+                    - Repaired
+                    - LogIsStuck
+                    - Refused
+                    - Failed
+                    type: string
+                  output:
+                    description: The end of what the program printed, or why it was not run.
+                    type: string
+                required:
+                - damaged
+                - id
+                - outcome
+                - output
+                type: object
+              growthCure:
+                description: The cure by itself, where `growthProblem` ends with one.
+                nullable: true
+                type: string
               growthProblem:
                 description: Why it has not grown to `spec.size`.
                 nullable: true
@@ -242,6 +298,36 @@ spec:
                 nullable: true
                 pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
                 x-kubernetes-int-or-string: true
+              usage:
+                description: >-
+                  How full its filesystem is, to within 1%. While it is not mounted, the last
+                  figures stay.
+                nullable: true
+                properties:
+                  free:
+                    description: The space that is left for files.
+                    minimum: 0.0
+                    pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
+                    x-kubernetes-int-or-string: true
+                  freeInodes:
+                    description: How many more there can be.
+                    format: int64
+                    type: integer
+                  used:
+                    description: The space that files take.
+                    minimum: 0.0
+                    pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
+                    x-kubernetes-int-or-string: true
+                  usedInodes:
+                    description: How many files and directories there are.
+                    format: int64
+                    type: integer
+                required:
+                - free
+                - freeInodes
+                - used
+                - usedInodes
+                type: object
             type: object
         required:
         - spec

@@ -101,6 +101,15 @@ spec:
                     maxItems: 256
                     minItems: 1
                     type: array
+                  credentialMarginSeconds:
+                    description: |-
+                      For `Process`: how long before a credential's expiry the client's SDK stops caching it. botocore needs 900.
+                      Absent: 300 for Mountpoint, 1200 for s3fs, and otherwise 0.
+                    format: int32
+                    maximum: 3600.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
                   credentials:
                     default: AtStart
                     description: |-
@@ -207,8 +216,8 @@ spec:
               conditions:
                 default: []
                 description: |-
-                  `Ready` is true when every mount of it works, and no node holds data that could not be uploaded. With no
-                  mount, nothing has been checked, and it is Unknown. `HandoverWaiting` is there while a new client waits.
+                  `Ready` is true when a call through each of its mounts works, and no node holds data that could not be
+                  uploaded. It is Unknown while there is no mount, or one has not been checked. `HandoverWaiting` is there while a new client waits.
                 items:
                   description: Kubernetes' usual condition, with one more field for the cure.
                   properties:

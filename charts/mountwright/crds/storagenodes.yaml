@@ -311,6 +311,10 @@ spec:
                       default: false
                       description: Pods get it read-only.
                       type: boolean
+                    reason:
+                      description: One word for programs that stands for `problem`.
+                      nullable: true
+                      type: string
                     uploadTimeoutSeconds:
                       description: As in the RemoteFilesystem.
                       format: uint32
@@ -322,6 +326,10 @@ spec:
                       description: The pods' volumes that it serves.
                       items:
                         properties:
+                          cure:
+                            description: The cure by itself, where `refusal` ends with one.
+                            nullable: true
+                            type: string
                           options:
                             description: The volume's mount options.
                             items:
@@ -452,6 +460,8 @@ spec:
               machine:
                 default:
                   callersWait: false
+                  distribution: ""
+                  installedFor: ""
                   kernel: ""
                   lacks: []
                   swapsBeneath: false
@@ -462,6 +472,14 @@ spec:
                     default: false
                     description: Callers wait while a FUSE client is restarted, and do not fail.
                     type: boolean
+                  distribution:
+                    default: ""
+                    description: "The right value for the chart's `distribution` on this node. Empty: none of those that the chart knows."
+                    type: string
+                  installedFor:
+                    default: ""
+                    description: The value that the chart was given.
+                    type: string
                   kernel:
                     default: ""
                     description: The kernel's release.
@@ -573,6 +591,11 @@ spec:
                           id:
                             description: The volume's id, which was its PersistentVolume's handle.
                             type: string
+                          incomplete:
+                            description: >-
+                              Its image is shorter than its record says, or has just been written to, as
+                              while it is being copied here.
+                            type: boolean
                           order:
                             description: >-
                               The UID of the LocalVolume for which it was created. It tells two volumes with
@@ -657,6 +680,9 @@ spec:
                       default: false
                       description: A pod has it mounted.
                       type: boolean
+                    justRepaired:
+                      description: Its mount died under a pod within the last 30 s, and has been replaced.
+                      type: boolean
                     name:
                       description: The entry of `spec.remotes`.
                       type: string
@@ -668,9 +694,20 @@ spec:
                       description: What is wrong.
                       nullable: true
                       type: string
+                    reason:
+                      description: |-
+                        One word for programs that stands for `problem`, such as `KeyRefused`, `NoAllowOther`, `BackendSlow`,
+                        `BackendFailing` or `CrashLoop`.
+                      nullable: true
+                      type: string
                     serving:
                       default: false
-                      description: The filesystem is mounted. If there is a `problem` too, its client is slow.
+                      description: >-
+                        The filesystem is mounted. If there is a `problem` too, calls through it are
+                        slow or fail.
+                      type: boolean
+                    unchecked:
+                      description: The first call through the mount has not returned yet.
                       type: boolean
                     unsent:
                       description: Files that pods wrote, and that could not be uploaded.

@@ -49,6 +49,30 @@ groups:
         annotations:
           summary: "A volume in pool {{ $labels.pool }} on node {{ $labels.node }} is missing or damaged"
           description: "A volume is missing or damaged. `mountwright status` names it."
+      - alert: MountwrightVolumeNearlyFull
+        expr: >-
+          max by (node, claim) (mountwright_volume_used_bytes / (mountwright_volume_used_bytes + mountwright_volume_free_bytes)) >= 0.9
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The volume of claim {{ $labels.claim }} is nearly full"
+          description: "Its pods' writes will soon fail. Delete files, or raise the claim's request."
+      - alert: MountwrightVolumeNearlyOutOfInodes
+        expr: >-
+          max by (node, claim) (mountwright_volume_used_inodes / (mountwright_volume_used_inodes + mountwright_volume_free_inodes)) >= 0.9
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The volume of claim {{ $labels.claim }} has few inodes left"
+          description: "It will soon take no more files. Delete files, or raise the claim's request."
+      - alert: MountwrightClaimsUnhealthy
+        expr: >-
+          max by (reason) (mountwright_claims_unhealthy) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Pods feel a fault of their volumes: {{ $labels.reason }}"
+          description: "Some claims have the condition VolumeUnhealthy, which has the cause and the cure. `mountwright status` lists the faults."
       - alert: MountwrightOrphans
         expr: >-
           max by (node, pool) (mountwright_pool_orphans) > 0

@@ -71,3 +71,17 @@ nodes:
       limit: {{ . | quote }}
       {{- end }}
 {{- end }}
+
+{{- define "mountwright.distribution" -}}
+{{ .Values.distribution | default "" | lower }}
+{{- end }}
+
+{{- define "mountwright.kubeletDir" -}}
+{{- $own := dict "k0s" "/var/lib/k0s/kubelet" "microk8s" "/var/snap/microk8s/common/var/lib/kubelet" -}}
+{{ .Values.kubeletDir | default (get $own (include "mountwright.distribution" .)) | default "/var/lib/kubelet" | clean }}
+{{- end }}
+
+{{/* "true" unless the value is false. `helm upgrade --reuse-values` brings no value that is newer than the release. */}}
+{{- define "mountwright.unlessOff" -}}
+{{ if ne (toString .) "false" }}true{{ end }}
+{{- end }}

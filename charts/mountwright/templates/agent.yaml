@@ -1,4 +1,4 @@
-{{- $kubeletDir := clean .Values.kubeletDir }}
+{{- $kubeletDir := include "mountwright.kubeletDir" . }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -42,6 +42,9 @@ spec:
             - --health-address=127.0.0.1:{{ .Values.agent.healthPort }}
             - {{ printf "--kubelet-dir=%s" $kubeletDir | quote }}
             - --host-root=/proc/1/root
+            {{- with include "mountwright.distribution" . }}
+            - --distribution={{ . }}
+            {{- end }}
             {{- range .Values.healing.otherDrivers }}
             - --heal-driver={{ . }}
             {{- end }}
@@ -75,7 +78,8 @@ spec:
             # Loop devices and logical volumes appear after the container has started.
             - {name: dev, mountPath: /dev}
       volumes:
+        # An agent that has the wrong directory must start all the same, to name the right one.
         - name: kubelet
-          hostPath: {path: {{ $kubeletDir | quote }}, type: Directory}
+          hostPath: {path: {{ $kubeletDir | quote }}, type: DirectoryOrCreate}
         - name: dev
           hostPath: {path: /dev, type: Directory}

@@ -15,8 +15,8 @@ rules:
   # Find the claims that wait, and send one back to the scheduler when its node has no room.
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
-    verbs: [list, watch, patch]
-  # Say how a claim's growth is going, and give it its new capacity.
+    verbs: [get, list, watch, patch]
+  # Show a claim's health and growth, and give it its new capacity.
   - apiGroups: [""]
     resources: [persistentvolumeclaims/status]
     verbs: [patch]
@@ -29,6 +29,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes, namespaces, pods]
     verbs: [list, watch]
+  # Keep autoscalers from nodes that hold data. The policy in nodes.yaml allows no other change.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [patch]
   # Tell users what became of a claim or a volume.
   - apiGroups: [""]
     resources: [events]
@@ -153,6 +157,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [create, patch, delete]
+  # Keep a filesystem's settings while pods have it mounted, for its helpers.
+  - apiGroups: [apps]
+    resources: [controllerrevisions]
+    verbs: [list, watch, create, delete]
   # Buy and store credentials, and notice when a client's Secret changes.
   - apiGroups: [""]
     resources: [secrets]

@@ -28,10 +28,13 @@ spec:
       # It stops at once, unless it holds a credential that it has not been able to store.
       terminationGracePeriodSeconds: 600
       {{- include "mountwright.placement" (list . .Values.controller) | nindent 6 }}
+      # A standby is of use only on another node. Unlike anti-affinity, this lets both run where there is only one.
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
-          whenUnsatisfiable: ScheduleAnyway
+          whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor
+          matchLabelKeys: [pod-template-hash]
           labelSelector:
             matchLabels:
               app.kubernetes.io/name: mountwright
@@ -47,7 +50,7 @@ spec:
             {{- end }}
             - --health-address=[::]:8080
             - --departed-node-grace={{ .Values.controller.departedNodeGrace }}
-            - {{ printf "--kubelet-dir=%s" (clean .Values.kubeletDir) | quote }}
+            - {{ printf "--kubelet-dir=%s" (include "mountwright.kubeletDir" .) | quote }}
             {{- if .Values.healing.otherDrivers }}
             - --heal-other-drivers
             {{- end }}
@@ -57,6 +60,12 @@ spec:
             - {{ printf "--nfs-pod-template=%s" (toJson $server) | quote }}
             - --nfs-lease={{ .Values.shares.leaseSeconds }}
             - {{ printf "--share-namespaces=%s" (toJson .Values.shares.allowedNamespaces) | quote }}
+            {{- range .Values.shares.ovnJoinSubnets }}
+            - {{ printf "--ovn-join-subnet=%s" . | quote }}
+            {{- end }}
+            {{- if include "mountwright.unlessOff" .Values.protectNodes }}
+            - --protect-nodes
+            {{- end }}
             {{- if .Values.shares.podLabel.enabled }}
             {{- range .Values.shares.podLabel.clients }}
             - {{ printf "--pod-label-client=%s" . | quote }}
@@ -83,6 +92,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            {{- with .Values.controller.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
           ports:
             - {name: health, containerPort: 8080}
           startupProbe:
