@@ -47,6 +47,6 @@ pub fn example(path: &str) -> Result<String> {
 /// The same from another tree.
 pub fn example_in(tree: &Path, path: &str) -> Result<String> {
     let text = std::fs::read_to_string(tree.join(path)).with_context(|| format!("cannot read {path}"))?;
-    let images = ["rclone/rclone:1.71", "registry.example/s3fs"];
+    let images = ["docker.io/rclone/rclone:1.71", "rclone/rclone:1.71", "registry.example/s3fs"];
     Ok(images.into_iter().fold(text, |text, image| text.replace(image, crate::image::CLIENTS)))
 }

@@ -14,14 +14,14 @@ use crate::common::{
 /// Does what calls for a new client while the writer keeps its log open, and waits until that has taken over.
 fn replace_under_an_open_file(scene: &Scene, bucket: &Bucket, ledger: &Ledger, cause: impl FnOnce(&str)) {
     let old = scene.helpers().remove(0);
-    let repairs = scene.repairs("data");
+    let before = scene.replacements("data");
     ledger.set(Mode::Hold).unwrap();
     ledger.await_round().unwrap();
     cause(&old);
     // If the pod were moved now, the judge would have the last word.
     eventually("the new client to be there", || {
         let status = scene.filesystem_status()?;
-        ensure!(status.contains("has a file open for writing") || scene.repairs("data") > repairs, "{status}");
+        ensure!(status.contains("has a file open for writing") || scene.replacements("data") > before, "{status}");
         Ok(())
     });
     ledger.await_round().unwrap();

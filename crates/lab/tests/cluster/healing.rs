@@ -39,7 +39,8 @@ fn a_pod_survives_a_hundred_kills_without_one_failed_open() {
     assert_eq!(scene.sh("app", "cat /tmp/failed"), "");
     assert_eq!(scene.run("get pod app -o jsonpath={.status.containerStatuses[0].restartCount}"), "0");
     scene.await_mount_counts("app", &counts);
-    assert!(scene.await_repairs("app", 100).iter().all(|message| message.contains("RemoteFilesystem hundred in ")));
+    assert!(scene.await_repairs("app", 1).iter().all(|message| message.contains("RemoteFilesystem hundred in ")));
+    scene.assert_events_are_paced();
     scene.assert_nothing_under_the_mounts("opener");
     // Kubelet cannot remove a bare directory that holds a file, so this also shows that none does.
     scene.clear_remote();
@@ -61,12 +62,13 @@ fn mounts_heal_whatever_else_is_lost_meanwhile() {
     };
 
     scene.run("-n mountwright delete pods -l app.kubernetes.io/component=helper");
-    healed(1);
+    scene.await_swaps("app", 1);
+    healed(0);
 
     scene.signal("agent", "STOP");
     scene.signal_client("KILL");
     scene.signal("agent", "KILL");
-    healed(2);
+    healed(1);
 
     // The next container gets its mounts from kubelet's, which were repaired too.
     scene.on_host("kill $(pgrep -o -f '^sh -c trap.*first life')");
@@ -77,7 +79,7 @@ fn mounts_heal_whatever_else_is_lost_meanwhile() {
     scene.host().start().unwrap();
     scene.await_five_mounts("app");
     scene.signal_client("KILL");
-    healed(3);
+    healed(2);
     scene.clear_remote();
     scene.restart_mountwright();
 }
@@ -170,7 +172,7 @@ fn a_deleted_helper_waits_for_its_writers_and_then_serves_only_its_readers() {
     scene.run(&format!("-n mountwright delete pod {first} --wait=false"));
     scene.await_filesystem("pod relieved/app has a file open for writing");
     scene.sh("app", "touch /tmp/write");
-    assert!(scene.await_repairs("app", 1)[0].contains("stay with the old client"));
+    assert!(scene.await_swaps("app", 1)[0].contains("stay with the old client"));
     scene.await_five_mounts("app");
     assert_eq!(scene.on_host(&format!("cat {}/open", scene.backend())), "late");
 
@@ -181,6 +183,7 @@ fn a_deleted_helper_waits_for_its_writers_and_then_serves_only_its_readers() {
     scene.sh("app", "touch /tmp/read");
     scene.run(&format!("-n mountwright wait --for=delete --timeout=3m pod/{first}"));
     assert_eq!(scene.sh("app", "cat /tmp/got"), "data");
+    assert_eq!(scene.await_repairs("app", 0), [""; 0], "a planned swap is no repair");
     scene.clear_remote();
 }
 

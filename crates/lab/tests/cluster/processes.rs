@@ -31,8 +31,7 @@ fn plain_processes_serve_claims_and_one_controller_leads() {
     };
     let await_leader = |name: &str| {
         eventually(name, || {
-            let holder =
-                scene.try_run("-n mountwright get lease mountwright-controller -o jsonpath={.spec.holderIdentity}")?;
+            let holder = scene.leader()?;
             ensure!(holder == name, "{holder} leads");
             Ok(())
         })

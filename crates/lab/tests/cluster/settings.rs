@@ -69,7 +69,7 @@ fn a_volume_is_still_read_only_when_its_agent_has_heard_nothing_since_a_reboot()
     scene.host().start().unwrap();
     scene.start(&scene.pod_on_host("app", &["source"]));
     let said = scene.sh("app", "touch /source/f 2>&1; true");
-    scene.run("-n mountwright scale deployment/mountwright-controller --replicas=1");
+    scene.run("-n mountwright scale deployment/mountwright-controller --replicas=2");
     scene.await_mountwright();
     assert!(said.contains("Read-only"), "{said}");
     scene.clear();

@@ -123,7 +123,7 @@ fn a_stalled_upload_replaces_nothing_newer_while_another_pod_keeps_its_client_bu
     // It also says this when it finds that the file has gone.
     scene.await_log("contested: vfs cache: upload succeeded try #5");
     assert_eq!(bucket.read("contested").unwrap(), "new\n");
-    assert_eq!((scene.helpers(), scene.repairs("reader")), (vec![helper], 0));
+    assert_eq!((scene.helpers(), scene.replacements("reader")), (vec![helper], 0));
 
     scene.await_warning("data", &["cannot while pod busy/reader has a file open"]);
     scene.run("annotate pod reader mountwright.dev/repair=Off");

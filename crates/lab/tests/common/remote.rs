@@ -120,9 +120,9 @@ impl Scene {
         self.kubectl(&["patch", "remotefilesystem", self.name, "--type=merge", "-p", &patch]).unwrap();
     }
 
-    /// How many repairs have been reported on the pod.
-    pub fn repairs(&self, pod: &str) -> usize {
-        self.await_repairs(pod, 0).len()
+    /// How many repairs and planned swaps have been reported on the pod.
+    pub fn replacements(&self, pod: &str) -> usize {
+        self.await_repairs(pod, 0).len() + self.await_swaps(pod, 0).len()
     }
 
     /// The id of the scene's client on the node.
@@ -171,13 +171,12 @@ impl Scene {
     /// Waits until that many repairs have been reported on the pod.
     #[track_caller]
     pub fn await_repairs(&self, pod: &str, count: usize) -> Vec<String> {
-        let reported = || {
-            let events =
-                self.list(&format!("events --field-selector=reason=MountRepaired,involvedObject.name={pod}"))?;
-            ensure!(events.len() >= count, "{:#?}", self.events()?);
-            Ok(Some(events.iter().map(|event| event["message"].as_str().unwrap().to_owned()).collect()))
-        };
-        wait_for("the repairs", reported).unwrap()
+        self.await_events(pod, "MountRepaired", count)
+    }
+
+    #[track_caller]
+    pub fn await_swaps(&self, pod: &str, count: usize) -> Vec<String> {
+        self.await_events(pod, "MountSwapped", count)
     }
 
     /// Deletes the pods and claims, and waits until their helpers and mounts have gone too.

@@ -1,8 +1,9 @@
 //! A test's corner of the shared cluster.
 
-use std::{fs::File, ops::Deref, sync::LazyLock};
+use std::{collections::BTreeMap, fs::File, ops::Deref, sync::LazyLock};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use jiff::Timestamp;
 use lab::{Cluster, Node, wait_for};
 use serde_json::{Value, json};
 
@@ -314,6 +315,55 @@ impl Scene {
         });
     }
 
+    /// Waits until the object has that many Events of this reason, and returns their messages.
+    #[track_caller]
+    pub fn await_events(&self, object: &str, reason: &str, count: usize) -> Vec<String> {
+        let reported = || {
+            let events = self.list(&format!("events --field-selector=reason={reason},involvedObject.name={object}"))?;
+            ensure!(events.len() >= count, "{:#?}", self.events()?);
+            Ok(Some(events.iter().map(|event| event["message"].as_str().unwrap().to_owned()).collect()))
+        };
+        wait_for(reason, reported).unwrap()
+    }
+
+    /// No object of the namespace has had more than five of our Events in a minute.
+    #[track_caller]
+    pub fn assert_events_are_paced(&self) {
+        let mut times: BTreeMap<String, Vec<i64>> = BTreeMap::new();
+        let events = self.list("events").unwrap();
+        for event in events.iter().filter(|event| event["source"].to_string().contains("mountwright")) {
+            let time: Timestamp = event["firstTimestamp"].as_str().unwrap().parse().unwrap();
+            times.entry(event["involvedObject"]["uid"].to_string()).or_default().push(time.as_second());
+        }
+        assert!(!times.is_empty(), "{events:#?}");
+        for mut times in times.into_values() {
+            times.sort();
+            assert!(times.windows(6).all(|six| six[5] - six[0] >= 60), "{:#?}", self.events());
+        }
+    }
+
+    /// The claim's condition of this type, if it has one.
+    pub fn condition(&self, claim: &str, kind: &str) -> Result<Option<Value>> {
+        let conditions = self.object(&format!("pvc/{claim}"))?["status"]["conditions"].take();
+        Ok(conditions.as_array().into_iter().flatten().find(|condition| condition["type"] == kind).cloned())
+    }
+
+    #[track_caller]
+    pub fn await_condition(&self, claim: &str, kind: &str, reason: &str, words: &str) {
+        eventually(&format!("claim {claim} to say {reason} and {words:?}"), || {
+            let found = self.condition(claim, kind)?.unwrap_or_default();
+            ensure!(found["reason"] == reason && found["message"].to_string().contains(words), "{found}");
+            Ok(())
+        });
+    }
+
+    #[track_caller]
+    pub fn await_no_condition(&self, claim: &str, kind: &str) {
+        eventually(&format!("claim {claim} to lose {kind}"), || {
+            self.condition(claim, kind)?.map_or(Ok(()), |found| bail!("{found}"))
+        });
+    }
+
     /// The files in the pool's directory on the node.
     pub fn files(&self, node: &str) -> Result<Vec<String>> {
         let listing = self.node(node).run(&["ls", "-A", &format!("{}/volumes", self.directory())])?;
@@ -361,12 +411,24 @@ impl Scene {
 
     /// Sends the signal to each process of that role on the lab's nodes.
     pub fn signal(&self, role: &str, signal: &str) {
-        let processes: Vec<_> =
-            self.nodes().into_iter().filter_map(|node| Some((self.process(&node, role)?, node))).collect();
-        assert!(!processes.is_empty(), "no {role} runs");
-        for (id, node) in processes {
-            node.run(&["kill", "-s", signal, &id]).unwrap();
-        }
+        let pattern = format!("^/usr/local/bin/mountwright {role}");
+        let signalled = self.nodes().into_iter().filter(|node| {
+            let ids = node.run(&["pgrep", "-f", &pattern]).unwrap_or_default();
+            ids.lines().map(|id| node.run(&["kill", "-s", signal, id]).unwrap()).count() > 0
+        });
+        assert!(signalled.count() > 0, "no {role} runs");
+    }
+
+    /// The name of the controller's pod that leads.
+    pub fn leader(&self) -> Result<String> {
+        self.try_run("-n mountwright get lease mountwright-controller -o jsonpath={.spec.holderIdentity}")
+    }
+
+    /// The page that the leading controller serves.
+    pub fn metrics(&self) -> Result<String> {
+        let address =
+            self.try_run(&format!("-n mountwright get pod {} -o jsonpath={{.status.podIP}}", self.leader()?))?;
+        self.node("node1").run(&["curl", "-fsS", "--noproxy", "*", &format!("http://{address}:8080/metrics")])
     }
 
     /// Replaces Mountwright's pods, which also spares them kubelet's back-off after a crash.
@@ -375,7 +437,7 @@ impl Scene {
         self.await_mountwright();
     }
 
-    /// Waits until the controller and both agents answer.
+    /// Waits until both controllers and both agents answer.
     pub fn await_mountwright(&self) {
         eventually("Mountwright's pods", || {
             let pods = self.kubectl(&[
@@ -388,7 +450,7 @@ impl Scene {
                 "app.kubernetes.io/component!=helper",
             ])?;
             ensure!(
-                pods.lines().count() == 3 && pods.lines().all(|line| line.contains("1/1") && line.contains("Running")),
+                pods.lines().count() == 4 && pods.lines().all(|line| line.contains("1/1") && line.contains("Running")),
                 "{pods}"
             );
             Ok(())
@@ -398,13 +460,13 @@ impl Scene {
 
     /// Runs `helm upgrade` to an image tag that the nodes have, and waits until the old pods are gone.
     pub fn upgrade_to(&self, tag: &str) {
-        self.install(&["--reuse-values", &format!("--set=image.tag={tag}")]).unwrap();
+        self.install(&["--reuse-values", &format!("--set=image.tag={tag},controller.replicas=2")]).unwrap();
         let image = format!("mountwright:{tag}");
         eventually("the old pods to go", || {
             let images = self.try_run(
                 "-n mountwright get pods -l app.kubernetes.io/component!=helper -o jsonpath={..spec..image}",
             )?;
-            ensure!(images == [image.as_str(); 3].join(" "), "{images}");
+            ensure!(images == [image.as_str(); 4].join(" "), "{images}");
             Ok(())
         });
         self.await_mountwright();

@@ -57,9 +57,7 @@ fn metrics_and_status_show_each_job_and_every_metric_in_use_exists() {
     let await_metrics = |samples: &[&str]| {
         let mut page = String::new();
         eventually("the metrics", || {
-            let address = scene
-                .try_run("-n mountwright get pods -l app.kubernetes.io/component=controller -o jsonpath={..podIP}")?;
-            page = scene.host().run(&["curl", "-fsS", "--noproxy", "*", &format!("http://{address}:8080/metrics")])?;
+            page = scene.metrics()?;
             let missing =
                 Vec::from_iter(samples.iter().filter(|sample| !page.contains(&format!("\nmountwright_{sample}"))));
             ensure!(missing.is_empty(), "{missing:?} in {page}");

@@ -41,10 +41,6 @@ impl Scene {
         let spec = json!({"suspend": true, "schedule": "@yearly", "jobTemplate": {"spec": {"backoffLimit": 0, "template": {"spec": pod}}}});
         self.put(json!({"apiVersion": "batch/v1", "kind": "CronJob", "metadata": {"namespace": "mountwright", "name": name}, "spec": spec}));
     }
-
-    fn leader(&self) -> String {
-        self.run("-n mountwright get lease mountwright-controller -o jsonpath={.spec.holderIdentity}")
-    }
 }
 
 #[test]
@@ -134,16 +130,16 @@ fn a_chain_of_one_time_credentials_survives_every_failure_but_a_crash() {
             Ok(())
         })
     };
-    let leader = scene.leader();
+    let leader = scene.leader().unwrap();
     spend("d", 3);
     scene.run(&format!("-n mountwright delete pod {leader} --wait=false"));
     await_log(&leader, "staying until a new credential is stored");
     on_service("rm hold");
     reaches(3);
-    assert_ne!(scene.leader(), leader);
+    assert_ne!(scene.leader().unwrap(), leader);
 
     // The API server is away from before the reply until after the Lease is lost.
-    let leader = scene.leader();
+    let leader = scene.leader().unwrap();
     let signal = |name: &str| {
         let id = scene.command("pgrep").args(["-x", "kube-apiserver"]).run().unwrap();
         scene.command("kill").args(["-s", name, id.trim()]).run().unwrap();

@@ -25,10 +25,7 @@ fn start() -> Cluster {
     cluster.import_image(image).unwrap();
     cluster.import_image(lab::image::clients().unwrap()).unwrap();
     cluster
-        .install(&[
-            "--set=controller.replicas=2,logLevel=debug,profiles.bundles={aliyun-disk,aliyun-nas}",
-            "--set=defaultPool.reserve=0",
-        ])
+        .install(&["--set=logLevel=debug,profiles.bundles={aliyun-disk,aliyun-nas}", "--set=defaultPool.reserve=0"])
         .unwrap();
     cluster
 }

@@ -111,10 +111,14 @@ impl<'a> Bench<'a> {
         Ok(milliseconds(ready - began))
     }
 
-    /// The controller, and the agent that does the work.
+    /// The controller that leads, and the agent that does the work.
     pub fn processes(&self) -> Result<[Process; 2]> {
+        let lease = self.cluster.api().get("-n mountwright lease/mountwright-controller")?;
+        let leader = lease["spec"]["holderIdentity"].as_str().context("no controller leads")?;
+        let pod = self.cluster.api().get(&format!("-n mountwright pod/{leader}"))?;
+        let node = pod["spec"]["nodeName"].as_str().context("the leader has no node")?;
         Ok([
-            Process::of_role(&self.cluster.nodes(), "controller")?,
+            Process::of_role(&[self.cluster.node(node)], "controller")?,
             Process::of_role(&[self.cluster.node(NODE)], "agent")?,
         ])
     }
