@@ -196,3 +196,25 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: mountwright-controller}
 subjects:
   - {kind: ServiceAccount, name: mountwright-controller, namespace: {{ .Release.Namespace }}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: mountwright-heartbeats
+  namespace: kube-node-lease
+  labels: {{- include "mountwright.labels" . | nindent 4 }}
+rules:
+  # Tell a claim that its node has fallen silent, before Kubernetes calls that not Ready.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: mountwright-heartbeats
+  namespace: kube-node-lease
+  labels: {{- include "mountwright.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: mountwright-heartbeats}
+subjects:
+  - {kind: ServiceAccount, name: mountwright-controller, namespace: {{ .Release.Namespace }}}

@@ -1,6 +1,7 @@
 //! Shows on each claim what its pods feel: a condition for as long as it lasts, and an Event at each change.
 //! `plan` works that out from the agents' reports. Kubernetes leaves conditions that it does not know alone.
 
+mod heartbeats;
 mod plan;
 mod view;
 
@@ -38,6 +39,8 @@ const RESTARTED: &str = "ClientRestarted";
 
 pub(crate) struct Health {
     view: View,
+    /// Each comes up when it would count as silent.
+    nodes: Queue<NodeName>,
     /// These two are by the claim's key.
     settling: Mutex<HashMap<String, Settling>>,
     queue: Queue<String>,
@@ -60,6 +63,7 @@ impl Feature for Health {
     fn start(setup: &mut Setup) -> Arc<Self> {
         let health = Arc::new(Self {
             view: View::new(&mut setup.wiring, setup.cluster.clone(), setup.config.clone()),
+            nodes: Queue::default(),
             settling: Mutex::default(),
             queue: Queue::default(),
             client: setup.client.clone(),
@@ -76,6 +80,8 @@ impl Feature for Health {
         view.cluster.pods.on_change(&health, |health, pod| pod.claims.iter().for_each(|key| health.wake(key.clone())));
         view.cluster.on_node_change(&health, Self::node_changed);
         view.cluster.storage_nodes.on_change(&health, |health, node| health.mounts_changed(node));
+        view.heartbeats.on_change(&health, |health, beat| health.heard(&beat.node));
+        setup.wiring.jobs(&health, &health.nodes, 1, Self::listen);
         setup.wiring.jobs(&health, &health.queue, PARALLEL_JOBS, Self::reconcile);
         health
     }
@@ -90,13 +96,44 @@ impl Health {
         for pod in self.view.cluster.pods_by_node.get(node) {
             pod.claims.iter().for_each(|key| self.wake(key.clone()));
         }
+        // The pods of a shared volume may all be elsewhere.
+        let exports = self.view.cluster.storage_nodes.get(node.as_str());
+        for export in exports.iter().flat_map(|found| &found.spec.exports) {
+            self.wake_claim_of(&export.volume);
+        }
+    }
+
+    fn heard(&self, node: &NodeName) {
+        let was_silent = self.view.is_silent(node);
+        match self.view.heartbeats.get(&format!("{}/{node}", heartbeats::NAMESPACE)) {
+            Some(beat) => self.view.silences.lock().hear(&beat, Instant::now(), jiff::Timestamp::now()),
+            None => self.view.silences.lock().forget(node),
+        }
+        if was_silent {
+            self.node_changed(node);
+        }
+        self.nodes.add(node.clone());
+    }
+
+    async fn listen(self: Arc<Self>, node: NodeName) -> Result<(), ApiError> {
+        let left = self.view.silences.lock().time_left(&node, Instant::now());
+        match left {
+            Some(left) if left.is_zero() => self.node_changed(&node),
+            Some(left) => self.nodes.add_within(node, left),
+            None => {}
+        }
+        Ok(())
     }
 
     fn mounts_changed(&self, node: &StorageNode) {
         for user in node.spec.remotes.iter().flat_map(|grant| &grant.users) {
-            if let Some(claim) = self.view.cluster.volumes.get(&user.volume).and_then(|volume| volume.claim.clone()) {
-                self.queue.add_within(claim.key(), SOON);
-            }
+            self.wake_claim_of(&user.volume);
+        }
+    }
+
+    fn wake_claim_of(&self, volume: &str) {
+        if let Some(claim) = self.view.cluster.volumes.get(volume).and_then(|volume| volume.claim.clone()) {
+            self.queue.add_within(claim.key(), SOON);
         }
     }
 

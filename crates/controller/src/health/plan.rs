@@ -18,6 +18,7 @@ use crate::cluster::{AnyVolume, Outage};
 
 /// A dead mount is normally replaced well within this, and a fault that is gone for less has not ended.
 const SETTLE: Duration = Duration::from_secs(5);
+const NODE_DOWN: &str = "NodeDown";
 
 #[derive(Debug, Default)]
 pub(super) struct Findings {
@@ -36,8 +37,8 @@ impl Findings {
 /// `None` unless the claim is bound.
 pub(super) fn examine(view: &View, key: &str) -> Option<(Claim, Findings)> {
     let volume = view.cluster.volumes_by_claim.get(&key.into()).pop()?;
-    let nodes: BTreeSet<NodeName> =
-        view.cluster.pods_by_claim.get(&key.into()).iter().map(|pod| pod.node.clone()).collect();
+    let pods = view.cluster.pods_by_claim.get(&key.into());
+    let nodes: BTreeSet<NodeName> = pods.iter().map(|pod| pod.node.clone()).collect();
     // A volume of local-lvm-provisioner goes by the name of its PersistentVolume.
     let troubled = view.troubled.get(volume.local.as_ref().map_or(&volume.name, |local| &local.id));
     let mut findings = Findings {
@@ -46,21 +47,29 @@ pub(super) fn examine(view: &View, key: &str) -> Option<(Claim, Findings)> {
         restarted: None,
     };
     findings.unhealthy = findings.unhealthy.or_else(|| troubled?.fault.clone());
-    // The pods of a node that is down feel nothing any more, and its last report would never change.
+    // The last report of a node that is down would never change.
     for node in nodes.iter().filter(|node| !is_away(view, node)) {
         examine_mounts(view, node, &volume, &mut findings);
     }
+    let is_ours = volume.driver.as_deref() == Some(api::names::DRIVER);
+    // Kubernetes deletes such a pod after some minutes, but cannot finish that.
+    let stranded = pods.iter().find(|pod| is_ours && !pod.identity.terminating && is_away(view, &pod.node));
+    findings.unhealthy = findings.unhealthy.or_else(|| {
+        let pod = stranded?;
+        let cause = format!("pod {} has it on node {}, which is down or cut off", pod.identity.name, pod.node);
+        Some(Problem::new(NODE_DOWN, cause).with_cure("bring the node back, or delete that pod"))
+    });
     Some((volume.claim.clone()?, findings))
 }
 
 fn is_away(view: &View, node: &NodeName) -> bool {
-    matches!(view.cluster.outage(node), Some(Outage::Down | Outage::Departed))
+    view.is_silent(node) || matches!(view.cluster.outage(node), Some(Outage::Down | Outage::Departed))
 }
 
 fn node_outage(view: &View, volume: &AnyVolume) -> Option<Problem> {
     let node = &volume.local.as_ref().filter(|local| is_away(view, &local.node))?.node;
     let cure = format!("bring the node back or, if it is gone for good, run `kubectl mountwright node forget {node}`");
-    Some(Problem::new("NodeDown", format!("the volume is on node {node}, which is down")).with_cure(cure))
+    Some(Problem::new(NODE_DOWN, format!("the volume is on node {node}, which is down or cut off")).with_cure(cure))
 }
 
 fn examine_mounts(view: &View, name: &NodeName, volume: &AnyVolume, findings: &mut Findings) {
@@ -169,7 +178,7 @@ mod tests {
             );
             assert_eq!(fault(&scene), expected, "{case}");
             scene.put::<Node>(node_that_is_down("n1"));
-            assert_eq!(fault(&scene), "", "{case}");
+            assert_eq!(fault(&scene), "NodeDown", "{case}");
         }
     }
 

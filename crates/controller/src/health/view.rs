@@ -1,26 +1,41 @@
-//! What the plan for a claim's health reads. Its own caches hold only the few objects that have something wrong.
+//! What the plan for a claim's health reads. Of volumes and claims, it keeps only the few that have something wrong.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use api::{
-    LocalVolume, Problem,
+    LocalVolume, NodeName, Problem,
     persistent_volume::{Claim, UNHEALTHY},
     volume_usage::NEARLY_FULL,
 };
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use parking_lot::Mutex;
 use runtime::{Cache, Cached, Selection, Wiring};
+use tokio::time::Instant;
 
+use super::heartbeats::{self, Heartbeat, Silences};
 use crate::{cluster::Cluster, config::Config};
 
 pub(super) struct View {
     pub(super) cluster: Arc<Cluster>,
     pub(super) troubled: Arc<Cache<TroubledVolume>>,
     pub(super) marked: Arc<Cache<MarkedClaim>>,
+    pub(super) heartbeats: Arc<Cache<Heartbeat>>,
+    pub(super) silences: Mutex<Silences>,
 }
 
 impl View {
     pub(super) fn new(wiring: &mut Wiring, cluster: Arc<Cluster>, _: Arc<Config>) -> Self {
-        Self { cluster, troubled: wiring.cache(Selection::all()), marked: wiring.cache(Selection::all()) }
+        Self {
+            cluster,
+            troubled: wiring.cache(Selection::all()),
+            marked: wiring.cache(Selection::all()),
+            heartbeats: wiring.cache(Selection::within(heartbeats::NAMESPACE)),
+            silences: Mutex::default(),
+        }
+    }
+
+    pub(super) fn is_silent(&self, node: &NodeName) -> bool {
+        self.silences.lock().time_left(node, Instant::now()).is_some_and(|left| left.is_zero())
     }
 }
 
