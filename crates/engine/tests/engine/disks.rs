@@ -41,6 +41,22 @@ fn a_new_pool_waits_for_the_disk_that_the_node_is_set_to_mount() {
 }
 
 #[test]
+fn the_nodes_mounts_are_kubelets_where_that_has_a_namespace_of_its_own() {
+    isolated(|dir| {
+        let in_dir = |script: &str| sh(&format!("cd {}; {script}", dir.display()));
+        in_dir(
+            "mkdir -p proc/1/ns run/kubens hidden; touch run/kubens/mnt; ln -s /proc/thread-self/ns/mnt proc/1/ns/mnt",
+        );
+        let sees_kubelets = || host::namespace::on_host(dir, || dir.join("hidden/kubelets").exists()).unwrap();
+        assert!(!sees_kubelets());
+        // A namespace can be pinned only from an older one, and each processor numbers them on its own.
+        let pin = "unshare --mount=run/kubens/mnt sh -c 'mount -t tmpfs none hidden; touch hidden/kubelets'";
+        in_dir(&format!("for cpu in $(seq 0 $(($(nproc --all) - 1))); do taskset -c $cpu {pin} && break; done"));
+        assert!(sees_kubelets() && !dir.join("hidden/kubelets").exists());
+    });
+}
+
+#[test]
 fn nothing_in_the_bare_directory_of_a_host_path_can_be_written() {
     isolated(|dir| {
         let _disk = Rig::new(dir);

@@ -74,6 +74,37 @@ fn a_group_is_made_from_blank_disks_only() {
 }
 
 #[test]
+fn a_foreign_group_of_the_same_name_is_left_out_and_a_large_disk_gets_room_for_metadata() {
+    in_guest(|dir| {
+        let alone = |disk: &str, command: &str| lvm(&format!("{command} --devices {disk}"));
+        let rig = Rig::on_lvm(dir, "vg", &["/dev/scratch0"]);
+        assert_eq!(lvm("vgs --noheadings --units m -o vg_mda_size vg").split('.').next(), Some("2"));
+        let staging = rig.volume_with_data("a");
+        rig.engine.unstage(&staging.id, &staging.point).unwrap();
+        alone("/dev/scratch1", "vgcreate vg /dev/scratch1");
+        let theirs = || sh("head -c 8M /dev/scratch1 | cksum");
+        let before = theirs();
+
+        // The second is an agent that has restarted.
+        for (rig, name) in [(rig, "b"), (Rig::on_lvm(dir, "vg", &["/dev/scratch0"]), "c")] {
+            rig.engine.scan(&rig.pool, true).unwrap();
+            rig.create(name, "ext4", 16).unwrap();
+            rig.engine.stage(&staging).unwrap();
+            assert_eq!(fs::read_to_string(staging.point.join("kept")).unwrap(), "a");
+            rig.engine.unstage(&staging.id, &staging.point).unwrap();
+        }
+        assert_eq!(theirs(), before);
+
+        // One that has never seen the group goes by the node's devices file, and without that does not guess.
+        let scan = || Engine::new(Path::new("/"), &dir.join("other")).unwrap().scan(&pool("vg", &[]), true);
+        let refusal = scan().unwrap_err().to_problem().to_string();
+        assert!(refusal.contains("/dev/scratch1") && refusal.contains("lvmdevices --adddev"), "{refusal}");
+        lvm("lvmdevices --config devices/use_devicesfile=1 --adddev /dev/scratch0");
+        assert_eq!(scan().unwrap().volumes.len(), 3);
+    });
+}
+
+#[test]
 fn a_volume_outlives_deactivation_and_needs_no_new_lvm_process() {
     in_guest(|dir| {
         for (name, disk) in [("thick", "/dev/scratch0"), ("vg/thin", "/dev/scratch1")] {

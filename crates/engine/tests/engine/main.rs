@@ -3,6 +3,7 @@
 
 mod crashes;
 mod disks;
+mod faults;
 mod features;
 mod formats;
 mod growth;
