@@ -6,6 +6,7 @@ mod judge;
 mod steps;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -45,6 +46,32 @@ pub type Verdict = Result<u64>;
 pub struct Ledger {
     pub name: String,
     pub node: Node,
+}
+
+/// How far a writer that runs has come.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Progress {
+    pub(crate) process: u64,
+    pub(crate) steps: u64,
+    /// The length of its list of errors.
+    pub(crate) errors: u64,
+    pub(crate) rests: bool,
+}
+
+/// By the names of their ledgers.
+pub(crate) fn writers_on(node: &Node) -> Result<BTreeMap<String, Progress>> {
+    let script = format!(
+        r#"pgrep -af '^/ledger write ' | while read -r id _ _ name _; do
+            cd {NOTES}/$name && echo $name $id $(stat -c %s {ACKNOWLEDGED} {ERRORS}) $(grep -s Rest {MODE_IN_FORCE} | wc -l)
+        done; true"#
+    );
+    let parse = |line: &str| {
+        let (name, numbers) = line.split_once(' ')?;
+        let numbers: Option<Vec<u64>> = numbers.split(' ').map(|number| number.parse().ok()).collect();
+        let [process, steps, errors, rests] = numbers?[..] else { return None };
+        Some((name.into(), Progress { process, steps, errors, rests: rests > 0 }))
+    };
+    Ok(node.run(&["busybox", "sh", "-c", &script])?.lines().filter_map(parse).collect())
 }
 
 /// The program, as any node can run it.

@@ -1,8 +1,10 @@
 //! The soak: a seeded mix of work under faults. Each round makes a few changes and causes a fault at once,
-//! while they are under way. Now and then it lets the cluster settle, and judges every ledger.
+//! while they are under way. Now and then it lets the cluster settle, and judges every ledger. The first rounds
+//! have no faults, and must cause no Warning.
 
 mod faults;
 mod leaks;
+mod witness;
 mod workload;
 
 use std::{
@@ -11,10 +13,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 
-use self::workload::App;
+pub use self::witness::Testimony;
+use self::{witness::Witness, workload::App};
 use crate::{Cluster, Options, image, minio::Minio, wait_for};
 
 /// Small enough to fill at once.
@@ -57,7 +60,9 @@ impl Soak {
         cluster.import_ledger()?;
         let minio = Minio::start(&cluster, "http", BUCKET)?;
         let guest = lvm.then(|| cluster.add_guest()).transpose()?.map(|node| node.name().to_owned());
-        cluster.install(&[r#"--set-json=controller.nodeSelector={"kubernetes.io/hostname":"node1"}"#])?;
+        // A controller is too much for an emulated node.
+        let on_node1 = r#"--set-json=controller.nodeSelector={"kubernetes.io/hostname":"node1"}"#;
+        cluster.install(&Vec::from_iter(lvm.then_some(on_node1)))?;
         let rng = Rng::with_seed(seed);
         let began = Instant::now();
         let soak = Self {
@@ -81,10 +86,23 @@ impl Soak {
         &self.cluster
     }
 
-    /// Plays rounds until `is_enough` of them have been played, and ends with a check.
-    pub fn run(&mut self, is_enough: impl Fn(usize) -> bool) -> Result<()> {
+    /// Plays that many rounds without faults, and fails if there is a Warning anywhere in the cluster.
+    pub fn run_calmly(&mut self, rounds: usize) -> Result<()> {
+        self.kubectl("delete events --all -A --wait=false")?;
         self.populate()?;
         self.check()?;
+        for _ in 0..rounds {
+            (0..self.rng.usize(1..=3)).try_for_each(|_| self.change())?;
+            self.check()?;
+        }
+        let warnings = self.warnings()?;
+        ensure!(warnings.is_empty(), "there are Warnings without a fault:\n{warnings}");
+        Ok(())
+    }
+
+    /// Goes on with faults until `is_enough` rounds have been played, and ends with a check.
+    pub fn run(&mut self, is_enough: impl Fn(usize) -> bool) -> Result<Testimony> {
+        let witness = Witness::start(Cluster::open(self.cluster.dir())?, self.began);
         for round in 1.. {
             (0..self.rng.usize(1..=3)).try_for_each(|_| self.change())?;
             self.cause_fault()?;
@@ -96,10 +114,17 @@ impl Soak {
                 break;
             }
         }
-        Ok(())
+        let testimony = witness.finish()?;
+        ensure!(
+            testimony.never_shown.is_empty(),
+            "no claim showed that {:#?}\n{}",
+            testimony.never_shown,
+            self.diagnosis()
+        );
+        Ok(testimony)
     }
 
-    /// Waits until every volume has its size and takes writes, and then judges its ledger.
+    /// Waits until every volume has its size, takes writes and shows no fault, and then judges its ledger.
     pub fn check(&mut self) -> Result<()> {
         let mut steps = 0;
         for index in 0..self.apps.len() {
@@ -126,9 +151,12 @@ impl Soak {
     fn diagnosis(&self) -> String {
         let doctor = image::binary().and_then(|program| self.cluster.command(program).arg("doctor").output());
         let objects = self.kubectl("get pods,pvc,pv,localvolumes -A -o wide").unwrap_or_default();
-        doctor.map(|output| output.stdout).unwrap_or_default()
-            + &objects
-            + &self.kubectl("get events --field-selector=type=Warning,reason!=MissingClusterDNS").unwrap_or_default()
+        doctor.map(|output| output.stdout).unwrap_or_default() + &objects + &self.warnings().unwrap_or_default()
+    }
+
+    /// Kubelet warns each pod that the lab has no DNS.
+    fn warnings(&self) -> Result<String> {
+        self.kubectl("get events -A --field-selector=type=Warning,reason!=MissingClusterDNS")
     }
 
     fn get(&self, words: &str) -> Result<serde_json::Value> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::{BUCKET, GROUP, NAMESPACE, POOL, Soak};
+use super::{BUCKET, GROUP, NAMESPACE, POOL, Soak, witness::is_unhealthy};
 use crate::ledger::{Ledger, Mode, Verdict};
 use crate::{image, minio, wait_for};
 
@@ -198,11 +198,12 @@ impl Soak {
         Vec::from_iter((0..self.apps.len()).filter(is_gone)).into_iter().try_for_each(|index| self.replace_pod(index))
     }
 
-    /// Fails unless the app has its size, its share serves, and it has written since `before`.
+    /// Fails unless the app has its size and no fault, its share serves, and it has written since `before`.
     pub(super) fn ensure_settled(&self, index: usize, before: &mut Option<u64>) -> Result<()> {
         let app = &self.apps[index];
-        let size = self.get(&format!("pvc/{}", app.name))?["status"]["capacity"]["storage"].take();
-        ensure!(size == format!("{}Mi", app.mib), "its claim has {size}");
+        let claim = self.get(&format!("pvc/{}", app.name))?;
+        let has_its_size = claim["status"]["capacity"]["storage"] == format!("{}Mi", app.mib);
+        ensure!(has_its_size && !is_unhealthy(&claim), "its claim says {}", claim["status"]);
         let shares = self.get(&format!("nfsshares -l app={}", app.name))?;
         let shares = shares["items"].as_array().into_iter().flatten();
         let ready = Vec::from_iter(shares.map(|share| &share["status"]["conditions"][0]["status"]));
