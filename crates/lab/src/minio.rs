@@ -52,6 +52,12 @@ impl Minio {
         Ok(minio)
     }
 
+    pub fn signal(&self, signal: &str) -> Result<()> {
+        let pattern = format!("^minio server --address {API_ADDRESS}:{} ", self.port);
+        let id = self.cluster.command("pgrep").args(["-f", &pattern]).run()?;
+        self.cluster.command("kill").args(["-s", signal, id.trim()]).run().map(drop)
+    }
+
     /// The certificate of the authority that signed the server's.
     pub fn authority(&self) -> Result<String> {
         Ok(std::fs::read_to_string(self.dir.join("CAs/ca.crt"))?)

@@ -35,3 +35,20 @@ fn a_growth_that_does_not_fit_shows_on_the_claim_and_can_be_lowered() {
     scene.assert_writes_go_on();
     scene.clear();
 }
+
+/// Kubelet reads a claim ten times a second for as long as what it says was allocated is less than its volume has.
+#[test]
+fn a_size_that_is_rounded_up_leaves_kubelet_nothing_to_wait_for() {
+    let scene = Scene::shared("rounded");
+    scene.class(
+        "rounded-xfs",
+        json!({"allowVolumeExpansion": true, "parameters": {"csi.storage.k8s.io/fstype": "xfs"}}),
+    );
+    scene.put(scene.claim("data", "300Mi", json!({"storageClassName": "rounded-xfs"})));
+    scene.start(&scene.pod_on_host("app", &["data"]));
+    scene.resize("data", "400M");
+    scene.await_size("data", "382Mi");
+    let allocated = scene.object("pvc/data").unwrap()["status"]["allocatedResources"]["storage"].take();
+    assert!(allocated.is_null() || allocated == "382Mi", "{allocated}");
+    scene.clear();
+}

@@ -10,6 +10,8 @@ mod deletion;
 mod growth;
 mod handover;
 mod healing;
+mod health;
+mod helpers;
 mod interrupted;
 mod other_drivers;
 mod placement;

@@ -132,3 +132,17 @@ fn a_kernel_mount_that_is_refused_says_why_and_one_that_has_vanished_comes_back(
     eventually("kubelet's mount to be back", || scene.host().run(&["grep", "kept", &format!("{target}/f")]).map(drop));
     scene.clear_remote();
 }
+
+#[test]
+fn a_directory_is_erased_although_its_persistent_volume_was_deleted_first() {
+    let scene = Scene::shared("reversed");
+    scene.fill_backend();
+    scene.filesystem(json!({}));
+    scene.remote_claim("data", Some("PerClaim"));
+    scene.start(&scene.pod_on_host("app", &["data"]));
+    scene.sh("app", "touch /data/f");
+    let volume = scene.volume_of("data");
+    scene.run(&format!("delete pv {volume} --wait=false"));
+    scene.clear_remote();
+    assert_eq!(scene.on_host(&format!("find {} -name {volume}", scene.backend())), "");
+}

@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use serde_json::json;
 
-use crate::common::{Scene, eventually, merged};
+use crate::common::{Scene, eventually, merged, until};
 
 #[test]
 fn what_cannot_be_shared_says_why_and_gets_no_server() {
@@ -113,4 +113,26 @@ fn another_drivers_volume_is_let_go_with_its_pod_and_a_mere_directory_is_refused
     scene.await_share("out", "NotMounted");
     scene.run("delete pv borrowed-data --wait=false");
     scene.clear_remote();
+}
+
+#[test]
+fn kubelet_unstages_a_claim_whose_share_goes_on() {
+    let scene = Scene::shared("outlasting");
+    scene.app_with_data(json!({}));
+    scene.share("data", json!({}));
+    scene.await_share("data", "Serving");
+    let volume = scene.volume_of("data");
+    let is_in_use = || {
+        Ok(scene.host().mounts()?.iter().any(|mount| {
+            mount.target.starts_with("/var/lib/kubelet/plugins/kubernetes.io")
+                && mount.source
+                    == scene.on_host(&format!("losetup -nO NAME -j {}/volumes/{volume}.img", scene.directory()))
+        }))
+    };
+    until("kubelet's staging mount", is_in_use);
+    scene.run("delete pod app");
+    until("kubelet to unstage it", || is_in_use().map(|is_in_use: bool| !is_in_use));
+    scene.await_share("data", "Serving");
+    scene.run("delete nfsshare data");
+    scene.clear();
 }

@@ -412,11 +412,15 @@ impl Scene {
     /// Sends the signal to each process of that role on the lab's nodes.
     pub fn signal(&self, role: &str, signal: &str) {
         let pattern = format!("^/usr/local/bin/mountwright {role}");
-        let signalled = self.nodes().into_iter().filter(|node| {
+        let mut processes = Vec::new();
+        for node in self.nodes() {
             let ids = node.run(&["pgrep", "-f", &pattern]).unwrap_or_default();
-            ids.lines().map(|id| node.run(&["kill", "-s", signal, id]).unwrap()).count() > 0
-        });
-        assert!(signalled.count() > 0, "no {role} runs");
+            processes.extend(ids.lines().map(|id| (id.to_owned(), node.clone())));
+        }
+        assert!(!processes.is_empty(), "no {role} runs");
+        for (id, node) in processes {
+            node.run(&["kill", "-s", signal, &id]).unwrap();
+        }
     }
 
     /// The name of the controller's pod that leads.

@@ -11,7 +11,7 @@ use crate::{
 impl Scene {
     /// Waits until doctor fails with a finding on the object that has this cause and this cure.
     #[track_caller]
-    fn await_finding(&self, object: &str, cause: &str, cure: &str) {
+    pub fn await_finding(&self, object: &str, cause: &str, cure: &str) {
         eventually(&format!("doctor to find {cause:?}"), || {
             let output = self.plugin("doctor -o json").output()?;
             let report: Value = serde_json::from_str(&output.stdout)?;
@@ -75,17 +75,15 @@ fn doctor_finds_each_fault_with_its_cure_and_nothing_on_a_healthy_cluster() {
     scene.await_finding("namespace/mountwright", "Pod Security", "enforce=privileged");
     scene.run("label --overwrite namespace mountwright pod-security.kubernetes.io/enforce=privileged");
 
-    // The update stops at the first node, and either may be that. There the directory is missing, and then is not kubelet's.
+    // As in openebs/lvm-localpv#112. The update stops at the first node, and either may be that.
     install(&scene, &["--set=kubeletDir=/srv/kubelet"]);
-    scene.await_answer("doctor", 1, &["kubeletDir is not there", "cure: set the chart's kubeletDir"]);
-    ["node1", "node2"].into_iter().for_each(|name| drop(scene.node(name).run(&["mkdir", "/srv/kubelet"]).unwrap()));
     scene.await_answer("doctor", 1, &["has not found the driver under /srv/kubelet", "which is /var/lib/kubelet"]);
     install(&scene, &["--wait"]);
     scene.await_health();
 }
 
 impl Scene {
-    fn pool_unchecked(&self, nodes: Value) {
+    pub fn pool_unchecked(&self, nodes: Value) {
         self.run(&format!("patch storagepool {} --type=merge -p {}", self.name, json!({"spec": {"nodes": nodes}})));
     }
 }
@@ -101,6 +99,8 @@ fn the_command_line_follows_kubectls_conventions() {
         [3, 3, 2]
     );
     scene.await_answer("doctor pvc/absent", 1, &["namespace default has no claim absent"]);
+    scene.await_answer("status --as=nobody", 3, &["User \"nobody\" cannot"]);
+    assert_eq!(code("status --as=somebody --as-group=system:masters"), 0);
     assert!(scene.operate("status -o yaml").contains("pool: conventions"));
     let colours = |variables: &[&str]| {
         let command = variables

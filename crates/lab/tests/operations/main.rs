@@ -6,7 +6,10 @@ mod crashes;
 mod doctor;
 mod manifests;
 mod monitoring;
+mod platforms;
 mod recovery;
+mod repair;
+mod reports;
 
 use std::path::PathBuf;
 

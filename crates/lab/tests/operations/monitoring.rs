@@ -40,6 +40,7 @@ fn each_alert_fires_when_it_should_and_each_panels_query_parses() {
 fn metrics_and_status_show_each_job_and_every_metric_in_use_exists() {
     let scene = Scene::shared("watched");
     scene.put(scene.claim_on("node2", "local", "32Mi", json!({})));
+    scene.start(&scene.pod_on_host("local", &["local"]));
     scene.prepare_backend(json!({}));
     scene.start(&scene.five_mounts("app"));
     let object = |kind: &str, namespace: Value, spec: Value| json!({"apiVersion": "mountwright.dev/v1alpha1", "kind": kind, "metadata": {"name": "watched", "namespace": namespace}, "spec": spec});
@@ -70,7 +71,7 @@ fn metrics_and_status_show_each_job_and_every_metric_in_use_exists() {
     // The file of a subPath is missing, so its mount stays dead.
     scene.on_host(&format!("mv {0}/one {0}/away", scene.backend()));
     scene.signal_client("KILL");
-    await_metrics(&[r#"repairs_failing{node="node2"} 1"#]);
+    await_metrics(&[r#"repairs_failing{node="node2"} 1"#, "claims_unhealthy{"]);
     scene.await_answer("status", 0, &["pods have dead mounts of RemoteFilesystem watched", "Dead"]);
     scene.on_host(&format!("mv {0}/away {0}/one", scene.backend()));
     let page = await_metrics(&[
@@ -79,6 +80,8 @@ fn metrics_and_status_show_each_job_and_every_metric_in_use_exists() {
         r#"node_ready{node="node2"} 1"#,
         r#"pool_used_bytes{node="node2",pool="watched"} 33554432"#,
         r#"volumes{node="node2",pool="watched",state="Committed"} 1"#,
+        r#"volume_used_bytes{node="node2",claim="watched/local"} "#,
+        r#"volume_free_inodes{node="node2",claim="watched/local"} "#,
         r#"events_total{type="Normal",reason="ProvisioningSucceeded"} "#,
         r#"shares{ready="true"} 1"#,
         r#"exports{node="node2"} 1"#,
@@ -86,7 +89,7 @@ fn metrics_and_status_show_each_job_and_every_metric_in_use_exists() {
         r#"directory_ready{name="watched"} 1"#,
         r#"profile_ready{name="watched"} 0"#,
     ]);
-    scene.await_answer("status", 0, &["watched/local", ":2049 /", "ago in", "Suspended"]);
+    scene.await_answer("status", 0, &["watched/local", "INODES", ":2049 /", "ago in", "Suspended"]);
     assert!(!page.contains(&scene.volume_of("local")), "a label names a volume");
     // promtool reads the older text format, in which a counter is declared with its suffix.
     let declared =

@@ -1,0 +1,100 @@
+//! A helper among its neighbours: other pods, kubelet, and the objects that it is made from.
+
+use anyhow::ensure;
+use serde_json::json;
+
+use crate::common::{Scene, bucket::Client, eventually, until};
+
+#[test]
+fn a_helper_that_does_not_fit_evicts_nothing_and_is_tried_again_ever_later() {
+    let scene = Scene::shared("neighbour");
+    let cores = scene.run("get node node2 -o jsonpath={.status.allocatable.cpu}").parse::<u32>().unwrap();
+    let most_of_a_node = json!({"requests": {"cpu": format!("{}m", cores * 600)}});
+    let mut bystander = scene.pod_on_host("bystander", &[]);
+    bystander["spec"]["containers"][0]["resources"] = most_of_a_node.clone();
+    scene.start(&bystander);
+    scene.prepare_backend(json!({}));
+    let mut template = scene.object("remotefilesystem/neighbour").unwrap()["spec"]["fuse"]["podTemplate"].take();
+    template["spec"]["containers"][0]["resources"] = most_of_a_node;
+    scene.edit_fuse(json!({"podTemplate": template}));
+    scene.put(scene.pod_on_host("app", &["data"]));
+    scene.await_condition("data", "VolumeUnhealthy", "HelperNotRunning", "cpu");
+
+    let mut times = Vec::new();
+    eventually("a fourth attempt", || {
+        let events = scene.list("-n mountwright events --field-selector=reason=OutOfcpu")?;
+        times = Vec::from_iter(
+            events.iter().filter_map(|event| event["firstTimestamp"].as_str()?.parse::<jiff::Timestamp>().ok()),
+        );
+        ensure!(times.len() >= 4, "{times:?}");
+        Ok(())
+    });
+    times.sort();
+    assert!(times[3].as_second() - times[0].as_second() >= 10, "{times:?}");
+    assert_eq!(scene.run("get pod bystander -o jsonpath={.status.phase}"), "Running");
+    scene.run("delete pod bystander");
+    scene.await_pod("app");
+    scene.clear_remote();
+}
+
+#[test]
+fn a_mount_is_repaired_after_its_filesystem_and_its_helper_have_been_deleted() {
+    let scene = Scene::shared("bereft");
+    scene.prepare_backend(json!({}));
+    scene.start(&scene.five_mounts("app"));
+    let first = scene.helpers().remove(0);
+    scene.run("delete remotefilesystem bereft");
+    scene.run(&format!("-n mountwright delete pod {first} --force"));
+    scene.on_host(&format!("kill -KILL $(pgrep -f '^[^ ]*/mountwright ([^ ]+ )?keeper .*{} ')", scene.backend()));
+    eventually("another helper", || {
+        let helpers = scene.helpers();
+        ensure!(helpers.len() == 1 && scene.replacements("app") > 0, "{helpers:?}");
+        Ok(())
+    });
+    scene.await_five_mounts("app");
+    scene.clear_remote();
+    until("its settings to go", || {
+        Ok(!json!(scene.list("-n mountwright controllerrevisions")?).to_string().contains("bereft"))
+    });
+}
+
+#[test]
+fn a_key_that_leaves_the_secret_leaves_the_next_clients_environment() {
+    let scene = Scene::shared("withdrawn");
+    scene.run("-n mountwright create secret generic withdrawn --from-literal=KEPT=one --from-literal=DROPPED=two");
+    scene.prepare_backend(json!({"secretName": "withdrawn"}));
+    scene.start(&scene.pod_on_host("app", &["data"]));
+    let keys = || {
+        scene.host().run(&[
+            "sh",
+            "-c",
+            &format!("grep -zE '(KEPT|DROPPED)=' /proc/{}/environ | sort -z | xargs -0", scene.client()),
+        ])
+    };
+    assert_eq!(keys().unwrap().trim(), "DROPPED=two KEPT=one");
+    scene.run(r#"-n mountwright patch secret withdrawn --type=merge -p {"data":{"DROPPED":null}}"#);
+    until("a client without it", || Ok(keys()?.trim() == "KEPT=one"));
+    scene.clear_remote();
+}
+
+/// As kubelet does it, all at once: it signals the pods of one priority, and unmounts nothing.
+#[test]
+#[ignore = "wide"]
+fn a_client_uploads_its_files_when_its_node_shuts_down() {
+    let scene = Scene::alone("shutdown");
+    let bucket = scene.bucket(Client::Rclone, &["--bwlimit=1M"]);
+    scene.start(&scene.pod_on_host("app", &["data"]));
+    scene.sh("app", "yes | head -c 4m > /data/last");
+    scene.on_host(
+        "kill -STOP $(pgrep -x kubelet); kill $(pgrep -f '^sh -c trap exit TERM')
+         kill $(pgrep -f '^[^ ]*/mountwright ([^ ]+ )?(keeper|agent) ')",
+    );
+    until("the agent and the helper to end", || {
+        Ok(scene.host().run(&["pgrep", "-f", "^[^ ]*/mountwright ([^ ]+ )?(keeper|agent) "]).is_err())
+    });
+    scene.host().stop().unwrap();
+    assert_eq!(bucket.read("last").unwrap().len(), 4 << 20);
+    scene.host().start().unwrap();
+    scene.restart_mountwright();
+    scene.clear_remote();
+}
