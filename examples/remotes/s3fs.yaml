@@ -23,6 +23,8 @@ spec:
       - -oallow_other,umask=0
       - -opasswd_file=/.mountwright/secret/passwd
       - -ourl=https://s3.example,use_path_request_style
+      # Without this, s3fs does not say why it fails.
+      - -odbglevel=err
       # Changes that another node makes can take this long to become visible.
       - -ostat_cache_expire=1
       # s3fs keeps copies of open files in its container. It leaves this many megabytes of the disk free.

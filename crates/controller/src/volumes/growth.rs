@@ -56,7 +56,9 @@ impl Explain for Refusal {
             Self::Outage(outage) => outage.cure(),
             Self::Unusable(unusable) => unusable.cure(),
             Self::Inherited => Some("copy its data to a new claim of the size that you need".into()),
-            Self::Full { .. } => Some("free some space there, or ask for less".into()),
+            Self::Full { .. } => {
+                Some("free some space there, change the pool's reserve or limit, or ask for less".into())
+            }
             Self::NoPool(_) => Some("apply a StoragePool that has it on that node".into()),
             Self::Forbidden { .. } => Some("label the namespace to match the pool's allowedNamespaces".into()),
             Self::AgentFailed(problem) => problem.cure.clone(),

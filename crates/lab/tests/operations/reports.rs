@@ -74,7 +74,7 @@ fn a_helper_whose_image_is_not_to_be_had() {
     let scene = Scene::shared("imageless");
     scene.prepare_backend(json!({"image": "localhost:1/absent:1"}));
     scene.put(scene.pod_on_host("app", &["data"]));
-    scene.await_cause("pvc/data", &["helper", "localhost:1/absent:1"], "image");
+    scene.await_cause("pvc/data", &["helper", "localhost:1/absent:1"], "kubectl edit remotefilesystem imageless");
     scene.clear_filesystem();
 }
 
@@ -121,7 +121,7 @@ fn a_growth_that_the_reserve_stands_in_the_way_of() {
     scene.volume_of("data");
     scene.pool(json!({"nodes": [{"file": {"path": scene.directory(), "reserve": "1Pi"}}]}));
     scene.resize("data", "64Mi");
-    scene.await_cause("pvc/data", &["pool reserved"], "reserve");
+    scene.await_cause("pvc/data", &["pool reserved has a reserve of 1Pi"], "reserve");
     scene.clear();
 }
 
@@ -159,7 +159,7 @@ fn a_pool_with_a_misspelt_volume_group() {
     let scene = Scene::shared("misspelt-group");
     scene.pool_unchecked(json!([{"lvm": {"volumeGroups": ["lvmpv-vg"]}}]));
     scene.claim_and_app(json!({}));
-    scene.await_cause("pvc/data", &["volume group lvmpv-vg is not on this node"], "");
+    scene.await_cause("pvc/data", &["volume group lvmpv-vg is not on this node"], "correct the pool");
     scene.pool(json!({}));
     scene.clear();
 }
@@ -170,7 +170,7 @@ fn a_claim_from_a_snapshot() {
     let scene = Scene::shared("sourced");
     let source = json!({"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "nightly"});
     scene.claim_and_app(json!({"dataSource": source}));
-    scene.await_cause("pvc/data", &["dataSource"], "without");
+    scene.await_cause("pvc/data", &["VolumeSnapshot", "not supported"], "without dataSource");
     scene.clear();
 }
 
@@ -199,7 +199,7 @@ fn a_claim_of_another_class_than_the_volume_that_it_names() {
     let scene = Scene::shared("mismatch");
     scene.filesystem(json!({}));
     let csi = json!({"driver": "csi.mountwright.dev", "volumeHandle": "mismatch", "volumeAttributes": {"filesystem": "mismatch"}});
-    let spec = json!({"accessModes": ["ReadWriteOnce"], "capacity": {"storage": "1Gi"}, "csi": csi});
+    let spec = json!({"accessModes": ["ReadWriteOnce"], "capacity": {"storage": "1Gi"}, "storageClassName": "other", "csi": csi});
     scene.put(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "mismatch"}, "spec": spec}));
     scene.put(scene.claim("data", "1Gi", json!({"volumeName": "mismatch"})));
     scene.follow(&scene.await_cause("pvc/data", &["class"], "storageClassName"));
@@ -222,7 +222,7 @@ fn a_directory_whose_secret_went_before_it_was_erased() {
     until("the helper to go", || Ok(scene.helpers().is_empty()));
     scene.run("-n mountwright delete secret keyless");
     scene.run("delete pvc data");
-    scene.await_finding(&format!("pv/{volume}"), "Secret", "");
+    scene.await_finding(&format!("pv/{volume}"), r#"secret "keyless" not found"#, "Retain");
     scene.run("-n mountwright create secret generic keyless --from-literal=KEY=k");
     scene.clear_filesystem();
     scene.run("-n mountwright delete secret keyless");
@@ -254,7 +254,7 @@ fn a_client_that_does_not_trust_the_endpoints_certificate() {
     scene.run("delete storageclass untrusted");
     scene.apply(&minio.example("examples/remotes/s3fs.yaml").unwrap().replace("archive", "untrusted")).unwrap();
     scene.claim_and_app(json!({"accessModes": ["ReadWriteMany"]}));
-    scene.await_cause("pvc/data", &["RemoteFilesystem untrusted", "SSL"], "");
+    scene.await_cause("pvc/data", &["RemoteFilesystem untrusted", "SSL"], "kubectl edit remotefilesystem untrusted");
     scene.clear_filesystem();
 }
 

@@ -9,6 +9,7 @@ mod doctor;
 mod findings;
 mod forget;
 mod fsck;
+mod node_fit;
 mod orphans;
 mod output;
 mod plan;

@@ -12,6 +12,7 @@ pub enum Complaint<'a> {
     Mount {
         volume: &'a str,
     },
+    Scheduling,
     /// These three keep a pod from being created.
     PodSecurity,
     SecurityContextConstraints,
@@ -31,6 +32,7 @@ pub fn parse(event: &Event) -> Complaint<'_> {
             let name = message.split_once("for volume \"").and_then(|(_, rest)| rest.split_once('"'));
             name.map_or(Complaint::Other, |(volume, _)| Complaint::Mount { volume })
         }
+        "FailedScheduling" => Complaint::Scheduling,
         "FailedCreate" if message.contains("violates PodSecurity") => Complaint::PodSecurity,
         "FailedCreate" if message.contains("security context constraint") => Complaint::SecurityContextConstraints,
         "FailedCreate" if message.contains("quota to match these scopes") => Complaint::CriticalPodsNeedQuota,

@@ -1,4 +1,4 @@
-//! The walk from a claim: whether it is bound, grows or is being deleted, and then its volume.
+//! The walk from a claim: whether it is bound or is being deleted, and then its volume.
 
 use api::{
     Bytes, Problem,
@@ -17,7 +17,6 @@ use super::{Step, Walk, broken, name_of_claim, pod};
 use crate::cli::{
     checks,
     findings::{Finding, Link},
-    output::size,
     snapshot::{Snapshot, kubectl, named, node_of, volume_of},
     warnings,
 };
@@ -52,11 +51,14 @@ fn phase(claim: &PersistentVolumeClaim) -> &str {
     claim.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending")
 }
 
-fn capacity(claim: &PersistentVolumeClaim) -> Option<Bytes> {
+pub(super) fn capacity(claim: &PersistentVolumeClaim) -> Option<Bytes> {
     claim.status.as_ref()?.capacity.as_ref()?.get("storage")?.0.parse().ok()
 }
 
-fn condition<'a>(claim: &'a PersistentVolumeClaim, kind: &str) -> Option<&'a PersistentVolumeClaimCondition> {
+pub(super) fn condition<'a>(
+    claim: &'a PersistentVolumeClaim,
+    kind: &str,
+) -> Option<&'a PersistentVolumeClaimCondition> {
     claim.status.iter().flat_map(|status| &status.conditions).flatten().find(|condition| condition.type_ == kind)
 }
 
@@ -90,14 +92,7 @@ impl Walk<'_> {
             (true, false) => {}
             (false, _) => return self.unexplained_claim(claim, "it is not bound"),
         }
-        if requested(claim) > capacity(claim) {
-            let [has, wants] = [capacity(claim), requested(claim)].map(|bytes| size(bytes.unwrap_or_default()));
-            let since = condition(claim, "Resizing").and_then(|resizing| resizing.last_transition_time.as_ref());
-            if !self.is_survey || since.is_none_or(|since| self.cluster.now.duration_since(since.0) > super::PATIENCE) {
-                return self.unexplained_claim(claim, &format!("it has {has}, and has not grown to {wants}"));
-            }
-        }
-        Ok(())
+        if requested(claim) > capacity(claim) { self.unfinished_growth(claim) } else { Ok(()) }
     }
 
     pub(super) fn unexplained_claim(&self, claim: &PersistentVolumeClaim, state: &str) -> Step {
@@ -140,14 +135,10 @@ impl Walk<'_> {
         } else {
             self.volume(claim, volume)?;
         }
-        self.require(Link::Claim, self.shown_by_condition(claim, "ControllerResizeError"))?;
-        if requested(claim) > capacity(claim) && !self.cluster.is_partial {
-            self.require(Link::Claim, checks::controller(self.cluster))?;
-        }
-        Ok(())
+        if requested(claim) > capacity(claim) { self.growth(claim) } else { Ok(()) }
     }
 
-    fn shown_by_condition(&self, claim: &PersistentVolumeClaim, kind: &str) -> Option<Finding> {
+    pub(super) fn shown_by_condition(&self, claim: &PersistentVolumeClaim, kind: &str) -> Option<Finding> {
         let message = condition(claim, kind)?.message.as_ref()?;
         // A claim's condition has no field for the cure, but the Event with the same message has.
         let event = self.cluster.warnings_on(claim).find(|event| event.message.as_ref() == Some(message));

@@ -3,8 +3,8 @@
 //! A walk is a pure function of a snapshot.
 
 mod claim;
+mod growth;
 mod mount;
-mod node_fit;
 mod pod;
 mod provisioning;
 mod scheduling;

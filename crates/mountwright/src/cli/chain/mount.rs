@@ -1,19 +1,24 @@
 //! Whether a pod has its claim mounted, and whether that mount works.
 
+use std::collections::HashMap;
+
 use api::{
-    Problem,
+    Problem, StorageNode,
     builtin::claims_of,
+    helper::CLIENT_LABEL,
     names::DRIVER,
+    node_remotes::RemoteClient,
     persistent_volume::{Kind, Volume},
     problem::LIMIT_EXCEEDED,
 };
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::ResourceExt;
 
-use super::{Step, Walk, broken, claim, name_of_claim, name_of_pod, node_fit, pod::has_its_volumes};
+use super::{Step, Walk, broken, claim, name_of_claim, name_of_pod, pod::has_its_volumes};
 use crate::cli::{
     checks,
-    findings::{Finding, Link},
+    findings::{Finding, Link, Severity},
+    node_fit,
     snapshot::{kubectl, named, node_of, volume_of},
     warnings::{self, Complaint},
 };
@@ -71,6 +76,47 @@ impl Walk<'_> {
         }
     }
 
+    /// Kubelet knows a volume by its driver and its handle. It mounts one of two that are alike, and waits for the other.
+    pub(super) fn distinct_handles(&self, pod: &Pod, claims: &[&PersistentVolumeClaim]) -> Step {
+        let mut seen = HashMap::new();
+        let volumes = claims.iter().filter_map(|claim| named(&self.cluster.volumes, volume_of(claim)?));
+        for volume in volumes.filter(|_| !has_its_volumes(pod)) {
+            let Some(source) = volume.spec.as_ref().and_then(|spec| spec.csi.as_ref()) else { continue };
+            let name = volume.name_any();
+            if let Some(first) = seen.insert((&source.driver, &source.volume_handle), name.clone()) {
+                let message = format!(
+                    "PersistentVolumes {first} and {name} have the same volumeHandle, so kubelet mounts only one of them"
+                );
+                let cure = format!(
+                    "see that `kubectl get pv {name}` shows Retain, delete it and its claim, and create both again with another volumeHandle"
+                );
+                return broken(Link::Volume, Finding::error(&name_of_pod(pod), message, cure));
+            }
+        }
+        Ok(())
+    }
+
+    /// A helper that waits is a stuck pod like any other, and a podTemplate may have given it claims.
+    fn helper(&self, pod: &Pod, node: &StorageNode, grant: &RemoteClient) -> Step {
+        let is_helper = pod.labels().contains_key(CLIENT_LABEL);
+        let waiting =
+            checks::helper_of(self.cluster, node, grant).filter(|helper| !is_helper && !has_its_volumes(helper));
+        let Some(helper) = waiting.filter(|_| !has_its_volumes(pod) && !grant.is_shared_volume()) else {
+            return Ok(());
+        };
+        let Some(found) = self.chain.of_pod(helper).into_iter().find(|found| found.severity == Severity::Error) else {
+            return Ok(());
+        };
+        let message = format!("pod {} waits for this helper: {}", pod.name_any(), found.message);
+        let cure = format!(
+            "correct the podTemplate with `kubectl edit remotefilesystem {}`, then `{} delete pod {}`",
+            grant.filesystem,
+            kubectl(helper),
+            helper.name_any()
+        );
+        broken(Link::Mount, Finding::error(&name_of_pod(helper), message, cure))
+    }
+
     fn is_granted(&self, pod: &Pod, volume: &str) -> bool {
         let is_plain_local =
             named(&self.cluster.volumes, volume).is_some_and(|found| !is_over_the_network(&Volume::parse(found)));
@@ -103,6 +149,7 @@ impl Walk<'_> {
         }
         self.require(Link::Mount, checks::missing_module(storage_node, grant))?;
         self.require(Link::Mount, checks::mount(self.cluster, storage_node, grant))?;
+        self.helper(pod, storage_node, grant)?;
         if storage_node.report_on_client(&grant.name).is_some_and(|report| report.serving && !report.unchecked) {
             self.holds(Link::Mount, &format!("node/{node}"), format!("{} answers there", grant.title()));
         }

@@ -9,6 +9,7 @@ use crate::cli::{
     checks,
     findings::{Finding, Link},
     snapshot::{kubectl, named, node_of},
+    warnings::{self, Complaint},
 };
 
 pub(super) fn is_stuck(pod: &Pod) -> bool {
@@ -64,6 +65,7 @@ impl Walk<'_> {
             None => return self.scheduling(pod, &claims),
             Some(node) => self.holds(Link::Scheduling, &name, format!("it is on node {node}")),
         }
+        self.distinct_handles(pod, &claims)?;
         for claim in &claims {
             self.mount(pod, claim)?;
         }
@@ -120,7 +122,9 @@ impl Walk<'_> {
         let failure = start_failure(pod);
         if !has_its_volumes(pod) {
             // Its claims have been looked at, so this is of its other volumes or of its network.
-            return match self.cluster.latest_warning_on(pod).and_then(|event| event.message.as_ref()) {
+            let of_kubelet =
+                self.cluster.latest_warning_on(pod).filter(|event| warnings::parse(event) != Complaint::Scheduling);
+            return match of_kubelet.and_then(|event| event.message.as_ref()) {
                 Some(words) => {
                     let message = format!("its claims are in order, but kubelet cannot set it up: {words}");
                     broken(

@@ -45,6 +45,8 @@ impl Walk<'_> {
             );
         }
         self.first_consumer(claim)?;
+        self.chain.pods_of(claim).into_iter().try_for_each(|pod| self.placement(pod, claim))?;
+        // An Event may be out of date, so it comes after all that can be seen for certain.
         self.last_refusal(claim)?;
         if self.chain.pods_of(claim).is_empty() && self.waits_for_a_pod(claim) && !self.is_survey {
             let cure = "create a pod that uses it: under WaitForFirstConsumer, that decides the volume's node";
@@ -114,6 +116,17 @@ impl Walk<'_> {
             Some(owner) => error(
                 format!("which belongs to claim {}", owner.key()),
                 "create the claim again with another volumeName".into(),
+            ),
+            None if volume.class.as_deref().unwrap_or_default() != class_name(claim) => error(
+                format!(
+                    "whose storage class is {:?}, while the claim's is {:?}",
+                    volume.class.as_deref().unwrap_or_default(),
+                    class_name(claim)
+                ),
+                format!(
+                    r#"`kubectl patch pv {name} -p '{{"spec": {{"storageClassName": "{}"}}}}'`"#,
+                    class_name(claim)
+                ),
             ),
             None => self.last_refusal(claim),
         }

@@ -8,10 +8,12 @@ use kube::ResourceExt;
 use super::{
     Step, Walk, broken,
     claim::{class_of, has_mode, is_bound, requested},
-    name_of_pod, node_fit, pod,
+    name_of_pod, pod,
 };
 use crate::cli::{
+    checks,
     findings::{Finding, Link},
+    node_fit,
     output::size,
     snapshot::{key, kubectl, named, node_of, volume_of},
 };
@@ -94,6 +96,36 @@ impl<'a> Walk<'a> {
             "lower the pod's requests or loosen its affinity, or stop another pod there: `kubectl describe node {node}` lists them"
         );
         error(format!("{limit}. The scheduler says: {verdict}"), cure)
+    }
+
+    /// Whether the pod's new volumes could be made on any node that it may run on.
+    pub(super) fn placement(&self, pod: &Pod, claim: &PersistentVolumeClaim) -> Step {
+        let Some((class, pool)) = class_of(self.cluster, claim).zip(self.pool_for(claim)) else { return Ok(()) };
+        if !self.cluster.nodes.iter().any(|node| node_fit::is_in_topology(node, class)) {
+            let cure = format!(
+                "correct its allowedTopologies to labels that `kubectl get nodes --show-labels` lists, and {}",
+                checks::create_class_again(&class.name_any())
+            );
+            let object = format!("storageclass/{}", class.name_any());
+            return broken(Link::Class, Finding::error(&object, "its allowedTopologies match no node", cure));
+        }
+        let suits_the_pod = |node: &&Node| node_fit::obstacle(pod, node).is_none_or(|obstacle| obstacle.is_the_nodes);
+        let has_the_pool = |node: &&Node| {
+            let storage = named(&self.cluster.storage_nodes, &node.name_any());
+            storage.is_some_and(|storage| storage.spec.pools.iter().any(|entry| entry.name == pool))
+        };
+        let wanted = Vec::from_iter(self.cluster.nodes.iter().filter(suits_the_pod));
+        if wanted.is_empty() || wanted.iter().any(has_the_pool) {
+            return Ok(());
+        }
+        let message = format!(
+            "it may run only on {}, where pool {pool} has no storage for its claim {}",
+            names(&wanted),
+            claim.name_any()
+        );
+        let cure =
+            format!("give the pool storage there with `kubectl edit storagepool {pool}`, or let the pod run elsewhere");
+        broken(Link::Pool, Finding::error(&name_of_pod(pod), message, cure))
     }
 
     /// The nodes on which all of the pod's claims have their volumes, or could get them.

@@ -8,9 +8,9 @@ mod volumes;
 
 pub(super) use self::{
     installation::{controller, installed},
-    mounts::{check as mount, missing_module},
+    mounts::{check as mount, helper_of, missing_module},
     nodes::{NEARLY_FULL_PERCENT, agent, check as node, not_in_cluster, pool_fault},
-    objects::{class, held_by_finalizer, is_meant_for_us, pool},
+    objects::{class, create_class_again, held_by_finalizer, is_meant_for_us, pool},
     volumes::{fault as volume_fault, fill as volume_fill},
 };
 use super::{findings::Finding, snapshot::Snapshot};

@@ -70,7 +70,7 @@ pub fn check(cluster: &Snapshot, node: &StorageNode, grant: &RemoteClient) -> Op
 }
 
 /// A FUSE client's helper on this node, or the NFS server of a ReadWriteMany volume wherever that is.
-fn helper_of<'a>(cluster: &'a Snapshot, node: &StorageNode, grant: &RemoteClient) -> Option<&'a Pod> {
+pub fn helper_of<'a>(cluster: &'a Snapshot, node: &StorageNode, grant: &RemoteClient) -> Option<&'a Pod> {
     let exports =
         cluster.storage_nodes.iter().flat_map(|home| home.spec.exports.iter().map(move |export| (home, export)));
     let mut servers = exports

@@ -10,6 +10,7 @@ use api::{
     names::DRIVER,
     storage_node::{Machine, PoolReport, reason},
 };
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use super::{
@@ -18,6 +19,7 @@ use super::{
 };
 use crate::cli::{
     findings::Finding,
+    node_fit::{self, Obstacle},
     output::{count, size},
     snapshot::{PoolUse, Snapshot, attributes_of, kubectl, named},
 };
@@ -77,11 +79,18 @@ pub fn agent(cluster: &Snapshot, node: &StorageNode) -> Option<Finding> {
             format!("`{} logs {}` shows why", kubectl(pod), pod.name_any()),
         ),
         (None, None) => refused_agents(cluster).or_else(|| {
+            let (why, setting) = match what_keeps_the_agent_from(cluster, &name) {
+                Some(obstacle) if obstacle.is_the_nodes => {
+                    (format!(": the node {}", obstacle.what), "'agent.tolerations[0].operator=Exists'")
+                }
+                Some(obstacle) => (format!(": the node {}", obstacle.what), "agent.nodeSelector=null"),
+                None => (String::new(), "agent.nodeSelector=null"),
+            };
             let cure = format!(
                 "let the chart's agent.nodeSelector and agent.tolerations cover it, as with {}",
-                cluster.helm_set("agent.nodeSelector=null")
+                cluster.helm_set(setting)
             );
-            error("no agent runs there, so no pod there can mount or unmount a volume", cure)
+            error(&format!("no agent runs there, so no pod there can mount or unmount a volume{why}"), cure)
         }),
         (Some(ready), _) if ready.reason == reason::NOT_REGISTERED => {
             Some(Finding::reported(&format!("node/{name}"), ready.to_problem(), restart))
@@ -89,6 +98,12 @@ pub fn agent(cluster: &Snapshot, node: &StorageNode) -> Option<Finding> {
         _ if !is_registered => error("its CSINode does not list the driver", restart),
         _ => None,
     }
+}
+
+fn what_keeps_the_agent_from(cluster: &Snapshot, node: &str) -> Option<Obstacle> {
+    let template = &cluster.daemon_sets.first()?.spec.as_ref()?.template;
+    let agent = Pod { spec: template.spec.clone(), ..Pod::default() };
+    node_fit::obstacle(&agent, named(&cluster.nodes, node)?)
 }
 
 fn machine(cluster: &Snapshot, node: &StorageNode, machine: &Machine, object: &str) -> Vec<Finding> {

@@ -24,14 +24,18 @@ pub fn is_meant_for_us(provisioner: &str) -> bool {
     name.contains("mountwright") || strsim::damerau_levenshtein(&name, DRIVER) <= MOST_TYPOS
 }
 
+pub fn create_class_again(name: &str) -> String {
+    format!(
+        "create it again, which leaves its volumes alone: `kubectl get storageclass {name} -o yaml > class.yaml`, \
+         correct that, and `kubectl replace --force -f class.yaml`"
+    )
+}
+
 /// Nothing, if it is valid or is another driver's.
 pub fn class(cluster: &Snapshot, class: &StorageClass) -> Option<Finding> {
     let name = class.name_any();
     let object = format!("storageclass/{name}");
-    let create_again = format!(
-        "create it again, which leaves its volumes alone: `kubectl get storageclass {name} -o yaml > class.yaml`, \
-         correct that, and `kubectl replace --force -f class.yaml`"
-    );
+    let create_again = create_class_again(&name);
     let invalid = |cause: String| Some(Finding::error(&object, cause, &create_again));
     if class.provisioner != DRIVER {
         let mut drivers = cluster.registrations.iter().flat_map(|node| &node.spec.drivers);

@@ -84,6 +84,8 @@ fn not_erased(cluster: &Snapshot, object: &PersistentVolume, namespace: Option<&
     let of_controller =
         cluster.latest_warning_on(object).filter(|event| event.reason.as_deref() == Some(NOT_DELETED) && !is_at_work);
     let problem = of_agent.or(of_controller.map(warnings::to_problem))?;
-    let otherwise = format!("`kubectl describe {name}` shows each attempt");
+    let otherwise = format!(
+        r#"supply what that names or, to keep the data, `kubectl patch {name} -p '{{"spec": {{"persistentVolumeReclaimPolicy": "Retain"}}}}'`"#
+    );
     Some(Finding::reported(&name, problem.context(context), otherwise))
 }

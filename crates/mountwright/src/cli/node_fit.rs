@@ -10,15 +10,15 @@ const CORDON: &str = "node.kubernetes.io/unschedulable";
 /// Kubernetes sets the taints under this by the node's conditions, and puts them back if they are removed.
 const OF_CONDITIONS: &str = "node.kubernetes.io/";
 
-pub(super) struct Obstacle {
+pub struct Obstacle {
     /// It follows the node's name.
-    pub(super) what: String,
-    pub(super) cure: String,
+    pub what: String,
+    pub cure: String,
     /// The pod wants this node, and the node keeps it away.
-    pub(super) is_the_nodes: bool,
+    pub is_the_nodes: bool,
 }
 
-pub(super) fn obstacle(pod: &Pod, node: &Node) -> Option<Obstacle> {
+pub fn obstacle(pod: &Pod, node: &Node) -> Option<Obstacle> {
     let name = node.name_any();
     let spec = pod.spec.as_ref()?;
     let of_the_pod = |what: String, cure: String| Some(Obstacle { what, cure, is_the_nodes: false });
@@ -74,12 +74,12 @@ fn tolerates(pod: &Pod, taint: &Taint) -> bool {
     })
 }
 
-pub(super) fn may_have(node: &Node, volume: &PersistentVolume) -> bool {
+pub fn may_have(node: &Node, volume: &PersistentVolume) -> bool {
     let required = || volume.spec.as_ref()?.node_affinity.as_ref()?.required.as_ref();
     required().is_none_or(|selector| matches(node, selector))
 }
 
-pub(super) fn is_in_topology(node: &Node, class: &StorageClass) -> bool {
+pub fn is_in_topology(node: &Node, class: &StorageClass) -> bool {
     let terms = class.allowed_topologies.as_deref().unwrap_or_default();
     terms.is_empty()
         || terms.iter().any(|term| {
