@@ -51,20 +51,20 @@ groups:
           description: "A volume is missing or damaged. `mountwright status` names it."
       - alert: MountwrightVolumeNearlyFull
         expr: >-
-          max by (node, claim) (mountwright_volume_used_bytes / (mountwright_volume_used_bytes + mountwright_volume_free_bytes)) >= 0.9
+          max by (node, persistentvolume) (mountwright_volume_used_bytes / (mountwright_volume_used_bytes + mountwright_volume_free_bytes)) >= 0.9
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "The volume of claim {{ $labels.claim }} is nearly full"
-          description: "Its pods' writes will soon fail. Delete files, or raise the claim's request."
+          summary: "Volume {{ $labels.persistentvolume }} is nearly full"
+          description: "Its pods' writes will soon fail. `mountwright doctor` names its claim. Delete files, or raise that claim's request."
       - alert: MountwrightVolumeNearlyOutOfInodes
         expr: >-
-          max by (node, claim) (mountwright_volume_used_inodes / (mountwright_volume_used_inodes + mountwright_volume_free_inodes)) >= 0.9
+          max by (node, persistentvolume) (mountwright_volume_used_inodes / (mountwright_volume_used_inodes + mountwright_volume_free_inodes)) >= 0.9
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "The volume of claim {{ $labels.claim }} has few inodes left"
-          description: "It will soon take no more files. Delete files, or raise the claim's request."
+          summary: "Volume {{ $labels.persistentvolume }} has few inodes left"
+          description: "It will soon take no more files. `mountwright doctor` names its claim. Delete files, or raise that claim's request."
       - alert: MountwrightClaimsUnhealthy
         expr: >-
           max by (reason) (mountwright_claims_unhealthy) > 0

@@ -40,6 +40,7 @@ fn a_guest_makes_a_thin_volume_with_udev() {
         sh("vgcreate group /dev/scratch0; lvcreate --size 256M --thinpool pool --virtualsize 1G --name thin group");
         sh(&format!("mkfs.xfs -q /dev/group/thin && mount /dev/group/thin {}", dir.display()));
         fs::write(dir.join("file"), "data").unwrap();
+        assert_eq!(sh("lvs --noheadings -o segtype group/thin"), "thin");
         assert!(sh("udevadm info /dev/group/thin").contains("DM_LV_NAME=thin"));
         assert!(sh("readlink /dev/group/thin").starts_with("../dm-"));
     });

@@ -13,8 +13,8 @@ use super::{Volumes, view::View};
 use crate::metrics::{Metric, Samples};
 
 const BY_POOL: &[&str] = &["node", "pool"];
-/// A claim goes by `namespace/name`, because Prometheus gives each series a `namespace` of its own.
-const BY_VOLUME: &[&str] = &["node", "claim"];
+/// By the PersistentVolume, because anyone may read the metrics, and a claim's name is its tenant's business.
+const BY_VOLUME: &[&str] = &["node", "persistentvolume"];
 
 pub(super) const METRICS: &[Metric<Volumes>] = &[
     Metric::new(
@@ -50,7 +50,7 @@ pub(super) const METRICS: &[Metric<Volumes>] = &[
     Metric::new(
         "mountwright_volume_used_bytes",
         BY_VOLUME,
-        "The space that files take in a claim's local volume, to within 1% of the volume",
+        "The space that files take in a local volume, to within 1% of the volume",
         |volumes| sample_usage(&volumes.view, |usage| usage.used.0),
     ),
     Metric::new("mountwright_volume_free_bytes", BY_VOLUME, "The space that is left for files in it", |volumes| {
@@ -95,9 +95,9 @@ fn sample_volumes(view: &View) -> Samples {
 fn sample_usage(view: &View, figure: fn(VolumeUsage) -> u64) -> Samples {
     let mut samples = Samples::new();
     for local in view.locals.all().iter().filter(|local| !local.spec.read_only) {
-        let is_bound = view.pvs_by_handle.get(&local.id).iter().any(|pv| pv.phase == Phase::Bound);
-        if let Some((claim, usage)) = local.spec.claim.as_ref().zip(local.usage()).filter(|_| is_bound) {
-            samples.push((vec![local.spec.node.to_string(), claim.key()], figure(usage) as f64));
+        let bound = view.pvs_by_handle.get(&local.id).into_iter().find(|pv| pv.phase == Phase::Bound);
+        if let Some((pv, usage)) = bound.zip(local.usage()) {
+            samples.push((vec![local.spec.node.to_string(), pv.revision.name.clone()], figure(usage) as f64));
         }
     }
     samples

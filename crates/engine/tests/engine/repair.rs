@@ -9,7 +9,7 @@ use crate::{Rig, sh};
 /// Runs the manual's commands one after another, as a person would, and returns all that they print.
 fn follow_the_manual(rig: &Rig, filesystem: &str) -> String {
     let manual = fs::read_to_string(workspace::root().join("docs/volumes.md")).unwrap();
-    let (_, section) = manual.split_once("## Repairing a filesystem").unwrap();
+    let (_, section) = manual.split_once("### By hand").unwrap();
     let block = section.split("```").nth(1).unwrap().strip_prefix("sh").unwrap();
     let other = if filesystem == "xfs" { "# ext4" } else { "# XFS" };
     let steps = Vec::from_iter(block.lines().filter(|line| !line.ends_with(other))).join("\n");

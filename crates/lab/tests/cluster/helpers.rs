@@ -54,7 +54,7 @@ fn a_mount_is_repaired_after_its_filesystem_and_its_helper_have_been_deleted() {
     scene.await_five_mounts("app");
     scene.clear_remote();
     until("its settings to go", || {
-        Ok(!json!(scene.list("-n mountwright controllerrevisions")?).to_string().contains("bereft"))
+        Ok(!scene.try_run("-n mountwright get controllerrevisions -o name")?.contains("bereft"))
     });
 }
 

@@ -16,14 +16,14 @@ tests:
       - {series: 'mountwright_pool_thin_metadata_ratio{node="good",pool="p"}', values: 0.69x70}
       - {series: 'mountwright_volumes{node="bad",pool="p",state="Unhealthy"}', values: 1x70}
       - {series: 'mountwright_volumes{node="good",pool="p",state="Committed"}', values: 1x70}
-      - {series: 'mountwright_volume_used_bytes{node="bad",claim="a/c"}', values: 90x70}
-      - {series: 'mountwright_volume_free_bytes{node="bad",claim="a/c"}', values: 10x70}
-      - {series: 'mountwright_volume_used_bytes{node="good",claim="a/c"}', values: 89x70}
-      - {series: 'mountwright_volume_free_bytes{node="good",claim="a/c"}', values: 11x70}
-      - {series: 'mountwright_volume_used_inodes{node="bad",claim="a/c"}', values: 90x70}
-      - {series: 'mountwright_volume_free_inodes{node="bad",claim="a/c"}', values: 10x70}
-      - {series: 'mountwright_volume_used_inodes{node="good",claim="a/c"}', values: 89x70}
-      - {series: 'mountwright_volume_free_inodes{node="good",claim="a/c"}', values: 11x70}
+      - {series: 'mountwright_volume_used_bytes{node="bad",persistentvolume="v"}', values: 90x70}
+      - {series: 'mountwright_volume_free_bytes{node="bad",persistentvolume="v"}', values: 10x70}
+      - {series: 'mountwright_volume_used_bytes{node="good",persistentvolume="v"}', values: 89x70}
+      - {series: 'mountwright_volume_free_bytes{node="good",persistentvolume="v"}', values: 11x70}
+      - {series: 'mountwright_volume_used_inodes{node="bad",persistentvolume="v"}', values: 90x70}
+      - {series: 'mountwright_volume_free_inodes{node="bad",persistentvolume="v"}', values: 10x70}
+      - {series: 'mountwright_volume_used_inodes{node="good",persistentvolume="v"}', values: 89x70}
+      - {series: 'mountwright_volume_free_inodes{node="good",persistentvolume="v"}', values: 11x70}
       - {series: 'mountwright_claims_unhealthy{reason="KeyRefused"}', values: 1x70}
       - {series: 'mountwright_pool_orphans{node="bad",pool="p"}', values: 1x70}
       - {series: 'mountwright_pool_orphans{node="good",pool="p"}', values: 0x70}

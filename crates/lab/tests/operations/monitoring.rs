@@ -72,7 +72,7 @@ fn metrics_and_status_show_each_job_and_every_metric_in_use_exists() {
     scene.on_host(&format!("mv {0}/one {0}/away", scene.backend()));
     scene.signal_client("KILL");
     await_metrics(&[r#"repairs_failing{node="node2"} 1"#, "claims_unhealthy{"]);
-    scene.await_answer("status", 0, &["pods have dead mounts of RemoteFilesystem watched", "Dead"]);
+    scene.await_answer("status", 0, &["RemoteFilesystem watched does not work", "dead mount", "Dead"]);
     scene.on_host(&format!("mv {0}/away {0}/one", scene.backend()));
     let page = await_metrics(&[
         r#"repairs_failing{node="node2"} 0"#,
@@ -80,8 +80,8 @@ fn metrics_and_status_show_each_job_and_every_metric_in_use_exists() {
         r#"node_ready{node="node2"} 1"#,
         r#"pool_used_bytes{node="node2",pool="watched"} 33554432"#,
         r#"volumes{node="node2",pool="watched",state="Committed"} 1"#,
-        r#"volume_used_bytes{node="node2",claim="watched/local"} "#,
-        r#"volume_free_inodes{node="node2",claim="watched/local"} "#,
+        &format!(r#"volume_used_bytes{{node="node2",persistentvolume="{}"}} "#, scene.volume_of("local")),
+        &format!(r#"volume_free_inodes{{node="node2",persistentvolume="{}"}} "#, scene.volume_of("local")),
         r#"events_total{type="Normal",reason="ProvisioningSucceeded"} "#,
         r#"shares{ready="true"} 1"#,
         r#"exports{node="node2"} 1"#,
@@ -90,7 +90,7 @@ fn metrics_and_status_show_each_job_and_every_metric_in_use_exists() {
         r#"profile_ready{name="watched"} 0"#,
     ]);
     scene.await_answer("status", 0, &["watched/local", "INODES", ":2049 /", "ago in", "Suspended"]);
-    assert!(!page.contains(&scene.volume_of("local")), "a label names a volume");
+    assert!(!page.contains("watched/") && !page.contains("\"local\""), "a label names a claim");
     // promtool reads the older text format, in which a counter is declared with its suffix.
     let declared =
         |line: &str| page.contains(&format!("# TYPE {} counter", line.split(' ').nth(2).unwrap_or_default()));

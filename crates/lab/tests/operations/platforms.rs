@@ -31,10 +31,10 @@ fn one_value_gives_each_distribution_its_directory_and_its_rights() {
     }
     assert!(format!("{:#}", render("k4s").unwrap_err()).contains("microk8s"));
 
-    let quota = scene.object("-n mountwright resourcequota/mountwright-critical-pods").unwrap();
-    let classes = &quota["spec"]["scopeSelector"]["matchExpressions"][0]["values"];
+    let classes = scene
+        .run("-n mountwright get resourcequota/mountwright-critical-pods -o jsonpath={.spec.scopeSelector..values}");
     let pods = scene.list("-n mountwright pods -l app.kubernetes.io/component!=helper").unwrap();
-    assert!(pods.iter().all(|pod| classes.as_array().unwrap().contains(&pod["spec"]["priorityClassName"])));
+    assert!(pods.iter().all(|pod| classes.contains(&pod["spec"]["priorityClassName"].to_string())));
 }
 
 /// CRI-O does not guess a registry.

@@ -179,3 +179,33 @@ fn the_plain_manifest_serves_a_claim_after_one_apply() {
     scene.kubectl(&["delete", "-f", &manifest]).unwrap();
     install(&scene, &["--wait"]);
 }
+
+#[test]
+#[ignore = "wide"]
+fn the_manuals_steps_move_a_volume_and_a_copy_that_is_under_way_is_left_alone() {
+    let scene = Scene::alone("moved");
+    scene.app_with_data(json!({}));
+    let volume = scene.volume_of("data");
+    let stem = format!("{}/volumes/{volume}", scene.directory());
+    scene.run("delete pod app");
+    until("it to be unstaged", || Ok(scene.on_host(&format!("losetup -j {stem}.img")).is_empty()));
+    let carrier = scene.dir().join("carried").display().to_string();
+    scene.on_host(&format!("mkdir {carrier}; cp {stem}.* {carrier}"));
+    let on_node1 = |script: String| scene.node("node1").run(&["sh", "-ec", &script]).unwrap();
+    on_node1(format!("cp {carrier}/*.json {stem}.json; head -c 1M {carrier}/*.img > {stem}.img"));
+    scene.await_answer("recover --dry-run", 1, &["let the copy of the image finish"]);
+    on_node1(format!("cp {carrier}/*.img {stem}.img"));
+    scene.await_answer("recover --dry-run", 1, &["a second copy", "Moving a volume"]);
+
+    scene.run(&format!(r#"patch pv {volume} -p {{"spec":{{"persistentVolumeReclaimPolicy":"Retain"}}}}"#));
+    scene.run(&format!("delete pvc/data pv/{volume}"));
+    scene.await_orphans(2);
+    scene.operate(&format!("orphans erase {volume} --node node2 --yes"));
+    scene.await_orphans(1);
+    scene.operate(&format!("recover {volume}"));
+    scene.put(scene.claim("data", "32Mi", json!({})));
+    scene.recreate_and_read(&scene.pod("app", &["data"], json!({})));
+    assert_eq!(scene.run("get pod app -o jsonpath={.spec.nodeName}"), "node1");
+    scene.run(&format!(r#"patch pv {volume} -p {{"spec":{{"persistentVolumeReclaimPolicy":"Delete"}}}}"#));
+    scene.clear();
+}
