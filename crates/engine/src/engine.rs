@@ -66,7 +66,7 @@ impl Engine {
         match &pool.location {
             Location::Directory(path) => self.set_up_directory(path, &pool.name, has_volumes)?,
             Location::VolumeGroup(name) | Location::ThinPool(name) => {
-                LvmPool::open(&self.lvm, &self.group_locks, &pool.location, name)?.set_up(pool)?
+                LvmPool::open(&self.lvm, &self.group_locks, &pool.location, name)?.set_up(pool, has_volumes)?
             }
             Location::HostPath(_) => {}
         }

@@ -81,6 +81,8 @@ pub enum Refusal {
 
     #[error("volume group {group} is not on this node")]
     NoGroup { group: String },
+    #[error("volume group {group} is not the one that holds the pool's volumes")]
+    AnotherGroup { group: String, note: PathBuf },
     #[error(transparent)]
     Namesakes(host::Error),
     #[error("volume group {group} has no thin pool {thin}")]
@@ -181,6 +183,12 @@ impl Explain for Refusal {
             Self::NoPool { pool, .. } => format!("bring pool {pool} back"),
             Self::DiskNotMounted { .. } => "mount it, or take it out of the node's /etc/fstab and mount units".into(),
             Self::NoGroup { .. } => "attach its disks, make it, or correct the pool".into(),
+            Self::AnotherGroup { note, .. } => {
+                format!(
+                    "attach the disks of that one or, if it is gone for good, delete {} on the node",
+                    note.display()
+                )
+            }
             Self::Namesakes(_) => {
                 "on the node, run `lvmdevices --adddev DISK` for each disk of the right group, or detach the other"
                     .into()

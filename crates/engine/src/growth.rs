@@ -17,7 +17,7 @@ use values::{Bytes, NodePool, VolumeId};
 
 use crate::{
     Damage, Engine, Error, Refusal, VolumeSpec,
-    fsck::while_prepared,
+    fsck::remove_empty_lost_and_found,
     mounts::mount_filesystem,
     stack::{Stack, kind_of},
     views,
@@ -38,6 +38,10 @@ impl Engine {
             pool.write_record(id, &record)?;
         }
         if stored.size < spec.size {
+            // Storage cannot be given back, so a size that is out of reach must be refused first.
+            if kind == Some(Kind::Ext4) && !features::may_exceed_limits() {
+                ensure_grows_in_place(Stack::on(pool.attach(id)?)?.top(), spec.size.0)?;
+            }
             pool.extend(id, spec.size, kind.is_none(), settings)?;
         }
         record.size = use_added_space(id, &Stack::on(pool.attach(id)?)?, kind)?;
@@ -87,18 +91,22 @@ fn use_added_space(id: &VolumeId, stack: &Stack, kind: Option<Kind>) -> Result<u
     Ok(size)
 }
 
-/// For an agent that the kernel does not let grow ext4. resize2fs has no journal, so it is used only as far as
-/// it moves no data. Then a crash leaves nothing that e2fsck cannot mend.
+/// For an agent that the kernel does not let grow ext4.
 fn grow_unmounted_ext4(id: &VolumeId, device: DeviceNumber, size: u64) -> Result<(), Error> {
-    let node = device.node()?;
-    let found = superblock::read(&File::open(&node).context(|| format!("open {}", node.display()))?)?;
-    let most = found.map_or(0, |found| found.grows_in_place_to);
-    if size > most {
-        return Err(Refusal::CannotGrowInPlace { most: Bytes(most) }.into());
-    }
+    ensure_grows_in_place(device, size)?;
     if block::is_claimed(device)? {
         return Err(Refusal::MountedCannotGrow.into());
     }
-    while_prepared(device, Kind::Ext4, || fsck::grow_ext4(device))
-        .map_err(|error| Error::Damaged { id: id.clone(), damage: Damage::GrowthFailed(error) })
+    fsck::grow_ext4(device).map_err(|error| Error::Damaged { id: id.clone(), damage: Damage::GrowthFailed(error) })?;
+    remove_empty_lost_and_found(device);
+    Ok(())
+}
+
+/// resize2fs has no journal, so it is used only as far as it moves no data. Then a crash leaves nothing that
+/// e2fsck cannot mend.
+fn ensure_grows_in_place(device: DeviceNumber, size: u64) -> Result<(), Error> {
+    let node = device.node()?;
+    let found = superblock::read(&File::open(&node).context(|| format!("open {}", node.display()))?)?;
+    let most = found.map_or(0, |found| found.grows_in_place_to);
+    if size > most { Err(Refusal::CannotGrowInPlace { most: Bytes(most) }.into()) } else { Ok(()) }
 }

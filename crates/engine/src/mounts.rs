@@ -257,6 +257,8 @@ pub(crate) fn mount_filesystem(
         Refusal::NoDriver(kind).into()
     } else if error.kind() == ErrorKind::ResourceBusy {
         Error::InUse { device: node }
+    } else if !error.is_corruption() {
+        error.into()
     } else if Detached::filesystem(&node, kind, &plain).is_ok() {
         Refusal::BadOptions(error).into()
     } else {

@@ -60,9 +60,6 @@ impl Engine {
         {
             return Err(Error::Truncated { size: Bytes(record.size), found: stored.size });
         }
-        if let Some(record) = stored.record.as_ref().filter(|record| record.id != id.as_str()) {
-            return Err(Error::Replaced(Mismatch::Id(record.id.clone())));
-        }
         ensure_same_filesystem(&*pool, id, &stored)?;
         let record = current_record(&*pool, id, spec, &stored)?;
         pool.keep_reserved(id);
@@ -156,8 +153,11 @@ fn has_filesystem(record: &Record, spec: &VolumeSpec) -> bool {
     spec.filesystem != Filesystem::Raw && record.filesystem() != Some(Filesystem::Raw)
 }
 
-/// Fails if another filesystem has been put in the volume's place. Its pods must not get another tenant's data.
+/// Fails if another volume has been put in this one's place. Its pods must not get another tenant's data.
 pub(crate) fn ensure_same_filesystem(pool: &dyn Pool, id: &VolumeId, stored: &Stored) -> Result<(), Error> {
+    if let Some(record) = stored.record.as_ref().filter(|record| record.id != id.as_str()) {
+        return Err(Error::Replaced(Mismatch::Id(record.id.clone())));
+    }
     let Some(recorded) = stored.record.as_ref().and_then(|record| record.uuid.clone()) else { return Ok(()) };
     match pool.filesystem_uuid(id)? {
         Some(found) if found != recorded => Err(Error::Replaced(Mismatch::Uuid { found, recorded })),

@@ -27,6 +27,11 @@ impl Error {
         self.cause.raw_os_error() == Some(libc::ENODEV)
     }
 
+    /// Whether this is how a filesystem refuses to mount what it cannot make sense of.
+    pub fn is_corruption(&self) -> bool {
+        matches!(self.cause.raw_os_error(), Some(libc::EINVAL | libc::EUCLEAN | libc::EBADMSG))
+    }
+
     pub fn is_out_of_space(&self) -> bool {
         use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
         matches!(self.kind(), StorageFull | QuotaExceeded | FileTooLarge)

@@ -151,13 +151,8 @@ pub fn grow(mount: &Detached, device: DeviceNumber, kind: Kind, size: u64) -> Re
     grow().context(|| format!("grow {kind}"))
 }
 
-/// Adds or removes ext4's `lost+found`, and returns whether that changed anything. One that holds files stays.
-pub fn set_lost_and_found(mount: &Detached, present: bool) -> bool {
-    if present {
-        fs::mkdirat(mount.as_fd(), LOST_AND_FOUND, Mode::RWXU).is_ok()
-    } else {
-        fs::unlinkat(mount.as_fd(), LOST_AND_FOUND, AtFlags::REMOVEDIR).is_ok()
-    }
+pub fn remove_empty_lost_and_found(mount: &Detached) {
+    let _ = fs::unlinkat(mount.as_fd(), LOST_AND_FOUND, AtFlags::REMOVEDIR);
 }
 
 /// Leaves the root of a new filesystem empty, with this owner and mode, and flushes it.

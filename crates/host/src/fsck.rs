@@ -29,7 +29,8 @@ pub fn run(device: DeviceNumber, kind: Kind, mode: Mode) -> Result<(Outcome, Str
 fn outcome(kind: Kind, mode: Mode, code: Option<i32>) -> Outcome {
     match (kind, mode, code) {
         (_, _, Some(0)) => Outcome::Clean,
-        (_, Mode::Check, Some(_)) => Outcome::Damaged,
+        (Kind::Ext4, Mode::Check, Some(4 | 12)) | (Kind::Xfs, Mode::Check, Some(1)) => Outcome::Damaged,
+        (_, Mode::Check, _) => Outcome::Failed,
         (Kind::Ext4, _, Some(1..=3)) | (Kind::Xfs, _, Some(4)) => Outcome::Repaired,
         (Kind::Xfs, Mode::Repair, Some(2)) => Outcome::LogIsStuck,
         _ => Outcome::Failed,
@@ -56,6 +57,7 @@ mod tests {
         for (kind, mode, code, expected) in [
             (Kind::Ext4, Mode::Check, Some(0), Outcome::Clean),
             (Kind::Ext4, Mode::Check, Some(4), Outcome::Damaged),
+            (Kind::Ext4, Mode::Check, Some(8), Outcome::Failed),
             (Kind::Ext4, Mode::Check, None, Outcome::Failed),
             (Kind::Ext4, Mode::Repair, Some(1), Outcome::Repaired),
             (Kind::Ext4, Mode::Repair, Some(4), Outcome::Failed),

@@ -9,6 +9,7 @@ use crate::{Context, Result, filesystem::Kind};
 const START: usize = 2048;
 const EXT4_OFFSET: usize = 1024;
 const EXT4_MAGIC: u64 = 0xef53;
+const EXT4_ERROR_FLAG: u64 = 2;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Superblock {
@@ -52,7 +53,8 @@ fn parse(start: &[u8; START]) -> Option<Superblock> {
     Some(Superblock {
         kind: Kind::Ext4,
         uuid: uuid(&ext4[0x68..0x78]),
-        errors: number(0x194, 4) as u32,
+        // A resize2fs that was cut short leaves the flag, and no count.
+        errors: (number(0x194, 4) as u32).max((number(0x3a, 2) & EXT4_ERROR_FLAG != 0).into()),
         grows_in_place_to: grows_in_place_to().unwrap_or(0),
     })
 }
@@ -80,6 +82,12 @@ mod tests {
         let fields: [(usize, &[u8]); 5] =
             [(0x18, &[2]), (0x04, &[0, 0x20]), (0x20, &[0, 0x80]), (0xfe, &[64]), (0xce, &[3])];
         assert_eq!(ext4(&fields).unwrap().grows_in_place_to, 32 << 30);
+    }
+
+    #[test]
+    fn ext4_has_errors_by_its_count_or_by_its_flag() {
+        let errors = |fields: &[(usize, &[u8])]| ext4(fields).unwrap().errors;
+        assert_eq!([errors(&[(0x3a, &[1])]), errors(&[(0x3a, &[3])]), errors(&[(0x194, &[7])])], [0, 1, 7]);
     }
 
     #[test]

@@ -164,10 +164,15 @@ impl Pool for LvmPool<'_> {
     fn inventory(&self, settings: &NodePool) -> Result<Inventory, Error> {
         let group = self.require_group()?;
         let volumes = self.lvm.volumes_in(&self.group)?;
-        match &self.thin {
-            None => Ok(space::thick(&self.group, &group, &volumes)),
-            Some(thin) => space::thin(&self.group, &group, &volumes, thin, settings.overcommit_percent.unwrap_or(100)),
+        let mut inventory = match &self.thin {
+            None => space::thick(&self.group, &group, &volumes),
+            Some(thin) => space::thin(&self.group, &group, &volumes, thin, settings.overcommit_percent.unwrap_or(100))?,
+        };
+        if group.is_stranger {
+            let refusal = Refusal::AnotherGroup { group: self.group.clone(), note: self.lvm.note_of(&self.group) };
+            inventory.problem = Some(Error::from(refusal).to_problem());
         }
+        Ok(inventory)
     }
 
     fn find(&self, id: &VolumeId) -> Result<Option<Stored>, Error> {

@@ -25,7 +25,10 @@ fn was_made_here(tags: &[String]) -> bool {
 }
 
 impl LvmPool<'_> {
-    pub(crate) fn set_up(&self, settings: &NodePool) -> Result<(), Error> {
+    pub(crate) fn set_up(&self, settings: &NodePool, has_volumes: bool) -> Result<(), Error> {
+        if !has_volumes && self.find_group()?.is_some_and(|group| group.is_stranger) {
+            self.lvm.forget_group(&self.group)?;
+        }
         if settings.devices.is_empty() {
             return Ok(());
         }
@@ -65,6 +68,7 @@ impl LvmPool<'_> {
             let command: &[&str] = if existing.is_some() {
                 &["vgextend", &metadata, group]
             } else {
+                self.lvm.forget_group(group)?;
                 &["vgcreate", &metadata, &mark, group]
             };
             self.lvm.claim_disks(&[command, &new_disks].concat())?;

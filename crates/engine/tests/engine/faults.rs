@@ -18,12 +18,16 @@ fn an_image_that_has_been_swapped_for_another_is_not_mounted() {
         let rig = Rig::new(dir);
         let [mine, theirs] = ["mine", "theirs"].map(|name| rig.volume_with_data(name));
         [&mine, &theirs].into_iter().for_each(|staging| rig.unstage(staging));
-        let swap =
-            || sh(&format!("cd {}; mv mine.img x; mv theirs.img mine.img; mv x theirs.img", rig.file("").display()));
-        swap();
-        assert!(matches!(rig.engine.check(&mine.id, &rig.spec("ext4", 32)), Err(Error::Replaced(_))));
-        assert!(matches!(rig.engine.stage(&mine), Err(Error::Replaced(_))));
-        swap();
+        let swap = |suffixes: &str| {
+            let script = format!("for s in {suffixes}; do mv mine.$s x; mv theirs.$s mine.$s; mv x theirs.$s; done");
+            sh(&format!("cd {}; {script}", rig.file("").display()))
+        };
+        for suffixes in ["img", "img json"] {
+            swap(suffixes);
+            assert!(matches!(rig.engine.check(&mine.id, &rig.spec("ext4", 32)), Err(Error::Replaced(_))));
+            assert!(matches!(rig.engine.stage(&mine), Err(Error::Replaced(_))));
+            swap(suffixes);
+        }
         rig.engine.check(&mine.id, &rig.spec("ext4", 32)).unwrap();
         rig.engine.stage(&mine).unwrap();
         assert_eq!(fs::read_to_string(mine.point.join("kept")).unwrap(), "mine");
@@ -94,7 +98,10 @@ fn a_check_refuses_a_mounted_volume_changes_nothing_and_a_repair_mends_a_damaged
             let refusal = rig.engine.fsck(&staging.id, &spec, Mode::Repair);
             assert!(matches!(refusal, Err(Error::Unusable(Refusal::Mounted))), "{refusal:?}");
             rig.unstage(&staging);
+            let checksum = || sh(&format!("cksum {}", rig.file(&format!("{filesystem}.img")).display()));
+            let before = checksum();
             assert_fsck(Mode::Check, Outcome::Clean);
+            assert_eq!(checksum(), before);
             assert_fsck(Mode::Repair, Outcome::Clean);
             rig.engine.stage(&staging).unwrap();
             assert_eq!(sh(&format!("ls -A {}", staging.point.display())), "kept");
@@ -107,7 +114,9 @@ fn a_check_refuses_a_mounted_volume_changes_nothing_and_a_repair_mends_a_damaged
                 let problem = error.unwrap_err().to_problem();
                 assert!(problem.cure.as_ref().is_some_and(|cure| cure.contains("mountwright fsck")), "{problem}");
             }
+            let before = checksum();
             assert_fsck(Mode::Check, Outcome::Damaged);
+            assert_eq!(checksum(), before);
             assert_fsck(Mode::Repair, Outcome::Repaired);
             rig.engine.check(&staging.id, &spec).unwrap();
             rig.engine.stage(&staging).unwrap();
@@ -124,6 +133,7 @@ fn without_the_capability_ext4_grows_once_it_is_unmounted() {
         set_capabilities(None, sets).unwrap();
         let rig = Rig::new(dir);
         let staging = rig.volume_with_data("a");
+        assert!(matches!(rig.grow("a", "ext4", 1 << 20), Err(Error::Unusable(Refusal::CannotGrowInPlace { .. }))));
         let refusal = rig.grow("a", "ext4", 96);
         assert!(matches!(refusal, Err(Error::Unusable(Refusal::MountedCannotGrow))), "{refusal:?}");
         assert_eq!(rig.engine.check(&staging.id, &rig.spec("ext4", 32)).unwrap(), Bytes::mib(32));

@@ -76,14 +76,14 @@ fn a_group_is_made_from_blank_disks_only() {
 #[test]
 fn a_foreign_group_of_the_same_name_is_left_out_and_a_large_disk_gets_room_for_metadata() {
     in_guest(|dir| {
-        let alone = |disk: &str, command: &str| lvm(&format!("{command} --devices {disk}"));
+        let foreign = dir.join("foreign").display().to_string();
+        lvm(&format!("vgcreate vg /dev/scratch1; head -c 8M /dev/scratch1 > {foreign}; wipefs -qa /dev/scratch1"));
         let rig = Rig::on_lvm(dir, "vg", &["/dev/scratch0"]);
-        assert_eq!(lvm("vgs --noheadings --units m -o vg_mda_size vg").split('.').next(), Some("2"));
+        let metadata: u64 = lvm("vgs --noheadings --units b --nosuffix -o vg_mda_size vg").parse().unwrap();
+        assert!(metadata >= 2 << 20, "{metadata}");
         let staging = rig.volume_with_data("a");
         rig.engine.unstage(&staging.id, &staging.point).unwrap();
-        alone("/dev/scratch1", "vgcreate vg /dev/scratch1");
-        let theirs = || sh("head -c 8M /dev/scratch1 | cksum");
-        let before = theirs();
+        sh(&format!("dd if={foreign} of=/dev/scratch1 bs=1M conv=fsync status=none"));
 
         // The second is an agent that has restarted.
         for (rig, name) in [(rig, "b"), (Rig::on_lvm(dir, "vg", &["/dev/scratch0"]), "c")] {
@@ -93,13 +93,22 @@ fn a_foreign_group_of_the_same_name_is_left_out_and_a_large_disk_gets_room_for_m
             assert_eq!(fs::read_to_string(staging.point.join("kept")).unwrap(), "a");
             rig.engine.unstage(&staging.id, &staging.point).unwrap();
         }
-        assert_eq!(theirs(), before);
+        sh(&format!("cmp -n 8M {foreign} /dev/scratch1"));
 
         // One that has never seen the group goes by the node's devices file, and without that does not guess.
         let scan = || Engine::new(Path::new("/"), &dir.join("other")).unwrap().scan(&pool("vg", &[]), true);
         let refusal = scan().unwrap_err().to_problem().to_string();
         assert!(refusal.contains("/dev/scratch1") && refusal.contains("lvmdevices --adddev"), "{refusal}");
-        lvm("lvmdevices --config devices/use_devicesfile=1 --adddev /dev/scratch0");
+        lvm("lvm lvmdevices --config devices/use_devicesfile=1 --adddev /dev/scratch0");
+        assert_eq!(scan().unwrap().volumes.len(), 3);
+        sh("rm /etc/lvm/devices/system.devices");
+
+        // The node's own disk comes late. Meanwhile the other takes no volume, and does not become the node's.
+        lvm("vgchange -an --devices /dev/scratch0 vg");
+        sh(&format!("head -c 1M /dev/scratch0 > {foreign}; wipefs -qa /dev/scratch0"));
+        let problem = scan().unwrap().problem.unwrap().to_string();
+        assert!(problem.contains("not the one that holds"), "{problem}");
+        sh(&format!("dd if={foreign} of=/dev/scratch0 bs=1M conv=fsync status=none"));
         assert_eq!(scan().unwrap().volumes.len(), 3);
     });
 }

@@ -52,6 +52,10 @@ struct State {
     idle: Vec<Shell>,
 }
 
+fn note_on(group: &str) -> String {
+    format!("group-{group}")
+}
+
 impl Lvm {
     /// Starts nothing yet. `home` is a directory for our configuration.
     pub fn new(host_root: &Path, home: &Path) -> Self {
@@ -101,18 +105,32 @@ impl Lvm {
         let selection = format!("vg_name={name}");
         let mut groups: Vec<VolumeGroup> = self.rows(&["vgs", "-o", VolumeGroup::FIELDS, "-S", &selection])?;
         let home = Dir::root(&self.home)?;
-        let note = format!("group-{name}");
-        let used = home.read(&note)?.and_then(|text| String::from_utf8(text).ok());
-        if groups.len() > 1 {
+        let used = home.read(&note_on(name))?.and_then(|text| String::from_utf8(text).ok());
+        let had_namesakes = groups.len() > 1;
+        if had_namesakes {
             let own = self.hide_namesakes(&selection, used.as_deref())?;
             groups.retain(|group| group.uuid == own);
         }
-        let group = groups.pop();
-        // A full disk must not stop the pool. Without the note, a namesake is reported, and not told apart.
-        if let Some(group) = group.as_ref().filter(|group| used.as_ref() != Some(&group.uuid)) {
-            let _ = home.replace(&note, group.uuid.as_bytes());
+        let Some(mut group) = groups.pop() else { return Ok(None) };
+        if used.as_ref() != Some(&group.uuid) {
+            // The node's own group may only be late.
+            group.is_stranger = used.is_some() && !had_namesakes;
+            if !group.is_stranger {
+                // A full disk must not stop the pool. Without the note, a namesake is reported, and not told apart.
+                let _ = home.replace(&note_on(name), group.uuid.as_bytes());
+            }
         }
-        Ok(group)
+        Ok(Some(group))
+    }
+
+    /// The file that has the UUID of the group that we have used under this name.
+    pub fn note_of(&self, group: &str) -> PathBuf {
+        self.home.join(note_on(group))
+    }
+
+    /// From now on, the next group of this name is the node's.
+    pub fn forget_group(&self, name: &str) -> Result<()> {
+        Dir::root(&self.home)?.remove_file(&note_on(name)).map(drop)
     }
 
     /// Returns the UUID of the group that stays in sight.

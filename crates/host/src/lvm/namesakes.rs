@@ -43,17 +43,15 @@ pub(super) fn read_devices_file(host_root: &Path) -> String {
     fs::read_to_string(host_root.join(DEVICES_FILE)).unwrap_or_default()
 }
 
-/// The UUID of the node's own group: the one that we have `used` before, or else the only one in the devices file.
+/// The UUID of the node's own group: the only one in the devices file, or else the one that we have `used` before.
 /// Tags cannot decide this, because a foreign disk can bear any.
 pub(super) fn choose<'a>(disks: &'a [Disk], used: Option<&str>, devices_file: &str) -> Option<&'a str> {
-    if let Some(disk) = disks.iter().find(|disk| Some(disk.vg_uuid.as_str()) == used) {
-        return Some(&disk.vg_uuid);
-    }
     let listed: BTreeSet<&str> =
         devices_file.split_whitespace().filter_map(|word| word.strip_prefix("PVID=")).collect();
     let groups: BTreeSet<&str> =
         disks.iter().filter(|disk| listed.contains(disk.id().as_str())).map(|disk| disk.vg_uuid.as_str()).collect();
-    groups.first().copied().filter(|_| groups.len() == 1)
+    let known = || disks.iter().map(|disk| disk.vg_uuid.as_str()).find(|group| Some(*group) == used);
+    groups.first().copied().filter(|_| groups.len() == 1).or_else(known)
 }
 
 #[cfg(test)]
@@ -66,7 +64,8 @@ mod tests {
         let disks = [disk("a-1", "one"), disk("b-2", "two")];
         for (used, devices_file, expected) in [
             (None, "", None),
-            (Some("two"), "IDTYPE=devname PVID=a1", Some("two")),
+            (Some("two"), "", Some("two")),
+            (Some("two"), "IDTYPE=devname PVID=a1", Some("one")),
             (Some("gone"), "VERSION=1.1.2\nIDTYPE=devname PVID=a1 PART=1", Some("one")),
             (None, "PVID=a1\nPVID=b2", None),
         ] {

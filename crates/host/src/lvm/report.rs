@@ -24,6 +24,9 @@ pub struct VolumeGroup {
     pub metadata_size: u64,
     #[serde(rename = "vg_mda_free", deserialize_with = "number")]
     pub metadata_free: u64,
+    /// We have used another group under this name.
+    #[serde(skip)]
+    pub is_stranger: bool,
 }
 
 impl VolumeGroup {
