@@ -90,14 +90,15 @@ fn find<'a>(cluster: &'a Snapshot, namespace: &str, wanted: &str) -> Result<&'a 
 /// Makes the request, and waits for its result. If we are interrupted, the agent goes on.
 pub async fn run(client: &Client, id: &str, mode: Mode) -> Result<()> {
     let locals = client.all::<LocalVolume>();
-    let request = FsckRequest { id: jiff::Timestamp::now().to_string(), mode };
+    let volume_uid = locals.get(id).await?.and_then(|local| local.uid()).with_context(|| format!("{id} has gone"))?;
+    let request = FsckRequest { volume_uid, id: jiff::Timestamp::now().to_string(), mode };
     locals.patch_regardless(id, json!({"spec": {"fsck": request}})).await?;
     let started = Instant::now();
     loop {
         let local = locals.get(id).await?.filter(|local| local.spec.fsck.as_ref() == Some(&request));
         let local = local.with_context(|| format!("the request for {id} has been replaced or deleted"))?;
         match local.current_fsck() {
-            Some(report) if report.outcome != Outcome::Running => return conclude(id, report),
+            Some(report) if report.outcome != Outcome::Running => return conclude(id, mode, report),
             None if started.elapsed() > PATIENCE => {
                 // A repair must not begin at some later time, when nobody expects it.
                 locals.patch_regardless(id, json!({"spec": {"fsck": null}})).await?;
@@ -108,7 +109,7 @@ pub async fn run(client: &Client, id: &str, mode: Mode) -> Result<()> {
     }
 }
 
-fn conclude(id: &str, report: &FsckReport) -> Result<()> {
+fn conclude(id: &str, mode: Mode, report: &FsckReport) -> Result<()> {
     if report.outcome != Outcome::Refused {
         report.output.lines().for_each(|line| eprintln!("  {}", plain(line)));
     }
@@ -121,6 +122,7 @@ fn conclude(id: &str, report: &FsckReport) -> Result<()> {
             bail!("the log of {id} cannot be replayed; to give up its last writes, run `{command} --discard-log`")
         }
         Outcome::Refused => bail!("nothing was done to {id}: {}", plain(&report.output)),
+        Outcome::Failed if mode == Mode::Check => bail!("{id} could not be checked; the lines above say why"),
         Outcome::Running | Outcome::Failed => bail!("{id} could not be repaired; restore it from a backup"),
     }
     Ok(())

@@ -73,7 +73,7 @@ mod tests {
                 "unable to validate against any security context constraint",
                 Complaint::SecurityContextConstraints,
             ),
-            ("FailedScheduling", "1 Insufficient cpu", Complaint::Other),
+            ("FailedScheduling", "1 Insufficient cpu", Complaint::Scheduling),
             (
                 "FailedCreate",
                 "pods \"a\" is forbidden: violates PodSecurity \"baseline:latest\"",

@@ -131,7 +131,7 @@ impl Walk<'_> {
         self.holds(Link::Claim, &name, format!("it is bound to {volume}"));
         if self.cluster.is_partial {
             self.require(Link::Volume, self.shown_by_condition(claim, UNHEALTHY))?;
-            self.require(Link::Device, self.shown_by_condition(claim, NEARLY_FULL))?;
+            self.aside(Link::Device, self.shown_by_condition(claim, NEARLY_FULL));
         } else {
             self.volume(claim, volume)?;
         }

@@ -15,17 +15,23 @@ use crate::cli::{
     snapshot::{named, volume_of},
 };
 
+const REFUSED: &str = "ControllerResizeError";
+
 impl Walk<'_> {
     pub(super) fn growth(&mut self, claim: &PersistentVolumeClaim) -> Step {
-        if let Some(refusal) = self.shown_by_condition(claim, "ControllerResizeError") {
+        if let Some(refusal) = self.shown_by_condition(claim, REFUSED) {
             let message = refusal.message.clone() + &self.pool_settings(claim).unwrap_or_default();
-            return broken(Link::Claim, Finding { message, ..refusal });
+            self.aside(Link::Claim, [Finding { message, ..refusal }]);
+            return Ok(());
         }
         if self.cluster.is_partial { Ok(()) } else { self.require(Link::Claim, checks::controller(self.cluster)) }
     }
 
     /// For a claim whose other links all hold.
     pub(super) fn unfinished_growth(&self, claim: &PersistentVolumeClaim) -> Step {
+        if condition(claim, REFUSED).is_some() {
+            return Ok(());
+        }
         let [has, wants] = [capacity(claim), requested(claim)].map(|bytes| size(bytes.unwrap_or_default()));
         if self.volume_of(claim).is_some_and(|volume| matches!(volume.kind, Kind::Remote { .. })) {
             let message = format!(

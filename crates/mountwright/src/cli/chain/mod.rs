@@ -123,6 +123,11 @@ impl Walk<'_> {
         Ok(())
     }
 
+    /// For problems that keep no pod from starting, so that they hide none that does.
+    fn aside(&mut self, link: Link, findings: impl IntoIterator<Item = Finding>) {
+        self.passed.extend(findings.into_iter().map(|finding| finding.at(link)));
+    }
+
     fn age_of(&self, object: &impl ResourceExt) -> SignedDuration {
         let since = object.meta().deletion_timestamp.clone().or_else(|| object.creation_timestamp());
         since.map_or(SignedDuration::MAX, |since| self.cluster.now.duration_since(since.0))

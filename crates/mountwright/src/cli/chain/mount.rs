@@ -19,7 +19,7 @@ use crate::cli::{
     checks,
     findings::{Finding, Link, Severity},
     node_fit,
-    snapshot::{kubectl, named, node_of, volume_of},
+    snapshot::{key, kubectl, named, node_of, volume_of},
     warnings::{self, Complaint},
 };
 
@@ -117,6 +117,32 @@ impl Walk<'_> {
         broken(Link::Mount, Finding::error(&name_of_pod(helper), message, cure))
     }
 
+    /// A helper that is deleted stays for as long as it is needed, whatever its grace period says.
+    pub(super) fn retiring_helper(&self, helper: &Pod) -> Step {
+        let Some((client, node)) = helper.labels().get(CLIENT_LABEL).zip(node_of(helper)) else { return Ok(()) };
+        let storage_node = named(&self.cluster.storage_nodes, node);
+        let report = storage_node.and_then(|found| found.report_on_client(client));
+        let grants = storage_node.iter().flat_map(|found| &found.spec.remotes).filter(|grant| grant.name == *client);
+        let uids = Vec::from_iter(grants.flat_map(|grant| &grant.users).map(|user| &user.pod));
+        let user =
+            self.cluster.pods.iter().find(|pod| pod.metadata.uid.as_ref().is_some_and(|uid| uids.contains(&uid)));
+        let (why, cure) = match (report.and_then(|report| report.handover.as_ref()), user) {
+            (Some(obstacle), _) => (obstacle.clone(), "close that file, or delete its pod".into()),
+            (None, Some(user)) => (
+                format!("pod {} has its mount", key(user)),
+                format!("`{} delete pod {}`", kubectl(user), user.name_any()),
+            ),
+            (None, None) => (
+                "its client may still have files to upload".into(),
+                format!("`{} logs {}` shows the client's progress", kubectl(helper), helper.name_any()),
+            ),
+        };
+        broken(
+            Link::Mount,
+            Finding::warning(&name_of_pod(helper), format!("it is being deleted, and stays because {why}"), cure),
+        )
+    }
+
     fn is_granted(&self, pod: &Pod, volume: &str) -> bool {
         let is_plain_local =
             named(&self.cluster.volumes, volume).is_some_and(|found| !is_over_the_network(&Volume::parse(found)));
@@ -148,7 +174,7 @@ impl Walk<'_> {
             );
         }
         self.require(Link::Mount, checks::missing_module(storage_node, grant))?;
-        self.require(Link::Mount, checks::mount(self.cluster, storage_node, grant))?;
+        self.require(Link::Mount, checks::mount(self.cluster, storage_node, grant, Some(volume)))?;
         self.helper(pod, storage_node, grant)?;
         if storage_node.report_on_client(&grant.name).is_some_and(|report| report.serving && !report.unchecked) {
             self.holds(Link::Mount, &format!("node/{node}"), format!("{} answers there", grant.title()));

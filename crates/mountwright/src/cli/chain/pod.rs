@@ -4,7 +4,7 @@ use api::builtin::{claims_of, has_ended, phase};
 use k8s_openapi::api::core::v1::{Pod, PodCondition};
 use kube::ResourceExt;
 
-use super::{Step, Walk, broken, name_of_pod};
+use super::{PATIENCE, Step, Walk, broken, name_of_pod};
 use crate::cli::{
     checks,
     findings::{Finding, Link},
@@ -105,6 +105,7 @@ impl Walk<'_> {
                 self.holds(Link::Node, &format!("node/{node}"), "it is Ready, and its agent serves kubelet");
             }
         }
+        self.retiring_helper(pod)?;
         // The time of its deletion is the end of its grace period.
         if self.age_of(pod).is_negative() {
             self.holds(Link::Pod, &name, "it is being deleted, and its grace period has not ended");
@@ -139,7 +140,8 @@ impl Walk<'_> {
             if let Some(finding) = self.without_id_mapping(pod, &words) {
                 return broken(Link::Mount, finding);
             }
-            if !self.is_survey {
+            // A container that has run and crashes is no matter of storage.
+            if !self.is_survey || (self.age_of(pod) >= PATIENCE && !words.starts_with("CrashLoopBackOff")) {
                 let message = format!("its volumes are mounted, but container {container} does not run: {words}");
                 let cure = format!(
                     "`{} logs {} -c {container} --previous` and {describe} show more",

@@ -25,7 +25,8 @@ use crate::cli::{
 impl Walk<'_> {
     pub(super) fn provisioning(&mut self, claim: &PersistentVolumeClaim) -> Step {
         if self.cluster.is_partial {
-            return self.last_refusal(claim);
+            self.last_refusal(claim)?;
+            return if self.chain.pods_of(claim).is_empty() { without_pod(claim) } else { Ok(()) };
         }
         if let Some(volume) = volume_of(claim) {
             return self.named_volume(claim, volume);
@@ -49,11 +50,7 @@ impl Walk<'_> {
         // An Event may be out of date, so it comes after all that can be seen for certain.
         self.last_refusal(claim)?;
         if self.chain.pods_of(claim).is_empty() && self.waits_for_a_pod(claim) && !self.is_survey {
-            let cure = "create a pod that uses it: under WaitForFirstConsumer, that decides the volume's node";
-            return broken(
-                Link::Pod,
-                Finding::warning(&name_of_claim(claim), "it is not bound, and no pod uses it", cure),
-            );
+            return without_pod(claim);
         }
         Ok(())
     }
@@ -192,4 +189,9 @@ impl Walk<'_> {
         );
         broken(Link::Scheduling, Finding::error(&name_of_pod(pod), message, cure))
     }
+}
+
+fn without_pod(claim: &PersistentVolumeClaim) -> Step {
+    let cure = "create a pod that uses it: under WaitForFirstConsumer, that decides the volume's node";
+    broken(Link::Pod, Finding::warning(&name_of_claim(claim), "it is not bound, and no pod uses it", cure))
 }

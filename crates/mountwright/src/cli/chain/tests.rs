@@ -151,6 +151,12 @@ fn the_first_broken_link_is_named_for_the_pod_and_found_in_the_whole_cluster() {
             let container = json!({"name": "c", "image": "", "imageID": "", "ready": false, "restartCount": 0, "state": {"terminated": ended}});
             all["pods"][0]["status"]["containerStatuses"] = json!([container]);
         }),
+        (Link::Pod, "failed to create subPath directory", "describe pod", |all| {
+            let waiting =
+                json!({"reason": "CreateContainerConfigError", "message": "failed to create subPath directory"});
+            let container = json!({"name": "c", "image": "", "imageID": "", "ready": false, "restartCount": 0, "state": {"waiting": waiting}});
+            all["pods"][0]["status"]["containerStatuses"] = json!([container]);
+        }),
         (Link::Pod, "has not started, and no cause was found", "journalctl -u kubelet", |all| {
             starting(all);
         }),

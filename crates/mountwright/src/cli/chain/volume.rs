@@ -71,7 +71,8 @@ impl Walk<'_> {
         });
         let message = format!("it is on its disk with {}{}", size(local.size()), fill.unwrap_or_default());
         self.holds(Link::Device, &format!("localvolume/{}", local.name_any()), message);
-        self.require(Link::Device, checks::volume_fill(local))
+        self.aside(Link::Device, checks::volume_fill(local));
+        Ok(())
     }
 
     fn remote_volume(

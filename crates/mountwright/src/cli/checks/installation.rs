@@ -14,6 +14,7 @@ use crate::cli::{
 const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
 /// A leader renews every 2 s. The rest is for a clock that differs from the cluster's.
 const STALE_LEASE: SignedDuration = SignedDuration::from_secs(60);
+const LEASE_DURATION: SignedDuration = SignedDuration::from_secs(15);
 
 pub fn check(cluster: &Snapshot) -> Vec<Finding> {
     let of_pods = [pod_security(cluster), refused_agents(cluster), standby(cluster)];
@@ -34,7 +35,7 @@ pub fn controller(cluster: &Snapshot) -> Option<Finding> {
     installed(cluster).or_else(|| Some(leader(cluster)))
 }
 
-fn pod_security(cluster: &Snapshot) -> Option<Finding> {
+pub(super) fn pod_security(cluster: &Snapshot) -> Option<Finding> {
     let namespace = cluster.own_namespace.as_ref()?;
     let name = namespace.name_any();
     let level = namespace.labels().get(ENFORCE);
@@ -43,7 +44,7 @@ fn pod_security(cluster: &Snapshot) -> Option<Finding> {
     let is_refused = warnings.any(|event| warnings::parse(event) == Complaint::PodSecurity);
     let object = format!("namespace/{name}");
     Some(if level.map_or(is_refused, |level| level != "privileged") {
-        let cure = format!("kubectl label --overwrite namespace {name} {ENFORCE}=privileged");
+        let cure = format!("`kubectl label --overwrite namespace {name} {ENFORCE}=privileged`");
         Finding::error(&object, "Pod Security forbids new agents and helpers, which are privileged", cure)
     } else {
         Finding::ok(&object, "Pod Security does not stand in the way")
@@ -70,14 +71,14 @@ pub(super) fn refused_agents(cluster: &Snapshot) -> Option<Finding> {
 
 fn leader(cluster: &Snapshot) -> Finding {
     let lease = cluster.leases.iter().find_map(|lease| lease.spec.as_ref());
-    let is_fresh = lease
-        .and_then(|lease| lease.renew_time.as_ref())
-        .is_some_and(|at| cluster.now.duration_since(at.0) < STALE_LEASE);
+    let renewed = lease.and_then(|lease| lease.renew_time.as_ref());
     let holder = lease.and_then(|lease| lease.holder_identity.as_ref()).filter(|holder| !holder.is_empty());
     let pods = Vec::from_iter(cluster.component("controller"));
     let is_lost = |pod: &&Pod| node_of(pod).is_some_and(|node| cluster.is_up(node) != Some(true));
     let holder_is_lost = pods.iter().filter(|pod| Some(&pod.name_any()) == holder).any(is_lost);
-    if let Some(holder) = holder.filter(|_| is_fresh && !holder_is_lost) {
+    // A container outlives its kubelet, and may go on leading.
+    let patience = if holder_is_lost { LEASE_DURATION } else { STALE_LEASE };
+    if let Some(holder) = holder.filter(|_| renewed.is_some_and(|at| cluster.now.duration_since(at.0) < patience)) {
         return Finding::ok("controller", format!("{holder} leads"));
     }
     let error = |why: &str, cure: String| {
@@ -99,6 +100,11 @@ fn leader(cluster: &Snapshot) -> Finding {
                 kubectl(*pod),
                 pod.name_any()
             ),
+        )
+    } else if holder_is_lost {
+        error(
+            "the leader's node is not Ready, and the standby has not taken over",
+            format!("`{}` shows why", cluster.controller_logs()),
         )
     } else if pods.is_empty() {
         error("it has no pod", format!("`{deployment}`"))

@@ -9,7 +9,7 @@ use api::{
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use super::installation::why_not_running;
+use super::installation::{pod_security, why_not_running};
 use crate::cli::{
     findings::Finding,
     snapshot::{Snapshot, kubectl, node_of},
@@ -17,7 +17,7 @@ use crate::cli::{
 
 pub(super) fn all(cluster: &Snapshot, node: &StorageNode) -> Vec<Finding> {
     let object = format!("node/{}", node.name_any());
-    let mut findings = Vec::from_iter(node.spec.remotes.iter().filter_map(|grant| check(cluster, node, grant)));
+    let mut findings = Vec::from_iter(node.spec.remotes.iter().filter_map(|grant| check(cluster, node, grant, None)));
     let is_of_another_driver = |of: &String| node.spec.remotes.iter().all(|grant| grant.title() != *of);
     for failing in node
         .status
@@ -42,10 +42,10 @@ pub(super) fn all(cluster: &Snapshot, node: &StorageNode) -> Vec<Finding> {
     findings
 }
 
-/// Nothing, unless pods feel a fault of this mount.
-pub fn check(cluster: &Snapshot, node: &StorageNode, grant: &RemoteClient) -> Option<Finding> {
+/// Nothing, unless pods feel a fault of this mount. With a `volume`, only its pods count.
+pub fn check(cluster: &Snapshot, node: &StorageNode, grant: &RemoteClient, volume: Option<&str>) -> Option<Finding> {
     let name = node.name_any();
-    let mut problem = node.fault_of(grant)?;
+    let mut problem = node.fault_for(grant, volume)?;
     let helper = helper_of(cluster, node, grant);
     if let Some(helper) = helper.filter(|helper| problem.reason == reason::DEAD && !is_running(helper)) {
         problem.cause += &format!(". Its helper pod does not run: {}", why_not_running(cluster, helper));
@@ -56,7 +56,10 @@ pub fn check(cluster: &Snapshot, node: &StorageNode, grant: &RemoteClient) -> Op
         None => format!("`kubectl get storagenode {name} -o yaml` shows the mount"),
     };
     let settings = format!("correct what that names, as with `kubectl edit remotefilesystem {}`", grant.filesystem);
-    let mut parts = Vec::from_iter(problem.cure.clone().or((!grant.is_shared_volume()).then_some(settings)));
+    let exemption =
+        pod_security(cluster).and_then(|found| found.cure).filter(|_| helper.is_none() && grant.problem.is_some());
+    let mut parts =
+        Vec::from_iter(problem.cure.clone().or(exemption).or((!grant.is_shared_volume()).then_some(settings)));
     let kernel = node.status.as_ref().map_or("", |status| &status.machine.kernel);
     if grant.is_shared_volume() && problem.reason == reason::BACKEND_SLOW && may_keep_an_old_address(kernel) {
         parts.push("under Cilium without kube-proxy, this kernel may keep the server's old address: stop all of the volume's pods on the node".into());

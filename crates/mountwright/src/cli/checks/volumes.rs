@@ -2,7 +2,7 @@
 
 use api::{
     Bytes, LocalVolume,
-    local_volume::{ClaimRef, State, reason},
+    local_volume::{ClaimRef, Location, State, reason},
     names::DRIVER,
     persistent_volume::{NOT_DELETED, Phase, Volume},
 };
@@ -26,7 +26,9 @@ pub(super) fn all(cluster: &Snapshot, namespace: Option<&str>) -> Vec<Finding> {
         let has_own_fault =
             local.fault().is_some_and(|fault| fault.reason != reason::POOL_UNAVAILABLE || !has_pool(cluster, local));
         findings.extend(fault(local).filter(|_| has_own_fault));
-        findings.extend(fill(local).filter(|_| claim.is_some_and(|key| cluster.claim(&key).is_some())));
+        // A later claim may have the same name.
+        let owner = claim.and_then(|key| cluster.claim(&key)?.metadata.uid.as_ref());
+        findings.extend(fill(local).filter(|_| owner == local.spec.claim.as_ref().map(|claim| &claim.uid)));
     }
     findings.extend(cluster.volumes.iter().filter_map(|volume| not_erased(cluster, volume, namespace)));
     findings
@@ -58,6 +60,7 @@ pub fn fill(local: &LocalVolume) -> Option<Finding> {
         r#"delete files, or grow it: `kubectl -n {} patch pvc {} -p '{{"spec": {{"resources": {{"requests": {{"storage": "{larger}"}}}}}}}}'`"#,
         claim.namespace, claim.name
     );
+    let cure = problem.cure.filter(|_| matches!(local.spec.location, Location::HostPath(_))).unwrap_or(cure);
     let is_full = usage.percent_of_bytes().max(usage.percent_of_inodes()) == 100;
     let severity = if is_full { Severity::Error } else { Severity::Warning };
     Some(Finding { severity, ..Finding::error(&format!("pvc/{}", claim.key()), problem.cause, cure) })
