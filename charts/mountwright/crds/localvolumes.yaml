@@ -102,9 +102,15 @@ spec:
                     - Repair
                     - RepairWithoutLog
                     type: string
+                  volumeUid:
+                    description: >-
+                      This LocalVolume's `metadata.uid`. So a copy that is restored from a backup
+                      does not run an old request again.
+                    type: string
                 required:
                 - id
                 - mode
+                - volumeUid
                 type: object
               location:
                 description: Where it is on the node.

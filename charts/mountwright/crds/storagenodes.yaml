@@ -775,6 +775,11 @@ spec:
                         of:
                           description: The filesystem or the volume.
                           type: string
+                        pods:
+                          description: The UIDs of some of the pods whose mounts stay dead.
+                          items:
+                            type: string
+                          type: array
                         problem:
                           description: What is in the way.
                           type: string

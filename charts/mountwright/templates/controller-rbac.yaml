@@ -207,7 +207,7 @@ rules:
   # Tell a claim that its node has fallen silent, before Kubernetes calls that not Ready.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -77,7 +77,10 @@ pub struct LocalVolumeSpec {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct FsckRequest {
+    /// This LocalVolume's `metadata.uid`. So a copy that is restored from a backup does not run an old request again.
+    pub volume_uid: String,
     /// Any text that differs from the last request's.
     #[schemars(length(min = 1, max = 64))]
     pub id: String,
@@ -224,7 +227,7 @@ impl LocalVolume {
     /// The request to check its filesystem, until that has ended.
     pub fn pending_fsck(&self) -> Option<&FsckRequest> {
         let has_ended = self.current_fsck().is_some_and(|report| report.outcome != fsck::Outcome::Running);
-        self.spec.fsck.as_ref().filter(|_| !has_ended)
+        self.spec.fsck.as_ref().filter(|request| !has_ended && Some(&request.volume_uid) == self.metadata.uid.as_ref())
     }
 
     /// The `Ready` condition, if the agent has written it for the spec as it is now.

@@ -35,4 +35,7 @@ pub struct FailingRepair {
     pub of: String,
     /// What is in the way.
     pub problem: String,
+    /// The UIDs of some of the pods whose mounts stay dead.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pods: Vec<String>,
 }

@@ -172,15 +172,27 @@ impl StorageNode {
 
     /// What the pods that use this mount feel of it, or what keeps them from getting it.
     pub fn fault_of(&self, grant: &RemoteClient) -> Option<Problem> {
+        self.fault_for(grant, None)
+    }
+
+    /// The same, but with a `volume`, only for the pods of that PersistentVolume.
+    pub fn fault_for(&self, grant: &RemoteClient, volume: Option<&str>) -> Option<Problem> {
         let report = self.report_on_client(&grant.name).cloned().unwrap_or_default();
         // A mount that works needs no new helper, so the lack of one is felt by nobody.
         let is_felt = |problem: &Problem| {
             problem.reason != node_remotes::reason::STARTING && (!report.serving || grant.is_shared_volume())
         };
         let failing_repair = || {
-            let failing = self.status.as_ref()?.repairs.failing.iter().find(|failing| failing.of == grant.title())?;
+            let users = grant.users.iter().filter(|user| volume.is_none_or(|volume| user.volume == volume));
+            let is_theirs = |failing: &&FailingRepair| users.clone().any(|user| failing.pods.contains(&user.pod));
+            let mut of_grant =
+                self.status.as_ref()?.repairs.failing.iter().filter(|failing| failing.of == grant.title());
+            let failing = of_grant.find(|failing| volume.is_none() || is_theirs(failing))?;
             let cause = format!("a pod's dead mount cannot be replaced: {}", failing.problem);
-            Some(Problem::new("MountRepairFailed", cause).with_cure("delete that pod, so that it is made again"))
+            Some(
+                Problem::new("MountRepairFailed", cause)
+                    .with_cure("put that right, or delete the pod that has the Event MountRepairFailed"),
+            )
         };
         let dead = (report.in_use && !report.serving)
             .then(|| Problem::new(node_remotes::reason::DEAD, "its pods' mounts are dead, and no client serves yet"));
@@ -194,7 +206,7 @@ impl StorageNode {
             let report = self.report_on_client(&grant.name)?;
             let problem = report.problem.clone().or(grant.problem.clone());
             let problem = problem.unwrap_or_else(|| "its client does not serve".into());
-            (report.in_use && !report.serving).then(|| FailingRepair { of: grant.title(), problem })
+            (report.in_use && !report.serving).then(|| FailingRepair { of: grant.title(), problem, pods: Vec::new() })
         });
         without_client.chain(status.repairs.failing.clone()).collect()
     }

@@ -1,6 +1,6 @@
 //! Prometheus metrics. Each feature reads its own from its caches at each scrape, so the leader speaks for every
 //! node, also for one that is down, and no node opens a port. A label holds a fixed word or the name of something
-//! that an administrator made, and never a message. Only a volume's usage names its claim.
+//! that an administrator made, and never a message. Only a volume's usage names its PersistentVolume.
 
 use std::{
     collections::BTreeMap,

@@ -8,6 +8,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::{Subject, pass::Outcome};
 
+/// A failure lists no more of its pods than this, to keep the status small.
+const LISTED_PODS: usize = 16;
+
 #[derive(Default)]
 pub(super) struct History {
     count: u32,
@@ -31,7 +34,10 @@ impl History {
             }
         }
         let problem = outcome.pods.values().find_map(|pod| pod.problems.first());
-        let failure = problem.map(|problem| FailingRepair { of: subject.title.into(), problem: problem.clone() });
+        let failed = outcome.pods.iter().filter(|(_, pod)| !pod.problems.is_empty()).take(LISTED_PODS);
+        let failed = failed.map(|(uid, _)| uid.clone()).collect();
+        let failure =
+            problem.map(|problem| FailingRepair { of: subject.title.into(), problem: problem.clone(), pods: failed });
         let failure_changed = self.failing.remove(subject.key) != failure;
         if let Some(failure) = failure {
             self.failing.insert(subject.key.into(), failure);

@@ -39,6 +39,8 @@ pub(super) struct KernelState {
     pub(super) problem: Option<Problem>,
     /// Whether that is worth reporting yet.
     pub(super) is_lasting: bool,
+    /// The server answers `statfs` with an error. Other calls may work, so this keeps no pod away.
+    pub(super) failure: Option<Problem>,
 }
 
 /// Finds the kernel's mount for a grant that has one, and makes it if all are dead. A slow mount stays.
@@ -62,18 +64,16 @@ pub(super) fn ensure_mounted(
         let problem = Problem::new(why, format!("{} {what}", spec.source));
         Some(problem.with_cure("check the server, and the network from the node to it"))
     };
+    let mut failure = None;
     match &found {
         Some((mount, None)) => {
             problem = fault(reason::BACKEND_SLOW, "is slow to answer".into());
             is_lasting = probe::unanswered_for(mount.device) >= SLOW;
         }
-        Some((_, Some(Err(errno)))) => {
-            problem = fault(reason::BACKEND_FAILING, format!("fails calls: {errno}"));
-            is_lasting = true;
-        }
+        Some((_, Some(Err(errno)))) => failure = fault(reason::BACKEND_FAILING, format!("fails calls: {errno}")),
         _ => {}
     }
-    Ok(KernelState { live: found.map(|(mount, _)| mount), problem, is_lasting })
+    Ok(KernelState { live: found.map(|(mount, _)| mount), problem, is_lasting, failure })
 }
 
 /// With its answer to `statfs`, which a network filesystem passes on to its server.

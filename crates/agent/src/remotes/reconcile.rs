@@ -97,6 +97,7 @@ impl Remotes {
             && !kernel.is_lasting
             && last.schedule.kernel_failing_for(started) < KERNEL_PATIENCE;
         let problem = (obstacle.clone().filter(|_| !is_passing))
+            .or_else(|| kernel.failure.clone())
             .or_else(|| deaths.crash_loop(started))
             .or_else(|| view.checked_fault());
 

@@ -241,7 +241,8 @@ mod tests {
         let (problem, cure) = long_problem();
         let export = ExportReport { name: "e".repeat(30), answered: None, problem, cure };
         let set = DirectoryReport { name: "d".repeat(60), digest: digest(""), problems: vec![long_text(); 10] };
-        let failing = vec![FailingRepair { of: "f".repeat(300), problem: long_text() }; 110];
+        let failing =
+            vec![FailingRepair { of: "f".repeat(300), problem: long_text(), pods: vec!["u".repeat(36); 16] }; 110];
         StorageNodeStatus {
             pools: vec![pool(300, 253); 8],
             remotes: vec![client(vec!["directory/".repeat(100); 50]); 110],

@@ -3,7 +3,7 @@
 
 use api::{
     LocalVolume, VolumeId,
-    fsck::Outcome,
+    fsck::{Mode, Outcome},
     local_volume::{FsckReport, FsckRequest},
 };
 
@@ -18,7 +18,7 @@ impl Volumes {
             id: request.id.clone(),
             outcome,
             output,
-            damaged: is_damaged(outcome, was_damaged),
+            damaged: is_damaged(request.mode, outcome, was_damaged),
         };
         if volume.current_fsck().is_none() {
             return report(Outcome::Running, String::new());
@@ -44,9 +44,10 @@ impl Volumes {
     }
 }
 
-fn is_damaged(outcome: Outcome, was_damaged: bool) -> bool {
+fn is_damaged(mode: Mode, outcome: Outcome, was_damaged: bool) -> bool {
     match outcome {
         Outcome::Running | Outcome::Refused => was_damaged,
+        Outcome::Failed if mode == Mode::Check => was_damaged,
         outcome => !outcome.is_sound(),
     }
 }

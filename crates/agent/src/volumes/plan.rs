@@ -63,6 +63,9 @@ pub(super) fn conditions(volume: &LocalVolume, ready: Verdict, usage: Option<Vol
     // Nothing more can be written to a read-only volume anyway.
     let can_fill = volume.spec.state == State::Committed && !volume.spec.read_only;
     if let Some(problem) = usage.filter(|_| can_fill).and_then(|usage| usage.problem(volume.nearly_full().is_some())) {
+        let is_inherited = matches!(volume.spec.location, Location::HostPath(_));
+        let problem =
+            if is_inherited { problem.with_cure("delete files, or copy the data to a larger claim") } else { problem };
         let holds = Verdict { ready: Some(true), ..problem.into() };
         conditions.push(holds.into_condition(NEARLY_FULL, generation, volume.conditions()));
     }

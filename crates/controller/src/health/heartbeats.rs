@@ -30,29 +30,45 @@ impl Cached for Heartbeat {
     }
 }
 
-/// For each node: its last heartbeat's own time, and when by our clock it counts as silent.
 #[derive(Default)]
-pub(super) struct Silences(HashMap<NodeName, (Timestamp, Instant)>);
+pub(super) struct Silences(HashMap<NodeName, Heard>);
+
+struct Heard {
+    /// By the node's clock.
+    sent: Timestamp,
+    /// When by our clock the next heartbeat is overdue.
+    due: Instant,
+    is_silent: bool,
+}
 
 impl Silences {
     /// The age of the first heartbeat that we see is known only by two clocks. So it counts for no more than still
     /// leaves a live node the time for its next.
     pub(super) fn hear(&mut self, beat: &Heartbeat, now: Instant, clock: Timestamp) {
         let age = match self.0.get(&beat.node) {
-            Some((sent, _)) if *sent == beat.sent => return,
+            Some(last) if last.sent == beat.sent => return,
             Some(_) => Duration::ZERO,
             None => Duration::try_from(clock.duration_since(beat.sent)).unwrap_or_default().min(beat.patience / 2),
         };
-        self.0.insert(beat.node.clone(), (beat.sent, now + beat.patience - age));
+        self.0.insert(beat.node.clone(), Heard { sent: beat.sent, due: now + beat.patience - age, is_silent: false });
     }
 
     pub(super) fn forget(&mut self, node: &NodeName) {
         self.0.remove(node);
     }
 
-    /// Zero for a node that is silent.
+    /// Call it when the API server has confirmed that there is no later heartbeat. Our watch may only have stalled.
+    pub(super) fn confirm(&mut self, node: &NodeName, now: Instant) {
+        self.0.entry(node.clone()).and_modify(|last| last.is_silent = last.due <= now);
+    }
+
+    pub(super) fn is_silent(&self, node: &NodeName) -> bool {
+        self.0.get(node).is_some_and(|last| last.is_silent)
+    }
+
+    /// Zero for a node whose heartbeat is overdue.
     pub(super) fn time_left(&self, node: &NodeName, now: Instant) -> Option<Duration> {
-        self.0.get(node).map(|(_, due)| due.saturating_duration_since(now))
+        self.0.get(node).map(|last| last.due.saturating_duration_since(now))
     }
 }
 
@@ -72,6 +88,11 @@ mod tests {
                 silences.hear(&Heartbeat { node: node.clone(), sent, patience: Duration::from_secs(24) }, now, clock);
             }
             assert_eq!(silences.time_left(&node, now), Some(Duration::from_secs(expected)), "{sent:?}");
+            for (second, is_silent) in [(expected - 1, false), (expected, true)] {
+                assert!(!silences.is_silent(&node));
+                silences.confirm(&node, now + Duration::from_secs(second));
+                assert_eq!(silences.is_silent(&node), is_silent);
+            }
         }
     }
 }

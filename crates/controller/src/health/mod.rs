@@ -13,19 +13,23 @@ use api::{
     volume_usage::NEARLY_FULL,
 };
 use k8s_openapi::{
-    api::core::v1::{PersistentVolumeClaim, PersistentVolumeClaimCondition},
+    api::{
+        coordination::v1::Lease,
+        core::v1::{PersistentVolumeClaim, PersistentVolumeClaimCondition},
+    },
     apimachinery::pkg::apis::meta::v1::Time,
 };
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use runtime::{
-    ApiError, Client, Queue,
+    ApiError, Cached, Client, Queue,
     events::{Notice, RECHECK, Recorder},
 };
 use serde_json::json;
 use tokio::time::Instant;
 
 use self::{
+    heartbeats::Heartbeat,
     plan::{Findings, Settling},
     view::View,
 };
@@ -116,11 +120,17 @@ impl Health {
     }
 
     async fn listen(self: Arc<Self>, node: NodeName) -> Result<(), ApiError> {
-        let left = self.view.silences.lock().time_left(&node, Instant::now());
-        match left {
-            Some(left) if left.is_zero() => self.node_changed(&node),
-            Some(left) => self.nodes.add_within(node, left),
-            None => {}
+        let time_left = || self.view.silences.lock().time_left(&node, Instant::now());
+        if time_left().is_some_and(|left| left.is_zero()) {
+            let lease = self.client.within::<Lease>(heartbeats::NAMESPACE).get(node.as_str()).await?;
+            if let Some(beat) = lease.and_then(Heartbeat::from_source) {
+                self.view.silences.lock().hear(&beat, Instant::now(), jiff::Timestamp::now());
+            }
+            self.view.silences.lock().confirm(&node, Instant::now());
+            self.node_changed(&node);
+        }
+        if let Some(left) = time_left().filter(|left| !left.is_zero()) {
+            self.nodes.add_within(node, left);
         }
         Ok(())
     }

@@ -76,7 +76,7 @@ fn examine_mounts(view: &View, name: &NodeName, volume: &AnyVolume, findings: &m
     let Some(node) = view.cluster.storage_nodes.get(name.as_str()) else { return };
     for grant in node.spec.remotes.iter().filter(|grant| grant.users.iter().any(|user| user.volume == volume.name)) {
         let place = format!("{} on node {name}", grant.title());
-        if let Some(fault) = node.fault_of(grant) {
+        if let Some(fault) = node.fault_for(grant, Some(&volume.name)) {
             findings.unhealthy.get_or_insert(fault.context(&place));
         }
         if node.report_on_client(&grant.name).is_some_and(|report| report.just_repaired) {
@@ -179,6 +179,18 @@ mod tests {
             assert_eq!(fault(&scene), expected, "{case}");
             scene.put::<Node>(node_that_is_down("n1"));
             assert_eq!(fault(&scene), "NodeDown", "{case}");
+        }
+    }
+
+    #[test]
+    fn a_repair_that_fails_shows_only_on_the_claims_of_its_pod() {
+        for (pod, expected) in [("p", "MountRepairFailed"), ("another", "")] {
+            let mut scene = scene(json!({"filesystem": "f"}));
+            let users = json!([{"pod": "p", "volume": "pvc-c"}, {"pod": "another", "volume": "pvc-d"}]);
+            let failing = json!({"of": "RemoteFilesystem f", "problem": "it is a link", "pods": [pod]});
+            scene.put::<StorageNode>(json!({"metadata": {"name": "n1"}, "spec": {"remotes": [{"name": "x", "filesystem": "f", "users": users}]},
+                "status": {"remotes": [{"name": "x", "serving": true}], "repairs": {"failing": [failing]}}}));
+            assert_eq!(fault(&scene), expected);
         }
     }
 

@@ -10,7 +10,6 @@ use api::{
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use parking_lot::Mutex;
 use runtime::{Cache, Cached, Selection, Wiring};
-use tokio::time::Instant;
 
 use super::heartbeats::{self, Heartbeat, Silences};
 use crate::{cluster::Cluster, config::Config};
@@ -35,7 +34,7 @@ impl View {
     }
 
     pub(super) fn is_silent(&self, node: &NodeName) -> bool {
-        self.silences.lock().time_left(node, Instant::now()).is_some_and(|left| left.is_zero())
+        self.silences.lock().is_silent(node)
     }
 }
 

@@ -118,9 +118,13 @@ impl Helpers {
                     let patch = json!({"metadata": {"annotations": pod::secret_annotations(Some(&secret))}});
                     pods.patch_regardless(&helper, patch).await?;
                 }
-                Action::Create { client, mut pod } => {
-                    priority::assign(&mut pod, free_slots);
-                    if let Err(error) = pods.create(&pod).await
+                Action::Create { client, pod } => {
+                    let mut created = pods.create(&priority::assign((*pod).clone(), free_slots)).await;
+                    // A LimitRange may forbid requests of zero, and a quota may forbid critical pods.
+                    if created.as_ref().is_err_and(ApiError::is_forbidden) {
+                        created = pods.create(&priority::ordinary(*pod)).await;
+                    }
+                    if let Err(error) = created
                         && !error.is_stale()
                     {
                         refusals.insert(client, Problem::new("HelperRefused", error.to_string()));

@@ -1,6 +1,10 @@
 //! Which of a node's helper pods to delete, to update and to create. This is a pure function.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use api::{NodeName, Problem, names::digest};
 use k8s_openapi::api::core::v1::Pod;
@@ -51,8 +55,11 @@ pub(super) fn plan(
     kubelet_dir: &str,
 ) -> Vec<Action> {
     let mut actions = Vec::new();
+    let mut served = HashSet::new();
     for helper in helpers.iter().filter(|helper| !helper.terminating) {
-        let may_stay = !helper.ended || backing_off.contains_key(&helper.client);
+        // A helper that is deleted by force can get a successor twice: once as it is marked, and once as it goes.
+        let may_stay =
+            if helper.ended { backing_off.contains_key(&helper.client) } else { served.insert(&helper.client) };
         let kept = wanted.iter().find(|wanted| wanted.client == helper.client && !wanted.replace && may_stay);
         let Some(kept) = kept else {
             actions.push(Action::Delete(helper.revision.clone()));
@@ -129,6 +136,7 @@ mod tests {
             ("kept, but not started", vec![], wanted(|wanted| wanted.recipe = None), ""),
             ("the old one goes first", running(), wanted(|wanted| wanted.replace = true), "delete 1"),
             ("a successor", terminating(), wanted(|_| ()), "create 2"),
+            ("two at once", vec![helper(1, json!({})), helper(2, json!({}))], wanted(|_| ()), "delete 2"),
             ("going already", terminating(), vec![], ""),
             ("evicted", vec![helper(1, json!({"status": {"phase": "Failed"}}))], wanted(|_| ()), "delete 1"),
             ("same keys", running(), wanted(|wanted| wanted.secret = secret("old")), ""),

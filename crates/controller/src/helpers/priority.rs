@@ -16,8 +16,8 @@ const SPARE_SLOTS: usize = 8;
 const USUAL_RESOURCES: [&str; 3] = ["cpu", "memory", "ephemeral-storage"];
 
 /// `free_slots` is how many more pods the node takes. A template's own priority class stays.
-pub(super) fn assign(pod: &mut Pod, free_slots: usize) {
-    let Some(spec) = &mut pod.spec else { return };
+pub(super) fn assign(mut pod: Pod, free_slots: usize) -> Pod {
+    let spec = pod.spec.get_or_insert_default();
     // A runtime class can add an overhead to the pod's requests.
     let mut needs_room = free_slots <= SPARE_SLOTS || spec.runtime_class_name.is_some();
     for container in spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten()) {
@@ -26,6 +26,13 @@ pub(super) fn assign(pod: &mut Pod, free_slots: usize) {
         needs_room |= asks_for_any(resources);
     }
     spec.priority_class_name.get_or_insert_with(|| if needs_room { ORDINARY } else { CRITICAL }.into());
+    pod
+}
+
+/// Its requests are left to the API server.
+pub(super) fn ordinary(mut pod: Pod) -> Pod {
+    pod.spec.get_or_insert_default().priority_class_name.get_or_insert_with(|| ORDINARY.into());
+    pod
 }
 
 /// The API server would fill in a missing request from a limit or a LimitRange.
@@ -63,8 +70,7 @@ mod tests {
             ),
             (json!({"containers": [], "priorityClassName": "own"}), 100, "own"),
         ] {
-            let mut pod: Pod = from_value(json!({"spec": spec})).unwrap();
-            assign(&mut pod, free_slots);
+            let pod = assign(from_value(json!({"spec": spec})).unwrap(), free_slots);
             assert_eq!(pod.spec.unwrap().priority_class_name.unwrap(), expected, "{spec} {free_slots}");
         }
     }

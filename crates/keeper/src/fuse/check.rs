@@ -21,6 +21,9 @@ use crate::daemon::KeyRefusals;
 
 /// With the deadline, a fault shows well within 30 s. A bucket's provider charges for each lookup.
 const INTERVAL: Duration = Duration::from_secs(15);
+/// rclone lists the whole root for a lookup. Where that takes long, it pauses this many times as long.
+const LISTING_PAUSE: u32 = 50;
+const LONGEST_INTERVAL: Duration = Duration::from_secs(600);
 const DEADLINE: Duration = Duration::from_secs(5);
 /// How often the calls that wait are counted, and a fault is checked again.
 pub(super) const TICK: Duration = Duration::from_secs(5);
@@ -59,28 +62,37 @@ pub(super) struct Checker {
     key_refusals: Arc<KeyRefusals>,
     /// A lookup that has not returned. There is one at most, however long the client hangs.
     pending: Option<mpsc::Receiver<Lookup>>,
-    last: Option<(Instant, Lookup)>,
+    began: Instant,
+    /// After a lookup that went well.
+    next_due: Instant,
     traffic: u64,
     waiting_ticks: u32,
 }
 
 impl Checker {
     pub(super) fn new(program: Program, point: PathBuf, key_refusals: Arc<KeyRefusals>) -> Self {
-        Self { program, point, key_refusals, pending: None, last: None, traffic: traffic(), waiting_ticks: 0 }
+        Self {
+            program,
+            point,
+            key_refusals,
+            pending: None,
+            began: Instant::now(),
+            next_due: Instant::now(),
+            traffic: traffic(),
+            waiting_ticks: 0,
+        }
     }
 
     /// Call it once in a [`TICK`]. It takes no longer than the deadline allows.
     pub(super) fn check(&mut self) -> Option<Problem> {
         let has_waiting_calls = self.program == Program::Rclone && self.has_waiting_calls();
-        let lookup = match self.last {
-            Some((at, Lookup::Absent)) if at.elapsed() < INTERVAL => Lookup::Absent,
-            _ => {
-                let started = Instant::now();
-                let lookup = self.look_up_twice();
-                self.last = Some((started, lookup));
-                lookup
+        let mut lookup = Lookup::Absent;
+        if Instant::now() >= self.next_due {
+            lookup = self.look_up_twice();
+            if lookup == Lookup::Absent {
+                self.next_due = self.began + interval(self.program, self.began.elapsed());
             }
-        };
+        }
         let before = std::mem::replace(&mut self.traffic, traffic());
         let moves_data = self.traffic.abs_diff(before) > IDLE_BYTES;
         self.waiting_ticks = if has_waiting_calls && !moves_data { self.waiting_ticks + 1 } else { 0 };
@@ -110,6 +122,7 @@ impl Checker {
 
     fn look_up(&mut self) -> Lookup {
         let answer = self.pending.take().unwrap_or_else(|| {
+            self.began = Instant::now();
             let (sender, answer) = mpsc::channel();
             let point = self.point.clone();
             host::fuse::spawn_call(move || {
@@ -122,6 +135,10 @@ impl Checker {
             Lookup::Unanswered
         })
     }
+}
+
+fn interval(program: Program, lookup_took: Duration) -> Duration {
+    if program == Program::Rclone { (lookup_took * LISTING_PAUSE).clamp(INTERVAL, LONGEST_INTERVAL) } else { INTERVAL }
 }
 
 fn traffic() -> u64 {

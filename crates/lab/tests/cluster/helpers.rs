@@ -73,11 +73,31 @@ fn a_key_that_leaves_the_secret_leaves_the_next_clients_environment() {
     };
     assert_eq!(keys().unwrap().trim(), "DROPPED=two KEPT=one");
     scene.run(r#"-n mountwright patch secret withdrawn --type=merge -p {"data":{"DROPPED":null}}"#);
-    until("a client without it", || Ok(keys()?.trim() == "KEPT=one"));
+    let helper = scene.helpers().remove(0);
+    eventually("kubelet to renew the Secret", || {
+        scene.exec("mountwright", &helper, "test ! -e /.mountwright/secret/DROPPED").map(drop)
+    });
+    scene.signal_client("KILL");
+    scene.await_repairs("app", 1);
+    assert_eq!(keys().unwrap().trim(), "KEPT=one");
     scene.clear_remote();
 }
 
-/// As kubelet does it, all at once: it signals the pods of one priority, and unmounts nothing.
+#[test]
+#[ignore = "wide"]
+fn a_limit_range_that_forbids_requests_of_zero_gets_an_ordinary_helper() {
+    let scene = Scene::alone("ranged");
+    let limits = json!([{"type": "Container", "min": {"memory": "4Mi"}}]);
+    scene.put(json!({"apiVersion": "v1", "kind": "LimitRange", "metadata": {"namespace": "mountwright", "name": "least"}, "spec": {"limits": limits}}));
+    scene.prepare_backend(json!({}));
+    scene.start(&scene.pod_on_host("app", &["data"]));
+    let helper = scene.object(&format!("-n mountwright pod/{}", scene.helpers()[0])).unwrap();
+    assert_eq!(helper["spec"]["priorityClassName"], "mountwright-helper");
+    scene.run("-n mountwright delete limitrange least");
+    scene.clear_remote();
+}
+
+/// Kubelet stops the ordinary pods. Then it signals the critical ones, and starts none of them again.
 #[test]
 #[ignore = "wide"]
 fn a_client_uploads_its_files_when_its_node_shuts_down() {
@@ -85,13 +105,18 @@ fn a_client_uploads_its_files_when_its_node_shuts_down() {
     let bucket = scene.bucket(Client::Rclone, &["--bwlimit=1M"]);
     scene.start(&scene.pod_on_host("app", &["data"]));
     scene.sh("app", "yes | head -c 4m > /data/last");
-    scene.on_host(
-        "kill -STOP $(pgrep -x kubelet); kill $(pgrep -f '^sh -c trap exit TERM')
-         kill $(pgrep -f '^[^ ]*/mountwright ([^ ]+ )?(keeper|agent) ')",
-    );
+    scene.signal("controller", "STOP");
+    scene.run("delete pod app");
+    let find = |role: &str| format!("$(pgrep -f '^[^ ]*/mountwright ([^ ]+ )?{role} ')");
+    scene.on_host(&format!(
+        "kill -STOP $(pgrep -x kubelet); kill {}; sleep 0.5; kill {}",
+        find("agent"),
+        find("keeper")
+    ));
     until("the agent and the helper to end", || {
-        Ok(scene.host().run(&["pgrep", "-f", "^[^ ]*/mountwright ([^ ]+ )?(keeper|agent) "]).is_err())
+        Ok(scene.on_host(&format!("echo {}", find("(keeper|agent)"))).is_empty())
     });
+    scene.signal("controller", "KILL");
     scene.host().stop().unwrap();
     assert_eq!(bucket.read("last").unwrap().len(), 4 << 20);
     scene.host().start().unwrap();

@@ -47,7 +47,7 @@ fn doctor_finds_each_fault_with_its_cure_and_nothing_on_a_healthy_cluster() {
     scene.class("misspelt", json!({"parameters": {"fsType": "xfs"}}));
     scene.await_finding("storageclass/misspelt", "\"fsType\" is unknown", "create it again");
     scene.put(scene.claim("typo", "16Mi", json!({"storageClassName": "misspelt"})));
-    scene.await_answer("doctor pvc/typo -n doctor", 1, &["it is not bound", "\"fsType\" is unknown"]);
+    scene.await_answer("doctor pvc/typo -n doctor", 1, &["[class] storageclass/misspelt", "\"fsType\" is unknown"]);
     scene.run("delete pvc/typo storageclass/misspelt");
 
     scene.limit(["32Mi", "32Mi"]);
@@ -61,7 +61,7 @@ fn doctor_finds_each_fault_with_its_cure_and_nothing_on_a_healthy_cluster() {
     scene.pool_unchecked(json!([{"file": {"path": directory}}]));
     scene.await_finding("node/node2", "its disk is probably not mounted", "mount it");
     scene.put(scene.pod("app", &["data"], json!({})));
-    scene.await_answer("doctor pvc/data -n doctor", 1, &["pod app cannot mount", "not mounted"]);
+    scene.await_answer("doctor pvc/data -n doctor", 1, &["[pool]", "not mounted"]);
     node.run(&["umount", "--lazy", &directory]).unwrap();
 
     scene.pool_unchecked(
