@@ -464,10 +464,17 @@ impl State {
     }
 
     fn fail(&mut self, failure: Failure) {
+        // A client that has given up unmounts first. Its last words may leave its buffer only as it exits.
+        let is_giving_up = matches!(failure, Failure::MountUnusable(_));
+        if is_giving_up {
+            self.act(Action::CollectOutput);
+        }
         self.act(Action::Kill);
         self.drop_connection();
         if self.client.take().is_some() {
-            self.act(Action::CollectOutput);
+            if !is_giving_up {
+                self.act(Action::CollectOutput);
+            }
             self.act(Action::ForgetClient);
         }
         self.backoff = (self.backoff * 2).clamp(FIRST_BACKOFF, LAST_BACKOFF);
