@@ -88,7 +88,8 @@ impl Soak {
 
     /// Plays that many rounds without faults, and fails if there is a Warning anywhere in the cluster.
     pub fn run_calmly(&mut self, rounds: usize) -> Result<()> {
-        self.kubectl("delete events --all -A --wait=false")?;
+        // Those of the cluster's own start.
+        let earlier = self.warnings()?;
         self.populate()?;
         self.check()?;
         for _ in 0..rounds {
@@ -96,7 +97,8 @@ impl Soak {
             self.check()?;
         }
         let warnings = self.warnings()?;
-        ensure!(warnings.is_empty(), "there are Warnings without a fault:\n{warnings}");
+        let new = Vec::from_iter(warnings.lines().filter(|line| !earlier.contains(line)));
+        ensure!(new.is_empty(), "there are Warnings without a fault:\n{}", new.join("\n"));
         Ok(())
     }
 
@@ -156,7 +158,8 @@ impl Soak {
 
     /// Kubelet warns each pod that the lab has no DNS.
     fn warnings(&self) -> Result<String> {
-        self.kubectl("get events -A --field-selector=type=Warning,reason!=MissingClusterDNS")
+        let lines = r#"-o=jsonpath={range .items[*]}{.metadata.name} {.reason}: {.message}{"\n"}{end}"#;
+        self.cluster.kubectl(&["get", "events", "-A", "--field-selector=type=Warning,reason!=MissingClusterDNS", lines])
     }
 
     fn get(&self, words: &str) -> Result<serde_json::Value> {

@@ -200,11 +200,13 @@ fn a_claim_of_another_class_than_the_volume_that_it_names() {
     scene.filesystem(json!({}));
     let csi = json!({"driver": "csi.mountwright.dev", "volumeHandle": "mismatch", "volumeAttributes": {"filesystem": "mismatch"}});
     let spec = json!({"accessModes": ["ReadWriteOnce"], "capacity": {"storage": "1Gi"}, "storageClassName": "other", "csi": csi});
-    scene.put(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "mismatch"}, "spec": spec}));
-    scene.put(scene.claim("data", "1Gi", json!({"volumeName": "mismatch"})));
+    scene.put(
+        json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "of-another-class"}, "spec": spec}),
+    );
+    scene.put(scene.claim("data", "1Gi", json!({"volumeName": "of-another-class"})));
     scene.follow(&scene.await_cause("pvc/data", &["class"], "storageClassName"));
     scene.volume_of("data");
-    scene.run("delete pv mismatch --wait=false");
+    scene.run("delete pv of-another-class --wait=false");
     scene.clear_filesystem();
 }
 
