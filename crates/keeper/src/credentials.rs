@@ -85,11 +85,14 @@ pub(crate) fn redirect(variables: &mut BTreeMap<String, Option<String>>) -> host
 
 /// What `credential_process` prints.
 pub fn document() -> Result<String, crate::Error> {
-    let values = read_secret();
+    let margin = std::env::var(CREDENTIAL_MARGIN).ok().and_then(|seconds| seconds.parse().ok()).unwrap_or(0);
+    document_of(&read_secret(), margin, SystemTime::now())
+}
+
+fn document_of(values: &BTreeMap<String, String>, margin: u32, now: SystemTime) -> Result<String, crate::Error> {
     let value = |name: &'static str| values.get(name).map(|value| value.trim_end()).ok_or(crate::Error::NoKey(name));
-    let margin: u32 = std::env::var(CREDENTIAL_MARGIN).ok().and_then(|seconds| seconds.parse().ok()).unwrap_or(0);
     let life = Duration::from_secs(margin.into()) + CACHED_LIFE;
-    let expiry = jiff::Timestamp::try_from(SystemTime::now() + life).unwrap_or_default();
+    let expiry = jiff::Timestamp::try_from(now + life).unwrap_or_default();
     let mut document = json!({"Version": 1, "AccessKeyId": value(ACCESS_KEY_ID)?, "SecretAccessKey": value(SECRET_ACCESS_KEY)?,
         "Expiration": format!("{expiry:.0}")});
     if let Ok(token) = value(SESSION_TOKEN) {
@@ -101,6 +104,18 @@ pub fn document() -> Result<String, crate::Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn keys_expire_five_seconds_past_the_margin_of_the_clients_sdk() {
+        use api::fuse_client::Program;
+        let keys = [ACCESS_KEY_ID, SECRET_ACCESS_KEY].map(|name| (name.into(), "k".into())).into();
+        for (program, time) in
+            [(Program::Rclone, "00:00:05"), (Program::Mountpoint, "00:05:05"), (Program::S3fs, "00:20:05")]
+        {
+            let document = document_of(&keys, program.credential_margin(), SystemTime::UNIX_EPOCH).unwrap();
+            assert!(document.contains(&format!(r#""Expiration":"1970-01-01T{time}Z""#)), "{document}");
+        }
+    }
 
     #[test]
     fn a_key_that_has_left_the_secret_is_withdrawn_unless_the_template_sets_it() {

@@ -18,7 +18,7 @@ use fastrand::Rng;
 
 pub use self::witness::Testimony;
 use self::{witness::Witness, workload::App};
-use crate::{Cluster, Options, image, minio::Minio, wait_for};
+use crate::{Cluster, Options, image, minio::Minio, wait_for, wait_until};
 
 /// Small enough to fill at once.
 const DISK: u64 = 6 << 30;
@@ -93,7 +93,13 @@ impl Soak {
         self.populate()?;
         self.check()?;
         for _ in 0..rounds {
-            (0..self.rng.usize(1..=3)).try_for_each(|_| self.change())?;
+            for _ in 0..self.rng.usize(1..=3) {
+                self.change()?;
+                // The scheduler complains of a pod that is deleted while it binds the pod's claim.
+                wait_until("each pod to have a node", || {
+                    Ok(self.kubectl("get pods --field-selector=spec.nodeName= -o name")?.is_empty())
+                })?;
+            }
             self.check()?;
         }
         let warnings = self.warnings()?;

@@ -256,7 +256,11 @@ fn a_client_that_does_not_trust_the_endpoints_certificate() {
     scene.run("delete storageclass untrusted");
     scene.apply(&minio.example("examples/remotes/s3fs.yaml").unwrap().replace("archive", "untrusted")).unwrap();
     scene.claim_and_app(json!({"accessModes": ["ReadWriteMany"]}));
-    scene.await_cause("pvc/data", &["RemoteFilesystem untrusted", "SSL"], "kubectl edit remotefilesystem untrusted");
+    scene.await_cause(
+        "pvc/data",
+        &["RemoteFilesystem untrusted", "CURL_CA_BUNDLE"],
+        "kubectl edit remotefilesystem untrusted",
+    );
     scene.clear_filesystem();
 }
 
