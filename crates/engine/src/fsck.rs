@@ -1,13 +1,7 @@
 //! Checking and repairing a volume's filesystem. The volume's lock is held throughout, so no pod can mount it
 //! meanwhile, and the kernel tells whether anything has it mounted already.
 
-use host::{
-    DeviceNumber, block,
-    filesystem::{self, Kind},
-    fsck,
-    mount::Detached,
-    mount_options::MountOptions,
-};
+use host::{DeviceNumber, block, filesystem::Kind, fsck, mount::Detached, mount_options::MountOptions};
 use values::{
     VolumeId,
     fsck::{Mode, Outcome},
@@ -40,28 +34,11 @@ impl Engine {
         {
             return Err(error.into());
         }
-        if kind == Kind::Xfs || mode == Mode::Check {
-            return Ok(fsck::run(device, kind, mode)?);
-        }
-        // e2fsck counts it as a repair that it adds `lost+found`, which our volumes do not have.
-        let was_clean = fsck::run(device, kind, Mode::Check)?.0 == Outcome::Clean;
-        let (outcome, output) = fsck::run(device, kind, mode)?;
-        if outcome.is_sound() {
-            remove_empty_lost_and_found(device);
-        }
-        Ok((if was_clean && outcome.is_sound() { Outcome::Clean } else { outcome }, output))
+        Ok(fsck::run(device, kind, mode)?)
     }
 }
 
 /// The programs would take a journal that is not replayed for damage. A read-only mount writes nothing else.
 fn replay_journal(device: DeviceNumber, kind: Kind) -> host::Result<()> {
     Detached::filesystem(&device.node()?, kind, &MountOptions::parse(&["ro"])).map(drop)
-}
-
-/// Call it when e2fsck has left the filesystem sound. A database may refuse a directory that is not empty.
-pub(crate) fn remove_empty_lost_and_found(device: DeviceNumber) {
-    let mount = device.node().and_then(|node| Detached::filesystem(&node, Kind::Ext4, &MountOptions::default()));
-    if let Ok(mount) = mount {
-        filesystem::remove_empty_lost_and_found(&mount);
-    }
 }

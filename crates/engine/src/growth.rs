@@ -17,7 +17,6 @@ use values::{Bytes, NodePool, VolumeId};
 
 use crate::{
     Damage, Engine, Error, Refusal, VolumeSpec,
-    fsck::remove_empty_lost_and_found,
     mounts::mount_filesystem,
     stack::{Stack, kind_of},
     views,
@@ -97,9 +96,7 @@ fn grow_unmounted_ext4(id: &VolumeId, device: DeviceNumber, size: u64) -> Result
     if block::is_claimed(device)? {
         return Err(Refusal::MountedCannotGrow.into());
     }
-    fsck::grow_ext4(device).map_err(|error| Error::Damaged { id: id.clone(), damage: Damage::GrowthFailed(error) })?;
-    remove_empty_lost_and_found(device);
-    Ok(())
+    fsck::grow_ext4(device).map_err(|error| Error::Damaged { id: id.clone(), damage: Damage::GrowthFailed(error) })
 }
 
 /// resize2fs has no journal, so it is used only as far as it moves no data. Then a crash leaves nothing that

@@ -60,12 +60,20 @@ pub(crate) fn run_with(
 }
 
 /// Runs a program whose exit code is a result. Returns that code, unless a signal ended the program, and the
-/// end of all that it printed.
-pub(crate) fn run_to_its_end(program: &str, args: &[&str], deadline: Duration) -> Result<(Option<i32>, String)> {
+/// end of all that it printed. `input` is a regular file, which the program can also open as /proc/self/fd/0.
+pub(crate) fn run_to_its_end(
+    program: &str,
+    args: &[&str],
+    environment: Environment<'_>,
+    input: &str,
+    deadline: Duration,
+) -> Result<(Option<i32>, String)> {
     let run = || {
         let (mut output, childs_end) = io::pipe()?;
+        let file = capture()?;
+        std::os::unix::fs::FileExt::write_all_at(&file, input.as_bytes(), 0)?;
         let mut process = Process::start(
-            command(program, &[]).args(args).stdin(Stdio::null()).stdout(childs_end.try_clone()?).stderr(childs_end),
+            command(program, environment).args(args).stdin(file).stdout(childs_end.try_clone()?).stderr(childs_end),
         )?;
         let end = Instant::now() + deadline;
         let mut kept = Vec::new();

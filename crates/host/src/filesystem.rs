@@ -151,10 +151,6 @@ pub fn grow(mount: &Detached, device: DeviceNumber, kind: Kind, size: u64) -> Re
     grow().context(|| format!("grow {kind}"))
 }
 
-pub fn remove_empty_lost_and_found(mount: &Detached) {
-    let _ = fs::unlinkat(mount.as_fd(), LOST_AND_FOUND, AtFlags::REMOVEDIR);
-}
-
 /// Leaves the root of a new filesystem empty, with this owner and mode, and flushes it.
 pub fn prepare_root(mount: &Detached, uid: u32, gid: u32, mode: u32) -> Result<()> {
     let prepare = || {
