@@ -7,7 +7,8 @@ fn nothing_is_lost_or_leaked_under_every_fault_and_the_checks_can_fail() {
     let mut soak = Soak::start(env!("CARGO_BIN_EXE_lab").into(), 4, false).unwrap();
     soak.longest_fault = 8;
     soak.run_calmly(3).unwrap();
-    soak.run(|round| round == Soak::ROUNDS_OF_ALL_FAULTS).unwrap();
+    let testimony = soak.run(|round| round == Soak::ROUNDS_OF_ALL_FAULTS).unwrap();
+    assert!(testimony.delays.len() >= 2, "the writers have not felt both hangs: {:?}", testimony.delays);
     let kills = soak.tally.keys().filter(|what| what.starts_with("kill ")).count();
     assert!(kills == 7 && soak.tally.contains_key("shut down unflushed"), "{:?}", soak.tally);
 

@@ -1,16 +1,23 @@
 //! The soak's faults. Each is over when its function returns. The lengths of time here are the faults' own.
 
-use std::{collections::BTreeMap, path::PathBuf, thread::sleep, time::Duration};
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{PATIENCE, Soak};
+use super::{PATIENCE, Soak, witness::is_unhealthy, workload::App};
 use crate::{Node, mounts::Mount, wait_within};
 
 #[derive(Clone, Copy)]
 pub(super) enum Fault {
     /// Of the processes whose command line matches. Some run only for a claim of one class.
     Kill(&'static str, &'static str, Option<&'static str>),
+    /// Of the server behind the claims of this class: MinIO, or the processes whose command line matches.
+    Hang(&'static str, Option<&'static str>, &'static str),
     Kubelet,
     PowerCut,
     Outage,
@@ -18,19 +25,24 @@ pub(super) enum Fault {
     FullDisk,
 }
 
-const FAULTS: [Fault; 11] = [
+const FAULTS: [Fault; 14] = [
     Fault::Kill("the controller", "^/usr/local/bin/mountwright controller", None),
     Fault::Kill("the agents", "^/usr/local/bin/mountwright agent", None),
     Fault::Kill("the keepers", "^[^ ]*/mountwright ([^ ]+ )?keeper ", Some("bucket")),
     Fault::Kill("the NFS keepers", "^[^ ]*/mountwright ([^ ]+ )?nfs-keeper ", Some("ext4")),
     Fault::Kill("the FUSE clients", "^(bindfs|s3fs) ", Some("bucket")),
     Fault::Kill("the NFS servers", "^[^ ]*ganesha.nfsd ", Some("ext4")),
+    Fault::Hang("the bucket's server", None, "bucket"),
+    Fault::Hang("the FUSE clients", Some("^bindfs "), "remote"),
+    Fault::Hang("the NFS servers", Some("^[^ ]*ganesha.nfsd "), "shared"),
     Fault::Kubelet,
     Fault::PowerCut,
     Fault::Outage,
     Fault::Partition,
     Fault::FullDisk,
 ];
+/// A hang lasts until its claims show it. The witness judges whether that was soon enough.
+const LONGEST_HANG: Duration = Duration::from_secs(45);
 const FILLER: &str = "/srv/filler";
 
 impl Soak {
@@ -49,13 +61,14 @@ impl Soak {
         let length = Duration::from_secs(self.rng.u64(2..=length));
         sleep(Duration::from_millis(self.rng.u64(..1500)));
         match fault {
-            Fault::Kill(_, _, Some(class)) if !self.classes().contains(&class) => {}
+            Fault::Kill(_, _, Some(class)) | Fault::Hang(_, _, class) if !self.classes().contains(&class) => {}
             Fault::Kill(what, pattern, class) => {
                 if let Some(class) = class.filter(|class| self.apps.iter().all(|app| app.class != *class)) {
                     self.create(class)?;
                 }
                 self.kill(what, pattern)?;
             }
+            Fault::Hang(what, pattern, class) => self.hang(what, pattern, class)?,
             Fault::Kubelet => {
                 self.note("kill kubelet", node.name());
                 node.restart_kubelet()?;
@@ -102,15 +115,44 @@ impl Soak {
         Ok(())
     }
 
-    /// Waits until there is one to kill. A node sees only its own processes.
+    /// Returns how many processes got the signal. A node sees only its own.
+    fn signal(&self, pattern: &str, signal: &str) -> Result<usize> {
+        let mut count = 0;
+        for node in self.cluster.nodes() {
+            for id in node.command("pgrep").args(["-f", pattern]).output()?.stdout.lines() {
+                count += usize::from(node.run(&["kill", "-s", signal, id]).is_ok());
+            }
+        }
+        Ok(count)
+    }
+
+    fn hang(&mut self, what: &str, pattern: Option<&str>, class: &'static str) -> Result<()> {
+        if self.apps.iter().all(|app| app.class != class) {
+            self.create(class)?;
+        }
+        // So that a writer is there to feel it.
+        self.check()?;
+        let send = |signal: &str| {
+            pattern.map_or_else(|| self.minio.signal(signal), |pattern| self.signal(pattern, signal).map(drop))
+        };
+        send("STOP")?;
+        let began = Instant::now();
+        let is_shown = |app: &App| self.get(&format!("pvc/{}", app.name)).is_ok_and(|claim| is_unhealthy(&claim));
+        let all_show = || Ok(self.apps.iter().filter(|app| app.class == class).all(is_shown).then_some(()));
+        let shown = wait_within(LONGEST_HANG, &format!("the claims to show the hang of {what}"), all_show);
+        let length = began.elapsed();
+        // The witness must see it too.
+        sleep(Duration::from_secs(3));
+        send("CONT")?;
+        shown.with_context(|| self.diagnosis())?;
+        self.note(&format!("hang {what}"), &format!("shown after {length:.0?}"));
+        Ok(())
+    }
+
+    /// Waits until there is one to kill.
     fn kill(&mut self, what: &str, pattern: &str) -> Result<()> {
         let killed = wait_within(PATIENCE, &format!("{what} to run"), || {
-            let mut killed = 0;
-            for node in self.cluster.nodes() {
-                for id in node.command("pgrep").args(["-f", pattern]).output()?.stdout.lines() {
-                    killed += usize::from(node.run(&["kill", "-KILL", id]).is_ok());
-                }
-            }
+            let killed = self.signal(pattern, "KILL")?;
             if killed == 0 {
                 self.revive()?;
             }
