@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use api::{
     StorageNode,
-    distribution::Distribution,
+    distribution::{Distribution, USUAL_KUBELET_DIR},
     storage_node::{Machine, StorageNodeStatus},
 };
 use host::{
@@ -76,9 +76,14 @@ fn cure(configured: &Path, real: &Path, in_use: &[PathBuf], distribution: Option
         return None;
     }
     let actual = in_use.first()?;
+    let is_of_a_distribution = Distribution::ALL.iter().any(|known| configured == Path::new(known.kubelet_dir()));
     Some(match distribution {
         Some(known) if actual == Path::new(known.kubelet_dir()) => {
             format!("set the chart's distribution to {known}, and leave its kubeletDir empty")
+        }
+        None if actual == Path::new(USUAL_KUBELET_DIR) && is_of_a_distribution => {
+            "leave the chart's distribution and its kubeletDir empty, because this node runs none that needs them"
+                .into()
         }
         _ => format!("set the chart's kubeletDir to kubelet's --root-dir, which is {}", actual.display()),
     })
@@ -103,5 +108,7 @@ mod tests {
             assert_eq!(found.is_some(), expected.is_some(), "{in_use}");
             assert!(found.unwrap_or_default().contains(expected.unwrap_or_default()), "{in_use}");
         }
+        let of_k0s = Path::new(K0s.kubelet_dir());
+        assert!(cure(of_k0s, of_k0s, &[USUAL.into()], None).unwrap().contains("distribution and its kubeletDir empty"));
     }
 }

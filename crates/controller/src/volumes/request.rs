@@ -51,7 +51,7 @@ impl Explain for Refusal {
         let cure = match self {
             Self::Unsupported(unsupported) => return unsupported.cure(),
             Self::Size(_) => return None,
-            Self::ReadOnly => "add that, or use ReadWriteOnce",
+            Self::ReadOnly => "create the claim again with that too, or with ReadWriteOnce",
             Self::SharedBlock => "use ReadWriteOnce, or a filesystem",
             Self::AboveLimit { .. } => "raise or remove resources.limits.storage",
             Self::Parameter(..) => "create the class again with that corrected",

@@ -191,7 +191,9 @@ fn judge(seen: Seen) -> Option<Problem> {
     Some(match (seen.lookup, seen.key_refusal.filter(|_| is_doubtful)) {
         (Lookup::OnlyRoot, _) => {
             Problem::new(reason::NO_ALLOW_OTHER, "the client has mounted without allow_other, so only root can use it")
-                .with_cure("add that option to fuse.command, as --allow-other or -o allow_other")
+                .with_cure(
+                    "add that option to fuse.command, as --allow-other or -o allow_other, and delete the helper pod",
+                )
         }
         (_, Some(code)) => key_refused(code),
         (Lookup::Failed(errno @ (Errno::ACCESS | Errno::PERM)), _) => key_refused(errno),

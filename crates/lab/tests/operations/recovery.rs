@@ -142,7 +142,7 @@ fn the_same_manifests_find_their_data_after_etcd_is_lost_and_after_a_node_is_ren
         scene.node("node1").command("cp").arg(&file).arg(&parcel).run().unwrap();
         old.command("cp").arg(&parcel).arg(&file).run().unwrap();
     }
-    scene.await_answer(&format!("recover {}", volumes[0]), 1, &["stray copy"]);
+    scene.await_answer(&format!("recover {}", volumes[0]), 1, &["a second copy"]);
     scene.operate(&format!("orphans erase {} --yes", volumes[0]));
     assert_eq!(scene.on_host("ls -A /var/lib/mountwright/pools/default/volumes"), "");
     assert_eq!(scene.sh("one", "cat /plain/f"), "one");

@@ -301,7 +301,7 @@ impl State {
         }
         if waited >= SLOW {
             let cause = format!("the client has not answered for more than {SLOW:?}");
-            self.report.set_problem(cause, Some("check its backend, or set a hang timeout"));
+            self.report.set_problem(cause, Some("check its backend, or set fuse.hangTimeoutSeconds"));
         }
         self.enter(self.phase, HANG_CHECK_INTERVAL);
     }

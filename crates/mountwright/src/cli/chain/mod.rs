@@ -139,6 +139,11 @@ impl Walk<'_> {
             return Ok(());
         }
         let checked = if self.is_survey { self.links_passed() } else { "the links below hold".into() };
+        let cure = if self.age_of(object) < PATIENCE {
+            format!("it may only be on its way. If it is still so in a minute, {cure}")
+        } else {
+            cure
+        };
         broken(link, Finding::warning(name, format!("{state}, and no cause was found: {checked}"), cure))
     }
 

@@ -70,7 +70,18 @@ impl Walk<'_> {
                     Some(agent) => format!("`{} logs {}` shows the agent's side", kubectl(agent), agent.name_any()),
                     None => format!("`{} describe pod {}` shows each attempt", kubectl(pod), pod.name_any()),
                 };
-                cannot_mount(pod, claim, warnings::to_problem(event), logs)
+                let has_options = named(&self.cluster.volumes, name)
+                    .is_some_and(|found| !Volume::parse(found).mount_options.is_empty());
+                let options =
+                    format!("`kubectl edit pv {name}` has its mount options, which no longer follow its class; ");
+                // Every link holds now, so the cause may have ended.
+                let otherwise = format!(
+                    "{}{logs}. Kubelet tries again within about 2 minutes",
+                    if has_options { &options } else { "" }
+                );
+                let problem = warnings::to_problem(event);
+                let problem = if refusal.is_some() { problem } else { problem.context("at kubelet's last attempt") };
+                cannot_mount(pod, claim, problem, otherwise)
             }
             None => Ok(()),
         }

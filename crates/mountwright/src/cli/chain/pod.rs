@@ -130,7 +130,11 @@ impl Walk<'_> {
                     let message = format!("its claims are in order, but kubelet cannot set it up: {words}");
                     broken(
                         Link::Pod,
-                        Finding::error(&name, message, format!("supply what that names; {describe} shows more")),
+                        Finding::error(
+                            &name,
+                            message,
+                            format!("supply or correct what that names; {describe} shows more"),
+                        ),
                     )
                 }
                 None => self.unexplained(Link::Pod, pod, &name, "it has not started", kubelets_log(pod)),

@@ -51,7 +51,11 @@ pub fn check(cluster: &Snapshot, node: &StorageNode, grant: &RemoteClient, volum
         problem.cause += &format!(". Its helper pod does not run: {}", why_not_running(cluster, helper));
     }
     let evidence = match helper {
-        Some(pod) if is_running(pod) => format!("`{} logs {}` has the helper's log", kubectl(pod), pod.name_any()),
+        Some(pod) if is_running(pod) => format!(
+            "`{0} logs {1}` has the helper's log, and `{0} delete pod {1}` makes an edit of the filesystem count",
+            kubectl(pod),
+            pod.name_any()
+        ),
         Some(pod) => format!("`{} describe pod {}` shows the helper", kubectl(pod), pod.name_any()),
         None => format!("`kubectl get storagenode {name} -o yaml` shows the mount"),
     };
