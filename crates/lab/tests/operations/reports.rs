@@ -272,7 +272,7 @@ fn a_helper_that_pod_security_refuses_and_a_taint_that_keeps_the_agent_away() {
     let pod = merged(scene.pod_on_host("app", &["data"]), json!({"spec": {"tolerations": [{"operator": "Exists"}]}}));
     scene.run("label --overwrite namespace mountwright pod-security.kubernetes.io/enforce=baseline");
     scene.put(pod.clone());
-    scene.await_cause("pvc/data", &["helper", "PodSecurity"], "enforce=privileged");
+    scene.await_cause("pvc/data", &["cannot create Pod mountwright-refused", "PodSecurity"], "enforce=privileged");
     scene.run("label --overwrite namespace mountwright pod-security.kubernetes.io/enforce=privileged");
     scene.await_pod("app");
     scene.run("delete pod app");
