@@ -74,7 +74,9 @@ fn a_node_with_a_volume_is_kept_from_autoscalers_and_a_wrong_distribution_is_nam
     until("node2 to be let go", || is_kept("node2").map(|is_kept| !is_kept));
     // The group is for kubectl, which reads a Node before it patches it.
     let controller = "--as=system:serviceaccount:mountwright:mountwright-controller --as-group=system:masters";
-    for change in ["label node node2 a=b", "annotate node node2 a=b", "cordon node2"] {
+    for change in
+        ["label node node2 a=b", "annotate node node2 a=b", r#"patch node node2 -p {"spec":{"unschedulable":true}}"#]
+    {
         let refusal = format!("{:#}", scene.try_run(&format!("{change} {controller}")).unwrap_err());
         assert!(refusal.contains("may change only the annotations"), "{refusal}");
     }

@@ -220,7 +220,11 @@ fn each_failure_to_start_kills_the_client_and_is_reported_with_its_output() {
     ];
     for (situation, input, cause) in cases {
         let mut rig = situation();
-        assert_eq!(rig.send(input), [Kill, DropConnection, CollectOutput, ForgetClient], "{cause}");
+        let expected = match input {
+            Input::MountUnusable { .. } => [CollectOutput, Kill, DropConnection, ForgetClient],
+            _ => [Kill, DropConnection, CollectOutput, ForgetClient],
+        };
+        assert_eq!(rig.send(input), expected, "{cause}");
         assert_eq!(rig.problem(), format!("the client {cause}. It printed nothing"));
         assert!(!rig.report().prepared && !rig.report().serving);
     }
