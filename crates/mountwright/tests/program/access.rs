@@ -8,7 +8,6 @@ use crate::{
     servers::{Files, HOST, Reply, Server},
 };
 
-/// It makes a single request if the claim does not exist.
 fn ask(variables: &[(&str, &str)], flags: &str) -> Output {
     mountwright(variables).args(["doctor", "pvc/data"]).args(flags.split_whitespace()).output().unwrap()
 }
@@ -107,7 +106,7 @@ fn flags_choose_from_the_merged_kubeconfigs() {
         let output = ask(&[("KUBECONFIG", &list)], flags);
         let requests = cluster.take_requests();
         let request = requests.first().unwrap_or_else(|| panic!("{flags}: {}", output.stderr));
-        assert!(request.target.starts_with(&format!("/api/v1/namespaces/{namespace}/")), "{flags}: {request:?}");
+        assert!(output.stderr.contains(&format!("namespace {namespace} has no claim")), "{flags}: {}", output.stderr);
         assert_eq!(request.header("authorization"), [format!("Bearer {user}")], "{flags}");
     }
 
