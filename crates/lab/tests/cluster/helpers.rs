@@ -7,14 +7,14 @@ use crate::common::{Scene, bucket::Client, eventually, until};
 
 #[test]
 fn a_helper_that_does_not_fit_evicts_nothing_and_is_tried_again_ever_later() {
-    let scene = Scene::shared("neighbour");
+    let scene = Scene::shared("crowding");
     let cores = scene.run("get node node2 -o jsonpath={.status.allocatable.cpu}").parse::<u32>().unwrap();
     let most_of_a_node = json!({"requests": {"cpu": format!("{}m", cores * 600)}});
     let mut bystander = scene.pod_on_host("bystander", &[]);
     bystander["spec"]["containers"][0]["resources"] = most_of_a_node.clone();
     scene.start(&bystander);
     scene.prepare_backend(json!({}));
-    let mut template = scene.object("remotefilesystem/neighbour").unwrap()["spec"]["fuse"]["podTemplate"].take();
+    let mut template = scene.object("remotefilesystem/crowding").unwrap()["spec"]["fuse"]["podTemplate"].take();
     template["spec"]["containers"][0]["resources"] = most_of_a_node;
     scene.edit_fuse(json!({"podTemplate": template}));
     scene.put(scene.pod_on_host("app", &["data"]));

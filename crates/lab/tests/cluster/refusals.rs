@@ -16,7 +16,7 @@ fn a_claim_that_cannot_be_served_stays_pending_and_says_why() {
     }
     let cases: [(&str, &str, Value, &[&str]); 9] = [
         ("selector", "16Mi", json!({"selector": {"matchLabels": {"a": "b"}}}), &["selector", "without spec.selector"]),
-        ("many", "16Mi", json!({"accessModes": ["ReadOnlyMany"]}), &["ReadOnlyMany", "use ReadWriteOnce"]),
+        ("many", "16Mi", json!({"accessModes": ["ReadOnlyMany"]}), &["ReadOnlyMany", "with ReadWriteOnce"]),
         (
             "clone",
             "16Mi",
