@@ -141,7 +141,6 @@ pub(crate) fn xfs_grow(root: BorrowedFd<'_>, blocks: u64) -> io::Result<()> {
     unsafe { ioctl(root, opcode::write::<Growth>(b'X', 110), (&raw mut growth).cast()) }.map(drop)
 }
 
-/// Gives the calling thread a root and a working directory of its own, as `setns` requires.
 /// Gives the calling thread a table of descriptors of its own, with only the standard three in it. The thread
 /// must own no descriptor, and use none of another thread's afterwards.
 pub(crate) fn leave_descriptors() -> io::Result<()> {
@@ -149,6 +148,7 @@ pub(crate) fn leave_descriptors() -> io::Result<()> {
     check(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE) }).map(drop)
 }
 
+/// Gives the calling thread a root and a working directory of its own, as `setns` requires.
 pub(crate) fn unshare_directories() -> io::Result<()> {
     // SAFETY: only unsharing the table of descriptors is unsafe, and that table stays shared.
     Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) }?)

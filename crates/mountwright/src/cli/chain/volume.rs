@@ -35,8 +35,7 @@ impl Walk<'_> {
         }
         for setting in &volume.unsupported {
             let problem = setting.problem("SettingRefused");
-            self.passed
-                .push(Finding::warning(&object, problem.cause, problem.cure.unwrap_or_default()).at(Link::Volume));
+            self.aside(Link::Volume, [Finding::warning(&object, problem.cause, problem.cure.unwrap_or_default())]);
         }
         Ok(())
     }
@@ -88,7 +87,7 @@ impl Walk<'_> {
             for files in node.unsent_files().filter(|files| files.filesystem == filesystem) {
                 if let Some(example) = files.example_in(directory) {
                     let problem = files.to_problem(&node.name_any(), Some(example));
-                    self.passed.push(Finding::reported(&name_of_claim(claim), problem, "").at(Link::Mount));
+                    self.aside(Link::Mount, [Finding::reported(&name_of_claim(claim), problem, "")]);
                 }
             }
         }
