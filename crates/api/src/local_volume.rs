@@ -62,6 +62,9 @@ pub struct LocalVolumeSpec {
     /// The owner and mode that its root directory starts with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub root: Option<RootDirectory>,
+    /// The snapshot or the volume that it starts as a copy of. Absent: it starts empty.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<Source>,
     /// The claim that has it, or last had it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim: Option<ClaimRef>,
@@ -74,6 +77,20 @@ pub struct LocalVolumeSpec {
     /// The last request of `mountwright fsck`. The agent carries out each request once.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fsck: Option<FsckRequest>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Source {
+    /// The id of a volume or a snapshot on the same node.
+    pub id: String,
+    /// Where that is on the node.
+    pub location: Location,
+    /// Its filesystem; `none` for a raw block volume.
+    pub filesystem: Filesystem,
+    /// How long its writers may be made to wait.
+    #[schemars(with = "i32", range(min = 1))]
+    pub max_pause_seconds: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -130,6 +147,7 @@ pub struct ClaimRef {
 pub struct LocalVolumeStatus {
     /// `Ready` is true when the volume is on its disk with its recorded size and identity, and its filesystem
     /// has not failed. `VolumeNearlyFull` is there from 90% of its bytes or inodes, until both are below 85%.
+    /// `RestageNeeded` is there while a snapshot would pause it for longer than after a new start of its pods.
     #[serde(default)]
     pub conditions: Vec<Condition>,
     /// The size that it has, filesystem included.
@@ -150,7 +168,13 @@ pub struct LocalVolumeStatus {
     /// Where an earlier attempt to create the volume left it, if that is not `spec.location`.
     #[serde(default)]
     pub found_in: Option<String>,
+    /// The id of what it was filled from, until it is committed.
+    #[serde(default)]
+    pub copied_from: Option<String>,
 }
+
+/// The type of a LocalVolume's condition while the volume is staged without the layer that makes its pause short.
+pub const RESTAGE_NEEDED: &str = "RestageNeeded";
 
 /// An annotation that a LocalVolume has until its PersistentVolume is made. It tells a volume that
 /// has never been given to anyone from one whose PersistentVolume was deleted.
@@ -168,6 +192,7 @@ impl LocalVolumeSpec {
             size,
             filesystem,
             root: None,
+            source: None,
             claim,
             mounted: false,
             read_only: false,
@@ -207,6 +232,10 @@ impl LocalVolume {
 
     pub fn nearly_full(&self) -> Option<Problem> {
         self.conditions().iter().find(|condition| condition.type_ == NEARLY_FULL).map(Condition::to_problem)
+    }
+
+    pub fn restage_needed(&self) -> Option<Problem> {
+        self.conditions().iter().find(|condition| condition.type_ == RESTAGE_NEEDED).map(Condition::to_problem)
     }
 
     pub fn usage(&self) -> Option<VolumeUsage> {

@@ -1,13 +1,19 @@
-//! A storage class's parameters. One that we do not know is an error, because a misspelt `pool`
+//! The parameters of a storage class and of a snapshot class. One that we do not know is an error, because a misspelt `pool`
 //! would otherwise put data on the wrong disk.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
-use crate::local_volume::{Filesystem, RootDirectory, UnknownFilesystem};
+use crate::{
+    local_snapshot::DEFAULT_MAX_PAUSE,
+    local_volume::{Filesystem, RootDirectory, UnknownFilesystem},
+};
 
 const POOL: &str = "pool";
 const FILESYSTEM: &str = "csi.storage.k8s.io/fstype";
-const KNOWN: [&str; 5] = [POOL, FILESYSTEM, "uid", "gid", "mode"];
+const MAX_PAUSE: &str = "maxPause";
+const KNOWN: [&str; 6] = [POOL, FILESYSTEM, "uid", "gid", "mode", MAX_PAUSE];
+/// No application that is still to be called running waits for longer.
+const LONGEST_PAUSE_SECONDS: u64 = 3600;
 /// The pool that the chart brings.
 pub const DEFAULT_POOL: &str = "default";
 /// The pool that stands for local-lvm-provisioner's ConfigMap.
@@ -20,6 +26,13 @@ pub struct Parameters {
     pub pool: String,
     pub filesystem: Filesystem,
     pub root: RootDirectory,
+    /// How long the writers of a claim that is being cloned may be made to wait.
+    pub max_pause: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SnapshotParameters {
+    pub max_pause: Duration,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -32,6 +45,10 @@ pub enum InvalidParameter {
     Id(&'static str, String),
     #[error("parameter mode is {0:?}, not an octal mode such as \"0750\"")]
     Mode(String),
+    #[error("parameter {MAX_PAUSE} is {0:?}, not whole seconds from 1s to 1h, such as \"30s\" or \"5m\"")]
+    MaxPause(String),
+    #[error("parameter {0:?} is unknown (the only one is {MAX_PAUSE})")]
+    UnknownForSnapshots(String),
     #[error(transparent)]
     Filesystem(#[from] UnknownFilesystem),
 }
@@ -65,8 +82,26 @@ impl Parameters {
             pool: map.get(POOL).map_or(DEFAULT_POOL, String::as_str).into(),
             filesystem: map.get(FILESYSTEM).map(|name| name.parse()).transpose()?.unwrap_or_default(),
             root: RootDirectory { uid: uid.unwrap_or(0), gid: gid.unwrap_or(0), mode },
+            max_pause: max_pause(map)?,
         })
     }
+}
+
+impl SnapshotParameters {
+    pub fn parse(map: &BTreeMap<String, String>) -> Result<Self, InvalidParameter> {
+        match map.keys().find(|key| *key != MAX_PAUSE) {
+            Some(unknown) => Err(InvalidParameter::UnknownForSnapshots(unknown.clone())),
+            None => Ok(Self { max_pause: max_pause(map)? }),
+        }
+    }
+}
+
+fn max_pause(map: &BTreeMap<String, String>) -> Result<Duration, InvalidParameter> {
+    let Some(text) = map.get(MAX_PAUSE) else { return Ok(DEFAULT_MAX_PAUSE) };
+    let parsed = text.trim().parse::<jiff::SignedDuration>().ok().and_then(|pause| Duration::try_from(pause).ok());
+    let is_allowed =
+        |pause: &Duration| pause.subsec_nanos() == 0 && (1..=LONGEST_PAUSE_SECONDS).contains(&pause.as_secs());
+    parsed.filter(is_allowed).ok_or_else(|| InvalidParameter::MaxPause(text.clone()))
 }
 
 #[cfg(test)]
@@ -81,7 +116,18 @@ mod tests {
     #[test]
     fn no_parameters_give_a_volume_that_anyone_can_write() {
         let root = RootDirectory { uid: 0, gid: 0, mode: 0o777 };
-        assert_eq!(parse(&[]), Ok(Parameters { pool: "default".into(), filesystem: Filesystem::Ext4, root }));
+        let max_pause = Duration::from_secs(10);
+        assert_eq!(
+            parse(&[]),
+            Ok(Parameters { pool: "default".into(), filesystem: Filesystem::Ext4, root, max_pause })
+        );
+    }
+
+    #[test]
+    fn a_snapshot_class_has_only_the_pause() {
+        let parse = |key: &str| SnapshotParameters::parse(&[(key.into(), "1m30s".into())].into());
+        assert_eq!(parse("maxPause"), Ok(SnapshotParameters { max_pause: Duration::from_secs(90) }));
+        assert_eq!(parse("pool"), Err(InvalidParameter::UnknownForSnapshots("pool".into())));
     }
 
     #[test]
@@ -102,6 +148,10 @@ mod tests {
             ("mode", "0999"),
             ("mode", "17777"),
             (FILESYSTEM, "zfs"),
+            (MAX_PAUSE, "30"),
+            (MAX_PAUSE, "0s"),
+            (MAX_PAUSE, "1500ms"),
+            (MAX_PAUSE, "2h"),
         ] {
             assert!(parse(&[(key, value)]).unwrap_err().to_string().contains(&format!("{value:?}")), "{key}");
         }

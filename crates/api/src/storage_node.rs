@@ -100,7 +100,10 @@ pub struct PoolReport {
     /// Volumes there have a multiple of this size, such as a volume group's extent. Absent: 1Mi.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unit: Option<Bytes>,
-    /// How many orphans the location has: volumes that have no LocalVolume. They are erased only on request.
+    /// The space that snapshots take there, apart from those that are orphans.
+    #[serde(default)]
+    pub snapshot_size: Bytes,
+    /// How many orphans the location has: volumes and snapshots that have no object of ours. They are erased only on request.
     #[serde(default)]
     pub orphan_count: u32,
     /// The space that the orphans take.

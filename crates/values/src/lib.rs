@@ -6,6 +6,7 @@ pub mod fsck;
 pub mod names;
 pub mod pool;
 pub mod problem;
+pub mod snapshot;
 pub mod volume;
 
 pub use bytes::Bytes;

@@ -16,6 +16,9 @@ pub const PRODUCT_LABEL: [&str; 2] = ["app.kubernetes.io/name", "mountwright"];
 const LABEL_LENGTH: usize = 63;
 /// Leaves room for a suffix within a file name (255) and for a prefix within an LV name (127).
 const VOLUME_ID_LENGTH: usize = 100;
+/// A snapshot's id is this, and so many hexadecimal digits.
+const SNAPSHOT_PREFIX: &str = "snapshot-";
+const SNAPSHOT_DIGITS: usize = 32;
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
@@ -72,7 +75,7 @@ impl fmt::Display for NodeName {
     }
 }
 
-/// A volume's CSI handle. It is safe as an object's name and as a file's.
+/// A volume's CSI handle, or the name of a snapshot in its pool. It is safe as an object's name and as a file's.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct VolumeId(String);
 
@@ -83,6 +86,16 @@ pub struct InvalidVolumeId(pub String);
 impl VolumeId {
     pub fn for_claim(uid: &str) -> Result<Self, InvalidVolumeId> {
         format!("pvc-{uid}").parse()
+    }
+
+    /// `key` is any text that belongs to this one snapshot.
+    pub fn for_snapshot(key: &str) -> Self {
+        Self(format!("{SNAPSHOT_PREFIX}{}", &sha256(key)[..SNAPSHOT_DIGITS]))
+    }
+
+    pub fn is_snapshot(&self) -> bool {
+        let Some(digits) = self.0.strip_prefix(SNAPSHOT_PREFIX) else { return false };
+        digits.len() == SNAPSHOT_DIGITS && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
     }
 
     pub fn as_str(&self) -> &str {
@@ -126,6 +139,13 @@ mod tests {
     #[test]
     fn the_digest_is_the_start_of_sha_256() {
         assert_eq!(digest("abc"), "ba7816bf8f01cfea");
+    }
+
+    #[test]
+    fn only_a_snapshots_id_is_taken_for_one() {
+        assert_eq!(VolumeId::for_snapshot("abc").as_str(), "snapshot-ba7816bf8f01cfea414140de5dae2223");
+        assert!(VolumeId::for_snapshot("abc").is_snapshot());
+        assert!(!"snapshot-of-my-data".parse::<VolumeId>().unwrap().is_snapshot());
     }
 
     #[test]

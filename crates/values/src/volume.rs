@@ -5,7 +5,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Bytes;
+use crate::{Bytes, snapshot::OrphanSnapshot};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -95,12 +95,15 @@ pub struct Orphan {
     /// Its image is shorter than its record says, or has just been written to, as while it is being copied here.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub incomplete: bool,
+    /// It is a snapshot, and `size` is the room that it takes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<OrphanSnapshot>,
 }
 
-/// The reasons of a LocalVolume's `Ready` condition. The controller acts on them.
+/// The reasons of a LocalVolume's or a LocalSnapshot's `Ready` condition. The controller acts on them.
 pub mod reason {
     pub const AVAILABLE: &str = "Available";
-    /// It is being zeroed, which can take hours.
+    /// It is being zeroed or copied, which can take hours.
     pub const WORKING: &str = "Working";
     pub const ERASED: &str = "Erased";
     pub const NO_SPACE: &str = "NoSpace";
@@ -108,4 +111,6 @@ pub mod reason {
     pub const MISSING: &str = "Missing";
     pub const IN_USE: &str = "InUse";
     pub const FAILED: &str = "Failed";
+    /// The copy has failed for good, and is not tried again.
+    pub const GIVEN_UP: &str = "GivenUp";
 }

@@ -115,6 +115,7 @@ pub(super) fn blank(pool: &NodePool) -> PoolReport {
         cure: None,
         capacity: Bytes::ZERO,
         unit: None,
+        snapshot_size: Bytes::ZERO,
         orphan_count: 0,
         orphan_size: Bytes::ZERO,
         orphans: Vec::new(),

@@ -236,6 +236,7 @@ fn local_volume(claim: &PendingClaim, request: &Request, node: NodeName, slot: S
         size: slot.size,
         filesystem: parameters.filesystem,
         root: Some(parameters.root),
+        source: None,
         claim: Some(claim.to_claim_ref()),
         mounted: false,
         read_only: false,

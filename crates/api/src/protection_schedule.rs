@@ -1,0 +1,119 @@
+//! `ProtectionSchedule`: snapshots of a namespace's claims, taken on a schedule and kept by rule.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Condition, selector::Selector};
+
+/// A label on each VolumeSnapshot that a schedule has made. Its value is the schedule's name.
+pub const SCHEDULE_LABEL: &str = "mountwright.dev/schedule";
+/// The type of the condition, and the reason of the Event, after a run that did not happen on time.
+pub const MISSED_RUN: &str = "MissedRun";
+
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "mountwright.dev",
+    version = "v1alpha1",
+    kind = "ProtectionSchedule",
+    namespaced,
+    status = "ProtectionScheduleStatus",
+    category = "mountwright",
+    derive = "PartialEq",
+    doc = "Takes snapshots of the claims that it selects, and keeps them by rule. Deleting it deletes no snapshot.",
+    validation = Rule::new("size(self.metadata.name) <= 63").message("the name has at most 63 characters"),
+    printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[0].status"}"#,
+    printcolumn = r#"{"name": "Reason", "type": "string", "jsonPath": ".status.conditions[0].reason"}"#,
+    printcolumn = r#"{"name": "Schedule", "type": "string", "jsonPath": ".spec.schedule"}"#,
+    printcolumn = r#"{"name": "Claims", "type": "integer", "jsonPath": ".status.claims"}"#,
+    printcolumn = r#"{"name": "Snapshots", "type": "integer", "jsonPath": ".status.snapshots"}"#,
+    printcolumn = r#"{"name": "Last", "type": "date", "jsonPath": ".status.lastScheduleTime"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name": "Message", "type": "string", "priority": 1, "jsonPath": ".status.conditions[0].message"}"#
+)]
+#[serde(rename_all = "camelCase")]
+/// What to protect, when, and for how long.
+pub struct ProtectionScheduleSpec {
+    /// The claims of this namespace, by their labels. `{}` selects all. Only Mountwright's local volumes count.
+    pub claim_selector: Selector,
+    /// A cron expression of five fields, such as `0 * * * *`, or one of `@hourly`, `@daily`, `@weekly`, `@monthly`
+    /// and `@yearly`. It is in UTC.
+    #[schemars(length(max = 200), pattern(r"^\s*(@[a-zA-Z]+|\S+(\s+\S+){4})\s*$"))]
+    pub schedule: String,
+    /// Take no snapshots and remove none. The runs that pass meanwhile do not count as missed.
+    #[serde(default)]
+    pub suspend: bool,
+    /// The snapshots to take.
+    pub snapshots: Snapshots,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Snapshots {
+    /// Their VolumeSnapshotClass. Absent: the driver's default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 253))]
+    pub class_name: Option<String>,
+    /// Which of a claim's good snapshots stay. A snapshot stays if any rule keeps it.
+    pub keep: Keep,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(
+    validation = Rule::new("self.last + self.hourly + self.daily + self.weekly + self.monthly > 0")
+        .message("keep at least one snapshot: set last, hourly, daily, weekly or monthly"),
+    validation = Rule::new("self.last + self.hourly + self.daily + self.weekly + self.monthly <= 200")
+        .message("the rules may keep at most 200 snapshots of a claim")
+)]
+pub struct Keep {
+    /// The newest so many.
+    #[serde(default)]
+    #[schemars(with = "i32", range(min = 0, max = 200))]
+    pub last: u32,
+    /// The newest of each hour, for so many hours that have one.
+    #[serde(default)]
+    #[schemars(with = "i32", range(min = 0, max = 200))]
+    pub hourly: u32,
+    /// The same for days, in UTC.
+    #[serde(default)]
+    #[schemars(with = "i32", range(min = 0, max = 200))]
+    pub daily: u32,
+    /// The same for weeks, which begin on Monday.
+    #[serde(default)]
+    #[schemars(with = "i32", range(min = 0, max = 200))]
+    pub weekly: u32,
+    /// The same for months.
+    #[serde(default)]
+    #[schemars(with = "i32", range(min = 0, max = 200))]
+    pub monthly: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+/// What has been done.
+pub struct ProtectionScheduleStatus {
+    /// `Ready` is true when the schedule selects a claim, and the newest snapshot of none has failed. `MissedRun`
+    /// is there from a run that was missed until one is on time.
+    pub conditions: Vec<Condition>,
+    /// How many claims it selects.
+    pub claims: u32,
+    /// How many of its snapshots are ready.
+    pub snapshots: u32,
+    /// The time for which the last run was due.
+    pub last_schedule_time: Option<Time>,
+    /// When the next run is due.
+    pub next_schedule_time: Option<Time>,
+    /// Each selected claim has a good snapshot from this run or a later one. Absent: one of them has none.
+    pub last_success_time: Option<Time>,
+}
+
+impl ProtectionSchedule {
+    pub fn conditions(&self) -> &[Condition] {
+        self.status.as_ref().map_or(&[], |status| &status.conditions)
+    }
+
+    pub fn missed_run(&self) -> Option<&Condition> {
+        self.conditions().iter().find(|condition| condition.type_ == MISSED_RUN)
+    }
+}
