@@ -7,12 +7,12 @@ use super::{
     Target,
     chain::Chain,
     checks,
+    cluster::{Cluster, key},
     findings::Findings,
-    snapshot::{Snapshot, key},
 };
 
 /// The whole cluster. `namespace` limits only the pods, the claims and the shares that are looked at.
-pub fn survey(cluster: &Snapshot, namespace: Option<&str>) -> Findings {
+pub fn survey(cluster: &Cluster, namespace: Option<&str>) -> Findings {
     // Every other finding would only follow from this one.
     if let Some(finding) = checks::installed(cluster) {
         return Findings::new(vec![finding]);
@@ -21,10 +21,10 @@ pub fn survey(cluster: &Snapshot, namespace: Option<&str>) -> Findings {
 }
 
 pub async fn run(client: &Client, target: Option<Target>, namespace: Option<&str>) -> Result<Findings> {
-    let Some(target) = target else { return Ok(survey(&Snapshot::read(client).await?, namespace)) };
+    let Some(target) = target else { return Ok(survey(&Cluster::read(client).await?, namespace)) };
     let namespace = namespace.unwrap_or(client.default_namespace());
-    let cluster = match Snapshot::read(client).await {
-        Err(error) if error.is_forbidden() => Snapshot::read_namespace(client, namespace).await?,
+    let cluster = match Cluster::read(client).await {
+        Err(error) if error.is_forbidden() => Cluster::read_namespace(client, namespace).await?,
         cluster => cluster?,
     };
     let chain = Chain::new(&cluster);

@@ -6,13 +6,13 @@ use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 
 use super::{
+    cluster::{Cluster, attributes_of, claim_of, key, named, volume_of},
     orphans,
     output::count,
     plan::{Action, Plan},
-    snapshot::{Snapshot, attributes_of, claim_of, key, named, volume_of},
 };
 
-pub fn plan(cluster: &Snapshot, node: &str, delete_claims: bool) -> Result<Plan> {
+pub fn plan(cluster: &Cluster, node: &str, delete_claims: bool) -> Result<Plan> {
     ensure!(
         cluster.is_up(node) != Some(true),
         "node {node} is Ready; only a node that is switched off or deleted can be forgotten"
@@ -94,7 +94,7 @@ pub fn plan(cluster: &Snapshot, node: &str, delete_claims: bool) -> Result<Plan>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cli::snapshot::tests::{bind, cluster};
+    use crate::cli::cluster::tests::{bind, cluster};
 
     #[test]
     fn only_a_node_that_is_known_and_away_is_forgotten_and_claims_stay_unless_asked() {

@@ -17,9 +17,9 @@ use serde_json::json;
 
 use super::{
     Target,
+    cluster::{Cluster, key, named, node_of, volume_of},
     output::plain,
     plan::{Action, Plan},
-    snapshot::{Snapshot, key, named, node_of, volume_of},
 };
 
 /// An agent sees a request in well under a second.
@@ -27,7 +27,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(250);
 
 /// `wanted` is `pvc/NAME`, or a volume's id.
-pub fn plan(cluster: &Snapshot, namespace: &str, wanted: &str, mode: Mode) -> Result<Plan> {
+pub fn plan(cluster: &Cluster, namespace: &str, wanted: &str, mode: Mode) -> Result<Plan> {
     let local = find(cluster, namespace, wanted)?;
     let id = local.name_any();
     let node = &local.spec.node;
@@ -75,7 +75,7 @@ pub fn plan(cluster: &Snapshot, namespace: &str, wanted: &str, mode: Mode) -> Re
     Ok(plan)
 }
 
-fn find<'a>(cluster: &'a Snapshot, namespace: &str, wanted: &str) -> Result<&'a LocalVolume> {
+fn find<'a>(cluster: &'a Cluster, namespace: &str, wanted: &str) -> Result<&'a LocalVolume> {
     let Ok(Target::Claim(name)) = wanted.parse() else {
         return named(&cluster.locals, wanted)
             .with_context(|| format!("there is no volume {wanted}; write a claim like pvc/data"));

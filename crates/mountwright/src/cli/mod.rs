@@ -1,9 +1,10 @@
-//! The commands for people. Each reads a `snapshot` of the cluster, works out its answer or its plan in a
+//! The commands for people. Each reads the `cluster` once, works out its answer or its plan in a
 //! pure function, prints that, and only then changes anything.
 
 mod access;
 mod chain;
 mod checks;
+mod cluster;
 pub mod convert;
 mod doctor;
 mod findings;
@@ -14,7 +15,6 @@ mod orphans;
 mod output;
 mod plan;
 mod recover;
-mod snapshot;
 mod status;
 mod warnings;
 
@@ -26,7 +26,7 @@ use clap::{Args, Subcommand};
 use runtime::{ApiError, connection::ConnectError};
 
 pub use self::access::Access;
-use self::{output::Format, plan::Plan, snapshot::Snapshot};
+use self::{cluster::Cluster, output::Format, plan::Plan};
 
 pub const UNREACHABLE: u8 = 3;
 
@@ -159,7 +159,7 @@ pub fn could_not_ask(error: &anyhow::Error) -> bool {
 pub async fn run(command: Command, access: &Access) -> Result<ExitCode> {
     let client = access.connect()?;
     let namespace = access.namespace.as_deref();
-    let read = || Snapshot::read(&client);
+    let read = || Cluster::read(&client);
     let is_well = match command {
         Command::Status { all, format } => {
             let status = status::gather(&read().await?, namespace);

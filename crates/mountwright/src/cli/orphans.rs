@@ -12,9 +12,9 @@ use kube::ResourceExt;
 use serde::Serialize;
 
 use super::{
+    cluster::{Cluster, attributes_of, is_within, named},
     output::{count, plain, size, table},
     plan::{Action, Plan},
-    snapshot::{Snapshot, attributes_of, is_within, named},
 };
 
 #[derive(Serialize)]
@@ -43,7 +43,7 @@ impl Found {
     }
 }
 
-pub fn list(cluster: &Snapshot, namespace: Option<&str>) -> List {
+pub fn list(cluster: &Cluster, namespace: Option<&str>) -> List {
     let mut orphans = Vec::new();
     let mut notes = Vec::new();
     for node in cluster.storage_nodes.iter().filter(|node| !node.spec.pools.is_empty()) {
@@ -113,7 +113,7 @@ impl List {
 
 /// Whether the volume with this id is healthy on a node that is up. An orphan with the same id is then a stray
 /// copy. A node leaves one behind if it goes away while it makes a volume.
-pub fn has_healthy_original(cluster: &Snapshot, id: &str) -> bool {
+pub fn has_healthy_original(cluster: &Cluster, id: &str) -> bool {
     named(&cluster.locals, id).is_some_and(|local| {
         let is_available = local.current_ready().is_some_and(api::Condition::is_true);
         is_available && local.spec.state == State::Committed && cluster.is_up(local.spec.node.as_str()) == Some(true)
@@ -121,7 +121,7 @@ pub fn has_healthy_original(cluster: &Snapshot, id: &str) -> bool {
 }
 
 /// One wrong name refuses them all.
-pub fn plan_erasure(cluster: &Snapshot, namespace: Option<&str>, ids: &[String], node: Option<&str>) -> Result<Plan> {
+pub fn plan_erasure(cluster: &Cluster, namespace: Option<&str>, ids: &[String], node: Option<&str>) -> Result<Plan> {
     let list = list(cluster, namespace);
     let mut plan = Plan::default();
     for id in std::collections::BTreeSet::from_iter(ids) {
@@ -175,7 +175,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::cli::snapshot::tests::{bind, cluster, orphan, report};
+    use crate::cli::cluster::tests::{bind, cluster, orphan, report};
 
     #[test]
     fn only_a_listed_orphan_that_nothing_holds_is_erased() {

@@ -12,8 +12,8 @@ use serde_json::json;
 
 use super::{
     Change,
+    cluster::Cluster,
     output::{YELLOW, count, paint, plain},
-    snapshot::Snapshot,
 };
 
 /// An agent acts on a LocalVolume in well under a second.
@@ -68,8 +68,8 @@ impl Plan {
 
     /// Works the plan out, shows it and carries it out. Returns whether all that was asked for is done, or with
     /// `--dry-run` would be.
-    pub async fn carry_out(client: &Client, change: &Change, make: impl Fn(&Snapshot) -> Result<Self>) -> Result<bool> {
-        let plan = make(&Snapshot::read(client).await?)?;
+    pub async fn carry_out(client: &Client, change: &Change, make: impl Fn(&Cluster) -> Result<Self>) -> Result<bool> {
+        let plan = make(&Cluster::read(client).await?)?;
         change.format.print(&plan, || plan.render())?;
         if plan.steps.is_empty() {
             return Ok(plan.refused.is_empty());
@@ -86,7 +86,7 @@ impl Plan {
             }
             confirm()?;
             // The answer may have taken long.
-            let fresh = make(&Snapshot::read(client).await?)?;
+            let fresh = make(&Cluster::read(client).await?)?;
             ensure!(
                 fresh.render() == plan.render(),
                 "the cluster has changed meanwhile, so nothing was done; run the command again"

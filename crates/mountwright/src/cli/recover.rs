@@ -10,9 +10,9 @@ use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeSpec};
 use kube::ResourceExt;
 
 use super::{
+    cluster::{Cluster, attributes_of, claim_of, named, volume_of},
     orphans::{self, Found},
     plan::{Action, Plan},
-    snapshot::{Snapshot, attributes_of, claim_of, named, volume_of},
 };
 
 /// Why an orphan is left out.
@@ -68,7 +68,7 @@ impl Explain for Refusal {
     }
 }
 
-pub fn plan(cluster: &Snapshot, namespace: Option<&str>, ids: &[String]) -> Plan {
+pub fn plan(cluster: &Cluster, namespace: Option<&str>, ids: &[String]) -> Plan {
     let list = orphans::list(cluster, namespace);
     let chosen: Vec<&Found> =
         list.orphans.iter().filter(|found| ids.is_empty() || ids.contains(&found.orphan.id)).collect();
@@ -85,7 +85,7 @@ pub fn plan(cluster: &Snapshot, namespace: Option<&str>, ids: &[String]) -> Plan
 }
 
 /// What is likely to be a mistake is done only to a volume that `is_named`.
-fn add(plan: &mut Plan, cluster: &Snapshot, found: &Found, chosen: &[&Found], is_named: bool) -> Result<(), Refusal> {
+fn add(plan: &mut Plan, cluster: &Cluster, found: &Found, chosen: &[&Found], is_named: bool) -> Result<(), Refusal> {
     let orphan = &found.orphan;
     let id = orphan.id.as_str();
     let others = || chosen.iter().filter(|other| !std::ptr::eq(**other, found));
@@ -162,7 +162,7 @@ fn add(plan: &mut Plan, cluster: &Snapshot, found: &Found, chosen: &[&Found], is
 /// A PersistentVolume's node cannot be changed, so it is made again. Its claim stays as it is.
 fn follow_renaming(
     plan: &mut Plan,
-    cluster: &Snapshot,
+    cluster: &Cluster,
     found: &Found,
     filesystem: Filesystem,
     old: &PersistentVolume,
@@ -199,7 +199,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::cli::snapshot::tests::{bind, cluster, orphan, report};
+    use crate::cli::cluster::tests::{bind, cluster, orphan, report};
 
     /// The specs of the PersistentVolumes to make, and the refusals.
     fn outcome(orphans: Value, ids: &[&str], edit: impl FnOnce(&mut Value)) -> (Vec<Value>, String) {

@@ -10,10 +10,10 @@ use serde::Serialize;
 
 use super::{
     checks::NEARLY_FULL_PERCENT,
+    cluster::{Cluster, is_within, key},
     doctor,
     findings::Finding,
     output::{GREEN, RED, YELLOW, count, paint, size, span, table},
-    snapshot::{Snapshot, is_within, key},
 };
 
 /// Without `--all`, longer lists are cut, so that the whole fits a screen.
@@ -111,7 +111,7 @@ fn state_of(conditions: &[Condition]) -> String {
     condition::ready(conditions).map_or("Unknown", |ready| if ready.is_true() { READY } else { &ready.reason }).into()
 }
 
-pub fn gather(cluster: &Snapshot, namespace: Option<&str>) -> Status {
+pub fn gather(cluster: &Cluster, namespace: Option<&str>) -> Status {
     let pools = cluster.pool_uses().map(|pool| Pool {
         node: pool.node.name_any(),
         pool: pool.report.name.clone(),
@@ -144,7 +144,7 @@ pub fn gather(cluster: &Snapshot, namespace: Option<&str>) -> Status {
     }
 }
 
-fn volumes(cluster: &Snapshot, namespace: Option<&str>) -> Vec<Volume> {
+fn volumes(cluster: &Cluster, namespace: Option<&str>) -> Vec<Volume> {
     let all = cluster.locals.iter().map(|local| Volume {
         id: local.name_any(),
         claim: local.spec.claim.as_ref().map(api::local_volume::ClaimRef::key),
@@ -176,7 +176,7 @@ fn volumes(cluster: &Snapshot, namespace: Option<&str>) -> Vec<Volume> {
     volumes
 }
 
-fn remotes(cluster: &Snapshot) -> Vec<Remote> {
+fn remotes(cluster: &Cluster) -> Vec<Remote> {
     let mut remotes = Vec::new();
     for node in &cluster.storage_nodes {
         let repairs = || node.status.iter().flat_map(|status| &status.repairs.recent);
@@ -301,7 +301,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::cli::snapshot::tests::{cluster, report};
+    use crate::cli::cluster::tests::{cluster, report};
 
     #[test]
     fn problems_come_first_and_a_credential_shows_its_time_left() {

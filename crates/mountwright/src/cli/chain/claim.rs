@@ -16,8 +16,8 @@ use kube::ResourceExt;
 use super::{Step, Walk, broken, name_of_claim, pod};
 use crate::cli::{
     checks,
+    cluster::{Cluster, kubectl, named, node_of, volume_of},
     findings::{Finding, Link},
-    snapshot::{Snapshot, kubectl, named, node_of, volume_of},
     warnings,
 };
 
@@ -31,7 +31,7 @@ pub(super) fn class_name(claim: &PersistentVolumeClaim) -> &str {
     claim.annotations().get(BETA_CLASS).or_else(in_spec).map_or("", String::as_str)
 }
 
-pub(super) fn class_of<'a>(cluster: &'a Snapshot, claim: &PersistentVolumeClaim) -> Option<&'a StorageClass> {
+pub(super) fn class_of<'a>(cluster: &'a Cluster, claim: &PersistentVolumeClaim) -> Option<&'a StorageClass> {
     named(&cluster.classes, class_name(claim))
 }
 
@@ -68,7 +68,7 @@ pub(super) fn is_unsettled(claim: &PersistentVolumeClaim) -> bool {
 }
 
 /// A claim that no driver would serve counts, because it may have been meant for ours.
-pub(super) fn may_be_ours(cluster: &Snapshot, claim: &PersistentVolumeClaim) -> bool {
+pub(super) fn may_be_ours(cluster: &Cluster, claim: &PersistentVolumeClaim) -> bool {
     if let Some(volume) = volume_of(claim).and_then(|name| named(&cluster.volumes, name)) {
         return Volume::parse(volume).driver() == Some(DRIVER) || named(&cluster.locals, &volume.name_any()).is_some();
     }

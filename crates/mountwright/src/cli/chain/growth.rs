@@ -10,9 +10,9 @@ use super::{
 };
 use crate::cli::{
     checks,
+    cluster::{named, volume_of},
     findings::{Finding, Link},
     output::size,
-    snapshot::{named, volume_of},
 };
 
 const REFUSED: &str = "ControllerResizeError";

@@ -1,6 +1,6 @@
 //! Why a pod or a claim is stuck. A walk follows all that it depends on, link by link, and ends at the first link
 //! that does not hold. The links that hold are findings too, so a walk that finds nothing shows what it checked.
-//! A walk is a pure function of a snapshot.
+//! A walk is a pure function of the cluster as it was read.
 
 mod claim;
 mod growth;
@@ -20,8 +20,8 @@ use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::ResourceExt;
 
 use super::{
+    cluster::{Cluster, is_within, key},
     findings::{Finding, Link, Severity},
-    snapshot::{Snapshot, is_within, key},
 };
 
 /// A pod or a claim that has waited for less than this, with nothing known against it, is only on its way.
@@ -30,15 +30,15 @@ const PATIENCE: SignedDuration = SignedDuration::from_secs(60);
 /// The error is the first link that does not hold.
 type Step = Result<(), Box<Finding>>;
 
-/// A snapshot, and the pods of each claim.
+/// The cluster, and the pods of each claim.
 pub struct Chain<'a> {
-    cluster: &'a Snapshot,
+    cluster: &'a Cluster,
     pods_by_claim: HashMap<String, Vec<&'a Pod>>,
 }
 
 /// One walk, with what it has passed.
 struct Walk<'a> {
-    cluster: &'a Snapshot,
+    cluster: &'a Cluster,
     chain: &'a Chain<'a>,
     /// It is one of many, so what is only on its way, or is no matter of storage, goes unsaid.
     is_survey: bool,
@@ -46,7 +46,7 @@ struct Walk<'a> {
 }
 
 impl<'a> Chain<'a> {
-    pub fn new(cluster: &'a Snapshot) -> Self {
+    pub fn new(cluster: &'a Cluster) -> Self {
         let mut pods_by_claim: HashMap<String, Vec<&Pod>> = HashMap::new();
         for pod in &cluster.pods {
             for claim in claims_of(pod) {

@@ -17,9 +17,9 @@ use kube::ResourceExt;
 use super::{Step, Walk, broken, claim, name_of_claim, name_of_pod, pod::has_its_volumes};
 use crate::cli::{
     checks,
+    cluster::{key, kubectl, named, node_of, volume_of},
     findings::{Finding, Link, Severity},
     node_fit,
-    snapshot::{key, kubectl, named, node_of, volume_of},
     warnings::{self, Complaint},
 };
 

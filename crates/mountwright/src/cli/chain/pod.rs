@@ -7,8 +7,8 @@ use kube::ResourceExt;
 use super::{PATIENCE, Step, Walk, broken, name_of_pod};
 use crate::cli::{
     checks,
+    cluster::{kubectl, named, node_of},
     findings::{Finding, Link},
-    snapshot::{kubectl, named, node_of},
     warnings::{self, Complaint},
 };
 

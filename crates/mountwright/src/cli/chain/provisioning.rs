@@ -16,9 +16,9 @@ use super::{
 };
 use crate::cli::{
     checks,
+    cluster::{key, kubectl, named, node_of, volume_of},
     findings::{Finding, Link, Severity},
     output::size,
-    snapshot::{key, kubectl, named, node_of, volume_of},
     warnings,
 };
 

@@ -12,10 +12,10 @@ use super::{
 };
 use crate::cli::{
     checks,
+    cluster::{key, kubectl, named, node_of, volume_of},
     findings::{Finding, Link},
     node_fit,
     output::size,
-    snapshot::{key, kubectl, named, node_of, volume_of},
 };
 
 /// A message names no more nodes than this.

@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::cli::{
+    cluster::tests::{bind, cluster, report},
     doctor::survey,
     findings::Findings,
-    snapshot::tests::{bind, cluster, report},
 };
 
 fn ready(status: &str) -> Value {
@@ -14,7 +14,7 @@ fn ready(status: &str) -> Value {
 }
 
 /// The pod `team/app` runs on `n` with its claim `data`. The node `other` has no storage.
-fn scene(edit: impl FnOnce(&mut Value)) -> Snapshot {
+fn scene(edit: impl FnOnce(&mut Value)) -> Cluster {
     cluster(|all| {
         bind(all, "a", "n");
         let on_n = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n"]}]});

@@ -12,9 +12,9 @@ use kube::ResourceExt;
 use super::{Step, Walk, broken, name_of_claim};
 use crate::cli::{
     checks,
+    cluster::named,
     findings::{Finding, Link},
     output::size,
-    snapshot::named,
 };
 
 impl Walk<'_> {

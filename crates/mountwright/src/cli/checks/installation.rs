@@ -6,8 +6,8 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
 use crate::cli::{
+    cluster::{Cluster, kubectl, node_of},
     findings::Finding,
-    snapshot::{Snapshot, kubectl, node_of},
     warnings::{self, Complaint},
 };
 
@@ -16,13 +16,13 @@ const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
 const STALE_LEASE: SignedDuration = SignedDuration::from_secs(60);
 const LEASE_DURATION: SignedDuration = SignedDuration::from_secs(15);
 
-pub fn check(cluster: &Snapshot) -> Vec<Finding> {
+pub fn check(cluster: &Cluster) -> Vec<Finding> {
     let of_pods = [pod_security(cluster), refused_agents(cluster), standby(cluster)];
     of_pods.into_iter().flatten().chain(controller(cluster)).collect()
 }
 
 /// Nothing, if it is.
-pub fn installed(cluster: &Snapshot) -> Option<Finding> {
+pub fn installed(cluster: &Cluster) -> Option<Finding> {
     let message = format!(
         "Mountwright is not installed: there is no CSIDriver {DRIVER}. No pod with one of its volumes can start or finish stopping"
     );
@@ -31,11 +31,11 @@ pub fn installed(cluster: &Snapshot) -> Option<Finding> {
     cluster.drivers.is_empty().then(|| Finding::error("cluster", message, cure))
 }
 
-pub fn controller(cluster: &Snapshot) -> Option<Finding> {
+pub fn controller(cluster: &Cluster) -> Option<Finding> {
     installed(cluster).or_else(|| Some(leader(cluster)))
 }
 
-pub(super) fn pod_security(cluster: &Snapshot) -> Option<Finding> {
+pub(super) fn pod_security(cluster: &Cluster) -> Option<Finding> {
     let namespace = cluster.own_namespace.as_ref()?;
     let name = namespace.name_any();
     let level = namespace.labels().get(ENFORCE);
@@ -52,7 +52,7 @@ pub(super) fn pod_security(cluster: &Snapshot) -> Option<Finding> {
 }
 
 /// Why the API server takes no pod from the agents' DaemonSet, while one is missing.
-pub(super) fn refused_agents(cluster: &Snapshot) -> Option<Finding> {
+pub(super) fn refused_agents(cluster: &Cluster) -> Option<Finding> {
     let set = cluster.daemon_sets.first()?;
     let is_short = set
         .status
@@ -69,7 +69,7 @@ pub(super) fn refused_agents(cluster: &Snapshot) -> Option<Finding> {
     Some(Finding::error(&format!("daemonset/{}", set.name_any()), message, cure))
 }
 
-fn leader(cluster: &Snapshot) -> Finding {
+fn leader(cluster: &Cluster) -> Finding {
     let lease = cluster.leases.iter().find_map(|lease| lease.spec.as_ref());
     let renewed = lease.and_then(|lease| lease.renew_time.as_ref());
     let holder = lease.and_then(|lease| lease.holder_identity.as_ref()).filter(|holder| !holder.is_empty());
@@ -116,7 +116,7 @@ fn leader(cluster: &Snapshot) -> Finding {
 }
 
 /// The replicas of a cluster that began with one node stay on that node.
-fn standby(cluster: &Snapshot) -> Option<Finding> {
+fn standby(cluster: &Cluster) -> Option<Finding> {
     let pods = Vec::from_iter(
         cluster.component("controller").filter(|pod| is_running(pod) && pod.metadata.deletion_timestamp.is_none()),
     );
@@ -142,11 +142,11 @@ fn standby(cluster: &Snapshot) -> Option<Finding> {
 }
 
 /// The value for the chart's `distribution` that a node with no agent calls for.
-pub(super) fn distribution_of(cluster: &Snapshot, node: &str) -> Option<Distribution> {
-    Distribution::of(crate::cli::snapshot::named(&cluster.nodes, node)?)
+pub(super) fn distribution_of(cluster: &Cluster, node: &str) -> Option<Distribution> {
+    Distribution::of(crate::cli::cluster::named(&cluster.nodes, node)?)
 }
 
-pub(super) fn why_not_running(cluster: &Snapshot, pod: &Pod) -> String {
+pub(super) fn why_not_running(cluster: &Cluster, pod: &Pod) -> String {
     let mut containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
     let of_container = containers.find_map(|container| {
         let last_words =

@@ -1,4 +1,4 @@
-//! The checks of `doctor`, as pure functions of a snapshot.
+//! The checks of `doctor`, as pure functions of the cluster as it was read.
 
 mod installation;
 mod mounts;
@@ -13,10 +13,10 @@ pub(super) use self::{
     objects::{class, create_class_again, held_by_finalizer, is_meant_for_us, pool},
     volumes::{fault as volume_fault, fill as volume_fill},
 };
-use super::{findings::Finding, snapshot::Snapshot};
+use super::{cluster::Cluster, findings::Finding};
 
 /// Everything but the walks from pods and claims. `namespace` limits only the volumes and the shares that are looked at.
-pub fn all(cluster: &Snapshot, namespace: Option<&str>) -> Vec<Finding> {
+pub fn all(cluster: &Cluster, namespace: Option<&str>) -> Vec<Finding> {
     let mut findings = installation::check(cluster);
     findings.extend(cluster.storage_nodes.iter().flat_map(|found| node(cluster, found, None)));
     findings.extend(nodes::departed(cluster));
@@ -32,8 +32,8 @@ mod tests {
     use serde_json::{Value, json};
 
     use crate::cli::{
+        cluster::tests::{bind, cluster, orphan, report},
         doctor::survey,
-        snapshot::tests::{bind, cluster, orphan, report},
     };
 
     #[track_caller]

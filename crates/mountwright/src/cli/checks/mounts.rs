@@ -11,11 +11,11 @@ use kube::ResourceExt;
 
 use super::installation::{pod_security, why_not_running};
 use crate::cli::{
+    cluster::{Cluster, kubectl, node_of},
     findings::Finding,
-    snapshot::{Snapshot, kubectl, node_of},
 };
 
-pub(super) fn all(cluster: &Snapshot, node: &StorageNode) -> Vec<Finding> {
+pub(super) fn all(cluster: &Cluster, node: &StorageNode) -> Vec<Finding> {
     let object = format!("node/{}", node.name_any());
     let mut findings = Vec::from_iter(node.spec.remotes.iter().filter_map(|grant| check(cluster, node, grant, None)));
     let is_of_another_driver = |of: &String| node.spec.remotes.iter().all(|grant| grant.title() != *of);
@@ -43,7 +43,7 @@ pub(super) fn all(cluster: &Snapshot, node: &StorageNode) -> Vec<Finding> {
 }
 
 /// Nothing, unless pods feel a fault of this mount. With a `volume`, only its pods count.
-pub fn check(cluster: &Snapshot, node: &StorageNode, grant: &RemoteClient, volume: Option<&str>) -> Option<Finding> {
+pub fn check(cluster: &Cluster, node: &StorageNode, grant: &RemoteClient, volume: Option<&str>) -> Option<Finding> {
     let name = node.name_any();
     let mut problem = node.fault_for(grant, volume)?;
     let helper = helper_of(cluster, node, grant);
@@ -77,7 +77,7 @@ pub fn check(cluster: &Snapshot, node: &StorageNode, grant: &RemoteClient, volum
 }
 
 /// A FUSE client's helper on this node, or the NFS server of a ReadWriteMany volume wherever that is.
-pub fn helper_of<'a>(cluster: &'a Snapshot, node: &StorageNode, grant: &RemoteClient) -> Option<&'a Pod> {
+pub fn helper_of<'a>(cluster: &'a Cluster, node: &StorageNode, grant: &RemoteClient) -> Option<&'a Pod> {
     let exports =
         cluster.storage_nodes.iter().flat_map(|home| home.spec.exports.iter().map(move |export| (home, export)));
     let mut servers = exports

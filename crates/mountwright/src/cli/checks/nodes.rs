@@ -18,10 +18,10 @@ use super::{
     mounts,
 };
 use crate::cli::{
+    cluster::{Cluster, PoolUse, attributes_of, kubectl, named},
     findings::Finding,
     node_fit::{self, Obstacle},
     output::{count, size},
-    snapshot::{PoolUse, Snapshot, attributes_of, kubectl, named},
 };
 
 /// As in the chart's alerts.
@@ -29,7 +29,7 @@ pub const NEARLY_FULL_PERCENT: u64 = 90;
 const THIN_NEARLY_FULL_PERCENT: u32 = 70;
 
 /// With `pool`, only that one of its pools is looked at.
-pub fn check(cluster: &Snapshot, node: &StorageNode, pool: Option<&str>) -> Vec<Finding> {
+pub fn check(cluster: &Cluster, node: &StorageNode, pool: Option<&str>) -> Vec<Finding> {
     let name = node.name_any();
     let object = format!("node/{name}");
     let has_work = !node.spec.pools.is_empty() || !node.spec.remotes.is_empty() || !node.spec.directories.is_empty();
@@ -54,7 +54,7 @@ pub fn check(cluster: &Snapshot, node: &StorageNode, pool: Option<&str>) -> Vec<
 }
 
 /// Nothing, if the node is up and its agent serves kubelet.
-pub fn agent(cluster: &Snapshot, node: &StorageNode) -> Option<Finding> {
+pub fn agent(cluster: &Cluster, node: &StorageNode) -> Option<Finding> {
     let name = node.name_any();
     let error = |message: &str, cure: String| Some(Finding::error(&format!("node/{name}"), message, cure));
     if cluster.is_up(&name) != Some(true) {
@@ -100,13 +100,13 @@ pub fn agent(cluster: &Snapshot, node: &StorageNode) -> Option<Finding> {
     }
 }
 
-fn what_keeps_the_agent_from(cluster: &Snapshot, node: &str) -> Option<Obstacle> {
+fn what_keeps_the_agent_from(cluster: &Cluster, node: &str) -> Option<Obstacle> {
     let template = &cluster.daemon_sets.first()?.spec.as_ref()?.template;
     let agent = Pod { spec: template.spec.clone(), ..Pod::default() };
     node_fit::obstacle(&agent, named(&cluster.nodes, node)?)
 }
 
-fn machine(cluster: &Snapshot, node: &StorageNode, machine: &Machine, object: &str) -> Vec<Finding> {
+fn machine(cluster: &Cluster, node: &StorageNode, machine: &Machine, object: &str) -> Vec<Finding> {
     if machine.version.is_empty() {
         return vec![Finding::ok(object, "kubelet has accepted the driver")];
     }
@@ -194,7 +194,7 @@ fn storage(&PoolUse { node, report, used, .. }: &PoolUse<'_>, object: &str) -> V
 }
 
 /// The nodes that PersistentVolumes name, and that are not in the cluster.
-pub(super) fn departed(cluster: &Snapshot) -> Vec<Finding> {
+pub(super) fn departed(cluster: &Cluster) -> Vec<Finding> {
     let mut volumes: BTreeMap<String, usize> = BTreeMap::new();
     for attributes in cluster.volumes.iter().filter_map(attributes_of) {
         *volumes.entry(attributes.node.0).or_default() += 1;

@@ -12,8 +12,8 @@ use k8s_openapi::api::storage::v1::StorageClass;
 use kube::{Resource, ResourceExt};
 
 use crate::cli::{
+    cluster::{Cluster, is_within, key, kubectl, named},
     findings::Finding,
-    snapshot::{Snapshot, is_within, key, kubectl, named},
 };
 
 /// A provisioner that is within this many edits of ours is taken for a misspelling.
@@ -32,7 +32,7 @@ pub fn create_class_again(name: &str) -> String {
 }
 
 /// Nothing, if it is valid or is another driver's.
-pub fn class(cluster: &Snapshot, class: &StorageClass) -> Option<Finding> {
+pub fn class(cluster: &Cluster, class: &StorageClass) -> Option<Finding> {
     let name = class.name_any();
     let object = format!("storageclass/{name}");
     let create_again = create_class_again(&name);
@@ -67,7 +67,7 @@ pub fn class(cluster: &Snapshot, class: &StorageClass) -> Option<Finding> {
 }
 
 /// Only what no node's own check finds.
-pub fn pool(cluster: &Snapshot, pool: &StoragePool) -> Option<Finding> {
+pub fn pool(cluster: &Cluster, pool: &StoragePool) -> Option<Finding> {
     let conditions = &pool.status.as_ref()?.conditions;
     let reason = condition::ready(conditions)?.reason.as_str();
     let mut names = pool.spec.nodes.iter().flat_map(|entry| &entry.node_names);
@@ -93,7 +93,7 @@ pub fn held_by_finalizer(name: &str, kind: &str, object: &impl ResourceExt, fina
     Some(Finding::error(name, format!("it is being deleted, and the finalizer {finalizer} holds it"), cure))
 }
 
-pub(super) fn others(cluster: &Snapshot, namespace: Option<&str>) -> Vec<Finding> {
+pub(super) fn others(cluster: &Cluster, namespace: Option<&str>) -> Vec<Finding> {
     let shares = cluster.shares.iter().filter(|share| is_within(namespace, Some(&key(*share))));
     // A fault that pods feel is their node's finding.
     let is_felt = |name: &String| {

@@ -10,12 +10,12 @@ use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::ResourceExt;
 
 use crate::cli::{
+    cluster::{Cluster, is_within, named},
     findings::{Finding, Severity},
-    snapshot::{Snapshot, is_within, named},
     warnings,
 };
 
-pub(super) fn all(cluster: &Snapshot, namespace: Option<&str>) -> Vec<Finding> {
+pub(super) fn all(cluster: &Cluster, namespace: Option<&str>) -> Vec<Finding> {
     let mut findings = Vec::new();
     for local in &cluster.locals {
         let claim = local.spec.claim.as_ref().map(ClaimRef::key);
@@ -34,7 +34,7 @@ pub(super) fn all(cluster: &Snapshot, namespace: Option<&str>) -> Vec<Finding> {
     findings
 }
 
-fn has_pool(cluster: &Snapshot, local: &LocalVolume) -> bool {
+fn has_pool(cluster: &Cluster, local: &LocalVolume) -> bool {
     let mut reports =
         named(&cluster.storage_nodes, local.spec.node.as_str()).into_iter().flat_map(|node| node.pool_reports());
     reports.any(|report| report.location == local.spec.location && report.problem.is_some())
@@ -67,7 +67,7 @@ pub fn fill(local: &LocalVolume) -> Option<Finding> {
 }
 
 /// A volume whose claim has been deleted under the policy Delete.
-fn not_erased(cluster: &Snapshot, object: &PersistentVolume, namespace: Option<&str>) -> Option<Finding> {
+fn not_erased(cluster: &Cluster, object: &PersistentVolume, namespace: Option<&str>) -> Option<Finding> {
     let volume = Volume::parse(object);
     let claim = volume.claim.as_ref()?.key();
     let is_due = volume.phase == Phase::Released && volume.deletes_data && volume.driver() == Some(DRIVER);

@@ -22,7 +22,7 @@ use runtime::{ApiError, Client, client::Object};
 
 #[derive(Default)]
 #[cfg_attr(test, derive(serde::Deserialize), serde(default))]
-pub struct Snapshot {
+pub struct Cluster {
     pub now: Timestamp,
     /// The user may read only one namespace, so there is nothing here but its claims, pods and warnings.
     pub is_partial: bool,
@@ -61,7 +61,7 @@ async fn list<K: Object>(client: &Client, filter: ListParams) -> Result<Vec<K>, 
     client.all().list(filter).await
 }
 
-impl Snapshot {
+impl Cluster {
     pub async fn read(client: &Client) -> Result<Self, ApiError> {
         let every = ListParams::default;
         let named = |name: &str| every().fields(&format!("metadata.name={name}"));
@@ -286,7 +286,7 @@ pub mod tests {
     use super::*;
 
     /// One healthy node `n`, whose pool `p` holds 1Gi, with `edit` applied to the whole as JSON.
-    pub fn cluster(edit: impl FnOnce(&mut Value)) -> Snapshot {
+    pub fn cluster(edit: impl FnOnce(&mut Value)) -> Cluster {
         let entry = api::storage_node::NodePool::new("p", api::local_volume::Location::directory("/p"));
         let pool = json!({"name": "p", "location": entry.location, "capacity": "1Gi", "unit": "1Mi", "digest": entry.digest()});
         let ready = json!([{"type": "Ready", "status": "True", "reason": "Serving", "message": "", "lastTransitionTime": "2030-01-01T00:00:00Z"}]);
