@@ -43,10 +43,10 @@ pub struct Access {
 
 #[derive(Debug, thiserror::Error)]
 #[error("write it like 5s or 2m")]
-struct NotATimeout;
+pub struct NotATimeout;
 
 /// To kubectl, a bare number is seconds.
-fn timeout(text: &str) -> Result<Duration, NotATimeout> {
+pub fn timeout(text: &str) -> Result<Duration, NotATimeout> {
     if let Ok(seconds) = text.parse() {
         return Ok(Duration::from_secs(seconds));
     }

@@ -1,14 +1,15 @@
 //! The cluster as it is now, read once, and the questions that several commands ask of it.
 
 use api::{
-    Bytes, CredentialRotation, LocalVolume, NFSShare, NodeDirectory, RemoteFilesystem, StorageClassProfile,
-    StorageNode, StoragePool,
+    Bytes, CredentialRotation, LocalSnapshot, LocalVolume, NFSShare, NodeDirectory, ProtectionSchedule,
+    RemoteFilesystem, StorageClassProfile, StorageNode, StoragePool,
     attributes::Attributes,
     builtin::is_running,
     condition,
     names::{DRIVER, PRODUCT_LABEL},
     persistent_volume::Volume,
     storage_node::{PoolReport, reason},
+    volume_snapshot::{self, VolumeSnapshot, VolumeSnapshotClass, VolumeSnapshotContent},
 };
 use jiff::Timestamp;
 use k8s_openapi::api::{
@@ -17,6 +18,7 @@ use k8s_openapi::api::{
     core::v1::{Event, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
     storage::v1::{CSIDriver, CSINode, StorageClass},
 };
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{ResourceExt, api::ListParams};
 use runtime::{ApiError, Client, client::Object};
 
@@ -24,7 +26,7 @@ use runtime::{ApiError, Client, client::Object};
 #[cfg_attr(test, derive(serde::Deserialize), serde(default))]
 pub struct Cluster {
     pub now: Timestamp,
-    /// The user may read only one namespace, so there is nothing here but its claims, pods and warnings.
+    /// The user may read only one namespace, so there is nothing here but its claims, snapshots, pods and warnings.
     pub is_partial: bool,
     pub nodes: Vec<Node>,
     pub storage_nodes: Vec<StorageNode>,
@@ -39,6 +41,17 @@ pub struct Cluster {
     pub rotations: Vec<CredentialRotation>,
     pub directories: Vec<NodeDirectory>,
     pub profiles: Vec<StorageClassProfile>,
+    pub snapshots: Vec<VolumeSnapshot>,
+    pub contents: Vec<VolumeSnapshotContent>,
+    pub local_snapshots: Vec<LocalSnapshot>,
+    pub snapshot_classes: Vec<VolumeSnapshotClass>,
+    pub schedules: Vec<ProtectionSchedule>,
+    /// Those of the five kinds above that the user may not list. Their lists are empty.
+    pub hidden_kinds: Vec<String>,
+    /// One of Kubernetes' snapshot CRDs is known to be missing.
+    pub lacks_snapshot_kinds: bool,
+    /// `None` if the user may not list them.
+    pub namespaces: Option<Vec<Namespace>>,
     pub pods: Vec<Pod>,
     pub warnings: Vec<Event>,
     /// Each of these lists holds only what is Mountwright's.
@@ -53,12 +66,38 @@ pub struct PoolUse<'a> {
     pub node: &'a StorageNode,
     pub report: &'a PoolReport,
     pub volumes: usize,
-    /// By its volumes and its orphans.
+    /// By its volumes, its snapshots and its orphans.
     pub used: Bytes,
 }
 
 async fn list<K: Object>(client: &Client, filter: ListParams) -> Result<Vec<K>, ApiError> {
     client.all().list(filter).await
+}
+
+/// `None` if the user lacks the right.
+pub fn if_allowed<T>(answer: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
+    match answer {
+        Err(error) if error.is_forbidden() => Ok(None),
+        answer => answer.map(Some),
+    }
+}
+
+/// A list that the commands can do without. If it is forbidden, its kind is added to `hidden_kinds`.
+fn or_hidden<K: Object>(answer: Result<Vec<K>, ApiError>, hidden_kinds: &mut Vec<String>) -> Result<Vec<K>, ApiError> {
+    let objects = if_allowed(answer)?;
+    if objects.is_none() {
+        hidden_kinds.push(K::kind(&()).into());
+    }
+    Ok(objects.unwrap_or_default())
+}
+
+/// Whether Kubernetes' three snapshot CRDs exist. `None` if the user may not read CRDs.
+pub async fn has_snapshot_kinds(client: &Client) -> Result<Option<bool>, ApiError> {
+    let definitions = client.all::<CustomResourceDefinition>();
+    let read = async |plural: &str| definitions.get(&format!("{plural}.{}", volume_snapshot::GROUP)).await;
+    let found =
+        tokio::try_join!(read("volumesnapshots"), read("volumesnapshotcontents"), read("volumesnapshotclasses"));
+    Ok(if_allowed(found)?.map(|found| matches!(found, (Some(_), Some(_), Some(_)))))
 }
 
 impl Cluster {
@@ -90,6 +129,16 @@ impl Cluster {
             list(client, named(controller::LEASE)),
             list::<DaemonSet>(client, named("mountwright-agent")),
         )?;
+        let (snapshots, contents, local_snapshots, snapshot_classes, schedules, namespaces, has_kinds) = tokio::join!(
+            list(client, every()),
+            list(client, every()),
+            list(client, every()),
+            list(client, every()),
+            list(client, every()),
+            list(client, every()),
+            has_snapshot_kinds(client),
+        );
+        let mut hidden_kinds = Vec::new();
         let own_namespace = match daemon_sets.first().and_then(ResourceExt::namespace) {
             Some(name) => client.all().get(&name).await?,
             None => None,
@@ -110,6 +159,14 @@ impl Cluster {
             rotations,
             directories,
             profiles,
+            snapshots: or_hidden(snapshots, &mut hidden_kinds)?,
+            contents: or_hidden(contents, &mut hidden_kinds)?,
+            local_snapshots: or_hidden(local_snapshots, &mut hidden_kinds)?,
+            snapshot_classes: or_hidden(snapshot_classes, &mut hidden_kinds)?,
+            schedules: or_hidden(schedules, &mut hidden_kinds)?,
+            hidden_kinds,
+            lacks_snapshot_kinds: has_kinds? == Some(false),
+            namespaces: if_allowed(namespaces)?,
             pods,
             warnings,
             drivers,
@@ -120,14 +177,32 @@ impl Cluster {
     }
 
     pub async fn read_namespace(client: &Client, namespace: &str) -> Result<Self, ApiError> {
+        let mut hidden_kinds = Vec::new();
         Ok(Self {
             now: Timestamp::now(),
             is_partial: true,
             claims: client.within(namespace).list(ListParams::default()).await?,
             pods: client.within(namespace).list(ListParams::default()).await?,
             warnings: client.within(namespace).list(ListParams::default().fields("type=Warning")).await?,
+            snapshots: or_hidden(client.within(namespace).list(ListParams::default()).await, &mut hidden_kinds)?,
+            hidden_kinds,
             ..Self::default()
         })
+    }
+
+    /// Whether the list of this kind is empty only because the user may not read it.
+    pub fn hides<K: Object>(&self) -> bool {
+        self.hidden_kinds.iter().any(|kind| *kind == K::kind(&()))
+    }
+
+    /// Whether a snapshot may have objects that the user cannot see.
+    pub fn hides_snapshots(&self) -> bool {
+        self.hides::<VolumeSnapshot>() || self.hides::<VolumeSnapshotContent>() || self.hides::<LocalSnapshot>()
+    }
+
+    /// Our content whose handle has the snapshot `id`, or will have it.
+    pub fn content_of(&self, id: &str) -> Option<&VolumeSnapshotContent> {
+        self.contents.iter().find(|content| content.is_ours() && content.snapshot_id().as_str() == id)
     }
 
     /// The free space of each working location of a pool on a node.
@@ -156,7 +231,7 @@ impl Cluster {
             .locals
             .iter()
             .filter(|local| is_named(node, local.spec.node.as_str()) && local.spec.location == report.location);
-        let used = here.clone().map(|local| local.spec.size).sum::<Bytes>() + report.orphan_size;
+        let used = here.clone().map(|local| local.spec.size).sum::<Bytes>() + report.snapshot_size + report.orphan_size;
         PoolUse { node, report, volumes: here.count(), used }
     }
 
@@ -226,9 +301,13 @@ impl Cluster {
     }
 
     pub fn latest_warning_on(&self, object: &impl ResourceExt) -> Option<&Event> {
-        let version = |event: &Event| event.resource_version().and_then(|text| text.parse::<u64>().ok());
-        self.warnings_on(object).max_by_key(|event| (time_of(event), version(event)))
+        latest(self.warnings_on(object))
     }
+}
+
+pub fn latest<'a>(events: impl Iterator<Item = &'a Event>) -> Option<&'a Event> {
+    let version = |event: &Event| event.resource_version().and_then(|text| text.parse::<u64>().ok());
+    events.max_by_key(|event| (time_of(event), version(event)))
 }
 
 fn time_of(event: &Event) -> Option<Timestamp> {
@@ -311,6 +390,43 @@ pub mod tests {
 
     pub fn orphan(id: &str, claim: &str) -> Value {
         json!({"id": id, "size": "32Mi", "claim": claim, "storageClassName": "c", "filesystem": "xfs", "accessModes": ["ReadWriteOncePod"]})
+    }
+
+    pub const SNAPSHOT_ID: &str = "snapshot-ba7816bf8f01cfea414140de5dae2223";
+
+    /// It was the VolumeSnapshot `team/monday`.
+    pub fn orphan_snapshot(id: &str, taken: i64) -> Value {
+        let origin = json!({"namespace": "team", "name": "monday", "className": "s", "claimName": "data"});
+        json!({"id": id, "size": "8Mi", "filesystem": "xfs", "snapshot": {"taken": taken, "origin": origin}})
+    }
+
+    pub fn ready_condition(status: &str, reason: &str, message: &str) -> Value {
+        json!([{"type": "Ready", "status": status, "reason": reason, "message": message, "lastTransitionTime": "2030-01-01T00:00:00Z"}])
+    }
+
+    /// The ready snapshot `team/monday` of the claim `data`, which is an hour old, and its class `s`.
+    pub fn take_snapshot(all: &mut Value, node: &str) {
+        let time = "2029-12-31T23:00:00Z";
+        all["snapshot_classes"] = json!([{"kind": "VolumeSnapshotClass", "driver": DRIVER, "deletionPolicy": "Delete",
+            "metadata": {"name": "s", "annotations": {volume_snapshot::IS_DEFAULT_CLASS: "true"}}}]);
+        all["snapshots"] = json!([{"metadata": {"namespace": "team", "name": "monday", "uid": "s", "creationTimestamp": time},
+            "spec": {"source": {"persistentVolumeClaimName": "data"}, "volumeSnapshotClassName": "s"},
+            "status": {"readyToUse": true, "creationTime": time, "restoreSize": "32Mi"}}]);
+        all["contents"] = json!([{"metadata": {"name": "snapcontent-s", "uid": "c", "creationTimestamp": time},
+            "spec": {"driver": DRIVER, "deletionPolicy": "Delete", "source": {"volumeHandle": "a"},
+                "volumeSnapshotRef": {"namespace": "team", "name": "monday", "uid": "s"}},
+            "status": {"readyToUse": true, "snapshotHandle": format!("{SNAPSHOT_ID}:{node}:directory:/p")}}]);
+        all["local_snapshots"] = json!([{"metadata": {"name": SNAPSHOT_ID, "creationTimestamp": time},
+            "spec": {"state": "Committed", "node": node, "location": {"directory": "/p"}},
+            "status": {"conditions": ready_condition("True", "Available", ""), "size": "32Mi", "room": "8Mi",
+                "method": "DeviceMapper", "pauseMilliseconds": 12}}]);
+    }
+
+    /// Sets that snapshot back to not ready, with this reason and message from its agent.
+    pub fn unready_snapshot(all: &mut Value, reason: &str, message: &str) {
+        all["snapshots"][0]["status"]["readyToUse"] = json!(false);
+        all["contents"][0]["status"]["readyToUse"] = json!(false);
+        all["local_snapshots"][0]["status"] = json!({"conditions": ready_condition("False", reason, message), "progress": {"done": "2Mi", "total": "8Mi"}});
     }
 
     /// A bound volume of the claim `team/data`, and that claim.

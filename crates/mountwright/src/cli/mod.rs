@@ -15,6 +15,7 @@ mod orphans;
 mod output;
 mod plan;
 mod recover;
+mod snapshots;
 mod status;
 mod warnings;
 
@@ -32,9 +33,9 @@ pub const UNREACHABLE: u8 = 3;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show pools, volumes, shares, remote mounts and credentials, with problems first
+    /// Show pools, volumes, snapshots, shares, remote mounts and credentials, with problems first
     Status {
-        /// List every volume, however many there are
+        /// List every volume and snapshot, however many there are
         #[arg(long)]
         all: bool,
         #[command(flatten)]
@@ -48,6 +49,8 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Take a snapshot of a claim, and wait until it is ready
+    Snapshot(snapshots::take::Request),
     /// Check or repair the filesystem of a local volume that is not mounted
     Fsck {
         /// A claim, or a volume's id
@@ -62,15 +65,15 @@ pub enum Command {
         #[command(flatten)]
         change: Change,
     },
-    /// Give the volumes that are found on the disks back to their claims
+    /// Give the volumes that are found on the disks back to their claims, and rebuild the snapshots
     Recover {
-        /// Only these volumes [default: every orphan]
+        /// Only these volumes and snapshots [default: every orphan]
         #[arg(value_name = "ID")]
         ids: Vec<String>,
         #[command(flatten)]
         change: Change,
     },
-    /// List the volumes on the disks that no object claims, or erase some
+    /// List the volumes and snapshots on the disks that no object claims, or erase some
     Orphans {
         #[command(subcommand)]
         action: Option<OrphanAction>,
@@ -170,6 +173,10 @@ pub async fn run(command: Command, access: &Access) -> Result<ExitCode> {
             let findings = doctor::run(&client, target, namespace).await?;
             format.print(&findings, || findings.render())?;
             findings.healthy
+        }
+        Command::Snapshot(request) => {
+            snapshots::take::run(&client, namespace.unwrap_or(client.default_namespace()), &request).await?;
+            true
         }
         Command::Fsck { volume, repair, discard_log, change } => {
             let mode = match (repair, discard_log) {

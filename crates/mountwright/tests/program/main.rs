@@ -3,6 +3,7 @@
 mod access;
 mod convert;
 mod servers;
+mod snapshot;
 mod tokens;
 
 use std::env;
