@@ -68,6 +68,11 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     if rows.len() > 1 { rows.iter().map(line).collect() } else { String::new() }
 }
 
+/// Those that are not empty, with a blank line between them.
+pub fn sections(all: impl IntoIterator<Item = String>) -> String {
+    Vec::from_iter(all.into_iter().filter(|section| !section.is_empty())).join("\n")
+}
+
 pub fn size(bytes: Bytes) -> String {
     let power = (bytes.0.max(1).ilog2() / 10) as usize;
     let figure = format!("{:.1}", bytes.0 as f64 / (1u64 << (10 * power)) as f64);

@@ -1,5 +1,7 @@
 //! `status`: everything on one screen, with problems first.
 
+mod schedules;
+
 use api::{
     Bytes, Condition, condition, local_volume::State, node_remotes::reason, node_repairs::PastRepair,
     storage_node::ThinUse,
@@ -8,12 +10,14 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use serde::Serialize;
 
+use self::schedules::Schedule;
 use super::{
     checks::NEARLY_FULL_PERCENT,
     cluster::{Cluster, is_within, key},
     doctor,
     findings::Finding,
-    output::{GREEN, RED, YELLOW, count, paint, size, span, table},
+    output::{GREEN, RED, YELLOW, count, paint, sections, size, span, table},
+    snapshots::{self, Summary},
 };
 
 /// Without `--all`, longer lists are cut, so that the whole fits a screen.
@@ -27,9 +31,13 @@ pub struct Status {
     problems: Vec<Finding>,
     pools: Vec<Pool>,
     volumes: Vec<Volume>,
+    snapshots: Vec<Summary>,
+    schedules: Vec<Schedule>,
     shares: Vec<Share>,
     remotes: Vec<Remote>,
     credentials: Vec<Credential>,
+    /// What is left out, and why.
+    notes: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -41,7 +49,10 @@ struct Pool {
     /// Its node serves, and it was measured.
     measured: bool,
     capacity_bytes: u64,
+    /// By its volumes, its snapshots and its orphans.
     used_bytes: u64,
+    free_bytes: u64,
+    snapshot_bytes: u64,
     thin: Option<ThinUse>,
     volumes: usize,
     orphans: u32,
@@ -119,6 +130,8 @@ pub fn gather(cluster: &Cluster, namespace: Option<&str>) -> Status {
         measured: pool.report.was_measured() && cluster.is_served(pool.node),
         capacity_bytes: pool.report.capacity.0,
         used_bytes: pool.used.0,
+        free_bytes: (pool.report.capacity - pool.used).0,
+        snapshot_bytes: pool.report.snapshot_size.0,
         thin: pool.report.thin,
         volumes: pool.volumes,
         orphans: pool.report.orphan_count,
@@ -138,9 +151,12 @@ pub fn gather(cluster: &Cluster, namespace: Option<&str>) -> Status {
         problems: doctor::survey(cluster, namespace).findings.into_iter().filter(Finding::is_problem).collect(),
         pools: pools.collect(),
         volumes: volumes(cluster, namespace),
+        snapshots: snapshots(cluster, namespace),
+        schedules: schedules::gather(cluster, namespace),
         shares: shares.collect(),
         remotes: remotes(cluster),
         credentials: credentials.collect(),
+        notes: cluster.hidden_kinds.iter().map(|kind| format!("you may not list the kind {kind}")).collect(),
     }
 }
 
@@ -174,6 +190,19 @@ fn volumes(cluster: &Cluster, namespace: Option<&str>) -> Vec<Volume> {
     let has_room = |volume: &Volume| volume.usage.as_ref().is_none_or(|usage| !usage.nearly_full);
     volumes.sort_by_key(|volume| (volume.state == READY, has_room(volume), volume.claim.clone()));
     volumes
+}
+
+/// Those that are not ready come first, and then the newest.
+fn snapshots(cluster: &Cluster, namespace: Option<&str>) -> Vec<Summary> {
+    let all = snapshots::all(cluster);
+    let wanted = all.iter().filter(|linked| is_within(namespace, linked.key().as_deref()));
+    let mut summaries = Vec::from_iter(wanted.map(|linked| {
+        let is_down = linked.node().is_some_and(|node| cluster.is_up(&node) != Some(true));
+        let summary = linked.summary();
+        if is_down { Summary { state: "NodeDown".into(), progress: None, ..summary } } else { summary }
+    }));
+    summaries.sort_by_key(|summary| (summary.state == READY, std::cmp::Reverse(summary.taken_at)));
+    summaries
 }
 
 fn remotes(cluster: &Cluster) -> Vec<Remote> {
@@ -238,10 +267,29 @@ fn fill(usage: Option<&Usage>) -> [String; 2] {
     if usage.nearly_full { cells.map(|cell| paint(YELLOW, cell)) } else { cells }
 }
 
+fn state(text: &str) -> String {
+    paint(if text == READY { GREEN } else { YELLOW }, text)
+}
+
+fn or_dash(text: Option<String>) -> String {
+    text.unwrap_or_else(|| "-".into())
+}
+
+fn snapshot_row(snapshot: &Summary, now: Timestamp) -> [String; 7] {
+    let percent = snapshot.progress.as_ref().map(|progress| format!(" {}%", progress.percent));
+    [
+        or_dash(snapshot.name.clone().or_else(|| snapshot.id.clone())),
+        or_dash(snapshot.claim.clone()),
+        or_dash(snapshot.node.clone()),
+        or_dash(snapshot.taken_at.map(|at| span(now.duration_since(at)))),
+        or_dash(snapshot.size_bytes.map(|bytes| size(Bytes(bytes)))),
+        or_dash(snapshot.room_bytes.map(|bytes| size(Bytes(bytes)))),
+        state(&format!("{}{}", snapshot.state, percent.unwrap_or_default())),
+    ]
+}
+
 impl Status {
     pub fn render(&self, all: bool) -> String {
-        let state = |text: &str| paint(if text == READY { GREEN } else { YELLOW }, text);
-        let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
         let limit = if all { usize::MAX } else { LISTED };
         let rest = |total: usize| {
             if total > limit { format!("and {} more; --all lists them\n", total - limit) } else { String::new() }
@@ -253,8 +301,19 @@ impl Status {
         let pools = self.pools.iter().map(|pool| {
             let orphans =
                 if pool.orphans > 0 { format!(" + {}", count(pool.orphans as usize, "orphan")) } else { String::new() };
+            let snapshots = match pool.snapshot_bytes {
+                0 => String::new(),
+                bytes => format!(" + {} of snapshots", size(Bytes(bytes))),
+            };
             let [used, capacity] = [pool.used_bytes, pool.capacity_bytes].map(|bytes| size(Bytes(bytes)));
-            [pool.node.clone(), pool.pool.clone(), bar(pool), used, capacity, format!("{}{orphans}", pool.volumes)]
+            [
+                pool.node.clone(),
+                pool.pool.clone(),
+                bar(pool),
+                used,
+                capacity,
+                format!("{}{snapshots}{orphans}", pool.volumes),
+            ]
         });
         let volumes = self.volumes.iter().take(limit).map(|volume| {
             let name = volume.claim.clone().unwrap_or_else(|| volume.id.clone());
@@ -263,6 +322,8 @@ impl Status {
             let [used, inodes] = fill(volume.usage.as_ref());
             [name, volume.node.clone(), volume.pool.clone(), sizes, used, inodes, state(volume.state)]
         });
+        let snapshots = self.snapshots.iter().take(limit).map(|snapshot| snapshot_row(snapshot, self.now));
+        let schedules = self.schedules.iter().take(limit).map(|schedule| schedule.row(self.now));
         let shares = self.shares.iter().take(limit).map(|share| {
             [share.name.clone(), share.claim.clone(), or_dash(share.endpoints.first().cloned()), state(&share.state)]
         });
@@ -284,15 +345,18 @@ impl Status {
                 or_dash(credential.next_attempt.map(|at| left(at, "now"))),
             ]
         });
-        let sections = [
+        sections([
             problems,
             table(["NODE", "POOL", "FILL", "USED", "CAPACITY", "VOLUMES"], pools),
             table(["VOLUME", "NODE", "POOL", "SIZE", "USED", "INODES", "STATE"], volumes) + &rest(self.volumes.len()),
+            table(["SNAPSHOT", "CLAIM", "NODE", "AGE", "SIZE", "ROOM", "STATE"], snapshots)
+                + &rest(self.snapshots.len()),
+            table(schedules::HEADER, schedules) + &rest(self.schedules.len()),
             table(["SHARE", "CLAIM", "ENDPOINT", "STATE"], shares) + &rest(self.shares.len()),
             table(["REMOTE MOUNT", "NODE", "PODS", "STATE", "RECENT REPAIRS"], remotes) + &rest(self.remotes.len()),
             table(["CREDENTIAL", "STATE", "TIME LEFT", "RENEWED IN"], credentials),
-        ];
-        Vec::from_iter(sections.into_iter().filter(|section| !section.is_empty())).join("\n")
+            self.notes.iter().map(|note| format!("Note: {note}\n")).collect(),
+        ])
     }
 }
 
@@ -301,7 +365,37 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::cli::cluster::tests::{cluster, report};
+    use crate::cli::cluster::tests::{cluster, ready_condition, report, take_snapshot, unready_snapshot};
+
+    #[test]
+    fn snapshots_and_schedules_are_listed_and_their_room_is_not_free() {
+        let cluster = cluster(|all| {
+            take_snapshot(all, "n");
+            unready_snapshot(all, "Working", "");
+            report(all)["snapshotSize"] = json!("256Mi");
+            all["schedules"] = json!([{"metadata": {"namespace": "team", "name": "hourly"},
+                "spec": {"claimSelector": {}, "schedule": "0 * * * *", "snapshots": {"keep": {"last": 1}}},
+                "status": {"conditions": ready_condition("True", "Scheduled", ""), "claims": 1, "snapshots": 3,
+                    "lastSuccessTime": "2029-12-31T23:30:00Z", "nextScheduleTime": "2030-01-01T00:30:00Z"}}]);
+        });
+        let status = gather(&cluster, None);
+        let expected = "\
+No problems.
+
+NODE   POOL   FILL                          USED    CAPACITY   VOLUMES
+n      p      [#####...............]  25%   256Mi   1Gi        0 + 256Mi of snapshots
+
+SNAPSHOT      CLAIM   NODE   AGE   SIZE   ROOM   STATE
+team/monday   data    n      60m   32Mi   -      Copying 25%
+
+SCHEDULE      WHEN (UTC)   CLAIMS   SNAPSHOTS   LAST SUCCESS   NEXT IN   STATE
+team/hourly   0 * * * *    1        3           30m ago        30m       Ready
+";
+        assert_eq!(anstream::adapter::strip_str(&status.render(false)).to_string(), expected);
+        assert_eq!(json!(status)["pools"][0]["freeBytes"], 768 << 20);
+        let of_others = gather(&cluster, Some("other"));
+        assert!(of_others.snapshots.is_empty() && of_others.schedules.is_empty());
+    }
 
     #[test]
     fn problems_come_first_and_a_credential_shows_its_time_left() {
