@@ -11,7 +11,7 @@ use super::{
     findings::Findings,
 };
 
-/// The whole cluster. `namespace` limits only the pods, the claims and the shares that are looked at.
+/// The whole cluster. `namespace` limits only the pods, claims, snapshots, schedules and shares that are looked at.
 pub fn survey(cluster: &Cluster, namespace: Option<&str>) -> Findings {
     // Every other finding would only follow from this one.
     if let Some(finding) = checks::installed(cluster) {

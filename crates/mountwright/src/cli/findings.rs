@@ -70,6 +70,11 @@ impl Finding {
         Self { severity: Severity::Ok, object: object.into(), message: plain(message.as_ref()), cure: None, link: None }
     }
 
+    /// Worth knowing, but no problem: it leaves the cluster healthy.
+    pub fn note(object: &str, message: impl AsRef<str>, cure: impl AsRef<str>) -> Self {
+        Self { severity: Severity::Ok, ..Self::error(object, message, cure) }
+    }
+
     /// From a problem that the controller or an agent has reported. `otherwise` is the cure if that knows none.
     pub fn reported(object: &str, problem: Problem, otherwise: impl AsRef<str>) -> Self {
         Self::error(object, problem.cause, problem.cure.as_deref().unwrap_or(otherwise.as_ref()))

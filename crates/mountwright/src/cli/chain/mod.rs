@@ -3,6 +3,7 @@
 //! A walk is a pure function of the cluster as it was read.
 
 mod claim;
+mod copy;
 mod growth;
 mod mount;
 mod pod;

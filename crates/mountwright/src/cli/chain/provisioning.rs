@@ -1,4 +1,4 @@
-//! Why a claim is not bound: the volume that it asks for, its class, the controller, its pool and its pod.
+//! Why a claim is not bound: the volume that it asks for, its class, the controller, its source, its pool and its pod.
 
 use api::{
     builtin::SELECTED_NODE,
@@ -12,11 +12,11 @@ use kube::ResourceExt;
 use super::{
     Step, Walk, broken,
     claim::{class_name, class_of, requested},
-    name_of_claim, name_of_pod,
+    copy, name_of_claim, name_of_pod,
 };
 use crate::cli::{
     checks,
-    cluster::{key, kubectl, named, node_of, volume_of},
+    cluster::{key, kubectl, latest, named, node_of, volume_of},
     findings::{Finding, Link, Severity},
     output::size,
     warnings,
@@ -25,8 +25,10 @@ use crate::cli::{
 impl Walk<'_> {
     pub(super) fn provisioning(&mut self, claim: &PersistentVolumeClaim) -> Step {
         if self.cluster.is_partial {
+            self.source(claim)?;
             self.last_refusal(claim)?;
-            return if self.chain.pods_of(claim).is_empty() { without_pod(claim) } else { Ok(()) };
+            let needs_a_pod = self.chain.pods_of(claim).is_empty() && !self.is_copy(claim);
+            return if needs_a_pod { without_pod(claim) } else { Ok(()) };
         }
         if let Some(volume) = volume_of(claim) {
             return self.named_volume(claim, volume);
@@ -37,6 +39,7 @@ impl Walk<'_> {
         if class.provisioner == DRIVER {
             self.holds(Link::Class, &class_object, "its parameters are valid");
             self.require(Link::Class, checks::controller(self.cluster))?;
+            self.source(claim)?;
             self.pool_of(claim, class)?;
         } else {
             self.holds(
@@ -57,11 +60,12 @@ impl Walk<'_> {
 
     pub(super) fn waits_for_a_pod(&self, claim: &PersistentVolumeClaim) -> bool {
         let mode = class_of(self.cluster, claim).and_then(|class| class.volume_binding_mode.as_deref());
-        mode == Some("WaitForFirstConsumer") && !claim.annotations().contains_key(SELECTED_NODE)
+        mode == Some("WaitForFirstConsumer") && !claim.annotations().contains_key(SELECTED_NODE) && !self.is_copy(claim)
     }
 
     fn last_refusal(&self, claim: &PersistentVolumeClaim) -> Step {
-        let Some(event) = self.cluster.latest_warning_on(claim) else { return Ok(()) };
+        let refusals = self.cluster.warnings_on(claim).filter(|event| !copy::is_about_a_pod(event));
+        let Some(event) = latest(refusals) else { return Ok(()) };
         let otherwise = format!("`{} describe pvc {}` shows each attempt", kubectl(claim), claim.name_any());
         let problem = warnings::to_problem(event).context("it is not bound");
         broken(Link::Claim, Finding::reported(&name_of_claim(claim), problem, otherwise))
@@ -162,11 +166,16 @@ impl Walk<'_> {
         let wanted = requested(claim).unwrap_or_default();
         let roomiest = working.iter().map(|node| (self.cluster.largest_free(node, &name), node)).max();
         if let Some((free, node)) = roomiest.filter(|(free, _)| *free < wanted && !has_volume) {
-            let message = format!(
-                "it is not bound: no node has room for {} in pool {name}, and a volume cannot span nodes. The most is {}, on {node}",
-                size(wanted),
-                size(free)
-            );
+            let [wanted, free] = [wanted, free].map(size);
+            let message = if self.is_copy(claim) && chosen.is_some() {
+                format!(
+                    "it is not bound: a copy is made on its source's node {node}, where pool {name} has room for {free}, not {wanted}"
+                )
+            } else {
+                format!(
+                    "it is not bound: no node has room for {wanted} in pool {name}, and a volume cannot span nodes. The most is {free}, on {node}"
+                )
+            };
             let cure = format!(
                 "create the claim again with less, or make room: `kubectl edit storagepool {name}` has its limit and reserve"
             );

@@ -58,6 +58,7 @@ impl<'a> Walk<'a> {
                 );
             }
         }
+        claims.iter().try_for_each(|claim| self.can_follow(pod, claim))?;
         let candidates = if self.cluster.is_partial { Vec::new() } else { self.nodes_for(pod, claims)? };
         let is_limited = !candidates.is_empty() && candidates.len() < self.cluster.nodes.len();
         let limit = if is_limited {

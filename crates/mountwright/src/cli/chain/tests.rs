@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::cli::{
-    cluster::tests::{bind, cluster, report},
+    cluster::tests::{bind, cluster, ready_condition, report, take_snapshot, unready_snapshot},
     doctor::survey,
     findings::Findings,
 };
@@ -52,6 +52,24 @@ fn unbound<'a>(all: &'a mut Value, size: &str) -> &'a mut Value {
     all["claims"][0]["spec"] = json!({"storageClassName": "c", "resources": {"requests": {"storage": size}}});
     all["claims"][0]["status"] = json!({"phase": "Pending"});
     &mut all["claims"][0]
+}
+
+/// The claim is to be filled from the ready snapshot `monday`, on that snapshot's node.
+fn restoring<'a>(all: &'a mut Value, size: &str) -> &'a mut Value {
+    take_snapshot(all, "n");
+    let claim = unbound(all, size);
+    claim["spec"]["dataSource"] =
+        json!({"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "monday"});
+    claim["metadata"]["annotations"] = json!({api::builtin::SELECTED_NODE: "n"});
+    claim
+}
+
+fn being_filled(all: &mut Value) {
+    let mut local = all["locals"][0].clone();
+    local["spec"]["state"] = json!("Provisioning");
+    local["status"]["conditions"] = ready_condition("False", "Working", "40% is copied");
+    restoring(all, "32Mi");
+    all["locals"] = json!([local]);
 }
 
 fn remote(all: &mut Value, report: Value) {
@@ -115,6 +133,32 @@ fn the_first_broken_link_is_named_for_the_pod_and_found_in_the_whole_cluster() {
         (Link::Pool, "no node has room for 2Gi", "edit storagepool p", |all| {
             unbound(all, "2Gi");
         }),
+        (Link::Claim, "its source, VolumeSnapshot monday, does not exist", "get volumesnapshot", |all| {
+            restoring(all, "32Mi");
+            all["snapshots"] = json!([]);
+        }),
+        (Link::Claim, "its source, claim old, does not exist", "get pvc", |all| {
+            restoring(all, "32Mi")["spec"]["dataSource"] = json!({"kind": "PersistentVolumeClaim", "name": "old"});
+        }),
+        (Link::Claim, "VolumeSnapshot monday, is not ready: its view was lost", "another source", |all| {
+            restoring(all, "32Mi");
+            unready_snapshot(all, "GivenUp", "its view was lost");
+        }),
+        (Link::Claim, "it asks for 16Mi, but its source, VolumeSnapshot monday, has 32Mi", "at least 32Mi", |all| {
+            restoring(all, "16Mi");
+        }),
+        (Link::Pool, "a copy is made on its source's node n", "edit storagepool p", |all| {
+            restoring(all, "2Gi");
+        }),
+        (Link::Scheduling, "is a copy on its source's node n, which lacks the label zone=b", "run on n", |all| {
+            being_filled(all);
+            all["pods"][0]["spec"]["nodeSelector"] = json!({"zone": "b"});
+        }),
+        (Link::Scheduling, "is a copy on its source's node n, which is cordoned", "uncordon n", |all| {
+            unscheduled(all);
+            all["claims"][0]["spec"]["dataSource"] = json!({"kind": "PersistentVolumeClaim", "name": "old"});
+            all["nodes"][0]["spec"] = json!({"unschedulable": true});
+        }),
         (Link::Pool, "read-only disk", "remount", |all| {
             unbound(all, "1Mi");
             report(all)["problem"] = json!("it is on a read-only disk; remount it");
@@ -175,6 +219,36 @@ fn the_first_broken_link_is_named_for_the_pod_and_found_in_the_whole_cluster() {
             assert!(!cure.contains("doctor") && !cure.contains("look again"), "{cure}");
         }
     }
+}
+
+#[test]
+fn a_copy_that_is_under_way_explains_its_claim_and_is_no_problem_of_the_cluster() {
+    let source_is_being_taken = |all: &mut Value| {
+        restoring(all, "32Mi");
+        unready_snapshot(all, "Working", "");
+    };
+    for (cluster, words) in [(scene(being_filled), "40% is copied"), (scene(source_is_being_taken), "is not ready yet")]
+    {
+        let walked = Chain::new(&cluster).of_claim(&cluster.claims[0]);
+        assert!(walked[0].is_problem() && walked[0].message.contains(words), "{walked:#?}");
+        let surveyed = survey(&cluster, None);
+        assert!(surveyed.healthy, "{}", surveyed.render());
+    }
+}
+
+#[test]
+fn a_tenant_learns_from_the_event_that_its_pod_cannot_follow_and_is_not_told_to_create_a_pod() {
+    let walk = |edit: fn(&mut Value)| {
+        let cluster = scene(|all| {
+            restoring(all, "32Mi");
+            all["is_partial"] = json!(true);
+            all["warnings"] = json!([{"metadata": {}, "involvedObject": {"uid": "1"}, "reason": "PodCannotFollow", "message": "not on n"}]);
+            edit(all);
+        });
+        Chain::new(&cluster).of_claim(&cluster.claims[0]).remove(0).message
+    };
+    assert_eq!(walk(|_| {}), "not on n");
+    assert!(walk(|all| all["pods"] = json!([])).contains("no cause was found"));
 }
 
 #[test]

@@ -71,6 +71,7 @@ impl Walk<'_> {
         let message = format!("it is on its disk with {}{}", size(local.size()), fill.unwrap_or_default());
         self.holds(Link::Device, &format!("localvolume/{}", local.name_any()), message);
         self.aside(Link::Device, checks::volume_fill(local));
+        self.aside(Link::Device, checks::restage(local));
         Ok(())
     }
 

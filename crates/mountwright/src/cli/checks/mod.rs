@@ -4,6 +4,7 @@ mod installation;
 mod mounts;
 mod nodes;
 mod objects;
+mod snapshots;
 mod volumes;
 
 pub(super) use self::{
@@ -11,11 +12,12 @@ pub(super) use self::{
     mounts::{check as mount, helper_of, missing_module},
     nodes::{NEARLY_FULL_PERCENT, agent, check as node, not_in_cluster, pool_fault},
     objects::{class, create_class_again, held_by_finalizer, is_meant_for_us, pool},
-    volumes::{fault as volume_fault, fill as volume_fill},
+    volumes::{fault as volume_fault, fill as volume_fill, restage},
 };
 use super::{cluster::Cluster, findings::Finding};
 
-/// Everything but the walks from pods and claims. `namespace` limits only the volumes and the shares that are looked at.
+/// Everything but the walks from pods and claims. `namespace` limits only the volumes, snapshots, schedules and
+/// shares that are looked at.
 pub fn all(cluster: &Cluster, namespace: Option<&str>) -> Vec<Finding> {
     let mut findings = installation::check(cluster);
     findings.extend(cluster.storage_nodes.iter().flat_map(|found| node(cluster, found, None)));
@@ -23,6 +25,7 @@ pub fn all(cluster: &Cluster, namespace: Option<&str>) -> Vec<Finding> {
     findings.extend(cluster.pools.iter().filter_map(|found| pool(cluster, found)));
     findings.extend(cluster.classes.iter().filter_map(|found| class(cluster, found)));
     findings.extend(volumes::all(cluster, namespace));
+    findings.extend(snapshots::all(cluster, namespace));
     findings.extend(objects::others(cluster, namespace));
     findings
 }

@@ -22,6 +22,7 @@ use crate::cli::{
     findings::Finding,
     node_fit::{self, Obstacle},
     output::{count, size},
+    snapshots::{self, Linked},
 };
 
 /// As in the chart's alerts.
@@ -34,7 +35,8 @@ pub fn check(cluster: &Cluster, node: &StorageNode, pool: Option<&str>) -> Vec<F
     let object = format!("node/{name}");
     let has_work = !node.spec.pools.is_empty() || !node.spec.remotes.is_empty() || !node.spec.directories.is_empty();
     let has_volumes = cluster.locals.iter().any(|local| local.spec.node.as_str() == name);
-    if !has_work && !has_volumes && cluster.agent_on(&name).is_none() {
+    let has_snapshots = cluster.local_snapshots.iter().any(|local| local.spec.node.as_str() == name);
+    if !has_work && !has_volumes && !has_snapshots && cluster.agent_on(&name).is_none() {
         return Vec::new();
     }
     // What an absent agent once reported may no longer hold.
@@ -159,7 +161,8 @@ fn storage(&PoolUse { node, report, used, .. }: &PoolUse<'_>, object: &str) -> V
         Location::ThinPool(_) => "enlarge the thin pool with lvextend, or raise the pool's overcommitPercent",
         _ => "add a disk with vgextend, or to the pool's devices",
     };
-    let more_space = &format!("delete claims, or {more_space} with `kubectl edit storagepool {pool}`");
+    let what = if report.snapshot_size.0 > 0 { "claims or snapshots" } else { "claims" };
+    let more_space = &format!("delete {what}, or {more_space} with `kubectl edit storagepool {pool}`");
     let fill = format!("{} of {} are taken in {}", size(used), size(report.capacity), report.location);
     let thin = report.thin.iter().flat_map(|thin| {
         [("data", thin.data_percent, "lvextend"), ("metadata", thin.metadata_percent, "lvextend --poolmetadatasize")]
@@ -193,14 +196,22 @@ fn storage(&PoolUse { node, report, used, .. }: &PoolUse<'_>, object: &str) -> V
     findings
 }
 
-/// The nodes that PersistentVolumes name, and that are not in the cluster.
+/// The nodes that PersistentVolumes or snapshots name, and that are not in the cluster.
 pub(super) fn departed(cluster: &Cluster) -> Vec<Finding> {
-    let mut volumes: BTreeMap<String, usize> = BTreeMap::new();
+    let mut held: BTreeMap<String, (usize, usize)> = BTreeMap::new();
     for attributes in cluster.volumes.iter().filter_map(attributes_of) {
-        *volumes.entry(attributes.node.0).or_default() += 1;
+        held.entry(attributes.node.0).or_default().0 += 1;
     }
-    let gone = volumes.into_iter().filter(|(node, _)| cluster.is_up(node).is_none());
-    gone.map(|(node, volumes)| not_in_cluster(&node, &count(volumes, "volume"))).collect()
+    for node in snapshots::all(cluster).iter().filter_map(Linked::node) {
+        held.entry(node).or_default().1 += 1;
+    }
+    let describe = |numbers| match numbers {
+        (volumes, 0) => count(volumes, "volume"),
+        (0, snapshots) => count(snapshots, "snapshot"),
+        (volumes, snapshots) => format!("{} and {}", count(volumes, "volume"), count(snapshots, "snapshot")),
+    };
+    let gone = held.into_iter().filter(|(node, _)| cluster.is_up(node).is_none());
+    gone.map(|(node, numbers)| not_in_cluster(&node, &describe(numbers))).collect()
 }
 
 pub fn not_in_cluster(node: &str, holds: &str) -> Finding {

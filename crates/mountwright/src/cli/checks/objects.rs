@@ -112,7 +112,7 @@ pub(super) fn others(cluster: &Cluster, namespace: Option<&str>) -> Vec<Finding>
     findings
 }
 
-fn unready<K: Resource<DynamicType = ()>>(object: &K, conditions: &[Condition]) -> Option<Finding> {
+pub(super) fn unready<K: Resource<DynamicType = ()>>(object: &K, conditions: &[Condition]) -> Option<Finding> {
     // A rotation runs its Jobs after every renewal, and is suspended only on purpose. Files that could not be
     // uploaded are their node's finding.
     let ready = condition::ready(conditions).filter(|ready| {

@@ -26,6 +26,7 @@ pub(super) fn all(cluster: &Cluster, namespace: Option<&str>) -> Vec<Finding> {
         let has_own_fault =
             local.fault().is_some_and(|fault| fault.reason != reason::POOL_UNAVAILABLE || !has_pool(cluster, local));
         findings.extend(fault(local).filter(|_| has_own_fault));
+        findings.extend(restage(local));
         // A later claim may have the same name.
         let owner = claim.and_then(|key| cluster.claim(&key)?.metadata.uid.as_ref());
         findings.extend(fill(local).filter(|_| owner == local.spec.claim.as_ref().map(|claim| &claim.uid)));
@@ -49,6 +50,14 @@ pub fn fault(local: &LocalVolume) -> Option<Finding> {
         fault,
         format!("`dmesg` on node {node} shows the disk's errors"),
     ))
+}
+
+/// The volume works, and only its snapshots are affected.
+pub fn restage(local: &LocalVolume) -> Option<Finding> {
+    let claim = local.spec.claim.as_ref().map_or("none".into(), ClaimRef::key);
+    let problem = local.restage_needed()?.context(format!("of claim {claim}"));
+    let cure = problem.cure.unwrap_or("stop all pods that use it, and start them again".into());
+    Some(Finding::note(&format!("localvolume/{}", local.name_any()), problem.cause, cure))
 }
 
 pub fn fill(local: &LocalVolume) -> Option<Finding> {

@@ -1,0 +1,190 @@
+//! A claim that starts as a copy of a snapshot or of another claim. It is made at once, on its source's node, and
+//! its pods must follow it there.
+
+use api::{
+    Bytes, LocalVolume,
+    builtin::SELECTED_NODE,
+    local_volume::{self, reason},
+    names::DRIVER,
+    volume_snapshot::VolumeSnapshot,
+};
+use k8s_openapi::api::core::v1::{Event, PersistentVolumeClaim, Pod};
+use kube::ResourceExt;
+
+use super::{
+    Step, Walk, broken,
+    claim::{capacity, class_of, has_mode, is_bound, requested},
+    name_of_claim, name_of_pod,
+};
+use crate::cli::{
+    checks,
+    cluster::{attributes_of, kubectl, latest, named, node_of, volume_of},
+    findings::{Finding, Link},
+    node_fit,
+    output::size,
+    snapshots::{self, Source, State},
+    warnings,
+};
+
+/// The reason of the controller's Event on a copy whose pod cannot be scheduled on its node.
+const POD_CANNOT_FOLLOW: &str = "PodCannotFollow";
+const ANOTHER_SOURCE: &str = "create the claim again with another source";
+
+/// Such an Event on a claim does not say why the claim is not bound.
+pub(super) fn is_about_a_pod(event: &Event) -> bool {
+    event.reason.as_deref() == Some(POD_CANNOT_FOLLOW)
+}
+
+impl<'a> Walk<'a> {
+    /// A claim whose class the user cannot see counts.
+    pub(super) fn is_copy(&self, claim: &PersistentVolumeClaim) -> bool {
+        Source::of(claim).is_some() && class_of(self.cluster, claim).is_none_or(|class| class.provisioner == DRIVER)
+    }
+
+    /// For a claim that is not bound: its source, its pods, and the copy itself.
+    pub(super) fn source(&mut self, claim: &PersistentVolumeClaim) -> Step {
+        let Some(source) = Source::of(claim) else { return Ok(()) };
+        let local = self.volume_being_made(claim);
+        if local.is_none() {
+            match source {
+                Source::Snapshot(name) => self.source_snapshot(claim, name)?,
+                Source::Claim(name) => self.source_claim(claim, name)?,
+            }
+        }
+        for pod in self.chain.pods_of(claim).into_iter().filter(|pod| node_of(pod).is_none()) {
+            self.can_follow(pod, claim)?;
+        }
+        let Some(local) = local else { return Ok(()) };
+        let node = local.spec.node.as_str();
+        let storage_node = named(&self.cluster.storage_nodes, node);
+        self.require(Link::Node, storage_node.and_then(|found| checks::agent(self.cluster, found)))?;
+        match local.current_ready().filter(|ready| ready.reason == reason::WORKING) {
+            Some(ready) => {
+                self.on_its_way(claim, format!("it is being filled from {source} on node {node}: {}", ready.message))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn volume_being_made(&self, claim: &PersistentVolumeClaim) -> Option<&'a LocalVolume> {
+        self.cluster.locals.iter().find(|local| {
+            let is_for_claim =
+                local.spec.claim.as_ref().is_some_and(|owner| Some(&owner.uid) == claim.metadata.uid.as_ref());
+            is_for_claim && local.spec.state != local_volume::State::Erase
+        })
+    }
+
+    fn source_snapshot(&mut self, claim: &PersistentVolumeClaim, name: &str) -> Step {
+        if self.cluster.hides::<VolumeSnapshot>() {
+            return Ok(());
+        }
+        let source = Source::Snapshot(name);
+        let key = format!("{}/{name}", claim.namespace().unwrap_or_default());
+        let Some(snapshot) = self.cluster.snapshots.iter().find(|snapshot| snapshot.key() == key) else {
+            return missing(claim, source, "volumesnapshot");
+        };
+        let linked = snapshots::link(self.cluster, snapshot);
+        if let Some(content) = linked.content.filter(|content| !content.is_ours() && !self.cluster.is_partial) {
+            let what = format!("belongs to the driver {}", content.spec.driver);
+            return unusable(claim, source, &what, "create the claim again with a class of that driver");
+        }
+        if let Some(node) = linked.node().filter(|node| self.cluster.is_up(node).is_none() && !self.cluster.is_partial)
+        {
+            return broken(Link::Node, checks::not_in_cluster(&node, &format!("the snapshot {key}")));
+        }
+        match linked.state() {
+            State::Faulty(fault) => {
+                let cure = fault.cure.as_deref().unwrap_or(ANOTHER_SOURCE);
+                unusable(claim, source, &format!("is not ready: {}", fault.cause), cure)
+            }
+            State::Deleting => unusable(claim, source, "is being deleted", ANOTHER_SOURCE),
+            State::Ready => self.fits(claim, source, linked.summary().size_bytes.map(Bytes)),
+            _ => self.on_its_way(claim, format!("its source, {source}, is not ready yet")),
+        }
+    }
+
+    fn source_claim(&mut self, claim: &PersistentVolumeClaim, name: &str) -> Step {
+        let source = Source::Claim(name);
+        let Some(original) = self.cluster.claim(&format!("{}/{name}", claim.namespace().unwrap_or_default())) else {
+            return missing(claim, source, "pvc");
+        };
+        if original.metadata.deletion_timestamp.is_some() {
+            return unusable(claim, source, "is being deleted", ANOTHER_SOURCE);
+        }
+        if !is_bound(original) {
+            let cure = format!(
+                "start a pod that uses that claim; `{} describe pvc {name}` shows what it waits for",
+                kubectl(claim)
+            );
+            let message = format!("it is not bound: its source, {source}, has no volume to copy");
+            return broken(Link::Claim, Finding::warning(&name_of_claim(claim), message, cure));
+        }
+        self.fits(claim, source, capacity(original))
+    }
+
+    fn fits(&mut self, claim: &PersistentVolumeClaim, source: Source, least: Option<Bytes>) -> Step {
+        let name = name_of_claim(claim);
+        if let Some((wanted, least)) = requested(claim).zip(least).filter(|(wanted, least)| wanted < least) {
+            let message =
+                format!("it is not bound: it asks for {}, but its source, {source}, has {}", size(wanted), size(least));
+            return broken(
+                Link::Claim,
+                Finding::error(&name, message, format!("create the claim again with at least {least}")),
+            );
+        }
+        self.holds(Link::Claim, &name, format!("its source, {source}, is ready"));
+        Ok(())
+    }
+
+    /// Ends the walk. A copy can take hours, so this is the answer about one claim, but no problem of the cluster.
+    fn on_its_way(&self, claim: &PersistentVolumeClaim, why: String) -> Step {
+        let name = name_of_claim(claim);
+        let message = format!("it is not bound yet: {why}");
+        let cure = "wait; it is bound when its copy is whole";
+        let finding = if self.is_survey { Finding::ok(&name, message) } else { Finding::warning(&name, message, cure) };
+        broken(Link::Claim, finding)
+    }
+
+    /// For a pod with no node.
+    pub(super) fn can_follow(&self, pod: &Pod, claim: &PersistentVolumeClaim) -> Step {
+        if !self.is_copy(claim) || has_mode(claim, "ReadWriteMany") {
+            return Ok(());
+        }
+        if self.cluster.is_partial {
+            let Some(event) = latest(self.cluster.warnings_on(claim).filter(|event| is_about_a_pod(event))) else {
+                return Ok(());
+            };
+            let otherwise = "let the pod run on the node of the claim's source";
+            return broken(
+                Link::Scheduling,
+                Finding::reported(&name_of_claim(claim), warnings::to_problem(event), otherwise),
+            );
+        }
+        let node = match volume_of(claim).and_then(|name| named(&self.cluster.volumes, name)) {
+            Some(volume) => attributes_of(volume).map(|attributes| attributes.node.0),
+            None => claim.annotations().get(SELECTED_NODE).cloned(),
+        };
+        let Some(node) = node else { return Ok(()) };
+        let Some(obstacle) = named(&self.cluster.nodes, &node).and_then(|found| node_fit::obstacle(pod, found)) else {
+            return Ok(());
+        };
+        let message =
+            format!("its claim {} is a copy on its source's node {node}, which {}", claim.name_any(), obstacle.what);
+        let cure = if obstacle.is_the_nodes {
+            obstacle.cure
+        } else {
+            format!("let the pod run on {node}, by changing its nodeSelector or its node affinity")
+        };
+        broken(Link::Scheduling, Finding::error(&name_of_pod(pod), message, cure))
+    }
+}
+
+fn unusable(claim: &PersistentVolumeClaim, source: Source, what: &str, cure: &str) -> Step {
+    let message = format!("it is not bound: its source, {source}, {what}");
+    broken(Link::Claim, Finding::error(&name_of_claim(claim), message, cure))
+}
+
+fn missing(claim: &PersistentVolumeClaim, source: Source, kind: &str) -> Step {
+    let cure = format!("create that, or create the claim again with one that `{} get {kind}` lists", kubectl(claim));
+    unusable(claim, source, "does not exist", &cure)
+}
