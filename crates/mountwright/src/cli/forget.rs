@@ -1,5 +1,5 @@
 //! `node forget`: removes the objects of a node that is gone. It asks for no erasure, so if the disks do
-//! come back, their volumes are orphans that `recover` can bring back.
+//! come back, their volumes and snapshots are orphans that `recover` can bring back.
 
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
@@ -10,6 +10,7 @@ use super::{
     orphans,
     output::count,
     plan::{Action, Plan},
+    snapshots,
 };
 
 pub fn plan(cluster: &Cluster, node: &str, delete_claims: bool) -> Result<Plan> {
@@ -65,6 +66,7 @@ pub fn plan(cluster: &Cluster, node: &str, delete_claims: bool) -> Result<Plan> 
             [Action::DeleteClaim(claim.namespace().unwrap_or_default(), (&claim.metadata).into())],
         );
     }
+    add_snapshots(&mut plan, cluster, node);
     if !locals.is_empty() {
         let deletions = locals.iter().map(|local| Action::DeleteLocal((&local.metadata).into()));
         plan.add(format!("delete {}", count(locals.len(), "LocalVolume")), deletions);
@@ -91,10 +93,51 @@ pub fn plan(cluster: &Cluster, node: &str, delete_claims: bool) -> Result<Plan> 
     Ok(plan)
 }
 
+/// A VolumeSnapshot goes with its content, because it could never be ready again, and `recover` needs its name.
+fn add_snapshots(plan: &mut Plan, cluster: &Cluster, node: &str) {
+    if cluster.hides_snapshots() {
+        plan.notes.push(format!("its snapshots stay, because you may not list {}", cluster.hidden_kinds.join(", ")));
+        return;
+    }
+    for linked in snapshots::all(cluster).iter().filter(|linked| linked.node().as_deref() == Some(node)) {
+        let Some(content) = linked.content else { continue };
+        // The content goes last, so that a second run still finds the snapshot.
+        let retain = Action::RetainContent((&content.metadata).into());
+        let remove = Action::RemoveContent((&content.metadata).into());
+        match linked.snapshot {
+            Some(snapshot) => {
+                let delete =
+                    Action::DeleteSnapshot(snapshot.namespace().unwrap_or_default(), (&snapshot.metadata).into());
+                let summary =
+                    format!("delete VolumeSnapshot {} and its content {}", snapshot.key(), content.name_any());
+                plan.add(summary, [retain, delete, remove]);
+            }
+            None => plan.add(format!("delete VolumeSnapshotContent {}", content.name_any()), [retain, remove]),
+        }
+    }
+    let locals = Vec::from_iter(cluster.local_snapshots.iter().filter(|local| local.spec.node.as_str() == node));
+    if !locals.is_empty() {
+        let deletions = locals.iter().map(|local| Action::DeleteLocalSnapshot((&local.metadata).into()));
+        plan.add(format!("delete {}", count(locals.len(), "LocalSnapshot")), deletions);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cli::cluster::tests::{bind, cluster};
+    use crate::cli::cluster::tests::{bind, cluster, take_snapshot};
+
+    #[test]
+    fn a_snapshot_is_retained_before_its_objects_go_and_another_nodes_stays() {
+        let actions = |node| {
+            let cluster = cluster(|all| take_snapshot(all, node));
+            let steps = plan(&cluster, "gone", false).map(|plan| plan.steps).unwrap_or_default();
+            let texts = steps.iter().flat_map(|step| &step.actions).map(|action| format!("{action:?}"));
+            Vec::from_iter(texts.map(|text| text.split('(').next().unwrap().to_owned())).join(" ")
+        };
+        assert_eq!(actions("gone"), "RetainContent DeleteSnapshot RemoveContent DeleteLocalSnapshot");
+        assert_eq!(actions("n"), "");
+    }
 
     #[test]
     fn only_a_node_that_is_known_and_away_is_forgotten_and_claims_stay_unless_asked() {

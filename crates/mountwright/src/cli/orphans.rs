@@ -1,24 +1,33 @@
-//! `orphans`: the volumes that the agents have found and no object claims.
+//! `orphans`: the volumes and snapshots that the agents have found and no object claims.
 
 use anyhow::{Result, bail, ensure};
 use api::{
-    LocalVolume, NodeName,
+    LocalVolume, NodeName, VolumeId,
     attributes::Attributes,
+    local_snapshot::Origin,
     local_volume::{LocalVolumeSpec, Location, State},
     names::digest,
     orphan::{ERASES, Orphan},
 };
+use jiff::Timestamp;
 use kube::ResourceExt;
 use serde::Serialize;
 
 use super::{
     cluster::{Cluster, attributes_of, is_within, named},
-    output::{count, plain, size, table},
+    output::{count, plain, sections, size, table},
     plan::{Action, Plan},
 };
 
+#[derive(Clone, Copy, PartialEq, Serialize)]
+pub enum Kind {
+    Volume,
+    Snapshot,
+}
+
 #[derive(Serialize)]
 pub struct Found {
+    pub kind: Kind,
     #[serde(flatten)]
     pub orphan: Orphan,
     pub node: NodeName,
@@ -33,7 +42,31 @@ pub struct List {
     pub notes: Vec<String>,
 }
 
+impl Kind {
+    /// A snapshot that was not finished has no record, and is known only by its id.
+    fn of(orphan: &Orphan) -> Self {
+        let has_snapshot_id = orphan.id.parse().is_ok_and(|id: VolumeId| id.is_snapshot());
+        if orphan.snapshot.is_some() || has_snapshot_id { Self::Snapshot } else { Self::Volume }
+    }
+}
+
 impl Found {
+    /// The VolumeSnapshot that a snapshot was taken for.
+    pub fn origin(&self) -> Option<&Origin> {
+        self.orphan.snapshot.as_ref()?.origin.as_ref()
+    }
+
+    /// The instant of a snapshot.
+    pub fn taken(&self) -> Option<Timestamp> {
+        Timestamp::from_second(self.orphan.snapshot.as_ref()?.taken).ok()
+    }
+
+    /// `namespace/name` of its last claim, or of its VolumeSnapshot.
+    fn owner(&self) -> Option<String> {
+        let of_snapshot = self.origin().map(|origin| format!("{}/{}", origin.namespace, origin.name));
+        of_snapshot.or_else(|| self.orphan.claim.clone())
+    }
+
     pub fn attributes(&self) -> Attributes {
         Attributes { node: self.node.clone(), pool: self.pool.clone(), location: self.location.clone() }
     }
@@ -71,13 +104,13 @@ pub fn list(cluster: &Cluster, namespace: Option<&str>) -> List {
             let is_claimed = |id: &str| {
                 let has_local_volume = named(&cluster.locals, id).is_some_and(|local| local.spec.node == name);
                 let mut of_volumes = cluster.volumes_with_handle(id).into_iter().filter_map(attributes_of);
-                has_local_volume || of_volumes.any(|attributes| attributes.node == name)
+                let has_local_snapshot = named(&cluster.local_snapshots, id)
+                    .is_some_and(|local| local.spec.node == name && local.spec.location == report.location);
+                has_local_volume || has_local_snapshot || of_volumes.any(|attributes| attributes.node == name)
             };
-            let wanted = report
-                .orphans
-                .iter()
-                .filter(|orphan| is_within(namespace, orphan.claim.as_deref()) && !is_claimed(&orphan.id));
-            orphans.extend(wanted.map(|orphan| Found {
+            let unclaimed = report.orphans.iter().filter(|orphan| !is_claimed(&orphan.id));
+            orphans.extend(unclaimed.map(|orphan| Found {
+                kind: Kind::of(orphan),
                 orphan: orphan.clone(),
                 node: name.clone(),
                 pool: report.name.clone(),
@@ -92,20 +125,30 @@ pub fn list(cluster: &Cluster, namespace: Option<&str>) -> List {
     notes.extend(
         unseen.map(|node| format!("{} was not searched, because the controller has not seen it", node.name_any())),
     );
-    orphans.sort_by(|one, other| one.orphan.claim.cmp(&other.orphan.claim));
+    orphans.retain(|found| is_within(namespace, found.owner().as_deref()));
+    orphans.sort_by_cached_key(Found::owner);
     List { orphans, notes }
 }
 
 impl List {
     pub fn render(&self) -> String {
-        let rows = self.orphans.iter().map(|found| {
+        let of_kind = |kind| self.orphans.iter().filter(move |found| found.kind == kind);
+        let volumes = of_kind(Kind::Volume).map(|found| {
             let claim = plain(found.orphan.claim.as_deref().unwrap_or("unknown"));
             [found.orphan.id.clone(), found.node.to_string(), found.pool.clone(), size(found.orphan.size), claim]
+        });
+        let snapshots = of_kind(Kind::Snapshot).map(|found| {
+            let taken = found.taken().map_or("unfinished".into(), |taken| taken.to_string());
+            let name = plain(found.owner().as_deref().unwrap_or("unknown"));
+            [found.orphan.id.clone(), found.node.to_string(), found.pool.clone(), size(found.orphan.size), taken, name]
         });
         let page = if self.orphans.is_empty() {
             "No orphans.\n".into()
         } else {
-            table(["ID", "NODE", "POOL", "SIZE", "LAST CLAIM"], rows)
+            sections([
+                table(["ID", "NODE", "POOL", "SIZE", "LAST CLAIM"], volumes),
+                table(["SNAPSHOT ID", "NODE", "POOL", "ROOM", "TAKEN", "LAST NAME"], snapshots),
+            ])
         };
         self.notes.iter().fold(page, |page, note| format!("{page}Note: {note}\n"))
     }
@@ -120,11 +163,23 @@ pub fn has_healthy_original(cluster: &Cluster, id: &str) -> bool {
     })
 }
 
+fn ensure_snapshot_is_free(cluster: &Cluster, id: &str) -> Result<()> {
+    ensure!(!cluster.hides_snapshots(), "{id} may be in use: you may not list {}", cluster.hidden_kinds.join(", "));
+    if let Some(content) = cluster.content_of(id) {
+        bail!("{id} is not free to erase: VolumeSnapshotContent {} has that handle", content.name_any());
+    }
+    ensure!(named(&cluster.local_snapshots, id).is_none(), "{id} is not free to erase: it has a LocalSnapshot");
+    Ok(())
+}
+
 /// One wrong name refuses them all.
 pub fn plan_erasure(cluster: &Cluster, namespace: Option<&str>, ids: &[String], node: Option<&str>) -> Result<Plan> {
     let list = list(cluster, namespace);
     let mut plan = Plan::default();
     for id in std::collections::BTreeSet::from_iter(ids) {
+        if list.orphans.iter().any(|found| found.orphan.id == *id && found.kind == Kind::Snapshot) {
+            ensure_snapshot_is_free(cluster, id)?;
+        }
         let is_copy = has_healthy_original(cluster, id);
         let name = if is_copy { format!("copy-{}", digest(id)) } else { id.clone() };
         let is_listed_copy = is_copy && list.orphans.iter().any(|found| found.orphan.id == *id);
@@ -154,11 +209,12 @@ pub fn plan_erasure(cluster: &Cluster, namespace: Option<&str>, ids: &[String], 
             None,
         );
         let spec = LocalVolumeSpec { state: State::Erase, ..volume };
-        let summary = format!(
-            "erase {} for good, with the data of claim {}",
-            found.describe(),
-            found.orphan.claim.as_deref().unwrap_or("unknown")
-        );
+        let owner_kind = match found.kind {
+            Kind::Volume => "claim",
+            Kind::Snapshot => "snapshot",
+        };
+        let owner = found.owner().unwrap_or("unknown".into());
+        let summary = format!("erase {} for good, with the data of {owner_kind} {owner}", found.describe());
         if is_copy {
             plan.notes
                 .push(format!("this is a copy; the volume {id} that its claim has is on another node, and stays"));
@@ -175,7 +231,52 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::cli::cluster::tests::{bind, cluster, orphan, report};
+    use crate::cli::cluster::tests::{SNAPSHOT_ID, bind, cluster, orphan, orphan_snapshot, report, take_snapshot};
+
+    #[test]
+    fn snapshots_have_a_table_of_their_own_and_follow_their_namespace() {
+        let unfinished = json!({"id": VolumeId::for_snapshot("b").as_str(), "size": "1Mi"});
+        let cluster = cluster(|all| {
+            report(all)["orphans"] = json!([orphan("a", "other/a"), orphan_snapshot(SNAPSHOT_ID, 0), unfinished])
+        });
+        let expected = "\
+ID   NODE   POOL   SIZE   LAST CLAIM
+a    n      p      32Mi   other/a
+
+SNAPSHOT ID                                 NODE   POOL   ROOM   TAKEN                  LAST NAME
+snapshot-3e23e8160039594a33894f6564e1b134   n      p      1Mi    unfinished             unknown
+snapshot-ba7816bf8f01cfea414140de5dae2223   n      p      8Mi    1970-01-01T00:00:00Z   team/monday
+";
+        assert_eq!(anstream::adapter::strip_str(&list(&cluster, None).render()).to_string(), expected);
+        assert_eq!(
+            Vec::from_iter(list(&cluster, Some("team")).orphans.iter().map(|found| &found.orphan.id)),
+            [SNAPSHOT_ID]
+        );
+    }
+
+    #[test]
+    fn a_snapshot_is_erased_only_if_no_content_can_name_it() {
+        type Edit = fn(&mut serde_json::Value);
+        let cases: [(&str, Edit); 5] = [
+            ("with the data of snapshot team/monday", |_| {}),
+            ("there is no orphan", |all| take_snapshot(all, "n")),
+            ("VolumeSnapshotContent snapcontent-s has that handle", |all| take_snapshot(all, "old-name")),
+            ("VolumeSnapshotContent snapcontent-s has that handle", |all| {
+                take_snapshot(all, "n");
+                all["local_snapshots"] = json!([]);
+            }),
+            ("you may not list VolumeSnapshotContent", |all| all["hidden_kinds"] = json!(["VolumeSnapshotContent"])),
+        ];
+        for (expected, edit) in cases {
+            let cluster = cluster(|all| {
+                report(all)["orphans"] = json!([orphan_snapshot(SNAPSHOT_ID, 0)]);
+                edit(all);
+            });
+            let outcome = plan_erasure(&cluster, None, &[SNAPSHOT_ID.into()], None)
+                .map_or_else(|error| error.to_string(), |plan| plan.steps[0].summary.clone());
+            assert!(outcome.contains(expected), "{outcome}");
+        }
+    }
 
     #[test]
     fn only_a_listed_orphan_that_nothing_holds_is_erased() {

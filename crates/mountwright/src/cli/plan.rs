@@ -3,10 +3,19 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use api::{LocalVolume, fsck::Mode, local_volume::reason, orphan::ERASES};
+use api::{
+    LocalSnapshot, LocalVolume,
+    fsck::Mode,
+    local_volume::reason,
+    orphan::ERASES,
+    volume_snapshot::{VolumeSnapshot, VolumeSnapshotContent},
+};
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
 use kube::ResourceExt;
-use runtime::{Client, client::Revision};
+use runtime::{
+    Client,
+    client::{Object, Revision},
+};
 use serde::Serialize;
 use serde_json::json;
 
@@ -49,6 +58,14 @@ pub enum Action {
     DeleteLocal(Revision),
     DeleteClaim(String, Revision),
     DeleteNode(Revision),
+    CreateSnapshot(Box<VolumeSnapshot>),
+    CreateContent(Box<VolumeSnapshotContent>),
+    /// Makes sure that a VolumeSnapshotContent asks for no erasure.
+    RetainContent(Revision),
+    /// Removes a VolumeSnapshotContent that has been retained.
+    RemoveContent(Revision),
+    DeleteSnapshot(String, Revision),
+    DeleteLocalSnapshot(Revision),
     /// Of the LocalVolume of this name.
     Fsck(String, Mode),
 }
@@ -78,8 +95,7 @@ impl Plan {
             eprintln!("This was a dry run: nothing has changed.");
             return Ok(plan.refused.is_empty());
         }
-        let is_harmless = |action: &Action| matches!(action, Action::Create(_) | Action::Fsck(_, Mode::Check));
-        let destroys = !plan.steps.iter().flat_map(|step| &step.actions).all(is_harmless);
+        let destroys = !plan.steps.iter().flat_map(|step| &step.actions).all(Action::is_harmless);
         if (destroys || plan.is_doubtful) && !change.yes {
             if !change.format.is_text() {
                 anstream::eprint!("{}", plan.render());
@@ -129,6 +145,10 @@ fn confirm() -> Result<()> {
 }
 
 impl Action {
+    fn is_harmless(&self) -> bool {
+        matches!(self, Self::Create(_) | Self::CreateSnapshot(_) | Self::CreateContent(_) | Self::Fsck(_, Mode::Check))
+    }
+
     async fn apply(&self, client: &Client) -> Result<()> {
         match self {
             Self::Create(volume) => client.all().create(&**volume).await.map(drop)?,
@@ -140,6 +160,16 @@ impl Action {
                 client.within::<PersistentVolumeClaim>(namespace).delete_regardless(claim).await?
             }
             Self::DeleteNode(node) => client.all::<Node>().delete_regardless(node).await?,
+            Self::CreateSnapshot(snapshot) => {
+                client.within(&snapshot.namespace().unwrap_or_default()).create(&**snapshot).await.map(drop)?
+            }
+            Self::CreateContent(content) => client.all().create(&**content).await.map(drop)?,
+            Self::RetainContent(content) => retain_content(client, content).await?,
+            Self::RemoveContent(content) => remove::<VolumeSnapshotContent>(client, content).await?,
+            Self::DeleteSnapshot(namespace, snapshot) => {
+                client.within::<VolumeSnapshot>(namespace).delete_regardless(snapshot).await?
+            }
+            Self::DeleteLocalSnapshot(local) => client.all::<LocalSnapshot>().delete_regardless(local).await?,
             Self::Fsck(id, mode) => super::fsck::run(client, id, *mode).await?,
         }
         Ok(())
@@ -152,12 +182,21 @@ async fn retain(client: &Client, seen: &Revision) -> Result<()> {
     Ok(client.all::<PersistentVolume>().patch_regardless(&seen.name, retain).await.map(drop)?)
 }
 
+async fn retain_content(client: &Client, seen: &Revision) -> Result<()> {
+    let retain = json!({"metadata": {"uid": seen.uid}, "spec": {"deletionPolicy": "Retain"}});
+    Ok(client.all::<VolumeSnapshotContent>().patch_regardless(&seen.name, retain).await.map(drop)?)
+}
+
 async fn release(client: &Client, seen: &Revision) -> Result<()> {
-    let volumes = client.all::<PersistentVolume>();
     retain(client, seen).await?;
-    volumes.delete_regardless(seen).await?;
-    // Kubernetes would keep it for as long as its claim exists.
-    match volumes.patch_regardless(&seen.name, json!({"metadata": {"uid": seen.uid, "finalizers": null}})).await {
+    remove::<PersistentVolume>(client, seen).await
+}
+
+/// Deletes the object and its finalizers, which would keep it for as long as its claim or its data exists.
+async fn remove<K: Object>(client: &Client, seen: &Revision) -> Result<()> {
+    let objects = client.all::<K>();
+    objects.delete_regardless(seen).await?;
+    match objects.patch_regardless(&seen.name, json!({"metadata": {"uid": seen.uid, "finalizers": null}})).await {
         Err(error) if !error.is_stale() => Err(error.into()),
         _ => Ok(()),
     }

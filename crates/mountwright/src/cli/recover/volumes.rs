@@ -1,4 +1,4 @@
-//! `recover`: a PersistentVolume for each orphan, set aside for the claim that its record names. The
+//! A PersistentVolume for each orphan, set aside for the claim that its record names. The
 //! controller rebuilds the rest. Where two volumes could be meant, it does not guess.
 
 use api::{
@@ -9,7 +9,7 @@ use api::{
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeSpec};
 use kube::ResourceExt;
 
-use super::{
+use crate::cli::{
     cluster::{Cluster, attributes_of, claim_of, named, volume_of},
     orphans::{self, Found},
     plan::{Action, Plan},
@@ -68,20 +68,12 @@ impl Explain for Refusal {
     }
 }
 
-pub fn plan(cluster: &Cluster, namespace: Option<&str>, ids: &[String]) -> Plan {
-    let list = orphans::list(cluster, namespace);
-    let chosen: Vec<&Found> =
-        list.orphans.iter().filter(|found| ids.is_empty() || ids.contains(&found.orphan.id)).collect();
-    let mut plan = Plan { notes: list.notes.clone(), is_doubtful: !list.notes.is_empty(), ..Plan::default() };
-    for id in ids.iter().filter(|id| chosen.iter().all(|found| found.orphan.id != **id)) {
-        plan.refused.push(format!("there is no orphan {id}; `mountwright orphans` lists them"));
-    }
-    for found in &chosen {
-        if let Err(refusal) = add(&mut plan, cluster, found, &chosen, !ids.is_empty()) {
-            plan.refused.push(refusal.problem("NotRecovered").context(found.describe()).to_string());
+pub(super) fn add_all(plan: &mut Plan, cluster: &Cluster, chosen: &[&Found], are_named: bool) {
+    for found in chosen {
+        if let Err(refusal) = add(plan, cluster, found, chosen, are_named) {
+            super::refuse(plan, found, &refusal);
         }
     }
-    plan
 }
 
 /// What is likely to be a mistake is done only to a volume that `is_named`.
@@ -199,7 +191,10 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::cli::cluster::tests::{bind, cluster, orphan, report};
+    use crate::cli::{
+        cluster::tests::{bind, cluster, orphan, report},
+        recover::plan,
+    };
 
     /// The specs of the PersistentVolumes to make, and the refusals.
     fn outcome(orphans: Value, ids: &[&str], edit: impl FnOnce(&mut Value)) -> (Vec<Value>, String) {
