@@ -28,10 +28,10 @@ pub(crate) enum JobError {
 
 impl Failure for JobError {
     fn is_expected(&self) -> bool {
-        use engine::Error::{Busy, InUse, NoSpace};
+        use engine::Error::{AwaitsCopy, Busy, InUse, NoSpace};
         match self {
             Self::Api(error) => error.is_stale(),
-            Self::Engine(error) => matches!(error, InUse { .. } | NoSpace { .. } | Busy),
+            Self::Engine(error) => matches!(error, InUse { .. } | NoSpace { .. } | Busy | AwaitsCopy),
             Self::Host(_) => false,
         }
     }

@@ -1,4 +1,4 @@
-//! The agent acts on one node: it makes and erases volumes as their LocalVolumes say, reports on the node's
+//! The agent acts on one node: it makes and erases volumes and snapshots as their objects say, reports on the node's
 //! pools, mounts volumes for kubelet, and repairs remote mounts. This file only builds the features and runs them.
 
 mod config;
@@ -34,6 +34,7 @@ pub async fn run(config: Config, client: Client, probes: Probes, stop: impl Futu
     let config = Arc::new(config);
     let _only_agent = config::lock_home(&config.home())?;
     let engine = Arc::new(Engine::new(&config.host_root, &config.home())?);
+    engine.thaw_all();
     let events = Arc::new(Recorder::new(client.clone(), DRIVER));
     let machine = Arc::new(machine::examine(&config));
 

@@ -1,5 +1,6 @@
 //! The engine's state. Each of its operations blocks, may be repeated, and converges after a crash at any line.
 //! An operation holds its volume's lock and, only while it takes space, the lock of its disk or volume group.
+//! A copy takes its target's lock before its source's.
 
 use std::path::{Path, PathBuf};
 
@@ -8,7 +9,9 @@ use values::{Location, NodePool, VolumeId, names::digest};
 
 use crate::{
     Error, Refusal,
+    copy::Notes,
     file_pool::FilePool,
+    layer,
     locks::Locks,
     lvm_pool::LvmPool,
     pool::{Inventory, Pool, Stored},
@@ -25,6 +28,10 @@ pub struct Engine {
     /// A file for each volume that no pod may write to. After a reboot, kubelet can ask for such a volume before
     /// the agent has heard from the API server.
     pub(crate) read_only_notes: Dir,
+    pub(crate) notes: Notes,
+    /// A file for each volume that we may have frozen, with the number of its device.
+    pub(crate) freeze_notes: Dir,
+    pub(crate) guard_program: PathBuf,
     pub(crate) lvm: Lvm,
     pub(crate) volume_locks: Locks<VolumeId>,
     /// Apart from `volume_locks`, so that inspecting a hung filesystem does not block unmounting it.
@@ -37,12 +44,17 @@ pub struct Engine {
 impl Engine {
     /// `home` is a directory for the engine's own notes.
     pub fn new(host_root: &Path, home: &Path) -> host::Result<Self> {
+        // This runs a program of our image, which a thread in the node's mount namespace would not find.
+        layer::is_supported();
         let directory = |name| Dir::root(Path::new("/"))?.resolve_or_create(&home.join(name));
         Ok(Self {
             host_root: host_root.into(),
             root: Dir::root(host_root)?,
             known_pools: directory("known-pools")?,
             read_only_notes: directory("read-only")?,
+            notes: Notes::new(directory("copies")?),
+            freeze_notes: directory("frozen")?,
+            guard_program: "/proc/self/exe".into(),
             lvm: Lvm::new(host_root, &home.join("lvm")),
             volume_locks: Locks::default(),
             inspection_locks: Locks::default(),
@@ -50,6 +62,11 @@ impl Engine {
             disk_locks: Locks::with_queues(),
             group_locks: Locks::with_queues(),
         })
+    }
+
+    /// For a program that cannot be its own [guard](host::freeze::Guard::start).
+    pub fn with_guard_program(self, program: &Path) -> Self {
+        Self { guard_program: program.into(), ..self }
     }
 
     pub fn lvm_processes_started(&self) -> u64 {

@@ -1,7 +1,7 @@
 //! Why the engine could not do something. `Display` gives only the cause. Show people [`Error::to_problem`],
 //! which has the cure too.
 
-use std::{io::ErrorKind, path::PathBuf};
+use std::{io::ErrorKind, path::PathBuf, time::Duration};
 
 use host::filesystem::{Fault, Kind};
 use values::{Bytes, Explain, Location, Problem, VolumeId, fsck, volume::reason};
@@ -34,8 +34,13 @@ pub enum Error {
     #[error("the volume is in {0}")]
     Elsewhere(Location),
     /// Not a failure: the work comes in slices, and the caller calls again for the next one.
-    #[error("zeroing the volume, {percent}% done")]
-    Unfinished { percent: u64 },
+    #[error("{work}, {percent}% done")]
+    Unfinished { work: &'static str, percent: u64 },
+    /// Not a failure either: the caller calls again in a moment.
+    #[error("waiting for another copy of the same data to end")]
+    AwaitsCopy,
+    #[error(transparent)]
+    Copy(#[from] CopyFailure),
     #[error("something else is mounted at {}", .0.display())]
     Occupied(PathBuf),
     #[error("{} does not exist", .0.display())]
@@ -65,6 +70,71 @@ pub enum Damage {
     Unmountable(host::Error),
     #[error("did not grow: {0}")]
     GrowthFailed(host::Error),
+}
+
+/// Why a snapshot or a volume could not be filled.
+#[derive(Debug, thiserror::Error)]
+pub enum CopyFailure {
+    #[error("what is to be copied is not in {0}")]
+    NoSource(Location),
+    #[error("the snapshot is not in {0}")]
+    NoSnapshot(Location),
+    #[error("the snapshot's record is missing or damaged")]
+    NoRecord,
+    #[error("the volume is a raw block volume in use, and nothing can hold it at one instant")]
+    RawInUse { restage_helps: bool },
+    #[error("the volume's writers would have to wait for more than {limit:?} while {} is copied", used.coarse())]
+    TooLong { used: Bytes, limit: Duration, restage_helps: bool },
+    #[error("another program has frozen the volume's filesystem")]
+    FrozenByAnother,
+    #[error("the volume's old contents were lost before they were copied, by a reboot or by too many writes")]
+    ViewLost,
+    #[error("the snapshot's data does not match the checksum in its record")]
+    Corrupt,
+    #[error("the source {}, and a copy keeps its mode", if *is_raw { "is a raw block volume" } else { "has a filesystem" })]
+    OtherMode { is_raw: bool },
+    #[error("the source has {source_size}, and a copy cannot be smaller")]
+    TooSmall { source_size: Bytes },
+    #[error("the source has sectors of {own} bytes, and this pool's disks of {found}")]
+    OtherSectors { own: u32, found: u32 },
+    #[error("the copy's filesystem did not grow: {0}")]
+    CannotGrow(host::Error),
+}
+
+impl CopyFailure {
+    /// Whether another attempt would end the same, at the cost of another pause or another whole copy.
+    pub(crate) fn is_final(&self) -> bool {
+        use CopyFailure::*;
+        matches!(
+            self,
+            TooLong { .. } | Corrupt | OtherMode { .. } | TooSmall { .. } | OtherSectors { .. } | CannotGrow(_)
+        )
+    }
+}
+
+impl Explain for CopyFailure {
+    fn cure(&self) -> Option<String> {
+        const RESTAGE: &str = "stop all its pods and shares once, and it gets the layer that needs only a short pause";
+        const LOAD: &str = "load the kernel module dm_snapshot on the node, and restart the agent and then those pods";
+        Some(match self {
+            Self::NoSource(_) => "restore it, or copy something else".into(),
+            Self::NoSnapshot(_) => "restore it, or delete its VolumeSnapshot".into(),
+            Self::NoRecord => "restore the record, as docs/snapshots.md says".into(),
+            Self::RawInUse { restage_helps: true } => RESTAGE.into(),
+            Self::RawInUse { restage_helps: false } => format!("stop its pods, or {LOAD}"),
+            Self::TooLong { restage_helps, .. } => {
+                let shorten = if *restage_helps { RESTAGE } else { LOAD };
+                format!("try again while its pods are stopped, or with a class that has a longer maxPause; or {shorten}")
+            }
+            Self::FrozenByAnother => "thaw it, and drop any hook that runs fsfreeze: Mountwright freezes it itself".into(),
+            Self::ViewLost => "try again, with more free room in the pool or while less is written".into(),
+            Self::Corrupt => "use another snapshot, or accept this one as docs/snapshots.md says".into(),
+            Self::OtherMode { .. } => "ask for the source's volumeMode".into(),
+            Self::TooSmall { source_size } => format!("ask for at least {source_size}"),
+            Self::OtherSectors { .. } => "use a file pool, or the source's own".into(),
+            Self::CannotGrow(_) => "ask for the source's own size, repair that copy with `mountwright fsck`, and grow it".into(),
+        })
+    }
 }
 
 /// A state of the node in which the engine will not go on.
@@ -99,6 +169,10 @@ pub enum Refusal {
     CommittedMeanwhile { volume: String },
     #[error("{volume} has a snapshot, which would go with it")]
     HasSnapshot { volume: String },
+    #[error("LVM cannot grow a thick volume while that is being copied, or has a snapshot that Mountwright did not make")]
+    SnapshotPreventsGrowth,
+    #[error("that is a snapshot, which is never mounted")]
+    IsSnapshot,
 
     #[error("the volume is still mounted read-only on this node")]
     StillReadOnly,
@@ -132,6 +206,10 @@ pub enum Refusal {
 }
 
 impl Error {
+    pub fn copying(done: u64, total: u64) -> Self {
+        Self::Unfinished { work: "copying the data", percent: (done * 100).checked_div(total).unwrap_or(0).min(99) }
+    }
+
     /// The cause and the cure, with the reason for a LocalVolume's condition.
     pub fn to_problem(&self) -> Problem {
         self.problem(self.reason())
@@ -143,8 +221,9 @@ impl Error {
             Self::Host(error) if error.is_out_of_space() => reason::NO_SPACE,
             Self::Host(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => reason::POOL_UNAVAILABLE,
             Self::Unmarked(_) | Self::Unusable(_) => reason::POOL_UNAVAILABLE,
-            Self::Unfinished { .. } => reason::WORKING,
-            Self::Missing(_) => reason::MISSING,
+            Self::Unfinished { .. } | Self::AwaitsCopy => reason::WORKING,
+            Self::Copy(failure) if failure.is_final() => reason::GIVEN_UP,
+            Self::Missing(_) | Self::Copy(CopyFailure::NoSnapshot(_)) => reason::MISSING,
             Self::InUse { .. } => reason::IN_USE,
             _ => reason::FAILED,
         }
@@ -170,7 +249,10 @@ impl Explain for Error {
             Self::Busy => "look for errors of the disk in the node's kernel log",
             Self::Unreadable { cause, .. } => return cause.cure(),
             Self::Unusable(refusal) => return refusal.cure(),
-            Self::Unfinished { .. } | Self::Occupied(_) | Self::NothingAt(_) | Self::Host(_) => return None,
+            Self::Copy(failure) => return failure.cure(),
+            Self::Unfinished { .. } | Self::AwaitsCopy | Self::Occupied(_) | Self::NothingAt(_) | Self::Host(_) => {
+                return None;
+            }
         };
         Some(cure.into())
     }
@@ -199,6 +281,8 @@ impl Explain for Refusal {
             Self::NotBlank { .. } => "name another disk or, if nothing on it is needed, clear it with wipefs".into(),
             Self::LargerSectors { group, .. } => format!("take that disk out of volume group {group}"),
             Self::HasSnapshot { .. } => "remove that first".into(),
+            Self::SnapshotPreventsGrowth => "wait for the copy to end, or remove that snapshot".into(),
+            Self::IsSnapshot => "make a claim from it".into(),
             Self::StillReadOnly => "stop all its pods, and start them again".into(),
             Self::StillWritten(_) => "stop the pods and NFS clients that still write to this read-only volume".into(),
             Self::ReadOnlyCannotGrow => "stop its pods, and it can grow".into(),

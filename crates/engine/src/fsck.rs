@@ -28,7 +28,7 @@ impl Engine {
         }
         let device = stack.top();
         // A log that is stuck only because the disk is full or away is still good.
-        if let Err(error) = replay_journal(device, kind)
+        if let Err(error) = replay_journal(device, kind).map(drop)
             && mode == Mode::RepairWithoutLog
             && !error.is_corruption()
         {
@@ -39,6 +39,6 @@ impl Engine {
 }
 
 /// The programs would take a journal that is not replayed for damage. A read-only mount writes nothing else.
-fn replay_journal(device: DeviceNumber, kind: Kind) -> host::Result<()> {
-    Detached::filesystem(&device.node()?, kind, &MountOptions::parse(&["ro"])).map(drop)
+pub(crate) fn replay_journal(device: DeviceNumber, kind: Kind) -> host::Result<Detached> {
+    Detached::filesystem(&device.node()?, kind, &MountOptions::parse(&["ro"]))
 }

@@ -1,10 +1,10 @@
 //! Growing a volume: first its storage, then its devices and its filesystem, and last its record.
 //! The record has the old size until all else is done, so the next attempt finishes one that was cut short.
 
-use std::{fs::File, io::ErrorKind, path::Path};
+use std::{io::ErrorKind, path::Path};
 
 use host::{
-    Context, DeviceNumber, block, features,
+    DeviceNumber, block, features,
     filesystem::{self, Kind},
     fsck,
     loop_device::LoopDevice,
@@ -16,10 +16,10 @@ use host::{
 use values::{Bytes, NodePool, VolumeId};
 
 use crate::{
-    Damage, Engine, Error, Refusal, VolumeSpec,
+    CopyFailure, Damage, Engine, Error, Refusal, VolumeSpec,
     mounts::mount_filesystem,
     stack::{Stack, kind_of},
-    views,
+    read_only_loops,
     volumes::current_record,
 };
 
@@ -62,7 +62,7 @@ fn use_added_space(id: &VolumeId, stack: &Stack, kind: Option<Kind>) -> Result<u
     let device = stack.top();
     stack.follow_growth()?;
     let Some(kind) = kind else {
-        views::of(device)?.iter().try_for_each(LoopDevice::follow_growth)?;
+        read_only_loops::of(device)?.iter().try_for_each(LoopDevice::follow_growth)?;
         return Ok(block::size(device)?);
     };
     let size = block::size(device)?;
@@ -90,6 +90,20 @@ fn use_added_space(id: &VolumeId, stack: &Stack, kind: Option<Kind>) -> Result<u
     Ok(size)
 }
 
+/// Lets the filesystem of a partial copy use all of its storage. A crash starts the copy again, so resize2fs may
+/// move data here, and it needs no privilege.
+pub(crate) fn grow_copy(id: &VolumeId, stack: &Stack, kind: Kind) -> Result<(), Error> {
+    let device = stack.top();
+    let grown = match kind {
+        Kind::Ext4 => fsck::grow_ext4(device),
+        Kind::Xfs => {
+            let mount = mount_filesystem(id, device, kind, &MountOptions::default())?;
+            filesystem::grow(&mount, device, kind, block::size(device)?)
+        }
+    };
+    grown.and_then(|()| block::flush(device)).map_err(|error| CopyFailure::CannotGrow(error).into())
+}
+
 /// For an agent that the kernel does not let grow ext4.
 fn grow_unmounted_ext4(id: &VolumeId, device: DeviceNumber, size: u64) -> Result<(), Error> {
     ensure_grows_in_place(device, size)?;
@@ -102,8 +116,7 @@ fn grow_unmounted_ext4(id: &VolumeId, device: DeviceNumber, size: u64) -> Result
 /// resize2fs has no journal, so it is used only as far as it moves no data. Then a crash leaves nothing that
 /// e2fsck cannot mend.
 fn ensure_grows_in_place(device: DeviceNumber, size: u64) -> Result<(), Error> {
-    let node = device.node()?;
-    let found = superblock::read(&File::open(&node).context(|| format!("open {}", node.display()))?)?;
+    let found = superblock::read(&block::open(device)?)?;
     let most = found.map_or(0, |found| found.grows_in_place_to);
     if size > most { Err(Refusal::CannotGrowInPlace { most: Bytes(most) }.into()) } else { Ok(()) }
 }

@@ -10,7 +10,7 @@ use host::{
 };
 use values::{Problem, VolumeId, fsck, volume::reason};
 
-use crate::{Engine, Error, file_pool::image_name, views};
+use crate::{Engine, Error, file_pool::image_name, layer, read_only_loops};
 
 #[derive(Debug, Default)]
 pub struct Health {
@@ -20,6 +20,8 @@ pub struct Health {
     pub fault: Option<Problem>,
     /// Nothing is mounted where the volume should be.
     pub is_unmounted: bool,
+    /// It is mounted without the layer that it would get now, and that makes a snapshot's pause short.
+    pub lacks_layer: bool,
 }
 
 impl Engine {
@@ -33,7 +35,7 @@ impl Engine {
             return Ok(Health { fault, is_unmounted: true, ..Health::default() });
         };
         if found.is_raw {
-            found.device = views::origin(found.device)?;
+            found.device = read_only_loops::origin(found.device)?;
         }
         examine(id, &found)
     }
@@ -49,10 +51,12 @@ pub fn examine(id: &VolumeId, found: &MountedDevice) -> Result<Health, Error> {
             filesystem::fault(&found.mount).and_then(|what| fault(format!("the filesystem {what}"), fsck::cure(id)));
         health.usage = filesystem::usage_of(&found.mount);
     }
-    if loop_device::has_lost_its_file(found.device, &image_name(id))? {
+    let lowest = layer::base_of(found.device)?.unwrap_or(found.device);
+    if loop_device::has_lost_its_file(lowest, &image_name(id))? {
         let cause = "the volume's image has been deleted or renamed";
         health.fault = fault(cause, "give it its name again, or copy the data out now, before the pod stops");
     }
+    health.lacks_layer = loop_device::is_loop(found.device) && layer::is_supported();
     Ok(health)
 }
 

@@ -10,7 +10,6 @@ use host::{
     DeviceNumber,
     block::{self, MountedDevice},
     filesystem::Kind,
-    loop_device::LoopDevice,
     mount::{self, Detached},
     mount_options::MountOptions,
     mountinfo::{self, Mount},
@@ -27,7 +26,7 @@ use crate::{
     pool::Pool,
     records::Record,
     stack::{Stack, kind_of},
-    views,
+    read_only_loops,
     volumes::ensure_same_filesystem,
 };
 
@@ -59,11 +58,19 @@ impl Engine {
     }
 
     fn ensure_staged(&self, staging: &Staging) -> Result<(DeviceNumber, bool), Error> {
+        if staging.id.is_snapshot() {
+            return Err(Refusal::IsSnapshot.into());
+        }
         let (pool, stored) = self.existing(&staging.id, &staging.location)?;
         let recorded = stored.record.as_ref().and_then(Record::filesystem).and_then(kind_of);
         let kind = kind_of(staging.filesystem).map(|asked| recorded.unwrap_or(asked));
         ensure_same_filesystem(&*pool, &staging.id, &stored)?;
-        let stack = Stack::on(pool.attach(&staging.id)?)?;
+        let mut stack = Stack::on(pool.attach(&staging.id)?)?;
+        // A failure here is no reason to keep a pod from its data.
+        if let Err(error) = stack.prepare_for_pods(kind.is_none()) {
+            tracing::warn!(volume = %staging.id, %error, "the volume has no layer, so a snapshot will pause it for longer");
+            stack = Stack::on(pool.attach(&staging.id)?)?;
+        }
         // A failure here is no reason to keep a pod from its data. The volume's next check tries again.
         if let Err(error) = record_sector_size(&*pool, &staging.id, stored.record) {
             tracing::warn!(volume = %staging.id, error = %error.to_problem(), "the volume's sector size is not on record");
@@ -84,11 +91,9 @@ impl Engine {
                 true
             }
         };
-        // No filesystem holds a raw volume's loop device. It may persist only now that `unstage` can find it.
-        if kind.is_none()
-            && let Some(device) = stack.loop_device()
-        {
-            device.persist(true)?;
+        // No filesystem holds a raw volume's device. It may persist only now that `unstage` can find it.
+        if kind.is_none() {
+            stack.persist(true)?;
         }
         Ok((stack.top(), changed))
     }
@@ -96,6 +101,7 @@ impl Engine {
     /// Unmounts the volume, and frees its loop device if it has one.
     pub fn unstage(&self, id: &VolumeId, point: &Path) -> Result<bool, Error> {
         let _volume = self.volume_locks.lock(id)?;
+        self.thaw_if_left_frozen(id)?;
         unstage_locked(id, point)
     }
 
@@ -103,6 +109,7 @@ impl Engine {
     /// last pod has gone never unstages the volume itself. The path `kubelet_dir` must hold no link.
     pub fn unstage_if_idle(&self, id: &VolumeId, kubelet_dir: &Path) -> Result<bool, Error> {
         let _volume = self.volume_locks.lock(id)?;
+        self.thaw_if_left_frozen(id)?;
         let mut changed = false;
         for point in [staging_path(DRIVER, id.as_str()), raw_staging_path(id.as_str())] {
             let point = kubelet_dir.join(point);
@@ -128,7 +135,7 @@ impl Engine {
             if found.device == device && found.mount.read_only == read_only {
                 return Ok(newly_staged);
             }
-            // The node of another device is a read-only view of this volume, or is stale and is replaced.
+            // The node of another device is a read-only loop of this volume, or is stale and is replaced.
             let is_another_node = found.is_raw && found.device != device;
             if !is_another_node {
                 return Err(Error::Occupied(target.to_owned()));
@@ -139,8 +146,8 @@ impl Engine {
             mount::unmount(target)?;
             mount::make_point(target)?;
         } else if read_only {
-            return Ok(views::publish(device, target)? || newly_staged);
-        } else if views::exists(target)? {
+            return Ok(read_only_loops::publish(device, target)? || newly_staged);
+        } else if read_only_loops::exists(target)? {
             return Err(Error::Occupied(target.to_owned()));
         } else {
             mount::unmount(target)?;
@@ -152,7 +159,7 @@ impl Engine {
 
     pub fn unpublish(&self, id: &VolumeId, target: &Path) -> Result<bool, Error> {
         let _volume = self.volume_locks.lock(id)?;
-        views::release(target)?;
+        read_only_loops::release(target)?;
         let changed = mount::unmount(target)?;
         mount::remove_point(target)?;
         Ok(changed)
@@ -177,13 +184,13 @@ fn reconcile_read_only(staging: &Staging, pod_only_reads: bool) -> Result<(), Er
     if staging.options.read_only() { make_read_only(staged.device) } else { Ok(()) }
 }
 
-/// Whether a pod has a bind mount or a view of the staged volume.
+/// Whether a pod has a bind mount or a read-only loop of the staged volume.
 fn is_published(staged: &MountedDevice, kubelet_dir: &Path) -> host::Result<bool> {
     let is_pods_mount = |other: &Mount| {
         let shows_the_volume = other.device == staged.mount.device && other.root.starts_with(&staged.mount.root);
         shows_the_volume && other.point != staged.mount.point && other.point.starts_with(kubelet_dir)
     };
-    Ok(mountinfo::read()?.iter().any(is_pods_mount) || !views::of(staged.device)?.is_empty())
+    Ok(mountinfo::read()?.iter().any(is_pods_mount) || !read_only_loops::of(staged.device)?.is_empty())
 }
 
 /// Where the mount is in a staging directory, and what is mounted there.
@@ -199,18 +206,18 @@ fn staged_at(point: &Path) -> host::Result<(PathBuf, Option<MountedDevice>)> {
 fn unstage_locked(id: &VolumeId, point: &Path) -> Result<bool, Error> {
     let (source, found) = staged_at(point)?;
     // A stale device node can lead to a loop device that is now somebody else's, or to none.
-    let loop_device = found
-        .and_then(|found| LoopDevice::open(found.device).ok().flatten())
-        .filter(|device| device.serves(&image_name(id)).unwrap_or(false));
-    if let Some(device) = &loop_device {
-        device.persist(false)?;
+    let is_this_volumes =
+        |stack: &Stack| stack.loop_device().is_some_and(|device| device.serves(&image_name(id)).unwrap_or(false));
+    let stack = found.and_then(|found| Stack::under(found.device).ok()).filter(is_this_volumes);
+    if let Some(stack) = &stack {
+        stack.persist(false)?;
     }
     let changed = mount::unmount(&source)?;
     if source != point {
         mount::remove_point(&source)?;
     }
-    if let Some(device) = loop_device
-        && let Err(error) = device.remove()
+    if let Some(stack) = stack
+        && let Err(error) = stack.remove()
     {
         tracing::debug!(volume = %id, %error, "the loop device stays, with its discards off");
     }

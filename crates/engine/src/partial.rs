@@ -1,6 +1,6 @@
-//! A volume that is being created: allocated, then filled from its content, then committed in one step.
+//! An empty volume that is being created: allocated, then filled, then committed in one step.
 //! Only allocation hands out a [`Partial`], and only a `Partial` can be formatted. Filling and committing
-//! consume it, so mkfs cannot reach a volume that may hold data.
+//! consume it, so mkfs cannot reach a volume that may hold data. A copy is never a `Partial`: see `copy`.
 
 use host::{
     filesystem::{self, Kind},
@@ -16,12 +16,6 @@ use crate::{
     stack::{Stack, kind_of},
 };
 
-/// What a new volume starts with.
-pub(crate) enum Content {
-    /// A new filesystem, or zeros for a raw volume.
-    Empty { filesystem: Filesystem, root: RootDirectory },
-}
-
 /// Storage that no pod has had. [`Pool::find`] does not find it, so it cannot be staged.
 pub(crate) struct Partial<'a>(Box<dyn Allocation + 'a>);
 
@@ -33,12 +27,11 @@ impl<'a> Partial<'a> {
         pool.allocate(id, size, settings).map(Self)
     }
 
-    pub(crate) fn fill(self, content: &Content) -> Result<Filled<'a>, Error> {
-        let outcome = match content {
-            Content::Empty { filesystem, root } => match kind_of(*filesystem) {
-                Some(kind) => self.format(kind, root),
-                None => self.0.ensure_zeros(),
-            },
+    /// With a new filesystem, or with zeros for a raw volume.
+    pub(crate) fn fill(self, filesystem: Filesystem, root: &RootDirectory) -> Result<Filled<'a>, Error> {
+        let outcome = match kind_of(filesystem) {
+            Some(kind) => self.format(kind, root),
+            None => self.0.ensure_zeros(),
         };
         match outcome {
             Ok(()) => Ok(Filled(self.0)),

@@ -6,11 +6,12 @@ use std::{
     fs::File,
 };
 
+use host::block_map::BlockMap;
 use values::{Bytes, NodePool, Problem, ThinUse, VolumeId};
 
-use crate::{Error, Refusal, records::Record, stack::Base};
+use crate::{Error, Refusal, records::Record, stack::Base, view::Views};
 
-pub(crate) trait Pool {
+pub(crate) trait Pool: Views {
     fn inventory(&self, settings: &NodePool) -> Result<Inventory, Error>;
 
     /// The volume, if it has been committed.
@@ -27,6 +28,36 @@ pub(crate) trait Pool {
 
     /// Takes space for a new volume. It never returns the storage of a committed one.
     fn allocate(&self, id: &VolumeId, size: Bytes, settings: &NodePool) -> Result<Box<dyn Allocation + '_>, Error>;
+
+    /// The same for a copy of `source`, in place of what an earlier attempt has left. A snapshot is never written
+    /// again, so the pool need reserve no more than its `blocks`.
+    fn allocate_copy(
+        &self,
+        id: &VolumeId,
+        size: Bytes,
+        source: &VolumeId,
+        blocks: Option<&BlockMap>,
+        settings: &NodePool,
+    ) -> Result<Box<dyn Allocation + '_>, Error>;
+
+    /// The partial copy, as an earlier call has left it.
+    fn reopen(&self, id: &VolumeId) -> Result<Option<Box<dyn Allocation + '_>>, Error>;
+
+    /// A partial volume that has the contents of `source` in this pool at once, if the pool can share blocks for good.
+    fn share(
+        &self,
+        _id: &VolumeId,
+        _size: Bytes,
+        _source: &VolumeId,
+        _settings: &NodePool,
+    ) -> Option<Result<Box<dyn Allocation + '_>, Error>> {
+        None
+    }
+
+    /// What a snapshot takes here, of a volume that has `used` of its `size` in use.
+    fn room_of_snapshot(&self, size: Bytes, _used: Bytes) -> Bytes {
+        size
+    }
 
     fn write_record(&self, id: &VolumeId, record: &Record) -> Result<(), Error>;
 
@@ -67,7 +98,13 @@ pub(crate) trait Allocation {
     /// The storage itself: an image file, or a logical volume.
     fn open(&self) -> Result<File, Error>;
 
+    /// The same, for writing.
+    fn open_writable(&self) -> Result<File, Error>;
+
     fn attach(&self) -> Result<Base, Error>;
+
+    /// The size of its sectors, if it cannot be given another by its record.
+    fn fixed_sector_size(&self) -> Result<Option<u32>, Error>;
 
     /// Whether the storage is known to have held nothing but zeros when it was allocated.
     fn reads_as_zeros(&self) -> bool;
@@ -86,6 +123,8 @@ pub(crate) trait Allocation {
 pub(crate) struct Stored {
     /// The size of its storage.
     pub(crate) size: Bytes,
+    /// What it takes of the pool. Only a snapshot can take less than its size.
+    pub(crate) room: Bytes,
     /// `None` if the record is absent or damaged. The volume is sound without it.
     pub(crate) record: Option<Record>,
 }
@@ -97,7 +136,7 @@ pub struct Inventory {
     pub capacity: Bytes,
     /// A volume's size is a multiple of this.
     pub unit: Bytes,
-    /// The space that each volume takes, partial or committed.
+    /// The space that each volume or snapshot takes, partial or committed, with the view that it is copied from.
     pub volumes: BTreeMap<VolumeId, Bytes>,
     /// The volumes whose erasure has begun. They take their space until they are wiped.
     pub erasing: BTreeSet<VolumeId>,

@@ -2,10 +2,17 @@
 //! stored format: they borrow nothing from the API, so that it cannot change by accident.
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use values::{Explain, Filesystem};
+use values::{Explain, Filesystem, VolumeId, snapshot};
 
 pub(crate) const MARKER: &str = "mountwright-pool.json";
-pub(crate) const FORMAT: u32 = 1;
+/// That of a pool's marker and of a volume's record.
+const FIRST_FORMAT: u32 = 1;
+/// That of a snapshot's record. A release that knows no snapshots therefore leaves one alone.
+pub(crate) const LATEST_FORMAT: u32 = 2;
+
+pub(crate) fn format_of(id: &VolumeId) -> u32 {
+    if id.is_snapshot() { LATEST_FORMAT } else { FIRST_FORMAT }
+}
 
 /// Says that a directory is a pool, and not the bare mount point of a pool's disk.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -17,11 +24,12 @@ pub(crate) struct Marker {
 
 impl Marker {
     pub(crate) fn new(pool: &str) -> Self {
-        Self { format: FORMAT, pool: pool.into() }
+        Self { format: FIRST_FORMAT, pool: pool.into() }
     }
 }
 
-/// Enough to write a volume's PersistentVolume again. It is stored beside an image, or in a logical volume's tags.
+/// Enough to write a volume's PersistentVolume again, or a snapshot's objects. It is stored beside an image, or in
+/// a logical volume's tags.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub(crate) format: u32,
@@ -35,11 +43,52 @@ pub(crate) struct Record {
     #[serde(default, rename = "order")]
     pub(crate) creator: String,
     /// The sector size of an image's loop device. A logical volume has that of its disks, and release 0.1 recorded none.
+    /// A snapshot has that of its volume.
     #[serde(default, rename = "sectorSize", skip_serializing_if = "Option::is_none")]
     pub(crate) sector_size: Option<u32>,
     /// That of the filesystem in an image. LVM keeps a logical volume's identity itself, and release 0.1 recorded none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) uuid: Option<String>,
+    /// The id of the volume or the snapshot that it was copied from. It does not depend on that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) source: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) snapshot: Option<SnapshotRecord>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SnapshotRecord {
+    /// Its instant, in microseconds since 1970.
+    pub(crate) time: i64,
+    /// Its filesystem was frozen or cleanly unmounted, so only the blocks that it has in use were copied.
+    pub(crate) clean: bool,
+    /// Of those blocks, in hexadecimal. A thin snapshot is no copy, and has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) checksum: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) origin: Option<OriginRecord>,
+}
+
+/// The VolumeSnapshot that a snapshot was taken for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct OriginRecord {
+    pub(crate) namespace: String,
+    pub(crate) name: String,
+    pub(crate) class_name: String,
+    pub(crate) claim_name: String,
+}
+
+impl From<snapshot::Origin> for OriginRecord {
+    fn from(snapshot::Origin { namespace, name, class_name, claim_name }: snapshot::Origin) -> Self {
+        Self { namespace, name, class_name, claim_name }
+    }
+}
+
+impl From<OriginRecord> for snapshot::Origin {
+    fn from(OriginRecord { namespace, name, class_name, claim_name }: OriginRecord) -> Self {
+        Self { namespace, name, class_name, claim_name }
+    }
 }
 
 /// The claim that has the volume, or last had it.
@@ -55,6 +104,22 @@ pub struct Claim {
 }
 
 impl Record {
+    pub(crate) fn new(id: &VolumeId, pool: &str, size: u64, filesystem: Filesystem) -> Self {
+        Self {
+            format: format_of(id),
+            id: id.to_string(),
+            pool: pool.into(),
+            size,
+            filesystem: filesystem.name().into(),
+            claim: None,
+            creator: String::new(),
+            sector_size: None,
+            uuid: None,
+            source: None,
+            snapshot: None,
+        }
+    }
+
     pub(crate) fn filesystem(&self) -> Option<Filesystem> {
         serde_json::from_value(self.filesystem.as_str().into()).ok()
     }
@@ -93,7 +158,7 @@ pub(crate) fn decode<T: DeserializeOwned>(text: &[u8]) -> Result<T, DecodeError>
     let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
     let damaged = |error: serde_json::Error| DecodeError::Damaged(error.to_string());
     match serde_json::from_slice::<Header>(text).map_err(damaged)?.format {
-        ..=FORMAT => serde_json::from_slice(text).map_err(damaged),
+        ..=LATEST_FORMAT => serde_json::from_slice(text).map_err(damaged),
         later => Err(DecodeError::LaterFormat(later)),
     }
 }
@@ -106,11 +171,17 @@ mod tests {
     const RECORD_1: &str = r#"{"format": 1, "id": "pvc-1", "pool": "fast", "size": 67108864, "filesystem": "xfs", "order": "2",
         "claim": {"namespace": "team", "name": "data", "uid": "1", "storageClassName": "quick"}}"#;
 
+    const RECORD_2: &str = r#"{"format": 2, "id": "snapshot-1", "pool": "fast", "size": 67108864, "filesystem": "xfs",
+        "order": "", "claim": null, "sectorSize": 512, "source": "pvc-1",
+        "snapshot": {"time": 1798790400000001, "clean": true, "checksum": "00ff00ff00ff00ff",
+            "origin": {"namespace": "team", "name": "monday", "className": "mountwright", "claimName": "data"}}}"#;
+
     #[test]
-    fn format_1_is_read_and_written() {
-        let record: Record = decode(RECORD_1.as_bytes()).unwrap();
+    fn each_format_is_read_and_written() {
         let as_json = |text: &[u8]| serde_json::from_slice::<serde_json::Value>(text).unwrap();
-        assert_eq!(as_json(&encode(&record)), as_json(RECORD_1.as_bytes()));
+        for text in [RECORD_1, RECORD_2].map(str::as_bytes) {
+            assert_eq!(as_json(&encode(&decode::<Record>(text).unwrap())), as_json(text));
+        }
         assert_eq!(decode(br#"{"format": 1, "pool": "fast"}"#), Ok(Marker::new("fast")));
     }
 
@@ -124,9 +195,9 @@ mod tests {
 
     #[test]
     fn fuzz_records() {
-        testkit::fuzz(&[RECORD_1], |input| {
+        testkit::fuzz(&[RECORD_1, RECORD_2], |input| {
             let record: Record = decode(input).ok()?;
-            assert!(record.format <= FORMAT);
+            assert!(record.format <= LATEST_FORMAT);
             assert_eq!(decode(&encode(&record)), Ok(record));
             Some(())
         });
@@ -134,7 +205,7 @@ mod tests {
 
     #[test]
     fn a_later_format_is_told_from_damage() {
-        assert_eq!(decode::<Record>(br#"{"format": 2}"#), Err(DecodeError::LaterFormat(2)));
+        assert_eq!(decode::<Record>(br#"{"format": 3}"#), Err(DecodeError::LaterFormat(3)));
         for cut in 0..RECORD_1.len() {
             assert!(matches!(decode::<Record>(&RECORD_1.as_bytes()[..cut]), Err(DecodeError::Damaged(_))));
         }

@@ -2,15 +2,18 @@
 //! The methods that return a `bool` say whether they changed anything.
 
 use host::{filesystem::Fault, superblock};
-use values::{Bytes, Filesystem, Location, NodePool, Orphan, RootDirectory, VolumeId};
+use values::{Bytes, Filesystem, Location, NodePool, Orphan, RootDirectory, VolumeId, snapshot::OrphanSnapshot};
 
 use crate::{
-    Damage, Engine, Error,
+    Damage, Engine, Error, Source,
+    copy::{Progress, Request},
     error::Mismatch,
+    growth::grow_copy,
     lvm_pool::wipe,
-    partial::{Content, Partial},
+    partial::Partial,
     pool::{Pool, Stored},
-    records::{Claim, FORMAT, Record},
+    records::{Claim, Record},
+    stack::{Stack, kind_of},
 };
 
 /// What a volume should be.
@@ -24,6 +27,8 @@ pub struct VolumeSpec {
     /// The owner and mode that a new filesystem's root starts with.
     pub root: RootDirectory,
     pub claim: Option<Claim>,
+    /// What a new volume starts as a copy of. It keeps that one's filesystem.
+    pub source: Option<Source>,
 }
 
 /// What a committed volume's record says.
@@ -31,11 +36,14 @@ pub struct VolumeSpec {
 pub struct Description {
     pub size: Bytes,
     pub filesystem: Option<Filesystem>,
+    /// The id of what it was copied from.
+    pub source: Option<String>,
 }
 
 impl Engine {
     /// Creates the volume, unless it exists. `creator` names this one attempt to give a claim its volume, so that
-    /// [`Engine::undo_create`] can tell what the attempt made from what it found.
+    /// [`Engine::undo_create`] can tell what the attempt made from what it found. Zeroing and copying come in
+    /// slices, each of which ends with [`Error::Unfinished`].
     pub fn create(&self, id: &VolumeId, creator: &str, spec: &VolumeSpec, settings: &NodePool) -> Result<bool, Error> {
         let _volume = self.volume_locks.lock(id)?;
         let pool = self.open_pool(&spec.location)?;
@@ -44,10 +52,28 @@ impl Engine {
             pool.write_record(id, &current_record(&*pool, id, spec, &stored)?)?;
             return Ok(false);
         }
-        let content = Content::Empty { filesystem: spec.filesystem, root: spec.root };
-        let partial = Partial::allocate(&*pool, id, spec.size, settings)?;
-        partial.fill(&content)?.commit(new_record(id, spec, spec.size, creator))?;
+        let record = new_record(id, spec, spec.size, creator);
+        match &spec.source {
+            Some(source) => self.fill_from(id, &*pool, Request { source, settings, record })?,
+            None => Partial::allocate(&*pool, id, spec.size, settings)?.fill(spec.filesystem, &spec.root)?.commit(record)?,
+        }
         Ok(true)
+    }
+
+    fn fill_from(&self, id: &VolumeId, pool: &dyn Pool, request: Request<'_>) -> Result<(), Error> {
+        let (target, note) = match self.advance_copy(id, pool, Some(request))? {
+            Some(Progress::Whole(target, note)) => (target, note),
+            Some(Progress::Underway(note)) => return Err(Error::copying(note.cursor.done, note.total)),
+            None => return Err(Error::copying(0, 0)),
+        };
+        // From here on the target differs from its source, so a crash must start the copy again.
+        self.end_copy(id)?;
+        if let Some(kind) = kind_of(note.source.filesystem).filter(|_| note.record.size > note.source.size) {
+            grow_copy(id, &Stack::on(target.attach()?)?, kind)?;
+        }
+        target.commit(note.record)?;
+        pool.keep_reserved(id);
+        Ok(())
     }
 
     /// Checks that a committed volume is there, is the one on record and has no known damage, and returns its
@@ -80,7 +106,7 @@ impl Engine {
         Ok(Bytes(record.size))
     }
 
-    /// Destroys the volume, unless it is in use.
+    /// Destroys the volume or the snapshot, unless it is in use or being copied.
     pub fn erase(&self, id: &VolumeId, location: &Location) -> Result<bool, Error> {
         let changed = self.remove(id, location)?;
         self.wipe(id, location)?;
@@ -93,6 +119,12 @@ impl Engine {
         let pool = self.open_pool(location)?;
         // This fails on a later format, which may keep more than this version knows to remove.
         pool.find(id)?;
+        if self.is_being_read(id) {
+            return Err(Error::AwaitsCopy);
+        }
+        self.end_copy(id)?;
+        // One whose note is lost.
+        pool.close_view(id)?;
         pool.remove(id, true)
     }
 
@@ -111,6 +143,8 @@ impl Engine {
                 return Ok(false);
             }
         }
+        self.end_copy(id)?;
+        pool.close_view(id)?;
         pool.remove(id, false)
     }
 
@@ -124,9 +158,10 @@ impl Engine {
     }
 
     pub fn describe(&self, id: &VolumeId, location: &Location) -> Result<Option<Description>, Error> {
-        let describe = |Stored { size, record }| Description {
+        let describe = |Stored { size, record, .. }| Description {
             size: record.as_ref().map_or(size, |record| Bytes(record.size)),
             filesystem: record.as_ref().and_then(Record::filesystem),
+            source: record.and_then(|record| record.source),
         };
         Ok(self.open_pool(location)?.find(id)?.map(describe))
     }
@@ -168,8 +203,12 @@ pub(crate) fn ensure_same_filesystem(pool: &dyn Pool, id: &VolumeId, stored: &St
 fn orphan(id: &VolumeId, size: Bytes, record: Option<Record>) -> Orphan {
     let mut orphan = Orphan { id: id.to_string(), size, ..Orphan::default() };
     let Some(record) = record else { return orphan };
-    orphan.size = Bytes(record.size);
     orphan.filesystem = record.filesystem();
+    if let Some(snapshot) = record.snapshot {
+        let taken = snapshot.time / 1_000_000;
+        return Orphan { snapshot: Some(OrphanSnapshot { taken, origin: snapshot.origin.map(Into::into) }), ..orphan };
+    }
+    orphan.size = Bytes(record.size);
     orphan.order = record.creator;
     if let Some(claim) = record.claim {
         orphan.claim = Some(format!("{}/{}", claim.namespace, claim.name));
@@ -199,15 +238,5 @@ pub(crate) fn current_record(
 }
 
 fn new_record(id: &VolumeId, spec: &VolumeSpec, size: Bytes, creator: &str) -> Record {
-    Record {
-        format: FORMAT,
-        id: id.to_string(),
-        pool: spec.pool.clone(),
-        size: size.0,
-        filesystem: spec.filesystem.name().into(),
-        claim: spec.claim.clone(),
-        creator: creator.into(),
-        sector_size: None,
-        uuid: None,
-    }
+    Record { claim: spec.claim.clone(), creator: creator.into(), ..Record::new(id, &spec.pool, size.0, spec.filesystem) }
 }

@@ -94,6 +94,28 @@ pub fn is_claimed(device: DeviceNumber) -> Result<bool> {
     }
 }
 
+/// Whether the device's node is bound somewhere, for a pod to open.
+pub fn is_bound(device: DeviceNumber) -> Result<bool> {
+    let path_in_dev = Path::new("/").join(device.kernel_name()?);
+    Ok(mountinfo::read()?.iter().any(|mount| mount.filesystem == "devtmpfs" && mount.root == path_in_dev))
+}
+
+/// Writes out what has been written to the device through its cache.
+pub fn flush(device: DeviceNumber) -> Result<()> {
+    open(device)?.sync_all().context(|| format!("flush device {device}"))
+}
+
+/// For reading.
+pub fn open(device: DeviceNumber) -> Result<File> {
+    let node = device.node()?;
+    File::open(&node).context(|| format!("open {}", node.display()))
+}
+
+/// Starts writing what is dirty in the first `length` bytes, and drops from the cache what is not. Zero means all.
+pub fn drop_cache(storage: &File, length: u64) -> io::Result<()> {
+    Ok(rustix::fs::fadvise(storage, 0, length.try_into().ok(), rustix::fs::Advice::DontNeed)?)
+}
+
 /// The least that the device reads or writes.
 pub fn sector_size(device: DeviceNumber) -> Result<u32> {
     let read = |queue: &str| std::fs::read_to_string(format!("/sys/dev/block/{device}/{queue}/logical_block_size"));
@@ -120,6 +142,10 @@ impl Exclusive {
     /// Makes the range read as zeros. The disk does the work itself if it can.
     pub fn zero(&self, range: Range<u64>) -> Result<()> {
         sys::zero_out(self.0.as_fd(), range).context(|| "write zeros")
+    }
+
+    pub fn into_file(self) -> File {
+        self.0
     }
 
     pub fn flush(&self) -> Result<()> {

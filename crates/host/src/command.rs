@@ -5,8 +5,11 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::{self, PipeReader, Read, Seek, Write},
-    os::fd::{AsFd, AsRawFd},
+    io::{self, BufRead, BufReader, PipeReader, Read, Seek, Write},
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::{net::UnixStream, process::CommandExt},
+    },
     path::Path,
     process::{Child, ChildStdin, Command, ExitStatus, Stdio},
     time::{Duration, Instant},
@@ -49,14 +52,48 @@ pub(crate) fn run_with(
         let mut command = command(program, environment);
         let mut process =
             Process::start(command.args(args).stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?))?;
-        let status = process.wait(Instant::now() + deadline)?;
-        if status.success() {
-            take_text(&mut stdout)
-        } else {
-            Err(io::Error::other(format!("{} ({status})", take_words(&mut stderr)?)))
-        }
+        ensure_success(process.wait(Instant::now() + deadline)?, &mut stderr)?;
+        take_text(&mut stdout)
     };
     run().context(|| format!("run {program}"))
+}
+
+/// Runs a program that only reads `given` and may print much, and calls `take` with each line as it comes.
+pub(crate) fn read_lines(
+    program: &str,
+    args: &[&str],
+    given: &File,
+    deadline: Duration,
+    mut take: impl FnMut(&str),
+) -> Result<()> {
+    let mut run = || {
+        let (output, childs_end) = io::pipe()?;
+        let mut stderr = capture()?;
+        let mut process = Process::start(
+            command(program, &[]).args(args).stdin(given.try_clone()?).stdout(childs_end).stderr(stderr.try_clone()?),
+        )?;
+        let end = Instant::now() + deadline;
+        for line in BufReader::new(Answer { pipe: &output, deadline: end }).split(b'\n') {
+            take(&String::from_utf8_lossy(&line?));
+        }
+        ensure_success(process.wait(end)?, &mut stderr)
+    };
+    run().context(|| format!("read what {program} prints"))
+}
+
+fn ensure_success(status: ExitStatus, stderr: &mut File) -> io::Result<()> {
+    if status.success() { Ok(()) } else { Err(io::Error::other(format!("{} ({status})", take_words(stderr)?))) }
+}
+
+/// Starts a program of ours that is to outlive us. It gets `given` as its standard input and one end of a socket
+/// as its standard output. The caller gets the other end.
+pub(crate) fn start_companion(program: &Path, args: &[&str], given: &File) -> io::Result<(Process, UnixStream)> {
+    let (socket, childs_end) = UnixStream::pair()?;
+    #[expect(clippy::disallowed_methods, reason = "this is the gateway")]
+    let mut command = Command::new(program);
+    // A terminal's signals go to a whole process group.
+    command.args(args).stdin(given.try_clone()?).stdout(OwnedFd::from(childs_end)).process_group(0);
+    Ok((Process::start(&mut command)?, socket))
 }
 
 /// Runs a program whose exit code is a result. Returns that code, unless a signal ended the program, and the
@@ -137,6 +174,10 @@ impl Dialogue {
         Ok(Self { process, questions, answers, errors })
     }
 
+    pub(crate) fn id(&mut self) -> u32 {
+        self.process.id()
+    }
+
     pub(crate) fn is_running(&mut self) -> bool {
         matches!(self.process.child().try_wait(), Ok(None))
     }
@@ -167,11 +208,15 @@ fn command(program: &str, environment: Environment<'_>) -> Command {
 }
 
 /// A child that is killed when it is dropped. It is `None` only while it is being dropped.
-struct Process(Option<Child>);
+pub(crate) struct Process(Option<Child>);
 
 impl Process {
     fn start(command: &mut Command) -> io::Result<Self> {
         command.spawn().map(|child| Self(Some(child)))
+    }
+
+    pub(crate) fn id(&mut self) -> u32 {
+        self.child().id()
     }
 
     fn child(&mut self) -> &mut Child {

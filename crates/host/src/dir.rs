@@ -148,6 +148,12 @@ impl Dir {
         fd.map(File::from).context(|| self.step("make", name))
     }
 
+    /// Makes a file that has no name, and goes when it is closed.
+    pub fn unnamed_file(&self) -> Result<File> {
+        let fd = fs::openat(&self.fd, ".", OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, PRIVATE_FILE);
+        fd.map(File::from).context(|| self.step("open a new file in", ""))
+    }
+
     pub fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
         let read = || {
             let mut bytes = Vec::new();

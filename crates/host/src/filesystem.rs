@@ -97,6 +97,27 @@ pub fn overwrite_in_place(file: &File) -> Result<()> {
     set().context(|| "switch off copy-on-write for the image")
 }
 
+pub(crate) fn is_overwritten_in_place(file: &File) -> bool {
+    fs::ioctl_getflags(file).is_ok_and(|flags| flags.contains(IFlags::NOCOW))
+}
+
+/// Opens the root directory of a mount, which must be of the filesystem on `device`.
+pub fn open_root(mount: impl AsFd, device: DeviceNumber) -> Result<File> {
+    let open = || {
+        let root = fs::openat(mount, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        if DeviceNumber::from_raw(fs::fstat(&root)?.st_dev) != device {
+            return Err(std::io::Error::other("it has just been unmounted"));
+        }
+        Ok(root.into())
+    };
+    open().context(|| "open the filesystem's root")
+}
+
+/// Writes out what the filesystem has in memory, and returns how full it is.
+pub fn flush(root: &File) -> Result<Usage> {
+    fs::syncfs(root).and_then(|()| fs::fstatvfs(root)).map(Usage::from).context(|| "flush the filesystem")
+}
+
 /// The name of a filesystem that accepts `fallocate`, and still takes new space when a file is overwritten.
 pub(crate) fn cannot_reserve(filesystem_type: u32) -> Option<&'static str> {
     match filesystem_type {
@@ -136,11 +157,8 @@ fn xfs_features(version: &str) -> Vec<&'static str> {
 
 /// Grows a mounted filesystem to `size` bytes. The kernel journals this, so a crash does no harm.
 pub fn grow(mount: &Detached, device: DeviceNumber, kind: Kind, size: u64) -> Result<()> {
+    let root = open_root(mount, device)?;
     let grow = || {
-        let root = fs::openat(mount.as_fd(), ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        if DeviceNumber::from_raw(fs::fstat(&root)?.st_dev) != device {
-            return Err(std::io::Error::other("it has just been unmounted"));
-        }
         let blocks = size / fs::fstatvfs(&root)?.f_frsize;
         match kind {
             Kind::Ext4 => sys::ext4_resize(root.as_fd(), blocks)?,

@@ -4,11 +4,16 @@
 pub mod bare;
 pub mod beneath;
 pub mod block;
+pub mod block_map;
+mod cgroup;
 pub mod command;
+pub mod device_mapper;
 pub mod dir;
 mod error;
+pub mod extents;
 pub mod features;
 pub mod filesystem;
+pub mod freeze;
 pub mod fsck;
 pub mod fstab;
 pub mod fuse;
@@ -41,6 +46,12 @@ pub struct DeviceNumber {
 impl DeviceNumber {
     pub fn from_raw(device: u64) -> Self {
         Self { major: rustix::fs::major(device), minor: rustix::fs::minor(device) }
+    }
+
+    /// Reads `major:minor`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (major, minor) = text.split_once(':')?;
+        Some(Self { major: major.parse().ok()?, minor: minor.parse().ok()? })
     }
 
     /// The node that the kernel itself makes for the block device.

@@ -32,7 +32,7 @@ pub struct LoopDevice {
 }
 
 /// A read-only loop device on top of a volume's device.
-pub struct View {
+pub struct ReadOnlyLoop {
     pub device: LoopDevice,
     pub origin: DeviceNumber,
     pub label: String,
@@ -46,25 +46,23 @@ impl LoopDevice {
     }
 
     /// Attaches a device that shows `origin` and refuses every write. `label` has at most 63 bytes.
-    pub fn attach_view(origin: DeviceNumber, label: &str) -> Result<Self> {
-        let node = origin.node()?;
-        let file = File::open(&node).context(|| format!("open {}", node.display()))?;
-        Self::configure(&file, block::sector_size(origin)?, LO_FLAGS_READ_ONLY as u32, label)
+    pub fn attach_read_only(origin: DeviceNumber, label: &str) -> Result<Self> {
+        Self::configure(&block::open(origin)?, block::sector_size(origin)?, LO_FLAGS_READ_ONLY as u32, label)
     }
 
-    /// Every view on the machine.
-    pub fn views() -> Result<Vec<View>> {
+    /// Every one on the machine.
+    pub fn read_only_loops() -> Result<Vec<ReadOnlyLoop>> {
         let search = || {
-            let mut views = Vec::new();
+            let mut found = Vec::new();
             for (name, _) in attached()?.into_iter().filter(|(_, file)| is_volume_node(file)) {
                 let Some((device, status)) = Self::open_attached(name)? else { continue };
                 if status.lo_flags & LO_FLAGS_READ_ONLY as u32 != 0 {
                     let label = status.lo_file_name.split(|byte| *byte == 0).next().unwrap_or_default();
                     let label = String::from_utf8_lossy(label).into_owned();
-                    views.push(View { device, origin: DeviceNumber::from_raw(status.lo_rdevice), label });
+                    found.push(ReadOnlyLoop { device, origin: DeviceNumber::from_raw(status.lo_rdevice), label });
                 }
             }
-            io::Result::Ok(views)
+            io::Result::Ok(found)
         };
         search().context(|| "look for read-only loop devices")
     }
@@ -119,12 +117,17 @@ impl LoopDevice {
 
     /// The loop device with this number, or `None` if it is another kind of device.
     pub fn open(number: DeviceNumber) -> Result<Option<Self>> {
-        if number.major != LOOP_MAJOR {
+        if !is_loop(number) {
             return Ok(None);
         }
         let name = number.kernel_name()?;
         let fd = File::open(Path::new("/dev").join(&name)).context(|| format!("open /dev/{name}"))?;
         Ok(Some(Self { name, fd }))
+    }
+
+    /// Such as `loop3`.
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     pub fn path(&self) -> PathBuf {
@@ -140,6 +143,11 @@ impl LoopDevice {
     pub fn uses_direct_io(&self) -> Result<bool> {
         let status = sys::loop_status(self.fd.as_fd()).context(|| format!("examine /dev/{}", self.name))?;
         Ok(status.lo_flags & LO_FLAGS_DIRECT_IO as u32 != 0)
+    }
+
+    pub fn is_persistent(&self) -> Result<bool> {
+        let status = sys::loop_status(self.fd.as_fd()).context(|| format!("examine /dev/{}", self.name))?;
+        Ok(status.lo_flags & LO_FLAGS_AUTOCLEAR as u32 == 0)
     }
 
     /// Whether the device stays attached when nothing holds it, as a raw volume's must.
@@ -193,10 +201,14 @@ impl LoopDevice {
     }
 }
 
+pub fn is_loop(device: DeviceNumber) -> bool {
+    device.major == LOOP_MAJOR
+}
+
 /// Whether this is a loop device whose image has been deleted, or no longer has the name `file_name`.
 /// It does not open the device.
 pub fn has_lost_its_file(device: DeviceNumber, file_name: &str) -> Result<bool> {
-    if device.major != LOOP_MAJOR {
+    if !is_loop(device) {
         return Ok(false);
     }
     let name = device.kernel_name()?;

@@ -91,7 +91,6 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
     let [filesystem, source, filesystem_options, ..] = &rest[separator + 1..] else {
         return None;
     };
-    let (major, minor) = str::from_utf8(device).ok()?.split_once(':')?;
     let mut source = String::from_utf8_lossy(&unescape(source)).into_owned();
     // NFS gives every mount the root `/`, and has the real one in its source.
     let path = source.find(":/").filter(|_| filesystem.starts_with(b"nfs")).map(|colon| source.split_off(colon + 1));
@@ -99,7 +98,7 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
         id: str::from_utf8(id).ok()?.parse().ok()?,
         parent: str::from_utf8(parent).ok()?.parse().ok()?,
         options: String::from_utf8_lossy(options).into_owned(),
-        device: DeviceNumber { major: major.parse().ok()?, minor: minor.parse().ok()? },
+        device: DeviceNumber::parse(str::from_utf8(device).ok()?)?,
         root: path.map_or_else(|| OsString::from_vec(unescape(root)).into(), Into::into),
         source,
         point: OsString::from_vec(unescape(point)).into(),

@@ -10,6 +10,7 @@ const START: usize = 2048;
 const EXT4_OFFSET: usize = 1024;
 const EXT4_MAGIC: u64 = 0xef53;
 const EXT4_ERROR_FLAG: u64 = 2;
+const EXT4_RECOVER_FLAG: u64 = 4;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Superblock {
@@ -20,6 +21,11 @@ pub struct Superblock {
     pub errors: u32,
     /// The size up to which resize2fs only adds to an ext4 filesystem, and moves no data. Zero for XFS.
     pub grows_in_place_to: u64,
+    pub block_size: u64,
+    /// The blocks in one of ext4's block groups, or in one of XFS's allocation groups.
+    pub group_blocks: u64,
+    /// ext4 has a journal to replay, as it has while it is mounted and not frozen. XFS does not tell.
+    pub needs_recovery: bool,
 }
 
 /// `None` if the storage begins with neither filesystem.
@@ -32,7 +38,16 @@ pub fn read(storage: &File) -> Result<Option<Superblock>> {
 /// The offsets are those of `struct xfs_dsb` and `struct ext4_super_block`.
 fn parse(start: &[u8; START]) -> Option<Superblock> {
     if start.starts_with(b"XFSB") {
-        return Some(Superblock { kind: Kind::Xfs, uuid: uuid(&start[32..48]), errors: 0, grows_in_place_to: 0 });
+        let number = |offset: usize| start[offset..offset + 4].iter().fold(0, |sum, byte| sum << 8 | u64::from(*byte));
+        return Some(Superblock {
+            kind: Kind::Xfs,
+            uuid: uuid(&start[32..48]),
+            errors: 0,
+            grows_in_place_to: 0,
+            block_size: number(4),
+            group_blocks: number(84),
+            needs_recovery: false,
+        });
     }
     let ext4 = &start[EXT4_OFFSET..];
     let number = |offset: usize, length: usize| {
@@ -41,10 +56,10 @@ fn parse(start: &[u8; START]) -> Option<Superblock> {
     if number(0x38, 2) != EXT4_MAGIC {
         return None;
     }
+    let block_size = 1024u64.checked_shl(number(0x18, 4) as u32).unwrap_or(0);
+    let blocks_per_group = number(0x20, 4);
     let grows_in_place_to = || {
-        let block_size = 1024u64.checked_shl(number(0x18, 4) as u32)?;
         let blocks = number(0x150, 4) << 32 | number(0x04, 4);
-        let blocks_per_group = number(0x20, 4);
         let groups_per_table_block = block_size / number(0xfe, 2).max(32);
         let blocks_per_table_block = blocks_per_group.checked_mul(groups_per_table_block).filter(|count| *count > 0)?;
         let table_blocks = blocks.div_ceil(blocks_per_table_block).checked_add(number(0xce, 2))?;
@@ -56,6 +71,9 @@ fn parse(start: &[u8; START]) -> Option<Superblock> {
         // A resize2fs that was cut short leaves the flag, and no count.
         errors: (number(0x194, 4) as u32).max((number(0x3a, 2) & EXT4_ERROR_FLAG != 0).into()),
         grows_in_place_to: grows_in_place_to().unwrap_or(0),
+        block_size,
+        group_blocks: blocks_per_group,
+        needs_recovery: number(0x60, 4) & EXT4_RECOVER_FLAG != 0,
     })
 }
 

@@ -16,7 +16,7 @@ use std::{
 
 use linux_raw_sys::{
     general::mount_attr,
-    ioctl::{BLKZEROOUT, EXT4_IOC_RESIZE_FS},
+    ioctl::{BLKZEROOUT, EXT4_IOC_RESIZE_FS, FIFREEZE, FITHAW, FS_IOC_FIEMAP},
     loop_device as raw,
 };
 use rustix::{
@@ -113,6 +113,45 @@ pub(crate) fn zero_out(device: BorrowedFd<'_>, range: Range<u64>) -> io::Result<
 pub(crate) fn ext4_resize(root: BorrowedFd<'_>, mut blocks: u64) -> io::Result<()> {
     // SAFETY: EXT4_IOC_RESIZE_FS reads one 64-bit number, which outlives the call.
     unsafe { ioctl(root, EXT4_IOC_RESIZE_FS, (&raw mut blocks).cast()) }.map(drop)
+}
+
+pub(crate) fn freeze(root: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: FIFREEZE reads no argument.
+    unsafe { ioctl(root, FIFREEZE, ptr::null_mut()) }.map(drop)
+}
+
+pub(crate) fn thaw(root: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: FITHAW reads no argument.
+    unsafe { ioctl(root, FITHAW, ptr::null_mut()) }.map(drop)
+}
+
+pub(crate) fn count_extents(file: BorrowedFd<'_>) -> io::Result<u32> {
+    /// `struct fiemap` in linux/fiemap.h, with room for no extent.
+    #[repr(C)]
+    #[derive(Default)]
+    struct Request {
+        _start: u64,
+        length: u64,
+        _flags: u32,
+        found: u32,
+        _room: u32,
+        _reserved: u32,
+    }
+    let mut request = Request { length: u64::MAX, ..Request::default() };
+    // SAFETY: FS_IOC_FIEMAP reads and writes one Request. With no room for extents, it only counts them.
+    unsafe { ioctl(file, FS_IOC_FIEMAP, (&raw mut request).cast()) }?;
+    Ok(request.found)
+}
+
+/// From here on, only SIGKILL ends the process from outside.
+pub(crate) fn ignore_termination() -> io::Result<()> {
+    for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGHUP] {
+        // SAFETY: ignoring a signal runs no code of ours.
+        if unsafe { libc::signal(signal, libc::SIG_IGN) } == libc::SIG_ERR {
+            return Err(io::Error::last_os_error());
+        }
+    }
+    Ok(())
 }
 
 /// The requests and their structures are those of xfs/libxfs/xfs_fs.h, on a 64-bit machine.

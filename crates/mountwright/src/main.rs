@@ -5,7 +5,7 @@ mod cli;
 mod crash;
 mod introspection;
 
-use std::{fs::File, io::Write, path::Path, process::ExitCode};
+use std::{fs::File, io::Write, path::Path, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result};
 use clap::Parser;
@@ -61,6 +61,7 @@ fn run(Cli { access, command, .. }: Cli) -> Result<ExitCode> {
             keeper::fuse::run(client, command, credential_process)?
         }
         Command::NfsKeeper { export, port } => keeper::server::run(export, port)?,
+        Command::ThawGuard { limit_milliseconds } => host::freeze::guard(Duration::from_millis(limit_milliseconds))?,
         Command::CredentialProcess => writeln!(std::io::stdout(), "{}", keeper::credentials::document()?)?,
         Command::Convert { file } => print_converted(&file, &access.own_namespace())?,
         Command::Crds => {

@@ -194,7 +194,16 @@ impl<K: Object> Objects<K> {
 
     /// Sets the status, unless the object has changed since `seen`.
     pub async fn set_status(&self, seen: &Revision, status: impl Serialize) -> Result<K, ApiError> {
-        let patch = Patch::Merge(json!({"metadata": {"resourceVersion": seen.version}, "status": status}));
+        self.patch_status(seen, json!({"metadata": {"resourceVersion": seen.version}, "status": status})).await
+    }
+
+    /// Sets the status of the object that was seen, however it has changed, but of no later one of its name.
+    pub async fn set_status_regardless(&self, seen: &Revision, status: impl Serialize) -> Result<K, ApiError> {
+        self.patch_status(seen, json!({"metadata": {"uid": seen.uid}, "status": status})).await
+    }
+
+    async fn patch_status(&self, seen: &Revision, patch: Value) -> Result<K, ApiError> {
+        let patch = Patch::Merge(patch);
         let request = self.collection.requests.patch_subresource("status", &seen.name, &merging(), &patch);
         self.decode(&seen.name, self.collection.write("report on", &seen.name, request).await?)
     }

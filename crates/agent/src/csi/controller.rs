@@ -1,7 +1,7 @@
 //! CSI's Controller service, for one pool on one machine. In a cluster, our own controller does
 //! this work, and the service is not offered.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use api::{
     Bytes, VolumeId,
@@ -11,19 +11,21 @@ use api::{
     parameters::Parameters,
     storage_node::NodePool,
 };
-use engine::{Description, Engine, Error};
+use engine::{Description, Engine, Error, Source, VolumeSpec};
 use tonic::{Request, Response, Result, Status};
 
 use super::{
     Plugin,
     proto::{controller_server::Controller, controller_service_capability::rpc::Type, *},
-    request::{self, invalid, signed},
+    request::{self, Page, invalid, signed},
 };
 use crate::volumes::engine_spec;
 
 /// For a request that names no size.
 const DEFAULT_SIZE: Bytes = Bytes::mib(1024);
+const AFTER_ANOTHER_COPY: Duration = Duration::from_millis(200);
 
+#[derive(Clone)]
 pub(super) struct Service {
     pub(super) plugin: Arc<Plugin>,
     pub(super) pool: NodePool,
@@ -36,10 +38,11 @@ fn id_for(name: &str) -> Result<VolumeId> {
 }
 
 /// Repeats work that is done in slices.
-fn run_all_slices<T>(mut work: impl FnMut() -> std::result::Result<T, Error>) -> std::result::Result<T, Error> {
+pub(super) fn run_all_slices<T>(mut work: impl FnMut() -> std::result::Result<T, Error>) -> std::result::Result<T, Error> {
     loop {
         match work() {
             Err(Error::Unfinished { .. }) => {}
+            Err(Error::AwaitsCopy) => std::thread::sleep(AFTER_ANOTHER_COPY),
             outcome => return outcome,
         }
     }
@@ -54,7 +57,7 @@ impl CapacityRange {
 }
 
 impl Service {
-    async fn with_pool<T: Send + 'static>(
+    pub(super) async fn with_pool<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Engine, &NodePool) -> std::result::Result<T, Error> + Send + 'static,
     ) -> Result<T> {
@@ -63,15 +66,45 @@ impl Service {
     }
 
     async fn describe(&self, id: &VolumeId) -> Result<Option<Description>> {
+        if id.is_snapshot() {
+            return Ok(None);
+        }
         let id = id.clone();
         self.with_pool(move |engine, pool| engine.describe(&id, &pool.location)).await
     }
 
-    async fn existing(&self, id: &str) -> Result<(VolumeId, Description)> {
+    pub(super) async fn existing(&self, id: &str) -> Result<(VolumeId, Description)> {
         let id = request::volume_id(id)?;
         let description =
             self.describe(&id).await?.ok_or_else(|| Status::not_found(format!("there is no volume {id}")))?;
         Ok((id, description))
+    }
+
+    /// What a request wants copied, and its size.
+    async fn source(&self, source: &VolumeContentSource, max_pause: Duration) -> Result<(Source, Bytes)> {
+        let (id, size, filesystem) = match &source.r#type {
+            Some(volume_content_source::Type::Snapshot(source)) => {
+                let (id, found) = self.existing_snapshot(&source.snapshot_id).await?;
+                found.ensure_whole().map_err(request::status)?;
+                (id, found.size, found.filesystem)
+            }
+            Some(volume_content_source::Type::Volume(source)) => {
+                let (id, found) = self.existing(&source.volume_id).await?;
+                (id, found.size, found.filesystem.unwrap_or(Filesystem::Raw))
+            }
+            None => return Err(invalid("volume_content_source names nothing")),
+        };
+        Ok((Source { id, pool: self.pool.clone(), filesystem, max_pause }, size))
+    }
+
+    pub(super) async fn erase(&self, id: VolumeId) -> Result<()> {
+        let volume = id.clone();
+        let location = self.pool.location.clone();
+        match self.plugin.on_disk(move |engine| engine.erase(&volume, &location)).await {
+            Err(Error::Unfinished { .. }) => self.wipe_in_background(id),
+            outcome => drop(outcome.map_err(request::status)?),
+        }
+        Ok(())
     }
 
     /// The smallest size of at least `wanted` that the pool can make, if that is within `limit`.
@@ -96,9 +129,10 @@ impl Service {
         LocalVolumeSpec::committed(self.attributes(), size, filesystem, None)
     }
 
-    fn volume(&self, id: &VolumeId, size: Bytes) -> Volume {
+    fn volume(&self, id: &VolumeId, found: Description) -> Volume {
         Volume {
-            capacity_bytes: signed(size.0),
+            capacity_bytes: signed(found.size.0),
+            content_source: found.source.map(content_source),
             volume_id: id.to_string(),
             volume_context: self.attributes().to_map().into_iter().collect(),
             accessible_topology: vec![self.plugin.topology()],
@@ -115,6 +149,14 @@ impl Service {
             }
         });
     }
+}
+
+fn content_source(id: String) -> VolumeContentSource {
+    use volume_content_source::{SnapshotSource, Type, VolumeSource};
+    let is_snapshot = id.parse().is_ok_and(|id: VolumeId| id.is_snapshot());
+    let source =
+        if is_snapshot { Type::Snapshot(SnapshotSource { snapshot_id: id }) } else { Type::Volume(VolumeSource { volume_id: id }) };
+    VolumeContentSource { r#type: Some(source) }
 }
 
 /// The filesystem that serves all of these, where `default` is for those that name none.
@@ -138,6 +180,9 @@ impl Controller for Service {
             Type::CreateDeleteVolume,
             Type::ListVolumes,
             Type::GetCapacity,
+            Type::CreateDeleteSnapshot,
+            Type::ListSnapshots,
+            Type::CloneVolume,
             Type::ExpandVolume,
             Type::SingleNodeMultiWriter,
         ];
@@ -150,8 +195,8 @@ impl Controller for Service {
     async fn create_volume(&self, request: Request<CreateVolumeRequest>) -> Result<Response<CreateVolumeResponse>> {
         let request = request.into_inner();
         let id = id_for(request::required("name", &request.name)?)?;
-        if request.volume_content_source.is_some() || !request.mutable_parameters.is_empty() {
-            return Err(invalid("content sources and mutable parameters are not supported"));
+        if !request.mutable_parameters.is_empty() {
+            return Err(invalid("mutable parameters are not supported"));
         }
         let requisite = request.accessibility_requirements.unwrap_or_default().requisite;
         if !requisite.is_empty() && !requisite.contains(&self.plugin.topology()) {
@@ -164,35 +209,59 @@ impl Controller for Service {
         let (required, limit) = request.capacity_range.unwrap_or_default().bounds()?;
 
         if self.describe(&id).await?.is_none() {
-            let wanted =
-                if required == Bytes::ZERO { DEFAULT_SIZE.min(limit.round_down(Bytes::mib(4))) } else { required };
-            let size = self.real_size(wanted.max(filesystem.minimum_size()), limit).await?;
-            let id = id.clone();
+            let (source, least, default) = match &request.volume_content_source {
+                None => (None, filesystem.minimum_size(), DEFAULT_SIZE.min(limit.round_down(Bytes::mib(4)))),
+                Some(source) => {
+                    let (source, size) = self.source(source, parameters.max_pause).await?;
+                    (Some(source), size, size)
+                }
+            };
+            let wanted = if required == Bytes::ZERO { default } else { required };
+            let size = self.real_size(wanted.max(least), limit).await?;
             let spec = LocalVolumeSpec { root: Some(parameters.root), ..self.spec(size, filesystem) };
-            self.with_pool(move |engine, pool| run_all_slices(|| engine.create(&id, "", &engine_spec(&spec), pool)))
-                .await?;
+            let spec = VolumeSpec { source, ..engine_spec(&spec) };
+            let volume = id.clone();
+            let created = self.with_pool(move |engine, pool| run_all_slices(|| engine.create(&volume, "", &spec, pool))).await;
+            if request.volume_content_source.is_some() {
+                // That of its view, on a thick pool.
+                self.wipe_in_background(id.clone());
+            }
+            created?;
         }
         let (_, found) = self.existing(id.as_str()).await?;
-        if !(required..=limit).contains(&found.size) || found.filesystem.is_some_and(|found| found != filesystem) {
-            return Err(Status::already_exists(format!(
-                "volume {:?} exists, with another size or filesystem",
-                request.name
-            )));
+        // A copy has its source's filesystem, whichever was asked for.
+        let suits = |actual: Filesystem| match found.source {
+            Some(_) => (actual == Filesystem::Raw) == (filesystem == Filesystem::Raw),
+            None => actual == filesystem,
+        };
+        let has_the_source = found.source.clone().map(content_source) == request.volume_content_source;
+        if !(required..=limit).contains(&found.size) || !found.filesystem.is_none_or(suits) || !has_the_source {
+            let message = format!("volume {:?} exists, with another size, filesystem or source", request.name);
+            return Err(Status::already_exists(message));
         }
-        Ok(CreateVolumeResponse { volume: Some(self.volume(&id, found.size)) }.into())
+        Ok(CreateVolumeResponse { volume: Some(self.volume(&id, found)) }.into())
     }
 
     async fn delete_volume(&self, request: Request<DeleteVolumeRequest>) -> Result<Response<Empty>> {
         // No volume has an id that is not valid, so that one is gone already.
-        if let Ok(id) = request::required("volume_id", &request.get_ref().volume_id)?.parse::<VolumeId>() {
-            let volume = id.clone();
-            let location = self.pool.location.clone();
-            match self.plugin.on_disk(move |engine| engine.erase(&volume, &location)).await {
-                Err(Error::Unfinished { .. }) => self.wipe_in_background(id),
-                outcome => drop(outcome.map_err(request::status)?),
-            }
+        let id = request::required("volume_id", &request.get_ref().volume_id)?.parse::<VolumeId>();
+        if let Some(id) = id.ok().filter(|id| !id.is_snapshot()) {
+            self.erase(id).await?;
         }
         Ok(Empty {}.into())
+    }
+
+    async fn create_snapshot(&self, request: Request<CreateSnapshotRequest>) -> Result<Response<CreateSnapshotResponse>> {
+        Ok(CreateSnapshotResponse { snapshot: Some(self.take_snapshot(request.into_inner()).await?) }.into())
+    }
+
+    async fn delete_snapshot(&self, request: Request<DeleteSnapshotRequest>) -> Result<Response<Empty>> {
+        self.erase_snapshot(&request.get_ref().snapshot_id).await?;
+        Ok(Empty {}.into())
+    }
+
+    async fn list_snapshots(&self, request: Request<ListSnapshotsRequest>) -> Result<Response<ListSnapshotsResponse>> {
+        self.snapshots(request.into_inner()).await.map(Into::into)
     }
 
     async fn validate_volume_capabilities(
@@ -217,21 +286,14 @@ impl Controller for Service {
     }
 
     async fn list_volumes(&self, request: Request<ListVolumesRequest>) -> Result<Response<ListVolumesResponse>> {
-        const AFTER: &str = "after:";
-        let ListVolumesRequest { max_entries, starting_token } = request.into_inner();
-        let most = usize::try_from(max_entries).map_err(|_| invalid("max_entries is negative"))?;
-        let after = match starting_token.strip_prefix(AFTER) {
-            Some(id) => id,
-            None if starting_token.is_empty() => "",
-            None => return Err(Status::aborted("starting_token is not one of ours")),
-        };
+        let page = Page::new(request.get_ref().max_entries, &request.get_ref().starting_token)?;
         let inventory = self.with_pool(|engine, pool| engine.scan(pool, true)).await?;
         let mut response = ListVolumesResponse::default();
-        for id in inventory.volumes.keys().filter(|id| id.as_str() > after) {
+        for id in inventory.volumes.keys().filter(|id| page.may_have(id)) {
             let Some(found) = self.describe(id).await? else { continue };
-            response.entries.push(list_volumes_response::Entry { volume: Some(self.volume(id, found.size)) });
-            if response.entries.len() == most {
-                response.next_token = format!("{AFTER}{id}");
+            response.entries.push(list_volumes_response::Entry { volume: Some(self.volume(id, found)) });
+            if let Some(token) = page.next_token(response.entries.len(), id) {
+                response.next_token = token;
                 break;
             }
         }

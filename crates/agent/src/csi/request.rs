@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use api::{VolumeId, local_volume::Filesystem, names::InvalidVolumeId};
-use engine::Error;
+use engine::{CopyFailure, Error};
 use tonic::{Code, Result, Status};
 
 use super::proto::{
@@ -16,7 +16,18 @@ pub(super) fn status(error: Error) -> Status {
     let code = match &error {
         Error::Missing(_) | Error::Elsewhere(_) | Error::NothingAt(_) => Code::NotFound,
         Error::Occupied(_) => Code::AlreadyExists,
-        Error::Busy | Error::Unfinished { .. } => Code::Aborted,
+        Error::Busy | Error::Unfinished { .. } | Error::AwaitsCopy => Code::Aborted,
+        Error::Copy(failure) => match failure {
+            CopyFailure::NoSource(_) | CopyFailure::NoSnapshot(_) => Code::NotFound,
+            CopyFailure::OtherMode { .. } | CopyFailure::OtherSectors { .. } => Code::InvalidArgument,
+            CopyFailure::TooSmall { .. } => Code::OutOfRange,
+            CopyFailure::NoRecord | CopyFailure::Corrupt | CopyFailure::ViewLost | CopyFailure::CannotGrow(_) => {
+                Code::DataLoss
+            }
+            CopyFailure::RawInUse { .. } | CopyFailure::TooLong { .. } | CopyFailure::FrozenByAnother => {
+                Code::FailedPrecondition
+            }
+        },
         Error::NoSpace { .. } => Code::ResourceExhausted,
         Error::Unmarked(_) | Error::Unreadable { .. } | Error::InUse { .. } | Error::Unusable(_) => {
             Code::FailedPrecondition
@@ -55,6 +66,35 @@ pub(super) fn required<'a>(field: &str, text: &'a str) -> Result<&'a str> {
 /// No volume has an id that is not valid.
 pub(super) fn volume_id(text: &str) -> Result<VolumeId> {
     required("volume_id", text)?.parse().map_err(|error: InvalidVolumeId| Status::not_found(error.to_string()))
+}
+
+/// One page of a list, in the order of the ids.
+pub(super) struct Page {
+    after: String,
+    /// Zero means all.
+    most: usize,
+}
+
+impl Page {
+    const TOKEN: &str = "after:";
+
+    pub(super) fn new(max_entries: i32, starting_token: &str) -> Result<Self> {
+        let most = usize::try_from(max_entries).map_err(|_| invalid("max_entries is negative"))?;
+        match starting_token.strip_prefix(Self::TOKEN) {
+            Some(id) => Ok(Self { after: id.into(), most }),
+            None if starting_token.is_empty() => Ok(Self { after: String::new(), most }),
+            None => Err(Status::aborted("starting_token is not one of ours")),
+        }
+    }
+
+    pub(super) fn may_have(&self, id: &VolumeId) -> bool {
+        id.as_str() > self.after.as_str()
+    }
+
+    /// The token of the next page, if this one is full with `count` entries, of which `last` is the last.
+    pub(super) fn next_token(&self, count: usize, last: &VolumeId) -> Option<String> {
+        (count == self.most).then(|| format!("{}{last}", Self::TOKEN))
+    }
 }
 
 /// A mount outside the directory that we share with kubelet would never reach the pod, which

@@ -26,6 +26,7 @@ impl Standalone {
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), Error> {
         let _only_plugin = lock_home(&self.state_dir)?;
         let engine = Arc::new(Engine::new("/".as_ref(), &self.state_dir)?);
+        engine.thaw_all();
         let plugin = Arc::new(Plugin { engine, node: self.node, role: Role::Standalone(self.pool.location.clone()) });
         let pool = self.pool.clone();
         let inventory = plugin.on_disk(move |engine| engine.scan(&pool, false)).await?;
@@ -33,6 +34,9 @@ impl Standalone {
         let controller = controller::Service { plugin: plugin.clone(), pool: self.pool };
         for id in inventory.erasing {
             controller.wipe_in_background(id);
+        }
+        for (id, location) in plugin.engine.copies_under_way()? {
+            controller.end_copy_in_background(id, location);
         }
 
         let (_socket, connections) = Socket::bind(self.socket)?;

@@ -1,5 +1,6 @@
 //! Local volumes. The engine does the work on disk. `reconcile` connects it to LocalVolumes, as `plan` decides,
 //! `monitor` watches the volumes that are mounted, and `scan` examines the pools for the StorageNode's status.
+//! `snapshots` does for LocalSnapshots what `reconcile` does for LocalVolumes.
 
 mod fsck;
 mod monitor;
@@ -7,12 +8,13 @@ mod plan;
 mod reconcile;
 mod report;
 mod scan;
+mod snapshots;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use api::{
-    LocalVolume, Problem, StorageNode, VolumeId,
-    local_volume::{FsckReport, LocalVolumeSpec, Location},
+    LocalSnapshot, LocalVolume, Problem, StorageNode, VolumeId,
+    local_volume::{FsckReport, LocalVolumeSpec, Location, Source},
     names::NODE_LABEL,
     storage_node::NodePool,
 };
@@ -20,12 +22,17 @@ use engine::{Claim, Engine, VolumeSpec};
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use runtime::{Cache, Client, Index, Queue, Selection, Wiring, cache::Whole};
+use tokio::sync::Semaphore;
 
 use self::{monitor::Watched, report::Scans};
 use crate::{config::Config, error::JobError, node::ThisNode, status::StatusWriter, threads};
 
 /// Enough to keep a disk busy. Each job holds a thread, and perhaps a mkfs.
 const PARALLEL_JOBS: usize = 8;
+/// More copies at once would only make each slower, and the volumes too. They take turns, a slice at a time.
+const PARALLEL_COPIES: usize = 4;
+/// How soon a job that waits for another's copy looks again.
+const AFTER_ANOTHER_COPY: Duration = Duration::from_millis(500);
 
 pub(crate) struct Volumes {
     config: Arc<Config>,
@@ -36,6 +43,10 @@ pub(crate) struct Volumes {
     /// This node's LocalVolumes.
     cache: Arc<Cache<Whole<LocalVolume>>>,
     by_location: Index<Location, Whole<LocalVolume>>,
+    /// This node's LocalSnapshots.
+    snapshots: Arc<Cache<Whole<LocalSnapshot>>>,
+    snapshots_by_location: Index<Location, Whole<LocalSnapshot>>,
+    copy_turns: Semaphore,
     queue: Queue<Job>,
     scans: Mutex<Scans>,
     watched: Mutex<HashMap<VolumeId, Watched>>,
@@ -47,6 +58,10 @@ pub(crate) struct Volumes {
 enum Job {
     /// Do what a LocalVolume's spec says, and write its status.
     Reconcile(VolumeId),
+    /// The same for a LocalSnapshot.
+    Snapshot(VolumeId),
+    /// End a copy whose object is gone.
+    StrayCopy(VolumeId, Location),
     /// Finish wiping an erased volume whose LocalVolume is gone.
     Wipe(VolumeId, Location),
     /// Examine one location of a pool.
@@ -64,8 +79,9 @@ impl Volumes {
         node: &ThisNode,
         status: &Arc<StatusWriter>,
     ) -> Arc<Self> {
-        let on_this_node = Selection::all().labels(&format!("{NODE_LABEL}={}", config.node.label()));
-        let cache = wiring.cache::<Whole<LocalVolume>>(on_this_node);
+        let on_this_node = format!("{NODE_LABEL}={}", config.node.label());
+        let cache = wiring.cache::<Whole<LocalVolume>>(Selection::all().labels(&on_this_node));
+        let snapshots = wiring.cache::<Whole<LocalSnapshot>>(Selection::all().labels(&on_this_node));
         let volumes = Arc::new(Self {
             config: config.clone(),
             client: client.clone(),
@@ -74,6 +90,9 @@ impl Volumes {
             status: status.clone(),
             by_location: cache.index(|volume| [volume.spec.location.clone()]),
             cache,
+            snapshots_by_location: snapshots.index(|snapshot| [snapshot.spec.location.clone()]),
+            snapshots,
+            copy_turns: Semaphore::new(PARALLEL_COPIES),
             queue: Queue::default(),
             scans: Mutex::default(),
             watched: Mutex::default(),
@@ -81,6 +100,7 @@ impl Volumes {
         });
         volumes.queue.add(Job::Monitor);
         volumes.cache.on_change(&volumes, |volumes, volume| volumes.volume_changed(volume));
+        volumes.snapshots.on_change(&volumes, |volumes, snapshot| volumes.snapshot_changed(snapshot));
         node.on_change(&volumes, Self::node_changed);
         status.add_part(&volumes);
         wiring.jobs(&volumes, &volumes.queue, PARALLEL_JOBS, Self::run_job);
@@ -138,16 +158,37 @@ impl Volumes {
     async fn run_job(self: Arc<Self>, job: Job) -> Result<(), JobError> {
         let outcome = match job.clone() {
             Job::Reconcile(id) => self.reconcile(id).await,
+            Job::Snapshot(id) => self.reconcile_snapshot(id).await,
+            Job::StrayCopy(id, location) => self.end_stray_copy(id, location).await,
             Job::Wipe(id, location) => self.on_disk(move |engine| Ok(engine.wipe(&id, &location)?)).await,
             Job::Scan(location) => self.scan(location).await,
             Job::Monitor => self.clone().monitor().await,
         };
-        // Long work comes in slices, and other jobs get their turn between two.
-        if let Err(JobError::Engine(engine::Error::Unfinished { .. })) = outcome {
-            self.queue.add(job);
-            return Ok(());
+        match outcome {
+            // Long work comes in slices, and other jobs get their turn between two.
+            Err(JobError::Engine(engine::Error::Unfinished { .. })) => self.queue.add(job),
+            Err(JobError::Engine(engine::Error::AwaitsCopy)) => self.queue.add_within(job, AFTER_ANOTHER_COPY),
+            outcome => return outcome,
         }
-        outcome
+        Ok(())
+    }
+
+    /// A source whose pool has been deleted can still be copied, within the default limits.
+    fn engine_source(&self, source: &Source) -> Result<engine::Source, engine::Error> {
+        let location = &source.location;
+        let pool = self.pools().into_iter().find(|pool| pool.location == *location);
+        Ok(engine::Source {
+            id: source.id.parse().map_err(|_| engine::CopyFailure::NoSource(location.clone()))?,
+            pool: pool.unwrap_or_else(|| NodePool::new("", location.clone())),
+            filesystem: source.filesystem,
+            max_pause: Duration::from_secs(source.max_pause_seconds.into()),
+        })
+    }
+
+    /// Runs a step of a copy when it is its turn.
+    async fn copy_on_disk<T: Send + 'static>(&self, work: impl FnOnce(&Engine) -> T + Send + 'static) -> T {
+        let _turn = self.copy_turns.acquire().await;
+        self.on_disk(work).await
     }
 
     fn pools(&self) -> Vec<NodePool> {
@@ -159,7 +200,7 @@ impl Volumes {
     }
 }
 
-/// The part of a LocalVolume's spec that concerns the disk.
+/// The part of a LocalVolume's spec that concerns the disk, but for its source.
 pub(crate) fn engine_spec(spec: &LocalVolumeSpec) -> VolumeSpec {
     VolumeSpec {
         pool: spec.pool.clone(),
@@ -174,5 +215,6 @@ pub(crate) fn engine_spec(spec: &LocalVolumeSpec) -> VolumeSpec {
             storage_class_name: claim.storage_class_name,
             access_modes: claim.access_modes,
         }),
+        source: None,
     }
 }

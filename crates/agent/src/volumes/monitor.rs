@@ -38,6 +38,8 @@ pub(super) struct Watched {
     /// Why the last attempt to mount it failed.
     pub(super) unmountable: Option<Problem>,
     pub(super) usage: Option<VolumeUsage>,
+    /// It is staged without the layer that it would get now.
+    pub(super) lacks_layer: bool,
     activity: Option<Activity>,
     /// When a look began that has not ended.
     looking_since: Option<Instant>,
@@ -52,6 +54,7 @@ impl Watched {
         self.mounted = None;
         self.vanished = None;
         self.activity = None;
+        self.lacks_layer = false;
     }
 }
 
@@ -95,6 +98,7 @@ impl Volumes {
                 None => self.update(&id, |watched| {
                     watched.mounted = None;
                     watched.activity = None;
+                    watched.lacks_layer = false;
                 }),
             }
         }
@@ -127,17 +131,18 @@ impl Volumes {
             watched.mounted = health.fault.filter(|_| !is_inherited).or(stall);
             watched.usage = usage.or(watched.usage);
             watched.activity = activity;
+            watched.lacks_layer = health.lacks_layer;
             watched.looking_since = None;
         });
     }
 
-    /// A change of the volume's fault reaches its LocalVolume's condition.
+    /// A change of the volume's fault or layer reaches its LocalVolume's conditions.
     pub(super) fn update(&self, id: &VolumeId, change: impl FnOnce(&mut Watched)) {
         let mut all = self.watched.lock();
         let watched = all.entry(id.clone()).or_default();
-        let before = watched.fault();
+        let before = (watched.fault(), watched.lacks_layer);
         change(watched);
-        if watched.fault() != before {
+        if (watched.fault(), watched.lacks_layer) != before {
             self.queue.add(Job::Reconcile(id.clone()));
         }
     }

@@ -5,7 +5,7 @@ use api::{
     Bytes, Condition, LocalVolume, Problem, VolumeId,
     condition::Verdict,
     fsck,
-    local_volume::{FsckReport, Location, PENDING, State, reason},
+    local_volume::{Filesystem, FsckReport, Location, PENDING, RESTAGE_NEEDED, State, reason},
     orphan::ERASES,
     storage_node::NodePool,
     volume_usage::{NEARLY_FULL, VolumeUsage},
@@ -28,8 +28,8 @@ pub(super) enum Action {
 
 /// `fault` is what the last check of the volume's mount found wrong.
 pub(super) fn action(volume: &LocalVolume, fault: Option<Problem>) -> Action {
-    let is_done =
-        volume.current_ready().is_some_and(|ready| [reason::AVAILABLE, reason::ERASED].contains(&&*ready.reason));
+    let last_words = [reason::AVAILABLE, reason::ERASED, reason::GIVEN_UP];
+    let is_done = volume.current_ready().is_some_and(|ready| last_words.contains(&&*ready.reason));
     match (volume.spec.state, fault, &volume.spec.location) {
         (State::Committed, Some(fault), _) => Action::ReportFault(fault.with_reason(reason::FAILED)),
         (State::Committed, None, Location::HostPath(path)) => Action::CheckHostPath(path.clone()),
@@ -57,7 +57,7 @@ pub(super) fn steady_usage(stored: Option<VolumeUsage>, measured: Option<VolumeU
     measured.filter(|measured| stored.is_none_or(|stored| measured.differs_from(&stored))).or(stored)
 }
 
-pub(super) fn conditions(volume: &LocalVolume, ready: Verdict, usage: Option<VolumeUsage>) -> Vec<Condition> {
+pub(super) fn conditions(volume: &LocalVolume, ready: Verdict, usage: Option<VolumeUsage>, lacks_layer: bool) -> Vec<Condition> {
     let generation = volume.metadata.generation;
     let mut conditions = ready.into_conditions(generation, volume.conditions());
     // Nothing more can be written to a read-only volume anyway.
@@ -68,6 +68,15 @@ pub(super) fn conditions(volume: &LocalVolume, ready: Verdict, usage: Option<Vol
             if is_inherited { problem.with_cure("delete files, or copy the data to a larger claim") } else { problem };
         let holds = Verdict { ready: Some(true), ..problem.into() };
         conditions.push(holds.into_condition(NEARLY_FULL, generation, volume.conditions()));
+    }
+    if lacks_layer {
+        let feel = match volume.spec.filesystem {
+            Filesystem::Raw => "a snapshot or a clone of it may be refused",
+            _ => "a snapshot or a clone pauses it for longer",
+        };
+        let problem = Problem::new(RESTAGE_NEEDED, format!("the volume was staged without its device-mapper layer, so {feel}"));
+        let holds = Verdict { ready: Some(true), ..problem.with_cure("stop all its pods and shares once").into() };
+        conditions.push(holds.into_condition(RESTAGE_NEEDED, generation, volume.conditions()));
     }
     conditions
 }
@@ -165,6 +174,7 @@ mod tests {
             ("new", volume(Provisioning), Action::Create),
             ("made", reported(Provisioning, reason::AVAILABLE, 2), Action::Wait),
             ("it did not fit", reported(Provisioning, reason::NO_SPACE, 2), Action::Create),
+            ("its copy has failed for good", reported(Provisioning, reason::GIVEN_UP, 2), Action::Wait),
             ("committed", reported(Committed, reason::AVAILABLE, 2), Action::Check),
             ("missing, and never made again", reported(Committed, reason::MISSING, 2), Action::Check),
             ("its object is being deleted", terminating, Action::Check),

@@ -7,7 +7,7 @@ use api::{
     condition::Verdict,
     local_volume::{LocalVolumeStatus, State, reason},
 };
-use engine::Error;
+use engine::{Engine, Error, VolumeSpec};
 use kube::ResourceExt;
 
 use super::{
@@ -17,7 +17,7 @@ use super::{
 use crate::error::JobError;
 
 /// Scans notice a volume that is missing or has another size sooner, but only where its pool still exists.
-const RECHECK: Duration = Duration::from_secs(300);
+pub(super) const RECHECK: Duration = Duration::from_secs(300);
 /// A container that was being created while we mounted its volume has shown itself by then.
 const SECOND_LOOK: Duration = Duration::from_secs(5);
 
@@ -44,7 +44,10 @@ impl Volumes {
         let fault = watched.fault().or_else(|| plan::fault_by_fsck(&id, status.fsck.as_ref()));
         let outcome = match plan::action(&volume, fault) {
             Action::Wait => return Ok(()),
-            Action::Create => self.create(&id, &volume).await,
+            Action::Create => self.create(&id, &volume).await.map(|copied_from| {
+                status.copied_from = copied_from;
+                available()
+            }),
             Action::Check => self.check(&id, &volume).await.map(|size| {
                 status.size = Some(size);
                 available()
@@ -62,6 +65,8 @@ impl Volumes {
         };
         let (verdict, mut error) = match outcome {
             Ok(verdict) => (verdict, None),
+            // A copy has the volume's lock for the whole of its pause, which its class may allow to be long.
+            Err(Error::Busy) if self.engine.is_being_read(&id) => return Err(Error::AwaitsCopy.into()),
             Err(error) => (error.to_problem().into(), Some(error)),
         };
         if plan::should_grow(&volume, &verdict, status.size) {
@@ -75,7 +80,7 @@ impl Volumes {
             self.scans.lock().distrust_capacity(&volume.spec.location);
             self.queue.add(Job::Scan(volume.spec.location.clone()));
         }
-        status.conditions = plan::conditions(&volume, verdict, status.usage);
+        status.conditions = plan::conditions(&volume, verdict, status.usage, watched.lacks_layer);
         if volume.status.as_ref() != Some(&status) {
             self.client.all::<LocalVolume>().set_status(&(&volume.metadata).into(), &status).await?;
         }
@@ -92,15 +97,24 @@ impl Volumes {
         }
     }
 
-    async fn create(&self, id: &VolumeId, volume: &LocalVolume) -> Result<Verdict, Error> {
+    /// Returns what the volume's record says that it was copied from.
+    async fn create(&self, id: &VolumeId, volume: &LocalVolume) -> Result<Option<String>, Error> {
         let pool = plan::pool_of(volume, self.pools())?;
         let volume_id = id.clone();
         let uid = volume.uid().unwrap_or_default();
-        let spec = engine_spec(&volume.spec);
-        if self.on_disk(move |engine| engine.create(&volume_id, &uid, &spec, &pool)).await? {
-            tracing::info!(volume = %id, pool = volume.spec.pool, size = %volume.spec.size, "made a volume");
+        let source = volume.spec.source.as_ref().map(|source| self.engine_source(source)).transpose()?;
+        let is_copy = source.is_some();
+        let spec = VolumeSpec { source, ..engine_spec(&volume.spec) };
+        let create = move |engine: &Engine| {
+            let is_new = engine.create(&volume_id, &uid, &spec, &pool)?;
+            let found = if is_copy { engine.describe(&volume_id, &spec.location)? } else { None };
+            Ok::<_, Error>((is_new, found.and_then(|found| found.source)))
+        };
+        let (is_new, source) = if is_copy { self.copy_on_disk(create).await? } else { self.on_disk(create).await? };
+        if is_new {
+            tracing::info!(volume = %id, pool = volume.spec.pool, size = %volume.spec.size, source, "made a volume");
         }
-        Ok(available())
+        Ok(source)
     }
 
     async fn check(&self, id: &VolumeId, volume: &LocalVolume) -> Result<Bytes, Error> {

@@ -49,6 +49,7 @@ impl Volumes {
             Err(error) => {
                 self.publish_failure(&pool, &error.to_problem());
                 self.recheck_volumes(&location, |_, _| false);
+                self.recheck_snapshots(&location, |_| false);
                 self.queue.add_within(Job::Scan(location), INTERVAL);
                 Err(error.into())
             }
@@ -57,12 +58,20 @@ impl Volumes {
 
     async fn examine(&self, pool: &NodePool) -> Result<PoolReport, Error> {
         let before = self.by_location.get(&pool.location);
-        let has_volumes = before.iter().any(|volume| volume.spec.state != State::Provisioning);
+        let snapshots_before = self.snapshots_by_location.get(&pool.location);
+        let has_volumes =
+            before.iter().any(|volume| volume.spec.state != State::Provisioning) || !snapshots_before.is_empty();
         let settings = pool.clone();
         let mut inventory = self.on_disk(move |engine| engine.scan(&settings, has_volumes)).await?;
         // A volume that came or went during the scan is no orphan.
         let after = self.by_location.get(&pool.location);
-        let claimed: BTreeSet<String> = before.iter().chain(&after).map(|volume| volume.name_any()).collect();
+        let snapshots = [snapshots_before, self.snapshots_by_location.get(&pool.location)].concat();
+        let snapshot_names = BTreeSet::from_iter(snapshots.iter().map(|snapshot| snapshot.name_any()));
+        let snapshot_size =
+            inventory.volumes.iter().filter(|(id, _)| snapshot_names.contains(id.as_str())).map(|(_, room)| *room).sum();
+        let claimed = BTreeSet::from_iter(before.iter().chain(&after).map(|volume| volume.name_any()).chain(snapshot_names));
+        self.recheck_snapshots(&pool.location, |id| inventory.volumes.contains_key(id));
+        self.find_stray_copies(&pool.location).await?;
         let is_newly_closed =
             inventory.problem.is_some() && self.scans.lock().current(pool).is_none_or(|last| last.problem.is_none());
         self.recheck_volumes(&pool.location, |id, volume| {
@@ -75,7 +84,7 @@ impl Volumes {
             }
         }
 
-        let orphans = find_orphans(&mut inventory, &claimed, |id| self.get(id.as_str()).is_some());
+        let orphans = find_orphans(&mut inventory, &claimed, |id| self.has_object(id));
         let (problem, cure) = Problem::to_status(inventory.problem.as_ref());
         let trusted_capacity = self.scans.lock().trusted_capacity(pool);
         let mut report = PoolReport {
@@ -84,6 +93,7 @@ impl Volumes {
             problem,
             cure,
             thin: inventory.thin,
+            snapshot_size,
             orphan_count: orphans.len() as u32,
             orphan_size: orphans.iter().map(|(_, size)| *size).sum(),
             ..report::blank(pool)
@@ -109,6 +119,24 @@ impl Volumes {
         }
     }
 
+    /// Queues each snapshot that is Ready and was not seen. Any other is being tried again, or has failed for good.
+    fn recheck_snapshots(&self, location: &Location, was_seen: impl Fn(&VolumeId) -> bool) {
+        for snapshot in self.snapshots_by_location.get(location).iter().filter(|snapshot| snapshot.is_ready()) {
+            if let Some(id) = snapshot.name_any().parse().ok().filter(|id| !was_seen(id)) {
+                self.queue.add(Job::Snapshot(id));
+            }
+        }
+    }
+
+    async fn find_stray_copies(&self, location: &Location) -> host::Result<()> {
+        for (id, found_in) in self.on_disk(|engine| engine.copies_under_way()).await? {
+            if found_in == *location && !self.has_object(&id) {
+                self.queue.add(Job::StrayCopy(id, found_in));
+            }
+        }
+        Ok(())
+    }
+
     fn publish_failure(&self, pool: &NodePool, problem: &Problem) {
         let stored = self.node.get().and_then(|node| report::stored(&node, pool));
         self.publish(pool, report::failed(pool, stored, problem));
@@ -120,26 +148,26 @@ impl Volumes {
     }
 }
 
-/// The volumes that no LocalVolume claims, largest first. An unclaimed volume that is being wiped, or that a
-/// LocalVolume has under another path to this location, is no orphan. It only lowers the inventory's capacity.
+/// The volumes and then the snapshots that no object claims, largest first. One that is being wiped, or that an
+/// object has under another path to this location, is no orphan. It only lowers the inventory's capacity.
 fn find_orphans(
     inventory: &mut Inventory,
     claimed_here: &BTreeSet<String>,
-    has_local_volume: impl Fn(&VolumeId) -> bool,
+    has_object: impl Fn(&VolumeId) -> bool,
 ) -> Vec<(VolumeId, Bytes)> {
     let mut orphans = Vec::new();
     for (id, size) in inventory.volumes.clone() {
         if claimed_here.contains(id.as_str()) {
             continue;
         }
-        if inventory.erasing.contains(&id) || has_local_volume(&id) {
+        if inventory.erasing.contains(&id) || has_object(&id) {
             inventory.capacity = inventory.capacity - size;
             inventory.volumes.remove(&id);
         } else {
             orphans.push((id, size));
         }
     }
-    orphans.sort_by_key(|(_, size)| Reverse(*size));
+    orphans.sort_by_key(|(id, size)| (id.is_snapshot(), Reverse(*size)));
     orphans
 }
 

@@ -5,17 +5,18 @@ mod allocation;
 mod setup;
 mod space;
 mod tags;
+mod views;
 pub(crate) mod wipe;
 
 use std::{collections::BTreeMap, fs::File, io::ErrorKind};
 
 use host::{
     block,
+    block_map::BlockMap,
     lvm::{LogicalVolume, Lvm, VolumeGroup},
 };
 use values::{Bytes, Location, NodePool, VolumeId};
 
-use self::allocation::PartialVolume;
 pub(crate) use self::tags::LOCAL_LVM_PROVISIONER;
 use crate::{
     Error, Refusal,
@@ -144,7 +145,7 @@ impl<'a> LvmPool<'a> {
         settings: &NodePool,
     ) -> Result<(), Error> {
         self.refuse_larger_sectors(volume)?;
-        let temporary = self.ensure_partial(id, &format!("{GROWING}{}", volume.uuid()), more, settings)?;
+        let temporary = self.ensure_partial(id, &format!("{GROWING}{}", volume.uuid()), more, None, settings)?;
         wipe::zero(self.lvm, &temporary)?;
         let _group = self.group_locks.lock(&self.group)?;
         let extents = self.lvm.extents_of(&temporary)?;
@@ -153,7 +154,7 @@ impl<'a> LvmPool<'a> {
         for ranges in extents.chunks(RANGES_AT_ONCE) {
             let mut words = vec!["lvextend", "--extents=+100%PVS", &name];
             words.extend(ranges.iter().map(String::as_str));
-            self.lvm.run(&words)?;
+            self.lvm.run_to_its_end(&words)?;
         }
         Ok(())
     }
@@ -177,7 +178,10 @@ impl Pool for LvmPool<'_> {
 
     fn find(&self, id: &VolumeId) -> Result<Option<Stored>, Error> {
         let committed = self.lookup(id, id.as_str())?.filter(tags::is_committed);
-        Ok(committed.map(|volume| Stored { size: Bytes(volume.size), record: tags::decode(&volume.tags) }))
+        Ok(committed.map(|volume| {
+            let size = Bytes(volume.size);
+            Stored { size, room: size, record: tags::decode(&volume.tags) }
+        }))
     }
 
     fn records(&self, ids: &[VolumeId]) -> Result<BTreeMap<VolumeId, Record>, Error> {
@@ -197,8 +201,34 @@ impl Pool for LvmPool<'_> {
     }
 
     fn allocate(&self, id: &VolumeId, size: Bytes, settings: &NodePool) -> Result<Box<dyn Allocation + '_>, Error> {
-        let volume = self.ensure_partial(id, id.as_str(), size, settings)?;
-        Ok(Box::new(PartialVolume { lvm: self.lvm, volume, is_thin: self.thin.is_some() }))
+        Ok(self.partial(self.ensure_partial(id, id.as_str(), size, None, settings)?))
+    }
+
+    fn allocate_copy(
+        &self,
+        id: &VolumeId,
+        size: Bytes,
+        source: &VolumeId,
+        _blocks: Option<&BlockMap>,
+        settings: &NodePool,
+    ) -> Result<Box<dyn Allocation + '_>, Error> {
+        Ok(self.partial(self.ensure_partial(id, id.as_str(), size, Some(source), settings)?))
+    }
+
+    fn reopen(&self, id: &VolumeId) -> Result<Option<Box<dyn Allocation + '_>>, Error> {
+        let Some(volume) = self.earlier_partial(id, id.as_str())? else { return Ok(None) };
+        Ok(Some(self.partial(self.lvm.active(&volume)?)))
+    }
+
+    fn share(
+        &self,
+        id: &VolumeId,
+        size: Bytes,
+        source: &VolumeId,
+        settings: &NodePool,
+    ) -> Option<Result<Box<dyn Allocation + '_>, Error>> {
+        self.thin.as_ref()?;
+        Some(self.share_thin(id, size, source, settings).map(|volume| self.partial(volume)))
     }
 
     fn write_record(&self, id: &VolumeId, record: &Record) -> Result<(), Error> {
@@ -208,13 +238,16 @@ impl Pool for LvmPool<'_> {
 
     fn extend(&self, id: &VolumeId, size: Bytes, is_raw: bool, settings: &NodePool) -> Result<(), Error> {
         let volume = self.committed(id)?;
+        if volume.has_snapshots() {
+            return Err(Refusal::SnapshotPreventsGrowth.into());
+        }
         let more = size - Bytes(volume.size);
         if is_raw && self.thin.is_none() {
             return self.extend_with_zeros(id, &volume, more, settings);
         }
         let _group = self.group_locks.lock(&self.group)?;
         let new_size = volume.size + self.admit(more, settings)?.0;
-        Ok(self.lvm.run(&["lvextend", &format!("--size={new_size}b"), &volume.full_name()])?)
+        Ok(self.lvm.run_to_its_end(&["lvextend", &format!("--size={new_size}b"), &volume.full_name()])?)
     }
 
     fn attach(&self, id: &VolumeId) -> Result<Base, Error> {
@@ -241,13 +274,7 @@ impl Pool for LvmPool<'_> {
             self.lvm.remove(temporary)?;
         }
         let Some(volume) = main else { return Ok(false) };
-        // A thin volume needs no wipe: its pool zeroes each block when it hands the block out again.
-        let needs_wipe = was_used && tags::is_committed(volume) && volume.thin_pool.is_empty();
-        if needs_wipe {
-            wipe::begin_erasing(self.lvm, volume, id)?;
-        } else {
-            self.lvm.remove(volume)?;
-        }
+        self.discard(id, volume, was_used)?;
         Ok(true)
     }
 }

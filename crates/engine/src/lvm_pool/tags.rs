@@ -4,10 +4,15 @@
 use host::lvm::LogicalVolume;
 use values::VolumeId;
 
-use crate::records::{Claim, FORMAT, Record};
+use crate::records::{Claim, LATEST_FORMAT, OriginRecord, Record, SnapshotRecord, format_of};
 
 const PREFIX: &str = "mountwright/";
-const RECORD_KEYS: [&str; 8] = ["format", "id", "pool", "size", "filesystem", "claim", "access", "order"];
+const RECORD_KEYS: [&str; 14] = [
+    "format", "id", "pool", "size", "filesystem", "claim", "access", "order", SOURCE, "sector", "time", "clean",
+    "checksum", "origin",
+];
+/// A copy has it from its allocation on, because it may hold someone's data long before it is committed.
+pub(super) const SOURCE: &str = "source";
 /// Present until the volume is committed.
 pub(super) const PARTIAL: &str = "mountwright/partial";
 /// How many bytes from the start are known to be zeros.
@@ -37,7 +42,7 @@ pub(super) fn value<'a>(tags: &'a [String], key: &str) -> Option<&'a str> {
 
 /// The tags that make a logical volume ours.
 pub(super) fn identity(id: &VolumeId) -> [String; 2] {
-    [tag("format", FORMAT), tag("id", id)]
+    [tag("format", format_of(id)), tag("id", id)]
 }
 
 pub(super) fn owner(volume: &LogicalVolume) -> Option<VolumeId> {
@@ -50,7 +55,7 @@ pub(super) fn is_committed(volume: &LogicalVolume) -> bool {
 
 /// The format, if it is one that we do not know.
 pub(super) fn later_format(volume: &LogicalVolume) -> Option<u32> {
-    value(&volume.tags, "format")?.parse().ok().filter(|format| *format > FORMAT)
+    value(&volume.tags, "format")?.parse().ok().filter(|format| *format > LATEST_FORMAT)
 }
 
 pub(super) fn encode(record: &Record) -> Vec<String> {
@@ -68,13 +73,36 @@ pub(super) fn encode(record: &Record) -> Vec<String> {
             tags.push(tag("access", access_modes.join("/")));
         }
     }
+    tags.extend(record.source.iter().map(|source| tag(SOURCE, source)));
+    if let Some(SnapshotRecord { time, clean, checksum, origin }) = &record.snapshot {
+        tags.extend([tag("time", time), tag("clean", clean)]);
+        tags.extend(record.sector_size.map(|size| tag("sector", size)));
+        tags.extend(checksum.iter().map(|checksum| tag("checksum", checksum)));
+        if let Some(OriginRecord { namespace, name, class_name, claim_name }) = origin {
+            tags.push(tag("origin", format!("{namespace}/{name}/{class_name}/{claim_name}")));
+        }
+    }
     tags
+}
+
+fn four_names(text: &str) -> Option<[String; 4]> {
+    Vec::from_iter(text.split('/').map(String::from)).try_into().ok()
+}
+
+fn decode_snapshot(tags: &[String]) -> Option<SnapshotRecord> {
+    let origin = value(tags, "origin").and_then(four_names);
+    Some(SnapshotRecord {
+        time: value(tags, "time")?.parse().ok()?,
+        clean: value(tags, "clean")?.parse().ok()?,
+        checksum: value(tags, "checksum").map(Into::into),
+        origin: origin
+            .map(|[namespace, name, class_name, claim_name]| OriginRecord { namespace, name, class_name, claim_name }),
+    })
 }
 
 pub(super) fn decode(tags: &[String]) -> Option<Record> {
     let claim = |text: &str| {
-        let parts: Vec<String> = text.split('/').map(String::from).collect();
-        let [namespace, name, uid, storage_class_name] = parts.try_into().ok()?;
+        let [namespace, name, uid, storage_class_name] = four_names(text)?;
         let access_modes = value(tags, "access").unwrap_or_default().split_terminator('/').map(String::from).collect();
         Some(Claim { namespace, name, uid, storage_class_name, access_modes })
     };
@@ -86,8 +114,10 @@ pub(super) fn decode(tags: &[String]) -> Option<Record> {
         filesystem: value(tags, "filesystem")?.into(),
         claim: value(tags, "claim").and_then(claim),
         creator: value(tags, "order").unwrap_or_default().into(),
-        sector_size: None,
+        sector_size: value(tags, "sector").and_then(|size| size.parse().ok()),
         uuid: None,
+        source: value(tags, SOURCE).map(Into::into),
+        snapshot: decode_snapshot(tags),
     })
 }
 
@@ -125,6 +155,16 @@ mod tests {
         let record = decode(&format_1()).unwrap();
         assert_eq!((record.size, record.claim.as_ref().unwrap().name.as_str()), (4 << 20, "data"));
         assert_eq!(encode(&record), format_1());
+    }
+
+    #[test]
+    fn format_2_is_read_and_written() {
+        let stored = "format=2 id=snapshot-1 pool=fast size=4194304 filesystem=none order= source=pvc-1 \
+            time=1798790400000001 clean=false sector=512 checksum=00ff00ff00ff00ff origin=team/monday/mountwright/data";
+        let tags = Vec::from_iter(stored.split(' ').map(|tag| format!("mountwright/{tag}")));
+        let record = decode(&tags).unwrap();
+        assert_eq!(record.snapshot.as_ref().unwrap().origin.as_ref().unwrap().name, "monday");
+        assert_eq!(encode(&record), tags);
     }
 
     #[test]

@@ -1,15 +1,11 @@
 //! Zeroing logical volumes. The work is cut into slices, and a tag keeps its progress, so it holds
 //! no lock for long, can be called off, and goes on after a crash.
 
-use std::{
-    path::Path,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use host::{
-    block::Exclusive,
+    block::{self, Exclusive},
     lvm::{LogicalVolume, Lvm},
-    mountinfo,
 };
 use values::VolumeId;
 
@@ -19,7 +15,7 @@ use crate::{Error, Refusal};
 /// Begins the name of a volume whose erasure has begun. Its space stays taken until it is wiped.
 const ERASING: &str = "mountwright-erasing-";
 /// Long enough that writing the tag costs little, short enough that nobody waits long for a lock.
-const SLICE: Duration = Duration::from_secs(5);
+pub(crate) const SLICE: Duration = Duration::from_secs(5);
 /// A slow disk writes this many bytes in a fraction of a slice.
 const STEP: u64 = 32 << 20;
 
@@ -40,7 +36,7 @@ pub(super) fn zero(lvm: &Lvm, volume: &LogicalVolume) -> Result<(), Error> {
     let mut options = vec![tags::add(tags::tag(ZEROED, done))];
     options.extend(forget_progress(volume));
     lvm.change(volume, &options)?;
-    Err(Error::Unfinished { percent: done * 100 / volume.size })
+    Err(Error::Unfinished { work: "zeroing the volume", percent: done * 100 / volume.size })
 }
 
 /// The option of `lvchange` that deletes the tag with the progress, if the volume has one.
@@ -58,9 +54,7 @@ pub(super) fn ensure_unused(volume: &LogicalVolume) -> Result<(), Error> {
         return Err(Refusal::HasSnapshot { volume: volume.full_name() }.into());
     }
     let Some(device) = volume.device() else { return Ok(()) };
-    let path_in_dev = Path::new("/").join(device.kernel_name()?);
-    let is_bound = mountinfo::read()?.iter().any(|mount| mount.filesystem == "devtmpfs" && mount.root == path_in_dev);
-    if volume.is_open() || is_bound { Err(Error::InUse { device: device.node()? }) } else { Ok(()) }
+    if volume.is_open() || block::is_bound(device)? { Err(Error::InUse { device: device.node()? }) } else { Ok(()) }
 }
 
 /// The point of no return: once renamed, the volume is never mounted again, only wiped.

@@ -83,7 +83,7 @@ impl NodeSettings {
         // With udev's part switched off, LVM makes the device nodes itself and waits for nobody.
         // That works whether or not the node runs udev, or has LVM's rules for it.
         let text = format!(
-            r#"devices {{ filter = [{rejected}{accepted}"r|^/dev/loop|"] global_filter = {filter} hints = "none"
+            r#"devices {{ filter = [{rejected}{accepted}"r|^/dev/loop|", "r|^/dev/mapper/mountwright-loop|"] global_filter = {filter} hints = "none"
     obtain_device_list_from_udev = 0 use_devicesfile = 0 scan_lvs = 0 allow_mixed_block_sizes = 0 }}
 activation {{ udev_sync = 0 udev_rules = 0 monitoring = 0 }}
 global {{ locking_dir = {locks:?} system_id_source = {system_id_source} notify_dbus = 0 units = "b" suffix = 0 }}
@@ -98,7 +98,7 @@ log {{ report_command_log = 1 command_log_selection = "all" command_log_cols = "
 }
 
 /// The loop devices that may be an operator's disks. The others show what tenants wrote, which
-/// could look like a volume group: they are file pools' images, kubelet's holds on raw volumes, and views.
+/// could look like a volume group: they are file pools' images, kubelet's holds on raw volumes, and read-only loops.
 pub(super) fn operators_loops() -> Result<Vec<String>> {
     let is_tenants = |file: &Path| {
         let in_pool = file.parent().is_some_and(|parent| parent.ends_with("volumes"));

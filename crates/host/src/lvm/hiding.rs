@@ -9,12 +9,13 @@ use crate::{Context, Result, dir::Dir};
 
 /// It comes before the rules that probe a device, which begin at 13 for device-mapper and at 60 for others.
 const RULES_FILE: &str = "10-mountwright.rules";
-/// The devices are logical volumes, a file pool's images, kubelet's holds on raw volumes, and read-only views of them.
+/// The devices are logical volumes, a file pool's images and their layers, kubelet's holds on raw volumes, and read-only loops on them.
 const RULES: &str = r#"# Written by Mountwright. These devices show what tenants wrote, so nothing may probe them.
 SUBSYSTEM!="block", GOTO="mountwright_end"
-KERNEL=="dm-*", ATTR{dm/name}=="*-pvc--*|*-vol--*", ENV{DM_UDEV_DISABLE_DISK_RULES_FLAG}="1"
+KERNEL=="dm-*", ATTR{dm/name}=="*-pvc--*|*-vol--*|*-snapshot--*|*-mountwright--view--*|mountwright-loop*", ENV{DM_UDEV_DISABLE_DISK_RULES_FLAG}="1"
+KERNEL=="dm-*", ATTR{dm/name}=="mountwright-loop*", GOTO="mountwright_hide"
 KERNEL!="loop*", GOTO="mountwright_end"
-ATTRS{loop/backing_file}=="*/volumes/pvc-*.img|*/volumes/vol-*.img|*/csi/volumeDevices/*", GOTO="mountwright_hide"
+ATTRS{loop/backing_file}=="*/volumes/pvc-*.img|*/volumes/vol-*.img|*/volumes/*.room|*/csi/volumeDevices/*", GOTO="mountwright_hide"
 ATTRS{loop/backing_file}=="/dev/loop*|/dev/dm-*|/loop[0-9]*|/dm-[0-9]*", ATTRS{ro}=="1", GOTO="mountwright_hide"
 GOTO="mountwright_end"
 LABEL="mountwright_hide"
@@ -27,7 +28,7 @@ const RULES_DELAY: Duration = Duration::from_secs(4);
 
 /// LVM puts a `filter` of lvmlocal.conf before that of lvm.conf, so the operator's own stays in force.
 const FILTER: &str = r#"
-# Added by Mountwright. udev links the loop devices that show tenants' volumes there.
+# Added by Mountwright. udev links the devices that show tenants' volumes there.
 devices {
 	filter = [ "r|^/dev/mountwright-tenants/|" ]
 }

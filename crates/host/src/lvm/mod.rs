@@ -12,7 +12,6 @@ use std::{
     io,
     path::{Path, PathBuf},
     sync::atomic::{AtomicU64, Ordering},
-    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -27,13 +26,12 @@ pub use self::{
     hiding::hide_tenants_devices,
     report::{LogicalVolume, VolumeGroup},
 };
-use crate::{Context, DeviceNumber, Error, Result, block, command, dir::Dir};
+use crate::{Context, DeviceNumber, Error, Result, block, cgroup, device_mapper, dir::Dir};
 
 /// A shell is replaced after this many commands, in case it leaks: every eight hours of idle scans.
 const SHELL_LIFE: u32 = 4000;
 /// As many as the agent runs jobs at once. A burst may start more.
 const MOST_IDLE: usize = 8;
-const MODULE_DEADLINE: Duration = Duration::from_secs(60);
 
 pub struct Lvm {
     host_root: PathBuf,
@@ -67,15 +65,31 @@ impl Lvm {
         self.started.load(Ordering::Relaxed)
     }
 
-    /// Has the kernel load its thin-pool module from the node. LVM would look for it in our image.
     pub fn load_thin_support(&self) -> Result<()> {
-        if !Path::new("/sys/module/dm_thin_pool").exists() {
-            let asked = command::run("dmsetup", &["target-version", "thin-pool"], None, MODULE_DEADLINE);
-            asked.map_err(io::Error::other).context(|| "load the kernel module dm_thin_pool")?;
+        self.load("thin-pool", "dm_thin_pool")
+    }
+
+    pub fn load_snapshot_support(&self) -> Result<()> {
+        self.load("snapshot", "dm_snapshot")
+    }
+
+    fn load(&self, target: &str, module: &str) -> Result<()> {
+        if !Path::new("/sys/module").join(module).exists() {
+            let loaded = device_mapper::load_target(target);
+            loaded.map_err(io::Error::other).context(|| format!("load the kernel module {module}"))?;
             // A shell never asks again for a target that it has found missing.
             self.state.lock().scanned = None;
         }
         Ok(())
+    }
+
+    /// Runs a command that suspends a volume for a moment. If the `lvm` process were killed with our container
+    /// just then, the volume's writers would wait until we are back.
+    pub fn run_to_its_end(&self, words: &[&str]) -> Result<()> {
+        let (mut shell, scanned) = self.take_shell()?;
+        // Without that it still works, and the volume's next use resumes it.
+        let _ = cgroup::leave_container(&self.host_root, shell.id());
+        self.rows_from::<serde::de::IgnoredAny>(shell, scanned, &[words, &["-qq"]].concat()).map(drop)
     }
 
     /// Runs one command. Any question that it asks is answered with no.
@@ -159,10 +173,12 @@ impl Lvm {
     pub fn active(&self, volume: &LogicalVolume) -> Result<LogicalVolume> {
         let action = match volume.device() {
             None => "--activate=y",
-            Some(device) if volume.is_suspended() || block::size(device)? != volume.size => "--refresh",
+            Some(_) if volume.is_suspended() => "--refresh",
+            // A thick snapshot's own size is that of its store.
+            Some(device) if !volume.is_snapshot() && block::size(device)? != volume.size => "--refresh",
             Some(_) => return Ok(volume.clone()),
         };
-        self.run(&["lvchange", action, &volume.full_name()])?;
+        self.run_to_its_end(&["lvchange", "--yes", action, &volume.full_name()])?;
         self.volume(&volume.full_name())
     }
 
@@ -201,8 +217,12 @@ impl Lvm {
     }
 
     fn rows<T: DeserializeOwned>(&self, words: &[&str]) -> Result<Vec<T>> {
+        let (shell, scanned) = self.take_shell()?;
+        self.rows_from(shell, scanned, words)
+    }
+
+    fn rows_from<T: DeserializeOwned>(&self, mut shell: Shell, scanned: Scanned, words: &[&str]) -> Result<Vec<T>> {
         let step = || format!("run {}", words.first().unwrap_or(&"lvm"));
-        let (mut shell, scanned) = self.take_shell()?;
         let answer = shell.run(words).map_err(|cause| Error::new(step(), cause))?;
         let mut state = self.state.lock();
         if shell.commands < SHELL_LIFE && state.idle.len() < MOST_IDLE && state.scanned.as_ref() == Some(&scanned) {

@@ -96,6 +96,16 @@ impl LogicalVolume {
         self.lv_attr.as_bytes().get(4) == Some(&b's')
     }
 
+    /// Whether it is a thick snapshot, which has an origin.
+    pub fn is_snapshot(&self) -> bool {
+        self.lv_attr.starts_with(['s', 'S'])
+    }
+
+    /// A thick snapshot whose room has run out.
+    pub fn is_invalid(&self) -> bool {
+        matches!(self.lv_attr.as_bytes().get(4), Some(b'I' | b'S'))
+    }
+
     pub fn is_open(&self) -> bool {
         self.lv_attr.as_bytes().get(5) == Some(&b'o')
     }

@@ -58,6 +58,10 @@ impl Shell {
         Ok(Self { dialogue: Dialogue::start("lvm", &environment, "LVM_REPORT_FD")?, commands: 0 })
     }
 
+    pub(super) fn id(&mut self) -> u32 {
+        self.dialogue.id()
+    }
+
     pub(super) fn is_running(&mut self) -> bool {
         self.dialogue.is_running()
     }

@@ -81,6 +81,9 @@ pub enum Command {
         #[arg(long)]
         port: u16,
     },
+    /// Thaw a filesystem if the process that froze it dies
+    #[command(hide = true, name = host::freeze::GUARD_COMMAND)]
+    ThawGuard { limit_milliseconds: u64 },
     /// Translate RainbondVolumes, a RainbondCluster, or a config of local-lvm-provisioner, into Mountwright's manifests
     Convert {
         /// YAML or JSON; - is standard input

@@ -1,5 +1,8 @@
 //! A pool of image files in one directory. A volume is allocated as `ID.partial`, and committed by renaming
-//! that to `ID.img`, so an image is always whole. Its record is `ID.json`.
+//! that to `ID.img`, so an image is always whole. Its record is `ID.json`. A snapshot is stored in the same way,
+//! as a sparse image.
+
+mod views;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,14 +14,15 @@ use std::{
 
 use host::{
     Context, DeviceNumber, block,
-    dir::Dir,
-    features,
+    block_map::BlockMap,
+    dir::{Dir, FileSize},
+    extents, features,
     filesystem::{self, Amounts},
     fstab,
     loop_device::{self, LoopDevice},
     sectors, superblock,
 };
-use values::{Bytes, Location, NodePool, Problem, Reserve, VolumeId, volume::reason};
+use values::{Bytes, Filesystem, Location, NodePool, Problem, Reserve, VolumeId, volume::reason};
 
 use crate::{
     Error, Refusal,
@@ -26,13 +30,14 @@ use crate::{
     locks::Locks,
     pool::{Allocation, Inventory, Pool, Stored},
     records::{self, DecodeError, MARKER, Marker, Record},
-    stack::Base,
+    stack::{Base, Stack},
 };
 
 const VOLUMES: &str = "volumes";
 const IMAGE: &str = "img";
 const PARTIAL: &str = "partial";
 const RECORD: &str = "json";
+const ROOM: &str = "room";
 /// Its image, its record, and the draft of its next record.
 const INODES_OF_A_VOLUME: u64 = 3;
 /// A program that copies an image writes to it more often than this.
@@ -59,6 +64,11 @@ fn name(id: &VolumeId, extension: &str) -> String {
 
 pub(crate) fn image_name(id: &VolumeId) -> String {
     name(id, IMAGE)
+}
+
+/// A volume's holes are promised to it. A snapshot's are not.
+fn room_of(id: &VolumeId, image: FileSize) -> Bytes {
+    Bytes(if id.is_snapshot() { image.allocated.min(image.length) } else { image.length })
 }
 
 /// A pool that started under a disk's mount point would be hidden, volumes and all, when the disk is mounted.
@@ -123,20 +133,27 @@ impl<'a> FilePool<'a> {
     /// The caller holds the disk's lock, so that no allocation falls between counting the files and the free space.
     fn inventory_locked(&self, settings: &NodePool) -> Result<Inventory, Error> {
         let mut volumes = BTreeMap::new();
+        let mut views = Vec::new();
         let mut allocated = Bytes::ZERO;
         for file in self.volumes.names()? {
-            let Some((stem, IMAGE | PARTIAL)) = file.rsplit_once('.') else { continue };
+            let Some((stem, extension @ (IMAGE | PARTIAL | ROOM))) = file.rsplit_once('.') else { continue };
             let Ok(id) = stem.parse::<VolumeId>() else { continue };
             // A partial volume may have been committed since the listing.
             let size = match self.volumes.size_of(&file)? {
-                None => self.volumes.size_of(&name(&id, IMAGE))?,
+                None if extension == PARTIAL => self.volumes.size_of(&name(&id, IMAGE))?,
                 found => found,
             };
-            if let Some(size) = size
-                && volumes.insert(id, Bytes(size.length)).is_none()
-            {
-                allocated = allocated + Bytes(size.allocated.min(size.length));
+            let Some(size) = size else { continue };
+            if extension == ROOM {
+                views.push((id, Bytes(size.length)));
+            } else if volumes.insert(id.clone(), room_of(&id, size)).is_some() {
+                continue;
             }
+            allocated = allocated + Bytes(size.allocated.min(size.length));
+        }
+        for (owner, room) in views {
+            let taken: &mut Bytes = volumes.entry(owner).or_default();
+            *taken = *taken + room;
         }
         // A hole in an image adds to the disk's free space and takes as much from `allocated`, so
         // its space is never promised twice.
@@ -187,13 +204,45 @@ impl<'a> FilePool<'a> {
         self.volumes.open_file(&name(id, IMAGE))?.ok_or_else(|| Error::Missing(self.location.clone()))
     }
 
-    fn create_partial(&self, id: &VolumeId, size: Bytes, settings: &NodePool) -> Result<File, Error> {
+    fn create_partial(
+        &self,
+        id: &VolumeId,
+        size: Bytes,
+        blocks: Option<&BlockMap>,
+        settings: &NodePool,
+    ) -> Result<File, Error> {
         let _disk = self.disk_locks.lock(&self.volumes.device()?)?;
-        self.inventory_locked(settings)?.admit(size, settings)?;
+        self.inventory_locked(settings)?.admit(blocks.map_or(size, |blocks| Bytes(blocks.bytes())), settings)?;
         let file = self.volumes.create_file(&name(id, PARTIAL))?;
         filesystem::overwrite_in_place(&file)?;
-        filesystem::allocate(&file, size.0)?;
+        match blocks {
+            Some(blocks) => extents::reserve(&file, size.0, blocks)?,
+            None => filesystem::allocate(&file, size.0)?,
+        }
         Ok(file)
+    }
+
+    fn partial(&self, id: &VolumeId, file: File) -> Box<dyn Allocation + '_> {
+        let sector_size = loop_device::best_sector_size(&file);
+        Box::new(PartialImage { volumes: &self.volumes, id: id.clone(), file, sector_size })
+    }
+
+    fn ensure_detached(&self, id: &VolumeId) -> Result<(), Error> {
+        let file = name(id, IMAGE);
+        let Some(image) = self.volumes.open_file(&file)? else { return Ok(()) };
+        let Some(device) = LoopDevice::find(&image, &file)? else { return Ok(()) };
+        // A crash while the volume was being staged can leave a layer that nothing would ever remove.
+        let stack = Stack::on(Base::Loop(device))?;
+        if stack.layer().is_some() && !stack.is_in_use()? {
+            stack.persist(false)?;
+            let _ = stack.remove();
+        } else {
+            drop(stack);
+        }
+        match LoopDevice::find(&image, &file)? {
+            Some(device) => Err(Error::InUse { device: device.path() }),
+            None => Ok(()),
+        }
     }
 
     /// The sector size on record. A volume that has none keeps what it is found with: the size of its attached
@@ -232,15 +281,34 @@ impl Pool for FilePool<'_> {
             None | Some(Err(DecodeError::Damaged(_))) => None,
             Some(Err(cause)) => return Err(Error::Unreadable { location: self.location.clone(), file, cause }),
         };
-        Ok(self.volumes.size_of(&name(id, IMAGE))?.map(|size| Stored { size: Bytes(size.length), record }))
+        let size = self.volumes.size_of(&name(id, IMAGE))?;
+        Ok(size.map(|size| Stored { size: Bytes(size.length), room: room_of(id, size), record }))
     }
 
     fn allocate(&self, id: &VolumeId, size: Bytes, settings: &NodePool) -> Result<Box<dyn Allocation + '_>, Error> {
+        self.allocate_copy(id, size, id, None, settings)
+    }
+
+    fn allocate_copy(
+        &self,
+        id: &VolumeId,
+        size: Bytes,
+        _source: &VolumeId,
+        blocks: Option<&BlockMap>,
+        settings: &NodePool,
+    ) -> Result<Box<dyn Allocation + '_>, Error> {
         // Start with a new file: an earlier attempt's mkfs may still be writing to the old one.
         self.volumes.remove_file(&name(id, PARTIAL))?;
-        let file = self.create_partial(id, size, settings).inspect_err(|_| discard_partial(&self.volumes, id))?;
-        let sector_size = loop_device::best_sector_size(&file);
-        Ok(Box::new(PartialImage { volumes: &self.volumes, id: id.clone(), file, sector_size }))
+        let created = self.create_partial(id, size, blocks, settings);
+        Ok(self.partial(id, created.inspect_err(|_| discard_partial(&self.volumes, id))?))
+    }
+
+    fn reopen(&self, id: &VolumeId) -> Result<Option<Box<dyn Allocation + '_>>, Error> {
+        Ok(self.volumes.open_file(&name(id, PARTIAL))?.map(|file| self.partial(id, file)))
+    }
+
+    fn room_of_snapshot(&self, _size: Bytes, used: Bytes) -> Bytes {
+        used
     }
 
     fn write_record(&self, id: &VolumeId, record: &Record) -> Result<(), Error> {
@@ -269,12 +337,7 @@ impl Pool for FilePool<'_> {
     }
 
     fn remove(&self, id: &VolumeId, _was_used: bool) -> Result<bool, Error> {
-        let file = name(id, IMAGE);
-        if let Some(image) = self.volumes.open_file(&file)?
-            && let Some(device) = LoopDevice::find(&image, &file)?
-        {
-            return Err(Error::InUse { device: device.path() });
-        }
+        self.ensure_detached(id)?;
         let mut changed = false;
         // The record goes last, so whatever a crash leaves still says whose it is.
         for extension in [IMAGE, PARTIAL, &Dir::draft_of(RECORD), RECORD] {
@@ -315,8 +378,16 @@ impl Allocation for PartialImage<'_> {
         Ok(self.file.try_clone().context(|| "open the partial image")?)
     }
 
+    fn open_writable(&self) -> Result<File, Error> {
+        self.open()
+    }
+
     fn attach(&self) -> Result<Base, Error> {
         Ok(Base::Loop(LoopDevice::attach(&self.file, self.sector_size)?))
+    }
+
+    fn fixed_sector_size(&self) -> Result<Option<u32>, Error> {
+        Ok(None)
     }
 
     fn reads_as_zeros(&self) -> bool {
@@ -329,8 +400,10 @@ impl Allocation for PartialImage<'_> {
 
     fn commit(self: Box<Self>, record: Record) -> Result<(), Error> {
         let Self { volumes, id, file, sector_size } = *self;
-        let uuid = superblock::read(&file).inspect_err(|_| discard_partial(volumes, &id))?.map(|found| found.uuid);
-        let record = Record { sector_size: Some(sector_size), uuid, ..record };
+        let found = superblock::read(&file).inspect_err(|_| discard_partial(volumes, &id))?;
+        // What a copy of a raw volume holds is its user's to change.
+        let uuid = found.filter(|_| record.filesystem() != Some(Filesystem::Raw)).map(|found| found.uuid);
+        let record = Record { sector_size: record.sector_size.or(Some(sector_size)), uuid, ..record };
         // The record comes first, so that a committed image always says whose it is.
         volumes
             .replace(&name(&id, RECORD), &records::encode(&record))

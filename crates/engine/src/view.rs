@@ -1,0 +1,156 @@
+//! A *view* is a volume's contents at one instant. It belongs to the copy that reads it, its *owner*, and lives in
+//! the volume's pool until that copy ends. A view that runs out of room is lost; the volume's writes never fail for it.
+
+use std::{fs::File, time::Duration};
+
+use host::{
+    DeviceNumber, block,
+    filesystem::{self, Kind},
+    mount::Detached,
+    mount_options::MountOptions,
+    mountinfo, swap,
+};
+use values::{Bytes, Filesystem, NodePool, VolumeId, snapshot::Method};
+
+use crate::{
+    Error,
+    fsck::replay_journal,
+    stack::{Stack, kind_of},
+};
+
+/// A burst of writes to a nearly empty volume must not lose its view.
+const AMPLE_ROOM: Bytes = Bytes::mib(1024);
+const LEAST_ROOM: Bytes = Bytes::mib(16);
+
+/// How a pool holds its volumes still.
+pub(crate) trait Views {
+    /// The way with the shortest pause, or why there is none within `max_pause`.
+    fn method(&self, volume: &Held, max_pause: Duration) -> Result<Method, Error>;
+
+    /// Reserves the view's room, and does all else that can be done before its instant.
+    fn prepare_view(
+        &self,
+        owner: &VolumeId,
+        volume: &Held,
+        method: Method,
+        room: Bytes,
+        settings: &NodePool,
+    ) -> Result<(), Error>;
+
+    /// Fixes the view's instant. The volume's writers may wait for as long as this call takes.
+    fn open_view(
+        &self,
+        owner: &VolumeId,
+        volume: &Held,
+        method: Method,
+        room: Bytes,
+        settings: &NodePool,
+    ) -> Result<(), Error>;
+
+    /// The view, or `None` if it is lost. What has been read counts only if this still succeeds afterwards.
+    fn read_view(&self, owner: &VolumeId, method: Method) -> Result<Option<File>, Error>;
+
+    /// The storage itself, of a snapshot or of a volume that nothing writes to.
+    fn read_storage(&self, id: &VolumeId) -> Result<File, Error>;
+
+    /// Removes whatever there is of the owner's view.
+    fn close_view(&self, owner: &VolumeId) -> Result<(), Error>;
+}
+
+/// A volume that is about to be viewed. Its lock is held, so nothing stages or unstages it meanwhile.
+pub(crate) struct Held {
+    pub(crate) id: VolumeId,
+    pub(crate) stack: Stack,
+    pub(crate) size: Bytes,
+    /// What its filesystem has in use, or else its size.
+    pub(crate) used: Bytes,
+    pub(crate) is_in_use: bool,
+    /// The root of its filesystem, if that is mounted.
+    pub(crate) root: Option<File>,
+    /// Freezing leaves its filesystem clean, or it is clean already. Otherwise every block must be copied.
+    pub(crate) is_sound: bool,
+}
+
+impl Held {
+    /// Also writes out what is in memory, which the writers would otherwise have to wait for.
+    pub(crate) fn new(id: &VolumeId, stack: Stack, filesystem: Filesystem) -> Result<Self, Error> {
+        let device = stack.top();
+        let size = Bytes(block::size(device)?);
+        let is_in_use = stack.is_in_use()?;
+        let mut held = Self { id: id.clone(), stack, size, used: size, is_in_use, root: None, is_sound: false };
+        let Some(kind) = kind_of(filesystem) else {
+            block::flush(device)?;
+            return Ok(held);
+        };
+        // A volume that is damaged is worth a snapshot before its repair, so a failure here is no refusal.
+        let usage = if block::is_claimed(device)? {
+            let (root, has_fault) = open_mounted(device, kind)?;
+            let usage = filesystem::flush(&root).ok().filter(|_| !has_fault);
+            held.root = Some(root);
+            usage
+        } else if is_in_use {
+            // A pod has the device itself.
+            None
+        } else {
+            let root = replay_journal(device, kind).and_then(|mount| filesystem::open_root(mount, device));
+            root.and_then(|root| filesystem::flush(&root)).ok()
+        };
+        if let Some(usage) = usage {
+            held.used = size - Bytes(usage.bytes.total - usage.bytes.used);
+            held.is_sound = true;
+        }
+        Ok(held)
+    }
+}
+
+/// The root of a filesystem that is mounted somewhere, and whether the filesystem has failed.
+pub(crate) fn open_mounted(device: DeviceNumber, kind: Kind) -> host::Result<(File, bool)> {
+    for mount in mountinfo::read()?.iter().filter(|mount| mount.device == device) {
+        if let Ok(root) = swap::open(mount).and_then(|opened| filesystem::open_root(opened, device)) {
+            return Ok((root, filesystem::fault(mount).is_some()));
+        }
+    }
+    // Only another mount namespace has it. Mounting it again gives the same filesystem, if both agree on `ro`.
+    let writable = Detached::filesystem(&device.node()?, kind, &MountOptions::default());
+    let mount = writable.or_else(|_| replay_journal(device, kind))?;
+    Ok((filesystem::open_root(mount, device)?, false))
+}
+
+/// The least room with which a view is worth opening, and the most that is of use.
+pub(crate) fn room_range(method: Method, size: Bytes, used: Bytes) -> (Bytes, Bytes) {
+    match method {
+        Method::Freeze | Method::Idle => (Bytes::ZERO, Bytes::ZERO),
+        Method::ThinSnapshot => (size, size),
+        // Only a block that is in use is shared, and takes new space when it is written.
+        Method::Reflink => (used, used),
+        // Saving a chunk costs the disk as much as copying it, so the copy seldom loses by more than twice.
+        Method::DeviceMapper => {
+            let never_runs_out = size + Bytes(size.0 / 64) + LEAST_ROOM;
+            (Bytes(used.0 / 4).max(LEAST_ROOM), (used + used).max(AMPLE_ROOM).min(never_runs_out))
+        }
+    }
+}
+
+/// A view leaves at least half of what is `spare` to others, unless it needs more.
+pub(crate) fn choose_room((least, most): (Bytes, Bytes), spare: Bytes) -> Bytes {
+    Bytes(spare.0 / 2).clamp(least, most.max(least)).round_up(Bytes::MIB)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_view_gets_room_by_what_is_in_use_and_by_what_the_pool_can_spare() {
+        for (size, used, spare, expected) in [
+            (128, 10, 100_000, 146),
+            (100_000, 100, 100_000, 1024),
+            (100_000, 8000, 100_000, 16_000),
+            (100_000, 8000, 10_000, 5000),
+            (100_000, 8000, 2000, 2000),
+        ] {
+            let range = room_range(Method::DeviceMapper, Bytes::mib(size), Bytes::mib(used));
+            assert_eq!(choose_room(range, Bytes::mib(spare)), Bytes::mib(expected), "{size} {used} {spare}");
+        }
+    }
+}
