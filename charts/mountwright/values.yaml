@@ -46,6 +46,12 @@ defaultClass:
   # Kubernetes lets no class change this; delete the class before you upgrade with another value.
   reclaimPolicy: Delete
 
+snapshots:
+  # Have the controller make Kubernetes' snapshot CRDs if the cluster lacks them. No release owns or removes them.
+  createDefinitions: true
+  # Have the controller make the VolumeSnapshotClass `mountwright` if it is missing.
+  createClass: true
+
 controller:
   # One leads, and the others stand by on other nodes.
   replicas: 2

@@ -183,6 +183,58 @@ spec:
                 minimum: 0.0
                 pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
                 x-kubernetes-int-or-string: true
+              source:
+                description: "The snapshot or the volume that it starts as a copy of. Absent: it starts empty."
+                nullable: true
+                properties:
+                  filesystem:
+                    description: Its filesystem; `none` for a raw block volume.
+                    enum:
+                    - ext4
+                    - xfs
+                    - none
+                    type: string
+                  id:
+                    description: The id of a volume or a snapshot on the same node.
+                    type: string
+                  location:
+                    description: Where that is on the node.
+                    oneOf:
+                    - required:
+                      - directory
+                    - required:
+                      - volumeGroup
+                    - required:
+                      - thinPool
+                    - required:
+                      - hostPath
+                    properties:
+                      directory:
+                        description: The directory of a file pool.
+                        type: string
+                      hostPath:
+                        description: >-
+                          Where a volume of local-lvm-provisioner is mounted. It may be in any volume
+                          group.
+                        type: string
+                      thinPool:
+                        description: An LVM thin pool, as `group/pool`.
+                        type: string
+                      volumeGroup:
+                        description: An LVM volume group.
+                        type: string
+                    type: object
+                  maxPauseSeconds:
+                    description: How long its writers may be made to wait.
+                    format: int32
+                    minimum: 1.0
+                    type: integer
+                required:
+                - filesystem
+                - id
+                - location
+                - maxPauseSeconds
+                type: object
               state:
                 description: |-
                   `Provisioning`: make it; it holds no data yet. `Committed`: keep it; it is never made or
@@ -218,6 +270,7 @@ spec:
                 description: |-
                   `Ready` is true when the volume is on its disk with its recorded size and identity, and its filesystem
                   has not failed. `VolumeNearlyFull` is there from 90% of its bytes or inodes, until both are below 85%.
+                  `RestageNeeded` is there while a snapshot would pause it for longer than after a new start of its pods.
                 items:
                   description: Kubernetes' usual condition, with one more field for the cure.
                   properties:
@@ -254,6 +307,10 @@ spec:
                   - type
                   type: object
                 type: array
+              copiedFrom:
+                description: The id of what it was filled from, until it is committed.
+                nullable: true
+                type: string
               foundIn:
                 description: >-
                   Where an earlier attempt to create the volume left it, if that is not

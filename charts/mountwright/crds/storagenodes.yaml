@@ -555,7 +555,7 @@ spec:
                       type: string
                     orphanCount:
                       default: 0
-                      description: "How many orphans the location has: volumes that have no LocalVolume. They are erased only on request."
+                      description: "How many orphans the location has: volumes and snapshots that have no object of ours. They are erased only on request."
                       format: uint32
                       minimum: 0.0
                       type: integer
@@ -606,6 +606,39 @@ spec:
                             minimum: 0.0
                             pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
                             x-kubernetes-int-or-string: true
+                          snapshot:
+                            description: It is a snapshot, and `size` is the room that it takes.
+                            nullable: true
+                            properties:
+                              origin:
+                                description: "The VolumeSnapshot that it was taken for. Absent: the standalone plugin took it."
+                                nullable: true
+                                properties:
+                                  claimName:
+                                    description: The claim that had the volume.
+                                    type: string
+                                  className:
+                                    description: Its VolumeSnapshotClass.
+                                    type: string
+                                  name:
+                                    description: Its name.
+                                    type: string
+                                  namespace:
+                                    description: Its namespace.
+                                    type: string
+                                required:
+                                - claimName
+                                - className
+                                - name
+                                - namespace
+                                type: object
+                              taken:
+                                description: Its instant, in seconds since 1970.
+                                format: int64
+                                type: integer
+                            required:
+                            - taken
+                            type: object
                           storageClassName:
                             description: That claim's storage class.
                             type: string
@@ -618,6 +651,13 @@ spec:
                       description: "Why no volume can be made there, and the cure. Absent: it works."
                       nullable: true
                       type: string
+                    snapshotSize:
+                      default: "0"
+                      description: The space that snapshots take there, apart from those that are orphans.
+                      minimum: 0.0
+                      nullable: true
+                      pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
+                      x-kubernetes-int-or-string: true
                     thin:
                       description: How full the thin pool is, if this is one.
                       nullable: true

@@ -105,6 +105,22 @@ groups:
         annotations:
           summary: "A new client on node {{ $labels.node }} waits, and its pods may still have old keys"
           description: "A new FUSE client cannot take over. `mountwright doctor` names the pod that keeps a file open."
+      - alert: MountwrightSnapshotFailed
+        expr: >-
+          max by (node) (mountwright_snapshots{state="Failed"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A snapshot on node {{ $labels.node }} cannot be taken, or is damaged"
+          description: "A snapshot has failed. `mountwright doctor` says which, and why."
+      - alert: MountwrightScheduleFailing
+        expr: >-
+          max by (state) (mountwright_schedules{state=~"NotReady|MissedRun"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A ProtectionSchedule is in the state {{ $labels.state }}"
+          description: "Some claims lack the snapshots that their schedule asks for. `mountwright doctor` says which."
       # A credential is renewed with two fifths or more of its life left.
       - alert: MountwrightCredentialNearExpiry
         expr: >-

@@ -11,9 +11,9 @@ metadata:
   name: mountwright-agent
   labels: {{- include "mountwright.labels" . | nindent 4 }}
 rules:
-  # Watch this node's objects, and confirm a volume's state before erasing it.
+  # Watch this node's objects, and confirm a volume's or a snapshot's state before erasing it.
   - apiGroups: [mountwright.dev]
-    resources: [storagenodes, localvolumes]
+    resources: [storagenodes, localvolumes, localsnapshots]
     verbs: [get, list, watch]
   # Tell a pod that its mounts were repaired.
   - apiGroups: [""]
@@ -21,7 +21,7 @@ rules:
     verbs: [create]
   # Report on them. RBAC cannot say "of its own node", so the policy below does.
   - apiGroups: [mountwright.dev]
-    resources: [storagenodes/status, localvolumes/status]
+    resources: [storagenodes/status, localvolumes/status, localsnapshots/status]
     verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -46,7 +46,7 @@ spec:
       - apiGroups: [mountwright.dev]
         apiVersions: ["*"]
         operations: [UPDATE]
-        resources: [storagenodes/status, localvolumes/status]
+        resources: [storagenodes/status, localvolumes/status, localsnapshots/status]
   matchConditions:
     - name: from-an-agent
       expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:mountwright-agent'

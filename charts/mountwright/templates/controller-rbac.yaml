@@ -1,4 +1,6 @@
 {{- $bundles := include "mountwright.bundles" . | fromJson }}
+{{- $createsDefinitions := include "mountwright.unlessOff" (.Values.snapshots).createDefinitions }}
+{{- $createsClass := include "mountwright.unlessOff" (.Values.snapshots).createClass }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -12,7 +14,7 @@ metadata:
   name: mountwright-controller
   labels: {{- include "mountwright.labels" . | nindent 4 }}
 rules:
-  # Find the claims that wait, and send one back to the scheduler when its node has no room.
+  # Find the claims that wait, and steer the scheduler by them. Keep one while its snapshot is taken.
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get, list, watch, patch]
@@ -78,7 +80,7 @@ rules:
   # Report on those that users write. The agents report on the others.
   - apiGroups: [mountwright.dev]
     resources:
-      {{- range without $kinds "storagenodes" "localvolumes" }}
+      {{- range without $kinds "storagenodes" "localvolumes" "localsnapshots" }}
       - {{ . }}/status
       {{- end }}
     verbs: [patch]
@@ -93,8 +95,27 @@ rules:
     resources: [storagenodes]
     verbs: [create, patch, delete]
   - apiGroups: [mountwright.dev]
-    resources: [localvolumes]
+    resources: [localvolumes, localsnapshots]
     verbs: [get, create, patch, delete]
+  # Do the snapshotter's work, and the snapshot-controller's where none runs. Schedules make and delete snapshots.
+  - apiGroups: [snapshot.storage.k8s.io]
+    resources: [volumesnapshots, volumesnapshotcontents]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [snapshot.storage.k8s.io]
+    resources: [volumesnapshots/status, volumesnapshotcontents/status]
+    verbs: [patch]
+  # Read a snapshot's parameters{{ if $createsClass }}, and make our own class{{ end }}.
+  - apiGroups: [snapshot.storage.k8s.io]
+    resources: [volumesnapshotclasses]
+    verbs: [list, watch{{ if $createsClass }}, create{{ end }}]
+  # Tell a deleted snapshot from a deleted CRD{{ if $createsDefinitions }}, and apply these CRDs if they are missing{{ end }}.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames:
+      - volumesnapshotclasses.snapshot.storage.k8s.io
+      - volumesnapshotcontents.snapshot.storage.k8s.io
+      - volumesnapshots.snapshot.storage.k8s.io
+    verbs: [get{{ if $createsDefinitions }}, create, patch{{ end }}]
   # Notice that one of our CRDs was deleted.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]

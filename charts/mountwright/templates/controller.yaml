@@ -76,6 +76,12 @@ spec:
             {{- if and .Values.defaultPool.enabled .Values.defaultPool.byController }}
             - {{ printf "--default-pool=%s" (include "mountwright.defaultPool" . | fromYaml | toJson) | quote }}
             {{- end }}
+            {{- if include "mountwright.unlessOff" (.Values.snapshots).createDefinitions }}
+            - --create-snapshot-definitions
+            {{- end }}
+            {{- if include "mountwright.unlessOff" (.Values.snapshots).createClass }}
+            - --create-snapshot-class
+            {{- end }}
             {{- if $bundles }}
             - --bundles=/bundles
             {{- end }}

@@ -234,6 +234,12 @@ impl LocalVolume {
         self.conditions().iter().find(|condition| condition.type_ == NEARLY_FULL).map(Condition::to_problem)
     }
 
+    /// The id of the volume or the snapshot that it has yet to be filled from.
+    pub fn awaited_source(&self) -> Option<&str> {
+        let source = self.spec.source.as_ref().filter(|_| self.spec.state == State::Provisioning)?;
+        Some(&source.id)
+    }
+
     pub fn restage_needed(&self) -> Option<Problem> {
         self.conditions().iter().find(|condition| condition.type_ == RESTAGE_NEEDED).map(Condition::to_problem)
     }

@@ -21,10 +21,21 @@ pub struct Config {
     /// Keep autoscalers from removing the nodes that hold data.
     pub protect_nodes: bool,
     pub shares: ShareSettings,
+    pub snapshots: SnapshotSettings,
     /// The YAML of each driver bundle that the chart has enabled, by the bundle's name.
     pub bundles: BTreeMap<String, String>,
     /// The pool `default`, to create at the start if it is missing.
     pub default_pool: Option<StoragePoolSpec>,
+}
+
+/// What to create at the start, if it is missing.
+#[derive(Clone, Copy)]
+#[cfg_attr(test, derive(Default))]
+pub struct SnapshotSettings {
+    /// Kubernetes' snapshot CRDs.
+    pub create_definitions: bool,
+    /// The VolumeSnapshotClass `mountwright`.
+    pub create_class: bool,
 }
 
 /// How local-lvm-provisioner was installed.

@@ -6,6 +6,7 @@ mod budget;
 mod cluster;
 mod config;
 mod credentials;
+mod cron;
 mod definitions;
 mod directories;
 mod feature;
@@ -15,7 +16,9 @@ mod leader;
 mod metrics;
 mod profiles;
 mod remotes;
+mod schedules;
 mod shares;
+mod snapshots;
 mod storage_nodes;
 mod volumes;
 
@@ -23,7 +26,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use runtime::{Client, probes::Probes};
 
 pub use crate::{
-    config::{Config, LocalLvm, ShareSettings},
+    config::{Config, LocalLvm, ShareSettings, SnapshotSettings},
     leader::{LEASE, LeaseLost},
     metrics::Description as MetricDescription,
     profiles::read_bundles,
@@ -37,6 +40,8 @@ use crate::{
 /// Every feature, in the order of the reference pages.
 const FEATURES: &[Entry] = &[
     Entry::of::<volumes::Volumes>(),
+    Entry::of::<snapshots::Snapshots>(),
+    Entry::of::<schedules::Schedules>(),
     Entry::of::<remotes::Remotes>(),
     Entry::of::<shares::Shares>(),
     Entry::of::<health::Health>(),
@@ -67,6 +72,7 @@ pub async fn run(
     stop: impl Future<Output = ()>,
 ) -> Result<(), LeaseLost> {
     let election = Election::new(client.within(&config.namespace), &config.identity);
+    let snapshot_settings = config.snapshots;
     let mut setup = Setup::new(config, client.clone());
     for feature in FEATURES {
         (feature.start)(&mut setup);
@@ -76,6 +82,7 @@ pub async fn run(
     probes.offer_metrics(metrics.renderer());
 
     let lead = async {
+        snapshots::install(&client, snapshot_settings).await;
         // A standby is ready, or a rolling update could never replace the leader.
         let since = election.win(|| probes.set_ready(true)).await;
         let announce_start = || {

@@ -124,15 +124,21 @@ impl Explain for CopyFailure {
             Self::RawInUse { restage_helps: false } => format!("stop its pods, or {LOAD}"),
             Self::TooLong { restage_helps, .. } => {
                 let shorten = if *restage_helps { RESTAGE } else { LOAD };
-                format!("try again while its pods are stopped, or with a class that has a longer maxPause; or {shorten}")
+                format!(
+                    "try again while its pods are stopped, or with a class that has a longer maxPause; or {shorten}"
+                )
             }
-            Self::FrozenByAnother => "thaw it, and drop any hook that runs fsfreeze: Mountwright freezes it itself".into(),
+            Self::FrozenByAnother => {
+                "thaw it, and drop any hook that runs fsfreeze: Mountwright freezes it itself".into()
+            }
             Self::ViewLost => "try again, with more free room in the pool or while less is written".into(),
             Self::Corrupt => "use another snapshot, or accept this one as docs/snapshots.md says".into(),
             Self::OtherMode { .. } => "ask for the source's volumeMode".into(),
             Self::TooSmall { source_size } => format!("ask for at least {source_size}"),
             Self::OtherSectors { .. } => "use a file pool, or the source's own".into(),
-            Self::CannotGrow(_) => "ask for the source's own size, repair that copy with `mountwright fsck`, and grow it".into(),
+            Self::CannotGrow(_) => {
+                "ask for the source's own size, repair that copy with `mountwright fsck`, and grow it".into()
+            }
         })
     }
 }
@@ -169,7 +175,9 @@ pub enum Refusal {
     CommittedMeanwhile { volume: String },
     #[error("{volume} has a snapshot, which would go with it")]
     HasSnapshot { volume: String },
-    #[error("LVM cannot grow a thick volume while that is being copied, or has a snapshot that Mountwright did not make")]
+    #[error(
+        "LVM cannot grow a thick volume while that is being copied, or has a snapshot that Mountwright did not make"
+    )]
     SnapshotPreventsGrowth,
     #[error("that is a snapshot, which is never mounted")]
     IsSnapshot,

@@ -48,7 +48,11 @@ impl Engine {
             Ok(filesystem) => Ok(Frozen { filesystem, notes: &self.freeze_notes, id: volume.id.clone() }),
             Err(error) => {
                 self.freeze_notes.remove_file(volume.id.as_str())?;
-                Err(if error.kind() == ErrorKind::ResourceBusy { CopyFailure::FrozenByAnother.into() } else { error.into() })
+                Err(if error.kind() == ErrorKind::ResourceBusy {
+                    CopyFailure::FrozenByAnother.into()
+                } else {
+                    error.into()
+                })
             }
         }
     }

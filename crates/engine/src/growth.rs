@@ -18,8 +18,8 @@ use values::{Bytes, NodePool, VolumeId};
 use crate::{
     CopyFailure, Damage, Engine, Error, Refusal, VolumeSpec,
     mounts::mount_filesystem,
-    stack::{Stack, kind_of},
     read_only_loops,
+    stack::{Stack, kind_of},
     volumes::current_record,
 };
 

@@ -24,9 +24,9 @@ use crate::{
     file_pool::image_name,
     make_read_only,
     pool::Pool,
+    read_only_loops,
     records::Record,
     stack::{Stack, kind_of},
-    read_only_loops,
     volumes::ensure_same_filesystem,
 };
 

@@ -23,7 +23,11 @@ fn at(target: &Path) -> host::Result<Option<LoopDevice>> {
 
 /// Those that pods have of this device.
 pub(crate) fn of(device: DeviceNumber) -> host::Result<Vec<LoopDevice>> {
-    Ok(LoopDevice::read_only_loops()?.into_iter().filter(|found| found.origin == device).map(|found| found.device).collect())
+    Ok(LoopDevice::read_only_loops()?
+        .into_iter()
+        .filter(|found| found.origin == device)
+        .map(|found| found.device)
+        .collect())
 }
 
 /// The device that `device` is a read-only loop of, or else `device` itself.

@@ -89,7 +89,8 @@ impl Engine {
 
 fn request<'a>(id: &VolumeId, spec: &'a SnapshotSpec) -> Request<'a> {
     let source = &spec.volume;
-    let snapshot = SnapshotRecord { time: 0, clean: false, checksum: None, origin: spec.origin.clone().map(Into::into) };
+    let snapshot =
+        SnapshotRecord { time: 0, clean: false, checksum: None, origin: spec.origin.clone().map(Into::into) };
     let record = Record { snapshot: Some(snapshot), ..Record::new(id, &source.pool.name, 0, source.filesystem) };
     Request { source, settings: &source.pool, record }
 }

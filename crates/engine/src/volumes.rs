@@ -55,7 +55,9 @@ impl Engine {
         let record = new_record(id, spec, spec.size, creator);
         match &spec.source {
             Some(source) => self.fill_from(id, &*pool, Request { source, settings, record })?,
-            None => Partial::allocate(&*pool, id, spec.size, settings)?.fill(spec.filesystem, &spec.root)?.commit(record)?,
+            None => {
+                Partial::allocate(&*pool, id, spec.size, settings)?.fill(spec.filesystem, &spec.root)?.commit(record)?
+            }
         }
         Ok(true)
     }
@@ -238,5 +240,9 @@ pub(crate) fn current_record(
 }
 
 fn new_record(id: &VolumeId, spec: &VolumeSpec, size: Bytes, creator: &str) -> Record {
-    Record { claim: spec.claim.clone(), creator: creator.into(), ..Record::new(id, &spec.pool, size.0, spec.filesystem) }
+    Record {
+        claim: spec.claim.clone(),
+        creator: creator.into(),
+        ..Record::new(id, &spec.pool, size.0, spec.filesystem)
+    }
 }

@@ -56,7 +56,7 @@ impl ApiError {
         Self { step, cause: cause.map(Box::new) }
     }
 
-    pub(crate) fn is_not_found(&self) -> bool {
+    pub fn is_not_found(&self) -> bool {
         self.code() == Some(404)
     }
 
@@ -165,6 +165,15 @@ impl<K: Object> Objects<K> {
         let params = PatchParams::apply(FIELD_MANAGER).force();
         let request = self.collection.requests.patch(&name, &params, &Patch::Apply(json!(object)));
         self.decode(&name, self.collection.write("apply", &name, request).await?)
+    }
+
+    /// Creates the object by applying it, which RBAC can limit to its name. If it has appeared meanwhile with other
+    /// values, that is a conflict and changes nothing.
+    pub async fn create_by_name(&self, object: &K) -> Result<K, ApiError> {
+        let name = object.name_any();
+        let request =
+            self.collection.requests.patch(&name, &PatchParams::apply(FIELD_MANAGER), &Patch::Apply(json!(object)));
+        self.decode(&name, self.collection.write("create", &name, request).await?)
     }
 
     /// Applies a JSON merge patch, unless the object has changed since `seen`.

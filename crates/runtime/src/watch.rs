@@ -45,6 +45,8 @@ impl Change<Value> {
 pub(crate) struct Selectors {
     pub(crate) labels: Option<String>,
     pub(crate) fields: Option<String>,
+    /// A kind that the API server does not know has no objects.
+    pub(crate) is_optional: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -89,11 +91,17 @@ pub(crate) async fn follow(collection: Collection, selectors: Selectors, tell: B
                 Err(error) => break error,
             }
         };
+        let is_unknown = matches!(&error, Interruption::Failed(error) if matches!(&**error, kube::Error::Api(status) if status.code == 404));
+        let is_absent = is_unknown && watch.selectors.is_optional;
+        if is_absent {
+            (watch.tell)(Change::ListBegins);
+            (watch.tell)(Change::ListEnds);
+        }
         if listed.elapsed() > LAST_RETRY {
             retry = FIRST_RETRY;
         }
         // One failure is routine: a watch expired, or a CRD is a moment late.
-        if retry > FIRST_RETRY && !std::mem::replace(&mut warned, true) {
+        if retry > FIRST_RETRY && !is_absent && !std::mem::replace(&mut warned, true) {
             tracing::warn!(%kind, %error, "cannot watch; trying again");
         }
         sleep(retry).await;

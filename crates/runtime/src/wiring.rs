@@ -43,6 +43,11 @@ impl<K: Object> Selection<K> {
         Self { selectors: Selectors { fields: Some(selector.into()), ..self.selectors }, ..self }
     }
 
+    /// For a kind that is not ours, whose CRD may be absent. Then it has no objects, until the CRD comes.
+    pub fn optional(self) -> Self {
+        Self { selectors: Selectors { is_optional: true, ..self.selectors }, ..self }
+    }
+
     fn equals(&self, other: &Self) -> bool {
         self.namespace == other.namespace && self.selectors == other.selectors
     }

@@ -38,7 +38,9 @@ fn id_for(name: &str) -> Result<VolumeId> {
 }
 
 /// Repeats work that is done in slices.
-pub(super) fn run_all_slices<T>(mut work: impl FnMut() -> std::result::Result<T, Error>) -> std::result::Result<T, Error> {
+pub(super) fn run_all_slices<T>(
+    mut work: impl FnMut() -> std::result::Result<T, Error>,
+) -> std::result::Result<T, Error> {
     loop {
         match work() {
             Err(Error::Unfinished { .. }) => {}
@@ -154,8 +156,11 @@ impl Service {
 fn content_source(id: String) -> VolumeContentSource {
     use volume_content_source::{SnapshotSource, Type, VolumeSource};
     let is_snapshot = id.parse().is_ok_and(|id: VolumeId| id.is_snapshot());
-    let source =
-        if is_snapshot { Type::Snapshot(SnapshotSource { snapshot_id: id }) } else { Type::Volume(VolumeSource { volume_id: id }) };
+    let source = if is_snapshot {
+        Type::Snapshot(SnapshotSource { snapshot_id: id })
+    } else {
+        Type::Volume(VolumeSource { volume_id: id })
+    };
     VolumeContentSource { r#type: Some(source) }
 }
 
@@ -221,7 +226,8 @@ impl Controller for Service {
             let spec = LocalVolumeSpec { root: Some(parameters.root), ..self.spec(size, filesystem) };
             let spec = VolumeSpec { source, ..engine_spec(&spec) };
             let volume = id.clone();
-            let created = self.with_pool(move |engine, pool| run_all_slices(|| engine.create(&volume, "", &spec, pool))).await;
+            let created =
+                self.with_pool(move |engine, pool| run_all_slices(|| engine.create(&volume, "", &spec, pool))).await;
             if request.volume_content_source.is_some() {
                 // That of its view, on a thick pool.
                 self.wipe_in_background(id.clone());
@@ -251,7 +257,10 @@ impl Controller for Service {
         Ok(Empty {}.into())
     }
 
-    async fn create_snapshot(&self, request: Request<CreateSnapshotRequest>) -> Result<Response<CreateSnapshotResponse>> {
+    async fn create_snapshot(
+        &self,
+        request: Request<CreateSnapshotRequest>,
+    ) -> Result<Response<CreateSnapshotResponse>> {
         Ok(CreateSnapshotResponse { snapshot: Some(self.take_snapshot(request.into_inner()).await?) }.into())
     }
 

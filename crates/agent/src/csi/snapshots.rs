@@ -48,7 +48,8 @@ impl Service {
         let id = VolumeId::for_snapshot(request::required("name", &request.name)?);
         let volume = request::required("source_volume_id", &request.source_volume_id)?;
         // A snapshotter may add the names of its objects.
-        let own = request.parameters.into_iter().filter(|(key, _)| !key.starts_with("csi.storage.k8s.io/volumesnapshot"));
+        let own =
+            request.parameters.into_iter().filter(|(key, _)| !key.starts_with("csi.storage.k8s.io/volumesnapshot"));
         let parameters = SnapshotParameters::parse(&own.collect()).map_err(invalid)?;
         let spec = match self.describe_snapshot(&id).await? {
             Some(found) if found.volume == volume => None,
@@ -88,7 +89,9 @@ impl Service {
         let mut response = ListSnapshotsResponse::default();
         for id in ids.filter(|id| is_wanted(&request.snapshot_id, id.as_str())) {
             let found = self.describe_snapshot(id).await?;
-            let Some(found) = found.filter(|found| is_wanted(&request.source_volume_id, &found.volume)) else { continue };
+            let Some(found) = found.filter(|found| is_wanted(&request.source_volume_id, &found.volume)) else {
+                continue;
+            };
             response.entries.push(list_snapshots_response::Entry { snapshot: Some(to_message(id, found)) });
             if let Some(token) = page.next_token(response.entries.len(), id) {
                 response.next_token = token;

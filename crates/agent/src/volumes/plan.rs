@@ -57,7 +57,12 @@ pub(super) fn steady_usage(stored: Option<VolumeUsage>, measured: Option<VolumeU
     measured.filter(|measured| stored.is_none_or(|stored| measured.differs_from(&stored))).or(stored)
 }
 
-pub(super) fn conditions(volume: &LocalVolume, ready: Verdict, usage: Option<VolumeUsage>, lacks_layer: bool) -> Vec<Condition> {
+pub(super) fn conditions(
+    volume: &LocalVolume,
+    ready: Verdict,
+    usage: Option<VolumeUsage>,
+    lacks_layer: bool,
+) -> Vec<Condition> {
     let generation = volume.metadata.generation;
     let mut conditions = ready.into_conditions(generation, volume.conditions());
     // Nothing more can be written to a read-only volume anyway.
@@ -74,7 +79,8 @@ pub(super) fn conditions(volume: &LocalVolume, ready: Verdict, usage: Option<Vol
             Filesystem::Raw => "a snapshot or a clone of it may be refused",
             _ => "a snapshot or a clone pauses it for longer",
         };
-        let problem = Problem::new(RESTAGE_NEEDED, format!("the volume was staged without its device-mapper layer, so {feel}"));
+        let problem =
+            Problem::new(RESTAGE_NEEDED, format!("the volume was staged without its device-mapper layer, so {feel}"));
         let holds = Verdict { ready: Some(true), ..problem.with_cure("stop all its pods and shares once").into() };
         conditions.push(holds.into_condition(RESTAGE_NEEDED, generation, volume.conditions()));
     }

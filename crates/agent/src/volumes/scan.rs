@@ -67,9 +67,14 @@ impl Volumes {
         let after = self.by_location.get(&pool.location);
         let snapshots = [snapshots_before, self.snapshots_by_location.get(&pool.location)].concat();
         let snapshot_names = BTreeSet::from_iter(snapshots.iter().map(|snapshot| snapshot.name_any()));
-        let snapshot_size =
-            inventory.volumes.iter().filter(|(id, _)| snapshot_names.contains(id.as_str())).map(|(_, room)| *room).sum();
-        let claimed = BTreeSet::from_iter(before.iter().chain(&after).map(|volume| volume.name_any()).chain(snapshot_names));
+        let snapshot_size = inventory
+            .volumes
+            .iter()
+            .filter(|(id, _)| snapshot_names.contains(id.as_str()))
+            .map(|(_, room)| *room)
+            .sum();
+        let claimed =
+            BTreeSet::from_iter(before.iter().chain(&after).map(|volume| volume.name_any()).chain(snapshot_names));
         self.recheck_snapshots(&pool.location, |id| inventory.volumes.contains_key(id));
         self.find_stray_copies(&pool.location).await?;
         let is_newly_closed =

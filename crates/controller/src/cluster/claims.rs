@@ -1,4 +1,4 @@
-//! Claims that wait for a volume, and the storage classes that we serve.
+//! Claims, those of them that wait for a volume, and the storage classes that we serve.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,10 @@ use api::{
     orphan::START_EMPTY,
     parameters::LOCAL_LVM_POOL,
     remote_settings::FILESYSTEM,
+    selector::Labels,
+    volume_snapshot,
 };
+use jiff::Timestamp;
 use k8s_openapi::api::{
     core::v1::{ObjectReference, PersistentVolumeClaim, PersistentVolumeClaimSpec, TopologySelectorTerm},
     storage::v1::StorageClass,
@@ -25,6 +28,49 @@ const PROVISIONER: [&str; 2] =
 /// Deprecated, but Kubernetes still lets it override `spec.storageClassName`.
 const BETA_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
 
+/// A claim of any driver, in any phase.
+#[derive(Debug, PartialEq)]
+pub(crate) struct AnyClaim {
+    pub(crate) revision: Revision,
+    pub(crate) namespace: String,
+    pub(crate) labels: Labels,
+    pub(crate) finalizers: Vec<String>,
+    /// Its PersistentVolume, once it is Bound.
+    pub(crate) volume: Option<String>,
+    pub(crate) terminating: bool,
+}
+
+impl Cached for AnyClaim {
+    type Source = PersistentVolumeClaim;
+
+    fn from_source(claim: PersistentVolumeClaim) -> Option<Self> {
+        let is_bound = claim.status.and_then(|status| status.phase).as_deref() == Some("Bound");
+        Some(Self {
+            revision: (&claim.metadata).into(),
+            namespace: claim.metadata.namespace?,
+            labels: claim.metadata.labels.unwrap_or_default(),
+            finalizers: claim.metadata.finalizers.unwrap_or_default(),
+            volume: claim.spec?.volume_name.filter(|_| is_bound),
+            terminating: claim.metadata.deletion_timestamp.is_some(),
+        })
+    }
+}
+
+impl AnyClaim {
+    pub(crate) fn key(&self) -> String {
+        format!("{}/{}", self.namespace, self.revision.name)
+    }
+
+    pub(crate) fn reference(&self) -> ObjectReference {
+        builtin::reference(
+            "PersistentVolumeClaim",
+            Some(&self.namespace),
+            &self.revision.name,
+            Some(&self.revision.uid),
+        )
+    }
+}
+
 #[derive(Debug, PartialEq)]
 pub(crate) struct PendingClaim {
     pub(crate) revision: Revision,
@@ -36,7 +82,15 @@ pub(crate) struct PendingClaim {
     pub(crate) selected_node: Option<NodeName>,
     /// It wants a new volume even if an old one has its name.
     pub(crate) starts_empty: bool,
+    pub(crate) created: Option<Timestamp>,
     pub(crate) spec: PersistentVolumeClaimSpec,
+}
+
+/// What a claim is to start as a copy of, by its key. It is always in the claim's own namespace.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum DataSource {
+    Snapshot(String),
+    Claim(String),
 }
 
 impl Cached for PendingClaim {
@@ -59,18 +113,30 @@ impl Cached for PendingClaim {
             provisioner: PROVISIONER.into_iter().find_map(annotation),
             selected_node: annotation(SELECTED_NODE).map(NodeName),
             starts_empty: annotation(START_EMPTY).is_some_and(|value| value == "true"),
+            created: meta.creation_timestamp.as_ref().map(|time| time.0),
             spec,
         })
     }
 }
 
-/// What a claim asks for that no kind of volume of ours can give.
+impl std::fmt::Display for DataSource {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Snapshot(key) => write!(f, "VolumeSnapshot {key}"),
+            Self::Claim(key) => write!(f, "claim {key}"),
+        }
+    }
+}
+
+/// What a claim asks for that we cannot give.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub(crate) enum Unsupported {
     #[error("a claim with a selector can only bind an existing volume")]
     Selector,
-    #[error("a {0} as data source is not supported")]
-    DataSource(String),
+    #[error("only a local volume can start as a copy of a snapshot or of a claim")]
+    DataSource,
+    #[error("a data source in another namespace is not supported")]
+    OtherNamespace,
     #[error("Mountwright cannot fill a volume from a data source of kind {0}")]
     Populator(String),
     #[error("a VolumeAttributesClass is not supported")]
@@ -81,7 +147,8 @@ impl Explain for Unsupported {
     fn cure(&self) -> Option<String> {
         let cure = match self {
             Self::Selector => "create the claim again without spec.selector",
-            Self::DataSource(_) => "create the claim again without dataSource, and copy the data in",
+            Self::DataSource => "create the claim again without dataSource, and copy the data in",
+            Self::OtherNamespace => "have an administrator give the snapshot's handle to a content for this namespace",
             Self::Populator(_) => "install its volume populator, or create the claim again without dataSourceRef",
             Self::AttributesClass => "create the claim again without volumeAttributesClassName",
         };
@@ -118,15 +185,31 @@ impl PendingClaim {
         self.spec.volume_mode.as_deref() == Some("Block")
     }
 
-    pub(crate) fn check_supported(&self) -> Result<(), Unsupported> {
+    pub(crate) fn data_source(&self) -> Result<Option<DataSource>, Unsupported> {
+        let (group, kind, name, namespace) = match (&self.spec.data_source_ref, &self.spec.data_source) {
+            (Some(source), _) => (&source.api_group, &source.kind, &source.name, source.namespace.as_ref()),
+            (None, Some(source)) => (&source.api_group, &source.kind, &source.name, None),
+            (None, None) => return Ok(None),
+        };
+        let key = format!("{}/{name}", self.namespace);
+        let source = match (group.as_deref().unwrap_or_default(), kind.as_str()) {
+            (volume_snapshot::GROUP, "VolumeSnapshot") => DataSource::Snapshot(key),
+            ("", "PersistentVolumeClaim") => DataSource::Claim(key),
+            _ => return Err(Unsupported::Populator(kind.clone())),
+        };
+        if namespace.is_some_and(|namespace| !namespace.is_empty() && *namespace != self.namespace) {
+            return Err(Unsupported::OtherNamespace);
+        }
+        Ok(Some(source))
+    }
+
+    /// Whether it may start as a copy depends on its kind of volume.
+    pub(crate) fn check_supported(&self, can_copy: bool) -> Result<(), Unsupported> {
         let spec = &self.spec;
-        let source_ref_kind = spec.data_source_ref.as_ref().map(|source| &source.kind);
-        let source_kind = source_ref_kind.or(spec.data_source.as_ref().map(|source| &source.kind));
         if spec.selector.is_some() {
             Err(Unsupported::Selector)
-        } else if let Some(kind) = source_kind.cloned() {
-            let is_built_in = ["PersistentVolumeClaim", "VolumeSnapshot"].contains(&kind.as_str());
-            Err(if is_built_in { Unsupported::DataSource(kind) } else { Unsupported::Populator(kind) })
+        } else if self.data_source()?.is_some() && !can_copy {
+            Err(Unsupported::DataSource)
         } else if spec.volume_attributes_class_name.as_ref().is_some_and(|name| !name.is_empty()) {
             Err(Unsupported::AttributesClass)
         } else {

@@ -5,6 +5,7 @@ mod claims;
 mod nodes;
 mod pods;
 mod secrets;
+mod snapshots;
 #[cfg(test)]
 pub(crate) mod testing;
 mod volumes;
@@ -23,10 +24,11 @@ use runtime::{Cache, Cached, Index, Selection, Wiring, cache::Whole};
 
 use self::nodes::{AgentPod, StoppedAgent};
 pub(crate) use self::{
-    claims::{Class, PendingClaim, Unsupported},
+    claims::{AnyClaim, Class, DataSource, PendingClaim, Unsupported},
     nodes::{Node, Outage, OvnGateway},
     pods::ScheduledPod,
     secrets::{CredentialRecord, SecretVersion, credential_fingerprint, secret_values},
+    snapshots::{Content, Snapshot, Snapshots},
     volumes::AnyVolume,
 };
 use crate::{config::Config, metrics::Samples};
@@ -40,8 +42,11 @@ pub(crate) struct Cluster {
     pub(crate) pools: Arc<Cache<Whole<StoragePool>>>,
     /// Only the classes that we serve.
     pub(crate) classes: Arc<Cache<Class>>,
+    pub(crate) claims: Arc<Cache<AnyClaim>>,
     pub(crate) pending_claims: Arc<Cache<PendingClaim>>,
     pub(crate) pending_claims_by_volume: Index<VolumeId, PendingClaim>,
+    pub(crate) pending_claims_by_source: Index<DataSource, PendingClaim>,
+    pub(crate) snapshots: Snapshots,
     /// Every driver's PersistentVolumes.
     pub(crate) volumes: Arc<Cache<AnyVolume>>,
     /// By the key of the claim, while they are bound.
@@ -87,7 +92,10 @@ impl Cluster {
             pools: wiring.cache(Selection::all()),
             classes: wiring.cache_admitting(Selection::all(), is_served),
             pending_claims_by_volume: pending_claims.index(|claim| [claim.volume.clone()]),
+            pending_claims_by_source: pending_claims.index(|claim| claim.data_source().ok().flatten()),
             pending_claims,
+            claims: wiring.cache(Selection::all()),
+            snapshots: Snapshots::new(wiring),
             volumes_by_claim: volumes.index(|volume| volume.claim.as_ref().map(Claim::key)),
             volumes,
             pods_by_node: pods.index(|pod| [pod.node.clone()]),
@@ -103,6 +111,18 @@ impl Cluster {
     /// False for a namespace that is not in the cache yet.
     pub(crate) fn namespace_matches(&self, name: &str, selector: &Selector) -> bool {
         self.namespaces.get(name).is_some_and(|namespace| selector.matches(&namespace.labels))
+    }
+
+    pub(crate) fn may_use_pool(&self, namespace: &str, pool: &str) -> bool {
+        let pool = self.pools.get(pool);
+        let allowed = pool.as_ref().and_then(|pool| pool.spec.allowed_namespaces.as_ref());
+        allowed.is_none_or(|allowed| self.namespace_matches(namespace, allowed))
+    }
+
+    /// The claim's PersistentVolume, if each is bound to the other.
+    pub(crate) fn volume_of(&self, claim: &AnyClaim) -> Option<Arc<AnyVolume>> {
+        let volume = self.volumes.get(claim.volume.as_ref()?)?;
+        (volume.claim.as_ref()?.uid.as_ref() == Some(&claim.revision.uid)).then_some(volume)
     }
 
     /// A Secret of our own namespace.

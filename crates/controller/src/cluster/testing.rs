@@ -3,7 +3,11 @@
 
 use std::sync::Arc;
 
-use api::names::{DRIVER, NODE_LABEL};
+use api::{
+    VolumeId,
+    names::{DRIVER, NODE_LABEL},
+    volume_snapshot::CONTENT_FINALIZER,
+};
 use k8s_openapi::api::core::v1::{Namespace, Node};
 use runtime::{Cached, Wiring, client::Object};
 use serde_json::{Value, from_value, json};
@@ -107,4 +111,49 @@ pub(crate) fn bound_volume(claim: &str, attributes: Value) -> Value {
         },
         "status": {"phase": "Bound"},
     })
+}
+
+/// The claim of that volume.
+pub(crate) fn bound_claim(key: &str) -> Value {
+    let (_, name) = key.split_once('/').unwrap();
+    merged(
+        pending_claim(key, "100Mi"),
+        json!({"spec": {"volumeName": format!("pvc-{name}")}, "status": {"phase": "Bound"}}),
+    )
+}
+
+/// The VolumeSnapshot `a/s` of the claim `old`, as a user creates it.
+pub(crate) fn snapshot() -> Value {
+    json!({"metadata": {"namespace": "a", "name": "s", "uid": "s", "resourceVersion": "1"},
+        "spec": {"source": {"persistentVolumeClaimName": "old"}, "volumeSnapshotClassName": "class"}})
+}
+
+/// Its content, before anything is taken.
+pub(crate) fn content() -> Value {
+    json!({
+        "metadata": {"name": "snapcontent-s", "uid": "content", "finalizers": [CONTENT_FINALIZER]},
+        "spec": {"driver": DRIVER, "deletionPolicy": "Delete", "source": {"volumeHandle": "pvc-old"},
+            "volumeSnapshotClassName": "class", "volumeSnapshotRef": {"namespace": "a", "name": "s", "uid": "s"}},
+    })
+}
+
+pub(crate) fn snapshot_id() -> VolumeId {
+    VolumeId::for_snapshot("content")
+}
+
+pub(crate) fn ready_content() -> Value {
+    let handle = format!("{}:n1:directory:/p", snapshot_id());
+    let status = json!({"snapshotHandle": handle, "readyToUse": true, "creationTime": 7000, "restoreSize": 300 << 20});
+    merged(content(), json!({"status": status}))
+}
+
+/// Its LocalSnapshot, of 300Mi of XFS on `n1`, with the reason of its `Ready` condition.
+pub(crate) fn local_snapshot(state: &str, reason: Option<&str>) -> Value {
+    let has_instant = matches!(reason, Some("Available" | "Working"));
+    let status = |reason| {
+        json!({"conditions": conditions(reason, "the agent's words"), "size": "300Mi", "filesystem": "xfs",
+            "creationTime": has_instant.then_some("1970-01-01T00:00:00.000007Z")})
+    };
+    json!({"metadata": {"name": snapshot_id().as_str(), "uid": "local", "generation": 1},
+        "spec": {"state": state, "node": "n1", "location": {"directory": "/p"}}, "status": reason.map(status)})
 }

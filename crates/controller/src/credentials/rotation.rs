@@ -98,7 +98,7 @@ impl Credentials {
         let versions = request::secrets_of(rotation).map(|name| Some(self.cluster.secret(name)?.version.clone()));
         let inputs = json!([rotation.metadata.generation, origin.request, Vec::from_iter(versions)]).to_string();
         // A bad schedule must not let the credential expire, so we go on without it.
-        let (schedule, schedule_error) = match spec.schedule.as_deref().map(timing::parse_schedule).transpose() {
+        let (schedule, schedule_error) = match spec.schedule.as_deref().map(crate::cron::parse_schedule).transpose() {
             Ok(schedule) => (schedule, None),
             Err(error) => (None, Some(error)),
         };
@@ -125,7 +125,7 @@ impl Credentials {
         let pauses = moments.map(|at| now.duration_until(at).try_into().unwrap_or_default());
         self.queue.add_within(key.into(), pauses.fold(LONGEST_SLEEP, Duration::min));
 
-        let time = |at: Timestamp| Time(timing::whole_seconds(at));
+        let time = |at: Timestamp| Time(crate::cron::whole_seconds(at));
         status.last_rotation = record.as_ref().map(|record| time(record.rotated_at));
         status.expires_at = record.as_ref().map(|record| time(record.expires_at));
         status.next_attempt = next_attempt.map(time);

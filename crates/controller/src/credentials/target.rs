@@ -15,8 +15,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::{OwnedRwLockReadGuard, oneshot};
 
-use super::{reply::Credential, request::TokenRequest, rotation::FAILED, timing::whole_seconds};
+use super::{reply::Credential, request::TokenRequest, rotation::FAILED};
 use crate::cluster::{CredentialRecord, credential_fingerprint, secret_values};
+use crate::cron::whole_seconds;
 
 /// An annotation on the Secret. Its format is in users' clusters, and may only gain fields.
 const ATTEMPT: &str = "mountwright.dev/attempt";

@@ -2,41 +2,13 @@
 
 use api::names::digest;
 use croner::Cron;
-use jiff::{SignedDuration, Timestamp, tz::TimeZone};
+use jiff::{SignedDuration, Timestamp};
 
-use crate::cluster::CredentialRecord;
+use crate::{cluster::CredentialRecord, cron::next_after};
 
 /// A credential that lasts only seconds must not make us hammer its service.
 const SHORTEST_PAUSE: SignedDuration = SignedDuration::from_secs(1);
 const LONGEST_RETRY: SignedDuration = SignedDuration::from_mins(5);
-
-/// Kubernetes keeps no fractions.
-pub(super) fn whole_seconds(at: Timestamp) -> Timestamp {
-    Timestamp::from_second(at.as_second()).unwrap_or(at)
-}
-
-#[derive(Debug, thiserror::Error)]
-pub(super) enum InvalidSchedule {
-    #[error("the schedule {0:?} is not valid: {1}")]
-    Syntax(String, croner::errors::CronError),
-    #[error("the schedule {0:?} never comes")]
-    NeverComes(String),
-}
-
-pub(super) fn parse_schedule(text: &str) -> Result<Cron, InvalidSchedule> {
-    let schedule: Cron = text.parse().map_err(|error| InvalidSchedule::Syntax(text.into(), error))?;
-    match next_after(&schedule, Timestamp::UNIX_EPOCH) {
-        Some(_) => Ok(schedule),
-        None => Err(InvalidSchedule::NeverComes(text.into())),
-    }
-}
-
-fn next_after(schedule: &Cron, moment: Timestamp) -> Option<Timestamp> {
-    schedule
-        .find_next_occurrence(&whole_seconds(moment).to_zoned(TimeZone::UTC), false)
-        .ok()
-        .map(|next| next.timestamp())
-}
 
 /// After 50 to 60% of its life, which leaves much time for failures. The share follows from the record,
 /// so every controller arrives at the same.
@@ -64,6 +36,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::cron::parse_schedule;
 
     fn at(second: i64) -> Timestamp {
         Timestamp::from_second(second).unwrap()

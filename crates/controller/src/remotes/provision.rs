@@ -79,7 +79,7 @@ fn attributes(
         ClaimDirectory::PerClaimName => claim.key(),
     });
     remote_settings::mount_options(class.mount_options.as_deref().unwrap_or_default()).map_err(in_class)?;
-    claim.check_supported().map_err(|error| error.problem(FAILED))?;
+    claim.check_supported(false).map_err(|error| error.problem(FAILED))?;
     let found = view.filesystems.get(filesystem);
     let fuse = found.as_ref().and_then(|found| found.spec.fuse.as_ref());
     let leaks_between_directories =

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use api::{
-    LocalVolume, Problem, VolumeId,
+    LocalVolume, NodeName, Problem, VolumeId,
     attributes::Attributes,
     builtin::SELECTED_NODE,
     local_volume::{ClaimRef, LocalVolumeSpec, PENDING, State},
@@ -29,6 +29,7 @@ use super::{
     plan::{Action, Job, Resize, Update},
     provision::FAILED,
 };
+use crate::cluster::PendingClaim;
 
 const INFEASIBLE: &str = "ControllerResizeInfeasible";
 
@@ -55,10 +56,8 @@ impl Volumes {
             Action::Update(local, update) => {
                 self.client.all::<LocalVolume>().patch(&local.revision(), patch_for(update)).await?;
             }
-            Action::Unselect(claim) => {
-                let patch = json!({"metadata": {"annotations": {SELECTED_NODE: null}}});
-                self.client.within::<PersistentVolumeClaim>(&claim.namespace).patch(&claim.revision, patch).await?;
-            }
+            Action::Select(claim, node) => self.select(&claim, Some(node)).await?,
+            Action::Unselect(claim) => self.select(&claim, None).await?,
             Action::Commit(local) => self.publish(&self.set_state(&local, State::Committed).await?).await?,
             Action::Publish(local) => self.resume_publishing(&local).await?,
             Action::Rebuild(pv) => self.rebuild(&pv).await?,
@@ -79,6 +78,11 @@ impl Volumes {
             Action::SetResizeStatus(claim, resize) => self.set_resize_status(&claim, resize).await?,
         }
         Ok(())
+    }
+
+    async fn select(&self, claim: &PendingClaim, node: Option<NodeName>) -> Result<(), ApiError> {
+        let patch = json!({"metadata": {"annotations": {SELECTED_NODE: node}}});
+        self.client.within::<PersistentVolumeClaim>(&claim.namespace).patch(&claim.revision, patch).await.map(drop)
     }
 
     async fn set_resize_status(&self, claim: &GrowingClaim, resize: Resize) -> Result<(), ApiError> {
@@ -131,8 +135,9 @@ impl Volumes {
         let Some(settings) = PendingSettings::of(local) else { return Ok(()) };
         match self.client.all().create(&persistent_volume(local, settings)).await {
             Ok(_) => {
-                let LocalVolumeSpec { size, pool, node, .. } = &local.spec;
-                let message = format!("made a volume of {size} in pool {pool} on node {node}");
+                let LocalVolumeSpec { size, pool, node, source, .. } = &local.spec;
+                let what = if source.is_some() { "copy" } else { "volume" };
+                let message = format!("made a {what} of {size} in pool {pool} on node {node}");
                 self.tell_claim(local, Notice::normal("ProvisioningSucceeded", message));
             }
             // An earlier run has created it.

@@ -16,6 +16,21 @@ use crate::cluster::Outage;
 /// Twice as long as `orphans erase` waits.
 const COMMAND_LIFE: Duration = Duration::from_secs(120);
 
+/// A clone that has been admitted gets its data first.
+pub(super) fn begin(plan: &mut Plan<'_>, local: &Arc<Local>, pvs: &[Arc<LocalPv>]) {
+    let Some(copy) = plan.view.copies_by_source.first(&local.id.to_string(), 1).pop() else {
+        return plan.push(Action::Erase(local.clone(), pvs.to_vec()));
+    };
+    let is_held_up = copy.current_ready().is_some_and(|ready| !ready.is_true() && ready.reason != reason::WORKING);
+    if let Some(claim) = copy.spec.claim.as_ref().filter(|_| is_held_up) {
+        let problem =
+            Problem::new(NOT_DELETED, format!("claim {} is a clone that has not got its data yet", claim.key()));
+        for pv in pvs {
+            plan.warn(pv.reference(), problem.clone().with_cure("see to that claim's Events, or delete it"));
+        }
+    }
+}
+
 pub(super) fn delete_pv_only(plan: &mut Plan<'_>, pv: &Arc<LocalPv>) {
     plan.push(Action::DeletePv(pv.clone()));
     let message = format!("the data stays, because another PersistentVolume has the handle {}", pv.id);

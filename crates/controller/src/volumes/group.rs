@@ -26,7 +26,7 @@ pub(super) struct NoNode {
 impl Group {
     pub(super) fn around(request: Request, claim: &PendingClaim, view: &View) -> Self {
         let mut requests = vec![request];
-        if requests[0].class.waits_for_consumer {
+        if requests[0].follows_its_pod() {
             requests.extend(open_siblings(claim, view).into_iter().map(|(_, request)| request));
         }
         Self(requests)
@@ -164,7 +164,7 @@ pub(super) fn open_siblings(claim: &PendingClaim, view: &View) -> Vec<(Arc<Pendi
         if local.is_some_and(|local| local.spec.state == State::Committed) {
             return None;
         }
-        let request = Request::of(&sibling, view)?.ok().filter(|request| request.class.waits_for_consumer)?;
+        let request = Request::of(&sibling, view)?.ok().filter(Request::follows_its_pod)?;
         Some((sibling, request))
     };
     view.siblings(&claim.key()).into_iter().filter_map(with_request).collect()

@@ -152,7 +152,7 @@ fn headroom(plan: &Plan<'_>, local: &Local, owner: &ClaimRef) -> Headroom {
         let spaces = space::on_node(plan.view, plan.memory, &local.spec.node, &[], plan.now.instant)?;
         let space = spaces.into_iter().find(|space| space.location == location);
         let space = space.ok_or_else(|| Refusal::NoPool(location.clone()))?;
-        if !plan.view.may_use_pool(&owner.namespace, &space.pool) {
+        if !plan.view.cluster.may_use_pool(&owner.namespace, &space.pool) {
             return Err(Refusal::Forbidden { namespace: owner.namespace.clone(), pool: space.pool });
         }
         Ok(space)

@@ -63,6 +63,12 @@ pub(super) enum Wait {
         local_uid: String,
         in_outage: bool,
     },
+    /// For a claim's data source to appear.
+    Source,
+    /// For an agent that knows copies.
+    Upgrade {
+        local_uid: String,
+    },
     Siblings {
         local_uid: String,
     },

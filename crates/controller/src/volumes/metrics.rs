@@ -26,9 +26,12 @@ pub(super) const METRICS: &[Metric<Volumes>] = &[
     Metric::new(
         "mountwright_pool_used_bytes",
         BY_POOL,
-        "How much of that capacity its volumes and orphans take",
+        "How much of that capacity its volumes, snapshots and orphans take",
         |volumes| sample_locations(&volumes.view, |node, report| used(&volumes.view, node, report).0 as f64),
     ),
+    Metric::new("mountwright_pool_snapshot_bytes", BY_POOL, "How much of that its snapshots take", |volumes| {
+        sample_locations(&volumes.view, |_, report| report.snapshot_size.0 as f64)
+    }),
     Metric::new(
         "mountwright_pool_thin_data_ratio",
         BY_POOL,
@@ -38,9 +41,12 @@ pub(super) const METRICS: &[Metric<Volumes>] = &[
     Metric::new("mountwright_pool_thin_metadata_ratio", BY_POOL, "The same for metadata space", |volumes| {
         sample_thin_pools(&volumes.view, |thin| thin.metadata_percent)
     }),
-    Metric::new("mountwright_pool_orphans", BY_POOL, "Volumes on the disk that no object claims", |volumes| {
-        sample_locations(&volumes.view, |_, report| report.orphan_count.into())
-    }),
+    Metric::new(
+        "mountwright_pool_orphans",
+        BY_POOL,
+        "Volumes and snapshots on the disk that no object claims",
+        |volumes| sample_locations(&volumes.view, |_, report| report.orphan_count.into()),
+    ),
     Metric::new(
         "mountwright_volumes",
         &["node", "pool", "state"],
@@ -79,7 +85,7 @@ pub(super) const METRICS: &[Metric<Volumes>] = &[
 fn used(view: &View, node: &NodeName, report: &PoolReport) -> Bytes {
     let locals = view.locals_by_node.get(node);
     let here = locals.iter().filter(|local| local.spec.location == report.location);
-    here.map(|local| local.spec.size).sum::<Bytes>() + report.orphan_size
+    here.map(|local| local.spec.size).sum::<Bytes>() + report.orphan_size + report.snapshot_size
 }
 
 fn sample_volumes(view: &View) -> Samples {

@@ -18,8 +18,10 @@ mod plan;
 mod pool_status;
 mod provision;
 mod request;
+mod source;
 mod space;
 mod steps;
+mod stranded_pods;
 #[cfg(test)]
 mod testing;
 mod unsupported;
@@ -40,7 +42,7 @@ use self::{
     view::View,
 };
 use crate::{
-    cluster::Node,
+    cluster::{DataSource, Node},
     feature::{Feature, PARALLEL_JOBS, SOON, Setup, UNHURRIED},
     metrics::Metric,
     storage_nodes::{Part, StorageNodes},
@@ -75,6 +77,7 @@ impl Feature for Volumes {
         volumes.listen();
         setup.wiring.jobs(&volumes, &volumes.queue, PARALLEL_JOBS, Self::run);
         unsupported::start(setup, volumes.view.pvs.clone());
+        stranded_pods::start(setup, volumes.view.locals.clone());
         local_lvm::start(setup);
         default_pool::start(setup);
         volumes
@@ -118,6 +121,15 @@ impl Volumes {
             volumes.queue.add_within(Job::PoolStatus(pool.name_any()), UNHURRIED);
             volumes.storage_nodes.wake_all_within(std::time::Duration::ZERO);
         });
+        cluster.claims.on_change(self, |volumes, claim| volumes.wake_copies_of(DataSource::Claim(claim.key())));
+        let snapshots = &cluster.snapshots;
+        snapshots
+            .objects
+            .on_change(self, |volumes, snapshot| volumes.wake_copies_of(DataSource::Snapshot(snapshot.key())));
+        snapshots.contents.on_change(self, |volumes, content| {
+            volumes.wake_copies_of(DataSource::Snapshot(content.snapshot_key()));
+        });
+        snapshots.locals.on_change(self, |volumes, _| volumes.queue.add_within(Job::Claims, SOON));
         cluster.on_node_change(self, Self::node_changed);
         view.node_pools.on_change(self, |volumes, pools| volumes.node_changed(&pools.node));
         view.capacities.on_change(self, |volumes, capacity| volumes.space_changed(&capacity.node));
@@ -141,6 +153,12 @@ impl Volumes {
         }
         for claim in self.view.growing_claims.all() {
             self.wake_growing(&claim);
+        }
+    }
+
+    fn wake_copies_of(&self, source: DataSource) {
+        for claim in self.view.cluster.pending_claims_by_source.get(&source) {
+            self.wake(&claim.volume);
         }
     }
 
@@ -169,6 +187,9 @@ impl Volumes {
 
     fn pv_changed(&self, pv: &LocalPv) {
         self.wake(&pv.id);
+        if let Some(claim) = &pv.claim {
+            self.wake_copies_of(DataSource::Claim(claim.key()));
+        }
         for other in self.view.others_at_host_path(pv) {
             self.wake(&other.id);
         }
@@ -183,6 +204,10 @@ impl Volumes {
         self.space_changed(&local.spec.node);
         if let Some(claim) = &local.spec.claim {
             self.wake_siblings(&claim.key());
+            self.wake_copies_of(DataSource::Claim(claim.key()));
+        }
+        if let Some(source) = local.awaited_source().and_then(|id| id.parse().ok()) {
+            self.wake(&source);
         }
         match self.view.locals.get(local.id.as_str()) {
             // The space of a volume that has gone may be what a claim waits for.

@@ -59,6 +59,8 @@ pub(super) enum Action {
 
     Create(Box<LocalVolume>),
     Update(Arc<Local>, Update),
+    /// Tell the scheduler that the claim's pods must run on this node.
+    Select(Arc<PendingClaim>, NodeName),
     /// Ask the scheduler to choose another node for the claim.
     Unselect(Arc<PendingClaim>),
     /// Set `Committed`, and then create the PersistentVolume.
@@ -138,6 +140,7 @@ pub(super) fn plan(view: &View, memory: &mut Memory, id: &VolumeId, now: Now) ->
         Step::Nothing => plan.stop_waiting(),
         Step::Admit(claim) => provision::admit(&mut plan, claim),
         Step::AwaitAgent(local, claim) => provision::await_agent(&mut plan, local, claim),
+        Step::FollowCopy(local, claim) => provision::copies::follow(&mut plan, local, claim),
         Step::Relocate(local, claim, failure) => provision::relocate(&mut plan, local, claim, failure.to_problem()),
         Step::Commit(local, claim) => provision::commit(&mut plan, local, claim),
         Step::Abandon(local) => plan.push(Action::Abandon(local.clone())),
@@ -147,7 +150,7 @@ pub(super) fn plan(view: &View, memory: &mut Memory, id: &VolumeId, now: Now) ->
         Step::Forget(local) => plan.push(Action::Forget { local: local.clone(), seen_pvs: objects.pvs.len() }),
         Step::Maintain => committed::maintain(&mut plan, &objects),
         Step::DeletePvOnly(pv) => erasure::delete_pv_only(&mut plan, pv),
-        Step::Erase(local) => plan.push(Action::Erase(local.clone(), objects.pvs.clone())),
+        Step::Erase(local) => erasure::begin(&mut plan, local, &objects.pvs),
         Step::AwaitErasure(local) => erasure::await_agent(&mut plan, local, &objects),
         Step::Expire(local) => erasure::expire(&mut plan, local),
         Step::Finish(local) => erasure::finish(&mut plan, local, &objects.pvs),

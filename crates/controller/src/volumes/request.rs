@@ -11,8 +11,11 @@ use api::{
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
-use super::view::View;
-use crate::cluster::{Class, PendingClaim, Unsupported};
+use super::{
+    source::{self, Source},
+    view::View,
+};
+use crate::cluster::{Class, DataSource, PendingClaim, Unsupported};
 
 #[derive(Clone, Debug)]
 pub(super) struct Request {
@@ -24,13 +27,15 @@ pub(super) struct Request {
     pub(super) requested: Bytes,
     /// The least that the volume will really have.
     pub(super) size: Bytes,
+    /// What it starts as a copy of.
+    pub(super) source: Option<Source>,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub(super) enum Refusal {
     #[error(transparent)]
     Unsupported(#[from] Unsupported),
-    #[error("ReadOnlyMany is served only together with ReadWriteMany")]
+    #[error("ReadOnlyMany is served only for a copy, or together with ReadWriteMany")]
     ReadOnly,
     #[error("a block volume cannot be ReadWriteMany, because NFS shares only files")]
     SharedBlock,
@@ -44,12 +49,15 @@ pub(super) enum Refusal {
     UnknownPool(String),
     #[error("namespace {namespace} may not use StoragePool {pool}")]
     Forbidden { namespace: String, pool: String },
+    #[error("{0} {1}")]
+    Source(DataSource, source::Unusable),
 }
 
 impl Explain for Refusal {
     fn cure(&self) -> Option<String> {
         let cure = match self {
             Self::Unsupported(unsupported) => return unsupported.cure(),
+            Self::Source(_, unusable) => return unusable.cure(),
             Self::Size(_) => return None,
             Self::ReadOnly => "create the claim again with that too, or with ReadWriteOnce",
             Self::SharedBlock => "use ReadWriteOnce, or a filesystem",
@@ -78,9 +86,15 @@ impl Request {
         Some(Self::new(claim, class, view))
     }
 
+    /// Whether the scheduler chooses its node. A copy is made where its source is.
+    pub(super) fn follows_its_pod(&self) -> bool {
+        self.class.waits_for_consumer && self.source.is_none()
+    }
+
     fn new(claim: &PendingClaim, class: Arc<Class>, view: &View) -> Result<Self, Refusal> {
-        claim.check_supported()?;
-        check_access_modes(claim)?;
+        claim.check_supported(true)?;
+        let data_source = claim.data_source()?;
+        check_access_modes(claim, data_source.is_some())?;
         let mut parameters =
             Parameters::parse(&class.parameters).map_err(|error| Refusal::Parameter(class.name.clone(), error))?;
         if claim.is_block() {
@@ -88,7 +102,12 @@ impl Request {
         }
         let resources = claim.spec.resources.clone().unwrap_or_default();
         let requested = storage_in(resources.requests)?.unwrap_or_default();
-        let size = requested.round_up(Bytes::MIB).max(parameters.filesystem.minimum_size());
+        let find = |wanted| Source::find(&wanted, claim, requested, view).map_err(|why| Refusal::Source(wanted, why));
+        let source = data_source.map(find).transpose()?;
+        // The class's filesystem is what an empty volume is formatted with, and a copy is never formatted.
+        parameters.filesystem = source.as_ref().map_or(parameters.filesystem, |source| source.filesystem);
+        let least = source.as_ref().map_or(parameters.filesystem.minimum_size(), |source| source.size);
+        let size = requested.round_up(Bytes::MIB).max(least);
         // A limit equal to the request is a common habit, and no objection to whole mebibytes.
         if let Some(limit) = storage_in(resources.limits)?.filter(|limit| size > limit.round_up(Bytes::MIB)) {
             return Err(Refusal::AboveLimit { size, limit });
@@ -96,7 +115,7 @@ impl Request {
         if view.cluster.pools.get(&parameters.pool).is_none() {
             return Err(Refusal::UnknownPool(parameters.pool));
         }
-        if !view.may_use_pool(&claim.namespace, &parameters.pool) {
+        if !view.cluster.may_use_pool(&claim.namespace, &parameters.pool) {
             return Err(Refusal::Forbidden { namespace: claim.namespace.clone(), pool: parameters.pool });
         }
         Ok(Self {
@@ -106,6 +125,7 @@ impl Request {
             parameters,
             requested,
             size,
+            source,
         })
     }
 }
@@ -114,11 +134,11 @@ fn storage_in(amounts: Option<BTreeMap<String, Quantity>>) -> Result<Option<Byte
     amounts.unwrap_or_default().get("storage").map(|quantity| quantity.0.parse()).transpose()
 }
 
-fn check_access_modes(claim: &PendingClaim) -> Result<(), Refusal> {
+fn check_access_modes(claim: &PendingClaim, is_copy: bool) -> Result<(), Refusal> {
     let modes = claim.spec.access_modes.as_deref().unwrap_or_default();
     if is_shared(modes) && claim.is_block() {
         Err(Refusal::SharedBlock)
-    } else if !is_shared(modes) && modes.iter().any(|mode| mode == "ReadOnlyMany") {
+    } else if !is_shared(modes) && !is_copy && modes.iter().any(|mode| mode == "ReadOnlyMany") {
         Err(Refusal::ReadOnly)
     } else {
         Ok(())
@@ -178,8 +198,8 @@ mod tests {
             (json!({"accessModes": ["ReadWriteOnce", "ReadOnlyMany"]}), Refusal::ReadOnly),
             (json!({"accessModes": ["ReadWriteMany"], "volumeMode": "Block"}), Refusal::SharedBlock),
             (
-                json!({"dataSource": {"kind": "VolumeSnapshot", "name": "s"}}),
-                Unsupported::DataSource("VolumeSnapshot".into()).into(),
+                json!({"dataSourceRef": {"kind": "PersistentVolumeClaim", "name": "s", "namespace": "b"}}),
+                Unsupported::OtherNamespace.into(),
             ),
             (json!({"dataSourceRef": {"kind": "Backup", "name": "b"}}), Unsupported::Populator("Backup".into()).into()),
             (json!({"volumeAttributesClassName": "gold"}), Unsupported::AttributesClass.into()),

@@ -1,5 +1,5 @@
 //! Where a node's pools are, and how much space is free there. The agent reports what each location can hold.
-//! We subtract its orphans, its LocalVolumes in any state, and our reservations. A volume is always one of those.
+//! We subtract its orphans, its snapshots, its LocalVolumes in any state, and our reservations.
 
 use api::{
     Bytes, Explain, NodeName, Problem, StoragePool, VolumeId, local_volume::Location, storage_node::NodePool,
@@ -99,7 +99,7 @@ pub(super) fn on_node(
         let unit = report.unit.unwrap_or_default().max(Bytes::MIB);
         let free = match report.to_problem() {
             Some(problem) => Err(Unusable::Faulty(problem)),
-            None => Ok((report.capacity - report.orphan_size - used).round_down(unit)),
+            None => Ok((report.capacity - report.orphan_size - report.snapshot_size - used).round_down(unit)),
         };
         Space { pool, location, capacity: report.capacity, unit, free }
     };

@@ -29,6 +29,8 @@ pub(super) enum Step<'a> {
     Admit(&'a Arc<PendingClaim>),
     /// The agent has not made the volume yet.
     AwaitAgent(&'a Arc<Local>, &'a Arc<PendingClaim>),
+    /// The volume starts as a copy, so it can be made on no other node.
+    FollowCopy(&'a Arc<Local>, &'a Arc<PendingClaim>),
     /// The agent could not make the volume: try elsewhere.
     Relocate(&'a Arc<Local>, &'a Arc<PendingClaim>, &'a Condition),
     /// The volume is made: commit it, and create its PersistentVolume.
@@ -87,6 +89,9 @@ fn without_local_volume(objects: &Objects) -> Step<'_> {
 }
 
 fn while_provisioning<'a>(local: &'a Arc<Local>, claim: Option<&'a Arc<PendingClaim>>) -> Step<'a> {
+    if let Some(claim) = claim.filter(|claim| matches!(claim.data_source(), Ok(Some(_)))) {
+        return Step::FollowCopy(local, claim);
+    }
     let wants_this_node =
         |claim: &&Arc<PendingClaim>| claim.selected_node.as_ref().is_none_or(|node| *node == local.spec.node);
     let Some(claim) = claim.filter(wants_this_node) else { return Step::Abandon(local) };

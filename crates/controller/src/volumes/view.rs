@@ -19,6 +19,8 @@ pub(super) struct View {
     pub(super) config: Arc<Config>,
     pub(super) locals: Arc<Cache<Local>>,
     pub(super) locals_by_node: Index<NodeName, Local>,
+    /// The volumes that are still to be filled, by the id of their source.
+    pub(super) copies_by_source: Index<String, Local>,
     pub(super) pvs: Arc<Cache<LocalPv>>,
     /// A PersistentVolume's handle need not be its name, and several may have one handle.
     pub(super) pvs_by_handle: Index<VolumeId, LocalPv>,
@@ -47,6 +49,7 @@ impl View {
             cluster,
             config,
             locals_by_node: locals.index(|local| [local.spec.node.clone()]),
+            copies_by_source: locals.index(|local| local.awaited_source().map(String::from)),
             locals,
             pvs_by_handle: pvs.index(|pv| [pv.id.clone()]),
             recovered_pvs: pvs.index(|pv| pv.recovered_for.clone()),
@@ -59,12 +62,6 @@ impl View {
             capacities_by_node: capacities.index(|capacity| [capacity.node.clone()]),
             capacities,
         }
-    }
-
-    pub(super) fn may_use_pool(&self, namespace: &str, pool: &str) -> bool {
-        let pool = self.cluster.pools.get(pool);
-        let allowed = pool.as_ref().and_then(|pool| pool.spec.allowed_namespaces.as_ref());
-        allowed.is_none_or(|allowed| self.cluster.namespace_matches(namespace, allowed))
     }
 
     /// The other PersistentVolumes that have this one's hostPath on its node.

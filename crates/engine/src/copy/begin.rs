@@ -109,7 +109,8 @@ impl Engine {
         if held.is_in_use {
             start.note.pause = opening.elapsed();
         }
-        let too_long = |used| CopyFailure::TooLong { used, limit: source.max_pause, restage_helps: layer::is_supported() };
+        let too_long =
+            |used| CopyFailure::TooLong { used, limit: source.max_pause, restage_helps: layer::is_supported() };
         if let Some(frozen) = frozen.take_if(|_| method == Method::Reflink) {
             start.note.pause = frozen.thaw()?.ok_or(too_long(held.used))?;
         }
@@ -122,7 +123,8 @@ impl Engine {
         let mut note = start.note;
         note.total = map.bytes();
         if let Some(frozen) = frozen {
-            let may_go_on = |cursor: &Cursor| may_stay_frozen(frozen.elapsed(), source.max_pause, cursor.done, map.bytes());
+            let may_go_on =
+                |cursor: &Cursor| may_stay_frozen(frozen.elapsed(), source.max_pause, cursor.done, map.bytes());
             let is_whole = transfer(&view, &*target, &map, &mut note, may_go_on)?;
             note.pause = frozen.thaw()?.filter(|_| is_whole).ok_or(too_long(Bytes(note.total)))?;
             return self.record_progress(id, target, note, true);
@@ -213,7 +215,9 @@ impl<'a> Start<'a, '_> {
         let Request { settings, source: from, .. } = self.request;
         let target = self.pool.allocate_copy(self.id, Bytes(record.size), &from.id, blocks, settings)?;
         match (source.sector_size, target.fixed_sector_size()?) {
-            (Some(own), Some(found)) if source.filesystem == Filesystem::Raw && own != found && !self.id.is_snapshot() => {
+            (Some(own), Some(found))
+                if source.filesystem == Filesystem::Raw && own != found && !self.id.is_snapshot() =>
+            {
                 Err(CopyFailure::OtherSectors { own, found }.into())
             }
             _ => Ok(target),
@@ -274,7 +278,9 @@ mod tests {
 
     #[test]
     fn a_freeze_ends_once_its_copy_is_seen_to_take_too_long() {
-        for (seconds, percent, expected) in [(2, 1, true), (3, 31, true), (3, 29, false), (9, 91, true), (11, 100, false)] {
+        for (seconds, percent, expected) in
+            [(2, 1, true), (3, 31, true), (3, 29, false), (9, 91, true), (11, 100, false)]
+        {
             let limit = Duration::from_secs(10);
             assert_eq!(may_stay_frozen(Duration::from_secs(seconds), limit, percent, 100), expected, "{seconds} s");
         }

@@ -82,7 +82,8 @@ impl Transfer<'_> {
 
     fn step(&self, range: Range<u64>, buffer: &mut [u8], cursor: &mut Cursor) -> io::Result<()> {
         let buffer = &mut buffer[..(range.end - range.start) as usize];
-        let (inside, beyond) = buffer.split_at_mut(self.source_size.clamp(range.start, range.end) as usize - range.start as usize);
+        let (inside, beyond) =
+            buffer.split_at_mut(self.source_size.clamp(range.start, range.end) as usize - range.start as usize);
         self.source.read_exact_at(inside, range.start)?;
         beyond.fill(0);
 
@@ -99,7 +100,8 @@ impl Transfer<'_> {
             let (start, is_written) = run[0];
             let end = range.end.min(start + run.len() as u64 * BLOCK);
             if is_written {
-                self.target.write_all_at(&buffer[(start - range.start) as usize..(end - range.start) as usize], start)?;
+                self.target
+                    .write_all_at(&buffer[(start - range.start) as usize..(end - range.start) as usize], start)?;
             } else if self.zeros == Zeros::Release {
                 extents::release(self.target, start..end)?;
             }
@@ -128,7 +130,8 @@ mod tests {
         let mut map = BlockMap::whole(target.len() as u64 * BLOCK);
         free.iter().for_each(|block| map.leave_out(block * BLOCK..(block + 1) * BLOCK));
         let source_size = source.len() as u64 * BLOCK;
-        let transfer = Transfer { source: &file_of(source), source_size, target: &file_of(target), zeros, is_urgent: false };
+        let transfer =
+            Transfer { source: &file_of(source), source_size, target: &file_of(target), zeros, is_urgent: false };
         let mut cursor = Cursor::default();
         while !transfer.run(&map, &mut cursor, |_| false).unwrap() {}
         assert_eq!(cursor.done, map.bytes());

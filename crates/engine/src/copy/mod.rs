@@ -98,7 +98,13 @@ impl Engine {
         self.record_progress(id, target, note, copied?).map(Some)
     }
 
-    fn map_again(&self, id: &VolumeId, view: &File, target: &dyn Allocation, note: &Note) -> Result<Arc<BlockMap>, Error> {
+    fn map_again(
+        &self,
+        id: &VolumeId,
+        view: &File,
+        target: &dyn Allocation,
+        note: &Note,
+    ) -> Result<Arc<BlockMap>, Error> {
         if let Some(map) = self.notes.map(id) {
             return Ok(map);
         }

@@ -3,12 +3,7 @@
 
 use std::{fs::File, time::Duration};
 
-use host::{
-    Context, block,
-    device_mapper::Swap,
-    extents, filesystem,
-    loop_device::LoopDevice,
-};
+use host::{Context, block, device_mapper::Swap, extents, filesystem, loop_device::LoopDevice};
 use values::{Bytes, NodePool, VolumeId, snapshot::Method};
 
 use super::{FilePool, ROOM, name};

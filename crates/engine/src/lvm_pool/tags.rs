@@ -8,8 +8,20 @@ use crate::records::{Claim, LATEST_FORMAT, OriginRecord, Record, SnapshotRecord,
 
 const PREFIX: &str = "mountwright/";
 const RECORD_KEYS: [&str; 14] = [
-    "format", "id", "pool", "size", "filesystem", "claim", "access", "order", SOURCE, "sector", "time", "clean",
-    "checksum", "origin",
+    "format",
+    "id",
+    "pool",
+    "size",
+    "filesystem",
+    "claim",
+    "access",
+    "order",
+    SOURCE,
+    "sector",
+    "time",
+    "clean",
+    "checksum",
+    "origin",
 ];
 /// A copy has it from its allocation on, because it may hold someone's data long before it is committed.
 pub(super) const SOURCE: &str = "source";
@@ -95,8 +107,12 @@ fn decode_snapshot(tags: &[String]) -> Option<SnapshotRecord> {
         time: value(tags, "time")?.parse().ok()?,
         clean: value(tags, "clean")?.parse().ok()?,
         checksum: value(tags, "checksum").map(Into::into),
-        origin: origin
-            .map(|[namespace, name, class_name, claim_name]| OriginRecord { namespace, name, class_name, claim_name }),
+        origin: origin.map(|[namespace, name, class_name, claim_name]| OriginRecord {
+            namespace,
+            name,
+            class_name,
+            claim_name,
+        }),
     })
 }
 

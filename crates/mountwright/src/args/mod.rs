@@ -148,6 +148,12 @@ pub struct ControllerArgs {
     /// Make the StoragePool default with this spec, if it is missing at the start
     #[arg(long, value_parser = json::<StoragePoolSpec>, value_name = "JSON")]
     default_pool: Option<StoragePoolSpec>,
+    /// Make Kubernetes' snapshot CRDs, if they are missing at the start
+    #[arg(long)]
+    create_snapshot_definitions: bool,
+    /// Make the VolumeSnapshotClass mountwright, if it is missing at the start
+    #[arg(long)]
+    create_snapshot_class: bool,
     /// Take local-lvm-provisioner's place: serve its classes, its volumes and its ConfigMap
     #[arg(long)]
     replace_local_lvm: bool,
@@ -250,6 +256,10 @@ impl ControllerArgs {
             kubelet_dir: self.kubelet_dir.display().to_string(),
             heal_other_drivers: self.heal_other_drivers,
             protect_nodes: self.protect_nodes,
+            snapshots: controller::SnapshotSettings {
+                create_definitions: self.create_snapshot_definitions,
+                create_class: self.create_snapshot_class,
+            },
             shares: controller::ShareSettings {
                 image: self.image,
                 pod_template: self.nfs_pod_template.into(),

@@ -65,7 +65,12 @@ impl Volumes {
         }
     }
 
-    async fn advance_snapshot(&self, id: &VolumeId, snapshot: &LocalSnapshot, may_begin: bool) -> Result<Snapshot, Error> {
+    async fn advance_snapshot(
+        &self,
+        id: &VolumeId,
+        snapshot: &LocalSnapshot,
+        may_begin: bool,
+    ) -> Result<Snapshot, Error> {
         let source = snapshot.spec.source.as_ref().filter(|_| may_begin);
         let volume = source.map(|source| self.engine_source(source)).transpose()?;
         let spec = volume.map(|volume| SnapshotSpec { volume, origin: snapshot.spec.origin.clone() });

@@ -74,8 +74,15 @@ pub(super) fn report(snapshot: &LocalSnapshot, outcome: &Result<Snapshot, Error>
     with_verdict(snapshot, status, verdict)
 }
 
-pub(super) fn with_verdict(snapshot: &LocalSnapshot, status: LocalSnapshotStatus, verdict: Verdict) -> LocalSnapshotStatus {
-    LocalSnapshotStatus { conditions: verdict.into_conditions(snapshot.metadata.generation, snapshot.conditions()), ..status }
+pub(super) fn with_verdict(
+    snapshot: &LocalSnapshot,
+    status: LocalSnapshotStatus,
+    verdict: Verdict,
+) -> LocalSnapshotStatus {
+    LocalSnapshotStatus {
+        conditions: verdict.into_conditions(snapshot.metadata.generation, snapshot.conditions()),
+        ..status
+    }
 }
 
 /// Whether the object shows all of `status` that decides the next action.
@@ -104,7 +111,14 @@ mod tests {
     }
 
     fn found(instant: Option<i64>, state: SnapshotState) -> Result<Snapshot, Error> {
-        Ok(Snapshot { volume: "v".into(), size: Bytes::MIB, filesystem: Default::default(), instant, state, taking: None })
+        Ok(Snapshot {
+            volume: "v".into(),
+            size: Bytes::MIB,
+            filesystem: Default::default(),
+            instant,
+            state,
+            taking: None,
+        })
     }
 
     #[test]

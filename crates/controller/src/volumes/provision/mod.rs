@@ -1,6 +1,9 @@
 //! A volume's steps from its claim to its PersistentVolume. The LocalVolume is written before a disk
 //! is touched, so a claim that is deleted at any moment leaves nothing behind.
 
+pub(super) mod copies;
+#[cfg(test)]
+mod copy_tests;
 #[cfg(test)]
 mod tests;
 
@@ -8,7 +11,7 @@ use std::{sync::Arc, time::Duration};
 
 use api::{
     Explain, LocalVolume, NodeName, Problem,
-    local_volume::{LocalVolumeSpec, PENDING, State, reason},
+    local_volume::{LocalVolumeSpec, PENDING, Source, State, reason},
     orphan::START_EMPTY,
 };
 use serde_json::json;
@@ -33,10 +36,17 @@ const COOL_DOWN: Duration = Duration::from_secs(5);
 pub(super) fn admit(plan: &mut Plan<'_>, claim: &Arc<PendingClaim>) {
     let group = match Request::of(claim, plan.view) {
         Some(Ok(request)) => Group::around(request, claim, plan.view),
+        Some(Err(refusal)) if copies::await_source(plan, claim, &refusal) => return,
         Some(Err(refusal)) => return warn(plan, claim, refusal.problem(FAILED)),
         None => return,
     };
     if waits_for_old_volume(plan, claim, &group) {
+        return;
+    }
+    if let Some(source) = &group.first().source {
+        return copies::admit(plan, claim, &group, source.node.clone());
+    }
+    if group.first().class.waits_for_consumer && copies::waits_for_sibling(plan, claim) {
         return;
     }
     let Some(node) = claim.selected_node.clone().or_else(|| choose_node(plan, claim, &group)) else { return };
@@ -236,7 +246,12 @@ fn local_volume(claim: &PendingClaim, request: &Request, node: NodeName, slot: S
         size: slot.size,
         filesystem: parameters.filesystem,
         root: Some(parameters.root),
-        source: None,
+        source: request.source.clone().map(|source| Source {
+            id: source.id,
+            location: source.location,
+            filesystem: source.filesystem,
+            max_pause_seconds: parameters.max_pause.as_secs() as u32,
+        }),
         claim: Some(claim.to_claim_ref()),
         mounted: false,
         read_only: false,

@@ -6,6 +6,7 @@ use api::{
     builtin::SELECTED_NODE,
     local_volume::{self, reason},
     names::DRIVER,
+    persistent_volume::POD_CANNOT_FOLLOW,
     volume_snapshot::VolumeSnapshot,
 };
 use k8s_openapi::api::core::v1::{Event, PersistentVolumeClaim, Pod};
@@ -26,8 +27,6 @@ use crate::cli::{
     warnings,
 };
 
-/// The reason of the controller's Event on a copy whose pod cannot be scheduled on its node.
-const POD_CANNOT_FOLLOW: &str = "PodCannotFollow";
 const ANOTHER_SOURCE: &str = "create the claim again with another source";
 
 /// Such an Event on a claim does not say why the claim is not bound.

@@ -1,0 +1,139 @@
+//! ProtectionSchedules. `plan` decides which snapshots to take and which to delete, by the rules of `retention`.
+//! This module creates and deletes VolumeSnapshots as any user would, and writes the status.
+
+mod plan;
+mod retention;
+
+use std::{sync::Arc, time::Duration};
+
+use api::{
+    Problem, ProtectionSchedule,
+    condition::{self, Verdict},
+    protection_schedule::MISSED_RUN,
+    volume_snapshot::VolumeSnapshot,
+};
+use jiff::Timestamp;
+use k8s_openapi::{
+    api::core::v1::ObjectReference, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use kube::{CustomResourceExt, Resource, ResourceExt};
+use runtime::{ApiError, Client, Queue, events::Recorder};
+
+use self::plan::{Plan, View};
+use crate::{
+    feature::{Feature, PARALLEL_JOBS, REFUSAL_RETRY, Setup, UNHURRIED},
+    metrics::{Metric, Samples},
+};
+
+/// Timers do not follow the wall clock when that is set, or while the machine sleeps.
+const LONGEST_TIMER: Duration = Duration::from_secs(60);
+
+pub(crate) struct Schedules {
+    view: View,
+    client: Client,
+    events: Arc<Recorder>,
+    /// Of schedules' keys.
+    queue: Queue<String>,
+}
+
+impl Feature for Schedules {
+    const METRICS: &'static [Metric<Self>] = &[Metric::new(
+        "mountwright_schedules",
+        &["state"],
+        "ProtectionSchedules, by state: Ready, MissedRun, Suspended or NotReady",
+        Self::sample_states,
+    )];
+
+    fn kinds() -> Vec<CustomResourceDefinition> {
+        vec![ProtectionSchedule::crd()]
+    }
+
+    fn start(setup: &mut Setup) -> Arc<Self> {
+        let schedules = Arc::new(Self {
+            view: View::new(&mut setup.wiring, setup.cluster.clone()),
+            client: setup.client.clone(),
+            events: setup.events.clone(),
+            queue: Queue::default(),
+        });
+        schedules.view.schedules.on_change(&schedules, |schedules, schedule| schedules.queue.add(key_of(schedule)));
+        setup.cluster.claims.on_change(&schedules, |schedules, claim| {
+            for schedule in schedules.view.schedules_by_namespace.get(&claim.namespace) {
+                schedules.queue.add_within(key_of(&schedule), UNHURRIED);
+            }
+        });
+        setup.cluster.snapshots.objects.on_change(&schedules, |schedules, snapshot| {
+            if let Some(key) = plan::schedule_of(snapshot) {
+                schedules.queue.add_within(key, UNHURRIED);
+            }
+        });
+        setup.wiring.jobs(&schedules, &schedules.queue, PARALLEL_JOBS, Self::reconcile);
+        schedules
+    }
+}
+
+fn key_of(schedule: &ProtectionSchedule) -> String {
+    format!("{}/{}", schedule.namespace().unwrap_or_default(), schedule.name_any())
+}
+
+impl Schedules {
+    async fn reconcile(self: Arc<Self>, key: String) -> Result<(), ApiError> {
+        let Some(schedule) = self.view.schedules.get(&key) else { return Ok(()) };
+        let namespace = schedule.namespace().unwrap_or_default();
+        let now = Timestamp::now();
+        let Plan { create, delete, mut status, mut verdict, missed } = plan::plan(&self.view, &schedule, now);
+        let until_next = status.next_schedule_time.as_ref().map(|next| now.duration_until(next.0).unsigned_abs());
+        self.queue.add_within(key.clone(), until_next.unwrap_or(LONGEST_TIMER).min(LONGEST_TIMER));
+
+        let snapshots = self.client.within::<VolumeSnapshot>(&namespace);
+        for snapshot in delete {
+            snapshots.delete(&snapshot.revision()).await?;
+        }
+        for snapshot in create {
+            match snapshots.create(&snapshot).await {
+                Err(error) if error.is_not_found() || !error.is_stale() => {
+                    // The run stays due, and goes on with the snapshots that it lacks.
+                    let stored = schedule.status.clone().unwrap_or_default();
+                    status.last_schedule_time = stored.last_schedule_time;
+                    status.next_schedule_time = stored.next_schedule_time;
+                    let problem = Problem::new("SnapshotRefused", error.to_string());
+                    verdict = problem.with_cure("check the namespace's quota, and that the snapshot CRDs exist").into();
+                    self.queue.add_within(key.clone(), REFUSAL_RETRY);
+                    break;
+                }
+                _ => {}
+            }
+        }
+
+        let generation = schedule.metadata.generation;
+        let about = ObjectReference { resource_version: None, ..schedule.0.object_ref(&()) };
+        if verdict.ready == Some(false) && !schedule.spec.suspend && status.claims > 0 {
+            self.events.record(
+                about.clone(),
+                Problem::from_status(verdict.reason.clone(), &verdict.message, verdict.cure.as_deref()),
+            );
+        }
+        status.conditions = verdict.into_conditions(generation, schedule.conditions());
+        if let Some(problem) = missed {
+            self.events.record(about, problem.clone());
+            let holds = Verdict { ready: Some(true), ..problem.into() };
+            status.conditions.push(holds.into_condition(MISSED_RUN, generation, schedule.conditions()));
+        }
+        if schedule.status.as_ref() != Some(&status) {
+            self.client
+                .within::<ProtectionSchedule>(&namespace)
+                .set_status(&(&schedule.metadata).into(), status)
+                .await?;
+        }
+        Ok(())
+    }
+
+    fn sample_states(&self) -> Samples {
+        let state = |schedule: &ProtectionSchedule| match condition::is_ready(schedule.conditions()) {
+            _ if schedule.spec.suspend => "Suspended",
+            true if schedule.missed_run().is_some() => MISSED_RUN,
+            true => "Ready",
+            false => "NotReady",
+        };
+        self.view.schedules.all().iter().map(|schedule| (vec![state(schedule).into()], 1.0)).collect()
+    }
+}
