@@ -14,7 +14,10 @@ kubectl() { cargo xtask lab run kubectl "$@"; }
 kubectl apply -f formats/workload.yaml
 kubectl wait --for=jsonpath='{.status.phase}'=Succeeded --timeout=10m pod/files pod/lvm
 kubectl wait --for=condition=Ready --timeout=5m nfsshare/stored nodedirectory/stored storageclassprofile/stored
-kubectl get -A -o json mountwright,persistentvolumes | tr -s ' \n' ' ' > "$out/objects.json"
+kubectl apply -f formats/copies.yaml
+kubectl wait --for=jsonpath='{.status.readyToUse}'=true --timeout=5m volumesnapshots --all
+kubectl wait --for=jsonpath='{.status.phase}'=Bound --timeout=5m pvc --all
+kubectl get -A -o json mountwright,persistentvolumes,volumesnapshotcontents | tr -s ' \n' ' ' > "$out/objects.json"
 kubectl delete pod/files pod/lvm nfsshare/stored
 for node in node1 node2; do
     while cargo xtask lab on $node grep -q globalmount /proc/mounts; do sleep 1; done

@@ -14,10 +14,11 @@ const DEADLINE: Duration = Duration::from_secs(70);
 
 const CORE: &str = "v1";
 const STORAGE: &str = "storage.k8s.io/v1";
+const SNAPSHOT: &str = "snapshot.storage.k8s.io/v1";
 const OURS: &str = "mountwright.dev/v1alpha1";
 
 /// What [`Api::get`] knows: each resource, its version, and whether it has a namespace.
-const RESOURCES: [(&str, &str, bool); 17] = [
+const RESOURCES: [(&str, &str, bool); 22] = [
     ("events", CORE, true),
     ("nodes", CORE, false),
     ("persistentvolumeclaims", CORE, true),
@@ -27,10 +28,15 @@ const RESOURCES: [(&str, &str, bool); 17] = [
     ("services", CORE, true),
     ("csistoragecapacities", STORAGE, true),
     ("storageclasses", STORAGE, false),
+    ("volumesnapshotclasses", SNAPSHOT, false),
+    ("volumesnapshotcontents", SNAPSHOT, false),
+    ("volumesnapshots", SNAPSHOT, true),
     ("credentialrotations", OURS, true),
+    ("localsnapshots", OURS, false),
     ("localvolumes", OURS, false),
     ("nfsshares", OURS, true),
     ("nodedirectories", OURS, false),
+    ("protectionschedules", OURS, true),
     ("remotefilesystems", OURS, false),
     ("storageclassprofiles", OURS, false),
     ("storagenodes", OURS, false),

@@ -237,6 +237,10 @@ pub struct Child {
 }
 
 impl Child {
+    pub fn id(&self) -> u32 {
+        self.inner.id()
+    }
+
     pub fn is_running(&mut self) -> bool {
         matches!(self.inner.try_wait(), Ok(None))
     }

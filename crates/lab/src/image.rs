@@ -16,8 +16,8 @@ const TAG: &str = "mountwright:dev";
 const SUITE: &str = "trixie";
 /// The image's name in buildah's storage. With one name, clones on different bases would free each other's layers.
 const STORED: &str = "mountwright:on-trixie";
-/// The Debian of the image with FUSE clients.
-const CLIENTS_SUITE: &str = "bookworm";
+/// The Debian of the images with FUSE clients and with PostgreSQL.
+const WORKLOAD_SUITE: &str = "bookworm";
 
 /// Where the Containerfile's stage `build` leaves its files.
 const BUILT: &str = "out";
@@ -121,26 +121,35 @@ pub const CLIENTS: &str = "fuse-clients:lab";
 
 /// Builds [`CLIENTS`] once, and returns the path of its docker-archive.
 pub fn clients() -> Result<PathBuf> {
+    with_packages(CLIENTS, &["bindfs", "fuse3", "rclone", "s3fs"])
+}
+
+/// An image with Debian's PostgreSQL, whose programs are in `/usr/lib/postgresql/15/bin`.
+pub const POSTGRESQL: &str = "postgresql:lab";
+
+/// Builds [`POSTGRESQL`] once, and returns the path of its docker-archive.
+pub fn postgresql() -> Result<PathBuf> {
+    with_packages(POSTGRESQL, &["postgresql-15"])
+}
+
+fn with_packages(tag: &str, packages: &[&str]) -> Result<PathBuf> {
     tools::ensure()?;
     let architecture = Architecture::own()?;
-    let packages = ["bindfs", "fuse3", "rclone", "s3fs"];
     let archive = tools::cache_dir().join(format!("{}.tar", packages.join("+")));
     let _one_builder = lock(architecture)?;
     if !archive.exists() {
-        let base = ensure_base(architecture, CLIENTS_SUITE)?;
+        let base = ensure_base(architecture, WORKLOAD_SUITE)?;
         let scratch = tempfile::tempdir_in(tools::cache_dir())?;
         let install = format!("apt-get install --yes --no-install-recommends {}", packages.join(" "));
         let recipe =
             format!("FROM {base}\nRUN apt-get update && {install} && apt-get clean && rm -rf /var/lib/apt/lists/*\n");
         files::write(&scratch.path().join("Containerfile"), recipe)?;
         buildah(architecture, "build")
-            .args(["--layers", "--pull-never", "--format=docker", "--tag", CLIENTS])
+            .args(["--layers", "--pull-never", "--format=docker", "--tag", tag])
             .arg(scratch.path())
             .run()?;
         let draft = scratch.path().join("image.tar");
-        buildah(architecture, "push")
-            .args([CLIENTS, &format!("docker-archive:{}:{CLIENTS}", draft.display())])
-            .run()?;
+        buildah(architecture, "push").args([tag, &format!("docker-archive:{}:{tag}", draft.display())]).run()?;
         fs::rename(draft, &archive)?;
     }
     Ok(archive)

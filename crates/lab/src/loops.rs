@@ -83,6 +83,17 @@ impl Attached {
         Ok(ours)
     }
 
+    /// The devices of device-mapper that are built on it, on a machine that has that.
+    fn layers(&self) -> Vec<PathBuf> {
+        let holders = Path::new("/sys/block").join(self.name.file_name().unwrap_or_default()).join("holders");
+        fs::read_dir(holders)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| Path::new("/dev").join(entry.file_name()))
+            .collect()
+    }
+
     /// The file whose existence says that this attachment is the node's.
     fn note(&self, node: &NodeState) -> Option<PathBuf> {
         let name = format!("{}-{}", attachment(&self.name)?, self.inode?);
@@ -183,12 +194,22 @@ pub(crate) fn release(node: &NodeState) -> Result<()> {
         let ours = on_disk(node, Attached::list(None)?)?;
         // Kubelet holds a raw volume by a loop device of its own, on top of the volume's or of a read-only view.
         let second = on_top_of(&ours)?;
+        // Their names have that of our loop device, so no other's device can be meant.
+        for name in ours.iter().flat_map(Attached::layers).filter_map(|layer| mapped_name(&layer)) {
+            Cmd::new("dmsetup").args(["--noudevsync", "remove", "--deferred", &name]).output()?;
+        }
         Ok(on_top_of(&second)?.into_iter().chain(second).chain(ours).collect())
     })
 }
 
+fn mapped_name(layer: &Path) -> Option<String> {
+    let name = fs::read_to_string(Path::new("/sys/block").join(layer.file_name()?).join("dm/name")).ok()?;
+    Some(name.trim_end().to_owned()).filter(|name| name.starts_with("mountwright-loop"))
+}
+
 fn on_top_of(devices: &[Attached]) -> Result<Vec<Attached>> {
-    let nodes = Vec::from_iter(devices.iter().filter_map(|device| file_id(&device.name)));
+    let paths = devices.iter().flat_map(|device| device.layers().into_iter().chain([device.name.clone()]));
+    let nodes = Vec::from_iter(paths.filter_map(|path| file_id(&path)));
     let mut all = Attached::list(None)?;
     all.retain(|device| device.backing().is_some_and(|id| nodes.contains(&id)));
     Ok(all)

@@ -6,7 +6,7 @@ use anyhow::ensure;
 use lab::{Cluster, Options, ledger::Mode, released, workspace};
 use serde_json::json;
 
-use crate::common::{Scene, bucket::Client, eventually, ledger::PAUSE};
+use crate::common::{Scene, bucket::Client, eventually, ledger::PAUSE, snapshots::from_snapshot};
 
 const AT_ONCE: usize = 8;
 
@@ -61,6 +61,19 @@ fn every_ledger_is_whole_after_an_upgrade_from_the_last_release_and_a_reboot() {
     all_write();
     assert_eq!(local.run(containers), before, "a workload or a helper has restarted");
     assert_eq!(errors(), errors_before);
+
+    // The release has staged these, and they have not been staged since.
+    for (claim, ledger) in &filesystems {
+        let steps = local.snapshot_ledger(claim, claim, ledger);
+        let copy = format!("{claim}-copy");
+        local.put(local.claim(&copy, "300Mi", from_snapshot(claim)));
+        local.start_reader(&copy, &[&copy], false);
+        local.sh(&copy, &ledger.copy_judge(&format!("/{copy}"), &steps));
+        local.run(&format!("delete pod/{copy} pvc/{copy}"));
+    }
+    local.put(local.snapshot("raw", "raw"));
+    local.await_snapshot_error("raw", &["a raw block volume in use", "stop "]);
+    local.clear_snapshots();
 
     // The release's keeper is repaired by the new agent, and hands over to a new keeper under a writer.
     let (scene, bucket, ledger) = &s3fs;

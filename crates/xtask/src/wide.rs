@@ -10,8 +10,8 @@ use crate::test::{self, Program};
 /// The tests that have a guest, by program and filter. The engine's others use this machine's kernel.
 const ON_A_GUEST: &[(&str, &[&str])] = &[
     ("guest", &["its_kernel", "thin_volume"]),
-    ("engine", &["lvm::", "growth::", "formats::"]),
-    ("lvm", &["healing::", "platform::", "pools::", "shares::"]),
+    ("engine", &["lvm::", "growth::", "formats::", "copies::"]),
+    ("lvm", &["healing::", "platform::", "pools::", "shares::", "snapshots::writers_go_on"]),
 ];
 
 #[derive(Clone, Copy, Debug, ValueEnum)]

@@ -3,15 +3,16 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
-use api::{local_volume::Location, storage_node::NodePool};
+use api::{VolumeId, local_volume::Location, storage_node::NodePool, storage_pool::Reserve};
 use lab::{in_guest, isolated, workspace};
-use mountwright_engine::{Engine, Staging};
+use mountwright_engine::{Source, Staging, VolumeSpec};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::sh;
+use crate::{copies::finish, id, new_engine, sh};
 
 fn formats() -> Vec<PathBuf> {
     let entries = fs::read_dir(workspace::root().join("formats")).unwrap().map(|entry| entry.unwrap().path());
@@ -20,34 +21,65 @@ fn formats() -> Vec<PathBuf> {
     formats
 }
 
-/// Opens each volume there by its record alone, and returns their claims' names, which is also what they hold.
-fn open_all(dir: &Path, location: Location) -> Vec<String> {
-    let engine = Engine::new(Path::new("/"), &dir.join("home")).unwrap();
-    let volumes = engine.scan(&NodePool::new("any", location.clone()), true).unwrap().volumes;
-    let open = |found: api::orphan::Orphan| {
-        let name = found.claim.unwrap().replace("default/", "");
+fn has_snapshots(format: &Path) -> bool {
+    !format.ends_with("1")
+}
+
+/// Opens each volume there by its record alone, and a copy of each snapshot. Returns the names of the volumes' claims
+/// and those of the snapshots. Up to its first dot, such a name is also what each holds.
+fn open_all(dir: &Path, location: Location) -> [Vec<String>; 2] {
+    let engine = new_engine(dir);
+    let pool = NodePool { reserve: Some(Reserve::Percent(0)), ..NodePool::new("any", location.clone()) };
+    let read = |id: VolumeId, filesystem, name: &str| {
         let target = dir.join("target");
-        let id = found.id.parse().unwrap();
-        let filesystem = found.filesystem.unwrap();
-        let staging = Staging {
-            id,
-            location: location.clone(),
-            filesystem,
-            options: Default::default(),
-            point: dir.join("staged"),
-        };
+        let point = dir.join("staged");
+        let staging = Staging { id, location: location.clone(), filesystem, options: Default::default(), point };
         engine.publish(&staging, &target, false).unwrap();
         let file = if target.is_dir() { target.join("name") } else { target.clone() };
-        assert_eq!(sh(&format!("head -n 1 {}", file.display())), name);
-        assert_eq!(found.access_modes, ["ReadWriteOnce"]);
+        assert_eq!(Some(&*sh(&format!("head -n 1 {}", file.display()))), name.split('.').next());
         engine.unpublish(&staging.id, &target).unwrap();
         engine.unstage(&staging.id, &staging.point).unwrap();
-        name
     };
-    let mut names =
-        Vec::from_iter(engine.identify(volumes.into_iter().collect(), &location).unwrap().into_iter().map(open));
-    names.sort();
-    names
+    let mut volumes = Vec::new();
+    let mut snapshots = Vec::new();
+    let stored = engine.scan(&pool, true).unwrap().volumes.into_iter().collect();
+    for found in engine.identify(stored, &location).unwrap() {
+        let filesystem = found.filesystem.unwrap();
+        if let Some(snapshot) = found.snapshot {
+            let name = snapshot.origin.unwrap().name;
+            let source = Source { id: id(&found.id), pool: pool.clone(), filesystem, max_pause: Duration::ZERO };
+            let spec = VolumeSpec {
+                pool: pool.name.clone(),
+                location: location.clone(),
+                size: found.size,
+                filesystem,
+                root: Default::default(),
+                claim: None,
+                source: Some(source),
+            };
+            finish(|| engine.create(&id(&name), "first", &spec, &pool)).unwrap();
+            read(id(&name), filesystem, &name);
+            snapshots.push(name);
+        } else {
+            let name = found.claim.unwrap().replace("default/", "");
+            assert_eq!(found.access_modes, ["ReadWriteOnce"]);
+            read(id(&found.id), filesystem, &name);
+            volumes.push(name);
+        }
+    }
+    volumes.sort();
+    snapshots.sort();
+    [volumes, snapshots]
+}
+
+/// What `open_all` must find of these volumes. Since there are snapshots, each has one, and there are these copies.
+fn expected<'a>(format: &Path, volumes: &[&'a str], copies: &[&'a str]) -> [Vec<&'a str>; 2] {
+    if !has_snapshots(format) {
+        return [volumes.into(), Vec::new()];
+    }
+    let mut all = [volumes, copies].concat();
+    all.sort();
+    [all, volumes.into()]
 }
 
 #[test]
@@ -56,7 +88,8 @@ fn every_stored_file_pool_opens() {
         for format in formats() {
             let dir = dir.join(format.file_name().unwrap());
             sh(&format!("mkdir {0}; tar -C {0} -xf {1}/files.tar.xz", dir.display(), format.display()));
-            assert_eq!(open_all(&dir, Location::Directory(format!("{}/pool", dir.display()))), ["ext4", "raw", "xfs"]);
+            let found = open_all(&dir, Location::Directory(format!("{}/pool", dir.display())));
+            assert_eq!(found, expected(&format, &["ext4", "raw", "xfs"], &["ext4.restored"]));
         }
     });
 }
@@ -70,10 +103,15 @@ fn every_stored_volume_group_opens() {
                 dir.display(),
                 format.display()
             ));
-            assert_eq!(open_all(dir, Location::VolumeGroup("thick".into())), ["thick", "thick-raw"]);
-            assert_eq!(open_all(dir, Location::ThinPool("thin/pool".into())), ["thin"]);
+            let thick = open_all(dir, Location::VolumeGroup("thick".into()));
+            assert_eq!(thick, expected(&format, &["thick", "thick-raw"], &[]));
+            let thin = open_all(dir, Location::ThinPool("thin/pool".into()));
+            assert_eq!(thin, expected(&format, &["thin"], &["thin.clone"]));
             // The guest has no loop devices but these.
-            sh(&format!("DM_DISABLE_UDEV=1 vgchange --activate=n; losetup --detach-all; rm {}/*.img", dir.display()));
+            sh(&format!(
+                "DM_DISABLE_UDEV=1 vgchange --activate=n; losetup --detach-all; rm -r {0}/*.img {0}/home",
+                dir.display()
+            ));
         }
     });
 }
@@ -101,6 +139,13 @@ fn every_stored_object_is_read_whole() {
                 "StoragePool" => reread::<api::StoragePool>(old),
                 "StorageNode" => reread::<api::StorageNode>(old),
                 "LocalVolume" => reread::<api::LocalVolume>(old),
+                "LocalSnapshot" => reread::<api::LocalSnapshot>(old),
+                "ProtectionSchedule" => reread::<api::ProtectionSchedule>(old),
+                "VolumeSnapshotContent" => {
+                    let handle = old["status"]["snapshotHandle"].as_str().unwrap();
+                    assert_eq!(handle.parse::<api::local_snapshot::Handle>().unwrap().to_string(), handle);
+                    continue;
+                }
                 "RemoteFilesystem" => reread::<api::RemoteFilesystem>(old),
                 "NFSShare" => reread::<api::NFSShare>(old),
                 "CredentialRotation" => reread::<api::CredentialRotation>(old),
@@ -116,6 +161,6 @@ fn every_stored_object_is_read_whole() {
             };
             assert!(keeps(&new, old), "{old:#}\nbecame {new:#}");
         }
-        assert_eq!(kinds.len(), 9);
+        assert_eq!(kinds.len(), if has_snapshots(&format) { 12 } else { 9 });
     }
 }

@@ -26,16 +26,12 @@ fn names() -> String {
 impl Rig {
     pub fn on_lvm(dir: &Path, name: &str, devices: &[&str]) -> Self {
         fs::create_dir_all(dir.join("kubelet")).unwrap();
-        let rig = Self {
-            dir: dir.into(),
-            engine: Engine::new(Path::new("/"), &dir.join("home")).unwrap(),
-            pool: pool(name, devices),
-        };
+        let rig = Self { dir: dir.into(), engine: crate::new_engine(dir), pool: pool(name, devices) };
         rig.engine.scan(&rig.pool, false).unwrap();
         rig
     }
 
-    fn free_space(&self) -> Bytes {
+    pub fn free_space(&self) -> Bytes {
         self.engine.scan(&self.pool, true).unwrap().free_space()
     }
 }

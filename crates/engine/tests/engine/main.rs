@@ -1,6 +1,7 @@
 //! The engine on real kernels: loop devices, LVM, ext4 and XFS. Each test has its own mount namespace
 //! or its own guest, and its own disks.
 
+mod copies;
 mod crashes;
 mod disks;
 mod faults;
@@ -33,6 +34,12 @@ fn id(name: &str) -> VolumeId {
     name.parse().unwrap()
 }
 
+const MORTAL_ENGINE: &str = env!("CARGO_BIN_EXE_mortal_engine");
+
+fn new_engine(dir: &Path) -> Engine {
+    Engine::new(Path::new("/"), &dir.join("home")).unwrap().with_guard_program(Path::new(MORTAL_ENGINE))
+}
+
 /// A node whose pool lies on a disk of 1 GiB.
 struct Rig {
     dir: PathBuf,
@@ -46,16 +53,20 @@ impl Rig {
     }
 
     fn with_sectors(dir: &Path, sector: u32) -> Self {
+        Self::on_disk(dir, "mkfs.ext4 -q -m0 -b4096", sector)
+    }
+
+    fn on_disk(dir: &Path, mkfs: &str, sector: u32) -> Self {
         // Once it is mounted, detaching makes the device go with the mount.
         sh(&format!(
-            "cd {}; mkdir disk kubelet; truncate -s 1G disk.raw; mkfs.ext4 -q -m0 -b4096 disk.raw
+            "cd {}; mkdir disk kubelet; truncate -s 1G disk.raw; {mkfs} disk.raw
              device=$(losetup --find --show --sector-size {sector} disk.raw)
              trap 'losetup -d $device' EXIT; mount $device disk",
             dir.display()
         ));
         let location = Location::Directory(format!("{}/disk/pool", dir.display()));
         let pool = NodePool { reserve: Some(Reserve::Percent(0)), ..NodePool::new("p", location) };
-        let engine = Engine::new(Path::new("/"), &dir.join("home")).unwrap();
+        let engine = new_engine(dir);
         engine.scan(&pool, false).unwrap();
         Self { dir: dir.into(), engine, pool }
     }
@@ -69,6 +80,7 @@ impl Rig {
             filesystem: from_value(json!(filesystem)).unwrap(),
             root: Default::default(),
             claim: from_value(claim).unwrap(),
+            source: None,
         }
     }
 

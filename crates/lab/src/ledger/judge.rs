@@ -18,6 +18,12 @@ pub(super) fn lost(ledger: &str, volume: &Path, acknowledged: u64) -> io::Result
     }
 }
 
+/// The number of steps in a copy, if it has those and no later one, as at one instant. It has at most `most`.
+pub(super) fn instant(ledger: &str, copy: &Path, most: u64) -> io::Result<Option<u64>> {
+    let lacking = lost(ledger, copy, most + 1)?;
+    Ok(lacking.first().copied().filter(|first| lacking.iter().copied().eq(*first..=most)))
+}
+
 fn lost_in_files(ledger: &str, dir: &Path, acknowledged: u64) -> io::Result<Vec<u64>> {
     let read = |name: &str| match fs::read(dir.join(name)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -101,6 +107,15 @@ mod tests {
             let dir = written((0..12).filter(|number| *number != withheld));
             assert_eq!(lost("a", dir.path(), 12).unwrap().first(), Some(&withheld));
         }
+    }
+
+    #[test]
+    fn a_copy_is_of_one_instant_only_with_no_gap_and_nothing_too_new() {
+        for steps in 0..=12 {
+            assert_eq!(instant("a", written(0..steps).path(), 12).unwrap(), Some(steps));
+        }
+        assert_eq!(instant("a", written(0..13).path(), 12).unwrap(), None);
+        assert_eq!(instant("a", written((0..9).filter(|number| *number != 5)).path(), 12).unwrap(), None);
     }
 
     #[test]

@@ -7,6 +7,7 @@ mod steps;
 mod writer;
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -18,7 +19,8 @@ use serde_json::{Value, json};
 use crate::wait::PATIENCE;
 use crate::{Node, image, wait_for, wait_within, workspace};
 
-const IMAGE: &str = "ledger:lab";
+/// Busybox, and the program as `/ledger`.
+pub const IMAGE: &str = "ledger:lab";
 /// On no disk that a test fills or cuts off. Each ledger has a directory here, with the files below.
 const NOTES: &str = "/var/log/ledger";
 const ACKNOWLEDGED: &str = "acknowledged";
@@ -176,6 +178,12 @@ impl Ledger {
         })
     }
 
+    /// A command for a pod of [`IMAGE`] that has a copy of the volume at `path`. It fails unless the copy is of one
+    /// instant, at which a number of steps within this range had been acknowledged.
+    pub fn copy_judge(&self, path: &str, acknowledged: &RangeInclusive<u64>) -> String {
+        format!("/ledger copy {} {path} {} {}", self.name, acknowledged.start(), acknowledged.end())
+    }
+
     /// Judges a backend that is a directory of the node.
     pub fn judge_directory(&self, node: &Node, directory: &str) -> Result<Verdict> {
         self.judge_by(node, &format!("judge {directory}"))
@@ -210,7 +218,16 @@ pub fn main(args: &[String]) -> Result<()> {
                 }
             }
         }
-        _ => bail!("usage: ledger write NAME VOLUME NOTES PAUSE_MS | ledger judge NAME VOLUME ACKNOWLEDGED"),
+        [role, ledger, copy, least, most] if role == "copy" => {
+            // A step is whole before it is acknowledged.
+            let steps = judge::instant(ledger, copy.as_ref(), most.parse::<u64>()? + 1)?;
+            let Some(steps) = steps else { bail!("the copy is of no instant up to step {most}") };
+            ensure!(steps >= least.parse()?, "the copy has only {steps} of {least} steps");
+            println!("{steps}");
+        }
+        _ => bail!(
+            "usage: ledger write NAME VOLUME NOTES PAUSE_MS | judge NAME VOLUME ACKNOWLEDGED | copy NAME COPY LEAST MOST"
+        ),
     }
     Ok(())
 }

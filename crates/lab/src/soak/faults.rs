@@ -176,8 +176,8 @@ impl Soak {
     }
 }
 
-/// A mount point for each loop device that holds a staged volume.
+/// A mount point for each device that holds a staged volume.
 fn staged_on(node: &Node) -> Result<BTreeMap<String, PathBuf>> {
-    let is_volume = |mount: &Mount| mount.target.ends_with("globalmount") && mount.source.starts_with("/dev/loop");
+    let is_volume = |mount: &Mount| mount.target.ends_with("globalmount") && mount.source.starts_with("/dev/");
     Ok(node.mounts()?.into_iter().filter(is_volume).map(|mount| (mount.source, mount.target)).collect())
 }

@@ -5,19 +5,21 @@ use anyhow::{Result, ensure};
 use super::{BUCKET, POOL, Soak};
 use crate::files;
 
-const EXPORTS: &str = "/var/lib/kubelet/plugins/csi.mountwright.dev/exports";
+const AGENT_HOME: &str = "/var/lib/kubelet/plugins/csi.mountwright.dev";
 
 impl Soak {
     pub fn ensure_no_leak(&self) -> Result<()> {
         let mut left = vec![
             self.kubectl("get pods,pvc,pv,localvolumes,nfsshares -o name")?,
+            self.kubectl("get volumesnapshots,volumesnapshotcontents,localsnapshots -o name")?,
             self.kubectl("-n mountwright get pods,services -l mountwright.dev/client -o name")?,
             self.kubectl("get storagenodes -o jsonpath={..remotes[*]}{..exports[*]}{..orphans[*]}")?,
             self.minio.mc(&format!("ls --recursive lab/{BUCKET}"))?,
         ];
         left.extend(files::list(self.backend().as_ref()).iter().map(|path| path.display().to_string()));
         for node in self.cluster.nodes() {
-            left.push(node.run(&["sh", "-c", &format!("ls -A {POOL}; [ ! -d {EXPORTS} ] || ls -A {EXPORTS}")])?);
+            let notes = format!("cd {AGENT_HOME}; find copies frozen -mindepth 1; [ ! -d exports ] || ls -A exports");
+            left.push(node.run(&["sh", "-ec", &format!("ls -A {POOL}; {notes}")])?);
             left.extend(node.loop_devices()?.iter().map(|device| format!("{device:?}")));
             let mounts = node.mounts()?.into_iter().map(|mount| mount.target.display().to_string());
             left.extend(mounts.filter(|target| target.contains("csi")));

@@ -2,6 +2,7 @@
 //! while they are under way. Now and then it lets the cluster settle, and judges every ledger. The first rounds
 //! have no faults, and must cause no Warning.
 
+mod copies;
 mod faults;
 mod leaks;
 mod witness;
@@ -41,6 +42,9 @@ pub struct Soak {
     guest: Option<String>,
     apps: Vec<App>,
     made: usize,
+    /// The oldest comes first.
+    copies: Vec<copies::Copy>,
+    copies_made: usize,
     /// The faults that are still to come before any comes again.
     deck: Vec<faults::Fault>,
     /// In seconds.
@@ -73,6 +77,8 @@ impl Soak {
             guest,
             apps: Vec::new(),
             made: 0,
+            copies: Vec::new(),
+            copies_made: 0,
             deck: Vec::new(),
             longest_fault: 70,
             tally: BTreeMap::new(),
@@ -93,6 +99,7 @@ impl Soak {
         self.populate()?;
         self.check()?;
         for _ in 0..rounds {
+            self.ask_for_copy()?;
             for _ in 0..self.rng.usize(1..=3) {
                 self.change()?;
                 // The scheduler complains of a pod that is deleted while it binds the pod's claim.
@@ -113,6 +120,7 @@ impl Soak {
         let witness = Witness::start(Cluster::open(self.cluster.dir())?, self.began);
         for round in 1.. {
             (0..self.rng.usize(1..=3)).try_for_each(|_| self.change())?;
+            self.ask_for_copy()?;
             self.cause_fault()?;
             let is_last = is_enough(round);
             if is_last || round % ROUNDS_BETWEEN_CHECKS == 0 {
@@ -132,7 +140,8 @@ impl Soak {
         Ok(testimony)
     }
 
-    /// Waits until every volume has its size, takes writes and shows no fault, and then judges its ledger.
+    /// Waits until every volume has its size, takes writes and shows no fault, and then judges its ledger and
+    /// its copies.
     pub fn check(&mut self) -> Result<()> {
         let mut steps = 0;
         for index in 0..self.apps.len() {
@@ -145,20 +154,21 @@ impl Soak {
             steps += settled.with_context(|| self.diagnosis())??;
         }
         self.note("check", &format!("{steps} acknowledged steps on {} volumes are whole", self.apps.len()));
-        Ok(())
+        self.check_copies()
     }
 
     /// Deletes everything, and fails if anything is left in the end.
     pub fn finish(&mut self) -> Result<()> {
         self.apps.clear();
-        self.kubectl("delete pods,pvc,nfsshares --all --wait=false")?;
+        self.copies.clear();
+        self.kubectl("delete pods,pvc,nfsshares,volumesnapshots --all --wait=false")?;
         let clean = crate::wait_within(PATIENCE, "all to go", || self.ensure_no_leak().map(Some));
         clean.with_context(|| self.diagnosis())
     }
 
     fn diagnosis(&self) -> String {
         let doctor = image::binary().and_then(|program| self.cluster.command(program).arg("doctor").output());
-        let objects = self.kubectl("get pods,pvc,pv,localvolumes -A -o wide").unwrap_or_default();
+        let objects = self.kubectl("get pods,pvc,pv,localvolumes,localsnapshots -A -o wide").unwrap_or_default();
         doctor.map(|output| output.stdout).unwrap_or_default() + &objects + &self.warnings().unwrap_or_default()
     }
 

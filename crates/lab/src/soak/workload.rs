@@ -21,9 +21,9 @@ const SHARED: &str = "shared";
 
 pub(super) struct App {
     pub(super) name: String,
-    ledger: Ledger,
+    pub(super) ledger: Ledger,
     pub(super) class: &'static str,
-    mib: u64,
+    pub(super) mib: u64,
     /// Counts its pods.
     life: usize,
 }
@@ -38,7 +38,7 @@ impl App {
             "spec": self.ledger.pod_spec(&self.name, PAUSE)})
     }
 
-    fn is_remote(&self) -> bool {
+    pub(super) fn is_remote(&self) -> bool {
         ["remote", "bucket"].contains(&self.class)
     }
 }
@@ -105,10 +105,11 @@ impl Soak {
         let class = classes[self.rng.usize(..classes.len())];
         // Growing ext4 takes a capability that the machine may lack, and a guest has.
         let can_grow = |app: &App| app.class != "ext4" && !app.is_remote() && app.mib < LARGEST_MIB;
+        let app = &self.apps[chosen];
         match self.rng.usize(..4) {
             0 if self.apps.len() < *APPS.end() => self.create(class),
-            1 if self.apps.len() > *APPS.start() => self.delete(chosen),
-            2 if can_grow(&self.apps[chosen]) => self.grow(chosen),
+            1 if self.apps.len() > *APPS.start() && !self.is_being_copied(&app.name) => self.delete(chosen),
+            2 if can_grow(app) && !self.is_being_cloned(&app.name) => self.grow(chosen),
             _ => self.replace_pod(chosen),
         }
     }
@@ -117,7 +118,7 @@ impl Soak {
         wait_for("the API server", || self.cluster.api().apply(object).map(Some))
     }
 
-    fn remove(&self, what: &str) -> Result<()> {
+    pub(super) fn remove(&self, what: &str) -> Result<()> {
         wait_for("the API server", || self.kubectl(&format!("delete {what} --wait=false --ignore-not-found")).map(Some))
             .map(drop)
     }

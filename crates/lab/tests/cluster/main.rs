@@ -21,8 +21,10 @@ mod refusals;
 mod remote_claims;
 mod remote_settings;
 mod restore;
+mod schedules;
 mod settings;
 mod shares;
+mod snapshots;
 mod tenants;
 mod uploads;
 

@@ -21,7 +21,7 @@ fn a_claim_that_cannot_be_served_stays_pending_and_says_why() {
             "clone",
             "16Mi",
             json!({"dataSource": {"kind": "PersistentVolumeClaim", "name": "x"}}),
-            &["data source", "without dataSource"],
+            &["x does not exist", "with another source"],
         ),
         (
             "filled",

@@ -5,9 +5,11 @@
 pub mod bucket;
 mod convert;
 pub mod ledger;
+mod postgresql;
 mod remote;
 mod scene;
 mod share;
+pub mod snapshots;
 mod turn;
 
 pub use scene::{Scene, eventually, merged, until};

@@ -8,6 +8,7 @@ mod local_lvm;
 mod platform;
 mod pools;
 mod shares;
+mod snapshots;
 
 use lab::{Cluster, Options};
 

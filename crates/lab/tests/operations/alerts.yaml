@@ -33,6 +33,10 @@ tests:
       - {series: 'mountwright_remote_unsent_files{node="good"}', values: 0x70}
       - {series: 'mountwright_remote_handovers_waiting{node="bad"}', values: 1x70}
       - {series: 'mountwright_remote_handovers_waiting{node="good"}', values: 0x70}
+      - {series: 'mountwright_snapshots{node="bad",state="Failed"}', values: 1x70}
+      - {series: 'mountwright_snapshots{node="good",state="Ready"}', values: 1x70}
+      - {series: 'mountwright_schedules{state="MissedRun"}', values: 1x70}
+      - {series: 'mountwright_schedules{state="Suspended"}', values: 1x70}
       - {series: 'mountwright_credential_rotation_timestamp_seconds{name="bad"}', values: 0x70}
       - {series: 'mountwright_credential_rotation_timestamp_seconds{name="good"}', values: 0x70}
       - {series: 'mountwright_credential_expiry_timestamp_seconds{name="bad"}', values: 4200x70}
@@ -56,4 +60,6 @@ tests:
           - {labels: '{alertname="MountwrightRepairFailing", node="bad"}', value: 1}
           - {labels: '{alertname="MountwrightDataNotUploaded", node="bad"}', value: 1}
           - {labels: '{alertname="MountwrightHandoverWaiting", node="bad"}', value: 1}
+          - {labels: '{alertname="MountwrightSnapshotFailed", node="bad"}', value: 1}
+          - {labels: '{alertname="MountwrightScheduleFailing"}', value: 1}
           - {labels: '{alertname="MountwrightCredentialNearExpiry", name="bad"}', value: 1}

@@ -8,7 +8,11 @@ use lab::dist::VERSION;
 use serde_json::json;
 
 use crate::{
-    common::{Scene, eventually, until},
+    common::{
+        Scene, eventually,
+        snapshots::{from_claim, from_snapshot},
+        until,
+    },
     install, release_dir,
 };
 
@@ -86,6 +90,25 @@ fn every_operation_ends_well_though_both_processes_die_after_each_of_its_steps()
         scene.await_size("data", "400Mi");
     });
     assert!(scene.mebibytes() > 300);
+    scene.sh("app", "echo precious > /data/kept");
+    crashing(
+        "snapshot",
+        &["create VolumeSnapshotContent", "create LocalSnapshot"],
+        &["move the blocks", "rename"],
+        &|| {
+            scene.take_snapshot("s", "data");
+        },
+    );
+    crashing("copy", &["create LocalVolume"], &["move the blocks", "rename"], &|| {
+        scene.put(scene.claim("restored", "300Mi", from_snapshot("s")));
+        scene.put(scene.claim("clone", "300Mi", from_claim("data")));
+        scene.volume_of("restored");
+        scene.volume_of("clone");
+    });
+    crashing("erase a snapshot", &["delete LocalSnapshot"], &["remove"], &|| scene.clear_snapshots());
+    scene.start(&scene.pod("reader", &["restored", "clone"], json!({})));
+    assert_eq!(scene.sh("reader", "cat /restored/kept /clone/kept"), "precious\nprecious");
+    scene.run("delete pod reader");
     crashing("export", &["apply Service", "create Pod"], &["mount on", "export json"], &|| {
         scene.put(json!({"apiVersion": "mountwright.dev/v1alpha1", "kind": "NFSShare", "metadata": {"namespace": scene.name, "name": "data"},
             "spec": {"claimName": "data", "clients": ["192.0.2.7"]}}));

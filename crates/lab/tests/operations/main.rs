@@ -10,6 +10,7 @@ mod platforms;
 mod recovery;
 mod repair;
 mod reports;
+mod snapshots;
 
 use std::path::PathBuf;
 

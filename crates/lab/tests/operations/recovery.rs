@@ -4,12 +4,12 @@ use anyhow::ensure;
 use serde_json::{Value, json};
 
 use crate::{
-    common::{Scene, eventually, until},
+    common::{Scene, eventually, snapshots::from_snapshot, until},
     install, release_dir,
 };
 
 impl Scene {
-    fn await_orphans(&self, count: usize) -> Vec<Value> {
+    pub fn await_orphans(&self, count: usize) -> Vec<Value> {
         let listed =
             || Ok(self.operate_json("orphans")["orphans"].as_array().filter(|found| found.len() == count).cloned());
         lab::wait_for(&format!("{count} orphans"), listed).unwrap()
@@ -65,6 +65,7 @@ fn the_same_manifests_find_their_data_after_etcd_is_lost_and_after_a_node_is_ren
     start_pods();
     scene.sh("one", "echo one > /plain/f; sync /plain/f");
     scene.sh("two", "echo two > /xfs/f; sync /xfs/f; echo raw | dd of=/raw conv=fsync");
+    let taken = scene.take_snapshot("kept", "plain")["status"].take();
     let shared = scene.object(&format!("pv/{}", volumes[3])).unwrap()["spec"]["csi"].take();
 
     // As GitOps would, apply nearly all before anyone has run recover. No node is chosen now.
@@ -83,7 +84,7 @@ fn the_same_manifests_find_their_data_after_etcd_is_lost_and_after_a_node_is_ren
     ["plain", "xfs", "raw"]
         .into_iter()
         .for_each(|claim| scene.await_warning(claim, &["an orphan", "mountwright recover"]));
-    scene.await_orphans(4);
+    scene.await_orphans(5);
     assert!(
         scene
             .operate("recover --dry-run")
@@ -96,7 +97,17 @@ fn the_same_manifests_find_their_data_after_etcd_is_lost_and_after_a_node_is_ren
     assert_old_data();
     assert_eq!(scene.run("get pv -o jsonpath={..persistentVolumeReclaimPolicy}"), ["Retain"; 4].join(" "));
     assert_eq!(scene.object(&format!("pv/{}", volumes[3])).unwrap()["spec"]["csi"], shared);
+    assert_eq!(scene.await_snapshot("kept")["status"], taken);
     scene.await_health();
+    scene.put(scene.claim("restored", "16Mi", from_snapshot("kept")));
+    scene.start(&scene.pod("restored", &["restored"], json!({})));
+    assert_eq!(scene.sh("restored", "cat /restored/f"), "one");
+    scene.run("delete pod/restored pvc/restored");
+    let content = scene.await_snapshot("kept")["metadata"]["name"].as_str().unwrap().to_owned();
+    scene.run("delete volumesnapshot kept");
+    scene.run(&format!("delete volumesnapshotcontent {content}"));
+    scene.operate(&format!("orphans erase {} --yes", scene.await_orphans(1)[0]["id"].as_str().unwrap()));
+    scene.await_orphans(0);
 
     let old = scene.node("node2");
     let new = scene.node("node3");
@@ -177,6 +188,8 @@ fn the_plain_manifest_serves_a_claim_after_one_apply() {
     until("the volume to go", || Ok(scene.list("pv,localvolumes")?.is_empty()));
     scene.run("delete storagepool/default storageclass/plain");
     scene.kubectl(&["delete", "-f", &manifest]).unwrap();
+    // Other drivers may have come to use them.
+    assert_eq!(scene.run("get crd -o name").matches(".snapshot.storage.k8s.io").count(), 3);
     install(&scene, &["--wait"]);
 }
 

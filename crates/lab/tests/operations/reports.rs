@@ -170,7 +170,7 @@ fn a_claim_from_a_snapshot() {
     let scene = Scene::shared("sourced");
     let source = json!({"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "nightly"});
     scene.claim_and_app(json!({"dataSource": source}));
-    scene.await_cause("pvc/data", &["VolumeSnapshot", "not supported"], "without dataSource");
+    scene.await_cause("pvc/data", &["nightly", "does not exist"], "get volumesnapshot");
     scene.clear();
 }
 

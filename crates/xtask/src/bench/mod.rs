@@ -1,6 +1,7 @@
 //! `cargo xtask bench`. Each part prints a table. docs/performance.md says what the figures mean.
 
 mod claims;
+mod copies;
 mod disk;
 mod fleet;
 mod floor;
@@ -46,6 +47,12 @@ enum Part {
     Disk,
     /// The same for LVM, on a guest that it adds
     Lvm,
+    /// The same for a file volume's layer, against a bare loop device, on a guest
+    Layer,
+    /// A snapshot's copy, against cp
+    Copy,
+    /// How long a snapshot holds up a writer, on a guest
+    Pause,
     /// 1,000 volumes on one node, against 100
     Node,
     /// 10,000 claims on 200 simulated agents, against 1,000 on 20
@@ -53,8 +60,8 @@ enum Part {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    if args.parts.iter().any(|part| matches!(part, Part::Fleet | Part::Lvm)) {
-        kept::ensure_none().context("fleet and lvm add nodes, so they take a cluster of their own")?;
+    if args.parts.iter().any(|part| matches!(part, Part::Fleet | Part::Lvm | Part::Layer | Part::Pause)) {
+        kept::ensure_none().context("fleet, lvm, layer and pause add nodes, so they take a cluster of their own")?;
     }
     let cluster = match kept::ensure_none() {
         Ok(()) => Cluster::start(Options::new(std::env::current_exe()?))?,
@@ -78,6 +85,9 @@ pub fn run(args: &Args) -> Result<()> {
             Part::Repair => repair::measure(&bench),
             Part::Disk => disk::of_files(&bench),
             Part::Lvm => disk::of_lvm(&bench),
+            Part::Layer => disk::of_layer(&bench),
+            Part::Copy => copies::speed(&bench),
+            Part::Pause => copies::pauses(&bench),
             Part::Node => claims::fill_one_node(&bench),
             Part::Fleet => fleet::measure(&bench),
         }

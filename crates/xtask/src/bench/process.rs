@@ -39,6 +39,10 @@ impl Process {
         Ok(self.figure("status", "VmRSS:")? / 1024.0)
     }
 
+    pub fn peak_mib(&self) -> Result<f64> {
+        Ok(self.figure("status", "VmHWM:")? / 1024.0)
+    }
+
     /// Of all its threads, and of the children that it has waited for.
     pub fn processor_time(&self) -> Result<Duration> {
         let stat = self.read("stat")?;

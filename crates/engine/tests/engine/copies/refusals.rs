@@ -1,0 +1,134 @@
+//! What cannot be copied says why, leaves nothing, and lets the volume's writers go on.
+
+use std::{fs, time::Duration};
+
+use api::Bytes;
+use lab::isolated;
+use mountwright_engine::{CopyFailure, Error, SnapshotSpec, Source, VolumeSpec};
+
+use super::{finish, snapshot_id, writer::Writer};
+use crate::{Rig, id, sh};
+
+/// Mounts `a` on its bare loop device, as release 0.1 did, so that the test is the same on every kernel.
+fn mount_without_layer(rig: &Rig) -> String {
+    let path = rig.staging("a", &[]).point.display().to_string();
+    sh(&format!("mkdir -p {path}; mount -o loop {} {path}", rig.file("a.img").display()));
+    path
+}
+
+#[track_caller]
+fn assert_says<T: std::fmt::Debug>(outcome: Result<T, Error>, reason: &str, words: &str) {
+    let problem = outcome.unwrap_err().to_problem();
+    assert!(problem.reason == reason && problem.to_string().contains(words), "{problem:?}");
+}
+
+#[test]
+fn a_snapshot_with_no_room_or_no_time_or_no_instant_is_refused() {
+    isolated(|dir| {
+        let mut rig = Rig::new(dir);
+        rig.create("a", "ext4", 64).unwrap();
+        let path = mount_without_layer(&rig);
+        let writer = Writer::start(&path);
+        sh(&format!("yes | head -c 40M > {path}/large"));
+        let files = rig.files();
+
+        rig.pool.limit = Some(Bytes::mib(80));
+        assert_says(rig.step("s", "ext4"), "NoSpace", "has room for 16Mi");
+        rig.pool.limit = None;
+
+        let hurried = Source { max_pause: Duration::from_millis(1), ..rig.source(id("a"), "ext4") };
+        let spec = SnapshotSpec { volume: hurried.clone(), origin: None };
+        assert_says(
+            rig.engine.snapshot(&snapshot_id("s"), &rig.pool.location, Some(&spec)),
+            "GivenUp",
+            "longer maxPause",
+        );
+        assert_says(rig.copy("b", hurried, 64), "GivenUp", "would have to wait");
+        writer.await_step();
+
+        // Another's freeze is not ours to end.
+        sh(&format!("fsfreeze --freeze {path}"));
+        let refused = rig.step("s", "ext4");
+        sh(&format!("fsfreeze --unfreeze {path}"));
+        assert_says(refused, "Failed", "another program has frozen");
+        writer.await_step();
+        assert_eq!(rig.files(), files);
+        drop(writer);
+        rig.unmount("a");
+        rig.erase(&id("a"));
+
+        rig.create("a", "none", 8).unwrap();
+        let device = sh(&format!("losetup --find --show {}", rig.file("a.img").display()));
+        let refused = rig.step("s", "none");
+        sh(&format!("losetup --detach {device}"));
+        assert_says(refused, "Failed", "stop ");
+        rig.await_detached("a");
+        rig.snapshot("s", "none").unwrap();
+    });
+}
+
+#[test]
+fn a_raw_volumes_bytes_are_never_mounted_and_a_snapshot_never_at_all() {
+    isolated(|dir| {
+        let rig = Rig::new(dir);
+        rig.create("a", "none", 32).unwrap();
+        sh(&format!("mkfs.ext4 -q -E nodiscard {}", rig.file("a.img").display()));
+        // Whatever the caller believes, the record says that it is raw.
+        rig.snapshot("s", "ext4").unwrap();
+        for source in [id("a"), snapshot_id("s")] {
+            assert_says(rig.copy("b", rig.source(source, "ext4"), 32), "GivenUp", "is a raw block volume");
+        }
+        assert_says(rig.copy("b", rig.source(snapshot_id("s"), "none"), 31), "GivenUp", "at least 32Mi");
+        assert_says(rig.engine.stage(&rig.staging(snapshot_id("s").as_str(), &[])), "PoolUnavailable", "never mounted");
+
+        // Its user may put another filesystem on a copy, and it is still the same volume.
+        rig.copy("b", rig.source(snapshot_id("s"), "none"), 32).unwrap();
+        sh(&format!("mkfs.ext4 -qF -E nodiscard {}", rig.file("b.img").display()));
+        rig.engine.check(&id("b"), &rig.spec("none", 32)).unwrap();
+
+        fs::remove_file(rig.file(&format!("{}.json", snapshot_id("s")))).unwrap();
+        assert_says(rig.copy("c", rig.source(snapshot_id("s"), "ext4"), 32), "Failed", "record is missing");
+    });
+}
+
+#[test]
+fn a_damaged_snapshot_gives_no_volume_and_a_copy_is_never_formatted() {
+    isolated(|dir| {
+        let rig = Rig::new(dir);
+        let staging = rig.volume_with_data("a");
+        rig.snapshot("s", "ext4").unwrap();
+        let image = rig.file(&format!("{}.img", snapshot_id("s"))).display().to_string();
+        sh(&format!("printf '\\0\\0' | dd of={image} bs=1 seek=1080 conv=notrunc status=none"));
+        assert_says(rig.copy("b", rig.source(snapshot_id("s"), "ext4"), 32), "GivenUp", "does not match the checksum");
+        assert!(!rig.files().contains("b."), "{}", rig.files());
+
+        // The manual's way to accept it. The copy has no superblock then, and gets none.
+        sh(&format!("sed -i '/checksum/d; s/\"clean\": true,/\"clean\": true/' {}", image.replace(".img", ".json")));
+        rig.copy("b", rig.source(snapshot_id("s"), "ext4"), 32).unwrap();
+        assert!(matches!(rig.engine.stage(&rig.staging("b", &[])), Err(Error::Damaged { .. })));
+        sh(&format!("cmp {image} {}", rig.file("b.img").display()));
+        rig.unstage(&staging);
+    });
+}
+
+#[test]
+fn a_source_outlasts_the_copies_that_read_it_and_a_copy_that_is_undone_leaves_nothing() {
+    isolated(|dir| {
+        let rig = Rig::new(dir);
+        let staging = rig.volume_with_data("a");
+        rig.snapshot("s", "ext4").unwrap();
+        rig.unstage(&staging);
+        rig.erase(&id("a"));
+        let spec = rig.copy_spec(rig.source(snapshot_id("s"), "ext4"), 32);
+        let begin = |name, spec: &VolumeSpec| rig.engine.create(&id(name), "first", spec, &rig.pool);
+        for name in ["undone", "stray"] {
+            assert!(matches!(begin(name, &spec), Err(Error::Unfinished { .. })));
+        }
+        assert!(matches!(rig.engine.erase(&snapshot_id("s"), &rig.pool.location), Err(Error::AwaitsCopy)));
+        rig.engine.undo_create(&id("undone"), "first", &rig.pool.location).unwrap();
+        finish(|| rig.engine.end_stray_copy(&id("stray"), &rig.pool.location)).unwrap();
+        rig.erase(&snapshot_id("s"));
+        assert!(matches!(begin("late", &spec), Err(Error::Copy(CopyFailure::NoSource(_)))));
+        rig.assert_nothing_left(&rig.pool);
+    });
+}

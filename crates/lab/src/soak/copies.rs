@@ -1,0 +1,155 @@
+//! The soak's snapshots and clones. One is asked for in each round, so its work meets the round's fault. The next
+//! check judges it by what a pod reads. A snapshot is judged again some rounds later, before it is deleted.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use super::{NAMESPACE, PATIENCE, Soak};
+use crate::{
+    ledger::{self, Ledger},
+    wait_within,
+};
+
+/// More would make each check too long.
+const NEW_AT_MOST: usize = 3;
+const SNAPSHOTS_KEPT: usize = 2;
+/// The one way in which a fault may spoil a snapshot, as it says so itself.
+const LOST_ITS_VIEW: &str = "were lost before they were copied";
+
+pub(super) struct Copy {
+    name: String,
+    /// It has the name of the app.
+    ledger: Ledger,
+    class: &'static str,
+    /// A clone's size. A snapshot tells its own.
+    clone_mib: Option<u64>,
+    /// The steps that were acknowledged before it was asked for.
+    least: u64,
+    /// Those that were when it was first seen to be whole. `None` until then.
+    most: Option<u64>,
+}
+
+impl Soak {
+    /// Whether a copy of the app may still have to begin, and so needs the app's claim.
+    pub(super) fn is_being_copied(&self, app: &str) -> bool {
+        self.copies.iter().any(|copy| copy.ledger.name == app && copy.most.is_none())
+    }
+
+    /// A clone cannot be smaller than its source.
+    pub(super) fn is_being_cloned(&self, app: &str) -> bool {
+        self.copies.iter().any(|copy| copy.ledger.name == app && copy.clone_mib.is_some())
+    }
+
+    /// Takes the local apps that have written in turn. Every third copy is a clone.
+    pub(super) fn ask_for_copy(&mut self) -> Result<()> {
+        let local = self.apps.iter().filter(|app| !app.is_remote());
+        let written = local.filter_map(|app| Some((app, app.ledger.acknowledged().ok().filter(|steps| *steps > 0)?)));
+        let Some((app, least)) = written.cycle().nth(self.copies_made) else { return Ok(()) };
+        if self.copies.iter().filter(|copy| copy.most.is_none()).count() == NEW_AT_MOST {
+            return Ok(());
+        }
+        let is_clone = self.copies_made % 3 == 2;
+        let copy = Copy {
+            name: format!("copy{}", self.copies_made),
+            ledger: app.ledger.clone(),
+            class: app.class,
+            clone_mib: is_clone.then_some(app.mib),
+            least,
+            most: None,
+        };
+        self.put(&match copy.clone_mib {
+            Some(mib) => copy.claim(json!({"kind": "PersistentVolumeClaim", "name": app.name}), json!(format!("{mib}Mi"))),
+            None => json!({"apiVersion": "snapshot.storage.k8s.io/v1", "kind": "VolumeSnapshot", "metadata": copy.metadata(),
+                "spec": {"source": {"persistentVolumeClaimName": app.name}}}),
+        })?;
+        self.note(if is_clone { "clone" } else { "snapshot" }, &format!("{} of {}", copy.name, copy.ledger.name));
+        self.copies_made += 1;
+        self.copies.push(copy);
+        Ok(())
+    }
+
+    /// Judges the new copies and the snapshots that are to go, side by side.
+    pub(super) fn check_copies(&mut self) -> Result<()> {
+        let mut copies = std::mem::take(&mut self.copies);
+        let surplus = copies.iter().filter(|copy| copy.most.is_some()).count().saturating_sub(SNAPSHOTS_KEPT);
+        let mut due = Vec::new();
+        for (index, mut copy) in copies.drain(..).enumerate() {
+            let is_kept = index >= surplus && copy.clone_mib.is_none();
+            if is_kept && copy.most.is_some() {
+                self.copies.push(copy);
+            } else if self.start_reader(&mut copy).with_context(|| self.diagnosis())? {
+                due.push((copy, is_kept));
+            } else {
+                self.note("snapshot given up", &copy.name);
+                self.remove(&format!("volumesnapshot/{}", copy.name))?;
+            }
+        }
+        for (copy, is_kept) in due {
+            self.judge_copy(&copy).with_context(|| self.diagnosis())?;
+            self.note("copy is whole", &copy.name);
+            self.remove(&format!("pod/{0} pvc/{0}", copy.name))?;
+            if is_kept {
+                self.copies.push(copy);
+            } else if copy.clone_mib.is_none() {
+                self.remove(&format!("volumesnapshot/{}", copy.name))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns false for a snapshot that has been given up.
+    fn start_reader(&self, copy: &mut Copy) -> Result<bool> {
+        if copy.clone_mib.is_none() {
+            let status = wait_within(PATIENCE, &format!("snapshot {}", copy.name), || {
+                let status = self.get(&format!("volumesnapshot/{}", copy.name))?["status"].take();
+                let is_lost = !status["creationTime"].is_null() && status["error"].to_string().contains(LOST_ITS_VIEW);
+                ensure!(status["readyToUse"] == true || (is_lost && copy.most.is_none()), "{status}");
+                // Those of its last judgement.
+                ensure!(self.kubectl(&format!("get pod/{0} pvc/{0} --ignore-not-found", copy.name))?.is_empty());
+                Ok(Some(status))
+            })?;
+            if status["readyToUse"] != true {
+                return Ok(false);
+            }
+            let source = json!({"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": copy.name});
+            self.put(&copy.claim(source, status["restoreSize"].clone()))?;
+        }
+        // The scheduler complains of a pod whose claim is still being filled.
+        wait_within(PATIENCE, &format!("claim {}", copy.name), || {
+            Ok((self.get(&format!("pvc/{}", copy.name))?["status"]["phase"] == "Bound").then_some(()))
+        })?;
+        if copy.most.is_none() {
+            copy.most = Some(copy.ledger.acknowledged()?);
+        }
+        self.put(&copy.reader()).map(|()| true)
+    }
+
+    fn judge_copy(&self, copy: &Copy) -> Result<()> {
+        let ended = wait_within(PATIENCE, &format!("pod {}", copy.name), || {
+            let state = self.get(&format!("pod/{}", copy.name))?["status"]["containerStatuses"][0]["state"].take();
+            ensure!(state["terminated"].is_object(), "{state}");
+            Ok(Some(state["terminated"].clone()))
+        })?;
+        ensure!(ended["exitCode"] == 0, "{} of {}: {}", copy.name, copy.ledger.name, ended["message"]);
+        Ok(())
+    }
+}
+
+impl Copy {
+    fn metadata(&self) -> Value {
+        json!({"namespace": NAMESPACE, "name": self.name})
+    }
+
+    fn claim(&self, source: Value, size: Value) -> Value {
+        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": self.metadata(), "spec": {"dataSource": source,
+            "storageClassName": self.class, "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}}})
+    }
+
+    fn reader(&self) -> Value {
+        let judge = self.ledger.copy_judge("/data", &(self.least..=self.most.unwrap_or_default()));
+        let container = json!({"name": "judge", "image": ledger::IMAGE, "command": ["sh", "-c", judge],
+            "terminationMessagePolicy": "FallbackToLogsOnError", "volumeMounts": [{"name": "data", "mountPath": "/data"}]});
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": self.metadata(), "spec": {"hostNetwork": true, "restartPolicy": "Never",
+            "containers": [container], "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": self.name}}]}})
+    }
+}
