@@ -146,7 +146,7 @@ mod tests {
     #[test]
     fn the_checksum_is_the_one_that_records_hold_and_tells_where_a_block_is() {
         let checksum = |blocks: &[u8]| copy(blocks, &[0; 3], &[], Zeros::Skip).1;
-        assert_eq!(format!("{:016x}", checksum(&[1, 0, 2])), "CHECKSUM");
+        assert_eq!(format!("{:016x}", checksum(&[1, 0, 2])), "cdfda202dacabbdc");
         assert_ne!(checksum(&[1, 0, 2]), checksum(&[2, 0, 1]));
     }
 
