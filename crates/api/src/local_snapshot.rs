@@ -133,7 +133,7 @@ pub struct Handle {
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("{0:?} is not the handle of a snapshot, which is like snapshot-ID:NODE:directory:/PATH")]
+#[error("{0:?} is not the handle of a snapshot, which is like snap-ID:NODE:directory:/PATH")]
 pub struct InvalidHandle(pub String);
 
 impl fmt::Display for Handle {
@@ -178,7 +178,7 @@ impl FromStr for Handle {
 mod tests {
     use super::*;
 
-    const ID: &str = "snapshot-ba7816bf8f01cfea414140de5dae2223";
+    const ID: &str = "snap-ba7816bf8f01cfea414140de5dae2223";
 
     /// Clusters and their backups hold these. Never edit them.
     #[test]

@@ -171,7 +171,7 @@ mod tests {
     const RECORD_1: &str = r#"{"format": 1, "id": "pvc-1", "pool": "fast", "size": 67108864, "filesystem": "xfs", "order": "2",
         "claim": {"namespace": "team", "name": "data", "uid": "1", "storageClassName": "quick"}}"#;
 
-    const RECORD_2: &str = r#"{"format": 2, "id": "snapshot-1", "pool": "fast", "size": 67108864, "filesystem": "xfs",
+    const RECORD_2: &str = r#"{"format": 2, "id": "snap-1", "pool": "fast", "size": 67108864, "filesystem": "xfs",
         "order": "", "claim": null, "sectorSize": 512, "source": "pvc-1",
         "snapshot": {"time": 1798790400000001, "clean": true, "checksum": "00ff00ff00ff00ff",
             "origin": {"namespace": "team", "name": "monday", "className": "mountwright", "claimName": "data"}}}"#;

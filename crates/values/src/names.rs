@@ -16,8 +16,8 @@ pub const PRODUCT_LABEL: [&str; 2] = ["app.kubernetes.io/name", "mountwright"];
 const LABEL_LENGTH: usize = 63;
 /// Leaves room for a suffix within a file name (255) and for a prefix within an LV name (127).
 const VOLUME_ID_LENGTH: usize = 100;
-/// A snapshot's id is this, and so many hexadecimal digits.
-const SNAPSHOT_PREFIX: &str = "snapshot-";
+/// A snapshot's id is this, and so many hexadecimal digits. LVM reserves the names that begin with `snapshot`.
+const SNAPSHOT_PREFIX: &str = "snap-";
 const SNAPSHOT_DIGITS: usize = 32;
 
 pub fn hex(bytes: &[u8]) -> String {
@@ -143,9 +143,9 @@ mod tests {
 
     #[test]
     fn only_a_snapshots_id_is_taken_for_one() {
-        assert_eq!(VolumeId::for_snapshot("abc").as_str(), "snapshot-ba7816bf8f01cfea414140de5dae2223");
+        assert_eq!(VolumeId::for_snapshot("abc").as_str(), "snap-ba7816bf8f01cfea414140de5dae2223");
         assert!(VolumeId::for_snapshot("abc").is_snapshot());
-        assert!(!"snapshot-of-my-data".parse::<VolumeId>().unwrap().is_snapshot());
+        assert!(!"snap-of-my-data".parse::<VolumeId>().unwrap().is_snapshot());
     }
 
     #[test]

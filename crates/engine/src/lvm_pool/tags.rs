@@ -175,7 +175,7 @@ mod tests {
 
     #[test]
     fn format_2_is_read_and_written() {
-        let stored = "format=2 id=snapshot-1 pool=fast size=4194304 filesystem=none order= source=pvc-1 \
+        let stored = "format=2 id=snap-1 pool=fast size=4194304 filesystem=none order= source=pvc-1 \
             time=1798790400000001 clean=false sector=512 checksum=00ff00ff00ff00ff origin=team/monday/mountwright/data";
         let tags = Vec::from_iter(stored.split(' ').map(|tag| format!("mountwright/{tag}")));
         let record = decode(&tags).unwrap();

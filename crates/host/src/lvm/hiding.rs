@@ -12,7 +12,7 @@ const RULES_FILE: &str = "10-mountwright.rules";
 /// The devices are logical volumes, a file pool's images and their layers, kubelet's holds on raw volumes, and read-only loops on them.
 const RULES: &str = r#"# Written by Mountwright. These devices show what tenants wrote, so nothing may probe them.
 SUBSYSTEM!="block", GOTO="mountwright_end"
-KERNEL=="dm-*", ATTR{dm/name}=="*-pvc--*|*-vol--*|*-snapshot--*|*-mountwright--view--*|mountwright-loop*", ENV{DM_UDEV_DISABLE_DISK_RULES_FLAG}="1"
+KERNEL=="dm-*", ATTR{dm/name}=="*-pvc--*|*-vol--*|*-snap--????????????????????????????????|*-mountwright--view--*|mountwright-loop*", ENV{DM_UDEV_DISABLE_DISK_RULES_FLAG}="1"
 KERNEL=="dm-*", ATTR{dm/name}=="mountwright-loop*", GOTO="mountwright_hide"
 KERNEL!="loop*", GOTO="mountwright_end"
 ATTRS{loop/backing_file}=="*/volumes/pvc-*.img|*/volumes/vol-*.img|*/volumes/*.room|*/csi/volumeDevices/*", GOTO="mountwright_hide"

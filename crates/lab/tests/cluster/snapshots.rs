@@ -17,7 +17,7 @@ fn assert_copy_has_the_data(scene: &Scene, name: &str, spec: Value) {
 }
 
 fn snapshot_files(scene: &Scene) -> usize {
-    scene.files("node2").unwrap().iter().filter(|file| file.starts_with("snapshot-")).count()
+    scene.files("node2").unwrap().iter().filter(|file| file.starts_with("snap-")).count()
 }
 
 #[test]

@@ -103,7 +103,7 @@ fn writers_go_on_when_the_agents_whole_container_is_killed_during_a_freeze() {
     let agent = scene.process(&scene.host(), "agent").unwrap();
     let volumes = format!("{}/volumes", scene.directory());
     let script = format!(
-        "until ls {volumes} | grep -q ^snapshot; do sleep 0.05; done
+        "until ls {volumes} | grep -q ^snap-; do sleep 0.05; done
          pkill -STOP -x kubelet; pgrep -f thaw-guard > /dev/null; kill -KILL {agent}"
     );
     let killer = scene.host().command("sh").args(["-ec", &script]).spawn().unwrap();
@@ -116,7 +116,7 @@ fn writers_go_on_when_the_agents_whole_container_is_killed_during_a_freeze() {
         !scene
             .on_host(&format!("ls {volumes}"))
             .lines()
-            .any(|file| file.starts_with("snapshot") && file.ends_with(".img"))
+            .any(|file| file.starts_with("snap-") && file.ends_with(".img"))
     );
 
     // The next agent has the layer, and says what the volume needs to get it.

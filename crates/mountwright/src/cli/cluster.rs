@@ -392,7 +392,7 @@ pub mod tests {
         json!({"id": id, "size": "32Mi", "claim": claim, "storageClassName": "c", "filesystem": "xfs", "accessModes": ["ReadWriteOncePod"]})
     }
 
-    pub const SNAPSHOT_ID: &str = "snapshot-ba7816bf8f01cfea414140de5dae2223";
+    pub const SNAPSHOT_ID: &str = "snap-ba7816bf8f01cfea414140de5dae2223";
 
     /// It was the VolumeSnapshot `team/monday`.
     pub fn orphan_snapshot(id: &str, taken: i64) -> Value {

@@ -243,9 +243,9 @@ mod tests {
 ID   NODE   POOL   SIZE   LAST CLAIM
 a    n      p      32Mi   other/a
 
-SNAPSHOT ID                                 NODE   POOL   ROOM   TAKEN                  LAST NAME
-snapshot-3e23e8160039594a33894f6564e1b134   n      p      1Mi    unfinished             unknown
-snapshot-ba7816bf8f01cfea414140de5dae2223   n      p      8Mi    1970-01-01T00:00:00Z   team/monday
+SNAPSHOT ID                             NODE   POOL   ROOM   TAKEN                  LAST NAME
+snap-3e23e8160039594a33894f6564e1b134   n      p      1Mi    unfinished             unknown
+snap-ba7816bf8f01cfea414140de5dae2223   n      p      8Mi    1970-01-01T00:00:00Z   team/monday
 ";
         assert_eq!(anstream::adapter::strip_str(&list(&cluster, None).render()).to_string(), expected);
         assert_eq!(

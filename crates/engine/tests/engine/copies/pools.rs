@@ -19,7 +19,7 @@ fn rig_on(dir: &Path, mkfs: &str) -> Rig {
 }
 
 fn mapped_devices() -> String {
-    sh("cat /sys/block/dm-*/dm/name 2>/dev/null; ls /dev/mapper | grep -v control || true")
+    sh("(dmsetup info -Co name --noheadings; ls /dev/mapper) | grep mountwright- || true")
 }
 
 #[test]

@@ -316,7 +316,7 @@ mod tests {
                 report(all)["orphans"] =
                     json!([{"id": SNAPSHOT_ID, "size": "8Mi", "filesystem": "xfs", "claim": "team/data"}])
             }),
-            ("with the snapshotHandle snapshot-", |all| report(all)["orphans"][0]["snapshot"]["origin"] = Value::Null),
+            ("with the snapshotHandle snap-", |all| report(all)["orphans"][0]["snapshot"]["origin"] = Value::Null),
             ("createDefinitions", |all| all["lacks_snapshot_kinds"] = json!(true)),
             ("you may not list VolumeSnapshot", |all| all["hidden_kinds"] = json!(["VolumeSnapshot"])),
             ("namespace team does not exist", |all| all["namespaces"] = json!([])),
