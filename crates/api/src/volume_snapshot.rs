@@ -18,7 +18,7 @@ pub const GROUP: &str = "snapshot.storage.k8s.io";
 pub const DEFAULT_CLASS: &str = "mountwright";
 /// On a VolumeSnapshotClass, with the value `true`. Each driver may have one.
 pub const IS_DEFAULT_CLASS: &str = "snapshot.storage.kubernetes.io/is-default-class";
-/// On a content, once its VolumeSnapshot is being deleted and no claim still needs it.
+/// On a content, once its VolumeSnapshot is being deleted.
 pub const BEING_DELETED: &str = "snapshot.storage.kubernetes.io/volumesnapshot-being-deleted";
 
 /// Keeps a content until its data is erased.

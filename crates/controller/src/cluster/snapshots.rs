@@ -104,9 +104,13 @@ impl Content {
         self.metadata.deletion_timestamp.is_some()
     }
 
-    /// Its VolumeSnapshot is being deleted, and no claim needs it any more.
+    /// Its VolumeSnapshot is being deleted, or an earlier one was.
     pub(crate) fn is_marked(&self) -> bool {
         self.annotations().contains_key(BEING_DELETED)
+    }
+
+    pub(crate) fn error(&self) -> Option<&str> {
+        self.status.as_ref()?.error.as_ref()?.message.as_deref()
     }
 
     /// Whether it is about this very snapshot. A handle that was written by hand can name another place.

@@ -9,7 +9,7 @@ use std::{sync::Arc, time::Duration};
 use api::{
     Problem, ProtectionSchedule,
     condition::{self, Verdict},
-    protection_schedule::MISSED_RUN,
+    protection_schedule::{MISSED_RUN, SCHEDULE_LABEL},
     volume_snapshot::VolumeSnapshot,
 };
 use jiff::Timestamp;
@@ -57,7 +57,7 @@ impl Feature for Schedules {
         });
         schedules.view.schedules.on_change(&schedules, |schedules, schedule| schedules.queue.add(key_of(schedule)));
         setup.cluster.claims.on_change(&schedules, |schedules, claim| {
-            for schedule in schedules.view.schedules_by_namespace.get(&claim.namespace) {
+            for schedule in schedules.view.admitted(&claim.namespace) {
                 schedules.queue.add_within(key_of(&schedule), UNHURRIED);
             }
         });
@@ -86,7 +86,15 @@ impl Schedules {
 
         let snapshots = self.client.within::<VolumeSnapshot>(&namespace);
         for snapshot in delete {
-            snapshots.delete(&snapshot.revision()).await?;
+            match snapshots.delete(&snapshot.revision()).await {
+                // New snapshots matter more, so the run goes on.
+                Err(error) if !error.is_stale() => {
+                    let problem = Problem::new("SnapshotNotDeleted", error.to_string());
+                    verdict = problem.with_cure(format!("allow that, or take its label {SCHEDULE_LABEL} off")).into();
+                    break;
+                }
+                _ => {}
+            }
         }
         for snapshot in create {
             match snapshots.create(&snapshot).await {

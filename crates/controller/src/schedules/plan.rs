@@ -39,7 +39,7 @@ const SUSPENDED: &str = "Suspended";
 pub(super) struct View {
     pub(super) cluster: Arc<Cluster>,
     pub(super) schedules: Arc<Cache<Whole<ProtectionSchedule>>>,
-    pub(super) schedules_by_namespace: Index<String, Whole<ProtectionSchedule>>,
+    schedules_by_namespace: Index<String, Whole<ProtectionSchedule>>,
     claims_by_namespace: Index<String, AnyClaim>,
     /// By the key of the schedule that their label names.
     snapshots_by_schedule: Index<String, Snapshot>,
@@ -55,6 +55,11 @@ impl View {
             snapshots_by_schedule: cluster.snapshots.objects.index(schedule_of),
             cluster,
         }
+    }
+
+    /// The schedules of the namespace that are within the limit, which are the first by their names.
+    pub(super) fn admitted(&self, namespace: &String) -> Vec<Arc<Whole<ProtectionSchedule>>> {
+        self.schedules_by_namespace.first(namespace, MOST_SCHEDULES)
     }
 }
 
@@ -78,6 +83,12 @@ type Series = BTreeMap<Timestamp, Arc<Snapshot>>;
 
 pub(super) fn plan(view: &View, schedule: &ProtectionSchedule, now: Timestamp) -> Plan {
     let stored = schedule.status.clone().unwrap_or_default();
+    let admitted = view.admitted(&schedule.namespace().unwrap_or_default());
+    if admitted.len() == MOST_SCHEDULES && admitted.iter().all(|other| other.name_any() != schedule.name_any()) {
+        let cause = format!("the namespace has {MOST_SCHEDULES} other schedules, which is the limit");
+        let verdict = Problem::new(LIMIT_EXCEEDED, cause).with_cure("delete some").into();
+        return Plan { create: Vec::new(), delete: Vec::new(), status: Default::default(), verdict, missed: None };
+    }
     let claims = selected_claims(view, schedule);
     let series = own_snapshots(view, schedule);
     let newest_good = |claim: &Arc<AnyClaim>| {
@@ -97,7 +108,7 @@ pub(super) fn plan(view: &View, schedule: &ProtectionSchedule, now: Timestamp) -
         verdict: judge(&claims, &series),
         missed: schedule.missed_run().map(api::Condition::to_problem),
     };
-    let cron = match check(view, schedule, claims.len()) {
+    let cron = match check(schedule, claims.len()) {
         Ok(cron) => cron,
         Err(problem) => return Plan { verdict: problem.into(), ..plan },
     };
@@ -122,13 +133,7 @@ pub(super) fn plan(view: &View, schedule: &ProtectionSchedule, now: Timestamp) -
     plan
 }
 
-fn check(view: &View, schedule: &ProtectionSchedule, claims: usize) -> Result<croner::Cron, Problem> {
-    let mut oldest = view.schedules_by_namespace.get(&schedule.namespace().unwrap_or_default());
-    oldest.sort_by_key(|other| other.creation_timestamp());
-    if oldest.iter().skip(MOST_SCHEDULES).any(|other| other.uid() == schedule.uid()) {
-        let cause = format!("the namespace has {MOST_SCHEDULES} older schedules, which is the limit");
-        return Err(Problem::new(LIMIT_EXCEEDED, cause).with_cure("delete some"));
-    }
+fn check(schedule: &ProtectionSchedule, claims: usize) -> Result<croner::Cron, Problem> {
     if claims > MOST_CLAIMS {
         let cause = format!("it selects {claims} claims, and the limit is {MOST_CLAIMS}");
         return Err(Problem::new(LIMIT_EXCEEDED, cause).with_cure("share them out among several schedules"));
@@ -217,16 +222,19 @@ fn run(
 fn expired(view: &View, schedule: &ProtectionSchedule, claim_uid: &str, series: &Series) -> Vec<Arc<Snapshot>> {
     let good = BTreeSet::from_iter(series.iter().filter(|(_, snapshot)| snapshot.is_ready()).map(|(run, _)| *run));
     let kept = retention::kept(&good, schedule.spec.snapshots.keep);
+    // One that has an instant may only be on a disk that is away, and then be the last good one.
+    let may_be_good = |snapshot: &Snapshot| {
+        let has_instant = snapshot.status.as_ref().is_some_and(|status| status.creation_time.is_some());
+        snapshot.is_ready() || (has_instant && !is_under_way(snapshot) && !has_failed_for_good(view, snapshot))
+    };
+    let maybe_good = series.iter().filter(|(_, snapshot)| may_be_good(snapshot)).map(|(run, _)| *run).collect();
+    let kept_if_all_return = retention::kept(&maybe_good, schedule.spec.snapshots.keep);
     let is_expired = |(run, snapshot): &(&Timestamp, &Arc<Snapshot>)| {
         if snapshot.is_ready() || is_under_way(snapshot) {
             return snapshot.is_ready() && !kept.contains(run);
         }
-        // One that has an instant may only be on a disk that is away, and then be the last good one.
-        if snapshot.status.as_ref().is_some_and(|status| status.creation_time.is_some())
-            && !has_failed_for_good(view, snapshot)
-        {
-            return good.last().is_some_and(|newest| newest > run)
-                && !retention::kept(&series.keys().copied().collect(), schedule.spec.snapshots.keep).contains(run);
+        if may_be_good(snapshot) {
+            return good.last().is_some_and(|newest| newest > run) && !kept_if_all_return.contains(run);
         }
         // It would keep its claim from being deleted.
         let claim = snapshot.claim_key().and_then(|key| view.cluster.claims.get(&key));
@@ -345,6 +353,7 @@ mod tests {
             (&[(1, "good"), (2, "failed"), (3, "failed"), (4, "failed")], &["02", "03"]),
             (&[(1, "away"), (2, "failed"), (3, "failed")], &["02"]),
             (&[(1, "away"), (2, "away"), (3, "good")], &["01"]),
+            (&[(1, "away"), (2, "good"), (3, "failed")], &[]),
         ] {
             assert_eq!(deleted_hours(&fixture(snapshots)), expected, "{snapshots:?}");
         }
@@ -370,6 +379,17 @@ mod tests {
             json!({"metadata": {"deletionTimestamp": DELETED}}),
         ));
         assert_eq!(deleted_hours(&fixture), ["02"]);
+    }
+
+    #[test]
+    fn a_schedule_past_the_namespaces_limit_takes_nothing() {
+        let mut fixture = fixture(&[]);
+        for number in 0..MOST_SCHEDULES {
+            fixture.put::<ProtectionSchedule>(json!(schedule(json!({"metadata": {"name": format!("a{number}")}}))));
+        }
+        fixture.put::<ProtectionSchedule>(json!(schedule(json!({}))));
+        let plan = plan(&fixture.view, &schedule(json!({})), at("10:00"));
+        assert!(plan.verdict.reason == LIMIT_EXCEEDED && plan.create.is_empty());
     }
 
     #[test]

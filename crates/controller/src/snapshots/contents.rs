@@ -84,6 +84,10 @@ fn may_go(view: &View, content: &Content) -> bool {
     content.is_terminating() && (content.is_marked() || snapshot.is_none_or(|snapshot| !content.is_bound_to(&snapshot)))
 }
 
+fn last_deletion(contents: &[Arc<Content>]) -> Option<Timestamp> {
+    contents.iter().filter_map(|content| Some(content.metadata.deletion_timestamp.as_ref()?.0)).max()
+}
+
 struct Plan<'a> {
     view: &'a View,
     id: &'a VolumeId,
@@ -177,13 +181,16 @@ impl Plan<'_> {
         erasing: &[Arc<Content>],
         retaining: &[Arc<Content>],
     ) {
+        let is_kept = !live.is_empty() || last_deletion(retaining) >= last_deletion(erasing);
+        // These go first, so that none of them is ever left as the last.
+        let (overruled, erasing) = if is_kept { (erasing, &[][..]) } else { (&[][..], erasing) };
+        for content in overruled {
+            let message = "the data stays, because another VolumeSnapshotContent has the same handle";
+            self.actions.push(Action::Inform(content.reference(), Notice::normal("SnapshotKept", message)));
+        }
+        self.release(overruled);
         self.release(retaining);
         if !live.is_empty() {
-            for content in erasing {
-                let message = "the data stays, because another VolumeSnapshotContent has the same handle";
-                self.actions.push(Action::Inform(content.reference(), Notice::normal("SnapshotKept", message)));
-            }
-            self.release(erasing);
             // First, so that an instant that anyone has seen is never taken again.
             if local.spec.state == State::Provisioning && local.creation_time().is_some() {
                 return self.actions.push(Action::SetState(local, State::Committed));

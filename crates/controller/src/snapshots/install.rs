@@ -1,7 +1,7 @@
 //! Kubernetes' snapshot CRDs and our class, for a cluster that lacks them. Each is only ever created, and no release
 //! owns it: an upgrade or an uninstall that removed such a CRD would take every driver's snapshots with it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use api::{
     names::{DRIVER, PRODUCT_LABEL},
@@ -14,8 +14,9 @@ use runtime::{ApiError, Client};
 use crate::config::SnapshotSettings;
 
 const RETRY: Duration = Duration::from_millis(250);
-/// The API server serves a new kind well within so many of those.
-const ATTEMPTS_AT_A_NEW_KIND: u32 = 40;
+/// The API server serves a new kind well within this.
+const PATIENCE: Duration = Duration::from_secs(10);
+const SLOW_RETRY: Duration = Duration::from_secs(60);
 
 pub(super) fn definitions() -> Vec<CustomResourceDefinition> {
     serde_saphyr::from_str(include_str!("definitions.yaml")).expect("a test reads the file")
@@ -23,19 +24,24 @@ pub(super) fn definitions() -> Vec<CustomResourceDefinition> {
 
 /// Each controller does this once, before it is ready, so a snapshot can follow `helm install --wait` at once.
 /// An administrator may delete any of the objects afterwards, as to install the snapshot-controller's own.
+/// If it takes long, as when a webhook is down, it goes on in the background and holds up no other work.
 pub(crate) async fn install(client: &Client, settings: SnapshotSettings) {
-    let mut new_kind_attempts = 0;
-    loop {
-        match attempt(client, settings).await {
-            Ok(()) => return,
-            Err(error) if error.is_not_found() && new_kind_attempts < ATTEMPTS_AT_A_NEW_KIND => new_kind_attempts += 1,
-            Err(error) if error.is_not_found() || error.is_forbidden() || error.is_invalid() => {
-                return tracing::warn!(%error, "snapshots may lack their CRDs or their class");
-            }
-            // Another controller was quicker, or the API server is away, and then nothing else can begin either.
-            Err(error) => tracing::debug!(%error, "setting up snapshots again"),
+    let _ = tokio::time::timeout(PATIENCE, tokio::spawn(keep_trying(client.clone(), settings))).await;
+}
+
+async fn keep_trying(client: Client, settings: SnapshotSettings) {
+    let began = Instant::now();
+    while let Err(error) = attempt(&client, settings).await {
+        let is_refused = error.is_forbidden() || error.is_invalid();
+        // A kind may be new, or another controller may have been quicker.
+        let is_early = began.elapsed() < PATIENCE && !is_refused;
+        if !is_early {
+            tracing::warn!(%error, "snapshots may lack their CRDs or their class");
         }
-        tokio::time::sleep(RETRY).await;
+        if is_refused {
+            return;
+        }
+        tokio::time::sleep(if is_early { RETRY } else { SLOW_RETRY }).await;
     }
 }
 

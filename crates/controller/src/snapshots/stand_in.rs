@@ -190,19 +190,28 @@ fn while_deleted(view: &View, snapshot: &Snapshot, content: Option<Arc<Content>>
         return None;
     }
     let Some(content) = content else { return Some(Step::Release(others)) };
+    // A snapshot-controller marks the content without looking at claims, so the mark says nothing of them.
+    if let Some(claim) = waiting_claim(view, snapshot, &content) {
+        return Some(Step::AwaitClaim(claim));
+    }
     if !content.is_marked() {
-        // One that will never be ready has nothing to give them.
-        let can_be_restored = snapshot.error().is_none();
-        let deleted = snapshot.metadata.deletion_timestamp.as_ref().map(|time| time.0);
-        let claims = view.cluster.pending_claims_by_source.get(&DataSource::Snapshot(snapshot.key()));
-        let waiting = claims.iter().find(|claim| can_be_restored && claim.created <= deleted);
-        return Some(waiting.map_or(Step::Mark(content), |claim| Step::AwaitClaim(claim.revision.name.clone())));
+        return Some(Step::Mark(content));
     }
     match content.spec.deletion_policy {
         DeletionPolicy::Retain => Some(Step::Release(others)),
         DeletionPolicy::Delete if content.is_terminating() => None,
         DeletionPolicy::Delete => Some(Step::DeleteContent(content)),
     }
+}
+
+/// A claim that was made from a snapshot before that was deleted, and can still get its data.
+fn waiting_claim(view: &View, snapshot: &Snapshot, content: &Content) -> Option<String> {
+    if content.error().is_some() || (content.is_marked() && content.is_terminating()) {
+        return None;
+    }
+    let deleted = snapshot.metadata.deletion_timestamp.as_ref().map(|time| time.0);
+    let claims = view.cluster.pending_claims_by_source.get(&DataSource::Snapshot(snapshot.key()));
+    claims.iter().find(|claim| claim.created <= deleted).map(|claim| claim.revision.name.clone())
 }
 
 pub(super) fn is_held(claim: &AnyClaim) -> bool {
@@ -219,7 +228,8 @@ pub(super) enum Hold {
 }
 
 pub(super) fn hold(view: &View, claim: &AnyClaim) -> Hold {
-    if !is_held(claim) || !view.cluster.volume_of(claim).is_some_and(|volume| is_of_our_driver(&volume)) {
+    // A claim has no volume any more once its node is forgotten.
+    if !is_held(claim) || view.cluster.volume_of(claim).is_some_and(|volume| !is_of_our_driver(&volume)) {
         return Hold::Keep;
     }
     let snapshots = view.cluster.snapshots.by_claim.get(&claim.key());
@@ -230,7 +240,11 @@ pub(super) fn hold(view: &View, claim: &AnyClaim) -> Hold {
         local.is_some_and(|local| local.status.as_ref().is_some_and(|status| status.room.is_some()))
     };
     let is_waiting = |snapshot: &&Arc<Snapshot>| {
-        !(snapshot.is_terminating() || snapshot.is_ready() || (snapshot.error().is_some() && was_whole(snapshot)))
+        let content = view.cluster.snapshots.contents.get(&snapshot.content_name());
+        let is_awaited = || content.is_some_and(|content| waiting_claim(view, snapshot, &content).is_some());
+        let is_wanted = !snapshot.is_terminating() || is_awaited();
+        let is_taken = snapshot.is_ready() || (snapshot.error().is_some() && was_whole(snapshot));
+        is_wanted && !is_taken
     };
     let waiting = Vec::from_iter(snapshots.iter().filter(is_waiting));
     match waiting.iter().find(|snapshot| snapshot.error().is_some()) {

@@ -161,6 +161,12 @@ fn only_the_last_content_decides_and_only_under_delete() {
     assert_eq!(actions(&[retained(first_gone.clone()), second.clone()], whole), "release snapcontent-s");
     assert_eq!(actions(&[first_gone.clone(), second.clone()], whole), "inform SnapshotKept, release snapcontent-s");
     assert_eq!(actions(&[deleted(second.clone())], whole), "erase");
+    let later = merged(second.clone(), json!({"metadata": {"deletionTimestamp": "2031-01-01T00:00:00Z"}}));
+    assert_eq!(actions(&[retained(first_gone.clone()), later.clone()], whole), "release snapcontent-s, erase");
+    assert_eq!(
+        actions(&[first_gone.clone(), retained(later)], whole),
+        "inform SnapshotKept, release snapcontent-s, release second"
+    );
     assert_eq!(actions(&[], whole), "delete local");
     assert_eq!(actions(&[retained(first_gone)], Some(("Erase", None))), "delete local");
 
@@ -252,8 +258,9 @@ proptest! {
         }));
         let actions = actions(&objects, Some(("Committed", reason.as_deref()))).to_lowercase();
         let all_are_deleted = contents.iter().all(|(is_deleted, ..)| *is_deleted);
-        let one_asks = contents.iter().any(|(_, is_retained, _)| !is_retained);
-        prop_assert_eq!(actions.contains("erase"), all_are_deleted && one_asks, "{}", actions);
+        // They are all deleted in the same second, so any may have been the last.
+        let all_ask = !contents.is_empty() && contents.iter().all(|(_, is_retained, _)| !is_retained);
+        prop_assert_eq!(actions.contains("erase"), all_are_deleted && all_ask, "{}", actions);
     }
 }
 
@@ -294,6 +301,11 @@ fn the_stand_in_takes_the_snapshot_controllers_steps() {
     let source = json!({"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "s"});
     scene.put::<PersistentVolumeClaim>(merged(pending_claim("a/new", "1Gi"), json!({"spec": {"dataSource": source}})));
     assert_eq!(step(&scene), "AwaitClaim");
+    scene.put::<VolumeSnapshotContent>(marked(ready_content()));
+    assert_eq!(step(&scene), "AwaitClaim");
+    scene.put::<VolumeSnapshotContent>(merged(content(), json!({"status": {"error": {"message": "no room"}}})));
+    assert_eq!(step(&scene), "Mark");
+    scene.put::<VolumeSnapshotContent>(ready_content());
     scene.remove::<PersistentVolumeClaim>("a/new");
     assert_eq!(step(&scene), "Mark");
     for (content, expected) in [
@@ -381,4 +393,19 @@ fn a_claim_is_held_until_its_snapshots_are_ready_or_deleted() {
         let hold: Hold = stand_in::hold(&scene.view, &scene.view.cluster.claims.get("a/old").unwrap());
         assert_eq!(format!("{hold:?}").split('(').next(), Some(expected));
     }
+}
+
+#[test]
+fn a_claim_is_held_for_a_deleted_snapshot_that_a_restore_awaits_and_is_let_go_after_its_volume_is_forgotten() {
+    let mut scene = scene();
+    let hold = |scene: &Scene| stand_in::hold(&scene.view, &scene.view.cluster.claims.get("a/old").unwrap());
+    scene.put::<PersistentVolumeClaim>(deleted(held_claim()));
+    scene.put::<VolumeSnapshot>(deleted(prepared()));
+    scene.put::<VolumeSnapshotContent>(content());
+    let source = json!({"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "s"});
+    scene.put::<PersistentVolumeClaim>(merged(pending_claim("a/new", "1Gi"), json!({"spec": {"dataSource": source}})));
+    assert_eq!(hold(&scene), Hold::Keep);
+    scene.remove::<VolumeSnapshot>("a/s");
+    scene.remove::<PersistentVolume>("pvc-old");
+    assert_eq!(hold(&scene), Hold::Release);
 }

@@ -3,6 +3,7 @@
 
 mod apply;
 mod capacity;
+mod clone_sources;
 mod committed;
 mod default_pool;
 mod erasure;
@@ -78,6 +79,7 @@ impl Feature for Volumes {
         setup.wiring.jobs(&volumes, &volumes.queue, PARALLEL_JOBS, Self::run);
         unsupported::start(setup, volumes.view.pvs.clone());
         stranded_pods::start(setup, volumes.view.locals.clone());
+        clone_sources::start(setup);
         local_lvm::start(setup);
         default_pool::start(setup);
         volumes

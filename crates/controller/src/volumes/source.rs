@@ -90,7 +90,8 @@ impl Source {
         }
         // The snapshot stays for a claim that came before its deletion.
         let deleted = snapshot.metadata.deletion_timestamp.as_ref();
-        if deleted.is_some_and(|deleted| Some(deleted.0) < claim.created) || content.is_marked() {
+        let came_too_late = deleted.is_some_and(|deleted| Some(deleted.0) < claim.created);
+        if came_too_late || (content.is_marked() && content.is_terminating()) {
             return Err(Unusable::BeingDeleted);
         }
         let local = snapshots.locals.get(content.snapshot_id().as_str());
@@ -106,7 +107,8 @@ impl Source {
                 filesystem: status.filesystem?,
             })
         };
-        describe().ok_or_else(not_ready)
+        // Nothing copies an error to a snapshot that is being deleted.
+        describe().ok_or_else(|| content.error().map_or_else(not_ready, |error| Unusable::Failed(error.into())))
     }
 
     fn of_claim(key: &str, view: &View) -> Result<Self, Unusable> {

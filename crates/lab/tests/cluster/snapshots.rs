@@ -123,7 +123,7 @@ fn a_snapshot_with_no_room_says_so_while_writes_go_on_and_is_taken_once_there_is
     scene.limit(["1Gi", "40Mi"]);
     scene.put(scene.claim_on("node2", "data", "32Mi", json!({})));
     scene.start_writer(json!({}));
-    scene.sh("app", "yes | head -c 16M > /data/large");
+    scene.sh("app", "yes | dd of=/data/large bs=1M count=16 iflag=fullblock");
     scene.put(scene.snapshot("s", "data"));
     let status = scene.await_snapshot_error("s", &["on node node2", "has room for 8Mi", "raise the pool's limits"]);
     assert_eq!((&status["creationTime"], snapshot_files(&scene)), (&Value::Null, 0));
@@ -135,6 +135,15 @@ fn a_snapshot_with_no_room_says_so_while_writes_go_on_and_is_taken_once_there_is
     scene.put(scene.claim("copy", "32Mi", from_snapshot("s")));
     scene.await_warning("copy", &["the source is on node node2", "free some space there"]);
     scene.run("delete pvc copy");
+
+    // A clone that has to wait keeps its source.
+    scene.put(scene.claim("clone", "32Mi", from_claim("data")));
+    scene.await_warning("clone", &["free some space there"]);
+    scene.sh("app", "echo precious > /data/kept");
+    scene.run("delete pod/app pvc/data --wait=false");
+    scene.await_events("data", "ClonePending", 1);
+    scene.limit(["1Gi", "1Gi"]);
+    assert_copy_has_the_data(&scene, "clone", from_claim("data"));
     scene.clear_snapshots();
     scene.clear();
 }

@@ -98,7 +98,7 @@ fn a_source_that_is_not_the_tenants_to_copy_in_that_way_is_refused() {
         ),
         (
             |scene| {
-                let marked = json!({"metadata": {"annotations": {BEING_DELETED: "yes"}}});
+                let marked = json!({"metadata": {"annotations": {BEING_DELETED: "yes"}, "deletionTimestamp": DELETED}});
                 scene.put::<VolumeSnapshotContent>(merged(ready_content(), marked));
             },
             "is being deleted",
@@ -129,6 +129,15 @@ fn a_source_that_is_not_the_tenants_to_copy_in_that_way_is_refused() {
         assert_eq!(scene.after(5).plan("c"), "warn c ProvisioningFailed", "{words}");
         scene.assert_warned(words);
     }
+}
+
+#[test]
+fn a_content_that_is_only_marked_is_still_restored() {
+    let mut scene = scene();
+    let marked = json!({"metadata": {"annotations": {BEING_DELETED: "yes"}}});
+    scene.put::<VolumeSnapshotContent>(merged(ready_content(), marked));
+    scene.put::<PersistentVolumeClaim>(restore("400Mi"));
+    assert_eq!(scene.plan("c"), "create 400Mi on n1");
 }
 
 #[test]

@@ -107,9 +107,6 @@ impl<'a> Walk<'a> {
         let Some(original) = self.cluster.claim(&format!("{}/{name}", claim.namespace().unwrap_or_default())) else {
             return missing(claim, source, "pvc");
         };
-        if original.metadata.deletion_timestamp.is_some() {
-            return unusable(claim, source, "is being deleted", ANOTHER_SOURCE);
-        }
         if !is_bound(original) {
             let cure = format!(
                 "start a pod that uses that claim; `{} describe pvc {name}` shows what it waits for",
