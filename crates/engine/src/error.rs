@@ -87,6 +87,8 @@ pub enum CopyFailure {
     TooLong { used: Bytes, limit: Duration, restage_helps: bool },
     #[error("another program has frozen the volume's filesystem")]
     FrozenByAnother,
+    #[error("nothing would thaw the volume if the agent were killed during the freeze: {0}")]
+    NoGuard(host::Error),
     #[error("the volume's old contents were lost before they were copied, by a reboot or by too many writes")]
     ViewLost,
     #[error("the snapshot's data does not match the checksum in its record")]
@@ -98,7 +100,7 @@ pub enum CopyFailure {
     #[error("the source has sectors of {own} bytes, and this pool's disks of {found}")]
     OtherSectors { own: u32, found: u32 },
     #[error("the copy's filesystem did not grow: {0}")]
-    CannotGrow(host::Error),
+    CannotGrow(String),
 }
 
 impl CopyFailure {
@@ -121,7 +123,7 @@ impl Explain for CopyFailure {
             Self::NoSnapshot(_) => "restore it, or delete its VolumeSnapshot".into(),
             Self::NoRecord => "restore the record, as docs/snapshots.md says".into(),
             Self::RawInUse { restage_helps: true } => RESTAGE.into(),
-            Self::RawInUse { restage_helps: false } => format!("stop its pods, or {LOAD}"),
+            Self::RawInUse { restage_helps: false } | Self::NoGuard(_) => format!("stop its pods, or {LOAD}"),
             Self::TooLong { restage_helps, .. } => {
                 let shorten = if *restage_helps { RESTAGE } else { LOAD };
                 format!(

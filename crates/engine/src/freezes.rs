@@ -40,9 +40,7 @@ impl Frozen<'_> {
 impl Engine {
     pub(crate) fn freeze(&self, volume: &Held, root: &File, limit: Duration) -> Result<Frozen<'_>, Error> {
         let mut guard = Guard::start(&self.guard_program, root, limit)?;
-        if let Err(error) = guard.leave_container(&self.host_root) {
-            tracing::warn!(%error, "if the agent is killed just now, the volume stays frozen until it starts again");
-        }
+        guard.leave_container(&self.host_root).map_err(CopyFailure::NoGuard)?;
         self.freeze_notes.replace(volume.id.as_str(), volume.stack.top().to_string().as_bytes())?;
         match guard.freeze() {
             Ok(filesystem) => Ok(Frozen { filesystem, notes: &self.freeze_notes, id: volume.id.clone() }),

@@ -1,7 +1,7 @@
 //! Growing a volume: first its storage, then its devices and its filesystem, and last its record.
 //! The record has the old size until all else is done, so the next attempt finishes one that was cut short.
 
-use std::{io::ErrorKind, path::Path};
+use std::{fs::File, io::ErrorKind, path::Path};
 
 use host::{
     DeviceNumber, block, features,
@@ -90,6 +90,13 @@ fn use_added_space(id: &VolumeId, stack: &Stack, kind: Option<Kind>) -> Result<u
     Ok(size)
 }
 
+/// Whether the source of this copy had grown to `size`, and its filesystem had not followed yet.
+pub(crate) fn was_half_grown(copy: &File, size: u64) -> host::Result<bool> {
+    /// mkfs leaves out a last group that is smaller than this.
+    const UNUSED_END: u64 = 16 << 20;
+    Ok(superblock::read(copy)?.is_some_and(|found| found.size <= size.saturating_sub(UNUSED_END)))
+}
+
 /// Lets the filesystem of a partial copy use all of its storage. A crash starts the copy again, so resize2fs may
 /// move data here, and it needs no privilege.
 pub(crate) fn grow_copy(id: &VolumeId, stack: &Stack, kind: Kind) -> Result<(), Error> {
@@ -97,11 +104,14 @@ pub(crate) fn grow_copy(id: &VolumeId, stack: &Stack, kind: Kind) -> Result<(), 
     let grown = match kind {
         Kind::Ext4 => fsck::grow_ext4(device),
         Kind::Xfs => {
-            let mount = mount_filesystem(id, device, kind, &MountOptions::default())?;
+            let mount = match mount_filesystem(id, device, kind, &MountOptions::default()) {
+                Err(Error::Damaged { damage, .. }) => return Err(CopyFailure::CannotGrow(damage.to_string()).into()),
+                mounted => mounted?,
+            };
             filesystem::grow(&mount, device, kind, block::size(device)?)
         }
     };
-    grown.and_then(|()| block::flush(device)).map_err(|error| CopyFailure::CannotGrow(error).into())
+    grown.and_then(|()| block::flush(device)).map_err(|error| CopyFailure::CannotGrow(error.to_string()).into())
 }
 
 /// For an agent that the kernel does not let grow ext4.

@@ -43,8 +43,16 @@ fn table(base: &LoopDevice, target: &str) -> host::Result<String> {
     Ok(format!("0 {} {target} {number}{offset}", block::size(number)? / SECTOR))
 }
 
-pub(crate) fn find(base: &LoopDevice) -> host::Result<Option<Mapped>> {
+fn find(base: &LoopDevice) -> host::Result<Option<Mapped>> {
     Mapped::find(base.number()?, &layer_name(base))
+}
+
+/// The same for one who holds the volume's lock. A layer whose creation was cut short has no size, and is removed.
+pub(crate) fn find_whole(base: &LoopDevice) -> host::Result<Option<Mapped>> {
+    match find(base)? {
+        Some(layer) if block::size(layer.number)? == 0 => layer.remove().map(|()| None),
+        found => Ok(found),
+    }
 }
 
 pub(crate) fn has_view(base: &LoopDevice) -> host::Result<bool> {

@@ -71,7 +71,7 @@ pub(crate) trait Pool: Views {
     /// that `was_used` may remain until it is wiped.
     fn remove(&self, id: &VolumeId, was_used: bool) -> Result<bool, Error>;
 
-    /// The volume's storage, unless it would have to be activated first.
+    /// The volume's storage, unless it would have to be activated first. One that is suspended is resumed.
     fn peek(&self, id: &VolumeId) -> Result<Option<File>, Error>;
 
     /// The UUID to record for the volume's filesystem, if this kind of pool needs one to tell volumes apart.

@@ -29,7 +29,7 @@ impl Stack {
     /// The stack as it is. While a view is open no write may pass it by, so then there is always a layer.
     pub(crate) fn on(base: Base) -> host::Result<Self> {
         let (top, layer) = match &base {
-            Base::Loop(device) => (device.number()?, layer::find(device)?),
+            Base::Loop(device) => (device.number()?, layer::find_whole(device)?),
             Base::LogicalVolume { number, .. } | Base::Mounted(number) => (*number, None),
         };
         let mut stack = Self { top: layer.as_ref().map_or(top, |layer| layer.number), layer, base };

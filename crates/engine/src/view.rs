@@ -116,12 +116,12 @@ pub(crate) fn open_mounted(device: DeviceNumber, kind: Kind) -> host::Result<(Fi
     Ok((filesystem::open_root(mount, device)?, false))
 }
 
-/// The least room with which a view is worth opening, and the most that is of use.
+/// The least room with which a view is worth opening, and the most that is of use. `used` is what it must keep.
 pub(crate) fn room_range(method: Method, size: Bytes, used: Bytes) -> (Bytes, Bytes) {
     match method {
         Method::Freeze | Method::Idle => (Bytes::ZERO, Bytes::ZERO),
         Method::ThinSnapshot => (size, size),
-        // Only a block that is in use is shared, and takes new space when it is written.
+        // Each block that is shared takes new space when it is written.
         Method::Reflink => (used, used),
         // Saving a chunk costs the disk as much as copying it, so the copy seldom loses by more than twice.
         Method::DeviceMapper => {

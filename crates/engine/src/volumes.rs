@@ -8,7 +8,7 @@ use crate::{
     Damage, Engine, Error, Source,
     copy::{Progress, Request},
     error::Mismatch,
-    growth::grow_copy,
+    growth::{grow_copy, was_half_grown},
     lvm_pool::wipe,
     partial::Partial,
     pool::{Pool, Stored},
@@ -70,8 +70,16 @@ impl Engine {
         };
         // From here on the target differs from its source, so a crash must start the copy again.
         self.end_copy(id)?;
-        if let Some(kind) = kind_of(note.source.filesystem).filter(|_| note.record.size > note.source.size) {
-            grow_copy(id, &Stack::on(target.attach()?)?, kind)?;
+        if let Some(kind) = kind_of(note.source.filesystem)
+            && (note.record.size > note.source.size || was_half_grown(&target.open()?, note.source.size)?)
+        {
+            let stack = Stack::on(target.attach()?)?;
+            if let Err(error) = grow_copy(id, &stack, kind) {
+                stack.remove()?;
+                drop(target);
+                pool.remove(id, false)?;
+                return Err(error);
+            }
         }
         target.commit(note.record)?;
         pool.keep_reserved(id);

@@ -134,6 +134,7 @@ mod tests {
             uuid: String::new(),
             errors: 0,
             grows_in_place_to: 0,
+            size: 0,
             block_size: 10,
             group_blocks: 1000,
             needs_recovery: false,

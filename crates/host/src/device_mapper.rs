@@ -96,7 +96,14 @@ impl Mapped {
 
     /// `table` must use `base`.
     pub fn create(base: DeviceNumber, name: &str, table: &str) -> Result<Self> {
-        dmsetup("create", &[name, "--table", table])?;
+        let create = || dmsetup("create", &[name, "--table", table]);
+        if let Err(error) = create() {
+            // A dmsetup that was killed between its calls has left the name to a device with no table.
+            if !dmsetup("table", &[name]).is_ok_and(|live| live.trim().is_empty()) {
+                return Err(error);
+            }
+            dmsetup("remove", &["--retry", name]).and_then(|_| create())?;
+        }
         Self::find(base, name)?.ok_or(io::ErrorKind::NotFound).context(|| format!("find the new device {name}"))
     }
 

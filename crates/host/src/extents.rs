@@ -39,6 +39,11 @@ pub fn can_share(empty: &File) -> Result<bool> {
     }
 }
 
+/// Whether a reflink of the image would share its reserved extents too, as on Btrfs.
+pub fn shares_unwritten(image: &File) -> bool {
+    filesystem::is_overwritten_in_place(image)
+}
+
 /// Makes an empty file a reflink of `image`. Writes to the image wait meanwhile, so it shows one instant.
 pub fn share(image: &File, empty: &File) -> Result<()> {
     // Btrfs shares extents only between files that agree on copy-on-write.

@@ -21,6 +21,7 @@ pub struct Superblock {
     pub errors: u32,
     /// The size up to which resize2fs only adds to an ext4 filesystem, and moves no data. Zero for XFS.
     pub grows_in_place_to: u64,
+    pub size: u64,
     pub block_size: u64,
     /// The blocks in one of ext4's block groups, or in one of XFS's allocation groups.
     pub group_blocks: u64,
@@ -44,6 +45,7 @@ fn parse(start: &[u8; START]) -> Option<Superblock> {
             uuid: uuid(&start[32..48]),
             errors: 0,
             grows_in_place_to: 0,
+            size: (number(8) << 32 | number(12)).saturating_mul(number(4)),
             block_size: number(4),
             group_blocks: number(84),
             needs_recovery: false,
@@ -58,8 +60,8 @@ fn parse(start: &[u8; START]) -> Option<Superblock> {
     }
     let block_size = 1024u64.checked_shl(number(0x18, 4) as u32).unwrap_or(0);
     let blocks_per_group = number(0x20, 4);
+    let blocks = number(0x150, 4) << 32 | number(0x04, 4);
     let grows_in_place_to = || {
-        let blocks = number(0x150, 4) << 32 | number(0x04, 4);
         let groups_per_table_block = block_size / number(0xfe, 2).max(32);
         let blocks_per_table_block = blocks_per_group.checked_mul(groups_per_table_block).filter(|count| *count > 0)?;
         let table_blocks = blocks.div_ceil(blocks_per_table_block).checked_add(number(0xce, 2))?;
@@ -71,6 +73,7 @@ fn parse(start: &[u8; START]) -> Option<Superblock> {
         // A resize2fs that was cut short leaves the flag, and no count.
         errors: (number(0x194, 4) as u32).max((number(0x3a, 2) & EXT4_ERROR_FLAG != 0).into()),
         grows_in_place_to: grows_in_place_to().unwrap_or(0),
+        size: blocks.saturating_mul(block_size),
         block_size,
         group_blocks: blocks_per_group,
         needs_recovery: number(0x60, 4) & EXT4_RECOVER_FLAG != 0,

@@ -24,9 +24,10 @@ pub(super) fn status(error: Error) -> Status {
             CopyFailure::NoRecord | CopyFailure::Corrupt | CopyFailure::ViewLost | CopyFailure::CannotGrow(_) => {
                 Code::DataLoss
             }
-            CopyFailure::RawInUse { .. } | CopyFailure::TooLong { .. } | CopyFailure::FrozenByAnother => {
-                Code::FailedPrecondition
-            }
+            CopyFailure::RawInUse { .. }
+            | CopyFailure::TooLong { .. }
+            | CopyFailure::FrozenByAnother
+            | CopyFailure::NoGuard(_) => Code::FailedPrecondition,
         },
         Error::NoSpace { .. } => Code::ResourceExhausted,
         Error::Unmarked(_) | Error::Unreadable { .. } | Error::InUse { .. } | Error::Unusable(_) => {

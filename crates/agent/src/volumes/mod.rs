@@ -14,7 +14,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use api::{
     LocalSnapshot, LocalVolume, Problem, StorageNode, VolumeId,
-    local_volume::{FsckReport, LocalVolumeSpec, Location, Source},
+    local_volume::{Filesystem, FsckReport, LocalVolumeSpec, Location, Source},
     names::NODE_LABEL,
     storage_node::NodePool,
 };
@@ -183,6 +183,15 @@ impl Volumes {
             filesystem: source.filesystem,
             max_pause: Duration::from_secs(source.max_pause_seconds.into()),
         })
+    }
+
+    /// A copy attaches its source, which no pod may have had since the node's start.
+    async fn hide_if_raw(&self, source: Option<&engine::Source>) {
+        if let Some(source) = source.filter(|source| source.filesystem == Filesystem::Raw)
+            && let Err(error) = self.on_disk(Engine::hide_raw_volumes).await
+        {
+            tracing::warn!(volume = %source.id, %error, "the node's own LVM can see into the volume");
+        }
     }
 
     /// Runs a step of a copy when it is its turn.

@@ -103,6 +103,7 @@ impl Volumes {
         let volume_id = id.clone();
         let uid = volume.uid().unwrap_or_default();
         let source = volume.spec.source.as_ref().map(|source| self.engine_source(source)).transpose()?;
+        self.hide_if_raw(source.as_ref()).await;
         let is_copy = source.is_some();
         let spec = VolumeSpec { source, ..engine_spec(&volume.spec) };
         let create = move |engine: &Engine| {

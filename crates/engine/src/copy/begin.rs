@@ -7,8 +7,8 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use host::{block, block_map::BlockMap};
-use values::{Bytes, Filesystem, NodePool, VolumeId, snapshot::Method};
+use host::{DeviceNumber, block, block_map::BlockMap, extents};
+use values::{Bytes, Filesystem, Location, NodePool, VolumeId, snapshot::Method};
 
 use super::{Note, Progress, Request, blocks::Cursor, blocks_in_use, fit_map, note::Original, stamp_of, transfer};
 use crate::{
@@ -21,6 +21,9 @@ use crate::{
     volumes::ensure_same_filesystem,
 };
 
+/// Each open view slows its volume's writes and takes room, and more would only make each copy take longer.
+const VIEWS_OF_A_POOL: usize = 4;
+
 /// A copy that has begun, but has no view yet.
 struct Start<'a, 'b> {
     id: &'b VolumeId,
@@ -28,6 +31,8 @@ struct Start<'a, 'b> {
     source_pool: &'b dyn Pool,
     request: Request<'b>,
     note: Note,
+    /// The source's device, if it is a raw volume. No freeze writes out its cache.
+    raw_device: Option<DeviceNumber>,
 }
 
 impl Engine {
@@ -39,7 +44,7 @@ impl Engine {
     ) -> Result<Progress<'a>, Error> {
         let source = request.source;
         // Another copy may hold the lock for the whole of its pause.
-        if !source.id.is_snapshot() && self.is_being_read(&source.id) {
+        if !source.id.is_snapshot() && (self.is_being_read(&source.id) || self.has_all_views(&source.pool.location)?) {
             return Err(Error::AwaitsCopy);
         }
         let _source = self.volume_locks.lock(&source.id)?;
@@ -75,7 +80,9 @@ impl Engine {
         };
         // The note comes first, so that whatever a crash leaves is found.
         self.notes.write(id, &note)?;
-        let mut start = Start { id, pool, source_pool: &*source_pool, request, note };
+        let raw_device =
+            held.as_ref().filter(|_| note.source.filesystem == Filesystem::Raw).map(|held| held.stack.top());
+        let mut start = Start { id, pool, source_pool: &*source_pool, request, note, raw_device };
         if let Some(shared) = start.share()? {
             return Ok(Progress::Whole(shared, start.note));
         }
@@ -90,6 +97,11 @@ impl Engine {
         }
     }
 
+    fn has_all_views(&self, location: &Location) -> host::Result<bool> {
+        let is_view_there = |note: &Note| note.method.is_some() && note.source.location == *location;
+        Ok(self.notes.all()?.iter().filter(|(_, note)| is_view_there(note)).count() >= VIEWS_OF_A_POOL)
+    }
+
     fn begin_with_view<'a>(&self, mut start: Start<'a, '_>, held: Held, method: Method) -> Result<Progress<'a>, Error> {
         let id = start.id;
         let source = start.request.source;
@@ -100,7 +112,7 @@ impl Engine {
         start.source_pool.close_view(id)?;
         start.source_pool.prepare_view(id, &held, method, room, &source.pool)?;
 
-        start.note_the_time();
+        start.note_the_time()?;
         let must_freeze = matches!(method, Method::Reflink | Method::Freeze);
         let root = held.root.as_ref().filter(|_| must_freeze);
         let mut frozen = root.map(|root| self.freeze(&held, root, source.max_pause)).transpose()?;
@@ -171,17 +183,18 @@ impl<'a> Start<'a, '_> {
     }
 
     /// Just before the instant, so that the snapshot has all that was written before its time.
-    fn note_the_time(&mut self) {
+    fn note_the_time(&mut self) -> host::Result<()> {
         if let Some(snapshot) = &mut self.note.record.snapshot {
             snapshot.time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
         }
+        self.raw_device.map_or(Ok(()), block::flush)
     }
 
     fn share(&mut self) -> Result<Option<Box<dyn Allocation + 'a>>, Error> {
         if !self.is_in_the_sources_pool() {
             return Ok(None);
         }
-        self.note_the_time();
+        self.note_the_time()?;
         let started = Instant::now();
         let size = Bytes(self.note.record.size);
         let shared = self.pool.share(self.id, size, &self.request.source.id, self.request.settings);
@@ -194,10 +207,14 @@ impl<'a> Start<'a, '_> {
     /// Checks that the target and the view fit, before any writer is made to wait. Returns the view's room.
     fn admit(&self, held: &Held, method: Method) -> Result<Bytes, Error> {
         let mut used = held.used;
+        let mut viewed = held.used;
         if method != Method::DeviceMapper && method != Method::ThinSnapshot {
+            let image = self.source_pool.read_storage(&held.id)?;
             let mut written = BlockMap::whole(held.size.0);
-            written.leave_out_holes(&self.source_pool.read_storage(&held.id)?)?;
+            written.leave_out_holes(&image)?;
             used = used.min(Bytes(written.bytes()));
+            // A reflink also shares the blocks that the volume's own filesystem has freed.
+            viewed = if extents::shares_unwritten(&image) { held.size } else { Bytes(written.bytes()) };
         }
         let size = Bytes(self.note.record.size);
         let mut target = if self.id.is_snapshot() { self.pool.room_of_snapshot(size, used) } else { size };
@@ -205,7 +222,7 @@ impl<'a> Start<'a, '_> {
             spare(self.pool, self.request.settings, target)?;
             target = Bytes::ZERO;
         }
-        let range @ (least, _) = view::room_range(method, held.size, used);
+        let range @ (least, _) = view::room_range(method, held.size, viewed);
         let left = spare(self.source_pool, &self.request.source.pool, target + least)?;
         Ok(view::choose_room(range, left + least))
     }
@@ -298,7 +315,7 @@ mod tests {
         ] {
             let source = Original {
                 id: "a".into(),
-                location: values::Location::directory("/p"),
+                location: Location::directory("/p"),
                 size: 2,
                 filesystem: from,
                 sector_size: None,

@@ -174,13 +174,16 @@ impl Engine {
         let Some(note) = self.notes.read(id)? else { return Ok(false) };
         // A view that is half closed can look sound, and must not be read again.
         if note.is_open {
-            self.notes.write(id, &Note { is_open: false, ..note.clone() })?;
+            self.notes.mark_closed(id)?;
         }
         if let Ok(source) = note.source.id.parse()
             && note.method.is_some()
         {
             let _source = self.volume_locks.lock(&source)?;
-            self.open_pool(&note.source.location)?.close_view(id)?;
+            let pool = self.open_pool(&note.source.location)?;
+            // This resumes a volume that an LVM command has left suspended when it was killed.
+            let _ = pool.peek(&source);
+            pool.close_view(id)?;
         }
         Ok(true)
     }

@@ -11,6 +11,9 @@ use values::{Filesystem, Location, VolumeId, snapshot::Method};
 use super::blocks::Cursor;
 use crate::records::{self, Record};
 
+/// Ends the name of a note whose view must not be read again.
+const CLOSED: &str = ".closed";
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Note {
     /// What the target is to be committed with.
@@ -63,12 +66,18 @@ impl Notes {
 
     /// A note that cannot be understood is a copy that cannot go on.
     pub(crate) fn read(&self, id: &VolumeId) -> host::Result<Option<Note>> {
-        Ok(self.directory.read(id.as_str())?.and_then(|text| serde_json::from_slice(&text).ok()))
+        let read = |name: &str| self.directory.read(name).map(|text| serde_json::from_slice::<Note>(&text?).ok());
+        match read(id.as_str())? {
+            Some(note) => Ok(Some(note)),
+            None => Ok(read(&format!("{id}{CLOSED}"))?.map(|note| Note { is_open: false, ..note })),
+        }
     }
 
     pub(crate) fn all(&self) -> host::Result<Vec<(VolumeId, Note)>> {
         let mut notes = Vec::new();
-        for id in self.directory.names()?.iter().filter_map(|name| name.parse::<VolumeId>().ok()) {
+        for id in
+            self.directory.names()?.iter().filter_map(|name| name.trim_end_matches(CLOSED).parse::<VolumeId>().ok())
+        {
             notes.extend(self.read(&id)?.map(|note| (id, note)));
         }
         Ok(notes)
@@ -84,10 +93,19 @@ impl Notes {
         self.directory.sync()
     }
 
+    /// It needs no free space, because closing a view is how a full disk gets some back.
+    pub(crate) fn mark_closed(&self, id: &VolumeId) -> host::Result<()> {
+        let closed = format!("{id}{CLOSED}");
+        self.directory.remove_file(&closed)?;
+        self.directory.rename(id.as_str(), &closed)?;
+        self.directory.sync()
+    }
+
     pub(crate) fn remove(&self, id: &VolumeId) -> host::Result<()> {
         self.maps.lock().remove(id);
         self.directory.remove_file(&Dir::draft_of(id.as_str()))?;
-        if self.directory.remove_file(id.as_str())? {
+        let was_closed = self.directory.remove_file(&format!("{id}{CLOSED}"))?;
+        if self.directory.remove_file(id.as_str())? || was_closed {
             self.directory.sync()?;
         }
         Ok(())

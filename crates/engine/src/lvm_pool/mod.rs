@@ -257,10 +257,11 @@ impl Pool for LvmPool<'_> {
 
     fn peek(&self, id: &VolumeId) -> Result<Option<File>, Error> {
         let volume = self.committed(id)?;
-        // Reading a volume that is suspended would wait for its resumption.
-        if volume.device().is_none() || volume.is_suspended() {
+        if volume.device().is_none() {
             return Ok(None);
         }
+        // LVM's lock makes this wait for a command that is still at work.
+        let volume = if volume.is_suspended() { self.lvm.active(&volume)? } else { volume };
         Ok(Some(volume.open()?.0))
     }
 

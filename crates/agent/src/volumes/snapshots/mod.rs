@@ -73,6 +73,7 @@ impl Volumes {
     ) -> Result<Snapshot, Error> {
         let source = snapshot.spec.source.as_ref().filter(|_| may_begin);
         let volume = source.map(|source| self.engine_source(source)).transpose()?;
+        self.hide_if_raw(volume.as_ref()).await;
         let spec = volume.map(|volume| SnapshotSpec { volume, origin: snapshot.spec.origin.clone() });
         let snapshot_id = id.clone();
         let location = snapshot.spec.location.clone();

@@ -65,7 +65,14 @@ fn copies_on_lvm_show_one_instant_and_leave_no_data_behind() {
         copies_show_one_instant(&thick, "ext4", Method::DeviceMapper);
         // Each number of the writer's has zeros in it. What was there before has none.
         assert_eq!(sh(r"tail -c +1048577 /dev/scratch0 | head -c 200M | tr -d '\0old\n' | wc -c"), "0");
-        copies_show_one_instant(&Rig::on_lvm(dir, "vg/thin", &["/dev/scratch1"]), "ext4", Method::ThinSnapshot);
+        let thin = Rig::on_lvm(dir, "vg/thin", &["/dev/scratch1"]);
+        copies_show_one_instant(&thin, "ext4", Method::ThinSnapshot);
+
+        // As an lvm leaves it that is killed.
+        let writer = thin.busy_volume("ext4");
+        sh("dmsetup suspend vg-a");
+        thin.engine.check(&id("a"), &thin.spec("ext4", 32)).unwrap();
+        writer.await_step();
     });
 }
 
@@ -201,6 +208,19 @@ fn a_view_outlasts_the_agent_and_its_volumes_pods_but_is_given_up_before_a_write
         rig.mount("a", "ext4");
         assert!(!rig.engine.inspect(&id("a"), path.as_ref()).unwrap().lacks_layer);
         rig.unmount("a");
+
+        // As a dmsetup leaves it that is killed after its first call, or after its second.
+        for load in ["true", "dmsetup load $layer --table \"0 64 linear $device 0\""] {
+            rig.await_detached("a");
+            let device = sh(&format!("losetup --find --show {}", rig.file("a.img").display()));
+            let held = fs::File::open(&device).unwrap();
+            let layer = device.replace("/dev/", "mountwright-");
+            sh(&format!("device={device} layer={layer}; dmsetup create $layer --notable; {load}; losetup -d $device"));
+            super::writer::judge(&rig.mount("a", "ext4"));
+            assert!(sh("dmsetup table").contains(" linear "));
+            drop(held);
+            rig.unmount("a");
+        }
         [id("a"), snapshot_id("s"), snapshot_id("old")].iter().for_each(|id| rig.erase(id));
         rig.assert_nothing_left(&rig.pool);
         assert_eq!(mapped_devices(), "");

@@ -7,7 +7,7 @@ use lab::isolated;
 use mountwright_engine::{CopyFailure, Error, SnapshotSpec, Source, VolumeSpec};
 
 use super::{finish, snapshot_id, writer::Writer};
-use crate::{Rig, id, sh};
+use crate::{Rig, id, new_engine, sh};
 
 /// Mounts `a` on its bare loop device, as release 0.1 did, so that the test is the same on every kernel.
 fn mount_without_layer(rig: &Rig) -> String {
@@ -130,5 +130,62 @@ fn a_source_outlasts_the_copies_that_read_it_and_a_copy_that_is_undone_leaves_no
         rig.erase(&snapshot_id("s"));
         assert!(matches!(begin("late", &spec), Err(Error::Copy(CopyFailure::NoSource(_)))));
         rig.assert_nothing_left(&rig.pool);
+    });
+}
+
+#[test]
+fn a_reflink_is_given_up_on_a_disk_that_is_too_full_for_a_note() {
+    isolated(|dir| {
+        let mut rig = Rig::on_disk(dir, "mkfs.xfs -q", 512);
+        rig.engine = new_engine(&dir.join("disk"));
+        rig.create("a", "ext4", 64).unwrap();
+        let path = mount_without_layer(&rig);
+        sh(&format!("cd {path}; yes | head -c 40M > gone; sync -f .; rm gone"));
+        rig.step("s", "ext4").unwrap();
+        let room = fs::metadata(rig.file(&format!("{}.room", snapshot_id("s")))).unwrap().len();
+        assert!(room > 40 << 20, "the freed blocks are shared too");
+
+        sh(&format!("cd {}/disk; yes > filler || true; n=0; while echo > $n; do n=$((n + 1)); done", dir.display()));
+        assert!(matches!(rig.step("s", "ext4"), Err(Error::Copy(CopyFailure::ViewLost))));
+        assert_eq!(rig.files(), "a.img a.json");
+        sh(&format!("yes | dd of={path}/more bs=1M count=50 iflag=fullblock conv=fsync status=none"));
+        rig.unmount("a");
+    });
+}
+
+#[test]
+fn a_pool_has_only_four_views_open() {
+    isolated(|dir| {
+        let rig = Rig::on_disk(dir, "mkfs.xfs -q", 512);
+        let step = |name: &str| {
+            rig.create(name, "none", 1).unwrap();
+            let spec = SnapshotSpec { volume: rig.source(id(name), "none"), origin: None };
+            rig.engine.snapshot(&snapshot_id(name), &rig.pool.location, Some(&spec))
+        };
+        let names = ["a", "b", "c", "d"];
+        assert!(names.iter().all(|name| step(name).unwrap().ensure_whole().is_err()));
+        assert!(matches!(step("e"), Err(Error::AwaitsCopy)));
+        names.iter().for_each(|name| rig.erase(&snapshot_id(name)));
+        step("e").unwrap();
+        rig.erase(&snapshot_id("e"));
+    });
+}
+
+#[test]
+fn a_copy_of_a_half_grown_volume_is_grown_and_one_that_cannot_grow_leaves_nothing() {
+    isolated(|dir| {
+        let rig = Rig::new(dir);
+        drop(rig.busy_volume("ext4"));
+        rig.unmount("a");
+        rig.await_detached("a");
+        sh(&format!("fallocate -l 96M {}", rig.file("a.img").display()));
+        rig.copy("b", rig.source(id("a"), "ext4"), 96).unwrap();
+        rig.assert_copy("b", "ext4", 1..=u64::MAX, 96);
+
+        rig.create("x", "xfs", 300).unwrap();
+        rig.await_detached("x");
+        sh(&format!("printf rot | dd of={} bs=1 seek=300 conv=notrunc status=none", rig.file("x.img").display()));
+        assert_says(rig.copy("b", rig.source(id("x"), "xfs"), 400), "GivenUp", "did not grow");
+        assert_eq!(rig.files(), "a.img a.json x.img x.json");
     });
 }
