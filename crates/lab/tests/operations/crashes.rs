@@ -100,8 +100,8 @@ fn every_operation_ends_well_though_both_processes_die_after_each_of_its_steps()
         },
     );
     crashing("copy", &["create LocalVolume"], &["move the blocks", "rename"], &|| {
-        scene.put(scene.claim("restored", "300Mi", from_snapshot("s")));
-        scene.put(scene.claim("clone", "300Mi", from_claim("data")));
+        scene.put(scene.claim("restored", "400Mi", from_snapshot("s")));
+        scene.put(scene.claim("clone", "400Mi", from_claim("data")));
         scene.volume_of("restored");
         scene.volume_of("clone");
     });
