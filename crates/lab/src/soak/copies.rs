@@ -126,7 +126,7 @@ impl Soak {
 
     fn judge_copy(&self, copy: &Copy) -> Result<()> {
         let ended = wait_within(PATIENCE, &format!("pod {}", copy.name), || {
-            let state = self.get(&format!("pod/{}", copy.name))?["status"]["containerStatuses"][0]["state"].take();
+            let state = self.get(&format!("pod/{}", copy.name))?["status"]["containerStatuses"][0]["state"].clone();
             ensure!(state["terminated"].is_object(), "{state}");
             Ok(Some(state["terminated"].clone()))
         })?;
