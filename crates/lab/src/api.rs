@@ -18,7 +18,7 @@ const SNAPSHOT: &str = "snapshot.storage.k8s.io/v1";
 const OURS: &str = "mountwright.dev/v1alpha1";
 
 /// What [`Api::get`] knows: each resource, its version, and whether it has a namespace.
-const RESOURCES: [(&str, &str, bool); 22] = [
+const RESOURCES: [(&str, &str, bool); 23] = [
     ("events", CORE, true),
     ("nodes", CORE, false),
     ("persistentvolumeclaims", CORE, true),
@@ -26,6 +26,7 @@ const RESOURCES: [(&str, &str, bool); 22] = [
     ("pods", CORE, true),
     ("serviceaccounts", CORE, true),
     ("services", CORE, true),
+    ("leases", "coordination.k8s.io/v1", true),
     ("csistoragecapacities", STORAGE, true),
     ("storageclasses", STORAGE, false),
     ("volumesnapshotclasses", SNAPSHOT, false),
