@@ -51,7 +51,7 @@ fn open_all(dir: &Path, location: Location) -> [Vec<String>; 2] {
             let spec = VolumeSpec {
                 pool: pool.name.clone(),
                 location: location.clone(),
-                size: found.size,
+                size: engine.snapshot(&source.id, &location, None).unwrap().size,
                 filesystem,
                 root: Default::default(),
                 claim: None,
