@@ -67,7 +67,11 @@ fn neighbours(device: DeviceNumber, directory: &str) -> Result<Vec<DeviceNumber>
     list().context(|| format!("list the {directory} of device {device}"))
 }
 
-/// Like our `lvm`, it makes its own nodes and waits for no udev.
+/// Has dmsetup make or remove the node in /dev/mapper, by which our `lvm` knows to skip the device. A swap must go
+/// without it, or it would make a node for a device that goes by itself.
+const WITH_NODE: &str = "--verifyudev";
+
+/// Like our `lvm`, it waits for no udev.
 fn dmsetup(command: &str, args: &[&str]) -> Result<String> {
     let words = [&["--noudevsync", "--noudevrules", command], args].concat();
     command::run("dmsetup", &words, None, DEADLINE)
@@ -96,7 +100,7 @@ impl Mapped {
 
     /// `table` must use `base`.
     pub fn create(base: DeviceNumber, name: &str, table: &str) -> Result<Self> {
-        let create = || dmsetup("create", &[name, "--table", table]);
+        let create = || dmsetup("create", &[WITH_NODE, name, "--table", table]);
         if let Err(error) = create() {
             // A dmsetup that was killed between its calls has left the name to a device with no table.
             if !dmsetup("table", &[name]).is_ok_and(|live| live.trim().is_empty()) {
@@ -133,7 +137,7 @@ impl Mapped {
     /// Whether the device stays when nothing has it open. Only one that stays has a node in /dev/mapper.
     pub fn persist(&self, persist: bool) -> Result<()> {
         if !persist {
-            return dmsetup("remove", &["--deferred", &self.name]).map(drop);
+            return dmsetup("remove", &[WITH_NODE, "--deferred", &self.name]).map(drop);
         }
         dmsetup("message", &[&self.name, "0", "@cancel_deferred_remove"])?;
         dmsetup("mknodes", &[&self.name]).map(drop)
@@ -143,6 +147,6 @@ impl Mapped {
     pub fn remove(self) -> Result<()> {
         let Self { name, open, .. } = self;
         drop(open);
-        dmsetup("remove", &["--retry", &name]).map(drop)
+        dmsetup("remove", &[WITH_NODE, "--retry", &name]).map(drop)
     }
 }

@@ -54,6 +54,15 @@ fn copies_through_the_layer_show_one_instant() {
             copies_show_one_instant(&rig, filesystem, Method::DeviceMapper);
         }
         assert_eq!(mapped_devices(), "");
+
+        // The view of a tenant's raw image that looks like one of our groups must not be taken for it.
+        fs::create_dir(dir.join("lvm")).unwrap();
+        let thick = Rig::on_lvm(&dir.join("lvm"), "thick", &["/dev/scratch0"]);
+        let (_, device) = rig.raw_volume("a", 8);
+        sh(&format!("dd if=/dev/scratch0 of={device} bs=1M count=8 conv=fsync status=none"));
+        rig.step("s", "none").unwrap();
+        assert!(mapped_devices().contains("-view"));
+        assert!(thick.create("more", "ext4", 16).unwrap());
     });
 }
 
