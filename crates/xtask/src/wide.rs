@@ -11,8 +11,9 @@ use crate::test::{self, Program};
 const ON_A_GUEST: &[(&str, &[&str])] = &[
     ("guest", &["its_kernel", "thin_volume"]),
     ("engine", &["lvm::", "growth::", "formats::", "copies::"]),
-    ("lvm", &["healing::", "platform::", "pools::", "shares::", "snapshots::writers_go_on"]),
+    ("lvm", &["healing::", "platform::", "pools::", "shares::", KILLED_AGENT]),
 ];
+const KILLED_AGENT: &str = "snapshots::writers_go_on";
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum Part {
@@ -49,9 +50,10 @@ pub fn run(parts: &[Part]) -> Result<()> {
             }
         };
         for program in &programs {
-            let Some(args) = part.arguments(program) else { continue };
-            if let Err(error) = program.run(&args, &environment) {
-                failures.push((format!("{} ({name})", program.name), error.to_string()));
+            for args in part.arguments(program).into_iter().chain(part.slow_arguments(program)) {
+                if let Err(error) = program.run(&args, &environment) {
+                    failures.push((format!("{} ({name})", program.name), error.to_string()));
+                }
             }
         }
     }
@@ -71,6 +73,12 @@ impl Part {
             Self::CgroupsV2 => guest_stories.filter(|_| program.name == "lvm").map(Vec::from),
             Self::Arm64 => (program.name == "program").then(Vec::new),
         }
+    }
+
+    /// The same for the slow tests of a part that leaves the others out. Only with cgroups does the end of the
+    /// agent's container kill all that it has started.
+    fn slow_arguments(self, program: &Program) -> Option<Vec<&'static str>> {
+        (matches!(self, Self::CgroupsV2) && program.name == "lvm").then(|| vec!["--ignored", KILLED_AGENT])
     }
 
     /// Builds what the part needs beyond the usual, and returns the variables that make the tests use it.
