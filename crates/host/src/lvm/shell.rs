@@ -16,6 +16,9 @@ use crate::command::Dialogue;
 const DEADLINE: Duration = Duration::from_secs(120);
 /// `MAX_ARGS` in LVM's source. The shell drops such a line without an answer.
 const TOO_MANY_WORDS: usize = 64;
+/// Any `--config` makes the shell drop its list of active devices. From 2.03.28 to 2.03.38, LVM keeps that list if
+/// only devices with later names have come. It then removes such a volume while it is active, which wedges a thin pool.
+const FORGET_DEVICES: &str = "--config=log/verbose=0";
 /// A logical volume takes under 1 KiB, and a group holds a few thousand.
 const LARGEST_ANSWER: u64 = 32 << 20;
 
@@ -69,6 +72,7 @@ impl Shell {
     /// Returns the report's rows, or why the command was refused. After an `io::Error` the shell
     /// is of no further use.
     pub(super) fn run(&mut self, words: &[&str]) -> io::Result<Result<Vec<Value>, Refusal>> {
+        let words = [words, &[FORGET_DEVICES]].concat();
         if let Some(word) = words.iter().find(|word| !is_one_word(word)) {
             return Ok(Err(Refusal::NotOneWord(word.to_string())));
         }

@@ -53,6 +53,26 @@ fn the_ledger_is_whole_in_copies_in_a_thin_pool() {
     assert_eq!(scene.volumes_in(scene.name), ["pool"]);
 }
 
+/// The image's LVM overlooks a new device whose name comes after all that it knows, as a thin snapshot's does.
+#[test]
+#[ignore = "wide"]
+fn a_thin_volume_that_another_lvm_has_activated_goes_without_wedging_its_pool() {
+    let scene = Scene::alone("zzz");
+    use_lvm(&scene, json!({"pool": "pool"}));
+    scene.put(scene.claim_on("node2", "data", "16Mi", json!({})));
+    let volume = format!("zzz/{}", scene.volume_of("data"));
+    let capacity = || scene.run("get storagenode node2 -o jsonpath={.status.pools[?(@.name==\"zzz\")].capacity}");
+    let before = capacity();
+    scene.on_host(&format!("lvchange --activate=n {volume}; lvextend --size +64M zzz/pool"));
+    until("the agent to have looked", || Ok(capacity() != before));
+    scene.on_host(&format!("lvchange --activate=y {volume}"));
+    scene.clear();
+    assert_eq!(scene.on_host("dmsetup ls | grep zzz-pvc || true"), "");
+    scene.put(scene.claim_on("node2", "next", "16Mi", json!({})));
+    scene.volume_of("next");
+    scene.clear();
+}
+
 #[test]
 #[ignore = "wide"]
 fn every_restore_of_postgresql_has_what_was_committed() {
