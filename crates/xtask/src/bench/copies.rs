@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::{NODE, OUR_CLASS, claims::Bench, disk, median, milliseconds};
 
 const RUNS: usize = 5;
+const VOLUMES: &str = "/var/lib/mountwright/pools/default/volumes";
 const SNAPSHOTS: &str = "/apis/snapshot.storage.k8s.io/v1/namespaces/bench/volumesnapshots";
 /// A hundredth of the time that is measured, or less.
 const POLL: Duration = Duration::from_millis(10);
@@ -45,32 +46,40 @@ fn discard(bench: &Bench) -> Result<()> {
 pub fn speed(bench: &Bench) -> Result<()> {
     let node = bench.cluster.node(NODE);
     println!(
-        "| In use, of 4 GiB | `cp --sparse=always` and a sync | Snapshot | Ratio of speeds | Agent's peak memory |\n|---|---|---|---|---|"
+        "| In use, of 4 GiB | Snapshot | `cp` of the volume's image | Ratio of speeds | `cp` of the snapshot's image | Ratio of speeds | Agent's peak memory |"
     );
+    println!("|---|---|---|---|---|---|---|");
     for mib in [512, 2048] {
         let (claim, _) = bench.bind(OUR_CLASS, "4Gi", &[NODE])?;
         let (pods, _) = bench.start_pods(&claim[0], NODE, 1)?;
         let mounted = disk::mount_point(bench, &node, &claim[0])?;
         node.run(&["sh", "-ec", &format!("head -c {mib}M /dev/urandom > {mounted}/file; sync -f {mounted}")])?;
         bench.stop_pods(&pods)?;
-        let image = format!("/var/lib/mountwright/pools/default/volumes/{}.img", bench.volume_of(&claim[0])?);
+        let image = format!("{VOLUMES}/{}.img", bench.volume_of(&claim[0])?);
         wait_until("the volume to be idle", || Ok(node.run(&["losetup", "-j", &image])?.is_empty()))?;
 
-        let forget = || node.run(&["sh", "-ec", &format!("sync -f /srv; dd if={image} iflag=nocache count=0")]);
-        let mut samples = [Vec::new(), Vec::new()];
-        for _ in 0..RUNS {
-            forget()?;
+        let forget =
+            |file: &str| node.run(&["sh", "-ec", &format!("sync -f /srv; dd if=$(echo {file}) iflag=nocache count=0")]);
+        let copy = |file: &str| {
+            forget(file)?;
             let began = Instant::now();
-            node.run(&["sh", "-ec", &format!("cp --sparse=always --reflink=never {image} /srv/copy; sync /srv/copy")])?;
-            samples[0].push(milliseconds(began.elapsed()));
-            node.run(&["rm", "/srv/copy"])?;
-            forget()?;
-            samples[1].push(milliseconds(take(bench, &claim[0])?.1));
+            node.run(&["sh", "-ec", &format!("cp --sparse=always --reflink=never {file} /srv/copy; sync /srv/copy")])?;
+            let time = milliseconds(began.elapsed());
+            node.run(&["rm", "/srv/copy"]).map(|_| time)
+        };
+        let mut samples = [Vec::new(), Vec::new(), Vec::new()];
+        for _ in 0..RUNS {
+            forget(&image)?;
+            samples[0].push(milliseconds(take(bench, &claim[0])?.1));
+            samples[1].push(copy(&image)?);
+            // The volume's image has no holes, so cp reads all of it. This one has just the blocks in use.
+            samples[2].push(copy(&format!("{VOLUMES}/snap-*.img"))?);
             discard(bench)?;
         }
-        let [plain, ours] = samples.map(median);
+        let [ours, whole, sparse] = samples.map(median);
         let memory = bench.processes()?[1].peak_mib()?;
-        println!("| {mib} MiB | {plain:.0} ms | {ours:.0} ms | {:.2} | {memory:.1} MiB |", plain / ours);
+        let rivals = [whole, sparse].map(|rival| format!("{rival:.0} ms | {:.2}", rival / ours)).join(" | ");
+        println!("| {mib} MiB | {ours:.0} ms | {rivals} | {memory:.1} MiB |");
         bench.release(&claim)?;
     }
     Ok(())
