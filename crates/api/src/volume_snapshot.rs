@@ -29,6 +29,8 @@ pub const BOUND_FINALIZER: &str = "snapshot.storage.kubernetes.io/volumesnapshot
 pub const SOURCE_FINALIZER: &str = "snapshot.storage.kubernetes.io/volumesnapshot-as-source-protection";
 /// Keeps a claim while a snapshot of it is being taken.
 pub const CLAIM_FINALIZER: &str = "snapshot.storage.kubernetes.io/pvc-as-source-protection";
+/// Keeps a claim until its clones have their data.
+pub const CLONE_FINALIZER: &str = "provisioner.storage.kubernetes.io/cloning-protection";
 
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[kube(

@@ -13,7 +13,7 @@ pub(crate) const MAKE_WRITABLE: &str = "see why with `dmesg` on the node, repair
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{location} has room for {}, not for {size}", free.coarse())]
+    #[error("{location} has room for {}, not for {}", free.coarse(), size.round_up(Bytes::MIB))]
     NoSpace { location: Location, size: Bytes, free: Bytes },
     #[error("{0} has lost its marker {MARKER}, so its disk is probably not mounted")]
     Unmarked(Location),

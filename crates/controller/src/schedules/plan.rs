@@ -139,7 +139,8 @@ fn check(schedule: &ProtectionSchedule, claims: usize) -> Result<croner::Cron, P
         return Err(Problem::new(LIMIT_EXCEEDED, cause).with_cure("share them out among several schedules"));
     }
     let invalid = |error: cron::InvalidSchedule| {
-        Problem::new("InvalidSchedule", error.to_string()).with_cure("correct spec.schedule")
+        Problem::new("InvalidSchedule", error.to_string())
+            .with_cure("correct spec.schedule, whose fields are the minute, hour, day, month and weekday")
     };
     cron::parse_schedule(schedule.spec.schedule.trim()).map_err(invalid)
 }
@@ -263,7 +264,7 @@ fn judge(claims: &[Arc<AnyClaim>], series: &BTreeMap<String, Series>) -> Verdict
         (None, 0) => Problem::new("NoClaims", "it selects no bound claim that is a local volume of Mountwright's")
             .with_cure("label the claims, or correct spec.claimSelector")
             .into(),
-        (None, _) => Verdict::ready("Scheduled", "the last snapshot of no selected claim has failed"),
+        (None, _) => Verdict::ready("Scheduled", "no claim's last snapshot has failed"),
     }
 }
 

@@ -109,7 +109,12 @@ fn without_content(view: &View, snapshot: &Snapshot) -> Result<Step, Problem> {
     }
     let key = snapshot.claim_key().ok_or_else(|| refusal(missing, "create it"))?;
     let claim = view.cluster.claims.get(&key);
-    let claim = claim.ok_or_else(|| refusal(format!("claim {key} does not exist"), "create it, or name another"))?;
+    let claim = claim.ok_or_else(|| {
+        refusal(
+            format!("claim {key} does not exist"),
+            "create it, or delete the snapshot and take one of another claim",
+        )
+    })?;
     let volume = view.cluster.volume_of(&claim);
     let volume = volume.ok_or_else(|| refusal(format!("claim {key} is not bound yet"), "start a pod that uses it"))?;
     let Some(local) = &volume.local else {

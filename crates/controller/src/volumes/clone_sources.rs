@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use api::volume_snapshot::CLONE_FINALIZER;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use runtime::{
     ApiError, Client, Queue,
@@ -13,8 +14,6 @@ use crate::{
     feature::{PARALLEL_JOBS, Setup},
 };
 
-const FINALIZER: &str = "provisioner.storage.kubernetes.io/cloning-protection";
-
 #[derive(Debug, PartialEq)]
 enum Step {
     SetFinalizer(bool),
@@ -23,7 +22,7 @@ enum Step {
 }
 
 fn next(cluster: &Cluster, source: &AnyClaim) -> Option<Step> {
-    let is_held = source.finalizers.iter().any(|finalizer| finalizer == FINALIZER);
+    let is_held = source.finalizers.iter().any(|finalizer| finalizer == CLONE_FINALIZER);
     let volume = cluster.volume_of(source);
     if volume.as_ref().is_some_and(|volume| volume.local.is_none()) {
         return None;
@@ -72,7 +71,7 @@ impl Sources {
             None => {}
             Some(Step::SetFinalizer(present)) => {
                 let claims = self.client.within::<PersistentVolumeClaim>(&source.namespace);
-                claims.set_finalizer(&source.revision, &source.finalizers, FINALIZER, present).await?;
+                claims.set_finalizer(&source.revision, &source.finalizers, CLONE_FINALIZER, present).await?;
             }
             Some(Step::Explain(clone)) => {
                 let message = format!("the claim stays until its clone {clone} has the data, or is deleted");
@@ -96,7 +95,7 @@ mod tests {
 
     #[test]
     fn a_claim_is_held_exactly_while_a_clone_of_ours_waits_for_it() {
-        let held = || json!({"finalizers": [FINALIZER]});
+        let held = || json!({"finalizers": [CLONE_FINALIZER]});
         let deleted = || json!({"deletionTimestamp": DELETED});
         let ours = || Some(json!({}));
         for (source, clone, expected) in [

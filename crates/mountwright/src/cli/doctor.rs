@@ -28,7 +28,8 @@ pub async fn run(client: &Client, target: Option<Target>, namespace: Option<&str
         cluster => cluster?,
     };
     let chain = Chain::new(&cluster);
-    let absent = |kind: &str, name: &str| format!("namespace {namespace} has no {kind} {name}; name another with -n");
+    let absent =
+        |kind: &str, name: &str| format!("namespace {namespace} has no {kind} {name}; -n chooses another namespace");
     Ok(Findings::new(match target {
         Target::Claim(name) => {
             chain.of_claim(cluster.claim(&format!("{namespace}/{name}")).with_context(|| absent("claim", &name))?)

@@ -169,6 +169,9 @@ impl Walk<'_> {
         for pod in &leaving {
             self.terminating_pod(pod)?;
         }
+        if let Some(finding) = checks::held_for_a_copy(self.cluster, &name, claim) {
+            return broken(Link::Claim, finding);
+        }
         let others = Vec::from_iter(claim.finalizers().iter().filter(|finalizer| *finalizer != PROTECTION).cloned());
         if let Some(finding) = checks::held_by_finalizer(&name, "pvc", claim, &others) {
             return broken(Link::Claim, finding);

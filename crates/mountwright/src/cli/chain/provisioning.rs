@@ -176,9 +176,8 @@ impl Walk<'_> {
                     "it is not bound: no node has room for {wanted} in pool {name}, and a volume cannot span nodes. The most is {free}, on {node}"
                 )
             };
-            let cure = format!(
-                "create the claim again with less, or make room: `kubectl edit storagepool {name}` has its limit and reserve"
-            );
+            let other = if self.is_copy(claim) { "delete snapshots there" } else { "create the claim again with less" };
+            let cure = format!("{other}, or make room: `kubectl edit storagepool {name}` has its limit and reserve");
             return broken(Link::Pool, Finding::error(&name_of_claim(claim), message, cure));
         }
         self.holds(Link::Pool, &format!("storagepool/{name}"), format!("it works, and has room for {}", size(wanted)));

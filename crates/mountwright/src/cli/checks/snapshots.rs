@@ -3,14 +3,18 @@
 use api::{
     ProtectionSchedule,
     names::DRIVER,
-    volume_snapshot::{BOUND_FINALIZER, CONTENT_FINALIZER, IS_DEFAULT_CLASS, SOURCE_FINALIZER, VolumeSnapshotClass},
+    volume_snapshot::{
+        BOUND_FINALIZER, CLAIM_FINALIZER, CLONE_FINALIZER, CONTENT_FINALIZER, IS_DEFAULT_CLASS, SOURCE_FINALIZER,
+        VolumeSnapshotClass,
+    },
 };
 use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 
 use super::objects::{held_by_finalizer, unready};
 use crate::cli::{
-    cluster::{Cluster, is_within, key, kubectl},
+    cluster::{Cluster, is_within, key, kubectl, named},
     findings::{Finding, Severity},
     snapshots::{self, Linked, State},
 };
@@ -28,6 +32,7 @@ pub(super) fn all(cluster: &Cluster, namespace: Option<&str>) -> Vec<Finding> {
     for schedule in schedules.into_iter().filter(|schedule| !schedule.spec.suspend) {
         findings.extend(unready(schedule, schedule.conditions()));
         findings.extend(missed_run(cluster, schedule));
+        findings.extend(missing_class(cluster, schedule));
     }
     if !cluster.hidden_kinds.is_empty() {
         let kinds = cluster.hidden_kinds.join(", ");
@@ -75,6 +80,15 @@ fn default_class(cluster: &Cluster, snapshots: &[Linked], schedules: &[&Protecti
     let message =
         format!("{how_many} VolumeSnapshotClass is the default for {DRIVER}, so each snapshot must name its class");
     Some(lack(is_needed, &message, cure))
+}
+
+/// The schedule itself shows this only after its first run.
+fn missing_class(cluster: &Cluster, schedule: &ProtectionSchedule) -> Option<Finding> {
+    let class = schedule.spec.snapshots.class_name.as_ref()?;
+    let is_missing = cluster.hidden_kinds.is_empty() && named(&cluster.snapshot_classes, class).is_none();
+    let cure = format!("create it, or `{} edit protectionschedule {}`", kubectl(schedule), schedule.name_any());
+    let message = format!("its VolumeSnapshotClass {class} does not exist");
+    is_missing.then(|| Finding::error(&format!("protectionschedule/{}", key(schedule)), message, cure))
 }
 
 fn missed_run(cluster: &Cluster, schedule: &ProtectionSchedule) -> Option<Finding> {
@@ -183,6 +197,31 @@ fn not_deleted(cluster: &Cluster, linked: &Linked, object: &str) -> Option<Findi
     of_snapshot.or(of_content).or_else(|| warning("no cause was found".into(), cure))
 }
 
+/// For a claim that is being deleted. Its cure never removes the finalizer, which would erase the only data.
+pub fn held_for_a_copy(cluster: &Cluster, object: &str, claim: &PersistentVolumeClaim) -> Option<Finding> {
+    let has = |finalizer: &str| claim.finalizers().iter().any(|found| found == finalizer);
+    let kubectl = kubectl(claim);
+    let snapshot = snapshots::waiting_snapshot(cluster, claim).filter(|_| has(CLAIM_FINALIZER));
+    let clone = snapshots::waiting_clone(cluster, claim).filter(|_| has(CLONE_FINALIZER));
+    let (kind, copy) = match (snapshot, clone) {
+        (Some(snapshot), _) => ("volumesnapshot", snapshot.name_any()),
+        (None, Some(clone)) => ("pvc", clone.name_any()),
+        (None, None) => {
+            let message = "it is being deleted, and is still kept for a snapshot or a clone";
+            let cure = format!(
+                "`{kubectl} get volumesnapshots,pvc` lists them; if none waits, see `{}`",
+                cluster.controller_logs()
+            );
+            return (has(CLAIM_FINALIZER) || has(CLONE_FINALIZER)).then(|| Finding::error(object, message, cure));
+        }
+    };
+    let message = format!("it is being deleted, and stays until {kind} {copy} has a copy of its data");
+    let cure = format!(
+        "`{kubectl} describe {kind} {copy}` shows what that waits for. To lose the data instead, `{kubectl} delete {kind} {copy}`"
+    );
+    Some(Finding::error(object, message, cure))
+}
+
 fn held_by_another(kind: &str, object: &impl ResourceExt) -> Option<Finding> {
     object.meta().deletion_timestamp.as_ref()?;
     let is_known = |finalizer: &str| [BOUND_FINALIZER, SOURCE_FINALIZER, CONTENT_FINALIZER].contains(&finalizer);
@@ -196,7 +235,7 @@ mod tests {
 
     use super::*;
     use crate::cli::{
-        cluster::tests::{cluster, ready_condition, take_snapshot, unready_snapshot},
+        cluster::tests::{bind, cluster, ready_condition, take_snapshot, unready_snapshot},
         doctor::survey,
         findings::Findings,
     };
@@ -220,6 +259,12 @@ mod tests {
 
     fn delete(all: &mut Value, list: &str) {
         all[list][0]["metadata"]["deletionTimestamp"] = json!("2029-12-31T23:30:00Z");
+    }
+
+    fn hold_claim(all: &mut Value, finalizer: &str) {
+        bind(all, "a", "n");
+        delete(all, "claims");
+        all["claims"][0]["metadata"]["finalizers"] = json!([finalizer]);
     }
 
     fn only_content_is_left(all: &mut Value) {
@@ -269,6 +314,19 @@ mod tests {
                 delete(all, "snapshots");
                 all["claims"] = json!([{"metadata": {"namespace": "team", "name": "copy"},
                     "spec": {"dataSource": {"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "monday"}}}]);
+            }),
+            (Error, "stays until volumesnapshot monday has", "delete volumesnapshot monday", |all| {
+                hold_claim(all, CLAIM_FINALIZER);
+                unready_snapshot(all, "Copying", "")
+            }),
+            (Error, "stays until pvc copy has", "delete pvc copy", |all| {
+                hold_claim(all, CLONE_FINALIZER);
+                all["claims"].as_array_mut().unwrap().push(json!({"metadata": {"namespace": "team", "name": "copy"},
+                    "spec": {"dataSource": {"kind": "PersistentVolumeClaim", "name": "data"}}}));
+            }),
+            (Error, "still kept for a snapshot", "get volumesnapshots,pvc", |all| hold_claim(all, CLAIM_FINALIZER)),
+            (Error, "VolumeSnapshotClass typo does not exist", "edit protectionschedule hourly", |all| {
+                schedule(all)["spec"]["snapshots"]["className"] = json!("typo")
             }),
             (Error, "it selects no claim", "edit protectionschedule hourly", |all| {
                 schedule(all)["status"]["conditions"] = ready_condition("False", "NoClaims", "it selects no claim")

@@ -19,7 +19,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use serde::Serialize;
 
-pub use self::source::{Source, waiting_claim};
+pub use self::source::{Source, waiting_claim, waiting_clone, waiting_snapshot};
 use super::cluster::{Cluster, named, volume_of};
 
 #[derive(Clone, Copy, Default)]

@@ -38,10 +38,30 @@ impl fmt::Display for Source<'_> {
 
 /// A claim that has no volume yet, and is to be filled from this snapshot.
 pub fn waiting_claim<'a>(cluster: &'a Cluster, snapshot: &VolumeSnapshot) -> Option<&'a PersistentVolumeClaim> {
-    let name = snapshot.name_any();
+    unfilled_copy(cluster, snapshot.namespace(), Source::Snapshot(&snapshot.name_any()))
+}
+
+/// The same for a clone of this claim.
+pub fn waiting_clone<'a>(cluster: &'a Cluster, claim: &PersistentVolumeClaim) -> Option<&'a PersistentVolumeClaim> {
+    unfilled_copy(cluster, claim.namespace(), Source::Claim(&claim.name_any()))
+}
+
+/// A snapshot of this claim that is still wanted, and not ready.
+pub fn waiting_snapshot<'a>(cluster: &'a Cluster, claim: &PersistentVolumeClaim) -> Option<&'a VolumeSnapshot> {
+    cluster.snapshots.iter().find(|snapshot| {
+        let is_wanted = snapshot.metadata.deletion_timestamp.is_none() || waiting_claim(cluster, snapshot).is_some();
+        let is_of_it = snapshot.metadata.namespace == claim.metadata.namespace
+            && snapshot.spec.source.persistent_volume_claim_name == claim.metadata.name;
+        is_of_it && is_wanted && !snapshot.is_ready()
+    })
+}
+
+fn unfilled_copy<'a>(
+    cluster: &'a Cluster,
+    namespace: Option<String>,
+    source: Source,
+) -> Option<&'a PersistentVolumeClaim> {
     cluster.claims.iter().find(|claim| {
-        let names_it = claim.metadata.namespace == snapshot.metadata.namespace
-            && Source::of(claim) == Some(Source::Snapshot(&name));
-        names_it && volume_of(claim).is_none()
+        claim.metadata.namespace == namespace && Source::of(claim) == Some(source) && volume_of(claim).is_none()
     })
 }

@@ -70,7 +70,7 @@ fn claim_name(text: &str) -> Result<String, NotAClaim> {
 #[derive(Debug, PartialEq, thiserror::Error)]
 enum Refusal {
     #[error("it is not Bound, so it has no volume")]
-    NotBound,
+    NotBound(String),
     #[error("it is being deleted")]
     BeingDeleted,
     #[error("it is not a local volume of Mountwright's: {0}")]
@@ -90,7 +90,7 @@ enum Refusal {
 impl Explain for Refusal {
     fn cure(&self) -> Option<String> {
         Some(match self {
-            Self::NotBound => "`kubectl mountwright doctor pvc/NAME` says why".into(),
+            Self::NotBound(claim) => format!("`kubectl mountwright doctor pvc/{claim}` says why"),
             Self::NoKinds => "install them, or set the chart's snapshots.createDefinitions=true".into(),
             Self::NoSuchClass(_) | Self::OtherDriversClass { .. } => {
                 "`kubectl get volumesnapshotclasses` lists the classes and their drivers".into()
@@ -108,7 +108,7 @@ fn check_claim(claim: &PersistentVolumeClaim, volume: Option<&PersistentVolume>)
         return Err(Refusal::BeingDeleted);
     }
     if claim.status.as_ref().and_then(|status| status.phase.as_deref()) != Some("Bound") {
-        return Err(Refusal::NotBound);
+        return Err(Refusal::NotBound(claim.name_any()));
     }
     let provisioner = claim.annotations().get(PROVISIONER).filter(|name| *name != DRIVER);
     let what = match (volume.map(|volume| Volume::parse(volume).kind), provisioner) {
@@ -154,7 +154,11 @@ pub async fn run(client: &Client, namespace: &str, request: &Request) -> Result<
     let command = |verb: &str| format!("`{} {verb} volumesnapshot {}`", kubectl(&snapshot), snapshot.name_any());
     match end {
         End::Ready => Ok(()),
-        End::Failed => bail!("snapshot {key} is not ready: {problem}\nIt stays until you run {}.", command("delete")),
+        End::Failed => bail!(
+            "snapshot {key} is not ready: {problem}\nIt stays until you run {}. Unless it has failed for good, it is \
+             tried again, and can become a snapshot of a later instant.",
+            command("delete")
+        ),
         End::TimedOut => bail!("snapshot {key} is not ready yet, and goes on; {} shows it", command("get")),
     }
 }
@@ -164,7 +168,8 @@ async fn create(client: &Client, namespace: &str, request: &Request) -> Result<V
     let refuse =
         |refusal: Refusal| anyhow!(refusal.problem("Refused").context(format!("cannot snapshot claim {name}")));
     let claim = client.within::<PersistentVolumeClaim>(namespace).get(name).await?;
-    let claim = claim.with_context(|| format!("namespace {namespace} has no claim {name}; name another with -n"))?;
+    let claim =
+        claim.with_context(|| format!("namespace {namespace} has no claim {name}; -n chooses another namespace"))?;
     let volume = match volume_of(&claim) {
         Some(volume) => if_allowed(client.all().get(volume).await)?.flatten(),
         None => None,
@@ -257,7 +262,7 @@ mod tests {
         let cases: [(_, Edit); 7] = [
             (Ok(()), |_| {}),
             (Ok(()), |all| all["volumes"] = json!([])),
-            (Err(Refusal::NotBound), |all| all["claims"][0]["status"]["phase"] = json!("Lost")),
+            (Err(Refusal::NotBound("data".into())), |all| all["claims"][0]["status"]["phase"] = json!("Lost")),
             (Err(Refusal::BeingDeleted), |all| all["claims"][0]["metadata"]["deletionTimestamp"] = all["now"].clone()),
             (not_local("its driver is ebs"), |all| all["volumes"][0]["spec"]["csi"]["driver"] = json!("ebs")),
             (not_local("it is on RemoteFilesystem f"), |all| {
