@@ -110,7 +110,10 @@ impl Soak {
             self.check()?;
         }
         let warnings = self.warnings()?;
-        let new = Vec::from_iter(warnings.lines().filter(|line| !earlier.contains(line)));
+        // Kubelet gives the API server one second to start the watch of a Secret or a ConfigMap, and then tries again.
+        let is_of_a_busy_machine = |line: &str| line.contains("cache: timed out waiting for the condition");
+        let new =
+            Vec::from_iter(warnings.lines().filter(|line| !earlier.contains(line) && !is_of_a_busy_machine(line)));
         ensure!(new.is_empty(), "there are Warnings without a fault:\n{}", new.join("\n"));
         Ok(())
     }
