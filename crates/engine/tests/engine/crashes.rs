@@ -192,6 +192,7 @@ fn a_creation_that_is_undone_after_a_crash_at_any_step_leaves_nothing() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn logical_volumes_survive_a_crash_after_every_step() {
     in_guest(|dir| {
         sh("yes old | dd of=/dev/scratch0 bs=1M seek=1 count=40 iflag=fullblock status=none");

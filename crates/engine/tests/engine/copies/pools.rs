@@ -67,6 +67,7 @@ fn copies_through_the_layer_show_one_instant() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn copies_on_lvm_show_one_instant_and_leave_no_data_behind() {
     in_guest(|dir| {
         sh("yes old | dd of=/dev/scratch0 bs=1M seek=1 count=200 iflag=fullblock status=none");
@@ -173,6 +174,7 @@ fn an_idle_volume_that_has_crashed_is_copied_with_all_that_it_had_synced() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn a_view_outlasts_the_agent_and_its_volumes_pods_but_is_given_up_before_a_write_fails() {
     in_guest(|dir| {
         let mut rig = Rig::new(dir);
