@@ -11,7 +11,7 @@ use k8s_openapi::{
 use kube::{CustomResource, ResourceExt};
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, VolumeId, local_snapshot::Handle, names::DRIVER};
+use crate::{Bytes, LocalSnapshot, VolumeId, local_snapshot::Handle, names::DRIVER};
 
 pub const GROUP: &str = "snapshot.storage.k8s.io";
 /// The VolumeSnapshotClass that the controller makes.
@@ -181,6 +181,11 @@ impl VolumeSnapshot {
         format!("{}/{}", self.namespace().unwrap_or_default(), self.name_any())
     }
 
+    /// The same for the claim that it is taken of.
+    pub fn claim_key(&self) -> Option<String> {
+        Some(format!("{}/{}", self.namespace()?, self.spec.source.persistent_volume_claim_name.as_ref()?))
+    }
+
     /// The name that its content has, or will have.
     pub fn content_name(&self) -> String {
         let given = self.spec.source.volume_snapshot_content_name.clone();
@@ -193,6 +198,15 @@ impl VolumeSnapshot {
 
     pub fn error(&self) -> Option<&str> {
         self.status.as_ref()?.error.as_ref()?.message.as_deref()
+    }
+
+    /// Whether its claim must stay for it. `is_awaited`: a new claim is still to be filled from it.
+    pub fn needs_claim(&self, local: Option<&LocalSnapshot>, is_awaited: bool) -> bool {
+        let is_wanted = self.metadata.deletion_timestamp.is_none() || is_awaited;
+        // Once it has been whole, it needs its claim no more, whatever becomes of it.
+        let was_whole = local.and_then(|local| local.status.as_ref()?.room).is_some();
+        let is_taken = self.is_ready() || (self.error().is_some() && was_whole);
+        is_wanted && !is_taken
     }
 }
 

@@ -29,7 +29,7 @@ impl Snapshots {
         let contents = wiring.cache::<Content>(Selection::all().optional());
         let locals = wiring.cache::<Whole<LocalSnapshot>>(Selection::all());
         Self {
-            by_claim: objects.index(Snapshot::claim_key),
+            by_claim: objects.index(|snapshot| snapshot.claim_key()),
             objects,
             contents_by_id: contents.index(|content| content.is_ours().then(|| content.snapshot_id())),
             contents,
@@ -61,10 +61,6 @@ impl std::ops::Deref for Snapshot {
 }
 
 impl Snapshot {
-    pub(crate) fn claim_key(&self) -> Option<String> {
-        Some(format!("{}/{}", self.namespace()?, self.spec.source.persistent_volume_claim_name.as_ref()?))
-    }
-
     pub(crate) fn is_terminating(&self) -> bool {
         self.metadata.deletion_timestamp.is_some()
     }

@@ -238,18 +238,12 @@ pub(super) fn hold(view: &View, claim: &AnyClaim) -> Hold {
         return Hold::Keep;
     }
     let snapshots = view.cluster.snapshots.by_claim.get(&claim.key());
-    // Once it has been ready, a snapshot needs its claim no more, whatever becomes of it.
-    let was_whole = |snapshot: &Snapshot| {
-        let content = view.cluster.snapshots.contents.get(&snapshot.content_name());
-        let local = content.and_then(|content| view.cluster.snapshots.locals.get(content.snapshot_id().as_str()));
-        local.is_some_and(|local| local.status.as_ref().is_some_and(|status| status.room.is_some()))
-    };
     let is_waiting = |snapshot: &&Arc<Snapshot>| {
         let content = view.cluster.snapshots.contents.get(&snapshot.content_name());
-        let is_awaited = || content.is_some_and(|content| waiting_claim(view, snapshot, &content).is_some());
-        let is_wanted = !snapshot.is_terminating() || is_awaited();
-        let is_taken = snapshot.is_ready() || (snapshot.error().is_some() && was_whole(snapshot));
-        is_wanted && !is_taken
+        let locals = &view.cluster.snapshots.locals;
+        let local = content.as_ref().and_then(|content| locals.get(content.snapshot_id().as_str()));
+        let is_awaited = content.is_some_and(|content| waiting_claim(view, snapshot, &content).is_some());
+        snapshot.needs_claim(local.as_ref().map(|local| &local.0), is_awaited)
     };
     let waiting = Vec::from_iter(snapshots.iter().filter(is_waiting));
     match waiting.iter().find(|snapshot| snapshot.error().is_some()) {

@@ -36,6 +36,12 @@ fn the_command_takes_a_snapshot_and_status_doctor_and_the_metrics_show_it() {
     scene.put(scene.claim("copy", "32Mi", from_snapshot("first")));
     scene.await_cause("pvc/copy", &["does not match the checksum"], "another snapshot");
     scene.run("delete pvc copy");
+
+    scene.limit(["1Gi", "32Mi"]);
+    scene.put(scene.snapshot("second", "data"));
+    scene.await_snapshot_error("second", &["raise the pool's limits"]);
+    scene.run("delete pod/app pvc/data --wait=false");
+    scene.await_cause("pvc/data", &["stays until volumesnapshot second has a copy"], "delete volumesnapshot second");
     scene.clear_snapshots();
     scene.clear();
 }

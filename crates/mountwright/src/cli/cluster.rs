@@ -333,6 +333,11 @@ pub fn kubectl(object: &impl ResourceExt) -> String {
     object.namespace().map_or("kubectl".into(), |namespace| format!("kubectl -n {namespace}"))
 }
 
+/// The error for a name that the user has typed.
+pub fn not_found(namespace: &str, kind: &str, name: &str) -> String {
+    format!("namespace {namespace} has no {kind} {name}; -n chooses another namespace")
+}
+
 /// Whether the object with this key passes the flag `--namespace`.
 pub fn is_within(namespace: Option<&str>, key: Option<&str>) -> bool {
     namespace

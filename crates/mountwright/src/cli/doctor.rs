@@ -7,7 +7,7 @@ use super::{
     Target,
     chain::Chain,
     checks,
-    cluster::{Cluster, key},
+    cluster::{Cluster, key, not_found},
     findings::Findings,
 };
 
@@ -28,15 +28,13 @@ pub async fn run(client: &Client, target: Option<Target>, namespace: Option<&str
         cluster => cluster?,
     };
     let chain = Chain::new(&cluster);
-    let absent =
-        |kind: &str, name: &str| format!("namespace {namespace} has no {kind} {name}; -n chooses another namespace");
     Ok(Findings::new(match target {
-        Target::Claim(name) => {
-            chain.of_claim(cluster.claim(&format!("{namespace}/{name}")).with_context(|| absent("claim", &name))?)
-        }
+        Target::Claim(name) => chain.of_claim(
+            cluster.claim(&format!("{namespace}/{name}")).with_context(|| not_found(namespace, "claim", &name))?,
+        ),
         Target::Pod(name) => {
             let pod = cluster.pods.iter().find(|pod| key(*pod) == format!("{namespace}/{name}"));
-            chain.of_pod(pod.with_context(|| absent("pod", &name))?)
+            chain.of_pod(pod.with_context(|| not_found(namespace, "pod", &name))?)
         }
     }))
 }

@@ -17,7 +17,7 @@ use serde_json::json;
 
 use super::{
     Target,
-    cluster::{Cluster, key, named, node_of, volume_of},
+    cluster::{Cluster, key, named, node_of, not_found, volume_of},
     output::plain,
     plan::{Action, Plan},
 };
@@ -81,8 +81,7 @@ fn find<'a>(cluster: &'a Cluster, namespace: &str, wanted: &str) -> Result<&'a L
             .with_context(|| format!("there is no volume {wanted}; write a claim like pvc/data"));
     };
     let claim = cluster.claim(&format!("{namespace}/{name}"));
-    let claim =
-        claim.with_context(|| format!("namespace {namespace} has no claim {name}; -n chooses another namespace"))?;
+    let claim = claim.with_context(|| not_found(namespace, "claim", &name))?;
     let volume = volume_of(claim).and_then(|name| named(&cluster.volumes, name)).map(Volume::parse);
     let local = volume.and_then(|volume| named(&cluster.locals, volume.local_handle().unwrap_or(&volume.name)));
     local.with_context(|| format!("claim {name} has no local volume of Mountwright's"))

@@ -319,6 +319,16 @@ mod tests {
                 hold_claim(all, CLAIM_FINALIZER);
                 unready_snapshot(all, "Copying", "")
             }),
+            (Error, "stays until volumesnapshot tuesday has", "delete volumesnapshot tuesday", |all| {
+                hold_claim(all, CLAIM_FINALIZER);
+                // The first one was whole before it went missing, so it does not hold the claim.
+                all["snapshots"][0]["status"] = json!({"readyToUse": false, "error": {"message": "missing"}});
+                all["snapshots"]
+                    .as_array_mut()
+                    .unwrap()
+                    .push(json!({"metadata": {"namespace": "team", "name": "tuesday"},
+                    "spec": {"source": {"persistentVolumeClaimName": "data"}}}));
+            }),
             (Error, "stays until pvc copy has", "delete pvc copy", |all| {
                 hold_claim(all, CLONE_FINALIZER);
                 all["claims"].as_array_mut().unwrap().push(json!({"metadata": {"namespace": "team", "name": "copy"},

@@ -115,8 +115,7 @@ fn is_meant_for_us(cluster: &Cluster, snapshot: &VolumeSnapshot) -> bool {
     let class =
         snapshot.spec.volume_snapshot_class_name.as_ref().and_then(|name| named(&cluster.snapshot_classes, name));
     let volume = || {
-        let name = snapshot.spec.source.persistent_volume_claim_name.as_ref()?;
-        let claim = cluster.claim(&format!("{}/{name}", snapshot.namespace()?))?;
+        let claim = cluster.claim(&snapshot.claim_key()?)?;
         named(&cluster.volumes, volume_of(claim)?).map(Volume::parse)
     };
     class.is_some_and(|class| class.driver == DRIVER) || volume().is_some_and(|volume| volume.driver() == Some(DRIVER))

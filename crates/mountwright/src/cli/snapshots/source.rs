@@ -6,7 +6,8 @@ use api::volume_snapshot::{GROUP, VolumeSnapshot};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 
-use crate::cli::cluster::{Cluster, volume_of};
+use super::link;
+use crate::cli::cluster::{Cluster, key, volume_of};
 
 /// By its name in the claim's namespace.
 #[derive(Clone, Copy, PartialEq)]
@@ -46,13 +47,12 @@ pub fn waiting_clone<'a>(cluster: &'a Cluster, claim: &PersistentVolumeClaim) ->
     unfilled_copy(cluster, claim.namespace(), Source::Claim(&claim.name_any()))
 }
 
-/// A snapshot of this claim that is still wanted, and not ready.
+/// A snapshot that this claim must stay for.
 pub fn waiting_snapshot<'a>(cluster: &'a Cluster, claim: &PersistentVolumeClaim) -> Option<&'a VolumeSnapshot> {
-    cluster.snapshots.iter().find(|snapshot| {
-        let is_wanted = snapshot.metadata.deletion_timestamp.is_none() || waiting_claim(cluster, snapshot).is_some();
-        let is_of_it = snapshot.metadata.namespace == claim.metadata.namespace
-            && snapshot.spec.source.persistent_volume_claim_name == claim.metadata.name;
-        is_of_it && is_wanted && !snapshot.is_ready()
+    let claim = key(claim);
+    let mut of_claim = cluster.snapshots.iter().filter(|snapshot| snapshot.claim_key().as_ref() == Some(&claim));
+    of_claim.find(|snapshot| {
+        snapshot.needs_claim(link(cluster, snapshot).local, waiting_claim(cluster, snapshot).is_some())
     })
 }
 

@@ -19,7 +19,7 @@ use runtime::{ApiError, Client};
 use super::{Linked, State, Summary, progress};
 use crate::cli::{
     Target, access,
-    cluster::{has_snapshot_kinds, if_allowed, kubectl, named, volume_of},
+    cluster::{has_snapshot_kinds, if_allowed, kubectl, named, not_found, volume_of},
     output::{Format, plain},
 };
 
@@ -168,8 +168,7 @@ async fn create(client: &Client, namespace: &str, request: &Request) -> Result<V
     let refuse =
         |refusal: Refusal| anyhow!(refusal.problem("Refused").context(format!("cannot snapshot claim {name}")));
     let claim = client.within::<PersistentVolumeClaim>(namespace).get(name).await?;
-    let claim =
-        claim.with_context(|| format!("namespace {namespace} has no claim {name}; -n chooses another namespace"))?;
+    let claim = claim.with_context(|| not_found(namespace, "claim", name))?;
     let volume = match volume_of(&claim) {
         Some(volume) => if_allowed(client.all().get(volume).await)?.flatten(),
         None => None,
