@@ -50,7 +50,7 @@ pub fn run(parts: &[Part]) -> Result<()> {
             }
         };
         for program in &programs {
-            for args in part.arguments(program).into_iter().chain(part.slow_arguments(program)) {
+            for args in part.runs(program) {
                 if let Err(error) = program.run(&args, &environment) {
                     failures.push((format!("{} ({name})", program.name), error.to_string()));
                 }
@@ -61,24 +61,21 @@ pub fn run(parts: &[Part]) -> Result<()> {
 }
 
 impl Part {
-    /// For the test harness. `None` if the program has no place in this part.
-    fn arguments(self, program: &Program) -> Option<Vec<&'static str>> {
-        let guest_stories = ON_A_GUEST.iter().find(|(name, _)| *name == program.name).map(|(_, filters)| *filters);
-        match self {
-            Self::Slow => Some(vec!["--ignored"]),
+    /// The test harness's arguments for each run of the program in this part.
+    fn runs(self, program: &Program) -> Vec<Vec<&'static str>> {
+        let name = program.name.as_str();
+        let guest_stories = ON_A_GUEST.iter().find(|(found, _)| *found == name).map(|(_, filters)| *filters);
+        match (self, guest_stories) {
+            (Self::Slow, _) => vec![vec!["--ignored"]],
             // The slow ones have their turn on this kernel in their own part.
-            Self::Linux6_12 => guest_stories.map(Vec::from),
-            Self::Linux6_1 | Self::LinuxNewest => Some([&["--include-ignored"], guest_stories?].concat()),
-            Self::Runc => (program.name == "cluster").then(Vec::new),
-            Self::CgroupsV2 => guest_stories.filter(|_| program.name == "lvm").map(Vec::from),
-            Self::Arm64 => (program.name == "program").then(Vec::new),
+            (Self::Linux6_12, Some(stories)) => vec![stories.into()],
+            (Self::Linux6_1 | Self::LinuxNewest, Some(stories)) => vec![[&["--include-ignored"], stories].concat()],
+            // Only with cgroups does the end of the agent's container kill all that it has started.
+            (Self::CgroupsV2, Some(stories)) if name == "lvm" => vec![stories.into(), vec!["--ignored", KILLED_AGENT]],
+            (Self::Runc, _) if name == "cluster" => vec![vec![]],
+            (Self::Arm64, _) if name == "program" => vec![vec![]],
+            _ => vec![],
         }
-    }
-
-    /// The same for the slow tests of a part that leaves the others out. Only with cgroups does the end of the
-    /// agent's container kill all that it has started.
-    fn slow_arguments(self, program: &Program) -> Option<Vec<&'static str>> {
-        (matches!(self, Self::CgroupsV2) && program.name == "lvm").then(|| vec!["--ignored", KILLED_AGENT])
     }
 
     /// Builds what the part needs beyond the usual, and returns the variables that make the tests use it.
