@@ -233,10 +233,8 @@ impl Snapshots {
             memory.refusals.remove(key);
             return Ok(());
         };
-        // A refusal waits in any case, because what it misses may only be late in a cache.
         let left = self.grace_left(key, snapshot.revision().version);
-        let may_hurry = stand_in::is_taken_up(&snapshot) && !matches!(step, stand_in::Step::Refuse(_));
-        if !left.is_zero() && !may_hurry {
+        if !left.is_zero() && !stand_in::is_urgent(&self.view, &snapshot, &step) {
             self.queue.add_within(Job::Snapshot(key.clone()), left);
             return Ok(());
         }

@@ -50,6 +50,25 @@ pub(super) fn is_taken_up(snapshot: &Snapshot) -> bool {
     snapshot.annotations().get(STANDS_IN) == snapshot.metadata.uid.as_ref()
 }
 
+/// Whether the step is taken with no wait for a snapshot-controller.
+pub(super) fn is_urgent(view: &View, snapshot: &Snapshot, step: &Step) -> bool {
+    match step {
+        // What it misses may only be late in a cache.
+        Step::Refuse(_) => false,
+        _ if is_taken_up(snapshot) => true,
+        // A snapshot-controller holds the claim at once too, and would report our write as an error.
+        Step::HoldClaim(_) => !seems_to_have_a_controller(view),
+        _ => false,
+    }
+}
+
+/// Whether another has taken up the newest snapshot that anyone has.
+fn seems_to_have_a_controller(view: &View) -> bool {
+    let mut snapshots = view.cluster.snapshots.objects.all();
+    snapshots.retain(|snapshot| snapshot.finalizers().iter().any(|name| name == SOURCE_FINALIZER));
+    snapshots.iter().max_by_key(|snapshot| snapshot.creation_timestamp()).is_some_and(|newest| !is_taken_up(newest))
+}
+
 pub(super) fn next(view: &View, snapshot: &Snapshot) -> Option<Step> {
     let content = view.cluster.snapshots.contents.get(&snapshot.content_name());
     if !content.as_ref().map_or_else(|| is_ours(view, snapshot), |content| content.is_ours()) {
@@ -121,15 +140,16 @@ fn without_content(view: &View, snapshot: &Snapshot) -> Result<Step, Problem> {
         let cause = format!("claim {key} is not a local volume of Mountwright's");
         return Err(refusal(cause, "use the snapshots of the volume's own storage"));
     };
-    let class = class_of(view, snapshot)?;
-    if let Some(step) = prepare(snapshot, Some(class.name_any()), class.deletion_policy) {
-        return Ok(step);
-    }
+    // Before all else, because its user may be about to delete the claim, and count on the snapshot.
     if !is_held(&claim) {
         if claim.terminating {
             return Err(refusal(format!("claim {key} is being deleted"), "delete the snapshot"));
         }
         return Ok(Step::HoldClaim(claim));
+    }
+    let class = class_of(view, snapshot)?;
+    if let Some(step) = prepare(snapshot, Some(class.name_any()), class.deletion_policy) {
+        return Ok(step);
     }
     let spec = VolumeSnapshotContentSpec {
         driver: DRIVER.into(),

@@ -283,10 +283,10 @@ fn held_claim() -> Value {
 #[test]
 fn the_stand_in_takes_the_snapshot_controllers_steps() {
     let mut scene = scene();
-    assert_eq!(step(&scene), "Prepare");
-    scene.put::<VolumeSnapshot>(prepared());
     assert_eq!(step(&scene), "HoldClaim");
     scene.put::<PersistentVolumeClaim>(held_claim());
+    assert_eq!(step(&scene), "Prepare");
+    scene.put::<VolumeSnapshot>(prepared());
     assert_eq!(step(&scene), "CreateContent");
     scene.put::<VolumeSnapshotContent>(ready_content());
     assert_eq!(step(&scene), "SetStatus");
@@ -323,6 +323,24 @@ fn the_stand_in_takes_the_snapshot_controllers_steps() {
 }
 
 #[test]
+fn the_claim_is_held_at_once_unless_a_snapshot_controller_took_the_last_snapshot() {
+    let is_urgent = |scene: &Scene| {
+        let snapshot = scene.view.cluster.snapshots.objects.get("a/s").unwrap();
+        stand_in::is_urgent(&scene.view, &snapshot, &stand_in::next(&scene.view, &snapshot).unwrap())
+    };
+    let mut scene = scene();
+    assert!(is_urgent(&scene));
+    for (year, is_ours) in [("2020", false), ("2021", true), ("2022", false), ("2023", true)] {
+        let metadata = json!({"name": year, "uid": year, "creationTimestamp": format!("{year}-01-01T00:00:00Z"),
+            "annotations": {stand_in::STANDS_IN: if is_ours { year } else { "" }}});
+        scene.put::<VolumeSnapshot>(merged(prepared(), json!({"metadata": metadata})));
+        assert_eq!(is_urgent(&scene), is_ours, "{year}");
+    }
+    scene.put::<PersistentVolumeClaim>(held_claim());
+    assert!(!is_urgent(&scene), "the next step waits");
+}
+
+#[test]
 fn the_stand_in_leaves_other_drivers_alone_and_binds_only_what_is_meant_for_the_snapshot() {
     fn naming_second() -> Value {
         let source = json!({"persistentVolumeClaimName": null, "volumeSnapshotContentName": "second"});
@@ -349,7 +367,7 @@ fn the_stand_in_leaves_other_drivers_alone_and_binds_only_what_is_meant_for_the_
             "nothing",
         ),
         (|scene| scene.put::<PersistentVolume>(foreign_volume()), "not a local volume"),
-        (|scene| scene.put::<VolumeSnapshot>(without_class()), "Prepare"),
+        (|scene| scene.put::<VolumeSnapshot>(without_class()), "HoldClaim"),
         (|scene| scene.put::<PersistentVolumeClaim>(pending_claim("a/old", "1Gi")), "is not bound yet"),
         (|scene| scene.put::<VolumeSnapshot>(naming_second()), "second does not exist"),
         (

@@ -105,8 +105,15 @@ fn volumes_snapshots_and_clones_go_in_any_order_and_at_any_moment() {
     scene.run("delete pvc unwanted");
 
     scene.run("delete pvc data");
-    scene.take_snapshot("of-clone", "clone");
-    scene.run("delete pod/clone pvc/clone");
+    // The claim is held before anything else, even for a snapshot that cannot be taken yet.
+    let class = json!({"spec": {"volumeSnapshotClassName": "any-order"}});
+    scene.put(merged(scene.snapshot("of-clone", "clone"), class));
+    until("the claim to be held", || Ok(scene.object("pvc/clone")?.to_string().contains("pvc-as-source-protection")));
+    scene.run("delete pod/clone pvc/clone --wait=false");
+    scene.put(json!({"apiVersion": API, "kind": "VolumeSnapshotClass", "metadata": {"name": "any-order"},
+        "driver": "csi.mountwright.dev", "deletionPolicy": "Delete"}));
+    scene.await_snapshot("of-clone");
+    scene.run("delete volumesnapshotclass any-order");
     until("only the snapshots to be left", || Ok(scene.files("node2")?.len() == 4 && snapshot_files(&scene) == 4));
     assert_copy_has_the_data(&scene, "second", from_snapshot("of-clone"));
 
