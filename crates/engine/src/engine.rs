@@ -9,7 +9,7 @@ use values::{Location, NodePool, VolumeId, names::digest};
 
 use crate::{
     Error, Refusal,
-    copy::Notes,
+    copy::{Notes, Setbacks},
     file_pool::FilePool,
     layer,
     locks::Locks,
@@ -29,6 +29,7 @@ pub struct Engine {
     /// the agent has heard from the API server.
     pub(crate) read_only_notes: Dir,
     pub(crate) notes: Notes,
+    pub(crate) setbacks: Setbacks,
     /// A file for each volume that we may have frozen, with the number of its device.
     pub(crate) freeze_notes: Dir,
     pub(crate) guard_program: PathBuf,
@@ -53,6 +54,7 @@ impl Engine {
             known_pools: directory("known-pools")?,
             read_only_notes: directory("read-only")?,
             notes: Notes::new(directory("copies")?),
+            setbacks: Setbacks::default(),
             freeze_notes: directory("frozen")?,
             guard_program: "/proc/self/exe".into(),
             lvm: Lvm::new(host_root, &home.join("lvm")),

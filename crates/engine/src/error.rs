@@ -10,6 +10,7 @@ use crate::records::{DecodeError, MARKER};
 
 pub(crate) const MAKE_WRITABLE: &str = "see why with `dmesg` on the node, repair the disk if that shows errors, and \
     mount it writable again, as with `mount -o remount,rw`";
+const LOOK_AT_DISK: &str = "look for errors of the disk in the node's kernel log";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -37,7 +38,7 @@ pub enum Error {
     #[error("{work}, {percent}% done")]
     Unfinished { work: &'static str, percent: u64 },
     /// Not a failure either: the caller calls again in a moment.
-    #[error("waiting for another copy of the same data to end")]
+    #[error("waiting for another copy to end")]
     AwaitsCopy,
     #[error(transparent)]
     Copy(#[from] CopyFailure),
@@ -101,6 +102,8 @@ pub enum CopyFailure {
     OtherSectors { own: u32, found: u32 },
     #[error("the copy's filesystem did not grow: {0}")]
     CannotGrow(String),
+    #[error("the copy was given up, because each step failed: {0}")]
+    Stalled(Box<Error>),
 }
 
 impl CopyFailure {
@@ -109,7 +112,13 @@ impl CopyFailure {
         use CopyFailure::*;
         matches!(
             self,
-            TooLong { .. } | Corrupt | OtherMode { .. } | TooSmall { .. } | OtherSectors { .. } | CannotGrow(_)
+            TooLong { .. }
+                | Corrupt
+                | OtherMode { .. }
+                | TooSmall { .. }
+                | OtherSectors { .. }
+                | CannotGrow(_)
+                | Stalled(_)
         )
     }
 }
@@ -140,6 +149,10 @@ impl Explain for CopyFailure {
             Self::OtherSectors { .. } => "use a file pool, or the source's own".into(),
             Self::CannotGrow(_) => {
                 "ask for the source's own size, repair that copy with `mountwright fsck`, and grow it".into()
+            }
+            Self::Stalled(cause) => {
+                let cure = cause.cure().unwrap_or_else(|| LOOK_AT_DISK.into());
+                format!("{cure}; then delete this copy, and make another")
             }
         })
     }
@@ -256,7 +269,7 @@ impl Explain for Error {
             Self::Host(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => MAKE_WRITABLE,
             Self::InUse { .. } => "stop what uses that device",
             Self::Elsewhere(_) => "let the pool use that too",
-            Self::Busy => "look for errors of the disk in the node's kernel log",
+            Self::Busy => LOOK_AT_DISK,
             Self::Unreadable { cause, .. } => return cause.cure(),
             Self::Unusable(refusal) => return refusal.cure(),
             Self::Copy(failure) => return failure.cure(),

@@ -17,11 +17,12 @@ use crate::{
     view::{Held, open_mounted},
 };
 
-/// Dropping it thaws the filesystem, and leaves the note for the next look.
+/// Dropping it thaws the filesystem too.
 pub(crate) struct Frozen<'a> {
     filesystem: freeze::Frozen,
     notes: &'a Dir,
     id: VolumeId,
+    has_ended: bool,
 }
 
 impl Frozen<'_> {
@@ -30,10 +31,21 @@ impl Frozen<'_> {
     }
 
     /// Returns the pause, or `None` if the guard has ended the freeze because its time was up.
-    pub(crate) fn thaw(self) -> host::Result<Option<Duration>> {
+    pub(crate) fn thaw(&mut self) -> host::Result<Option<Duration>> {
+        self.has_ended = true;
         let pause = self.filesystem.thaw()?;
+        // A note that stayed would have us end a later freeze that is another's.
         self.notes.remove_file(self.id.as_str())?;
         Ok(pause)
+    }
+}
+
+impl Drop for Frozen<'_> {
+    fn drop(&mut self) {
+        if !self.has_ended {
+            // If this fails, the note stays for the next look.
+            let _ = self.thaw();
+        }
     }
 }
 
@@ -43,7 +55,9 @@ impl Engine {
         guard.leave_container(&self.host_root).map_err(CopyFailure::NoGuard)?;
         self.freeze_notes.replace(volume.id.as_str(), volume.stack.top().to_string().as_bytes())?;
         match guard.freeze() {
-            Ok(filesystem) => Ok(Frozen { filesystem, notes: &self.freeze_notes, id: volume.id.clone() }),
+            Ok(filesystem) => {
+                Ok(Frozen { filesystem, notes: &self.freeze_notes, id: volume.id.clone(), has_ended: false })
+            }
             Err(error) => {
                 self.freeze_notes.remove_file(volume.id.as_str())?;
                 Err(if error.kind() == ErrorKind::ResourceBusy {

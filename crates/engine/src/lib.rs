@@ -27,7 +27,7 @@ mod stack;
 mod view;
 mod volumes;
 
-pub use copy::Source;
+pub use copy::{MOST_FAILURES, Source};
 pub use engine::Engine;
 pub use error::{CopyFailure, Damage, Error, Refusal};
 pub use health::{Health, examine};

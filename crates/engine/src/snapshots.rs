@@ -58,6 +58,15 @@ impl Engine {
     /// With no `spec`, one that has not begun or whose view is lost is missing, and is not taken.
     pub fn snapshot(&self, id: &VolumeId, location: &Location, spec: Option<&SnapshotSpec>) -> Result<Snapshot, Error> {
         let _snapshot = self.volume_locks.lock(id)?;
+        self.give_up_if_stalled(id, self.snapshot_locked(id, location, spec))
+    }
+
+    fn snapshot_locked(
+        &self,
+        id: &VolumeId,
+        location: &Location,
+        spec: Option<&SnapshotSpec>,
+    ) -> Result<Snapshot, Error> {
         let pool = self.open_pool(location)?;
         let mut taking = None;
         if pool.find(id)?.is_none() {

@@ -46,6 +46,16 @@ impl Engine {
     /// slices, each of which ends with [`Error::Unfinished`].
     pub fn create(&self, id: &VolumeId, creator: &str, spec: &VolumeSpec, settings: &NodePool) -> Result<bool, Error> {
         let _volume = self.volume_locks.lock(id)?;
+        self.give_up_if_stalled(id, self.create_locked(id, creator, spec, settings))
+    }
+
+    fn create_locked(
+        &self,
+        id: &VolumeId,
+        creator: &str,
+        spec: &VolumeSpec,
+        settings: &NodePool,
+    ) -> Result<bool, Error> {
         let pool = self.open_pool(&spec.location)?;
         if let Some(stored) = pool.find(id)? {
             // The last attempt may have died before its commit was durable.
@@ -126,13 +136,14 @@ impl Engine {
     /// Apart from [`Engine::erase`], so that the volume's lock is not held during the long wipe.
     fn remove(&self, id: &VolumeId, location: &Location) -> Result<bool, Error> {
         let _volume = self.volume_locks.lock(id)?;
+        // First, because its view may be in another pool, which must not wait for this one.
+        self.end_copy(id)?;
         let pool = self.open_pool(location)?;
         // This fails on a later format, which may keep more than this version knows to remove.
         pool.find(id)?;
         if self.is_being_read(id) {
             return Err(Error::AwaitsCopy);
         }
-        self.end_copy(id)?;
         // One whose note is lost.
         pool.close_view(id)?;
         pool.remove(id, true)
@@ -142,6 +153,7 @@ impl Engine {
     /// after etcd is restored to a time when the claim still waited.
     pub fn undo_create(&self, id: &VolumeId, creator: &str, location: &Location) -> Result<bool, Error> {
         let _volume = self.volume_locks.lock(id)?;
+        self.end_copy(id)?;
         let pool = self.open_pool(location)?;
         let committed = match pool.find(id) {
             Err(Error::Elsewhere(_)) => return Ok(false),
@@ -153,7 +165,6 @@ impl Engine {
                 return Ok(false);
             }
         }
-        self.end_copy(id)?;
         pool.close_view(id)?;
         pool.remove(id, false)
     }

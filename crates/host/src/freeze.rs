@@ -75,7 +75,7 @@ impl Frozen {
     }
 
     /// Returns how long writers may have waited, or `None` if someone has thawed the filesystem already.
-    pub fn thaw(mut self) -> Result<Option<Duration>> {
+    pub fn thaw(&mut self) -> Result<Option<Duration>> {
         let Some(guard) = self.guard.take() else { return Ok(None) };
         Ok(thaw(&guard.root)?.then(|| self.elapsed()))
     }

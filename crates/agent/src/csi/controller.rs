@@ -18,12 +18,12 @@ use super::{
     Plugin,
     proto::{controller_server::Controller, controller_service_capability::rpc::Type, *},
     request::{self, Page, invalid, signed},
+    slices::{run_all_slices, run_copy},
 };
 use crate::volumes::engine_spec;
 
 /// For a request that names no size.
 const DEFAULT_SIZE: Bytes = Bytes::mib(1024);
-const AFTER_ANOTHER_COPY: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
 pub(super) struct Service {
@@ -35,19 +35,6 @@ pub(super) struct Service {
 fn id_for(name: &str) -> Result<VolumeId> {
     let kept = name.parse().ok().filter(|_| name.starts_with("pvc-"));
     kept.map_or_else(|| request::volume_id(&format!("vol-{}", digest(name))), Ok)
-}
-
-/// Repeats work that is done in slices.
-pub(super) fn run_all_slices<T>(
-    mut work: impl FnMut() -> std::result::Result<T, Error>,
-) -> std::result::Result<T, Error> {
-    loop {
-        match work() {
-            Err(Error::Unfinished { .. }) => {}
-            Err(Error::AwaitsCopy) => std::thread::sleep(AFTER_ANOTHER_COPY),
-            outcome => return outcome,
-        }
-    }
 }
 
 impl CapacityRange {
@@ -226,8 +213,9 @@ impl Controller for Service {
             let spec = LocalVolumeSpec { root: Some(parameters.root), ..self.spec(size, filesystem) };
             let spec = VolumeSpec { source, ..engine_spec(&spec) };
             let volume = id.clone();
-            let created =
-                self.with_pool(move |engine, pool| run_all_slices(|| engine.create(&volume, "", &spec, pool))).await;
+            let created = self
+                .with_pool(move |engine, pool| run_copy(engine, &volume, || engine.create(&volume, "", &spec, pool)))
+                .await;
             if request.volume_content_source.is_some() {
                 // That of its view, on a thick pool.
                 self.wipe_in_background(id.clone());

@@ -7,6 +7,7 @@ mod identity;
 mod node;
 mod registration;
 mod request;
+mod slices;
 mod snapshots;
 mod standalone;
 

@@ -10,9 +10,10 @@ use engine::{SnapshotSpec, SnapshotState, Source};
 use tonic::{Result, Status};
 
 use super::{
-    controller::{Service, run_all_slices},
+    controller::Service,
     proto::*,
     request::{self, Page, invalid, signed},
+    slices::run_copy,
 };
 
 fn to_message(id: &VolumeId, snapshot: engine::Snapshot) -> Snapshot {
@@ -63,7 +64,7 @@ impl Service {
         };
         let snapshot = id.clone();
         let taken = self.with_pool(move |engine, pool| {
-            run_all_slices(|| {
+            run_copy(engine, &snapshot, || {
                 let found = engine.snapshot(&snapshot, &pool.location, spec.as_ref())?;
                 found.ensure_whole().map(|()| found)
             })
@@ -106,7 +107,8 @@ impl Service {
         let service = self.clone();
         tokio::spawn(async move {
             let copy = id.clone();
-            let ended = service.with_pool(move |engine, _| run_all_slices(|| engine.end_stray_copy(&copy, &location)));
+            let ended =
+                service.with_pool(move |engine, _| run_copy(engine, &copy, || engine.end_stray_copy(&copy, &location)));
             if let Err(status) = ended.await {
                 tracing::warn!(copy = %id, error = status.message(), "a copy has not ended; the next start tries again");
             }

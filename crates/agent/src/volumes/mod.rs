@@ -9,6 +9,7 @@ mod reconcile;
 mod report;
 mod scan;
 mod snapshots;
+mod turns;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -22,15 +23,12 @@ use engine::{Claim, Engine, VolumeSpec};
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use runtime::{Cache, Client, Index, Queue, Selection, Wiring, cache::Whole};
-use tokio::sync::Semaphore;
 
-use self::{monitor::Watched, report::Scans};
+use self::{monitor::Watched, report::Scans, turns::Turns};
 use crate::{config::Config, error::JobError, node::ThisNode, status::StatusWriter, threads};
 
 /// Enough to keep a disk busy. Each job holds a thread, and perhaps a mkfs.
 const PARALLEL_JOBS: usize = 8;
-/// More copies at once would only make each slower, and the volumes too. They take turns, a slice at a time.
-const PARALLEL_COPIES: usize = 4;
 /// How soon a job that waits for another's copy looks again.
 const AFTER_ANOTHER_COPY: Duration = Duration::from_millis(500);
 
@@ -46,7 +44,7 @@ pub(crate) struct Volumes {
     /// This node's LocalSnapshots.
     snapshots: Arc<Cache<Whole<LocalSnapshot>>>,
     snapshots_by_location: Index<Location, Whole<LocalSnapshot>>,
-    copy_turns: Semaphore,
+    copy_turns: Turns,
     queue: Queue<Job>,
     scans: Mutex<Scans>,
     watched: Mutex<HashMap<VolumeId, Watched>>,
@@ -92,7 +90,7 @@ impl Volumes {
             cache,
             snapshots_by_location: snapshots.index(|snapshot| [snapshot.spec.location.clone()]),
             snapshots,
-            copy_turns: Semaphore::new(PARALLEL_COPIES),
+            copy_turns: Turns::default(),
             queue: Queue::default(),
             scans: Mutex::default(),
             watched: Mutex::default(),
@@ -192,12 +190,6 @@ impl Volumes {
         {
             tracing::warn!(volume = %source.id, %error, "the node's own LVM can see into the volume");
         }
-    }
-
-    /// Runs a step of a copy when it is its turn.
-    async fn copy_on_disk<T: Send + 'static>(&self, work: impl FnOnce(&Engine) -> T + Send + 'static) -> T {
-        let _turn = self.copy_turns.acquire().await;
-        self.on_disk(work).await
     }
 
     fn pools(&self) -> Vec<NodePool> {

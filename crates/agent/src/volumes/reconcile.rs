@@ -13,6 +13,7 @@ use kube::ResourceExt;
 use super::{
     Job, Volumes, engine_spec,
     plan::{self, Action, Erasure},
+    turns::Reads,
 };
 use crate::error::JobError;
 
@@ -99,23 +100,43 @@ impl Volumes {
 
     /// Returns what the volume's record says that it was copied from.
     async fn create(&self, id: &VolumeId, volume: &LocalVolume) -> Result<Option<String>, Error> {
-        let pool = plan::pool_of(volume, self.pools())?;
+        let pool = plan::pool_of(volume, self.pools());
+        if pool.is_err() && volume.spec.source.is_some() {
+            self.put_off_copy(id, volume).await;
+        }
+        let pool = pool?;
         let volume_id = id.clone();
         let uid = volume.uid().unwrap_or_default();
         let source = volume.spec.source.as_ref().map(|source| self.engine_source(source)).transpose()?;
         self.hide_if_raw(source.as_ref()).await;
         let is_copy = source.is_some();
+        let _turn = match &source {
+            Some(source) => {
+                let reads = if source.id.is_snapshot() { Reads::Snapshot } else { Reads::Volume };
+                Some(self.copy_turns.take(&volume.spec.location, reads).await)
+            }
+            None => None,
+        };
         let spec = VolumeSpec { source, ..engine_spec(&volume.spec) };
         let create = move |engine: &Engine| {
             let is_new = engine.create(&volume_id, &uid, &spec, &pool)?;
             let found = if is_copy { engine.describe(&volume_id, &spec.location)? } else { None };
             Ok::<_, Error>((is_new, found.and_then(|found| found.source)))
         };
-        let (is_new, source) = if is_copy { self.copy_on_disk(create).await? } else { self.on_disk(create).await? };
+        let (is_new, source) = self.on_disk(create).await?;
         if is_new {
             tracing::info!(volume = %id, pool = volume.spec.pool, size = %volume.spec.size, source, "made a volume");
         }
         Ok(source)
+    }
+
+    /// Closes the view of a copy that cannot go on. It begins again when it can.
+    async fn put_off_copy(&self, id: &VolumeId, volume: &LocalVolume) {
+        let volume_id = id.clone();
+        let location = volume.spec.location.clone();
+        if let Err(error) = self.on_disk(move |engine| engine.end_stray_copy(&volume_id, &location)).await {
+            tracing::warn!(volume = %id, error = %error.to_problem(), "cannot end a copy whose pool is gone");
+        }
     }
 
     async fn check(&self, id: &VolumeId, volume: &LocalVolume) -> Result<Bytes, Error> {

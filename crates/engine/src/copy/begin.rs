@@ -105,7 +105,7 @@ impl Engine {
     fn begin_with_view<'a>(&self, mut start: Start<'a, '_>, held: Held, method: Method) -> Result<Progress<'a>, Error> {
         let id = start.id;
         let source = start.request.source;
-        let room = start.admit(&held, method)?;
+        let room = start.admit(&held, method, self.setbacks.known_room(id))?;
         // A snapshot is allocated once its blocks are known.
         let volume = if id.is_snapshot() { None } else { Some(start.allocate(None)?) };
         // One that an earlier attempt made, and whose note is lost.
@@ -123,7 +123,7 @@ impl Engine {
         }
         let too_long =
             |used| CopyFailure::TooLong { used, limit: source.max_pause, restage_helps: layer::is_supported() };
-        if let Some(frozen) = frozen.take_if(|_| method == Method::Reflink) {
+        if let Some(mut frozen) = frozen.take_if(|_| method == Method::Reflink) {
             start.note.pause = frozen.thaw()?.ok_or(too_long(held.used))?;
         }
 
@@ -134,7 +134,7 @@ impl Engine {
         let (target, map) = self.map_and_allocate(&mut start, &view, volume)?;
         let mut note = start.note;
         note.total = map.bytes();
-        if let Some(frozen) = frozen {
+        if let Some(mut frozen) = frozen {
             let may_go_on =
                 |cursor: &Cursor| may_stay_frozen(frozen.elapsed(), source.max_pause, cursor.done, map.bytes());
             let is_whole = transfer(&view, &*target, &map, &mut note, may_go_on)?;
@@ -169,6 +169,7 @@ impl Engine {
             None => {
                 let mut blocks = in_use.clone();
                 blocks.leave_out_holes(view)?;
+                self.setbacks.note_room(start.id, Bytes(blocks.bytes()));
                 start.allocate(Some(&blocks))?
             }
         };
@@ -205,7 +206,8 @@ impl<'a> Start<'a, '_> {
     }
 
     /// Checks that the target and the view fit, before any writer is made to wait. Returns the view's room.
-    fn admit(&self, held: &Held, method: Method) -> Result<Bytes, Error> {
+    /// Scattered blocks take more than their filesystem counts, which only an earlier attempt can have `known`.
+    fn admit(&self, held: &Held, method: Method, known: Bytes) -> Result<Bytes, Error> {
         let mut used = held.used;
         let mut viewed = held.used;
         if method != Method::DeviceMapper && method != Method::ThinSnapshot {
@@ -217,7 +219,7 @@ impl<'a> Start<'a, '_> {
             viewed = if extents::shares_unwritten(&image) { held.size } else { Bytes(written.bytes()) };
         }
         let size = Bytes(self.note.record.size);
-        let mut target = if self.id.is_snapshot() { self.pool.room_of_snapshot(size, used) } else { size };
+        let mut target = if self.id.is_snapshot() { self.pool.room_of_snapshot(size, used.max(known)) } else { size };
         if !self.is_in_the_sources_pool() {
             spare(self.pool, self.request.settings, target)?;
             target = Bytes::ZERO;

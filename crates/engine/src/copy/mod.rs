@@ -5,6 +5,7 @@
 mod begin;
 mod blocks;
 mod note;
+mod setbacks;
 
 use std::{
     fs::File,
@@ -17,7 +18,11 @@ use host::{Context, block, block_map::BlockMap};
 use values::{Filesystem, Location, NodePool, VolumeId, snapshot::Method};
 
 use self::blocks::{Cursor, Transfer, Zeros};
-pub(crate) use self::note::{Note, Notes};
+pub use self::setbacks::MOST_FAILURES;
+pub(crate) use self::{
+    note::{Note, Notes},
+    setbacks::Setbacks,
+};
 use crate::{
     CopyFailure, Engine, Error,
     lvm_pool::wipe::SLICE,
@@ -158,6 +163,7 @@ impl Engine {
     /// Closes the view of the copy into `id`, and forgets the copy. The caller holds that one's lock.
     pub(crate) fn end_copy(&self, id: &VolumeId) -> Result<(), Error> {
         self.close_view(id)?;
+        self.setbacks.forget(id);
         Ok(self.notes.remove(id)?)
     }
 
@@ -193,6 +199,11 @@ impl Engine {
         Ok(self.notes.all()?.into_iter().map(|(id, note)| (id, note.location)).collect())
     }
 
+    /// Whether the copy into `id` holds a volume, which no other copy can read meanwhile.
+    pub fn has_view(&self, id: &VolumeId) -> bool {
+        self.notes.read(id).is_ok_and(|note| note.is_some_and(|note| note.method.is_some()))
+    }
+
     pub fn is_being_read(&self, id: &VolumeId) -> bool {
         self.notes.reading(id).is_ok_and(|copies| !copies.is_empty())
     }
@@ -207,7 +218,7 @@ impl Engine {
             };
         }
         let _target = self.volume_locks.lock(id)?;
-        self.discard_copy(id, &*self.open_pool(location)?)
+        self.give_up_if_stalled(id, self.open_pool(location).and_then(|pool| self.discard_copy(id, &*pool)))
     }
 }
 

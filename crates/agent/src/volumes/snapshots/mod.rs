@@ -14,7 +14,7 @@ use engine::{Error, Snapshot, SnapshotSpec, SnapshotState};
 use kube::ResourceExt;
 
 use self::plan::Action;
-use super::{Job, Volumes, reconcile::RECHECK, scan};
+use super::{Job, Volumes, reconcile::RECHECK, scan, turns::Reads};
 use crate::error::JobError;
 
 impl Volumes {
@@ -77,8 +77,8 @@ impl Volumes {
         let spec = volume.map(|volume| SnapshotSpec { volume, origin: snapshot.spec.origin.clone() });
         let snapshot_id = id.clone();
         let location = snapshot.spec.location.clone();
-        let step = move |engine: &engine::Engine| engine.snapshot(&snapshot_id, &location, spec.as_ref());
-        let found = if snapshot.is_ready() { self.on_disk(step).await? } else { self.copy_on_disk(step).await? };
+        let _turn = if snapshot.is_ready() { None } else { Some(self.copy_turns.take(&location, Reads::Volume).await) };
+        let found = self.on_disk(move |engine| engine.snapshot(&snapshot_id, &location, spec.as_ref())).await?;
         if let (SnapshotState::Whole { room }, Some((method, pause))) = (found.state, found.taking) {
             tracing::info!(snapshot = %id, volume = found.volume, ?method, ?pause, room = %room.coarse(), "took a snapshot");
         }
@@ -96,7 +96,8 @@ impl Volumes {
 
     pub(super) async fn end_stray_copy(&self, id: VolumeId, location: Location) -> Result<(), JobError> {
         if !self.has_object(&id) {
-            self.copy_on_disk(move |engine| engine.end_stray_copy(&id, &location)).await?;
+            let _turn = self.copy_turns.take(&location, Reads::Volume).await;
+            self.on_disk(move |engine| engine.end_stray_copy(&id, &location)).await?;
         }
         Ok(())
     }

@@ -4,7 +4,8 @@ use std::{fs, time::Duration};
 
 use api::Bytes;
 use lab::isolated;
-use mountwright_engine::{CopyFailure, Error, SnapshotSpec, Source, VolumeSpec};
+use mountwright_engine::{CopyFailure, Error, MOST_FAILURES, SnapshotSpec, Source, VolumeSpec};
+use rustix::fs::{FallocateFlags, fallocate};
 
 use super::{finish, snapshot_id, writer::Writer};
 use crate::{Rig, id, new_engine, sh};
@@ -168,6 +169,88 @@ fn a_pool_has_only_four_views_open() {
         names.iter().for_each(|name| rig.erase(&snapshot_id(name)));
         step("e").unwrap();
         rig.erase(&snapshot_id("e"));
+    });
+}
+
+#[test]
+fn a_copy_that_keeps_failing_closes_its_view_and_says_why() {
+    isolated(|dir| {
+        let rig = Rig::on_disk(dir, "mkfs.xfs -q", 512);
+        fs::create_dir(dir.join("other")).unwrap();
+        let mut other = Rig::new(&dir.join("other"));
+        other.engine = new_engine(dir);
+        rig.create("a", "none", 8).unwrap();
+        let spec = other.copy_spec(rig.source(id("a"), "none"), 8);
+        let clone = || other.engine.create(&id("b"), "first", &spec, &other.pool);
+        assert!(matches!(clone(), Err(Error::Unfinished { .. })));
+
+        let unmark = |disk: &str| sh(&format!("cd {}/{disk}/pool; mv mountwright-pool.json away", dir.display()));
+        let mark = |disk: &str| sh(&format!("cd {}/{disk}/pool; mv away mountwright-pool.json", dir.display()));
+        unmark("other/disk");
+        let undone = other.engine.undo_create(&id("b"), "first", &other.pool.location);
+        assert_says(undone, "PoolUnavailable", "has lost its marker");
+        assert_eq!(rig.files(), "a.img a.json");
+
+        mark("other/disk");
+        assert!(matches!(clone(), Err(Error::Unfinished { .. })));
+        unmark("other/disk");
+        for _ in 1..MOST_FAILURES {
+            assert_says(clone(), "PoolUnavailable", "has lost its marker");
+            assert!(matches!(rig.step("s", "none"), Err(Error::AwaitsCopy)));
+        }
+        assert_says(clone(), "GivenUp", "has lost its marker");
+        assert_eq!(rig.files(), "a.img a.json");
+
+        // While its own pool is away, giving up would free nothing.
+        let instant = rig.step("patient", "none").unwrap().instant;
+        unmark("disk");
+        for _ in 0..=MOST_FAILURES {
+            assert_says(rig.step("patient", "none"), "PoolUnavailable", "has lost its marker");
+        }
+        mark("disk");
+        assert_eq!(rig.snapshot("patient", "none").unwrap().instant, instant);
+
+        rig.step("s", "none").unwrap();
+        let partial = rig.file(&format!("{}.partial", snapshot_id("s"))).display().to_string();
+        sh(&format!("chattr +i {partial}"));
+        let last = Vec::from_iter((0..MOST_FAILURES).map(|_| rig.step("s", "none"))).pop().unwrap();
+        sh(&format!("chattr -i {partial}"));
+        assert_says(last, "GivenUp", "not permitted");
+        rig.snapshot("next", "none").unwrap();
+        for id in [snapshot_id("patient"), snapshot_id("s"), snapshot_id("next"), id("a")] {
+            rig.erase(&id);
+        }
+        rig.assert_nothing_left(&rig.pool);
+    });
+}
+
+#[test]
+fn a_snapshot_whose_scattered_blocks_did_not_fit_is_refused_before_its_next_pause() {
+    isolated(|dir| {
+        let mut rig = Rig::new(dir);
+        rig.create("a", "ext4", 64).unwrap();
+        let path = mount_without_layer(&rig);
+        sh(&format!("yes | head -c 40M > {path}/scattered; sync -f {path}"));
+        let file = fs::File::options().write(true).open(format!("{path}/scattered")).unwrap();
+        for block in 0..640 {
+            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            fallocate(&file, flags, block << 16, 60 << 10).unwrap();
+        }
+        drop(file);
+        rig.pool.limit = Some(Bytes::mib(64 + 30));
+        // An attempt that gets as far as its freeze finds this one.
+        let while_frozen = |rig: &Rig| {
+            sh(&format!("fsfreeze --freeze {path}"));
+            let outcome = rig.step("s", "ext4");
+            sh(&format!("fsfreeze --unfreeze {path}"));
+            outcome
+        };
+        assert_says(while_frozen(&rig), "Failed", "another program has frozen");
+        assert_says(rig.step("s", "ext4"), "NoSpace", "has room for 30Mi");
+        assert_says(while_frozen(&rig), "NoSpace", "has room for 30Mi");
+        rig.pool.limit = None;
+        rig.snapshot("s", "ext4").unwrap();
+        rig.unmount("a");
     });
 }
 
