@@ -48,6 +48,7 @@ impl Machine {
             // The plainest model: emulated vector instructions are slower than doing without.
             false => &["-accel", "tcg", "-cpu", "qemu64"],
         };
+        let kernel_arguments = format!("{KERNEL_ARGUMENTS} {}", clock_argument().unwrap_or_default());
         let mut qemu = Cmd::new("setpriv")
             .arg("--pdeathsig=KILL")
             .arg(kit.layer.join("usr/bin/qemu-system-x86_64"))
@@ -56,7 +57,7 @@ impl Machine {
             .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
             .args(processor)
             .args(["-smp", &self.processors.to_string(), "-m", &self.memory_mib.to_string()])
-            .args(["-device", "virtio-rng-pci", "-append", KERNEL_ARGUMENTS, "-serial", "chardev:console"])
+            .args(["-device", "virtio-rng-pci", "-append", &kernel_arguments, "-serial", "chardev:console"])
             .args(output_file("console", &self.console))
             .args(["-fw_cfg", &format!("name=opt/lab/job,file={}", escape(&self.job))])
             .args(export("machine", Path::new("/"), "on"))
@@ -116,4 +117,12 @@ fn kvm_works() -> bool {
     let processor = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     processor.split_whitespace().any(|flag| matches!(flag, "vmx" | "svm"))
         && File::options().read(true).write(true).open("/dev/kvm").is_ok()
+}
+
+/// The guest counts time by the machine's own TSC. It cannot measure that one's rate reliably while the machine is
+/// busy, so it is told. On amd64, Linux gives twice the rate in MHz as its BogoMIPS.
+fn clock_argument() -> Option<String> {
+    let processor = fs::read_to_string("/proc/cpuinfo").ok()?;
+    let bogomips = processor.lines().find_map(|line| line.strip_prefix("bogomips\t: "))?.parse::<f64>().ok()?;
+    Some(format!("tsc_early_khz={:.0}", bogomips * 500.0))
 }
