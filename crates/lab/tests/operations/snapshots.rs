@@ -52,7 +52,7 @@ fn no_release_changes_the_snapshot_crds_and_their_removal_erases_nothing() {
     let scene = Scene::alone("definitions");
     scene.app_with_data(json!({}));
     scene.take_snapshot("s", "data");
-    let stored = || scene.run(&format!("get crd {DEFINITIONS} -o jsonpath={{..resourceVersion}}"));
+    let stored = || scene.run(&format!("get crd {DEFINITIONS} -o jsonpath={{.items[*].metadata.resourceVersion}}"));
     scene.run(&format!("annotate crd {DEFINITIONS} example.org/owner=another"));
     let before = stored();
     scene.helm(&["uninstall", "mountwright", "-n", "mountwright", "--wait"]).unwrap();
