@@ -63,6 +63,8 @@ pub(super) enum Wait {
         local_uid: String,
         in_outage: bool,
     },
+    /// For the nodes of a new pool to say which old volumes they have.
+    Search,
     /// For a claim's data source to appear.
     Source,
     /// For an agent that knows copies.

@@ -57,8 +57,8 @@ fn orphan_of<'a>(claim: &PendingClaim, node: &NodeName, report: &'a PoolReport) 
     }
 }
 
-/// A node that has not yet said what lies in this new pool, and the pool's age.
-pub(super) fn unsearched_node(view: &View, pool: &str, now: Timestamp) -> Option<(NodeName, Duration)> {
+/// A node that has not yet said what lies in this new pool.
+pub(super) fn unsearched_node(view: &View, pool: &str, now: Timestamp) -> Option<NodeName> {
     let cluster = &view.cluster;
     let pool = cluster.pools.get(pool)?;
     let age = now.duration_since(pool.creation_timestamp()?.0).unsigned_abs();
@@ -76,5 +76,5 @@ pub(super) fn unsearched_node(view: &View, pool: &str, now: Timestamp) -> Option
     };
     let mut nodes = cluster.nodes.all().into_iter().filter(|node| !node.down);
     let node = nodes.find(|node| !space::locations_of(&pool, node).is_empty() && is_awaited(node))?;
-    Some((node.name.clone(), age))
+    Some(node.name.clone())
 }

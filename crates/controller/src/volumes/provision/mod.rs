@@ -170,8 +170,8 @@ fn waits_for_old_volume(plan: &mut Plan<'_>, claim: &Arc<PendingClaim>, group: &
         return true;
     }
     let unsearched = old_volumes::unsearched_node(view, &group.first().parameters.pool, plan.now.wall);
-    let Some((node, pool_age)) = unsearched.filter(|_| !claim.starts_empty) else { return false };
-    if pool_age > PATIENCE {
+    let Some(node) = unsearched.filter(|_| !claim.starts_empty) else { return false };
+    if plan.is_overdue(Wait::Search, PATIENCE) {
         let cause = format!("the pool is new, and node {node} has not said whether it has an old volume of this claim");
         let cure = format!("check its agent, or annotate the claim with {START_EMPTY}=true");
         warn(plan, claim, Problem::new(FAILED, cause).with_cure(cure));

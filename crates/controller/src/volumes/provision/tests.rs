@@ -361,3 +361,13 @@ fn a_new_pool_makes_no_volume_until_its_nodes_have_reported_or_had_their_time() 
         assert_eq!(scene.after(1).plan("c"), "create 100Mi on n1");
     }
 }
+
+#[test]
+fn a_claim_that_comes_late_to_a_new_pool_waits_for_a_report_without_a_warning() {
+    let mut scene = scheduled();
+    scene.put::<StoragePool>(merged(pool(), json!({"metadata": {"creationTimestamp": START}})));
+    scene.put::<StorageNode>(unreported("n2"));
+    assert_eq!(scene.after(45).plan("c"), "");
+    scene.put::<StorageNode>(storage_node("n2", "1Gi"));
+    assert_eq!(scene.after(1).plan("c"), "create 100Mi on n1");
+}
