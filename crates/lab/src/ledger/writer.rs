@@ -22,6 +22,8 @@ pub(super) fn run(ledger: &str, volume: &Path, notes: &Path, pause: Duration) ->
     // One byte for each step. The lock keeps a pod's successor waiting.
     let mut acknowledged = appending(&notes.join(ACKNOWLEDGED))?;
     acknowledged.lock()?;
+    // Read only once. In a guest the notes are on 9p, where another process's `stat` can put an older length back.
+    let mut number = acknowledged.metadata()?.len();
     let mut errors = appending(&notes.join(ERRORS))?;
     let mut writer = Writer { ledger, volume, held: None };
     let mut has_withheld = false;
@@ -29,16 +31,16 @@ pub(super) fn run(ledger: &str, volume: &Path, notes: &Path, pause: Duration) ->
         std::thread::sleep(pause);
         let asked = fs::read(notes.join(MODE)).unwrap_or_default();
         let mode = serde_json::from_slice(&asked).map_or(Mode::Write, |(mode, _request): (Mode, u64)| mode);
-        let number = acknowledged.metadata()?.len();
         let withholds = mode == Mode::Withhold && !has_withheld;
         if withholds && steps::step(number).1 == Step::Append {
             has_withheld = true;
             acknowledged.write_all(b".")?;
+            number += 1;
             continue;
         }
         let outcome = writer.hold(mode == Mode::Hold).and_then(|()| match mode {
             Mode::Rest => Ok(()),
-            _ => writer.take(number).and_then(|()| acknowledged.write_all(b".")),
+            _ => writer.take(number).and_then(|()| acknowledged.write_all(b".")).map(|()| number += 1),
         });
         match outcome {
             Ok(()) if withholds => {}
