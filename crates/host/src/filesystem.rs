@@ -101,6 +101,14 @@ pub(crate) fn is_overwritten_in_place(file: &File) -> bool {
     fs::ioctl_getflags(file).is_ok_and(|flags| flags.contains(IFlags::NOCOW))
 }
 
+/// Whether every `stat` of this open file must have succeeded so far. A filesystem on a local disk fails for good,
+/// if at all. Nothing can be said of one on the network, which may have failed a moment ago and work now.
+pub(crate) fn has_never_failed(file: &File) -> bool {
+    let (Ok(stat), Ok(filesystem)) = (fs::fstat(file), fs::fstatfs(file)) else { return false };
+    // These three are local, although they show no disk's device number.
+    DeviceNumber::from_raw(stat.st_dev).major != 0 || matches!(filesystem.f_type as u32, BTRFS | ZFS | BCACHEFS)
+}
+
 /// Opens the root directory of a mount, which must be of the filesystem on `device`.
 pub fn open_root(mount: impl AsFd, device: DeviceNumber) -> Result<File> {
     let open = || {

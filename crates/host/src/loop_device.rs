@@ -15,7 +15,7 @@ use rustix::{
     io::Errno,
 };
 
-use crate::{Context, DeviceNumber, Result, block, error::if_present, sectors, sys};
+use crate::{Context, DeviceNumber, Result, block, error::if_present, filesystem, sectors, sys};
 
 const CONTROL: &str = "/dev/loop-control";
 /// `LOOP_MAJOR` in linux/major.h.
@@ -102,12 +102,19 @@ impl LoopDevice {
     /// are opened, so those of other programs are left alone.
     pub fn find(image: &File, file_name: &str) -> Result<Option<Self>> {
         let search = || {
-            let image = image.metadata()?;
+            let wanted = image.metadata()?;
             for (name, _) in attached()?.into_iter().filter(|(_, file)| file.ends_with(file_name)) {
-                if let Some((device, status)) = Self::open_attached(name)?
-                    && (status.lo_device, status.lo_inode) == (image.dev(), image.ino())
-                {
-                    return Ok(Some(device));
+                match Self::open_attached(name) {
+                    Ok(Some((device, status)))
+                        if (status.lo_device, status.lo_inode) == (wanted.dev(), wanted.ino()) =>
+                    {
+                        return Ok(Some(device));
+                    }
+                    Ok(_) => {}
+                    // Reading the status examines the device's file. So this one serves a namesake on a failed disk.
+                    Err(error)
+                        if Errno::from_io_error(&error) == Some(Errno::IO) && filesystem::has_never_failed(image) => {}
+                    Err(error) => return Err(error),
                 }
             }
             io::Result::Ok(None)

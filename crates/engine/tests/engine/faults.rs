@@ -1,6 +1,6 @@
 //! What happens to a volume or its disk behind the engine's back, and the way out of each fault.
 
-use std::{fs, os::unix::fs::FileExt};
+use std::{fs, os::unix::fs::FileExt, path::Path};
 
 use api::{
     Bytes,
@@ -55,14 +55,37 @@ fn a_disk_that_cannot_take_a_volume_says_why_for_as_long_as_that_lasts() {
     });
 }
 
+/// XFS is the filesystem that refuses even a `stat` once it has shut down.
+fn rig_on_xfs(dir: &Path) -> Rig {
+    Rig::on_disk(dir, "mkfs.xfs -q", 512)
+}
+
+#[test]
+fn a_namesake_on_a_failed_disk_does_not_hold_up_a_volume() {
+    isolated(|dir| {
+        let [failed, sound] = ["failed", "sound"].map(|name| dir.join(name));
+        [&failed, &sound].into_iter().for_each(|dir| fs::create_dir(dir).unwrap());
+        rig_on_xfs(&failed).volume_with_data("twin");
+        sh(&format!("xfs_io -xc shutdown {}/disk", failed.display()));
+
+        let rig = Rig::new(&sound);
+        let staging = rig.volume_with_data("twin");
+        rig.engine.stage(&staging).unwrap();
+        assert_eq!(rig.loop_devices("twin"), "1 512");
+        rig.unstage(&staging);
+        rig.engine.stage(&staging).unwrap();
+        assert_eq!(fs::read_to_string(staging.point.join("kept")).unwrap(), "twin");
+        rig.unstage(&staging);
+        rig.engine.erase(&staging.id, &staging.location).unwrap();
+        assert_eq!(rig.files(), "");
+    });
+}
+
 #[test]
 fn volumes_on_a_disk_that_has_shut_down_are_unstaged_and_come_back_with_it() {
     isolated(|dir| {
-        let rig = Rig::new(dir);
+        let rig = rig_on_xfs(dir);
         let in_dir = |script: &str| sh(&format!("cd {}; {script}", dir.display()));
-        in_dir("truncate -s 400M xfs.raw; mkfs.xfs -q xfs.raw; mount -o loop xfs.raw disk; mkdir disk/pool");
-        in_dir("touch disk/pool/mountwright-pool.json");
-        rig.engine.scan(&rig.pool, false).unwrap();
         let staging = rig.volume_with_data("a");
         let (raw, device) = rig.raw_volume("raw", 8);
         in_dir("sync -f kubelet/a; xfs_io -xc 'shutdown -f' disk");
@@ -72,7 +95,7 @@ fn volumes_on_a_disk_that_has_shut_down_are_unstaged_and_come_back_with_it() {
         rig.engine.unstage(&raw.id, &raw.point).unwrap();
         let unmount = || lab::Cmd::new("umount").arg(dir.join("disk")).run().map(Some);
         lab::wait_for("the disk to be let go", unmount).unwrap();
-        in_dir("mount -o loop xfs.raw disk");
+        in_dir("mount -o loop disk.raw disk");
         rig.engine.stage(&staging).unwrap();
         assert_eq!(fs::read_to_string(staging.point.join("kept")).unwrap(), "a");
     });
