@@ -8,7 +8,7 @@ use lab::{
 };
 use serde_json::{Value, json};
 
-use super::{EXPORTS, mount_command};
+use super::{EXPORTS, mount_command, unmount_command};
 use crate::common::{Scene, eventually, until};
 
 impl Scene {
@@ -109,7 +109,7 @@ fn assert_each_change_is_on_the_disk(name: &'static str, filesystem: &str) {
         scene.on_server(&look) == "lost"
     });
     let lost = Vec::from_iter(lost.map(|(change, _)| change));
-    scene.on_host(&format!("umount {point}"));
+    scene.on_host(&unmount_command(&point));
     assert!(lost.is_empty(), "a power cut would have undone {lost:?}");
     scene.clear();
 }
@@ -142,7 +142,7 @@ fn a_new_clients_record_is_on_the_disk_when_it_has_mounted() {
     let kept = scene.on_server(
         "cd /srv; cp records.img copy.img; mkdir copy; mount -o loop copy.img copy; find copy; umount copy; rm copy.img",
     );
-    scene.on_host("umount /srv/record");
+    scene.on_host(&unmount_command("/srv/record"));
     scene.on_server(&format!("umount --lazy {records}"));
     assert!(kept.contains("Linux NFSv4.2 node2"), "a power cut would have left only {kept}");
     scene.clear();

@@ -92,7 +92,8 @@ impl Scene {
 
     fn at_endpoint(&self, endpoint: &Value, options: &str, script: &str) -> Result<String> {
         let mount = mount_command(endpoint, options, "$d")?;
-        let script = format!("d=$(mktemp -d); {mount}; trap 'cd /; umount $d' EXIT; cd $d; {script}");
+        let unmount = unmount_command("$d");
+        let script = format!("d=$(mktemp -d); {mount}; trap 'cd /; {unmount}' EXIT; cd $d; {script}");
         Ok(self.host().run(&["sh", "-ec", &script])?.trim().to_owned())
     }
 }
@@ -100,6 +101,12 @@ impl Scene {
 fn mount_command(endpoint: &Value, options: &str, point: &str) -> Result<String> {
     let (host, path) = endpoint["host"].as_str().zip(endpoint["path"].as_str()).context("no endpoint")?;
     Ok(format!("mount -t nfs4 -o {options},addr={host},port={} {host}:{path} {point}", endpoint["port"]))
+}
+
+/// A container that is being created has a copy of the node's mounts. If it dropped the last one after the server had
+/// gone, it would wait minutes to end the session. Removing the directory takes the mount out of every namespace.
+fn unmount_command(point: &str) -> String {
+    format!("umount {point}; rmdir {point}")
 }
 
 /// The server has answered, and said no.
