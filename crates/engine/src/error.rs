@@ -92,6 +92,8 @@ pub enum CopyFailure {
     NoGuard(host::Error),
     #[error("the volume's old contents were lost before they were copied, by a reboot or by too many writes")]
     ViewLost,
+    #[error("the copy was given up, because the volume's old contents were lost {0} times before they were copied")]
+    ViewsLost(u32),
     #[error("the snapshot's data does not match the checksum in its record")]
     Corrupt,
     #[error("the source {}, and a copy keeps its mode", if *is_raw { "is a raw block volume" } else { "has a filesystem" })]
@@ -108,11 +110,12 @@ pub enum CopyFailure {
 
 impl CopyFailure {
     /// Whether another attempt would end the same, at the cost of another pause or another whole copy.
-    pub(crate) fn is_final(&self) -> bool {
+    pub fn is_final(&self) -> bool {
         use CopyFailure::*;
         matches!(
             self,
             TooLong { .. }
+                | ViewsLost(_)
                 | Corrupt
                 | OtherMode { .. }
                 | TooSmall { .. }
@@ -143,6 +146,9 @@ impl Explain for CopyFailure {
                 "thaw it, and drop any hook that runs fsfreeze: Mountwright freezes it itself".into()
             }
             Self::ViewLost => "try again, with more free room in the pool or while less is written".into(),
+            Self::ViewsLost(_) => {
+                "delete this copy, and make another with more free room in the pool or while less is written".into()
+            }
             Self::Corrupt => "use another snapshot, or accept this one as docs/snapshots.md says".into(),
             Self::OtherMode { .. } => "ask for the source's volumeMode".into(),
             Self::TooSmall { source_size } => format!("ask for at least {source_size}"),

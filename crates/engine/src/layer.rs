@@ -129,7 +129,8 @@ pub(crate) fn sound_view(room: &LoopDevice) -> host::Result<Option<Mapped>> {
     // A sound one says how much of its room it has used, as `16/2048`.
     let has_room = view.status()?.1.contains('/');
     let sees_all_writes = match find(&base)? {
-        Some(layer) => layer.status()?.0 == SAVING,
+        // One that is still being created has no size, and passes nothing on.
+        Some(layer) => block::size(layer.number)? == 0 || layer.status()?.0 == SAVING,
         None => true,
     };
     Ok((has_room && sees_all_writes).then_some(view))

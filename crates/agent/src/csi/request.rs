@@ -24,7 +24,7 @@ pub(super) fn status(error: Error) -> Status {
             CopyFailure::NoRecord | CopyFailure::Corrupt | CopyFailure::ViewLost | CopyFailure::CannotGrow(_) => {
                 Code::DataLoss
             }
-            CopyFailure::Stalled(_) => Code::Internal,
+            CopyFailure::Stalled(_) | CopyFailure::ViewsLost(_) => Code::Internal,
             CopyFailure::RawInUse { .. }
             | CopyFailure::TooLong { .. }
             | CopyFailure::FrozenByAnother

@@ -135,8 +135,10 @@ impl Engine {
         let mut note = start.note;
         note.total = map.bytes();
         if let Some(mut frozen) = frozen {
-            let may_go_on =
-                |cursor: &Cursor| may_stay_frozen(frozen.elapsed(), source.max_pause, cursor.done, map.bytes());
+            // The time so far went into freezing and allocating, and says nothing of the copy's speed.
+            let left = source.max_pause.saturating_sub(frozen.elapsed());
+            let started = Instant::now();
+            let may_go_on = |cursor: &Cursor| may_stay_frozen(started.elapsed(), left, cursor.done, map.bytes());
             let is_whole = transfer(&view, &*target, &map, &mut note, may_go_on)?;
             note.pause = frozen.thaw()?.filter(|_| is_whole).ok_or(too_long(Bytes(note.total)))?;
             return self.record_progress(id, target, note, true);

@@ -47,9 +47,14 @@ impl LvmPool<'_> {
         Ok(self.lvm.volume(&format!("{}/{name}", self.group))?)
     }
 
-    fn view_of(&self, owner: &VolumeId) -> host::Result<Option<LogicalVolume>> {
+    fn view_of(&self, owner: &VolumeId) -> Result<Option<LogicalVolume>, Error> {
         let name = view_name(owner);
-        Ok(self.owned_by(owner)?.find(|volume| volume.name == name && volume.group == self.group))
+        let view = self.owned_by(owner)?.find(|volume| volume.name == name && volume.group == self.group);
+        if view.is_none() {
+            // A group whose disks are away still has its views.
+            self.require_group()?;
+        }
+        Ok(view)
     }
 }
 

@@ -232,7 +232,16 @@ fn a_view_outlasts_the_agent_and_its_volumes_pods_but_is_given_up_before_a_write
             drop(held);
             rig.unmount("a");
         }
-        [id("a"), snapshot_id("s"), snapshot_id("old")].iter().for_each(|id| rig.erase(id));
+
+        // No write can pass such a layer, so a view that is open meanwhile is still sound.
+        rig.await_detached("a");
+        let instant = rig.step("half", "ext4").unwrap().instant;
+        let device = sh(&format!("losetup -nO NAME -j {}", rig.file("a.img").display()));
+        let layer = device.replace("/dev/", "mountwright-");
+        sh(&format!("dmsetup create {layer} --notable; dmsetup load {layer} --table '0 64 linear {device} 0'"));
+        assert_eq!(rig.snapshot("half", "ext4").unwrap().instant, instant);
+
+        [id("a"), snapshot_id("s"), snapshot_id("old"), snapshot_id("half")].iter().for_each(|id| rig.erase(id));
         rig.assert_nothing_left(&rig.pool);
         assert_eq!(mapped_devices(), "");
     });

@@ -3,7 +3,7 @@
 use std::{fs, time::Duration};
 
 use api::Bytes;
-use lab::isolated;
+use lab::{in_guest, isolated};
 use mountwright_engine::{CopyFailure, Error, MOST_FAILURES, SnapshotSpec, Source, VolumeSpec};
 use rustix::fs::{FallocateFlags, fallocate};
 
@@ -221,6 +221,60 @@ fn a_copy_that_keeps_failing_closes_its_view_and_says_why() {
             rig.erase(&id);
         }
         rig.assert_nothing_left(&rig.pool);
+    });
+}
+
+#[test]
+#[ignore = "wide"]
+fn a_copy_waits_for_a_group_that_is_away_and_its_view_is_not_forgotten() {
+    in_guest(|dir| {
+        let mut other = Rig::new(dir);
+        let rig = Rig::on_lvm(dir, "thick", &["/dev/scratch0"]);
+        other.engine = new_engine(dir);
+        finish(|| rig.create("a", "none", 8)).unwrap();
+        let while_away = |work: &dyn Fn()| {
+            sh("DM_DISABLE_UDEV=1 vgchange -an thick; head -c 4K /dev/scratch0 > /run/label");
+            sh("dd if=/dev/zero of=/dev/scratch0 bs=4K count=1 conv=fsync status=none");
+            work();
+            sh("dd if=/run/label of=/dev/scratch0 conv=fsync status=none");
+        };
+
+        let instant = rig.step("s", "none").unwrap().instant.unwrap();
+        while_away(&|| {
+            (0..=MOST_FAILURES).for_each(|_| assert_says(rig.step("s", "none"), "PoolUnavailable", "thick"))
+        });
+        assert_eq!(rig.snapshot("s", "none").unwrap().instant, Some(instant));
+
+        let spec = other.copy_spec(rig.source(id("a"), "none"), 8);
+        let clone = || other.engine.create(&id("b"), "first", &spec, &other.pool);
+        let undo = || other.engine.undo_create(&id("b"), "first", &other.pool.location);
+        assert!(matches!(clone(), Err(Error::Unfinished { .. })));
+        while_away(&|| {
+            assert_says(clone(), "PoolUnavailable", "thick");
+            assert_says(undo(), "PoolUnavailable", "thick");
+        });
+        finish(undo).unwrap();
+        [snapshot_id("s"), id("a")].iter().for_each(|id| rig.erase(id));
+        rig.assert_nothing_left(&rig.pool);
+    });
+}
+
+#[test]
+fn a_clone_that_keeps_losing_its_view_is_given_up() {
+    isolated(|dir| {
+        let rig = Rig::on_disk(dir, "mkfs.xfs -q", 512);
+        fs::create_dir(dir.join("other")).unwrap();
+        let mut other = Rig::new(&dir.join("other"));
+        other.engine = new_engine(dir);
+        rig.create("a", "none", 8).unwrap();
+        let spec = other.copy_spec(rig.source(id("a"), "none"), 8);
+        let clone = || other.engine.create(&id("b"), "first", &spec, &other.pool);
+        for reason in ["Failed", "Failed", "GivenUp"] {
+            assert!(matches!(clone(), Err(Error::Unfinished { .. })));
+            fs::remove_file(other.file("b.partial")).unwrap();
+            assert_says(clone(), reason, "while less is written");
+        }
+        assert_eq!([rig.files(), other.files()], ["a.img a.json", ""]);
     });
 }
 
