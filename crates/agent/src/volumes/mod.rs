@@ -2,6 +2,7 @@
 //! `monitor` watches the volumes that are mounted, and `scan` examines the pools for the StorageNode's status.
 //! `snapshots` does for LocalSnapshots what `reconcile` does for LocalVolumes.
 
+mod delivery;
 mod fsck;
 mod monitor;
 mod plan;

@@ -11,7 +11,9 @@ use engine::{Engine, Error, VolumeSpec};
 use kube::ResourceExt;
 
 use super::{
-    Job, Volumes, engine_spec,
+    Job, Volumes,
+    delivery::deliver,
+    engine_spec,
     plan::{self, Action, Erasure},
     turns::Reads,
 };
@@ -83,7 +85,8 @@ impl Volumes {
         }
         status.conditions = plan::conditions(&volume, verdict, status.usage, watched.lacks_layer);
         if volume.status.as_ref() != Some(&status) {
-            self.client.all::<LocalVolume>().set_status(&(&volume.metadata).into(), &status).await?;
+            let (volumes, seen) = (self.client.all::<LocalVolume>(), (&volume.metadata).into());
+            deliver(error.as_ref(), || volumes.set_status(&seen, &status)).await?;
         }
         error.map_or(Ok(()), |error| Err(error.into()))
     }

@@ -14,7 +14,7 @@ use engine::{Error, Snapshot, SnapshotSpec, SnapshotState};
 use kube::ResourceExt;
 
 use self::plan::Action;
-use super::{Job, Volumes, reconcile::RECHECK, scan, turns::Reads};
+use super::{Job, Volumes, delivery::deliver, reconcile::RECHECK, scan, turns::Reads};
 use crate::error::JobError;
 
 impl Volumes {
@@ -50,8 +50,9 @@ impl Volumes {
         if snapshot.status.as_ref() != Some(&status) {
             // Only this agent writes the status, and what a pause has shown must not be lost to a change of the spec.
             let seen = (&snapshot.metadata).into();
-            snapshots.set_status_regardless(&seen, &status).await?;
-            self.await_cached_status(&id, &status).await;
+            if deliver(next.as_ref().err(), || snapshots.set_status_regardless(&seen, &status)).await? {
+                self.await_cached_status(&id, &status).await;
+            }
         }
         Ok(next?)
     }
