@@ -98,8 +98,12 @@ spec:
                   A cron expression of five fields, such as `0 * * * *`, or one of `@hourly`, `@daily`, `@weekly`, `@monthly`
                   and `@yearly`. It is in UTC.
                 maxLength: 200
-                pattern: ^\s*(@[a-zA-Z]+|\S+(\s+\S+){4})\s*$
                 type: string
+                x-kubernetes-validations:
+                - message: >-
+                    must be five cron fields in UTC, such as '0 * * * *', or @hourly, @daily,
+                    @weekly, @monthly or @yearly
+                  rule: self.matches(r'^\s*(@[a-zA-Z]+|\S+(\s+\S+){4})\s*$')
               snapshots:
                 description: The snapshots to take.
                 properties:

@@ -12,7 +12,7 @@ pub const SCHEDULE_LABEL: &str = "mountwright.dev/schedule";
 /// The type of the condition, and the reason of the Event, after a run that did not happen on time.
 pub const MISSED_RUN: &str = "MissedRun";
 
-#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[kube(
     group = "mountwright.dev",
     version = "v1alpha1",
@@ -39,7 +39,9 @@ pub struct ProtectionScheduleSpec {
     pub claim_selector: Selector,
     /// A cron expression of five fields, such as `0 * * * *`, or one of `@hourly`, `@daily`, `@weekly`, `@monthly`
     /// and `@yearly`. It is in UTC.
-    #[schemars(length(max = 200), pattern(r"^\s*(@[a-zA-Z]+|\S+(\s+\S+){4})\s*$"))]
+    #[schemars(length(max = 200))]
+    #[x_kube(validation = Rule::new(r"self.matches(r'^\s*(@[a-zA-Z]+|\S+(\s+\S+){4})\s*$')")
+        .message("must be five cron fields in UTC, such as '0 * * * *', or @hourly, @daily, @weekly, @monthly or @yearly"))]
     pub schedule: String,
     /// Take no snapshots and remove none. The runs that pass meanwhile do not count as missed.
     #[serde(default)]

@@ -139,8 +139,10 @@ fn check(schedule: &ProtectionSchedule, claims: usize) -> Result<croner::Cron, P
         return Err(Problem::new(LIMIT_EXCEEDED, cause).with_cure("share them out among several schedules"));
     }
     let invalid = |error: cron::InvalidSchedule| {
-        Problem::new("InvalidSchedule", error.to_string())
-            .with_cure("correct spec.schedule, whose fields are the minute, hour, day, month and weekday")
+        Problem::new("InvalidSchedule", error.to_string()).with_cure(
+            "correct spec.schedule, whose fields are the minute (0-59), hour (0-23), day (1-31), month (1-12) \
+                 and weekday (0-7)",
+        )
     };
     cron::parse_schedule(schedule.spec.schedule.trim()).map_err(invalid)
 }

@@ -35,6 +35,10 @@ fn a_schedule_makes_up_for_a_missed_run_and_removes_only_its_own_older_snapshot(
     let refused =
         scene.api().apply(&schedule(&scene, json!({"schedule": "@daily", "snapshots": {"keep": {"last": 0}}})));
     assert!(refused.unwrap_err().to_string().contains("keep at least one snapshot"));
+    for text in ["* * * *", "0 0 * * * *", "@every 1h", "TZ=Europe/Paris 0 1 * * *"] {
+        let refused = scene.api().apply(&schedule(&scene, json!({"schedule": text})));
+        assert!(refused.unwrap_err().to_string().contains("five cron fields in UTC"), "{text}");
+    }
 
     // As if the controller had been down at the start of this year.
     scene.put(schedule(&scene, json!({"schedule": "@yearly"})));

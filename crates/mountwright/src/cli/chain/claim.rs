@@ -13,7 +13,7 @@ use k8s_openapi::api::{
 };
 use kube::ResourceExt;
 
-use super::{Step, Walk, broken, name_of_claim, pod};
+use super::{Step, Walk, broken, copy, name_of_claim, pod};
 use crate::cli::{
     checks,
     cluster::{Cluster, kubectl, named, node_of, volume_of},
@@ -78,6 +78,10 @@ pub(super) fn may_be_ours(cluster: &Cluster, claim: &PersistentVolumeClaim) -> b
 impl Walk<'_> {
     pub(super) fn claim_and_its_pods(&mut self, claim: &PersistentVolumeClaim) -> Step {
         self.claim(claim)?;
+        if !self.is_survey {
+            self.aside(Link::Claim, copy::dropped_source(claim));
+            self.aside(Link::Claim, checks::snapshots_of(self.cluster, claim));
+        }
         let pods = self.chain.pods_of(claim);
         for pod in &pods {
             if pod::is_stuck(pod) {

@@ -7,10 +7,11 @@ use api::{
     local_volume::{self, reason},
     names::DRIVER,
     persistent_volume::POD_CANNOT_FOLLOW,
-    volume_snapshot::VolumeSnapshot,
+    volume_snapshot::{DeletionPolicy, GROUP, VolumeSnapshot},
 };
 use k8s_openapi::api::core::v1::{Event, PersistentVolumeClaim, Pod};
 use kube::ResourceExt;
+use serde_json::Value;
 
 use super::{
     Step, Walk, broken,
@@ -28,10 +29,21 @@ use crate::cli::{
 };
 
 const ANOTHER_SOURCE: &str = "create the claim again with another source";
+/// Where `kubectl apply` keeps the manifest as its user wrote it.
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// Such an Event on a claim does not say why the claim is not bound.
 pub(super) fn is_about_a_pod(event: &Event) -> bool {
     event.reason.as_deref() == Some(POD_CANNOT_FOLLOW)
+}
+
+/// The API server drops a `dataSource` whose group or kind it does not know, and says nothing.
+pub(super) fn dropped_source(claim: &PersistentVolumeClaim) -> Option<Finding> {
+    let applied: Value = serde_json::from_str(claim.annotations().get(LAST_APPLIED)?).ok()?;
+    let name = applied["spec"]["dataSource"]["name"].as_str()?;
+    let message = format!("Kubernetes has dropped the dataSource of its manifest, so it is no copy of {name}");
+    let cure = format!("create the claim again; a snapshot's apiGroup is {GROUP}, and its kind VolumeSnapshot");
+    claim.spec.as_ref()?.data_source.is_none().then(|| Finding::warning(&name_of_claim(claim), message, cure))
 }
 
 impl<'a> Walk<'a> {
@@ -80,7 +92,19 @@ impl<'a> Walk<'a> {
         let source = Source::Snapshot(name);
         let key = format!("{}/{name}", claim.namespace().unwrap_or_default());
         let Some(snapshot) = self.cluster.snapshots.iter().find(|snapshot| snapshot.key() == key) else {
-            return missing(claim, source, "volumesnapshot");
+            let mut retained = self.cluster.contents.iter().filter(|content| {
+                content.is_ours()
+                    && content.spec.deletion_policy == DeletionPolicy::Retain
+                    && content.snapshot_key() == key
+            });
+            let Some(content) = retained.next() else { return missing(claim, source, "volumesnapshot") };
+            let cure = format!(
+                "its data is retained: `kubectl delete volumesnapshotcontent {}`, and once `kubectl mountwright orphans` \
+                 lists it, `kubectl mountwright recover {}`",
+                content.name_any(),
+                content.snapshot_id()
+            );
+            return unusable(claim, source, "does not exist", &cure);
         };
         let linked = snapshots::link(self.cluster, snapshot);
         if let Some(content) = linked.content.filter(|content| !content.is_ours() && !self.cluster.is_partial) {
@@ -93,8 +117,10 @@ impl<'a> Walk<'a> {
         }
         match linked.state() {
             State::Faulty(fault) => {
-                let cure = fault.cure.as_deref().unwrap_or(ANOTHER_SOURCE);
-                unusable(claim, source, &format!("is not ready: {}", fault.cause), cure)
+                let is_final = linked.local.is_some_and(|local| local.has_failed_for_good());
+                let otherwise =
+                    if is_final { ANOTHER_SOURCE.into() } else { format!("correct that, or {ANOTHER_SOURCE}") };
+                unusable(claim, source, &format!("is not ready: {}", fault.cause), &fault.cure.unwrap_or(otherwise))
             }
             State::Deleting => unusable(claim, source, "is being deleted", ANOTHER_SOURCE),
             State::Ready => self.fits(claim, source, linked.summary().size_bytes.map(Bytes)),

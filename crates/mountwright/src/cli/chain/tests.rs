@@ -137,6 +137,15 @@ fn the_first_broken_link_is_named_for_the_pod_and_found_in_the_whole_cluster() {
             restoring(all, "32Mi");
             all["snapshots"] = json!([]);
         }),
+        (Link::Claim, "its source, VolumeSnapshot monday, does not exist", "mountwright recover snap-", |all| {
+            restoring(all, "32Mi");
+            all["snapshots"] = json!([]);
+            all["contents"][0]["spec"]["deletionPolicy"] = json!("Retain");
+        }),
+        (Link::Claim, "VolumeSnapshot monday, is not ready: it is busy", "correct that, or", |all| {
+            restoring(all, "32Mi");
+            unready_snapshot(all, "Failed", "it is busy");
+        }),
         (Link::Claim, "its source, claim old, does not exist", "get pvc", |all| {
             restoring(all, "32Mi")["spec"]["dataSource"] = json!({"kind": "PersistentVolumeClaim", "name": "old"});
         }),
@@ -233,6 +242,34 @@ fn a_copy_that_is_under_way_explains_its_claim_and_is_no_problem_of_the_cluster(
         assert!(walked[0].is_problem() && walked[0].message.contains(words), "{walked:#?}");
         let surveyed = survey(&cluster, None);
         assert!(surveyed.healthy, "{}", surveyed.render());
+    }
+}
+
+#[test]
+fn a_claim_in_use_is_not_well_if_its_snapshot_fails_or_its_source_was_dropped() {
+    fn applied_with_source(all: &mut Value) {
+        let manifest = json!({"spec": {"dataSource": {"kind": "VolumeSnapshot", "name": "monday"}}}).to_string();
+        all["claims"][0]["metadata"]["annotations"] =
+            json!({"kubectl.kubernetes.io/last-applied-configuration": manifest});
+    }
+    type Edit = fn(&mut Value);
+    let cases: [(Option<&str>, Edit); 4] = [
+        (None, |_| {}),
+        (Some("the pool is full"), |all| unready_snapshot(all, "NoSpace", "the pool is full")),
+        (Some("it is no copy of monday"), applied_with_source),
+        (None, |all| {
+            applied_with_source(all);
+            all["claims"][0]["spec"]["dataSource"] = json!({"kind": "PersistentVolumeClaim", "name": "monday"});
+        }),
+    ];
+    for (problem, edit) in cases {
+        let cluster = scene(|all| {
+            take_snapshot(all, "n");
+            edit(all);
+        });
+        let walked = Findings::new(Chain::new(&cluster).of_claim(&cluster.claims[0]));
+        assert_eq!(walked.healthy, problem.is_none(), "{}", walked.render());
+        assert!(problem.is_none_or(|words| walked.findings[0].message.contains(words)), "{}", walked.render());
     }
 }
 

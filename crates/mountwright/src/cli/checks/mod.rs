@@ -12,7 +12,7 @@ pub(super) use self::{
     mounts::{check as mount, helper_of, missing_module},
     nodes::{NEARLY_FULL_PERCENT, agent, check as node, not_in_cluster, pool_fault},
     objects::{class, create_class_again, held_by_finalizer, is_meant_for_us, pool},
-    snapshots::held_for_a_copy,
+    snapshots::{held_for_a_copy, snapshots_of},
     volumes::{fault as volume_fault, fill as volume_fill, restage},
 };
 use super::{cluster::Cluster, findings::Finding};

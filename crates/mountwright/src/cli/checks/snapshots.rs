@@ -42,6 +42,14 @@ pub(super) fn all(cluster: &Cluster, namespace: Option<&str>) -> Vec<Finding> {
     findings
 }
 
+/// What is wrong with the snapshots of one claim.
+pub fn snapshots_of(cluster: &Cluster, claim: &PersistentVolumeClaim) -> Vec<Finding> {
+    let of_claim = cluster.snapshots.iter().filter(|found| found.claim_key() == Some(key(claim)));
+    let linked = of_claim.map(|found| snapshots::link(cluster, found));
+    let ours = linked.filter(|linked| linked.content.is_none_or(|content| content.is_ours()));
+    ours.filter_map(|linked| snapshot(cluster, &linked)).collect()
+}
+
 /// A warning where something needs what is missing, and otherwise a note.
 fn lack(is_needed: bool, message: &str, cure: String) -> Finding {
     if is_needed { Finding::warning("cluster", message, cure) } else { Finding::note("cluster", message, cure) }
