@@ -85,6 +85,7 @@ impl Soak {
         };
         soak.surroundings()?.iter().try_for_each(|object| soak.put(object))?;
         wait_for("the service account", || soak.get("serviceaccount/default").map(Some))?;
+        wait_until("each class to offer room", || soak.offers_room())?;
         Ok(soak)
     }
 

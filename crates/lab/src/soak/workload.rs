@@ -94,6 +94,16 @@ impl Soak {
         }
     }
 
+    /// The scheduler warns of a pod that comes before its class has room on its node.
+    pub(super) fn offers_room(&self) -> Result<bool> {
+        let list = self.cluster.api().get("-n mountwright csistoragecapacities")?;
+        let offers = || list["items"].as_array().into_iter().flatten().filter(|offer| offer["capacity"] != "0");
+        Ok(self.classes().iter().all(|class| {
+            let nodes = if ["thick", "thin"].contains(class) { 1 } else { 2 };
+            offers().filter(|offer| offer["storageClassName"] == *class).count() == nodes
+        }))
+    }
+
     /// Makes one app of each class.
     pub(super) fn populate(&mut self) -> Result<()> {
         self.classes().iter().try_for_each(|class| self.create(class))
