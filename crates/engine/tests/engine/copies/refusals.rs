@@ -1,6 +1,6 @@
 //! What cannot be copied says why, leaves nothing, and lets the volume's writers go on.
 
-use std::{fs, time::Duration};
+use std::{fs, path::Path, time::Duration};
 
 use api::Bytes;
 use lab::{in_guest, isolated};
@@ -15,6 +15,17 @@ fn mount_without_layer(rig: &Rig) -> String {
     let path = rig.staging("a", &[]).point.display().to_string();
     sh(&format!("mkdir -p {path}; mount -o loop {} {path}", rig.file("a.img").display()));
     path
+}
+
+/// One node's two pools, and the spec of a clone in the second of the raw volume `a` in the first.
+fn clone_between_two_pools(dir: &Path) -> (Rig, Rig, VolumeSpec) {
+    let rig = Rig::on_disk(dir, "mkfs.xfs -q", 512);
+    fs::create_dir(dir.join("other")).unwrap();
+    let mut other = Rig::new(&dir.join("other"));
+    other.engine = new_engine(dir);
+    rig.create("a", "none", 8).unwrap();
+    let spec = other.copy_spec(rig.source(id("a"), "none"), 8);
+    (rig, other, spec)
 }
 
 #[track_caller]
@@ -175,12 +186,7 @@ fn a_pool_has_only_four_views_open() {
 #[test]
 fn a_copy_that_keeps_failing_closes_its_view_and_says_why() {
     isolated(|dir| {
-        let rig = Rig::on_disk(dir, "mkfs.xfs -q", 512);
-        fs::create_dir(dir.join("other")).unwrap();
-        let mut other = Rig::new(&dir.join("other"));
-        other.engine = new_engine(dir);
-        rig.create("a", "none", 8).unwrap();
-        let spec = other.copy_spec(rig.source(id("a"), "none"), 8);
+        let (rig, other, spec) = clone_between_two_pools(dir);
         let clone = || other.engine.create(&id("b"), "first", &spec, &other.pool);
         assert!(matches!(clone(), Err(Error::Unfinished { .. })));
 
@@ -262,12 +268,7 @@ fn a_copy_waits_for_a_group_that_is_away_and_its_view_is_not_forgotten() {
 #[test]
 fn a_clone_that_keeps_losing_its_view_is_given_up() {
     isolated(|dir| {
-        let rig = Rig::on_disk(dir, "mkfs.xfs -q", 512);
-        fs::create_dir(dir.join("other")).unwrap();
-        let mut other = Rig::new(&dir.join("other"));
-        other.engine = new_engine(dir);
-        rig.create("a", "none", 8).unwrap();
-        let spec = other.copy_spec(rig.source(id("a"), "none"), 8);
+        let (rig, other, spec) = clone_between_two_pools(dir);
         let clone = || other.engine.create(&id("b"), "first", &spec, &other.pool);
         for reason in ["Failed", "Failed", "GivenUp"] {
             assert!(matches!(clone(), Err(Error::Unfinished { .. })));

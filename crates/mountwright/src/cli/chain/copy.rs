@@ -92,12 +92,12 @@ impl<'a> Walk<'a> {
         let source = Source::Snapshot(name);
         let key = format!("{}/{name}", claim.namespace().unwrap_or_default());
         let Some(snapshot) = self.cluster.snapshots.iter().find(|snapshot| snapshot.key() == key) else {
-            let mut retained = self.cluster.contents.iter().filter(|content| {
+            let retained = self.cluster.contents.iter().find(|content| {
                 content.is_ours()
                     && content.spec.deletion_policy == DeletionPolicy::Retain
                     && content.snapshot_key() == key
             });
-            let Some(content) = retained.next() else { return missing(claim, source, "volumesnapshot") };
+            let Some(content) = retained else { return missing(claim, source, "volumesnapshot") };
             let cure = format!(
                 "its data is retained: `kubectl delete volumesnapshotcontent {}`, and once `kubectl mountwright orphans` \
                  lists it, `kubectl mountwright recover {}`",
@@ -117,7 +117,7 @@ impl<'a> Walk<'a> {
         }
         match linked.state() {
             State::Faulty(fault) => {
-                let is_final = linked.local.is_some_and(|local| local.has_failed_for_good());
+                let is_final = linked.has_failed_for_good();
                 let otherwise =
                     if is_final { ANOTHER_SOURCE.into() } else { format!("correct that, or {ANOTHER_SOURCE}") };
                 unusable(claim, source, &format!("is not ready: {}", fault.cause), &fault.cure.unwrap_or(otherwise))

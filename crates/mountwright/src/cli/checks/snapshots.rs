@@ -44,10 +44,8 @@ pub(super) fn all(cluster: &Cluster, namespace: Option<&str>) -> Vec<Finding> {
 
 /// What is wrong with the snapshots of one claim.
 pub fn snapshots_of(cluster: &Cluster, claim: &PersistentVolumeClaim) -> Vec<Finding> {
-    let of_claim = cluster.snapshots.iter().filter(|found| found.claim_key() == Some(key(claim)));
-    let linked = of_claim.map(|found| snapshots::link(cluster, found));
-    let ours = linked.filter(|linked| linked.content.is_none_or(|content| content.is_ours()));
-    ours.filter_map(|linked| snapshot(cluster, &linked)).collect()
+    let is_of_claim = |linked: &&Linked| linked.snapshot.and_then(|found| found.claim_key()) == Some(key(claim));
+    snapshots::all(cluster).iter().filter(is_of_claim).filter_map(|linked| snapshot(cluster, linked)).collect()
 }
 
 /// A warning where something needs what is missing, and otherwise a note.
@@ -127,7 +125,7 @@ fn snapshot(cluster: &Cluster, linked: &Linked) -> Option<Finding> {
         // The node's own finding counts its snapshots.
         _ if !has_node => None,
         State::Faulty(fault) => {
-            let is_final = linked.local.is_some_and(|local| local.has_failed_for_good());
+            let is_final = linked.has_failed_for_good();
             let otherwise = match linked.snapshot {
                 Some(snapshot) if is_final => {
                     format!("`{} delete volumesnapshot {}`, and take another", kubectl(snapshot), snapshot.name_any())

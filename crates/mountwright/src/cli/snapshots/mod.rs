@@ -141,6 +141,10 @@ impl Linked<'_> {
         self.local.and_then(LocalSnapshot::fault).or_else(reported)
     }
 
+    pub fn has_failed_for_good(&self) -> bool {
+        self.local.is_some_and(LocalSnapshot::has_failed_for_good)
+    }
+
     /// Whether its agent is copying it, or zeroing it.
     pub fn is_at_work(&self) -> bool {
         self.local
