@@ -41,10 +41,10 @@ pub(super) fn await_agent(plan: &mut Plan<'_>, local: &Arc<Local>, objects: &Obj
     let node = &local.spec.node;
     let outage = plan.view.cluster.outage(node);
     let node_departed = outage == Some(Outage::Departed);
-    let wait = Wait::Erasure { local_uid: local.revision().uid, node_departed };
+    let wait = || Wait::Erasure { local_uid: local.revision().uid, node_departed };
     if objects.pvs.is_empty() {
         // A claim needs this object's name before it can try another node.
-        if node_departed || (objects.claim.is_some() && plan.is_overdue(wait, PATIENCE)) {
+        if node_departed || (objects.claim.is_some() && plan.is_overdue(wait(), PATIENCE)) {
             plan.push(Action::Forget { local: local.clone(), seen_pvs: 0 });
         }
         return;
@@ -52,7 +52,7 @@ pub(super) fn await_agent(plan: &mut Plan<'_>, local: &Arc<Local>, objects: &Obj
 
     // Asking while the node is there too restarts the timer, should the node leave again.
     let grace = plan.view.config.departed_node_grace;
-    if plan.is_overdue(wait, grace) && node_departed {
+    if plan.is_overdue(wait(), grace) && node_departed {
         plan.push(Action::GiveUp(local.clone()));
         return finish(plan, local, &objects.pvs);
     }
@@ -66,6 +66,8 @@ pub(super) fn await_agent(plan: &mut Plan<'_>, local: &Arc<Local>, objects: &Obj
             ),
         ),
         (Some(outage), _) => outage.problem(NOT_DELETED),
+        // A shared volume's NFS server lets go of it a moment after its claim has gone.
+        (None, Some(failure)) if failure.reason == reason::IN_USE && !plan.is_overdue(wait(), PATIENCE) => return,
         (None, Some(failure)) => failure.to_problem().with_reason(NOT_DELETED),
         (None, None) => return,
     };
@@ -112,7 +114,6 @@ mod tests {
         for (reason, expected) in [
             (None, ""),
             (Some("Working"), ""),
-            (Some("InUse"), "warn pvc-c VolumeFailedDelete"),
             (Some("PoolUnavailable"), "warn pvc-c VolumeFailedDelete"),
             (Some("Erased"), "delete pv, delete local"),
         ] {
@@ -120,6 +121,15 @@ mod tests {
             assert_eq!(scene.plan("c"), expected);
             assert_eq!(scene.after(86_400).plan("c"), expected);
         }
+    }
+
+    #[test]
+    fn a_volume_that_is_still_in_use_has_30_s_before_it_is_warned_of() {
+        let mut scene = erasing(Some("InUse"));
+        assert_eq!(scene.plan("c"), "");
+        assert_eq!(scene.after(29).plan("c"), "");
+        assert_eq!(scene.after(1).plan("c"), "warn pvc-c VolumeFailedDelete");
+        assert_eq!(scene.after(86_400).plan("c"), "warn pvc-c VolumeFailedDelete");
     }
 
     #[test]
