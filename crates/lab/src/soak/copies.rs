@@ -115,9 +115,7 @@ impl Soak {
             self.put(&copy.claim(source, status["restoreSize"].clone()))?;
         }
         // The scheduler complains of a pod whose claim is still being filled.
-        wait_within(PATIENCE, &format!("claim {}", copy.name), || {
-            Ok((self.get(&format!("pvc/{}", copy.name))?["status"]["phase"] == "Bound").then_some(()))
-        })?;
+        self.await_bound(&copy.name)?;
         if copy.most.is_none() {
             copy.most = Some(copy.ledger.acknowledged()?);
         }

@@ -45,6 +45,8 @@ pub struct Soak {
     /// The oldest comes first.
     copies: Vec<copies::Copy>,
     copies_made: usize,
+    /// No fault has been caused yet.
+    is_calm: bool,
     /// The faults that are still to come before any comes again.
     deck: Vec<faults::Fault>,
     /// In seconds.
@@ -79,6 +81,7 @@ impl Soak {
             made: 0,
             copies: Vec::new(),
             copies_made: 0,
+            is_calm: true,
             deck: Vec::new(),
             longest_fault: 70,
             tally: BTreeMap::new(),
@@ -121,6 +124,7 @@ impl Soak {
 
     /// Goes on with faults until `is_enough` rounds have been played, and ends with a check.
     pub fn run(&mut self, is_enough: impl Fn(usize) -> bool) -> Result<Testimony> {
+        self.is_calm = false;
         let witness = Witness::start(Cluster::open(self.cluster.dir())?, self.began);
         for round in 1.. {
             (0..self.rng.usize(1..=3)).try_for_each(|_| self.change())?;

@@ -5,9 +5,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::{BUCKET, GROUP, NAMESPACE, POOL, Soak, witness::is_unhealthy};
+use super::{BUCKET, GROUP, NAMESPACE, PATIENCE, POOL, Soak, witness::is_unhealthy};
 use crate::ledger::{Ledger, Mode, Verdict};
-use crate::{image, minio, wait_for};
+use crate::{image, minio, wait_for, wait_within};
 
 const APPS: std::ops::RangeInclusive<usize> = 4..=7;
 /// Between two steps of a ledger. An hour of them fits on the smallest volume.
@@ -133,6 +133,12 @@ impl Soak {
             .map(drop)
     }
 
+    pub(super) fn await_bound(&self, claim: &str) -> Result<()> {
+        wait_within(PATIENCE, &format!("claim {claim}"), || {
+            Ok((self.get(&format!("pvc/{claim}"))?["status"]["phase"] == "Bound").then_some(()))
+        })
+    }
+
     pub(super) fn create(&mut self, class: &'static str) -> Result<()> {
         self.made += 1;
         let node = match (&self.guest, class) {
@@ -157,12 +163,16 @@ impl Soak {
             claim["metadata"]["annotations"] = json!({"volume.kubernetes.io/selected-node": "node1"});
             claim["spec"]["accessModes"] = json!(["ReadWriteMany"]);
         }
-        let mut objects = vec![claim, app.pod()];
+        self.put(&claim)?;
+        // Until then, the scheduler complains that the pod does not want the claim's node.
+        if class == SHARED && self.is_calm {
+            self.await_bound(&app.name)?;
+        }
+        self.put(&app.pod())?;
         if class == "ext4" {
             let spec = json!({"claimName": app.name, "clients": ["192.0.2.7"]});
-            objects.push(json!({"apiVersion": "mountwright.dev/v1alpha1", "kind": "NFSShare", "metadata": metadata, "spec": spec}));
+            self.put(&json!({"apiVersion": "mountwright.dev/v1alpha1", "kind": "NFSShare", "metadata": metadata, "spec": spec}))?;
         }
-        objects.iter().try_for_each(|object| self.put(object))?;
         self.note("create", &format!("{} of class {class} on {node}", app.name));
         self.apps.push(app);
         Ok(())
