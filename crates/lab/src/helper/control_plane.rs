@@ -51,7 +51,7 @@ fn serve(state: &State) -> Result<()> {
     start("kubectl-proxy", Cmd::new("kubectl").args(["proxy", "--unix-socket"]).arg(state.api().0))?;
     wait_for("the API server", || state.api().stream("/readyz").map(Some))?;
     start("kube-controller-manager", controller_manager(state))?;
-    start("kube-scheduler", api_client(state, "kube-scheduler"))?;
+    start("kube-scheduler", scheduler(state))?;
     files::write(&state.api_ready(), "")?;
 
     while !running.is_empty() {
@@ -125,6 +125,12 @@ fn controller_manager(state: &State) -> Cmd {
         .args(["--kube-api-qps=500", "--kube-api-burst=1000"])
         // Otherwise it creates a directory under the machine's /usr.
         .arg("--flex-volume-plugin-dir=/run/flex-volumes")
+}
+
+/// It can try a pod again before its own cache has heard that the pod's claim is bound (kubernetes#93552). If
+/// nothing else then changes in the cluster, the pod by default waits five minutes, which is longer than a test does.
+fn scheduler(state: &State) -> Cmd {
+    api_client(state, "kube-scheduler").arg("--pod-max-in-unschedulable-pods-duration=30s")
 }
 
 fn api_client(state: &State, program: &str) -> Cmd {
