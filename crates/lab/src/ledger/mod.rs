@@ -135,13 +135,18 @@ impl Ledger {
     pub fn await_round(&self) -> Result<()> {
         let before = wait_for("the writer", || self.acknowledged().map(Some))?;
         wait_for(&format!("ledger {} to write", self.name), || {
-            ensure!(self.acknowledged()? > before + steps::ROUND.len() as u64, "{}", self.last_error()?);
+            ensure!(self.acknowledged()? > before + steps::ROUND.len() as u64, "{}", self.describe()?);
             Ok(Some(()))
         })
     }
 
-    fn last_error(&self) -> Result<String> {
-        Ok(format!("its last error is {:?}", self.errors()?.lines().last()))
+    /// To explain a writer that does not go on: its orders, its last error, and where it waits in the kernel.
+    pub(crate) fn describe(&self) -> Result<String> {
+        let script = format!(
+            r#"cd {NOTES}/$0; echo "asked for $(cat {MODE}), obeys $(cat {MODE_IN_FORCE}), last error: $(tail -n1 {ERRORS})"
+            for id in $(pgrep -f "^/ledger write $0 "); do grep State /proc/$id/status; cat /proc/$id/stack; done; true"#
+        );
+        self.node.run(&["busybox", "sh", "-c", &script, &self.name])
     }
 
     /// Tells the writer, and waits until it has obeyed.
@@ -153,7 +158,7 @@ impl Ledger {
         let asked = self.ask_for(mode)?;
         wait_within(patience, &format!("ledger {} to {mode:?}", self.name), || {
             let in_force = self.node.run(&["busybox", "cat", &self.note(MODE_IN_FORCE)])?;
-            ensure!(in_force == asked, "{}", self.last_error()?);
+            ensure!(in_force == asked, "{}", self.describe()?);
             Ok(Some(()))
         })
     }

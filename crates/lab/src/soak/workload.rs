@@ -237,11 +237,7 @@ impl Soak {
             ensure!(mib + overhead >= app.mib, "its filesystem has only {mib} MiB");
         }
         let written = app.ledger.acknowledged()?;
-        ensure!(
-            written > *before.get_or_insert(written),
-            "it does not write: {:?}",
-            app.ledger.errors()?.lines().last()
-        );
+        ensure!(written > *before.get_or_insert(written), "it does not write: {}", app.ledger.describe()?);
         Ok(())
     }
 
