@@ -114,10 +114,8 @@ impl Soak {
             self.check()?;
         }
         let warnings = self.warnings()?;
-        // Kubelet gives the API server one second to start the watch of a Secret or a ConfigMap, and then tries again.
-        let is_of_a_busy_machine = |line: &str| line.contains("cache: timed out waiting for the condition");
         let new =
-            Vec::from_iter(warnings.lines().filter(|line| !earlier.contains(line) && !is_of_a_busy_machine(line)));
+            Vec::from_iter(warnings.lines().filter(|line| !earlier.contains(line) && !is_retry_of_kubernetes(line)));
         ensure!(new.is_empty(), "there are Warnings without a fault:\n{}", new.join("\n"));
         Ok(())
     }
@@ -199,4 +197,13 @@ impl Soak {
         println!("{:>5} s  {what}: {detail}", self.began.elapsed().as_secs());
         *self.tally.entry(what.into()).or_default() += 1;
     }
+}
+
+/// Whether the Warning only tells that Kubernetes tries something of its own again.
+fn is_retry_of_kubernetes(warning: &str) -> bool {
+    // Kubelet gives the API server one second to start the watch of a Secret or a ConfigMap.
+    let is_slow_watch = warning.contains("cache: timed out waiting for the condition");
+    // A Service's endpoints were changed or deleted while their controller wrote them.
+    let is_conflict = warning.contains(" FailedToUpdateEndpoint") && warning.contains("Operation cannot be fulfilled");
+    is_slow_watch || is_conflict
 }
