@@ -50,7 +50,8 @@ from_qemu=sys/firmware/qemu_fw_cfg/by_name/opt/lab
 if [ -e $from_qemu/shared ]; then
   shared=/new$(cat $from_qemu/shared/raw)
   mkdir -p "$shared"
-  over_9p shared "$shared" cache=mmap
+  # With a write cache, Linux 6.12 can wait for ever for a page's write-back.
+  over_9p shared "$shared" cache=none
 fi
 cat $from_qemu/job/raw >run/guest/job
 cp /busybox run/guest/
