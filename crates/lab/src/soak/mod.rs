@@ -203,7 +203,9 @@ impl Soak {
 fn is_retry_of_kubernetes(warning: &str) -> bool {
     // Kubelet gives the API server one second to start the watch of a Secret or a ConfigMap.
     let is_slow_watch = warning.contains("cache: timed out waiting for the condition");
-    // A Service's endpoints were changed or deleted while their controller wrote them.
-    let is_conflict = warning.contains(" FailedToUpdateEndpoint") && warning.contains("Operation cannot be fulfilled");
+    // The controllers of a Service's endpoints write from a cache, which can lag behind their own last write.
+    let has_any = |texts: &[&str]| texts.iter().any(|text| warning.contains(text));
+    let is_conflict = has_any(&[" FailedToCreateEndpoint", " FailedToUpdateEndpoint"])
+        && has_any(&["Operation cannot be fulfilled", "already exists", "not found"]);
     is_slow_watch || is_conflict
 }
