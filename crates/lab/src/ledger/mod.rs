@@ -57,6 +57,8 @@ pub(crate) struct Progress {
     pub(crate) steps: u64,
     /// The length of its list of errors.
     pub(crate) errors: u64,
+    /// Its last error is ENOSPC.
+    pub(crate) lacked_space: bool,
     pub(crate) rests: bool,
 }
 
@@ -64,14 +66,15 @@ pub(crate) struct Progress {
 pub(crate) fn writers_on(node: &Node) -> Result<BTreeMap<String, Progress>> {
     let script = format!(
         r#"pgrep -af '^/ledger write ' | while read -r id _ _ name _; do
-            cd {NOTES}/$name && echo $name $id $(stat -c %s {ACKNOWLEDGED} {ERRORS}) $(grep -s Rest {MODE_IN_FORCE} | wc -l)
+            cd {NOTES}/$name && echo $name $id $(stat -c %s {ACKNOWLEDGED} {ERRORS}) \
+                $(tail -n1 {ERRORS} | grep -c 'os error 28)') $(grep -s Rest {MODE_IN_FORCE} | wc -l)
         done; true"#
     );
     let parse = |line: &str| {
         let (name, numbers) = line.split_once(' ')?;
         let numbers: Option<Vec<u64>> = numbers.split(' ').map(|number| number.parse().ok()).collect();
-        let [process, steps, errors, rests] = numbers?[..] else { return None };
-        Some((name.into(), Progress { process, steps, errors, rests: rests > 0 }))
+        let [process, steps, errors, lacked_space, rests] = numbers?[..] else { return None };
+        Some((name.into(), Progress { process, steps, errors, lacked_space: lacked_space > 0, rests: rests > 0 }))
     };
     Ok(node.run(&["busybox", "sh", "-c", &script])?.lines().filter_map(parse).collect())
 }

@@ -34,6 +34,8 @@ struct Claims {
     /// Those whose pod runs, and is not being deleted.
     in_use: BTreeSet<String>,
     unhealthy: BTreeSet<String>,
+    /// Their client keeps its open files on the node's disk. No check of health notices that this is full.
+    of_bucket: BTreeSet<String>,
     /// The claim of each of our Warnings, by its UID.
     warnings: BTreeMap<String, String>,
 }
@@ -73,11 +75,13 @@ impl Testimony {
         for (node, writers) in look.writers {
             for (app, progress) in writers {
                 let new = Writer { node: node.clone(), progress, last_step: now, failed: None, is_pause_judged: false };
+                let has_full_cache = progress.lacked_space && claims.of_bucket.contains(&app);
                 let writer = self.writers.entry(app).or_insert(new);
-                if progress.errors > writer.progress.errors {
+                let has_failed = progress.errors > writer.progress.errors;
+                if has_failed && !has_full_cache {
                     writer.failed.get_or_insert(now);
                 }
-                if progress.steps > writer.progress.steps || progress.rests {
+                if progress.steps > writer.progress.steps || progress.rests || (has_failed && has_full_cache) {
                     writer.last_step = now;
                     writer.is_pause_judged = false;
                 }
@@ -158,13 +162,14 @@ fn read_claims(cluster: &Cluster) -> Result<Claims> {
     let events = list("events --field-selector=type=Warning,involvedObject.kind=PersistentVolumeClaim")?;
     let of_health =
         events.iter().filter(|event| ["VolumeUnhealthy", "ClientRestarted"].contains(&&*text(&event["reason"])));
+    let claims = list("pvc")?;
+    let names_of = |is_meant: fn(&Value) -> bool| {
+        claims.iter().filter(|claim| is_meant(claim)).map(|claim| text(&claim["metadata"]["name"])).collect()
+    };
     Ok(Claims {
         in_use: staying.map(|pod| text(&pod["metadata"]["labels"]["app"])).collect(),
-        unhealthy: list("pvc")?
-            .iter()
-            .filter(|claim| is_unhealthy(claim))
-            .map(|claim| text(&claim["metadata"]["name"]))
-            .collect(),
+        unhealthy: names_of(is_unhealthy),
+        of_bucket: names_of(|claim| claim["spec"]["storageClassName"] == "bucket"),
         warnings: of_health
             .map(|event| (text(&event["metadata"]["uid"]), text(&event["involvedObject"]["name"])))
             .collect(),
@@ -190,7 +195,13 @@ mod tests {
             let mut testimony = Testimony::default();
             for second in 0..100 {
                 let steps = if (10..resumes).contains(&second) { 10 } else { second };
-                let progress = Progress { process: 7, steps, errors: (fails && second >= 10).into(), rests: false };
+                let progress = Progress {
+                    process: 7,
+                    steps,
+                    errors: (fails && second >= 10).into(),
+                    lacked_space: false,
+                    rests: false,
+                };
                 let claims = Claims {
                     in_use: ["app".into()].into(),
                     unhealthy: BTreeSet::from_iter((shown_at == Some(second)).then(|| "app".into())),
@@ -201,6 +212,24 @@ mod tests {
             }
             let found = Vec::from_iter(testimony.delays.iter().map(Duration::as_secs));
             assert_eq!((&found[..], testimony.never_shown.len()), (delays, missed), "{resumes} {fails} {shown_at:?}");
+        }
+    }
+
+    #[test]
+    fn only_a_buckets_lack_of_space_need_not_show() {
+        for (of_bucket, lacked_space, is_missed) in [(true, true, false), (true, false, true), (false, true, true)] {
+            let mut testimony = Testimony::default();
+            for second in 0..100 {
+                let progress = Progress { process: 7, steps: 0, errors: second, lacked_space, rests: false };
+                let claims = Claims {
+                    in_use: ["app".into()].into(),
+                    of_bucket: BTreeSet::from_iter(of_bucket.then(|| "app".into())),
+                    ..Claims::default()
+                };
+                let writers = [("node".into(), [("app".into(), progress)].into())].into();
+                testimony.take(Duration::from_secs(second), Look { writers, claims: Some(claims) });
+            }
+            assert_eq!(!testimony.never_shown.is_empty(), is_missed, "{of_bucket} {lacked_space}");
         }
     }
 }
