@@ -12,6 +12,10 @@ use crate::Bytes;
 /// On a claim, set by the scheduler. Removing it asks the scheduler to choose again.
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 
+/// The scheduler's words for a pod that waits for a claim. They can outlast the wait by five minutes, because the
+/// scheduler can miss the binding (kubernetes#93552).
+pub const UNBOUND_CLAIMS: &str = "pod has unbound immediate PersistentVolumeClaims";
+
 /// To an object of the core group, as an Event or a `claimRef` names it.
 pub fn reference(kind: &str, namespace: Option<&str>, name: &str, uid: Option<&str>) -> ObjectReference {
     ObjectReference {

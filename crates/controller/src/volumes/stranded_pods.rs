@@ -3,7 +3,11 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use api::{Problem, builtin::claims_of, persistent_volume::POD_CANNOT_FOLLOW};
+use api::{
+    Problem,
+    builtin::{UNBOUND_CLAIMS, claims_of},
+    persistent_volume::POD_CANNOT_FOLLOW,
+};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use parking_lot::Mutex;
@@ -16,7 +20,7 @@ use tokio::time::Instant;
 use super::objects::Local;
 use crate::{cluster::Cluster, feature::Setup};
 
-/// The scheduler tries a pod again within 10 s of its claim being bound. Until then its verdict may be old.
+/// The scheduler may pause for 10 s before it tries a pod again. Until then its verdict may be old.
 const SETTLE: Duration = Duration::from_secs(12);
 /// Of the scheduler's words, which a tenant's pod can make long.
 const QUOTED_BYTES: usize = 400;
@@ -35,6 +39,10 @@ impl Cached for Unschedulable {
         let conditions = pod.status.as_ref()?.conditions.as_ref()?;
         let verdict = conditions.iter().find(|condition| condition.reason.as_deref() == Some("Unschedulable"))?;
         let message = verdict.message.as_deref().unwrap_or_default();
+        // The scheduler has then looked at no node.
+        if message.contains(UNBOUND_CLAIMS) {
+            return None;
+        }
         let message = message[..message.floor_char_boundary(QUOTED_BYTES)].into();
         let claims = Vec::from_iter(claims_of(&pod));
         (!claims.is_empty()).then(|| Self { name: pod.name_any(), claims, message })
@@ -123,5 +131,26 @@ impl Reporter {
         }
         self.queue.add_within(key, if left.is_zero() { RECHECK } else { left });
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pod_that_only_waits_for_a_binding_is_not_stranded() {
+        for (message, is_stranded) in [
+            ("0/2 nodes are available: pod has unbound immediate PersistentVolumeClaims. not found", false),
+            ("0/2 nodes are available: 1 node(s) didn't match Pod's node affinity/selector", true),
+        ] {
+            let verdict =
+                json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message});
+            let pod = json!({"metadata": {"namespace": "a", "name": "app"}, "status": {"conditions": [verdict]},
+                "spec": {"containers": [], "volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "copy"}}]}});
+            assert_eq!(Unschedulable::from_source(serde_json::from_value(pod).unwrap()).is_some(), is_stranded);
+        }
     }
 }

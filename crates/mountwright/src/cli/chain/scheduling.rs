@@ -1,7 +1,7 @@
 //! Why a pod has no node. The scheduler's message adds up its reasons over all nodes, so it does not say which
 //! one applies to the node that matters: the one that has the pod's volumes, or room for them.
 
-use api::{Bytes, names::DRIVER, parameters::Parameters};
+use api::{Bytes, builtin::UNBOUND_CLAIMS, names::DRIVER, parameters::Parameters};
 use k8s_openapi::api::core::v1::{Node, PersistentVolumeClaim, Pod};
 use kube::ResourceExt;
 
@@ -87,9 +87,16 @@ impl<'a> Walk<'a> {
                 cure,
             );
         };
-        // The scheduler tries again as soon as the claim is bound.
         if let Some(claim) = claims.iter().find(|claim| !is_bound(claim) && !self.waits_for_a_pod(claim)) {
             return self.unexplained_claim(claim, "it is not bound");
+        }
+        if let Some(claim) = claims.first().filter(|_| verdict.contains(UNBOUND_CLAIMS)) {
+            let cure = format!(
+                "wait five minutes, or wake the scheduler with `{} annotate --overwrite pvc {} retry=$RANDOM`",
+                kubectl(pod),
+                claim.name_any()
+            );
+            return error("the scheduler has missed that its claims are bound".into(), cure);
         }
         let open = candidates.iter().find(|node| node_fit::obstacle(pod, node).is_none());
         let node = open.map_or("NAME".into(), |node| node.name_any());

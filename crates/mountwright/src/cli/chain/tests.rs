@@ -112,6 +112,10 @@ fn the_first_broken_link_is_named_for_the_pod_and_found_in_the_whole_cluster() {
         (Link::Scheduling, "only on n. The scheduler says: 1 Insufficient cpu", "describe node n", |all| {
             unscheduled(all);
         }),
+        (Link::Scheduling, "has missed that its claims are bound", "annotate --overwrite pvc data", |all| {
+            let verdict = "0/2 nodes are available: pod has unbound immediate PersistentVolumeClaims. not found";
+            unscheduled(all)["status"]["conditions"][0]["message"] = json!(verdict);
+        }),
         (Link::Scheduling, "cannot be reached", "without spec.nodeName", |all| {
             starting(all)["spec"]["nodeName"] = json!("other")
         }),
