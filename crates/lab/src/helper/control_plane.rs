@@ -127,8 +127,8 @@ fn controller_manager(state: &State) -> Cmd {
         .arg("--flex-volume-plugin-dir=/run/flex-volumes")
 }
 
-/// It can try a pod again before its own cache has heard that the pod's claim is bound (kubernetes#93552). If
-/// nothing else then changes in the cluster, the pod by default waits five minutes, which is longer than a test does.
+/// The scheduler can try a pod again before its own cache has heard that the pod's claim is bound (kubernetes#93552).
+/// If nothing else then changes, the pod by default waits five minutes, which is longer than a test does.
 fn scheduler(state: &State) -> Cmd {
     api_client(state, "kube-scheduler").arg("--pod-max-in-unschedulable-pods-duration=30s")
 }

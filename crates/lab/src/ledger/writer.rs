@@ -47,7 +47,8 @@ pub(super) fn run(ledger: &str, volume: &Path, notes: &Path, pause: Duration) ->
             Ok(()) => fs::write(notes.join(MODE_IN_FORCE), asked)?,
             Err(error) => {
                 writer.held = None;
-                writeln!(errors, "step {number}, {:?}: {error}", steps::step(number).1)?;
+                // In one write, so that a reader never sees half a line.
+                errors.write_all(format!("step {number}, {:?}: {error}\n", steps::step(number).1).as_bytes())?;
             }
         }
     }

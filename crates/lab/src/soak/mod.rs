@@ -206,6 +206,6 @@ fn is_retry_of_kubernetes(warning: &str) -> bool {
     // The controllers of a Service's endpoints write from a cache, which can lag behind their own last write.
     let has_any = |texts: &[&str]| texts.iter().any(|text| warning.contains(text));
     let is_conflict = has_any(&[" FailedToCreateEndpoint", " FailedToUpdateEndpoint"])
-        && has_any(&["Operation cannot be fulfilled", "already exists", "not found"]);
+        && has_any(&["Operation cannot be fulfilled", "already exists"]);
     is_slow_watch || is_conflict
 }
