@@ -82,7 +82,7 @@ impl Scene {
     pub fn alone(name: &'static str) -> Self {
         // Meanwhile the tests that share the cluster take their places in the queue.
         LazyLock::force(&CLUSTER);
-        Self::new(name, Some(Turn::alone()))
+        Self::new(name, Some(Turn::alone(name)))
     }
 
     /// A second scene for the same test, under the first one's turn.

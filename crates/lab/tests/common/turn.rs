@@ -1,18 +1,29 @@
 //! Whose turn it is on the cluster. The tests that share it go first, `crate::AT_ONCE` at a time, and those that
 //! need it alone follow. In any other order, the cluster would idle while it empties for each of those.
+//! They follow in the order of their names, so that what one leaves behind meets the same test in every run.
 
-use std::sync::{Condvar, Mutex};
+use std::{
+    collections::BTreeSet,
+    sync::{Condvar, Mutex},
+};
 
 const WRECKED: &str = "not run: a test that had the cluster to itself has failed, and has not put it back in order";
 
 struct Turns {
     waiting_to_share: usize,
     sharing: usize,
+    waiting_to_be_alone: BTreeSet<&'static str>,
     is_taken: bool,
     is_wrecked: bool,
 }
 
-static TURNS: Mutex<Turns> = Mutex::new(Turns { waiting_to_share: 0, sharing: 0, is_taken: false, is_wrecked: false });
+static TURNS: Mutex<Turns> = Mutex::new(Turns {
+    waiting_to_share: 0,
+    sharing: 0,
+    waiting_to_be_alone: BTreeSet::new(),
+    is_taken: false,
+    is_wrecked: false,
+});
 static CHANGED: Condvar = Condvar::new();
 
 /// Dropping it ends the turn.
@@ -33,9 +44,15 @@ impl Turn {
         Self::Shared.unless(is_wrecked)
     }
 
-    pub fn alone() -> Self {
-        let must_wait = |turns: &mut Turns| turns.is_taken || turns.sharing > 0 || turns.waiting_to_share > 0;
-        let mut turns = CHANGED.wait_while(TURNS.lock().unwrap(), must_wait).unwrap();
+    pub fn alone(name: &'static str) -> Self {
+        let must_wait = |turns: &mut Turns| {
+            let is_behind_another = turns.waiting_to_be_alone.first().is_some_and(|first| *first < name);
+            turns.is_taken || turns.sharing > 0 || turns.waiting_to_share > 0 || is_behind_another
+        };
+        let mut turns = TURNS.lock().unwrap();
+        turns.waiting_to_be_alone.insert(name);
+        let mut turns = CHANGED.wait_while(turns, must_wait).unwrap();
+        turns.waiting_to_be_alone.remove(name);
         turns.is_taken = true;
         let is_wrecked = turns.is_wrecked;
         drop(turns);

@@ -71,7 +71,7 @@ fn doctor_finds_each_fault_with_its_cure_and_nothing_on_a_healthy_cluster() {
     scene.pool(json!({}));
     scene.clear();
 
-    scene.run("label namespace mountwright pod-security.kubernetes.io/enforce=baseline");
+    scene.run("label --overwrite namespace mountwright pod-security.kubernetes.io/enforce=baseline");
     scene.await_finding("namespace/mountwright", "Pod Security", "enforce=privileged");
     scene.run("label --overwrite namespace mountwright pod-security.kubernetes.io/enforce=privileged");
 
