@@ -39,7 +39,7 @@ impl Cached for Unschedulable {
         let conditions = pod.status.as_ref()?.conditions.as_ref()?;
         let verdict = conditions.iter().find(|condition| condition.reason.as_deref() == Some("Unschedulable"))?;
         let message = verdict.message.as_deref().unwrap_or_default();
-        // The scheduler has then looked at no node.
+        // The scheduler gives this verdict before it looks at any node, so the copy's node is not the cause.
         if message.contains(UNBOUND_CLAIMS) {
             return None;
         }

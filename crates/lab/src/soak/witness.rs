@@ -34,7 +34,7 @@ struct Claims {
     /// Those whose pod runs, and is not being deleted.
     in_use: BTreeSet<String>,
     unhealthy: BTreeSet<String>,
-    /// Their client keeps its open files on the node's disk. No check of health notices that this is full.
+    /// The claims on s3fs, which keeps open files on the node's disk. No health check notices when that disk is full.
     of_bucket: BTreeSet<String>,
     /// The claim of each of our Warnings, by its UID.
     warnings: BTreeMap<String, String>,

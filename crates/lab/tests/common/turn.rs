@@ -1,6 +1,6 @@
 //! Whose turn it is on the cluster. The tests that share it go first, `crate::AT_ONCE` at a time, and those that
 //! need it alone follow. In any other order, the cluster would idle while it empties for each of those.
-//! They follow in the order of their names, so that what one leaves behind meets the same test in every run.
+//! Those go in the order of their scenes' names, so that a test which depends on its predecessor fails in every run.
 
 use std::{
     collections::BTreeSet,
