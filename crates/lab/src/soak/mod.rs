@@ -5,6 +5,7 @@
 mod copies;
 mod faults;
 mod leaks;
+mod warnings;
 mod witness;
 mod workload;
 
@@ -18,7 +19,7 @@ use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 
 pub use self::witness::Testimony;
-use self::{witness::Witness, workload::App};
+use self::{warnings::Warning, witness::Witness, workload::App};
 use crate::{Cluster, Options, image, minio::Minio, wait_for, wait_until};
 
 /// Small enough to fill at once.
@@ -45,6 +46,8 @@ pub struct Soak {
     /// The oldest comes first.
     copies: Vec<copies::Copy>,
     copies_made: usize,
+    /// Those of the cluster's own start.
+    first_warnings: Vec<Warning>,
     /// No fault has been caused yet.
     is_calm: bool,
     /// The faults that are still to come before any comes again.
@@ -71,7 +74,7 @@ impl Soak {
         cluster.install(&Vec::from_iter(lvm.then_some(on_node1)))?;
         let rng = Rng::with_seed(seed);
         let began = Instant::now();
-        let soak = Self {
+        let mut soak = Self {
             minio,
             cluster,
             rng,
@@ -81,6 +84,7 @@ impl Soak {
             made: 0,
             copies: Vec::new(),
             copies_made: 0,
+            first_warnings: Vec::new(),
             is_calm: true,
             deck: Vec::new(),
             longest_fault: 70,
@@ -89,6 +93,7 @@ impl Soak {
         soak.surroundings()?.iter().try_for_each(|object| soak.put(object))?;
         wait_for("the service account", || soak.get("serviceaccount/default").map(Some))?;
         wait_until("each class to offer room", || soak.offers_room())?;
+        soak.first_warnings = Warning::list(&soak.cluster)?;
         Ok(soak)
     }
 
@@ -98,8 +103,6 @@ impl Soak {
 
     /// Plays that many rounds without faults, and fails if there is a Warning anywhere in the cluster.
     pub fn run_calmly(&mut self, rounds: usize) -> Result<()> {
-        // Those of the cluster's own start.
-        let earlier = self.warnings()?;
         self.populate()?;
         self.check()?;
         for _ in 0..rounds {
@@ -113,10 +116,14 @@ impl Soak {
             }
             self.check()?;
         }
-        let warnings = self.warnings()?;
-        let new =
-            Vec::from_iter(warnings.lines().filter(|line| !earlier.contains(line) && !is_retry_of_kubernetes(line)));
-        ensure!(new.is_empty(), "there are Warnings without a fault:\n{}", new.join("\n"));
+        self.ensure_no_warning().context("no fault has been caused")
+    }
+
+    /// Fails if there has been a Warning since the cluster's start, but for a lag within Kubernetes.
+    pub fn ensure_no_warning(&self) -> Result<()> {
+        let mut warnings = Warning::list(&self.cluster)?;
+        warnings.retain(|warning| !self.first_warnings.contains(warning) && !warning.is_lag_of_kubernetes());
+        ensure!(warnings.is_empty(), "there are Warnings:\n{}", warnings::describe(&warnings));
         Ok(())
     }
 
@@ -175,13 +182,8 @@ impl Soak {
     fn diagnosis(&self) -> String {
         let doctor = image::binary().and_then(|program| self.cluster.command(program).arg("doctor").output());
         let objects = self.kubectl("get pods,pvc,pv,localvolumes,localsnapshots -A -o wide").unwrap_or_default();
-        doctor.map(|output| output.stdout).unwrap_or_default() + &objects + &self.warnings().unwrap_or_default()
-    }
-
-    /// Kubelet warns each pod that the lab has no DNS.
-    fn warnings(&self) -> Result<String> {
-        let lines = r#"-o=jsonpath={range .items[*]}{.metadata.name} {.reason}: {.message}{"\n"}{end}"#;
-        self.cluster.kubectl(&["get", "events", "-A", "--field-selector=type=Warning,reason!=MissingClusterDNS", lines])
+        let warnings = warnings::describe(&Warning::list(&self.cluster).unwrap_or_default());
+        doctor.map(|output| output.stdout).unwrap_or_default() + &objects + &warnings
     }
 
     fn get(&self, words: &str) -> Result<serde_json::Value> {
@@ -197,15 +199,4 @@ impl Soak {
         println!("{:>5} s  {what}: {detail}", self.began.elapsed().as_secs());
         *self.tally.entry(what.into()).or_default() += 1;
     }
-}
-
-/// Whether the Warning only tells that Kubernetes tries something of its own again.
-fn is_retry_of_kubernetes(warning: &str) -> bool {
-    // Kubelet gives the API server one second to start the watch of a Secret or a ConfigMap.
-    let is_slow_watch = warning.contains("cache: timed out waiting for the condition");
-    // The controllers of a Service's endpoints write from a cache, which can lag behind their own last write.
-    let has_any = |texts: &[&str]| texts.iter().any(|text| warning.contains(text));
-    let is_conflict = has_any(&[" FailedToCreateEndpoint", " FailedToUpdateEndpoint"])
-        && has_any(&["Operation cannot be fulfilled", "already exists"]);
-    is_slow_watch || is_conflict
 }
