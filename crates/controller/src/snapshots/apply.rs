@@ -16,9 +16,10 @@ use k8s_openapi::{
     api::core::v1::PersistentVolumeClaim,
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
-use kube::{CustomResourceExt, ResourceExt};
+use kube::{CustomResourceExt, ResourceExt, api::ListParams};
 use runtime::{
     ApiError,
+    cache::Cached,
     events::{Notice, RECHECK},
 };
 use serde_json::json;
@@ -28,7 +29,7 @@ use super::{
     contents::{Action, FAILED, error_for},
     stand_in::{STANDS_IN, Step},
 };
-use crate::cluster::{AnyClaim, Content, Snapshot};
+use crate::cluster::{AnyClaim, Content, PendingClaim, Snapshot};
 
 /// How soon to look again at what the API server has, and our cache does not have yet.
 const CATCH_UP: Duration = Duration::from_secs(1);
@@ -122,15 +123,8 @@ impl Snapshots {
                 }
             }
             Step::Refuse(problem) => self.refuse(snapshot, problem).await?,
-            Step::AwaitClaim(name) => {
-                let message = format!("the snapshot stays until claim {name} has its data, or is deleted");
-                self.events.record(snapshot.reference(), Notice::normal("SnapshotDeletePending", message));
-            }
-            Step::Mark(content) => {
-                contents
-                    .patch(&content.revision(), json!({"metadata": {"annotations": {BEING_DELETED: "yes"}}}))
-                    .await?;
-            }
+            Step::AwaitClaim(name) => self.report_wait(snapshot, &name),
+            Step::Mark(content) => self.mark(snapshot, &content).await?,
             Step::DeleteContent(content) => {
                 // After its content has gone, nothing else says that the snapshot is our driver's.
                 if !super::stand_in::is_taken_up(snapshot) {
@@ -155,6 +149,25 @@ impl Snapshots {
             }
         }
         Ok(())
+    }
+
+    fn report_wait(&self, snapshot: &Snapshot, claim: &str) {
+        let message = format!("the snapshot stays until claim {claim} has its data, or is deleted");
+        self.events.record(snapshot.reference(), Notice::normal("SnapshotDeletePending", message));
+    }
+
+    /// Claims have a watch of their own, so one that was made just before the deletion may not be in the cache yet.
+    async fn mark(&self, snapshot: &Snapshot, content: &Content) -> Result<(), ApiError> {
+        let claims = self.client.within::<PersistentVolumeClaim>(&snapshot.namespace().unwrap_or_default());
+        let live = claims.list(ListParams::default()).await?;
+        let pending = Vec::from_iter(live.into_iter().filter_map(PendingClaim::from_source));
+        if let Some(claim) = super::stand_in::waiting_among(&pending, snapshot, content) {
+            self.report_wait(snapshot, &claim);
+            self.queue.add_within(Job::Snapshot(snapshot.key()), CATCH_UP);
+            return Ok(());
+        }
+        let patch = json!({"metadata": {"annotations": {BEING_DELETED: "yes"}}});
+        self.client.all::<VolumeSnapshotContent>().patch(&content.revision(), patch).await.map(drop)
     }
 
     /// A snapshot-controller has its own words for the same problem, so only an error of our own is replaced.

@@ -18,7 +18,7 @@ use kube::ResourceExt;
 use runtime::cache::Whole;
 
 use super::{contents::FAILED, view::View};
-use crate::cluster::{AnyClaim, AnyVolume, Content, DataSource, Snapshot};
+use crate::cluster::{AnyClaim, AnyVolume, Content, DataSource, PendingClaim, Snapshot};
 
 /// On a VolumeSnapshot that no snapshot-controller took up, so that its later steps need not wait. The value is the
 /// snapshot's UID, so a copy of the object does not have it.
@@ -40,6 +40,7 @@ pub(super) enum Step {
     Refuse(Problem),
     /// It is being deleted, and stays until this claim has its data.
     AwaitClaim(String),
+    /// Let the content go, if the API server confirms that no claim waits for it.
     Mark(Arc<Content>),
     DeleteContent(Arc<Content>),
     /// Leave these finalizers, if the API server confirms that the content needs nothing more.
@@ -231,12 +232,22 @@ fn while_deleted(view: &View, snapshot: &Snapshot, content: Option<Arc<Content>>
 
 /// A claim that was made from a snapshot before that was deleted, and can still get its data.
 fn waiting_claim(view: &View, snapshot: &Snapshot, content: &Content) -> Option<String> {
+    let claims = view.cluster.pending_claims_by_source.get(&DataSource::Snapshot(snapshot.key()));
+    waiting_among(claims.iter().map(Arc::as_ref), snapshot, content)
+}
+
+pub(super) fn waiting_among<'a>(
+    claims: impl IntoIterator<Item = &'a PendingClaim>,
+    snapshot: &Snapshot,
+    content: &Content,
+) -> Option<String> {
     if content.error().is_some() || (content.is_marked() && content.is_terminating()) {
         return None;
     }
     let deleted = snapshot.metadata.deletion_timestamp.as_ref().map(|time| time.0);
-    let claims = view.cluster.pending_claims_by_source.get(&DataSource::Snapshot(snapshot.key()));
-    claims.iter().find(|claim| claim.created <= deleted).map(|claim| claim.revision.name.clone())
+    let source = Some(DataSource::Snapshot(snapshot.key()));
+    let is_waiting = |claim: &&PendingClaim| claim.created <= deleted && claim.data_source().ok().flatten() == source;
+    claims.into_iter().find(is_waiting).map(|claim| claim.revision.name.clone())
 }
 
 pub(super) fn is_held(claim: &AnyClaim) -> bool {

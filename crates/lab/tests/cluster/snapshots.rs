@@ -124,6 +124,37 @@ fn volumes_snapshots_and_clones_go_in_any_order_and_at_any_moment() {
     scene.clear();
 }
 
+/// A controller that may not watch claims lists them every few seconds instead, so its cache is behind.
+#[test]
+#[ignore = "wide"]
+fn a_snapshot_stays_for_a_claim_that_the_controller_has_not_heard_of() {
+    let scene = Scene::alone("unheard-of");
+    scene.app_with_data(json!({}));
+    scene.take_snapshot("s", "data");
+    let allow = |verbs: &[&str]| {
+        let patch = json!([{"op": "test", "path": "/rules/0/resources", "value": ["persistentvolumeclaims"]},
+            {"op": "replace", "path": "/rules/0/verbs", "value": verbs}]);
+        scene.run(&format!("patch clusterrole mountwright-controller --type=json -p {patch}"));
+    };
+    let controllers = "-n mountwright -l app.kubernetes.io/component=controller";
+    allow(&["get", "list", "patch"]);
+    scene.run(&format!("delete pods {controllers}"));
+    // The new leader is at work once this is taken.
+    scene.take_snapshot("sign-of-life", "data");
+    until("the watch to fail", || {
+        Ok(scene.try_run(&format!("logs {controllers} --tail=-1"))?.contains("cannot watch"))
+    });
+
+    scene.put(scene.claim("late", "32Mi", from_snapshot("s")));
+    scene.run("delete volumesnapshot s --wait=false");
+    let message = scene.await_events("s", "SnapshotDeletePending", 1).remove(0);
+    allow(&["get", "list", "watch", "patch"]);
+    assert!(message.contains("until claim late has its data"), "{message}");
+    assert_copy_has_the_data(&scene, "late", from_snapshot("s"));
+    scene.clear_snapshots();
+    scene.clear();
+}
+
 #[test]
 fn a_snapshot_with_no_room_says_so_while_writes_go_on_and_is_taken_once_there_is_some() {
     let scene = Scene::shared("no-room");
