@@ -219,6 +219,12 @@ impl Process {
         self.child().id()
     }
 
+    /// Kills it and waits, so that it holds nothing open any more.
+    pub(crate) fn end_within(&mut self, deadline: Duration) -> io::Result<ExitStatus> {
+        self.child().kill()?;
+        self.wait(Instant::now() + deadline)
+    }
+
     fn child(&mut self) -> &mut Child {
         self.0.as_mut().expect("only dropping takes the child")
     }

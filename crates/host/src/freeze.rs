@@ -18,8 +18,8 @@ use crate::{Context, Error, Result, cgroup, command, sys};
 
 /// The first argument of the guard's program. The second is the limit, in milliseconds.
 pub const GUARD_COMMAND: &str = "thaw-guard";
-/// The guard is this program, so it is in memory. Only a node that is swamped takes this long to start it.
-const START_DEADLINE: Duration = Duration::from_secs(30);
+/// The guard is this program, so it is in memory. Only a node that is swamped takes this long to start or end it.
+const DEADLINE: Duration = Duration::from_secs(30);
 /// How often the guard tries again while the freeze that it is to end is still being made.
 const RETRY: Duration = Duration::from_millis(20);
 
@@ -27,7 +27,7 @@ const RETRY: Duration = Duration::from_millis(20);
 pub struct Guard {
     root: File,
     process: command::Process,
-    /// It closes when we die. It comes after `process`, so that the guard is killed before it sees that.
+    /// It closes when we die.
     socket: UnixStream,
 }
 
@@ -44,7 +44,7 @@ impl Guard {
         let start = || {
             let args = [GUARD_COMMAND, &limit.as_millis().to_string()];
             let (process, mut socket) = command::start_companion(program, &args, root)?;
-            socket.set_read_timeout(Some(START_DEADLINE))?;
+            socket.set_read_timeout(Some(DEADLINE))?;
             let mut greeting = [0; GUARD_COMMAND.len()];
             socket.read_exact(&mut greeting)?;
             if greeting != GUARD_COMMAND.as_bytes() {
@@ -66,6 +66,13 @@ impl Guard {
         // The guard's time starts with this byte.
         let frozen = self.socket.write_all(&[1]).and_then(|()| sys::freeze(self.root.as_fd()));
         frozen.map(|()| Frozen { guard: Some(self), since }).context(step)
+    }
+}
+
+impl Drop for Guard {
+    /// The guard has the filesystem open, so an unmount fails until it has gone.
+    fn drop(&mut self) {
+        let _ = self.process.end_within(DEADLINE);
     }
 }
 

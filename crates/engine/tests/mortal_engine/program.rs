@@ -24,6 +24,7 @@ fn passed(step: &str) {
         std::process::exit(9);
     }
     while fate == "hang" && step.starts_with("freeze") {
+        println!("frozen");
         std::thread::park();
     }
 }

@@ -93,6 +93,24 @@ fn no_death_leaves_a_thin_volume_suspended_or_a_snapshot_wrong() {
 }
 
 #[test]
+fn a_guard_has_gone_when_its_freeze_is_over_so_that_an_unmount_can_follow() {
+    isolated(|dir| {
+        let path = dir.join("mounted").display().to_string();
+        sh(&format!("mkfs.ext4 -q {path}.img 8M; mkdir {path}; mount -o loop {path}.img {path}"));
+        let root = std::fs::File::open(&path).unwrap();
+        let children = || std::fs::read_to_string("/proc/thread-self/children").unwrap();
+        for _ in 0..20 {
+            let guard = host::freeze::Guard::start(MORTAL_ENGINE.as_ref(), &root, AMPLE_PAUSE).unwrap();
+            assert_ne!(children(), "");
+            assert!(guard.freeze().unwrap().thaw().unwrap().is_some());
+            assert_eq!(children(), "");
+        }
+        drop(root);
+        sh(&format!("umount {path}"));
+    });
+}
+
+#[test]
 fn a_freeze_ends_if_its_process_hangs_and_even_if_its_guard_dies_too() {
     isolated(|dir| {
         let rig = Rig::new(dir);
@@ -104,7 +122,7 @@ fn a_freeze_ends_if_its_process_hangs_and_even_if_its_guard_dies_too() {
         };
         let hang = |max_pause_seconds| {
             let process = mortal(&rig, "ext4", max_pause_seconds, "hang").spawn().unwrap();
-            lab::wait_until("the freeze", || Ok(is_frozen())).unwrap();
+            lab::wait_until("the freeze", || Ok(process.stdout()?.contains("frozen"))).unwrap();
             process
         };
 
@@ -116,7 +134,9 @@ fn a_freeze_ends_if_its_process_hangs_and_even_if_its_guard_dies_too() {
         let cures: [&dyn Fn(); 2] = [&|| new_engine(dir).thaw_all(), &|| rig.unmount("a")];
         for cure in cures {
             let hung = hang(AMPLE_PAUSE.as_secs());
-            sh(&format!("kill -KILL $(cat /proc/{0}/task/{0}/children)", hung.id()));
+            let guard = sh(&format!("cat /proc/{0}/task/{0}/children", hung.id())).trim().to_owned();
+            sh(&format!("kill -KILL {guard}"));
+            lab::wait_until("the guard's end", || Ok(sh(&format!("cat /proc/{guard}/stat")).contains(") Z "))).unwrap();
             drop(hung);
             assert!(is_frozen());
             cure();
