@@ -55,6 +55,16 @@ impl Node {
         loops::release(&self.own)
     }
 
+    /// Shuts down the filesystem that is mounted there, which loses what it has not yet written. A power cut also ends
+    /// a freeze, which this machine's kernel would keep after the node has stopped. No new freeze can follow.
+    pub fn shut_down_filesystem(&self, point: &Path) -> Result<()> {
+        // If it has just been unmounted, the path leads to the node's own disk. The thaw fails if nothing was frozen.
+        let script = r#"cd "$0" && [ $(stat -c %d .) != $(stat -c %d /srv) ] || exit 1
+            xfs_io -x -c shutdown -c thaw .
+            ! touch ."#;
+        self.command("sh").args(["-c", script]).arg(point).run().map(drop)
+    }
+
     /// Boots a stopped node, and waits until it can run pods.
     pub fn start(&self) -> Result<()> {
         self.power_on()?;

@@ -59,6 +59,9 @@ fn live_and_die(disk: Option<u64>) -> Result<()> {
     node.run(&["sh", "-c", mount])?;
     let mounted = || Ok::<_, anyhow::Error>(node.mounts()?.iter().any(|m| m.target == *"/srv/mounted"));
     assert!(mounted()?);
+    node.run(&["fsfreeze", "--freeze", "/srv/mounted"])?;
+    assert!(node.shut_down_filesystem("/srv".as_ref()).is_err());
+    node.shut_down_filesystem("/srv/mounted".as_ref())?;
     node.stop()?;
     assert_eq!(node.loop_devices()?, []);
     assert!(node.run(&["true"]).is_err());

@@ -166,9 +166,7 @@ impl Soak {
     /// Shuts each volume's filesystem down without flushing it. Stopping a guest does that by itself.
     fn drop_unwritten_data(&mut self, node: &Node) -> Result<()> {
         for (device, point) in if node.own.guest { BTreeMap::new() } else { staged_on(node)? } {
-            // If it has just been unmounted, the path leads to the node's own disk.
-            let script = r#"cd "$0" && [ $(stat -c %d .) != $(stat -c %d /srv) ] && xfs_io -x -c shutdown ."#;
-            if node.command("sh").args(["-c", script]).arg(point).run().is_ok() {
+            if node.shut_down_filesystem(&point).is_ok() {
                 self.note("shut down unflushed", &device);
             }
         }

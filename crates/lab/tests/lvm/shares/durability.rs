@@ -47,7 +47,7 @@ impl Scene {
         volumes.retain(|mount| mount.source.starts_with("/dev/loop") && mount.target.starts_with(EXPORTS));
         assert!(!volumes.is_empty());
         for volume in volumes {
-            node.command("xfs_io").args(["-x", "-c", "shutdown"]).arg(volume.target).run().unwrap();
+            node.shut_down_filesystem(&volume.target).unwrap();
         }
         node.stop().unwrap();
     }
