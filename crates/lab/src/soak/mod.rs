@@ -101,7 +101,7 @@ impl Soak {
         &self.cluster
     }
 
-    /// Plays that many rounds without faults, and fails if there is a Warning anywhere in the cluster.
+    /// Plays that many rounds without faults, and fails if they cause a Warning anywhere in the cluster.
     pub fn run_calmly(&mut self, rounds: usize) -> Result<()> {
         self.populate()?;
         self.check()?;
@@ -122,7 +122,7 @@ impl Soak {
     /// Fails if there has been a Warning since the cluster's start, but for a lag within Kubernetes.
     pub fn ensure_no_warning(&self) -> Result<()> {
         let mut warnings = Warning::list(&self.cluster)?;
-        warnings.retain(|warning| !self.first_warnings.contains(warning) && !warning.is_lag_of_kubernetes());
+        warnings.retain(|warning| !warning.is_among(&self.first_warnings) && !warning.is_lag_of_kubernetes());
         ensure!(warnings.is_empty(), "there are Warnings:\n{}", warnings::describe(&warnings));
         Ok(())
     }

@@ -1,5 +1,5 @@
 //! The cluster's Warnings. Kubernetes' components work from caches, and some warn when one of those lags for a moment.
-//! That happens without Mountwright too, so the rounds without faults allow those, and no other.
+//! That happens without Mountwright too, so the rounds without faults allow those.
 
 use anyhow::Result;
 use serde::Deserialize;
@@ -25,14 +25,26 @@ const LAGS: [(&str, &[&str]); 9] = [
     ("FailedToUpdateEndpointSlices", &["endpointslices.discovery.k8s.io \"", "\" not found"]),
 ];
 
-#[derive(Deserialize, PartialEq)]
+/// A Warning that comes more often than this is not about a moment. Kubelet's first four tries take 3.5 s.
+const MOST_REPEATS: u32 = 4;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
 pub(super) struct Warning {
     metadata: Metadata,
     reason: String,
     message: String,
+    /// Components that use the newer API of Events count in `series`.
+    count: u32,
+    series: Series,
 }
 
-#[derive(Deserialize, PartialEq)]
+#[derive(Default, Deserialize)]
+struct Series {
+    count: u32,
+}
+
+#[derive(Default, Deserialize)]
 struct Metadata {
     name: String,
 }
@@ -44,9 +56,14 @@ impl Warning {
         Ok(serde_json::from_value(list["items"].take())?)
     }
 
+    pub(super) fn is_among(&self, others: &[Self]) -> bool {
+        others.iter().any(|other| other.metadata.name == self.metadata.name)
+    }
+
     pub(super) fn is_lag_of_kubernetes(&self) -> bool {
         let holds = |words: &[&str]| words.iter().all(|word| self.message.contains(word));
-        LAGS.iter().any(|(reason, words)| self.reason == *reason && holds(words))
+        let is_brief = self.count.max(self.series.count) <= MOST_REPEATS;
+        is_brief && LAGS.iter().any(|(reason, words)| self.reason == *reason && holds(words))
     }
 }
 
@@ -58,6 +75,8 @@ pub(super) fn describe(warnings: &[Warning]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
@@ -87,9 +106,21 @@ mod tests {
             ("FailedToUpdateEndpointSlices", "endpointslices.discovery.k8s.io \"share-1-a\" not found", true),
             ("ProvisioningFailed", "Operation cannot be fulfilled on localvolumes.mountwright.dev \"pvc-1\"", false),
         ] {
-            let warning =
-                Warning { metadata: Metadata { name: "event".into() }, reason: reason.into(), message: message.into() };
+            let warning = Warning { reason: reason.into(), message: message.into(), ..Warning::default() };
             assert_eq!(warning.is_lag_of_kubernetes(), is_lag, "{reason}: {message}");
+        }
+    }
+
+    #[test]
+    fn a_lag_that_goes_on_is_not_allowed() {
+        for (field, value, is_lag) in [
+            ("count", json!(4), true),
+            ("count", json!(5), false),
+            ("series", json!({"count": 2}), true),
+            ("series", json!({"count": 5}), false),
+        ] {
+            let event = json!({"reason": "FailedToCreateEndpoint", "message": "already exists", field: value});
+            assert_eq!(Warning::deserialize(&event).unwrap().is_lag_of_kubernetes(), is_lag, "{event}");
         }
     }
 }
