@@ -92,6 +92,11 @@ impl Snapshots {
     pub(super) async fn take_step(&self, snapshot: &Snapshot, step: Step) -> Result<(), ApiError> {
         let snapshots = self.client.within::<VolumeSnapshot>(&snapshot.namespace().unwrap_or_default());
         let contents = self.client.all::<VolumeSnapshotContent>();
+        if let Some(content) = step.gives_up()
+            && self.is_awaited(snapshot, content).await?
+        {
+            return Ok(());
+        }
         match step {
             Step::Prepare { class, finalizers } => {
                 let mut patch =
@@ -124,7 +129,11 @@ impl Snapshots {
             }
             Step::Refuse(problem) => self.refuse(snapshot, problem).await?,
             Step::AwaitClaim(name) => self.report_wait(snapshot, &name),
-            Step::Mark(content) => self.mark(snapshot, &content).await?,
+            Step::Mark(content) => {
+                contents
+                    .patch(&content.revision(), json!({"metadata": {"annotations": {BEING_DELETED: "yes"}}}))
+                    .await?;
+            }
             Step::DeleteContent(content) => {
                 // After its content has gone, nothing else says that the snapshot is our driver's.
                 if !super::stand_in::is_taken_up(snapshot) {
@@ -134,7 +143,7 @@ impl Snapshots {
                 }
                 contents.delete(&content.revision()).await?;
             }
-            Step::Release(finalizers) => {
+            Step::Release { finalizers, .. } => {
                 // The content that we have just created may not be in the cache yet.
                 let live = contents.get(&snapshot.content_name()).await?.filter(|live| live.is_bound_to(snapshot));
                 let is_retained = |live: VolumeSnapshotContent| {
@@ -157,17 +166,14 @@ impl Snapshots {
     }
 
     /// Claims have a watch of their own, so one that was made just before the deletion may not be in the cache yet.
-    async fn mark(&self, snapshot: &Snapshot, content: &Content) -> Result<(), ApiError> {
+    async fn is_awaited(&self, snapshot: &Snapshot, content: &Content) -> Result<bool, ApiError> {
         let claims = self.client.within::<PersistentVolumeClaim>(&snapshot.namespace().unwrap_or_default());
         let live = claims.list(ListParams::default()).await?;
         let pending = Vec::from_iter(live.into_iter().filter_map(PendingClaim::from_source));
-        if let Some(claim) = super::stand_in::waiting_among(&pending, snapshot, content) {
-            self.report_wait(snapshot, &claim);
-            self.queue.add_within(Job::Snapshot(snapshot.key()), CATCH_UP);
-            return Ok(());
-        }
-        let patch = json!({"metadata": {"annotations": {BEING_DELETED: "yes"}}});
-        self.client.all::<VolumeSnapshotContent>().patch(&content.revision(), patch).await.map(drop)
+        let Some(claim) = super::stand_in::waiting_among(&pending, snapshot, content) else { return Ok(false) };
+        self.report_wait(snapshot, &claim);
+        self.queue.add_within(Job::Snapshot(snapshot.key()), CATCH_UP);
+        Ok(true)
     }
 
     /// A snapshot-controller has its own words for the same problem, so only an error of our own is replaced.

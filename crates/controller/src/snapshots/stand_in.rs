@@ -40,11 +40,25 @@ pub(super) enum Step {
     Refuse(Problem),
     /// It is being deleted, and stays until this claim has its data.
     AwaitClaim(String),
-    /// Let the content go, if the API server confirms that no claim waits for it.
     Mark(Arc<Content>),
     DeleteContent(Arc<Content>),
     /// Leave these finalizers, if the API server confirms that the content needs nothing more.
-    Release(Vec<String>),
+    Release {
+        finalizers: Vec<String>,
+        retained: Option<Arc<Content>>,
+    },
+}
+
+impl Step {
+    /// The content from which no claim can be filled after this step.
+    pub(super) fn gives_up(&self) -> Option<&Content> {
+        match self {
+            Self::Mark(content) if content.is_terminating() => Some(content),
+            Self::DeleteContent(content) => Some(content),
+            Self::Release { retained, .. } => retained.as_deref(),
+            _ => None,
+        }
+    }
 }
 
 pub(super) fn is_taken_up(snapshot: &Snapshot) -> bool {
@@ -215,7 +229,7 @@ fn while_deleted(view: &View, snapshot: &Snapshot, content: Option<Arc<Content>>
     if others.len() == snapshot.finalizers().len() {
         return None;
     }
-    let Some(content) = content else { return Some(Step::Release(others)) };
+    let Some(content) = content else { return Some(Step::Release { finalizers: others, retained: None }) };
     // A snapshot-controller marks the content without looking at claims, so the mark says nothing of them.
     if let Some(claim) = waiting_claim(view, snapshot, &content) {
         return Some(Step::AwaitClaim(claim));
@@ -224,7 +238,7 @@ fn while_deleted(view: &View, snapshot: &Snapshot, content: Option<Arc<Content>>
         return Some(Step::Mark(content));
     }
     match content.spec.deletion_policy {
-        DeletionPolicy::Retain => Some(Step::Release(others)),
+        DeletionPolicy::Retain => Some(Step::Release { finalizers: others, retained: Some(content) }),
         DeletionPolicy::Delete if content.is_terminating() => None,
         DeletionPolicy::Delete => Some(Step::DeleteContent(content)),
     }

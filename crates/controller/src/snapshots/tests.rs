@@ -281,6 +281,23 @@ fn held_claim() -> Value {
 }
 
 #[test]
+fn the_step_after_which_no_claim_can_be_filled_asks_the_api_server_first() {
+    let mut scene = scene();
+    scene.put::<VolumeSnapshot>(deleted(prepared()));
+    for (content, is_last) in [
+        (ready_content(), false),
+        (deleted(ready_content()), true),
+        (marked(ready_content()), true),
+        (marked(retained(ready_content())), true),
+    ] {
+        scene.put::<VolumeSnapshotContent>(content);
+        let snapshot = scene.view.cluster.snapshots.objects.get("a/s").unwrap();
+        let step = stand_in::next(&scene.view, &snapshot).unwrap();
+        assert_eq!(step.gives_up().is_some(), is_last, "{step:?}");
+    }
+}
+
+#[test]
 fn the_stand_in_takes_the_snapshot_controllers_steps() {
     let mut scene = scene();
     assert_eq!(step(&scene), "HoldClaim");
