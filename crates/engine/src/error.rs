@@ -88,6 +88,8 @@ pub enum CopyFailure {
     TooLong { used: Bytes, limit: Duration, restage_helps: bool },
     #[error("another program has frozen the volume's filesystem")]
     FrozenByAnother,
+    #[error("another program thawed the volume's filesystem while it was copied")]
+    ThawedByAnother,
     #[error("nothing would thaw the volume if the agent were killed during the freeze: {0}")]
     NoGuard(host::Error),
     #[error("the volume's old contents were lost before they were copied, by a reboot or by too many writes")]
@@ -145,6 +147,7 @@ impl Explain for CopyFailure {
             Self::FrozenByAnother => {
                 "thaw it, and drop any hook that runs fsfreeze: Mountwright freezes it itself".into()
             }
+            Self::ThawedByAnother => "drop any hook that runs fsfreeze: Mountwright freezes it itself".into(),
             Self::ViewLost => "try again, with more free room in the pool or while less is written".into(),
             Self::ViewsLost(_) => {
                 "delete this copy, and make another with more free room in the pool or while less is written".into()

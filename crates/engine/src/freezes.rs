@@ -22,6 +22,7 @@ pub(crate) struct Frozen<'a> {
     filesystem: freeze::Frozen,
     notes: &'a Dir,
     id: VolumeId,
+    limit: Duration,
     has_ended: bool,
 }
 
@@ -31,11 +32,15 @@ impl Frozen<'_> {
     }
 
     /// Returns the pause, or `None` if the guard has ended the freeze because its time was up.
-    pub(crate) fn thaw(&mut self) -> host::Result<Option<Duration>> {
+    pub(crate) fn thaw(&mut self) -> Result<Option<Duration>, Error> {
         self.has_ended = true;
         let pause = self.filesystem.thaw()?;
+        let is_early = self.elapsed() < self.limit;
         // A note that stayed would have us end a later freeze that is another's.
         self.notes.remove_file(self.id.as_str())?;
+        if pause.is_none() && is_early {
+            return Err(CopyFailure::ThawedByAnother.into());
+        }
         Ok(pause)
     }
 }
@@ -56,7 +61,7 @@ impl Engine {
         self.freeze_notes.replace(volume.id.as_str(), volume.stack.top().to_string().as_bytes())?;
         match guard.freeze() {
             Ok(filesystem) => {
-                Ok(Frozen { filesystem, notes: &self.freeze_notes, id: volume.id.clone(), has_ended: false })
+                Ok(Frozen { filesystem, notes: &self.freeze_notes, id: volume.id.clone(), limit, has_ended: false })
             }
             Err(error) => {
                 self.freeze_notes.remove_file(volume.id.as_str())?;
@@ -71,7 +76,12 @@ impl Engine {
 
     /// Call it at the start.
     pub fn thaw_all(&self) {
-        for id in self.freeze_notes.names().unwrap_or_default().into_iter().filter_map(|name| name.parse().ok()) {
+        for name in self.freeze_notes.names().unwrap_or_default() {
+            let Ok(id) = name.parse() else {
+                // The draft of a note, whose freeze never began.
+                let _ = self.freeze_notes.remove_file(&name);
+                continue;
+            };
             if let Err(error) = self.thaw_if_left_frozen(&id) {
                 tracing::warn!(volume = %id, %error, "the volume may still be frozen");
             }

@@ -1,6 +1,6 @@
 //! The one gateway to other programs: no shell, a deadline for all but daemons, and errors that carry the
 //! program's own words. It is a thin layer on `std::process`, which has no deadline. It needs no async runtime,
-//! and never waits for a killed child, because one that is stuck on a dead disk does not die.
+//! and dropping a child does not wait for it, because one that is stuck on a dead disk does not die.
 
 use std::{
     collections::BTreeMap,

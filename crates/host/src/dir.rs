@@ -172,7 +172,11 @@ impl Dir {
         let draft = Self::draft_of(name);
         self.remove_file(&draft)?;
         let mut file = self.create_file(&draft)?;
-        file.write_all(content).and_then(|()| file.sync_all()).context(|| self.step("write", name))?;
+        let written = file.write_all(content).and_then(|()| file.sync_all());
+        if written.is_err() {
+            let _ = self.remove_file(&draft);
+        }
+        written.context(|| self.step("write", name))?;
         fs::renameat(&self.fd, &draft, &self.fd, name).context(|| self.step("replace", name))
     }
 

@@ -28,6 +28,7 @@ pub(super) fn status(error: Error) -> Status {
             CopyFailure::RawInUse { .. }
             | CopyFailure::TooLong { .. }
             | CopyFailure::FrozenByAnother
+            | CopyFailure::ThawedByAnother
             | CopyFailure::NoGuard(_) => Code::FailedPrecondition,
         },
         Error::NoSpace { .. } => Code::ResourceExhausted,

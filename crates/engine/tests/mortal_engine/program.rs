@@ -2,6 +2,7 @@
 //! It is also the guard of each freeze in the engine's tests.
 
 use std::{
+    fs::File,
     path::Path,
     sync::{
         OnceLock,
@@ -13,7 +14,7 @@ use std::{
 use mountwright_engine::{Engine, SnapshotSpec, Source};
 use values::{NodePool, VolumeId};
 
-/// The number of the step to die after, or else `hang`, for the step that freezes.
+/// The number of the step to die after. Or else, for the step that freezes, `hang` or a path at which to thaw.
 static FATE: OnceLock<String> = OnceLock::new();
 static PASSED: AtomicUsize = AtomicUsize::new(0);
 
@@ -22,6 +23,9 @@ fn passed(step: &str) {
     if *fate == (PASSED.fetch_add(1, Ordering::Relaxed) + 1).to_string() {
         println!("{}", host::steps::outline(step));
         std::process::exit(9);
+    }
+    if fate.starts_with('/') && step.starts_with("freeze") {
+        host::freeze::thaw(&File::open(fate).unwrap()).unwrap();
     }
     while fate == "hang" && step.starts_with("freeze") {
         println!("frozen");
@@ -47,7 +51,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             host::steps::observe(passed);
             while engine.snapshot(&VolumeId::for_snapshot("s"), &pool.location, Some(&spec))?.ensure_whole().is_err() {}
         }
-        _ => return Err("usage: HOME POOL FILESYSTEM MAX_PAUSE_SECONDS STEP|hang".into()),
+        _ => return Err("usage: HOME POOL FILESYSTEM MAX_PAUSE_SECONDS STEP|hang|PATH".into()),
     }
     Ok(())
 }

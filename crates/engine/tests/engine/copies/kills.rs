@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use lab::{Cmd, in_guest, isolated};
+use mountwright_engine::CopyFailure;
 use serde_json::json;
 
 use super::{AMPLE_PAUSE, has_device_mapper, size_for, snapshot_id, writer::Writer};
@@ -92,6 +93,28 @@ fn no_death_leaves_a_thin_volume_suspended_or_a_snapshot_wrong() {
     });
 }
 
+/// Mounts a new volume `a` with no layer, so that a snapshot must freeze it, and returns the path.
+fn mount_without_layer(rig: &Rig) -> String {
+    rig.create("a", "ext4", 32).unwrap();
+    let path = rig.staging("a", &[]).point.display().to_string();
+    sh(&format!("mkdir {path}; mount -o loop {} {path}", rig.file("a.img").display()));
+    path
+}
+
+#[test]
+fn a_snapshot_whose_freeze_another_program_ends_is_not_kept_and_can_be_taken_again() {
+    isolated(|dir| {
+        let rig = Rig::new(dir);
+        let path = mount_without_layer(&rig);
+        let output = mortal(&rig, "ext4", AMPLE_PAUSE.as_secs(), &path).output().unwrap();
+        assert!(output.stderr.contains("ThawedByAnother"), "{}", output.stderr);
+        assert!(!CopyFailure::ThawedByAnother.is_final());
+        assert!(rig.engine.describe_snapshot(&snapshot_id("s"), &rig.pool.location).unwrap().is_none());
+        rig.snapshot("s", "ext4").unwrap();
+        rig.unmount("a");
+    });
+}
+
 #[test]
 fn a_guard_has_gone_when_its_freeze_is_over_so_that_an_unmount_can_follow() {
     isolated(|dir| {
@@ -114,9 +137,7 @@ fn a_guard_has_gone_when_its_freeze_is_over_so_that_an_unmount_can_follow() {
 fn a_freeze_ends_if_its_process_hangs_and_even_if_its_guard_dies_too() {
     isolated(|dir| {
         let rig = Rig::new(dir);
-        rig.create("a", "ext4", 32).unwrap();
-        let path = rig.staging("a", &[]).point.display().to_string();
-        sh(&format!("mkdir {path}; mount -o loop {} {path}", rig.file("a.img").display()));
+        let path = mount_without_layer(&rig);
         let is_frozen = || {
             !host::superblock::read(&std::fs::File::open(rig.file("a.img")).unwrap()).unwrap().unwrap().needs_recovery
         };
@@ -142,6 +163,10 @@ fn a_freeze_ends_if_its_process_hangs_and_even_if_its_guard_dies_too() {
             cure();
             drop(Writer::start(&rig.mount("a", "ext4")));
         }
+        let draft = dir.join("home/frozen/a.new");
+        std::fs::write(&draft, "").unwrap();
+        new_engine(dir).thaw_all();
+        assert!(!draft.exists());
         rig.unmount("a");
     });
 }
