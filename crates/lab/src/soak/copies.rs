@@ -124,7 +124,13 @@ impl Soak {
 
     fn judge_copy(&self, copy: &Copy) -> Result<()> {
         let ended = wait_within(PATIENCE, &format!("pod {}", copy.name), || {
-            let state = self.get(&format!("pod/{}", copy.name))?["status"]["containerStatuses"][0]["state"].clone();
+            let status = self.get(&format!("pod/{}", copy.name))?["status"].take();
+            // A node's disk has just been full.
+            if status["reason"] == "Evicted" {
+                self.kubectl(&format!("delete pod/{}", copy.name))?;
+                return self.put(&copy.reader()).map(|()| None);
+            }
+            let state = &status["containerStatuses"][0]["state"];
             ensure!(state["terminated"].is_object(), "{state}");
             Ok(Some(state["terminated"].clone()))
         })?;

@@ -25,9 +25,10 @@ pub(super) enum Fault {
     FullDisk,
 }
 
+const AGENT: &str = "^/usr/local/bin/mountwright agent";
 const FAULTS: [Fault; 14] = [
     Fault::Kill("the controller", "^/usr/local/bin/mountwright controller", None),
-    Fault::Kill("the agents", "^/usr/local/bin/mountwright agent", None),
+    Fault::Kill("the agents", AGENT, None),
     Fault::Kill("the keepers", "^[^ ]*/mountwright ([^ ]+ )?keeper ", Some("bucket")),
     Fault::Kill("the NFS keepers", "^[^ ]*/mountwright ([^ ]+ )?nfs-keeper ", Some("ext4")),
     Fault::Kill("the FUSE clients", "^(bindfs|s3fs) ", Some("bucket")),
@@ -165,7 +166,12 @@ impl Soak {
 
     /// Shuts each volume's filesystem down without flushing it. Stopping a guest does that by itself.
     fn drop_unwritten_data(&mut self, node: &Node) -> Result<()> {
-        for (device, point) in if node.own.guest { BTreeMap::new() } else { staged_on(node)? } {
+        if node.own.guest {
+            return Ok(());
+        }
+        // An agent that ran on would see the shutdowns, and could mount and freeze a volume after them.
+        node.command("pkill").args(["-STOP", "-f", AGENT]).output()?;
+        for (device, point) in staged_on(node)? {
             if node.shut_down_filesystem(&point).is_ok() {
                 self.note("shut down unflushed", &device);
             }

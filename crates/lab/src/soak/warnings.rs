@@ -2,6 +2,7 @@
 //! That happens without Mountwright too, so the rounds without faults allow those.
 
 use anyhow::Result;
+use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 
 use crate::Cluster;
@@ -25,23 +26,18 @@ const LAGS: [(&str, &[&str]); 9] = [
     ("FailedToUpdateEndpointSlices", &["endpointslices.discovery.k8s.io \"", "\" not found"]),
 ];
 
-/// A Warning that comes more often than this is not about a moment. Kubelet's first four tries take 3.5 s.
-const MOST_REPEATS: u32 = 4;
+/// A Warning that is repeated for longer is not about a moment. Kubelet's first five tries take 7.5 s.
+const LONGEST_LAG: SignedDuration = SignedDuration::from_secs(10);
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub(super) struct Warning {
     metadata: Metadata,
     reason: String,
     message: String,
-    /// Components that use the newer API of Events count in `series`.
-    count: u32,
-    series: Series,
-}
-
-#[derive(Default, Deserialize)]
-struct Series {
-    count: u32,
+    /// The scheduler and the API server give neither.
+    first_timestamp: Option<Timestamp>,
+    last_timestamp: Option<Timestamp>,
 }
 
 #[derive(Default, Deserialize)]
@@ -62,7 +58,8 @@ impl Warning {
 
     pub(super) fn is_lag_of_kubernetes(&self) -> bool {
         let holds = |words: &[&str]| words.iter().all(|word| self.message.contains(word));
-        let is_brief = self.count.max(self.series.count) <= MOST_REPEATS;
+        let times = self.first_timestamp.zip(self.last_timestamp);
+        let is_brief = times.is_none_or(|(first, last)| last.duration_since(first) <= LONGEST_LAG);
         is_brief && LAGS.iter().any(|(reason, words)| self.reason == *reason && holds(words))
     }
 }
@@ -113,13 +110,11 @@ mod tests {
 
     #[test]
     fn a_lag_that_goes_on_is_not_allowed() {
-        for (field, value, is_lag) in [
-            ("count", json!(4), true),
-            ("count", json!(5), false),
-            ("series", json!({"count": 2}), true),
-            ("series", json!({"count": 5}), false),
-        ] {
-            let event = json!({"reason": "FailedToCreateEndpoint", "message": "already exists", field: value});
+        for (last, is_lag) in
+            [(None, true), (Some("2030-01-01T00:00:10Z"), true), (Some("2030-01-01T00:00:11Z"), false)]
+        {
+            let event = json!({"reason": "FailedToCreateEndpoint", "message": "already exists",
+                "firstTimestamp": "2030-01-01T00:00:00Z", "lastTimestamp": last});
             assert_eq!(Warning::deserialize(&event).unwrap().is_lag_of_kubernetes(), is_lag, "{event}");
         }
     }
