@@ -8,6 +8,8 @@ use anyhow::{Context, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mount {
+    /// `major:minor`, which all mounts of one filesystem share.
+    pub device: String,
     pub target: PathBuf,
     pub source: String,
     pub fs_type: String,
@@ -25,7 +27,8 @@ fn parse_line(line: &str) -> Option<Mount> {
     let mut mount = mount.split(' ');
     let mut filesystem = filesystem.split(' ');
     Some(Mount {
-        target: unescape(mount.nth(4)?)?.into(),
+        device: mount.nth(2)?.to_owned(),
+        target: unescape(mount.nth(1)?)?.into(),
         fs_type: filesystem.next()?.to_owned(),
         source: unescape(filesystem.next()?)?.into_string().ok()?,
         options: (mount.next()?.split(',')).chain(filesystem.next()?.split(',')).map(str::to_owned).collect(),
@@ -52,6 +55,7 @@ mod tests {
     fn a_target_may_hold_a_space() {
         let line = r"36 35 7:1 / /srv/a\040b ro,noatime shared:1 - ext4 /dev/loop1 rw,discard";
         let expected = Mount {
+            device: "7:1".into(),
             target: "/srv/a b".into(),
             source: "/dev/loop1".into(),
             fs_type: "ext4".into(),

@@ -76,8 +76,9 @@ fn make_disk(node: &NodeState, size: Option<u64>) -> Result<()> {
     let format = Cmd::new("mkfs.ext4").args(["-q", "-T", "default", "-E", "lazy_journal_init"]);
     format.arg(&image).run()?;
     // A new sparse file reads as zeroes, so the inode tables need no initialising.
-    let mount = Cmd::new("mount").args(["-o", "loop,noinit_itable"]);
-    mount.args([image, node.disk()]).run().map(drop)
+    let mount = || Cmd::new("mount").args(["-o", "loop,noinit_itable"]).args([&image, &node.disk()]).run();
+    // Another cluster's agent may remove the free loop device that mount has chosen.
+    mount().or_else(|_| mount()).map(drop)
 }
 
 /// Its data is in memory, where an fsync costs nothing.

@@ -87,7 +87,7 @@ fn a_pool_whose_disk_is_not_mounted_takes_nothing_and_says_so() {
     });
     assert_eq!(node.run(&["ls", "-A", &directory]).unwrap(), "");
 
-    node.run(&["umount", &directory]).unwrap();
+    node.run(&["umount", "--lazy", &directory]).unwrap();
     scene.await_pool(scene.name);
     scene.recreate_and_read(&pod);
     scene.clear();

@@ -1,5 +1,7 @@
 //! The examples for rclone and s3fs, against MinIO.
 
+use std::collections::BTreeSet;
+
 use anyhow::ensure;
 use lab::minio::Minio;
 use serde_json::json;
@@ -42,14 +44,20 @@ fn the_examples_reach_a_bucket_and_heal() {
     kill("s3fs archive", 3);
     assert_eq!(scene.sh("app", "cat /datasets/f /archive/f"), "one\ntwo");
 
+    let mounts = scene.host().mounts().unwrap();
+    let volumes = ["datasets", "archive"].map(|claim| format!("{}/mount", scene.volume_of(claim)));
+    let in_pod = mounts.iter().filter(|mount| volumes.iter().any(|volume| mount.target.ends_with(volume)));
+    let devices = BTreeSet::from_iter(in_pod.map(|mount| &mount.device));
+    assert_eq!(devices.len(), 2);
+    let ours = Vec::from_iter(mounts.iter().filter(|mount| devices.contains(&mount.device)));
+
     scene.clear();
     assert!(format!("{:#}", read(&own).unwrap_err()).contains("does not exist"));
     assert_eq!(read("archive/f").unwrap(), "two\n");
     // A later test counts the node's mounts.
     eventually("the clients' mounts to go", || {
         let mounts = scene.host().mounts()?;
-        let left =
-            Vec::from_iter(mounts.iter().filter(|mount| mount.source.contains("datasets") || mount.source == "s3fs"));
+        let left = Vec::from_iter(mounts.iter().filter(|mount| ours.contains(mount)));
         ensure!(left.is_empty(), "{left:#?}");
         Ok(())
     });

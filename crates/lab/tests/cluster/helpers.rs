@@ -43,9 +43,11 @@ fn a_mount_is_repaired_after_its_filesystem_and_its_helper_have_been_deleted() {
     scene.prepare_backend(json!({}));
     scene.start(&scene.five_mounts("app"));
     let first = scene.helpers().remove(0);
+    let keeper = scene.on_host(&format!("pgrep -of '^[^ ]*/mountwright ([^ ]+ )?keeper .*{} '", scene.backend()));
     scene.run("delete remotefilesystem bereft");
     scene.run(&format!("-n mountwright delete pod {first} --force"));
-    scene.on_host(&format!("kill -KILL $(pgrep -f '^[^ ]*/mountwright ([^ ]+ )?keeper .*{} ')", scene.backend()));
+    // Kubelet may be quicker.
+    scene.on_host(&format!("kill -KILL {keeper} || [ ! -e /proc/{keeper} ]"));
     eventually("another helper", || {
         let helpers = scene.helpers();
         ensure!(helpers.len() == 1 && scene.replacements("app") > 0, "{helpers:?}");

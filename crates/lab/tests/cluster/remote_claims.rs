@@ -128,7 +128,7 @@ fn a_kernel_mount_that_is_refused_says_why_and_one_that_has_vanished_comes_back(
 
     let uid = scene.run("get pod app -o jsonpath={.metadata.uid}");
     let target = format!("/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~csi/{}/mount", scene.volume_of("data"));
-    scene.on_host(&format!("umount {target}"));
+    scene.on_host(&format!("umount --lazy {target}"));
     eventually("kubelet's mount to be back", || scene.host().run(&["grep", "kept", &format!("{target}/f")]).map(drop));
     scene.clear_remote();
 }

@@ -73,7 +73,7 @@ fn a_read_only_volume_is_so_beneath_the_bind_and_after_a_repair() {
     scene.on_host(&format!("kill -KILL $(pgrep -f '^bindfs -f {} ')", scene.backend()));
     scene.await_repairs("app", 2);
     scene.assert_only_the_writable_volume_is();
-    scene.on_host(&format!("umount {}", scene.target_of("option")));
+    scene.on_host(&format!("umount --lazy {}", scene.target_of("option")));
     scene.await_options("option");
     scene.clear_with(&CLAIMS);
 }

@@ -262,9 +262,10 @@ fn a_killed_client_mounts_before_it_uploads_and_what_outlasts_the_timeout_is_upl
     let mut command = scene.object("remotefilesystem/endless").unwrap()["spec"]["fuse"]["command"].take();
     command.as_array_mut().unwrap().pop();
     scene.edit_fuse(json!({"command": command}));
+    until("the uploads", || {
+        Ok(bucket.read("large")? == "y\n".repeat(1 << 20) && bucket.read("log")?.lines().count() == 53)
+    });
     scene.await_filesystem("Idle");
-    assert!(bucket.read("large").unwrap() == "y\n".repeat(1 << 20));
-    assert_eq!(bucket.read("log").unwrap().lines().count(), 53);
     scene.clear_remote();
 }
 

@@ -413,8 +413,10 @@ impl Scene {
     pub fn signal(&self, role: &str, signal: &str) {
         let pattern = format!("^/usr/local/bin/mountwright {role}");
         let mut processes = Vec::new();
+        // A node has one agent, whose children look like it until they have started their programs.
+        let flags = if role == "agent" { "-of" } else { "-f" };
         for node in self.nodes() {
-            let ids = node.run(&["pgrep", "-f", &pattern]).unwrap_or_default();
+            let ids = node.run(&["pgrep", flags, &pattern]).unwrap_or_default();
             processes.extend(ids.lines().map(|id| (id.to_owned(), node.clone())));
         }
         assert!(!processes.is_empty(), "no {role} runs");

@@ -48,11 +48,11 @@ fn an_existing_class_is_followed_and_a_profiles_own_is_kept() {
     let fields =
         ["provisioner", "parameters", "mountOptions", "reclaimPolicy", "volumeBindingMode"].map(|field| &class[field]);
     assert_eq!(json!(fields), json!(["p.example", {"tier": "gold"}, ["noatime"], "Retain", "Immediate"]));
-    let watch = scene.command("kubectl").args(["get", "storageclassprofile/made", "--watch"]).spawn().unwrap();
-    let saw = |text: &str| until(text, || Ok(watch.stdout()?.contains(text)));
-    saw("True");
+    let version = scene.run("get storageclassprofile made -o jsonpath={.metadata.resourceVersion}");
     scene.run("delete storageclass made");
-    saw("False");
+    let since = format!("watch=true&fieldSelector=metadata.name=made&resourceVersion={version}&timeoutSeconds=180");
+    let changes = scene.api().stream(&format!("/apis/mountwright.dev/v1alpha1/storageclassprofiles?{since}")).unwrap();
+    assert!(std::io::BufRead::lines(changes).any(|change| change.unwrap().contains(r#""status":"False""#)));
     scene.await_profile("made", "Available");
 
     scene.run("annotate storageclass made storageclass.kubernetes.io/is-default-class=true");

@@ -53,14 +53,14 @@ impl Scene {
     }
 }
 
-/// Keeps a free loop device from others until the file is closed.
-fn occupy(device: &str) -> File {
+/// Keeps a free loop device from others until the file is closed. Another cluster on this machine may be quicker.
+fn occupy(device: &str) -> Option<File> {
     let decoy = tempfile::NamedTempFile::new().unwrap();
     decoy.as_file().set_len(1 << 20).unwrap();
-    eventually("the loop device", || Cmd::new("losetup").arg(device).arg(decoy.path()).run().map(drop));
+    Cmd::new("losetup").arg(device).arg(decoy.path()).run().ok()?;
     let held = File::open(device).unwrap();
     Cmd::new("losetup").args(["--detach", device]).run().unwrap();
-    held
+    Some(held)
 }
 
 /// What a client does, and a test that it was done. None of them syncs, as a client has no way to.
@@ -102,10 +102,12 @@ fn assert_each_change_is_on_the_disk(name: &'static str, filesystem: &str) {
     let options = if filesystem == "xfs" { "loop,nouuid" } else { "loop" };
     let lost = CHANGES.into_iter().filter(|(change, done)| {
         scene.on_host(&format!("cd {point}; {change}"));
-        let look = format!(
-            "cp --sparse=always {image} {point}.img; mkdir -p {point}; mount -o {options} {point}.img {point}
-            (cd {point}; {done} || echo lost); umount {point}; rm {point}.img"
-        );
+        scene.on_server(&format!("cp --sparse=always {image} {point}.img; mkdir -p {point}"));
+        // An agent may remove the free loop device that mount has chosen.
+        eventually("the copy's mount", || {
+            scene.node("node1").run(&["mount", "-o", options, &format!("{point}.img"), &point]).map(drop)
+        });
+        let look = format!("(cd {point}; {done} || echo lost); umount {point}; rm {point}.img");
         scene.on_server(&look) == "lost"
     });
     let lost = Vec::from_iter(lost.map(|(change, _)| change));
@@ -220,11 +222,11 @@ fn a_ledger_stays_whole_and_a_writer_keeps_its_lock_through_an_upgrade_a_kill_an
     let before = device();
     survives("a power cut", &|| {
         scene.cut_the_servers_power();
-        let _taken = occupy(&before);
+        let taken = occupy(&before);
         scene.node("node1").start().unwrap();
         scene.assert_writes_go_on();
+        assert!(taken.is_none() || device() != before);
     });
-    assert_ne!(device(), before);
     assert_eq!(scene.run("get events --field-selector=reason=MountRepaired -o name"), "", "a handle went stale");
     scene.assert_whole_on_disk(&ledger, "book", "node1");
     scene.assert_whole_over_nfs(&ledger, &scene.export_of("book"));
