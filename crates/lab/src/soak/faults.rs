@@ -116,15 +116,9 @@ impl Soak {
         Ok(())
     }
 
-    /// Returns how many processes got the signal. A node sees only its own.
+    /// Returns how many processes got the signal.
     fn signal(&self, pattern: &str, signal: &str) -> Result<usize> {
-        let mut count = 0;
-        for node in self.cluster.nodes() {
-            for id in node.command("pgrep").args(["-f", pattern]).output()?.stdout.lines() {
-                count += usize::from(node.run(&["kill", "-s", signal, id]).is_ok());
-            }
-        }
-        Ok(count)
+        self.cluster.nodes().iter().map(|node| signal_on(node, pattern, signal)).sum()
     }
 
     fn hang(&mut self, what: &str, pattern: Option<&str>, class: &'static str) -> Result<()> {
@@ -170,7 +164,7 @@ impl Soak {
             return Ok(());
         }
         // An agent that ran on would see the shutdowns, and could mount and freeze a volume after them.
-        node.command("pkill").args(["-STOP", "-f", AGENT]).output()?;
+        signal_on(node, AGENT, "STOP")?;
         for (device, point) in staged_on(node)? {
             if node.shut_down_filesystem(&point).is_ok() {
                 self.note("shut down unflushed", &device);
@@ -178,6 +172,12 @@ impl Soak {
         }
         Ok(())
     }
+}
+
+/// Returns how many processes got the signal. A node sees only its own.
+fn signal_on(node: &Node, pattern: &str, signal: &str) -> Result<usize> {
+    let ids = node.command("pgrep").args(["-f", pattern]).output()?.stdout;
+    Ok(ids.lines().filter(|id| node.run(&["kill", "-s", signal, id]).is_ok()).count())
 }
 
 /// A mount point for each device that holds a staged volume.

@@ -105,12 +105,11 @@ fn a_retained_volume_is_bound_again_with_its_data() {
     scene.run(&format!("delete pod/app pvc/data pv/{volume}"));
     let orphans = || Ok::<_, anyhow::Error>(scene.object("storagepool/retain")?["status"]["orphans"].take());
     until("an orphan", || Ok(orphans()? == 1));
-    let mut listed = String::new();
-    until("its last write to lie back", || {
-        listed = scene.run(r#"get storagenode node2 -o jsonpath={.status.pools[?(@.name=="retain")].orphans}"#);
-        Ok(!listed.contains("incomplete"))
+    let listed = lab::wait_for("its last write to lie back", || {
+        let listed = scene.run(r#"get storagenode node2 -o jsonpath={.status.pools[?(@.name=="retain")].orphans}"#);
+        Ok((!listed.contains("incomplete")).then_some(listed))
     });
-    let mut listed: Value = serde_json::from_str(&listed).unwrap();
+    let mut listed: Value = serde_json::from_str(&listed.unwrap()).unwrap();
     assert!(listed[0]["order"].take().is_string());
     assert_eq!(
         listed,

@@ -57,7 +57,10 @@ impl Scene {
 fn occupy(device: &str) -> Option<File> {
     let decoy = tempfile::NamedTempFile::new().unwrap();
     decoy.as_file().set_len(1 << 20).unwrap();
-    Cmd::new("losetup").arg(device).arg(decoy.path()).run().ok()?;
+    if let Err(error) = Cmd::new("losetup").arg(device).arg(decoy.path()).run() {
+        assert!(format!("{error:#}").contains("busy"), "{error:#}");
+        return None;
+    }
     let held = File::open(device).unwrap();
     Cmd::new("losetup").args(["--detach", device]).run().unwrap();
     Some(held)
