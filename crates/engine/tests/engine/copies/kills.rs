@@ -93,19 +93,12 @@ fn no_death_leaves_a_thin_volume_suspended_or_a_snapshot_wrong() {
     });
 }
 
-/// Mounts a new volume `a` with no layer, so that a snapshot must freeze it, and returns the path.
-fn mount_without_layer(rig: &Rig) -> String {
-    rig.create("a", "ext4", 32).unwrap();
-    let path = rig.staging("a", &[]).point.display().to_string();
-    sh(&format!("mkdir {path}; mount -o loop {} {path}", rig.file("a.img").display()));
-    path
-}
-
 #[test]
 fn a_snapshot_whose_freeze_another_program_ends_is_not_kept_and_can_be_taken_again() {
     isolated(|dir| {
         let rig = Rig::new(dir);
-        let path = mount_without_layer(&rig);
+        rig.create("a", "ext4", 32).unwrap();
+        let path = rig.mount_without_layer();
         let output = mortal(&rig, "ext4", AMPLE_PAUSE.as_secs(), &path).output().unwrap();
         assert!(output.stderr.contains("ThawedByAnother"), "{}", output.stderr);
         assert!(!CopyFailure::ThawedByAnother.is_final());
@@ -137,7 +130,8 @@ fn a_guard_has_gone_when_its_freeze_is_over_so_that_an_unmount_can_follow() {
 fn a_freeze_ends_if_its_process_hangs_and_even_if_its_guard_dies_too() {
     isolated(|dir| {
         let rig = Rig::new(dir);
-        let path = mount_without_layer(&rig);
+        rig.create("a", "ext4", 32).unwrap();
+        let path = rig.mount_without_layer();
         let is_frozen = || {
             !host::superblock::read(&std::fs::File::open(rig.file("a.img")).unwrap()).unwrap().unwrap().needs_recovery
         };

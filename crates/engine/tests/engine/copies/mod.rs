@@ -74,6 +74,13 @@ impl Rig {
         path.display().to_string()
     }
 
+    /// Mounts `a` on its bare loop device, as release 0.1 did, so that the test is the same on every kernel.
+    fn mount_without_layer(&self) -> String {
+        let path = self.staging("a", &[]).point.display().to_string();
+        sh(&format!("mkdir -p {path}; mount -o loop {} {path}", self.file("a.img").display()));
+        path
+    }
+
     fn unmount(&self, name: &str) {
         self.engine.unstage(&id(name), &self.staging(name, &[]).point).unwrap();
     }

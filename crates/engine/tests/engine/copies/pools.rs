@@ -208,10 +208,9 @@ fn a_view_outlasts_the_agent_and_its_volumes_pods_but_is_given_up_before_a_write
         drop(Writer::start(&path));
         assert!(sh("dmsetup table").contains(" linear "));
 
-        // As release 0.1 has staged it, with no layer.
         rig.unmount("a");
         rig.await_detached("a");
-        sh(&format!("mount -o loop {} {path}", rig.file("a.img").display()));
+        rig.mount_without_layer();
         assert!(rig.engine.inspect(&id("a"), path.as_ref()).unwrap().lacks_layer);
         rig.pool.limit = None;
         assert_eq!(rig.snapshot("old", "ext4").unwrap().taking.unwrap().0, Method::Freeze);

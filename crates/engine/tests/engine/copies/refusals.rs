@@ -10,13 +10,6 @@ use rustix::fs::{FallocateFlags, fallocate};
 use super::{finish, snapshot_id, writer::Writer};
 use crate::{Rig, id, new_engine, sh};
 
-/// Mounts `a` on its bare loop device, as release 0.1 did, so that the test is the same on every kernel.
-fn mount_without_layer(rig: &Rig) -> String {
-    let path = rig.staging("a", &[]).point.display().to_string();
-    sh(&format!("mkdir -p {path}; mount -o loop {} {path}", rig.file("a.img").display()));
-    path
-}
-
 /// One node's two pools, and the spec of a clone in the second of the raw volume `a` in the first.
 fn clone_between_two_pools(dir: &Path) -> (Rig, Rig, VolumeSpec) {
     let rig = Rig::on_disk(dir, "mkfs.xfs -q", 512);
@@ -39,7 +32,7 @@ fn a_snapshot_with_no_room_or_no_time_or_no_instant_is_refused() {
     isolated(|dir| {
         let mut rig = Rig::new(dir);
         rig.create("a", "ext4", 64).unwrap();
-        let path = mount_without_layer(&rig);
+        let path = rig.mount_without_layer();
         let writer = Writer::start(&path);
         sh(&format!("yes | head -c 40M > {path}/large"));
         let files = rig.files();
@@ -151,7 +144,7 @@ fn a_reflink_is_given_up_on_a_disk_that_is_too_full_for_a_note() {
         let mut rig = Rig::on_disk(dir, "mkfs.xfs -q", 512);
         rig.engine = new_engine(&dir.join("disk"));
         rig.create("a", "ext4", 64).unwrap();
-        let path = mount_without_layer(&rig);
+        let path = rig.mount_without_layer();
         sh(&format!("cd {path}; yes | head -c 40M > gone; sync -f .; rm gone"));
         rig.step("s", "ext4").unwrap();
         let room = fs::metadata(rig.file(&format!("{}.room", snapshot_id("s")))).unwrap().len();
@@ -284,7 +277,7 @@ fn a_snapshot_whose_scattered_blocks_did_not_fit_is_refused_before_its_next_paus
     isolated(|dir| {
         let mut rig = Rig::new(dir);
         rig.create("a", "ext4", 64).unwrap();
-        let path = mount_without_layer(&rig);
+        let path = rig.mount_without_layer();
         sh(&format!("yes | head -c 40M > {path}/scattered; sync -f {path}"));
         let file = fs::File::options().write(true).open(format!("{path}/scattered")).unwrap();
         for block in 0..640 {
