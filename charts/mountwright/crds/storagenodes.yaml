@@ -37,6 +37,14 @@ spec:
           spec:
             description: What the controller resolved for this node.
             properties:
+              deletedHelpers:
+                default: []
+                description: >-
+                  The UIDs of the helper pods that were deleted more than 30 s ago, and are still
+                  there.
+                items:
+                  type: string
+                type: array
               directories:
                 default: []
                 description: One entry for each NodeDirectory that matches this node.

@@ -42,6 +42,7 @@ pub async fn run(config: Config, client: Client, probes: Probes, stop: impl Futu
     let node = ThisNode::new(&mut wiring, &config.node);
     let status = StatusWriter::new(&mut wiring, &client, &node);
     let keepers = Arc::new(Keepers::default());
+    node.on_change(&keepers, |keepers, node| keepers.note_deleted_helpers(&node.spec.deleted_helpers));
     let mount_watch = Arc::new(MountWatch::default());
     status.add_part(&machine);
 

@@ -15,6 +15,8 @@ pub const SHARES_CACHE: &str = "MOUNTWRIGHT_SHARES_CACHE";
 pub const OWN_NETWORK: &str = "MOUNTWRIGHT_OWN_NETWORK";
 /// A variable with the client's `credentialMarginSeconds`.
 pub const CREDENTIAL_MARGIN: &str = "MOUNTWRIGHT_CREDENTIAL_MARGIN";
+/// A variable with the helper pod's UID.
+pub const POD_UID: &str = "MOUNTWRIGHT_POD_UID";
 /// Begins the name of a second variable for each key of the Secret.
 pub const FROM_SECRET: &str = "MOUNTWRIGHT_FROM_SECRET_";
 /// An NFS server's export: its settings, its volume and its records.

@@ -46,6 +46,9 @@ pub struct StorageNodeSpec {
     /// One entry for each NodeDirectory that matches this node.
     #[serde(default)]
     pub directories: Vec<DirectorySet>,
+    /// The UIDs of the helper pods that were deleted more than 30 s ago, and are still there.
+    #[serde(default, rename = "deletedHelpers")]
+    pub deleted_helpers: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -8,6 +8,7 @@ use std::{
     thread,
 };
 
+use api::helper::POD_UID;
 use host::Context;
 use rustix::process::{Pid, WaitOptions, WaitStatus, wait};
 use signal_hook::{
@@ -53,14 +54,15 @@ impl fmt::Display for Exit {
     }
 }
 
-/// Takes up those duties, and returns a report that only names this keeper and its client.
+/// Takes up those duties, and returns a report that only names this keeper, its pod and its client.
 pub(crate) fn begin(client: String, events: &Sender<Event>) -> Result<Report, Error> {
     if std::process::id() != 1 {
         return Err(Error::NotFirst);
     }
     forward_signals(events.clone())?;
     let keeper = format!("{:016x}", RandomState::new().hash_one(&client));
-    Ok(Report { version: protocol::VERSION, client, keeper, ..Report::default() })
+    let pod = std::env::var(POD_UID).ok();
+    Ok(Report { version: protocol::VERSION, client, keeper, pod, ..Report::default() })
 }
 
 fn forward_signals(events: Sender<Event>) -> host::Result<()> {

@@ -79,6 +79,9 @@ pub struct Report {
     /// The client serves, and its first check has not ended.
     #[serde(default)]
     pub unchecked: bool,
+    /// The helper pod's UID.
+    #[serde(default)]
+    pub pod: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -187,6 +190,8 @@ pub enum Order {
     Relieve,
     /// The same, and the client is to end now, although calls are under way.
     End,
+    /// The helper pod is being deleted. This means the same as kubelet's signal, which can be lost.
+    Retire,
 }
 
 pub fn to_line(message: &impl Serialize) -> Vec<u8> {

@@ -85,6 +85,8 @@ struct Connected {
 pub(crate) struct Keepers {
     /// By the keeper's id.
     connected: Mutex<HashMap<String, Connected>>,
+    /// The UIDs of the helper pods whose keepers must be retiring by now.
+    deleted_helpers: Mutex<Vec<String>>,
     /// A keeper of this FUSE client has reported, or has gone.
     pub(crate) client_changes: Listeners<String>,
     /// The same for an NFS server.
@@ -122,6 +124,21 @@ impl Keepers {
             _ => {}
         }
         let _ = orders.send(order);
+    }
+
+    /// Call it with each version of the StorageNode.
+    pub(crate) fn note_deleted_helpers(&self, uids: &[String]) {
+        *self.deleted_helpers.lock() = uids.to_vec();
+        self.retire_deleted();
+    }
+
+    /// Tells the keepers that have missed kubelet's signal.
+    fn retire_deleted(&self) {
+        let deleted = self.deleted_helpers.lock().clone();
+        let is_deleted = |report: &Report| report.pod.as_ref().is_some_and(|pod| deleted.contains(pod));
+        for keeper in self.matching(|report| !report.retiring && is_deleted(report)) {
+            self.send(keeper.order(Order::Retire));
+        }
     }
 
     /// Orders the keeper to set aside its stalled uploads, except those in the directories `in_use`.
@@ -170,6 +187,9 @@ impl Keepers {
                 self.cut_uploads.notify(&report.client);
             }
             self.store(report.clone(), &orders);
+            if last.is_none() {
+                self.retire_deleted();
+            }
             self.notify(&report.client);
             last = Some(report);
         };
@@ -222,7 +242,7 @@ fn is_server(name: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use keeper::protocol::to_line;
-    use tokio::io::AsyncWriteExt;
+    use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
     use super::*;
 
@@ -247,6 +267,25 @@ mod tests {
         keepers.clone().follow(ours).await;
         assert_eq!(*announced.lock(), ["client"]);
         assert!(keepers.of("client").is_empty());
+    }
+
+    #[tokio::test]
+    async fn only_a_keeper_that_has_missed_its_helpers_deletion_is_told_even_if_it_connects_later() {
+        let keepers = Arc::new(Keepers::default());
+        let in_pod = |pod: &str, retiring| Report { keeper: pod.into(), pod: Some(pod.into()), retiring, ..report() };
+        let outboxes = [in_pod("deleted", false), in_pod("signalled", true), in_pod("staying", false)].map(|report| {
+            let (orders, outbox) = mpsc::unbounded_channel();
+            keepers.store(report, &orders);
+            outbox
+        });
+        keepers.note_deleted_helpers(&["deleted".into(), "signalled".into(), "late".into()]);
+        assert_eq!(outboxes.map(|mut outbox| outbox.try_recv().ok()), [Some(Order::Retire), None, None]);
+
+        let (ours, mut keepers_end) = UnixStream::pair().unwrap();
+        tokio::spawn(keepers.clone().follow(ours));
+        keepers_end.write_all(&to_line(&in_pod("late", false))).await.unwrap();
+        let order = BufReader::new(keepers_end).lines().next_line().await.unwrap();
+        assert_eq!(order.unwrap(), "\"Retire\"");
     }
 
     #[test]

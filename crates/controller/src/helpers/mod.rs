@@ -3,6 +3,7 @@
 //! helper has taken them over.
 
 mod backoff;
+mod deleted;
 mod plan;
 pub(crate) mod pod;
 mod priority;
@@ -14,7 +15,8 @@ use std::{
     time::Duration,
 };
 
-use api::{NodeName, Problem, builtin::has_ended};
+use api::{NodeName, Problem, builtin::has_ended, storage_node::StorageNodeSpec};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::ListParams;
 use parking_lot::Mutex;
@@ -31,6 +33,7 @@ use crate::{
     cluster::{Cluster, Node},
     config::Config,
     feature::{Feature, PARALLEL_JOBS, REFUSAL_RETRY, Setup},
+    storage_nodes::{Part, StorageNodes},
 };
 
 /// A feature that needs helper pods.
@@ -43,6 +46,7 @@ pub(crate) struct Helpers {
     client: Client,
     cluster: Arc<Cluster>,
     config: Arc<Config>,
+    storage_nodes: Arc<StorageNodes>,
     users: Mutex<Vec<Arc<dyn HelperUser>>>,
     backoffs: Mutex<BTreeMap<NodeName, Backoff>>,
     queue: Queue<NodeName>,
@@ -55,15 +59,30 @@ impl Feature for Helpers {
             client: setup.client.clone(),
             cluster: setup.cluster.clone(),
             config: setup.config.clone(),
+            storage_nodes: setup.feature(),
             users: Mutex::default(),
             backoffs: Mutex::default(),
             queue: Queue::default(),
         });
         setup.cluster.on_node_change(&helpers, Self::wake);
         setup.cluster.on_storage_node_change(&helpers, Self::wake);
-        helpers.pods.cache.on_change(&helpers, |helpers, helper| helpers.wake(&helper.node));
+        helpers.pods.cache.on_change(&helpers, |helpers, helper| {
+            helpers.wake(&helper.node);
+            helpers.storage_nodes.wake(&helper.node);
+        });
+        helpers.storage_nodes.register(helpers.clone());
         setup.wiring.jobs(&helpers, &helpers.queue, PARALLEL_JOBS, Self::reconcile);
         helpers
+    }
+}
+
+impl Part for Helpers {
+    fn fill(&self, node: &Node, spec: &mut StorageNodeSpec) {
+        let overdue = deleted::overdue(&self.pods.on_node(&node.name), Timestamp::now());
+        spec.deleted_helpers = overdue.uids;
+        if let Some(delay) = overdue.next_in {
+            self.storage_nodes.wake_within(&node.name, delay);
+        }
     }
 }
 

@@ -1,7 +1,11 @@
 //! A helper pod. It has an owner, a node, every toleration and no emptyDir, so a drain needs no extra
 //! flag for it.
 
-use api::{helper::SHARED_DIR, names::DRIVER, node_remotes::HELPERS_DIR};
+use api::{
+    helper::{POD_UID, SHARED_DIR},
+    names::DRIVER,
+    node_remotes::HELPERS_DIR,
+};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
@@ -62,7 +66,8 @@ impl Recipe {
         let owner = json!({"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid, "controller": true});
         let labels =
             json!({"app.kubernetes.io/name": "mountwright", "app.kubernetes.io/component": "helper", CLIENT: client});
-        let container = json!({"name": CONTAINER, "command": [self.program], "args": self.args,
+        let own_uid = json!({"name": POD_UID, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}});
+        let container = json!({"name": CONTAINER, "command": [self.program], "args": self.args, "env": [own_uid],
             "securityContext": {"privileged": true, "runAsUser": 0}});
         let fixed = json!({
             "metadata": {"name": name, "namespace": null, "labels": labels, "annotations": {SPEC_DIGEST: self.digest},

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use api::{NodeName, Problem, builtin::has_ended};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use parking_lot::Mutex;
@@ -27,6 +27,7 @@ pub(crate) struct Helper {
     /// Its containers' ports that have a name.
     pub(crate) ports: BTreeMap<String, u16>,
     pub(crate) terminating: bool,
+    pub(super) deleted_at: Option<Timestamp>,
     /// Kubelet has given up on it, as after an eviction.
     pub(super) ended: bool,
     /// Kubelet's words on why its container does not start.
@@ -51,10 +52,17 @@ impl Cached for Helper {
             keys_expire: pod.annotations().get(KEYS_EXPIRE).and_then(|time| time.parse().ok()),
             ports: ports.filter_map(|port| Some((port.name.clone()?, port.container_port.try_into().ok()?))).collect(),
             terminating: pod.metadata.deletion_timestamp.is_some(),
+            deleted_at: deleted_at(&pod),
             ended: has_ended(&pod),
             start_failure: waiting.find_map(|state| state.message).or(status.message),
         })
     }
+}
+
+/// A pod's `deletionTimestamp` is the end of its grace period.
+fn deleted_at(pod: &Pod) -> Option<Timestamp> {
+    let grace = SignedDuration::from_secs(pod.metadata.deletion_grace_period_seconds.unwrap_or(0));
+    pod.metadata.deletion_timestamp.as_ref()?.0.checked_sub(grace).ok()
 }
 
 pub(crate) struct HelperPods {

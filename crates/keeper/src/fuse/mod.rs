@@ -32,7 +32,7 @@ use self::{
     state::{Action, Input, Search, State},
     uploads::Monitor,
 };
-use crate::{Error, Event, link::Link, process};
+use crate::{Error, Event, link::Link, process, protocol::Order};
 
 /// How long the warning of a cut upload waits for an agent. One that restarts is back well within this.
 const WARNING_DEADLINE: Duration = Duration::from_secs(15);
@@ -102,8 +102,8 @@ pub fn run(client: String, command: Vec<String>, credential_process: bool) -> Re
 impl Keeper {
     fn receive(&mut self, event: Event) {
         match event {
+            Event::Terminate | Event::Order(Order::Retire) => self.decide(Input::Terminate),
             Event::Order(order) => self.decide(Input::Order(order)),
-            Event::Terminate => self.decide(Input::Terminate),
             Event::Abandoned => self.decide(Input::Abandoned),
             Event::Exited { process, exit } => {
                 self.decide(Input::Exited { process, exit, others_remain: !processes::all().is_empty() });

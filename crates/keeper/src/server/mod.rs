@@ -74,7 +74,7 @@ pub fn run(name: String, port: u16) -> Result<(), Error> {
         link.report(keeper.state.report());
         match inbox.recv_timeout(keeper.state.next_scan_in()) {
             Ok(Event::Exited { process, exit }) => keeper.decide(Input::Exited { process, exit }),
-            Ok(Event::Terminate) => keeper.decide(Input::Terminate),
+            Ok(Event::Terminate | Event::Order(Order::Retire)) => keeper.decide(Input::Terminate),
             Ok(Event::Order(Order::Dismiss)) => keeper.decide(Input::Dismiss),
             // Anything else, such as `Order::Reload`, only brings the next scan forward.
             _ => {}

@@ -60,6 +60,46 @@ fn a_mount_is_repaired_after_its_filesystem_and_its_helper_have_been_deleted() {
     });
 }
 
+/// A helper that is deleted as it starts can come up after its successor, and get its signal later still.
+/// The copy stands in for it: without the label, the controller does not know of it.
+#[test]
+fn a_helper_that_stays_never_makes_way_for_one_that_goes() {
+    let scene = Scene::shared("latecomer");
+    scene.prepare_backend(json!({}));
+    scene.start(&scene.five_mounts("app"));
+    let helper = scene.helpers().remove(0);
+    let client = scene.client();
+    let (on_node, in_pod) = scene.mount_counts("app");
+    let spec = scene.object(&format!("-n mountwright pod/{helper}")).unwrap()["spec"].take();
+    let metadata = json!({"namespace": "mountwright", "name": format!("{helper}-copy")});
+    scene.put(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}));
+    until("the copy to mount", || Ok(scene.mount_counts("app").0 > on_node));
+    scene.run(&format!("-n mountwright delete pod {helper}-copy --wait=false"));
+    until("the copy to go", || Ok(scene.helpers() == [helper.clone()]));
+    scene.await_mount_counts("app", &(on_node, in_pod));
+    assert_eq!(scene.client(), client);
+    scene.await_five_mounts("app");
+    scene.clear_remote();
+}
+
+/// Kubelet sends its signal only when the hook has ended, and the hook ends only with the container.
+#[test]
+fn a_deleted_helper_makes_way_and_goes_although_kubelets_signal_never_comes() {
+    let scene = Scene::shared("unsignalled");
+    let client = json!({"name": "client", "volumeMounts": [{"name": "backend", "mountPath": scene.backend()}],
+        "lifecycle": {"preStop": {"exec": {"command": ["sleep", "inf"]}}}});
+    scene.prepare_backend(json!({"podTemplate": {"spec": {"containers": [client]}}}));
+    scene.start(&scene.five_mounts("app"));
+    let first = scene.helpers().remove(0);
+    // The next helper needs no hook.
+    scene.filesystem(json!({}));
+    scene.run(&format!("-n mountwright delete pod {first} --wait=false"));
+    scene.await_swaps("app", 1);
+    until("the first helper to go", || Ok(!scene.helpers().contains(&first)));
+    scene.await_five_mounts("app");
+    scene.clear_remote();
+}
+
 #[test]
 fn a_key_that_leaves_the_secret_leaves_the_next_clients_environment() {
     let scene = Scene::shared("withdrawn");

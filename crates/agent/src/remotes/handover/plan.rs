@@ -46,6 +46,9 @@ pub(super) fn phase<'a>(view: &View<'a>, siblings: &[Keeper], has_unconnected_ke
         }
         None => Phase::Admit(admit(view, siblings, new)),
         Some(old) if old.is_dismissed() => Phase::Wait(Some(UPLOADING)),
+        // The standby may be the one whose helper is deleted, and have yet to hear of it. A keeper that has made way
+        // never serves again, so the helper that stays must not.
+        Some(old) if !old.report.retiring => Phase::None,
         Some(old) if new.report.prepared => Phase::Replace { old, new },
         // The new client may never start, and the old one is better than none.
         Some(_) => Phase::None,
@@ -232,6 +235,7 @@ mod tests {
     #[test]
     fn a_new_client_serves_only_when_no_other_can_write() {
         let sharing = || standby("b").with(|report| report.shares_cache = true);
+        let old = || writer("a").retiring();
         let version_1 = writer("c").with(|report| report.version = 1);
         let flushing = writer("a").with(|report| report.flushing = true);
         let unprepared = standby("b").with(|report| report.prepared = false);
@@ -243,9 +247,10 @@ mod tests {
             ("a sibling runs on its cache", vec![sharing()], vec![writer("c")], false, "wait"),
             ("a sibling has its own cache", vec![standby("b")], vec![writer("c")], false, "serve alone"),
             ("a sibling is of version 1", vec![standby("b")], vec![version_1], false, "serve"),
-            ("the old one writes", vec![writer("a"), standby("b")], vec![], false, "replace"),
-            ("the new one may never start", vec![writer("a"), unprepared], vec![], false, "none"),
-            ("the new one is retiring", vec![writer("a"), standby("b").retiring()], vec![], false, "none"),
+            ("the old one writes", vec![old(), standby("b")], vec![], false, "replace"),
+            ("the writer's helper is not deleted", vec![writer("a"), standby("b")], vec![], false, "none"),
+            ("the new one may never start", vec![old(), unprepared], vec![], false, "none"),
+            ("the new one is retiring", vec![old(), standby("b").retiring()], vec![], false, "none"),
         ] {
             let found = match phase(&Scene::new(keepers).view(), &siblings, has_unconnected_keeper) {
                 Phase::None => "none",
