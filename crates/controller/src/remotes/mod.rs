@@ -124,8 +124,10 @@ impl Remotes {
             Job::Provision(claim) => self.provision(&claim).await?,
             Job::Reclaim(volume) => self.reclaim(&volume).await?,
             Job::Status(filesystem) => {
+                // Neither may wait for the other to succeed.
+                let kept = self.keep_spec(&filesystem).await;
                 self.write_status(&filesystem).await?;
-                self.keep_spec(&filesystem).await?;
+                kept?;
             }
             Job::PendingClaims => {
                 for claim in self.view.cluster.pending_claims.all() {
@@ -163,7 +165,13 @@ impl Remotes {
             remotes.queue.add_within(Job::Status(filesystem.name_any()), UNHURRIED);
             remotes.rules_changed();
         });
-        view.kept_specs.on_change(self, |remotes, kept| remotes.queue.add(Job::Status(kept.filesystem.clone())));
+        view.kept_specs.on_change(self, |remotes, kept| {
+            remotes.queue.add(Job::Status(kept.filesystem.clone()));
+            // A helper is made from the copy only once its filesystem has gone.
+            if remotes.view.filesystems.get(&kept.filesystem).is_none() {
+                remotes.rules_changed();
+            }
+        });
         view.volumes.on_change(self, |remotes, volume| {
             remotes.queue.add(Job::Reclaim(volume.revision.name.clone()));
             remotes.claim_changed(volume.claim.as_ref());

@@ -44,6 +44,11 @@ fn a_mount_is_repaired_after_its_filesystem_and_its_helper_have_been_deleted() {
     scene.start(&scene.five_mounts("app"));
     let first = scene.helpers().remove(0);
     let keeper = scene.on_host(&format!("pgrep -of '^[^ ]*/mountwright ([^ ]+ )?keeper .*{} '", scene.backend()));
+    let has_kept_settings = || {
+        let kept = scene.try_run("-n mountwright get controllerrevisions -o jsonpath={.items[*].data.filesystem}")?;
+        Ok(kept.contains("bereft"))
+    };
+    until("a copy of its settings", has_kept_settings);
     scene.run("delete remotefilesystem bereft");
     scene.run(&format!("-n mountwright delete pod {first} --force"));
     // Kubelet may be quicker.
@@ -55,9 +60,7 @@ fn a_mount_is_repaired_after_its_filesystem_and_its_helper_have_been_deleted() {
     });
     scene.await_five_mounts("app");
     scene.clear_remote();
-    until("its settings to go", || {
-        Ok(!scene.try_run("-n mountwright get controllerrevisions -o name")?.contains("bereft"))
-    });
+    until("its settings to go", || Ok(!has_kept_settings()?));
 }
 
 /// A helper that is deleted as it starts can come up after its successor, and get its signal later still.
