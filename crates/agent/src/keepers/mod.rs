@@ -33,6 +33,7 @@ const FAREWELL_POLL: Duration = Duration::from_millis(100);
 #[derive(Clone, Debug)]
 pub(crate) struct Keeper {
     pub(crate) report: Report,
+    pub(crate) connected_since: Instant,
     /// When its present generation began to serve, as far as we know.
     pub(crate) serving_since: Instant,
     /// These two fields follow our orders at once. The report follows later.
@@ -205,6 +206,7 @@ impl Keepers {
         let mut connected = self.connected.lock();
         let mut keeper = Keeper {
             role: report.role,
+            connected_since: Instant::now(),
             serving_since: Instant::now(),
             was_sent_dismiss: false,
             last_set_aside: None,
@@ -212,6 +214,7 @@ impl Keepers {
         };
         if let Some(Connected { keeper: known, orders: known_orders }) = connected.get(keeper.id()) {
             keeper.role = keeper.role.max(known.role);
+            keeper.connected_since = known.connected_since;
             keeper.was_sent_dismiss = known.was_sent_dismiss;
             if known.report.serving && known.report.generation == keeper.report.generation {
                 keeper.serving_since = known.serving_since;

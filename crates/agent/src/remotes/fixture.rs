@@ -22,7 +22,15 @@ pub(super) fn writer(id: &str) -> Keeper {
         writes: Writes::AtClose,
         ..Report::default()
     };
-    Keeper { report, serving_since: Instant::now(), role: Role::Writer, was_sent_dismiss: false, last_set_aside: None }
+    let now = Instant::now();
+    Keeper {
+        report,
+        connected_since: now,
+        serving_since: now,
+        role: Role::Writer,
+        was_sent_dismiss: false,
+        last_set_aside: None,
+    }
 }
 
 pub(super) fn standby(id: &str) -> Keeper {

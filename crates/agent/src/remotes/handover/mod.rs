@@ -30,7 +30,7 @@ impl Remotes {
     ) -> host::Result<Option<Handover>> {
         let siblings = self.sibling_keepers(client);
         let mut handover = earlier.unwrap_or_else(|| Handover::new(Instant::now()));
-        match plan::phase(view, &siblings, has_unconnected_keeper) {
+        match plan::phase(view, &siblings, has_unconnected_keeper, Instant::now()) {
             Phase::None => return Ok(None),
             Phase::Admit(order) => {
                 self.keepers.send(order);

@@ -14,6 +14,9 @@ use crate::keepers::{Keeper, KeeperOrder};
 
 /// A shorter wait is not worth a write of the status.
 const WORTH_REPORTING: Duration = Duration::from_secs(2);
+/// A standby whose helper is deleted has gone well within this. One that lasts is the writer's successor, even if the
+/// writer never hears of its own deletion, as when it misses the signal and its pod is then deleted by force.
+const STANDBY_PROBATION: Duration = Duration::from_secs(90);
 const UPLOADING: &str = "the old client is uploading what it has cached";
 
 /// How far a handover has come, as the keepers' reports show it.
@@ -32,7 +35,7 @@ pub(super) enum Phase<'a> {
 }
 
 /// `siblings` are the keepers of the RemoteFilesystem's other clients on the node.
-pub(super) fn phase<'a>(view: &View<'a>, siblings: &[Keeper], has_unconnected_keeper: bool) -> Phase<'a> {
+pub(super) fn phase<'a>(view: &View<'a>, siblings: &[Keeper], has_unconnected_keeper: bool, now: Instant) -> Phase<'a> {
     let Some(new) = view.keeper_with_role(Role::Standby).filter(|keeper| !keeper.report.retiring) else {
         return Phase::None;
     };
@@ -48,7 +51,7 @@ pub(super) fn phase<'a>(view: &View<'a>, siblings: &[Keeper], has_unconnected_ke
         Some(old) if old.is_dismissed() => Phase::Wait(Some(UPLOADING)),
         // The standby may be the one whose helper is deleted, and have yet to hear of it. A keeper that has made way
         // never serves again, so the helper that stays must not.
-        Some(old) if !old.report.retiring => Phase::None,
+        Some(old) if !old.report.retiring && now - new.connected_since < STANDBY_PROBATION => Phase::None,
         Some(old) if new.report.prepared => Phase::Replace { old, new },
         // The new client may never start, and the old one is better than none.
         Some(_) => Phase::None,
@@ -236,6 +239,9 @@ mod tests {
     fn a_new_client_serves_only_when_no_other_can_write() {
         let sharing = || standby("b").with(|report| report.shares_cache = true);
         let old = || writer("a").retiring();
+        let lasting = standby("b");
+        let now = lasting.connected_since + STANDBY_PROBATION;
+        let recent = Keeper { connected_since: lasting.connected_since + Duration::from_secs(1), ..standby("b") };
         let version_1 = writer("c").with(|report| report.version = 1);
         let flushing = writer("a").with(|report| report.flushing = true);
         let unprepared = standby("b").with(|report| report.prepared = false);
@@ -247,12 +253,13 @@ mod tests {
             ("a sibling runs on its cache", vec![sharing()], vec![writer("c")], false, "wait"),
             ("a sibling has its own cache", vec![standby("b")], vec![writer("c")], false, "serve alone"),
             ("a sibling is of version 1", vec![standby("b")], vec![version_1], false, "serve"),
-            ("the old one writes", vec![old(), standby("b")], vec![], false, "replace"),
-            ("the writer's helper is not deleted", vec![writer("a"), standby("b")], vec![], false, "none"),
+            ("the old one writes", vec![old(), recent.clone()], vec![], false, "replace"),
+            ("the standby may be the deleted one", vec![writer("a"), recent], vec![], false, "none"),
+            ("the writer has not heard of its deletion", vec![writer("a"), lasting], vec![], false, "replace"),
             ("the new one may never start", vec![old(), unprepared], vec![], false, "none"),
             ("the new one is retiring", vec![old(), standby("b").retiring()], vec![], false, "none"),
         ] {
-            let found = match phase(&Scene::new(keepers).view(), &siblings, has_unconnected_keeper) {
+            let found = match phase(&Scene::new(keepers).view(), &siblings, has_unconnected_keeper, now) {
                 Phase::None => "none",
                 Phase::Wait(_) => "wait",
                 Phase::Admit(KeeperOrder { order: Order::Serve { alone: true }, .. }) => "serve alone",
