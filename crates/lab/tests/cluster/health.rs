@@ -25,8 +25,15 @@ impl Scene {
 
     /// Gives the scene's filesystem this command, and replaces its helper.
     fn replace_client(&self, command: Value) {
+        let old = self.helpers().remove(0);
         self.edit_fuse(json!({"command": command}));
-        self.run(&format!("-n mountwright delete pod {} --wait=false", self.helpers()[0]));
+        // It could otherwise hear of the deletion first, and make the next helper as the last one was.
+        until("the controller to hear of the edit", || {
+            let filesystem = self.object(&format!("remotefilesystem/{}", self.name))?;
+            Ok(filesystem["status"]["conditions"][0]["observedGeneration"] == filesystem["metadata"]["generation"])
+        });
+        // The controller itself replaces an outdated helper whose client is down.
+        self.run(&format!("-n mountwright delete pod {old} --wait=false --ignore-not-found"));
     }
 
     /// What the scene's pool offers on node2.

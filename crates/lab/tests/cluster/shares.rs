@@ -39,9 +39,13 @@ fn what_cannot_be_shared_says_why_and_gets_no_server() {
     scene.run("label namespace unshared sharing=never");
     scene.share("late", json!({}));
     scene.await_share("late", "may not share volumes");
-    let nodes = scene.list("storagenodes").unwrap();
-    let exports = json!(Vec::from_iter(nodes.iter().map(|node| &node["spec"]["exports"]))).to_string();
-    assert!(["data", "raw"].iter().all(|claim| !exports.contains(&scene.volume_of(claim))), "{exports}");
+    // The controller may have heard of the share before the label.
+    eventually("neither claim to be exported", || {
+        let nodes = scene.list("storagenodes")?;
+        let exports = json!(Vec::from_iter(nodes.iter().map(|node| &node["spec"]["exports"]))).to_string();
+        ensure!(["data", "raw"].iter().all(|claim| !exports.contains(&scene.volume_of(claim))), "{exports}");
+        Ok(())
+    });
     scene.clear();
 }
 
