@@ -37,6 +37,8 @@ pub(crate) struct Outcome {
     pub(super) pods: BTreeMap<String, PodOutcome>,
     /// A container was being created, or a mount changed during the pass: look again soon.
     pub(crate) is_unsettled: bool,
+    /// A running container still has a dead mount with other mounts inside it.
+    pub(crate) has_left_nested_mounts: bool,
 }
 
 #[derive(Default)]
@@ -110,8 +112,14 @@ impl Pass<'_> {
             return;
         }
         // While it creates a container, the runtime has more to mount, and would put that in the mount that we remove.
-        if namespace.is_being_created() || self.is_behind_a_hung_mount(&table, &suspects, &dead) {
+        if namespace.is_being_created() {
             outcome.is_unsettled = true;
+            return;
+        }
+        let has_nested = |mount: &Mount| !table.nested(mount).is_empty();
+        if self.is_behind_a_hung_mount(&table, &suspects, &dead) {
+            outcome.is_unsettled = true;
+            outcome.has_left_nested_mounts |= suspects.into_iter().any(has_nested);
             return;
         }
         if self.scope.may_guess_in(pod) {
@@ -131,6 +139,7 @@ impl Pass<'_> {
         let apply_all = || swaps.into_iter().map(|swap| self.apply(swap?)).collect::<Vec<_>>();
         let Some(results) = namespace.enter(apply_all) else { return };
         for (mount, swapped) in to_replace.iter().zip(results) {
+            outcome.has_left_nested_mounts |= !matches!(swapped, Ok(Swapped::Done(_))) && has_nested(mount);
             outcome.record(pod, mount, swapped);
         }
         let devices: HashSet<DeviceNumber> = to_replace.iter().map(|mount| mount.device).collect();

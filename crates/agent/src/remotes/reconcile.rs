@@ -202,7 +202,8 @@ impl Remotes {
 
     fn instruct_keepers(&self, view: &View, repaired: &Repaired, schedule: &Schedule) {
         // First, because pods' calls wait for it, and looking for open files is slow.
-        for order in keeper_orders::configure_and_release(view) {
+        for order in keeper_orders::configure_and_release(view, repaired.outcome.has_left_nested_mounts, Instant::now())
+        {
             self.keepers.send(order);
         }
         let may_have_open_files = |mount: &Mount| {

@@ -1,6 +1,6 @@
 //! Repairing remote mounts inside running pods.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::common::{Scene, eventually, merged};
 
@@ -130,30 +130,55 @@ fn a_sub_path_that_has_become_a_link_is_refused_and_the_rest_heals() {
     scene.clear_remote();
 }
 
-#[test]
-fn a_volume_inside_another_heals_when_either_dies_or_both() {
-    let scene = Scene::shared("nested");
-    scene.prepare_backend(json!({"isolation": "PerVolume"}));
-    let attributes = json!({"filesystem": "nested", "path": "sub"});
+/// Starts a pod with one volume at /data and another at /data/part. Each has a client of its own.
+fn start_nested_volumes(scene: &Scene, extra_fuse: Value) {
+    scene.prepare_backend(merged(json!({"isolation": "PerVolume"}), extra_fuse));
+    let attributes = json!({"filesystem": scene.name, "path": "sub"});
     scene.static_claim(
         "part",
-        json!({"driver": "csi.mountwright.dev", "volumeHandle": "nested", "volumeAttributes": attributes}),
+        json!({"driver": "csi.mountwright.dev", "volumeHandle": scene.name, "volumeAttributes": attributes}),
     );
     let mut pod = scene.pod_on_host("app", &["data", "part"]);
     pod["spec"]["containers"][0]["volumeMounts"][1]["mountPath"] = json!("/data/part");
     scene.start(&pod);
+}
+
+/// `which` is pgrep's flag for the clients to kill.
+fn kill_and_await_nested_volumes(scene: &Scene, which: &str) {
+    let before = scene.sh("app", "stat -c %d /data /data/part");
+    scene.on_host(&format!("kill -KILL $(pgrep {which} -f '^bindfs -f {} ')", scene.backend()));
+    eventually("both volumes", || {
+        let read = scene.exec(scene.name, "app", "stat -f /data /data/part >/dev/null && cat /data/f /data/part/f")?;
+        let now = scene.exec(scene.name, "app", "stat -c %d /data /data/part")?;
+        anyhow::ensure!(read == "data\ninner\n" && now.trim() != before, "{read}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_volume_inside_another_heals_when_either_dies_or_both() {
+    let scene = Scene::shared("nested");
+    start_nested_volumes(&scene, json!({}));
     for which in ["-o", "-n", "-o", ""] {
-        let before = scene.sh("app", "stat -c %d /data /data/part");
-        scene.on_host(&format!("kill -KILL $(pgrep {which} -f '^bindfs -f /srv/nested ')"));
-        eventually("both volumes", || {
-            let read =
-                scene.exec(scene.name, "app", "stat -f /data /data/part >/dev/null && cat /data/f /data/part/f")?;
-            let now = scene.exec(scene.name, "app", "stat -c %d /data /data/part")?;
-            anyhow::ensure!(read == "data\ninner\n" && now.trim() != before, "{read}");
-            Ok(())
-        });
+        kill_and_await_nested_volumes(&scene, which);
     }
     scene.run("delete pv nested-part --wait=false");
+    scene.clear_remote();
+}
+
+/// If a lookup of the inner mount point fails, the kernel unmounts the inner volume. With these options, each use of
+/// the path leads to such a lookup, and no earlier call fails in its place.
+#[test]
+#[ignore = "wide"]
+fn a_busy_volume_inside_another_stays_mounted_however_often_both_clients_die() {
+    let scene = Scene::shared("entwined");
+    let command = ["bindfs", "-f", &scene.backend(), "$(MOUNT_POINT)", "-o", "attr_timeout=600,entry_timeout=0"];
+    start_nested_volumes(&scene, json!({"command": command}));
+    scene.sh("app", "for _ in 1 2; do while :; do stat -f /data /data/part; done > /dev/null 2>&1 & done");
+    for _ in 0..100 {
+        kill_and_await_nested_volumes(&scene, "");
+    }
+    scene.run("delete pv entwined-part --wait=false");
     scene.clear_remote();
 }
 
