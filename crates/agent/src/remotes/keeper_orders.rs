@@ -1,16 +1,11 @@
 //! Plans the orders that a client's keepers get after each repair: settings, the release of callers that wait,
 //! and dismissal. Handovers and stalled uploads have plans of their own.
 
-use std::time::{Duration, Instant};
-
 use host::mountinfo::Mount;
 use keeper::protocol::{Order, Role};
 
 use super::view::View;
 use crate::keepers::{Keeper, KeeperOrder};
-
-/// Several passes of repair fit into this. One pod's mount that cannot be repaired holds up other pods' calls no longer.
-const LONGEST_HOLD: Duration = Duration::from_secs(5);
 
 /// The keeper whose mount the pods have been moved to.
 fn leader_with_mount<'a>(view: &View<'a>) -> Option<&'a Keeper> {
@@ -18,12 +13,9 @@ fn leader_with_mount<'a>(view: &View<'a>) -> Option<&'a Keeper> {
 }
 
 /// Gives each keeper its settings, and releases the callers that wait on its dead generations.
-/// `has_left_nested_mounts` is as in the repair's outcome.
-pub(super) fn configure_and_release(view: &View, has_left_nested_mounts: bool, now: Instant) -> Vec<KeeperOrder> {
-    // Once it is released, a dead filesystem fails each lookup. If that is of a mount point, the kernel unmounts
-    // what is there, and no repair brings it back.
-    let must_hold = |leader: &Keeper| has_left_nested_mounts && now - leader.serving_since < LONGEST_HOLD;
-    let is_repaired = leader_with_mount(view).is_some_and(|leader| !must_hold(leader));
+/// With `must_hold`, the pods' mounts count as not repaired yet.
+pub(super) fn configure_and_release(view: &View, must_hold: bool) -> Vec<KeeperOrder> {
+    let is_repaired = leader_with_mount(view).is_some() && !must_hold;
     let mut orders = Vec::new();
     for keeper in view.keepers {
         if let Some(grant) = view.grant {
@@ -103,21 +95,10 @@ mod tests {
             ("another keeper serves", in_use(vec![dead(), writer("b")]), vec![release("a", 2), release("b", 1)]),
         ] {
             let scene = scene.with(|scene| scene.grant = None);
-            assert_eq!(pairs(&configure_and_release(&scene.view(), false, Instant::now())), expected, "{case}");
+            assert_eq!(pairs(&configure_and_release(&scene.view(), false)), expected, "{case}");
+            let while_held = if scene.view().is_in_use() { vec![] } else { expected };
+            assert_eq!(pairs(&configure_and_release(&scene.view(), true)), while_held, "{case}");
         }
-    }
-
-    #[test]
-    fn callers_wait_a_little_longer_while_a_dead_mount_has_others_inside_it() {
-        let restarted = writer("a").with(|report| report.generation = 2);
-        let since = restarted.serving_since;
-        let scene = Scene::new(vec![restarted]).with_generation("a.1").mounted_by("pod", "a.1");
-        let scene = scene.with(|scene| scene.grant = None);
-        assert_eq!(configure_and_release(&scene.view(), true, since + LONGEST_HOLD / 2), []);
-        assert_eq!(
-            pairs(&configure_and_release(&scene.view(), true, since + LONGEST_HOLD)),
-            [("a", Order::Release { below: 2 })]
-        );
     }
 
     #[test]
@@ -128,7 +109,7 @@ mod tests {
         grant.flush_period_seconds = Some(4);
         grant.upload_timeout_seconds = Some(5);
         assert_eq!(
-            pairs(&configure_and_release(&scene.view(), false, Instant::now()))[..2],
+            pairs(&configure_and_release(&scene.view(), false))[..2],
             [
                 ("a", Order::Configure { hang_timeout: Some(3), flush_period: 4 }),
                 ("a", Order::LimitUploads { seconds: 5 })

@@ -130,6 +130,7 @@ impl Remotes {
         let run = Run {
             has_repaired: repaired.outcome.has_repaired(),
             is_unsettled: repaired.outcome.is_unsettled,
+            has_left_nested_mounts: repaired.outcome.has_left_nested_mounts,
             kernel_mount_fails: obstacle.is_some() && is_of_the_kernel,
             must_check: is_of_the_kernel || deaths.is_recent(started),
             must_poll: handover.is_some() || has_unconnected_keeper || has_stalled_uploads,
@@ -201,9 +202,9 @@ impl Remotes {
     }
 
     fn instruct_keepers(&self, view: &View, repaired: &Repaired, schedule: &Schedule) {
+        let must_hold = schedule.must_hold_callers(repaired.outcome.has_left_nested_mounts, Instant::now());
         // First, because pods' calls wait for it, and looking for open files is slow.
-        for order in keeper_orders::configure_and_release(view, repaired.outcome.has_left_nested_mounts, Instant::now())
-        {
+        for order in keeper_orders::configure_and_release(view, must_hold) {
             self.keepers.send(order);
         }
         let may_have_open_files = |mount: &Mount| {

@@ -27,11 +27,7 @@ impl Scene {
     fn replace_client(&self, command: Value) {
         let old = self.helpers().remove(0);
         self.edit_fuse(json!({"command": command}));
-        // It could otherwise hear of the deletion first, and make the next helper as the last one was.
-        until("the controller to hear of the edit", || {
-            let filesystem = self.object(&format!("remotefilesystem/{}", self.name))?;
-            Ok(filesystem["status"]["conditions"][0]["observedGeneration"] == filesystem["metadata"]["generation"])
-        });
+        self.await_edit();
         // The controller itself replaces an outdated helper whose client is down.
         self.run(&format!("-n mountwright delete pod {old} --wait=false --ignore-not-found"));
     }

@@ -96,6 +96,7 @@ fn a_deleted_helper_makes_way_and_goes_although_kubelets_signal_never_comes() {
     let first = scene.helpers().remove(0);
     // The next helper needs no hook.
     scene.filesystem(json!({}));
+    scene.await_edit();
     scene.run(&format!("-n mountwright delete pod {first} --wait=false"));
     scene.await_swaps("app", 1);
     until("the first helper to go", || Ok(!scene.helpers().contains(&first)));

@@ -4,7 +4,7 @@ use anyhow::ensure;
 use lab::{Node, wait_for};
 use serde_json::{Value, json};
 
-use super::{Scene, eventually, merged};
+use super::{Scene, eventually, merged, until};
 
 const ALL_GOOD: &str = "data data inner file config";
 
@@ -118,6 +118,15 @@ impl Scene {
     pub fn edit_fuse(&self, fields: Value) {
         let patch = json!({"spec": {"fuse": fields}}).to_string();
         self.kubectl(&["patch", "remotefilesystem", self.name, "--type=merge", "-p", &patch]).unwrap();
+    }
+
+    /// Waits until the controller has heard of the filesystem's last edit. Before that, it makes helpers as they were.
+    #[track_caller]
+    pub fn await_edit(&self) {
+        until("the controller to hear of the edit", || {
+            let filesystem = self.object(&format!("remotefilesystem/{}", self.name))?;
+            Ok(filesystem["status"]["conditions"][0]["observedGeneration"] == filesystem["metadata"]["generation"])
+        });
     }
 
     /// How many repairs and planned swaps have been reported on the pod.
