@@ -93,6 +93,10 @@ impl Soak {
         soak.surroundings()?.iter().try_for_each(|object| soak.put(object))?;
         wait_for("the service account", || soak.get("serviceaccount/default").map(Some))?;
         wait_until("each class to offer room", || soak.offers_room())?;
+        // The controller warns of a claim that it hears of before its filesystem.
+        for filesystem in ["remotefilesystem/soak", "remotefilesystem/bucket"] {
+            wait_until(&format!("the status of {filesystem}"), || Ok(soak.get(filesystem)?["status"].is_object()))?;
+        }
         soak.first_warnings = Warning::list(&soak.cluster)?;
         Ok(soak)
     }
