@@ -1,5 +1,5 @@
-//! Which deleted helpers their agent is to tell of it. Kubelet sends one signal, and a keeper can miss that: the kernel
-//! drops it while the keeper is only starting, and an image may name a stop signal of its own.
+//! The helpers that are still there long after their deletion. The agent tells their keepers to retire, because a keeper
+//! can miss kubelet's one signal: the kernel drops it while the keeper starts, and an image may name another signal.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::Helper;
 
-/// Kubelet should hear of the deletion first, or it starts a keeper that has exited again.
+/// Time for kubelet to hear of the deletion. Until it has, it restarts a keeper that exits.
 const PATIENCE: SignedDuration = SignedDuration::from_secs(30);
 
 #[derive(Debug, Default, PartialEq)]

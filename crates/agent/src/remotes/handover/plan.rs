@@ -49,8 +49,8 @@ pub(super) fn phase<'a>(view: &View<'a>, siblings: &[Keeper], has_unconnected_ke
         }
         None => Phase::Admit(admit(view, siblings, new)),
         Some(old) if old.is_dismissed() => Phase::Wait(Some(UPLOADING)),
-        // The standby may be the one whose helper is deleted, and have yet to hear of it. A keeper that has made way
-        // never serves again, so the helper that stays must not.
+        // The deleted helper may be the standby's, with its signal still to come. The writer must not make way
+        // then, because a keeper that has made way never serves again.
         Some(old) if !old.report.retiring && now - new.connected_since < STANDBY_PROBATION => Phase::None,
         Some(old) if new.report.prepared => Phase::Replace { old, new },
         // The new client may never start, and the old one is better than none.
