@@ -19,7 +19,7 @@ RUN echo 'deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://
     && apt-get update \
     && mkdir /tmp/lvm && echo 'devices { global_filter = ["r|.*|"] }' >/tmp/lvm/lvm.conf \
     && LVM_SYSTEM_DIR=/tmp/lvm apt-get install --yes --no-install-recommends \
-        ca-certificates e2fsprogs lvm2 thin-provisioning-tools xfsprogs \
+        ca-certificates e2fsprogs lvm2 rsync thin-provisioning-tools xfsprogs \
         nfs-ganesha/trixie-backports nfs-ganesha-vfs/trixie-backports \
     && ln -sf /proc/self/mounts /etc/mtab \
     && apt-get clean \

@@ -113,7 +113,9 @@ spec:
                     - none
                     type: string
                   id:
-                    description: The id of a volume or a snapshot on the same node.
+                    description: >-
+                      The id of a volume or a snapshot. It is on the same node, unless `transfer`
+                      names another.
                     type: string
                   location:
                     description: Where that is on the node.

@@ -74,6 +74,10 @@ spec:
                   uid:
                     description: The claim's UID.
                     type: string
+                  volumeName:
+                    description: "The name of the PersistentVolume. Absent: the volume's id."
+                    nullable: true
+                    type: string
                 required:
                 - name
                 - namespace
@@ -195,7 +199,9 @@ spec:
                     - none
                     type: string
                   id:
-                    description: The id of a volume or a snapshot on the same node.
+                    description: >-
+                      The id of a volume or a snapshot. It is on the same node, unless `transfer`
+                      names another.
                     type: string
                   location:
                     description: Where that is on the node.
@@ -235,6 +241,9 @@ spec:
                 - location
                 - maxPauseSeconds
                 type: object
+              standby:
+                description: It is made to replace its claim's present volume.
+                type: boolean
               state:
                 description: |-
                   `Provisioning`: make it; it holds no data yet. `Committed`: keep it; it is never made or
@@ -244,6 +253,104 @@ spec:
                 - Committed
                 - Erase
                 type: string
+              succession:
+                description: Another volume is to replace it, has done so, or no longer will.
+                nullable: true
+                properties:
+                  step:
+                    description: |-
+                      `Close`: let no further pod mount this one. `Replace`: the same for good, because its claim gets the other.
+                      `CallOff`: undo `Close`. `Reopen`: undo either.
+                    enum:
+                    - Close
+                    - Replace
+                    - CallOff
+                    - Reopen
+                    type: string
+                  successor:
+                    description: The id of the other volume.
+                    type: string
+                required:
+                - step
+                - successor
+                type: object
+              transfer:
+                description: >-
+                  How it is filled from another node or another driver, or from a volume that
+                  goes on changing.
+                nullable: true
+                properties:
+                  bytesPerSecond:
+                    description: The most that is sent in a second, until the source's pods are being stopped.
+                    minimum: 0.0
+                    nullable: true
+                    pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
+                    x-kubernetes-int-or-string: true
+                  last:
+                    description: "For another driver's volume: its pods have stopped, so the next pass is the last."
+                    type: boolean
+                  node:
+                    description: The node that has the source, or that mounts another driver's volume.
+                    type: string
+                  snapshotOf:
+                    description: >-
+                      The volume on that node of which `source` is a snapshot, taken only for this
+                      copy.
+                    nullable: true
+                    properties:
+                      filesystem:
+                        description: Its filesystem; `none` for a raw block volume.
+                        enum:
+                        - ext4
+                        - xfs
+                        - none
+                        type: string
+                      id:
+                        description: >-
+                          The id of a volume or a snapshot. It is on the same node, unless `transfer`
+                          names another.
+                        type: string
+                      location:
+                        description: Where that is on the node.
+                        oneOf:
+                        - required:
+                          - directory
+                        - required:
+                          - volumeGroup
+                        - required:
+                          - thinPool
+                        - required:
+                          - hostPath
+                        properties:
+                          directory:
+                            description: The directory of a file pool.
+                            type: string
+                          hostPath:
+                            description: >-
+                              Where a volume of local-lvm-provisioner is mounted. It may be in any volume
+                              group.
+                            type: string
+                          thinPool:
+                            description: An LVM thin pool, as `group/pool`.
+                            type: string
+                          volumeGroup:
+                            description: An LVM volume group.
+                            type: string
+                        type: object
+                      maxPauseSeconds:
+                        description: How long its writers may be made to wait.
+                        format: int32
+                        minimum: 1.0
+                        type: integer
+                    required:
+                    - filesystem
+                    - id
+                    - location
+                    - maxPauseSeconds
+                    type: object
+                required:
+                - node
+                type: object
             required:
             - filesystem
             - location
@@ -265,6 +372,12 @@ spec:
             description: What the node's agent did.
             nullable: true
             properties:
+              closedFor:
+                description: >-
+                  The successor that its record names, if its spec does not. That happens when
+                  etcd is restored.
+                nullable: true
+                type: string
               conditions:
                 default: []
                 description: |-
@@ -355,12 +468,60 @@ spec:
                 description: Why it has not grown to `spec.size`.
                 nullable: true
                 type: string
+              progress:
+                description: How far `spec.transfer` has come.
+                nullable: true
+                properties:
+                  caughtUp:
+                    default: false
+                    description: More passes would not make the last one shorter.
+                    type: boolean
+                  done:
+                    default: "0"
+                    description: What this pass has gone over.
+                    minimum: 0.0
+                    nullable: true
+                    pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
+                    x-kubernetes-int-or-string: true
+                  pass:
+                    default: 0
+                    description: >-
+                      The first pass copies, the second checks the copy against its source, and later
+                      ones copy what has changed.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  sent:
+                    default: "0"
+                    description: What all passes have sent.
+                    minimum: 0.0
+                    nullable: true
+                    pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
+                    x-kubernetes-int-or-string: true
+                  total:
+                    default: "0"
+                    description: What this pass must go over.
+                    minimum: 0.0
+                    nullable: true
+                    pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
+                    x-kubernetes-int-or-string: true
+                  tracked:
+                    default: false
+                    description: >-
+                      The source's node knows which blocks change. Otherwise each pass compares all
+                      that is in use.
+                    type: boolean
+                type: object
               size:
                 description: The size that it has, filesystem included.
                 minimum: 0.0
                 nullable: true
                 pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
                 x-kubernetes-int-or-string: true
+              unusedFor:
+                description: The successor that it is closed for, once nothing has it mounted any more.
+                nullable: true
+                type: string
               usage:
                 description: >-
                   How full its filesystem is, to within 1%. While it is not mounted, the last

@@ -609,6 +609,9 @@ spec:
                               The UID of the LocalVolume for which it was created. It tells two volumes with
                               one id apart.
                             type: string
+                          replaced:
+                            description: Its claim was given that volume.
+                            type: boolean
                           size:
                             description: Its size.
                             minimum: 0.0
@@ -647,8 +650,19 @@ spec:
                             required:
                             - taken
                             type: object
+                          standby:
+                            description: It was filled to replace its claim's volume, and no pod has had it.
+                            type: boolean
                           storageClassName:
                             description: That claim's storage class.
+                            type: string
+                          successor:
+                            description: The id of the volume that was to replace it. No pod can mount it.
+                            nullable: true
+                            type: string
+                          volumeName:
+                            description: The name of its PersistentVolume, if that was not its id.
+                            nullable: true
                             type: string
                         required:
                         - id

@@ -31,6 +31,14 @@ rules:
   - apiGroups: [""]
     resources: [nodes, namespaces, pods]
     verbs: [list, watch]
+  # Stop the pods of a move that asks for that, within their disruption budgets.
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  # Let a claim move only into a class that its namespace's quota allows.
+  - apiGroups: [""]
+    resources: [resourcequotas]
+    verbs: [list]
   # Keep autoscalers from nodes that hold data. The policy in nodes.yaml allows no other change.
   - apiGroups: [""]
     resources: [nodes]
@@ -95,7 +103,7 @@ rules:
     resources: [storagenodes]
     verbs: [create, patch, delete]
   - apiGroups: [mountwright.dev]
-    resources: [localvolumes, localsnapshots]
+    resources: [localvolumes, localsnapshots, volumereplacements]
     verbs: [get, create, patch, delete]
   # Do the snapshotter's work, and the snapshot-controller's where none runs. Schedules make and delete snapshots.
   - apiGroups: [snapshot.storage.k8s.io]
@@ -174,7 +182,7 @@ rules:
     resources: [leases]
     resourceNames: [mountwright-controller]
     verbs: [get, patch]
-  # Start and stop the helpers that run FUSE clients and NFS servers, and tell them of a new Secret.
+  # Start and stop the helpers that run FUSE clients, NFS servers and transfers, and tell them of a new Secret.
   - apiGroups: [""]
     resources: [pods]
     verbs: [create, patch, delete]
@@ -182,10 +190,14 @@ rules:
   - apiGroups: [apps]
     resources: [controllerrevisions]
     verbs: [list, watch, create, delete]
-  # Buy and store credentials, and notice when a client's Secret changes.
+  # Buy and store credentials, and notice when a client's Secret changes. Give each transfer its keys.
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [get, list, watch, create, patch]
+    verbs: [get, list, watch, create, patch, delete]
+  # Let a helper mount the volume that is being imported.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [create, delete]
   # Run the Jobs that follow a rotation, from their templates.
   - apiGroups: [batch]
     resources: [cronjobs]

@@ -43,6 +43,12 @@ pub fn is_running(pod: &Pod) -> bool {
     containers.any(|container| container.state.as_ref().is_some_and(|state| state.running.is_some()))
 }
 
+/// Whether any of its containers has ever been started, so that kubelet has mounted its volumes.
+pub fn has_started(pod: &Pod) -> bool {
+    let lists = pod.status.iter().flat_map(|status| [&status.init_container_statuses, &status.container_statuses]);
+    lists.flatten().flatten().any(|container| container.container_id.is_some() || container.restart_count > 0)
+}
+
 /// `namespace/name` of each of a pod's claims, once, however many of its volumes name the claim.
 pub fn claims_of(pod: &Pod) -> BTreeSet<String> {
     let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();

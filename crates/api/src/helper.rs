@@ -21,6 +21,17 @@ pub const POD_UID: &str = "MOUNTWRIGHT_POD_UID";
 pub const FROM_SECRET: &str = "MOUNTWRIGHT_FROM_SECRET_";
 /// An NFS server's export: its settings, its volume and its records.
 pub const EXPORT_DIR: &str = "/.mountwright/export";
+/// A transfer's directory on the node, its keys, and the volume of another driver that it reads.
+pub const TRANSFER_DIR: &str = "/.mountwright/transfer";
+pub const KEYS_DIR: &str = "/.mountwright/keys";
+pub const IMPORT_DIR: &str = "/.mountwright/import";
+/// The files in [`KEYS_DIR`], and the name that the certificate is for.
+pub const CERTIFICATE: &str = "tls.crt";
+pub const PRIVATE_KEY: &str = "tls.key";
+pub const CERTIFIED_NAME: &str = "transfer.mountwright.dev";
+/// Where the helper on a transfer's source node listens.
+pub const TRANSFER_PORT: u16 = 9848;
+
 /// A label of a helper pod: the name of its FUSE client or export.
 pub const CLIENT_LABEL: &str = "mountwright.dev/client";
 pub const SOCKET: &str = "agent.sock";

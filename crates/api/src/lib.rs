@@ -13,6 +13,7 @@ pub mod local_volume;
 pub mod nfs_share;
 pub mod node_directory;
 pub mod node_exports;
+pub mod node_fit;
 pub mod node_remotes;
 pub mod node_repairs;
 pub mod orphan;
@@ -27,6 +28,8 @@ pub mod storage_class_profile;
 pub mod storage_node;
 pub mod storage_pool;
 pub mod text;
+pub mod volume_move;
+pub mod volume_replacement;
 pub mod volume_snapshot;
 pub mod volume_usage;
 
@@ -41,5 +44,7 @@ pub use remote_filesystem::RemoteFilesystem;
 pub use storage_class_profile::StorageClassProfile;
 pub use storage_node::StorageNode;
 pub use storage_pool::StoragePool;
+pub use volume_move::{VolumeMove, VolumeRestore};
+pub use volume_replacement::VolumeReplacement;
 // The resources' fields have these types, so they are part of this crate's interface.
 pub use values::{Bytes, Explain, NodeName, Problem, VolumeId, bytes, fsck, names, problem};

@@ -2,16 +2,17 @@
 //! gives an order. Deleting the object orders nothing.
 
 use k8s_openapi::api::core::v1::ObjectReference;
-use kube::{CustomResource, KubeSchema};
+use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use values::{
     Filesystem, Location, RootDirectory,
+    transfer::{Step, Succession, TransferProgress},
     volume::{UnknownFilesystem, reason},
 };
 
 use crate::{
-    Bytes, Condition, NodeName, Problem,
+    Bytes, Condition, NodeName, Problem, VolumeId,
     attributes::Attributes,
     builtin, condition, fsck,
     names::NODE_LABEL,
@@ -65,6 +66,15 @@ pub struct LocalVolumeSpec {
     /// The snapshot or the volume that it starts as a copy of. Absent: it starts empty.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<Source>,
+    /// How it is filled from another node or another driver, or from a volume that goes on changing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub transfer: Option<Transfer>,
+    /// It is made to replace its claim's present volume.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub standby: bool,
+    /// Another volume is to replace it, has done so, or no longer will.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub succession: Option<Succession>,
     /// The claim that has it, or last had it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim: Option<ClaimRef>,
@@ -82,7 +92,7 @@ pub struct LocalVolumeSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Source {
-    /// The id of a volume or a snapshot on the same node.
+    /// The id of a volume or a snapshot. It is on the same node, unless `transfer` names another.
     pub id: String,
     /// Where that is on the node.
     pub location: Location,
@@ -91,6 +101,22 @@ pub struct Source {
     /// How long its writers may be made to wait.
     #[schemars(with = "i32", range(min = 1))]
     pub max_pause_seconds: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Transfer {
+    /// The node that has the source, or that mounts another driver's volume.
+    pub node: NodeName,
+    /// The volume on that node of which `source` is a snapshot, taken only for this copy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshot_of: Option<Source>,
+    /// The most that is sent in a second, until the source's pods are being stopped.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes_per_second: Option<Bytes>,
+    /// For another driver's volume: its pods have stopped, so the next pass is the last.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub last: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -139,6 +165,9 @@ pub struct ClaimRef {
     /// The claim's access modes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub access_modes: Vec<String>,
+    /// The name of the PersistentVolume. Absent: the volume's id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volume_name: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -171,7 +200,23 @@ pub struct LocalVolumeStatus {
     /// The id of what it was filled from, until it is committed.
     #[serde(default)]
     pub copied_from: Option<String>,
+    /// How far `spec.transfer` has come.
+    #[serde(default)]
+    pub progress: Option<TransferProgress>,
+    /// The successor that it is closed for, once nothing has it mounted any more.
+    #[serde(default)]
+    pub unused_for: Option<String>,
+    /// The successor that its record names, if its spec does not. That happens when etcd is restored.
+    #[serde(default)]
+    pub closed_for: Option<String>,
 }
+
+/// A label of a LocalVolume that has a `transfer`. It is to that transfer's node what [`NODE_LABEL`] is to its own.
+pub const SOURCE_NODE_LABEL: &str = "mountwright.dev/source-node";
+/// Under the driver's directory: one for each transfer, named by the volume that it fills.
+pub const TRANSFERS_DIR: &str = "transfers";
+/// In such a directory. The source's agent serves it, and on another node a helper that leads there.
+pub const SOURCE_SOCKET: &str = "source.sock";
 
 /// The type of a LocalVolume's condition while the volume is staged without the layer that makes its pause short.
 pub const RESTAGE_NEEDED: &str = "RestageNeeded";
@@ -193,11 +238,26 @@ impl LocalVolumeSpec {
             filesystem,
             root: None,
             source: None,
+            transfer: None,
+            standby: false,
+            succession: None,
             claim,
             mounted: false,
             read_only: false,
             fsck: None,
         }
+    }
+}
+
+impl Source {
+    /// What a transfer into `target` can send: this itself if it is a snapshot, or else a snapshot that is taken for
+    /// that transfer. The second result is then its `snapshot_of`.
+    pub fn as_of_one_instant(self, target: &VolumeId) -> (Self, Option<Self>) {
+        if self.id.parse().is_ok_and(|id: VolumeId| id.is_snapshot()) {
+            return (self, None);
+        }
+        let id = VolumeId::for_snapshot(&format!("{} for {target}", self.id)).to_string();
+        (Self { id, ..self.clone() }, Some(self))
     }
 }
 
@@ -217,6 +277,8 @@ impl LocalVolume {
     pub fn labelled(id: &str, spec: LocalVolumeSpec) -> Self {
         let mut local = Self::new(id, spec);
         local.metadata.labels = Some([(NODE_LABEL.into(), local.spec.node.label())].into());
+        let source_node = local.spec.transfer.as_ref().map(|transfer| transfer.node.label());
+        local.labels_mut().extend(source_node.map(|node| (SOURCE_NODE_LABEL.into(), node)));
         local
     }
 
@@ -238,6 +300,37 @@ impl LocalVolume {
     pub fn awaited_source(&self) -> Option<&str> {
         let source = self.spec.source.as_ref().filter(|_| self.spec.state == State::Provisioning)?;
         Some(&source.id)
+    }
+
+    /// Its transfer, while that has work to do.
+    pub fn active_transfer(&self) -> Option<&Transfer> {
+        let has_ended = condition::ready(self.conditions())
+            .is_some_and(|ready| [reason::AVAILABLE, reason::GIVEN_UP].contains(&ready.reason.as_str()));
+        self.spec.transfer.as_ref().filter(|_| self.spec.state == State::Provisioning && !has_ended)
+    }
+
+    /// What its record names as its source: an id, or for an import its claim's PersistentVolume.
+    pub fn source_name(&self) -> Option<&String> {
+        let imported = || self.spec.transfer.as_ref().and(self.spec.claim.as_ref())?.volume_name.as_ref();
+        self.spec.source.as_ref().map(|source| &source.id).or_else(imported)
+    }
+
+    /// Whether it is made, and from its source. An agent that knows no copies makes an empty volume.
+    pub fn is_filled(&self) -> bool {
+        let copied_from = self.status.as_ref().and_then(|status| status.copied_from.as_ref());
+        condition::is_ready(self.conditions()) && copied_from.is_some() && copied_from == self.source_name()
+    }
+
+    /// Its claim has been given another volume.
+    pub fn is_replaced(&self) -> bool {
+        self.spec.succession.as_ref().is_some_and(|succession| succession.step == Step::Replace)
+    }
+
+    /// The name of its PersistentVolume, unless that belongs to the volume that it replaces or is replaced by.
+    pub fn own_volume_name(&self) -> Option<String> {
+        let is_waiting = self.spec.standby && self.annotations().contains_key(PENDING);
+        let name = self.spec.claim.as_ref().and_then(|claim| claim.volume_name.clone());
+        (!is_waiting && !self.is_replaced()).then(|| name.unwrap_or_else(|| self.name_any()))
     }
 
     pub fn restage_needed(&self) -> Option<Problem> {

@@ -14,12 +14,15 @@ mod health;
 mod helpers;
 mod leader;
 mod metrics;
+mod moves;
 mod profiles;
 mod remotes;
+mod room;
 mod schedules;
 mod shares;
 mod snapshots;
 mod storage_nodes;
+mod transfers;
 mod volumes;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
@@ -29,7 +32,9 @@ pub use crate::{
     config::{Config, LocalLvm, ShareSettings, SnapshotSettings},
     leader::{LEASE, LeaseLost},
     metrics::Description as MetricDescription,
+    moves::admission::{Facts as MoveFacts, Obstacle as MoveObstacle, Stored as RestoreSource, admit as admit_move},
     profiles::read_bundles,
+    room::{NoRoom, Room},
     volumes::local_lvm::{SOURCE as LOCAL_LVM_SOURCE, pool_for as local_lvm_pool},
 };
 use crate::{
@@ -42,6 +47,8 @@ const FEATURES: &[Entry] = &[
     Entry::of::<volumes::Volumes>(),
     Entry::of::<snapshots::Snapshots>(),
     Entry::of::<schedules::Schedules>(),
+    Entry::of::<moves::Moves>(),
+    Entry::of::<transfers::Transfers>(),
     Entry::of::<remotes::Remotes>(),
     Entry::of::<shares::Shares>(),
     Entry::of::<health::Health>(),

@@ -15,6 +15,9 @@ use crate::{
     locks::Locks,
     lvm_pool::LvmPool,
     pool::{Inventory, Pool, Stored},
+    succession::Closings,
+    tracking::Trackers,
+    transfer::TransferNotes,
 };
 
 pub struct Engine {
@@ -30,9 +33,13 @@ pub struct Engine {
     pub(crate) read_only_notes: Dir,
     pub(crate) notes: Notes,
     pub(crate) setbacks: Setbacks,
+    pub(crate) transfers: TransferNotes,
+    pub(crate) trackers: Trackers,
+    pub(crate) closings: Closings,
     /// A file for each volume that we may have frozen, with the number of its device.
     pub(crate) freeze_notes: Dir,
-    pub(crate) guard_program: PathBuf,
+    /// It is started as the guard of a freeze, and as rsync's relay.
+    pub(crate) own_program: PathBuf,
     pub(crate) lvm: Lvm,
     pub(crate) volume_locks: Locks<VolumeId>,
     /// Apart from `volume_locks`, so that inspecting a hung filesystem does not block unmounting it.
@@ -55,8 +62,11 @@ impl Engine {
             read_only_notes: directory("read-only")?,
             notes: Notes::new(directory("copies")?),
             setbacks: Setbacks::default(),
+            transfers: TransferNotes(directory("received")?),
+            trackers: Trackers(directory("trackers")?),
+            closings: Closings::default(),
             freeze_notes: directory("frozen")?,
-            guard_program: "/proc/self/exe".into(),
+            own_program: format!("/proc/{}/exe", std::process::id()).into(),
             lvm: Lvm::new(host_root, &home.join("lvm")),
             volume_locks: Locks::default(),
             inspection_locks: Locks::default(),
@@ -68,7 +78,7 @@ impl Engine {
 
     /// For a program that cannot be its own [guard](host::freeze::Guard::start).
     pub fn with_guard_program(self, program: &Path) -> Self {
-        Self { guard_program: program.into(), ..self }
+        Self { own_program: program.into(), ..self }
     }
 
     pub fn lvm_processes_started(&self) -> u64 {

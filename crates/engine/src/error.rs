@@ -108,6 +108,35 @@ pub enum CopyFailure {
     CannotGrow(String),
     #[error("the copy was given up, because each step failed: {0}")]
     Stalled(Box<Error>),
+    #[error("the source cannot be reached: {}", describe_silence(.0))]
+    Disconnected(std::io::Error),
+    /// In the words of the source's agent.
+    #[error("the source cannot be read: {}", .0.cause)]
+    AtTheSource(Problem),
+    #[error("the disk has not kept what was written to it")]
+    NotKept,
+    #[error("the copy differs from its source, and starts again")]
+    Differs,
+    #[error("an empty volume has been made in place of the copy")]
+    NotACopy,
+    /// These two have rsync's own words.
+    #[error("the files do not fit into a volume of {size}: {words}")]
+    DoesNotFit { size: Bytes, words: String },
+    #[error("not every file could be copied: {0}")]
+    LeftOut(String),
+    #[error("the files still change, although the claim's pods have stopped")]
+    KeepsChanging,
+}
+
+fn describe_silence(error: &std::io::Error) -> String {
+    match error.kind() {
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused => "nothing serves it here yet".into(),
+        ErrorKind::WouldBlock | ErrorKind::TimedOut => "it does not answer".into(),
+        ErrorKind::ConnectionReset | ErrorKind::BrokenPipe | ErrorKind::UnexpectedEof => {
+            "the connection has ended".into()
+        }
+        _ => error.to_string(),
+    }
 }
 
 impl CopyFailure {
@@ -124,6 +153,10 @@ impl CopyFailure {
                 | OtherSectors { .. }
                 | CannotGrow(_)
                 | Stalled(_)
+                | NotACopy
+                | DoesNotFit { .. }
+                | LeftOut(_)
+                | KeepsChanging
         )
     }
 }
@@ -159,6 +192,17 @@ impl Explain for CopyFailure {
             Self::CannotGrow(_) => {
                 "ask for the source's own size, repair that copy with `mountwright fsck`, and grow it".into()
             }
+            Self::Disconnected(_) => {
+                "if this lasts, check the source's node, and that pods in Mountwright's namespace \
+                                      can reach each other"
+                    .into()
+            }
+            Self::AtTheSource(problem) => return problem.cure.clone(),
+            Self::NotKept | Self::Differs => LOOK_AT_DISK.into(),
+            Self::NotACopy => "finish the upgrade of the agents, and try again".into(),
+            Self::DoesNotFit { .. } => "delete files or raise the claim's request, and import it again".into(),
+            Self::LeftOut(_) => "mend or delete those files, and import the claim again".into(),
+            Self::KeepsChanging => "stop whatever else writes there, and import the claim again".into(),
             Self::Stalled(cause) => {
                 let cure = cause.cure().unwrap_or_else(|| LOOK_AT_DISK.into());
                 format!("{cure}; then delete this copy, and make another")
@@ -203,6 +247,8 @@ pub enum Refusal {
         "LVM cannot grow a thick volume while that is being copied, or has a snapshot that Mountwright did not make"
     )]
     SnapshotPreventsGrowth,
+    #[error("the volume {} by {successor}, and takes no new mount", if *is_replaced { "has been replaced" } else { "is being replaced" })]
+    Closed { successor: String, is_replaced: bool },
     #[error("that is a snapshot, which is never mounted")]
     IsSnapshot,
 
@@ -252,6 +298,9 @@ impl Error {
             Self::NoSpace { .. } => reason::NO_SPACE,
             Self::Host(error) if error.is_out_of_space() => reason::NO_SPACE,
             Self::Host(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => reason::POOL_UNAVAILABLE,
+            Self::Unusable(Refusal::Closed { is_replaced: true, .. }) => reason::REPLACED,
+            Self::Unusable(Refusal::Closed { .. }) => reason::CLOSED,
+            Self::Copy(CopyFailure::Disconnected(_) | CopyFailure::AtTheSource(_)) => reason::SOURCE_UNAVAILABLE,
             Self::Unmarked(_) | Self::Unusable(_) => reason::POOL_UNAVAILABLE,
             Self::Unfinished { .. } | Self::AwaitsCopy => reason::WORKING,
             Self::Copy(failure) if failure.is_final() => reason::GIVEN_UP,
@@ -314,6 +363,7 @@ impl Explain for Refusal {
             Self::LargerSectors { group, .. } => format!("take that disk out of volume group {group}"),
             Self::HasSnapshot { .. } => "remove that first".into(),
             Self::SnapshotPreventsGrowth => "wait for the copy to end, or remove that snapshot".into(),
+            Self::Closed { .. } => "if no move or rollback of its claim is under way, run `mountwright recover`".into(),
             Self::IsSnapshot => "make a claim from it".into(),
             Self::StillReadOnly => "stop all its pods, and start them again".into(),
             Self::StillWritten(_) => "stop the pods and NFS clients that still write to this read-only volume".into(),

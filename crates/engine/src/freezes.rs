@@ -56,7 +56,7 @@ impl Drop for Frozen<'_> {
 
 impl Engine {
     pub(crate) fn freeze(&self, volume: &Held, root: &File, limit: Duration) -> Result<Frozen<'_>, Error> {
-        let mut guard = Guard::start(&self.guard_program, root, limit)?;
+        let mut guard = Guard::start(&self.own_program, root, limit)?;
         guard.leave_container(&self.host_root).map_err(CopyFailure::NoGuard)?;
         self.freeze_notes.replace(volume.id.as_str(), volume.stack.top().to_string().as_bytes())?;
         match guard.freeze() {

@@ -11,6 +11,7 @@ use crate::{
     Engine, Error, Refusal, VolumeSpec,
     records::Record,
     stack::{Stack, kind_of},
+    succession::ensure_open,
     volumes::ensure_same_filesystem,
 };
 
@@ -20,6 +21,7 @@ impl Engine {
         let _volume = self.volume_locks.lock(id)?;
         let (pool, stored) = self.existing(id, &spec.location)?;
         ensure_same_filesystem(&*pool, id, &stored)?;
+        ensure_open(stored.record.as_ref())?;
         let recorded = stored.record.as_ref().and_then(Record::filesystem).unwrap_or(spec.filesystem);
         let kind = kind_of(spec.filesystem).and(kind_of(recorded)).ok_or(Refusal::NoFilesystem)?;
         let stack = Stack::on(pool.attach(id)?)?;

@@ -20,6 +20,7 @@ use crate::{
     mounts::mount_filesystem,
     read_only_loops,
     stack::{Stack, kind_of},
+    succession::ensure_open,
     volumes::current_record,
 };
 
@@ -28,6 +29,8 @@ impl Engine {
     pub fn grow(&self, id: &VolumeId, spec: &VolumeSpec, settings: &NodePool) -> Result<Bytes, Error> {
         let _volume = self.volume_locks.lock(id)?;
         let (pool, stored) = self.existing(id, &spec.location)?;
+        ensure_open(stored.record.as_ref())?;
+        self.stop_tracking(&*pool, id)?;
         let mut record = current_record(&*pool, id, spec, &stored)?;
         // The volume counts as raw if the spec or the record says so: a pod that has had the device may have
         // put anything on it.

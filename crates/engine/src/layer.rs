@@ -11,7 +11,9 @@ use host::{
     loop_device::LoopDevice,
 };
 
-/// Begins the names of both devices. The loop device's name follows, so they are unique on the machine.
+use crate::view::Purpose;
+
+/// Begins the names of the devices. The loop device's name follows, so they are unique on the machine.
 const PREFIX: &str = "mountwright-";
 const VIEW_SUFFIX: &str = "-view";
 const SECTOR: u64 = 512;
@@ -33,6 +35,7 @@ fn layer_name(base: &LoopDevice) -> String {
     format!("{PREFIX}{}", base.name())
 }
 
+/// The name of each of its views begins like this.
 fn view_name(base: &LoopDevice) -> String {
     format!("{}{VIEW_SUFFIX}", layer_name(base))
 }
@@ -56,7 +59,14 @@ pub(crate) fn find_whole(base: &LoopDevice) -> host::Result<Option<Mapped>> {
 }
 
 pub(crate) fn has_view(base: &LoopDevice) -> host::Result<bool> {
-    Ok(Mapped::find(base.number()?, &view_name(base))?.is_some())
+    Ok(count_views(base)? > 0)
+}
+
+fn count_views(base: &LoopDevice) -> host::Result<usize> {
+    // One that goes just now has no name any more.
+    let names =
+        device_mapper::above(base.number()?)?.into_iter().filter_map(|device| device_mapper::name_of(device).ok()?);
+    Ok(names.filter(|name| name.starts_with(&view_name(base))).count())
 }
 
 /// The loop device under `device`, if that is a layer.
@@ -94,16 +104,24 @@ pub(crate) fn follow_growth(layer: &Mapped, base: &LoopDevice) -> host::Result<(
 }
 
 /// Makes the device of a view that saves old data in `room`. With no layer nothing writes, so that is its instant.
-/// With one, its instant is the layer's next swap.
-pub(crate) fn prepare_view(base: &LoopDevice, layer: Option<&Mapped>, room: &LoopDevice) -> host::Result<()> {
+/// With one, its instant is the layer's next swap. Beside another view, that swap only waits for the writes under way.
+pub(crate) fn prepare_view(
+    base: &LoopDevice,
+    layer: Option<&Mapped>,
+    room: &LoopDevice,
+    purpose: Purpose,
+) -> host::Result<()> {
     let number = base.number()?;
     let size = block::size(layer.map_or(number, |layer| layer.number))? / SECTOR;
-    if let Some(layer) = layer {
+    if let Some(layer) = layer
+        && !has_view(base)?
+    {
         stop_saving(base, layer)?;
     }
-    // `N`: the list of what is saved is kept in memory only, which spares each write a flush.
-    let view = format!("0 {size} snapshot {number} {} N {}", room.number()?, CHUNK / SECTOR);
-    Mapped::create(number, &view_name(base), &view)?;
+    // `N`: the list of what is saved is kept in memory only, which spares each write a flush. `P` puts it in the room.
+    let list = if purpose == Purpose::Tracking { "P" } else { "N" };
+    let view = format!("0 {size} snapshot {number} {} {list} {}", room.number()?, CHUNK / SECTOR);
+    Mapped::create(number, &format!("{}-{}", view_name(base), room.name()), &view)?;
     layer.map_or(Ok(()), |layer| layer.load(&table(base, SAVING)?))
 }
 
@@ -138,7 +156,9 @@ pub(crate) fn sound_view(room: &LoopDevice) -> host::Result<Option<Mapped>> {
 
 pub(crate) fn close_view(room: &LoopDevice) -> host::Result<()> {
     let Some((view, base)) = view_on(room)? else { return Ok(()) };
-    if let Some(layer) = find(&base)? {
+    if let Some(layer) = find(&base)?
+        && count_views(&base)? == 1
+    {
         stop_saving(&base, &layer)?;
     }
     view.remove()

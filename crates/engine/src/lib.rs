@@ -1,8 +1,8 @@
 //! Local volumes on a node's disks. The [`Engine`] knows no API server and no gRPC: the agent connects it to both.
 //!
 //! A `pool` allocates storage, and never formats it. A new volume is `partial` until the engine has filled and
-//! committed it. A `copy` fills one from a `view` of another volume, or from a snapshot. Pods reach a volume through
-//! its `stack` of block devices, by `mounts`.
+//! committed it. A `copy` fills one from a `view` of another volume, or from a snapshot, and a `transfer` from another
+//! node or driver. Pods reach a volume through its `stack` of block devices, by `mounts`, until a `succession` closes it.
 
 mod copy;
 mod engine;
@@ -24,6 +24,9 @@ mod read_only_loops;
 mod records;
 mod snapshots;
 mod stack;
+mod succession;
+mod tracking;
+mod transfer;
 mod view;
 mod volumes;
 
@@ -37,4 +40,5 @@ pub use pool::Inventory;
 pub use read_only::make_read_only;
 pub use records::{Claim, DecodeError};
 pub use snapshots::{Snapshot, SnapshotSpec, SnapshotState};
+pub use transfer::{Intake, Received};
 pub use volumes::{Description, VolumeSpec};

@@ -27,6 +27,7 @@ use crate::{
     read_only_loops,
     records::Record,
     stack::{Stack, kind_of},
+    succession::admit_mount,
     volumes::ensure_same_filesystem,
 };
 
@@ -54,14 +55,16 @@ impl Staging {
 impl Engine {
     pub fn stage(&self, staging: &Staging) -> Result<bool, Error> {
         let _volume = self.volume_locks.lock(&staging.id)?;
-        self.ensure_staged(staging).map(|(_, changed)| changed)
+        self.ensure_staged(staging, &staging.source()).map(|(_, changed)| changed)
     }
 
-    fn ensure_staged(&self, staging: &Staging) -> Result<(DeviceNumber, bool), Error> {
+    /// `wanted` is the mount that the caller is after.
+    fn ensure_staged(&self, staging: &Staging, wanted: &Path) -> Result<(DeviceNumber, bool), Error> {
         if staging.id.is_snapshot() {
             return Err(Refusal::IsSnapshot.into());
         }
-        let (pool, stored) = self.existing(&staging.id, &staging.location)?;
+        let (pool, mut stored) = self.existing(&staging.id, &staging.location)?;
+        admit_mount(&*pool, &staging.id, &mut stored.record, wanted)?;
         let recorded = stored.record.as_ref().and_then(Record::filesystem).and_then(kind_of);
         let kind = kind_of(staging.filesystem).map(|asked| recorded.unwrap_or(asked));
         ensure_same_filesystem(&*pool, &staging.id, &stored)?;
@@ -107,11 +110,12 @@ impl Engine {
 
     /// Unstages the volume as kubelet would, unless a pod has it. A kubelet that restarts just after a volume's
     /// last pod has gone never unstages the volume itself. The path `kubelet_dir` must hold no link.
-    pub fn unstage_if_idle(&self, id: &VolumeId, kubelet_dir: &Path) -> Result<bool, Error> {
+    /// `name` is that of its PersistentVolume.
+    pub fn unstage_if_idle(&self, id: &VolumeId, name: &str, kubelet_dir: &Path) -> Result<bool, Error> {
         let _volume = self.volume_locks.lock(id)?;
         self.thaw_if_left_frozen(id)?;
         let mut changed = false;
-        for point in [staging_path(DRIVER, id.as_str()), raw_staging_path(id.as_str())] {
+        for point in [staging_path(DRIVER, id.as_str()), raw_staging_path(name)] {
             let point = kubelet_dir.join(point);
             if let (_, Some(staged)) = staged_at(&point)? {
                 if is_published(&staged, kubelet_dir)? {
@@ -129,7 +133,7 @@ impl Engine {
     /// it is staged, and binding the bare directory would lose the pod's writes.
     pub fn publish(&self, staging: &Staging, target: &Path, read_only: bool) -> Result<bool, Error> {
         let _volume = self.volume_locks.lock(&staging.id)?;
-        let (device, newly_staged) = self.ensure_staged(staging)?;
+        let (device, newly_staged) = self.ensure_staged(staging, target)?;
         let read_only = read_only || staging.options.read_only();
         if let Some(found) = block::mounted_at(target)? {
             if found.device == device && found.mount.read_only == read_only {

@@ -27,6 +27,16 @@ impl<'a> Partial<'a> {
         pool.allocate(id, size, settings).map(Self)
     }
 
+    /// For a filesystem that is to get someone's files before it is committed, so that it is wiped like a copy.
+    pub(crate) fn allocate_for_files(
+        pool: &'a dyn Pool,
+        id: &VolumeId,
+        size: Bytes,
+        settings: &NodePool,
+    ) -> Result<Self, Error> {
+        pool.allocate_copy(id, size, id, None, settings).map(Self)
+    }
+
     /// With a new filesystem, or with zeros for a raw volume.
     pub(crate) fn fill(self, filesystem: Filesystem, root: &RootDirectory) -> Result<Filled<'a>, Error> {
         let outcome = match kind_of(filesystem) {

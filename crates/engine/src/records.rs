@@ -8,10 +8,12 @@ pub(crate) const MARKER: &str = "mountwright-pool.json";
 /// That of a pool's marker and of a volume's record.
 const FIRST_FORMAT: u32 = 1;
 /// That of a snapshot's record. A release that knows no snapshots therefore leaves one alone.
-pub(crate) const LATEST_FORMAT: u32 = 2;
+const SNAPSHOT_FORMAT: u32 = 2;
+/// That of a volume that is closed, or is a standby. A release that knows no moves therefore mounts neither.
+pub(crate) const LATEST_FORMAT: u32 = 3;
 
 pub(crate) fn format_of(id: &VolumeId) -> u32 {
-    if id.is_snapshot() { LATEST_FORMAT } else { FIRST_FORMAT }
+    if id.is_snapshot() { SNAPSHOT_FORMAT } else { FIRST_FORMAT }
 }
 
 /// Says that a directory is a pool, and not the bare mount point of a pool's disk.
@@ -54,6 +56,15 @@ pub(crate) struct Record {
     pub(crate) source: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) snapshot: Option<SnapshotRecord>,
+    /// It was filled to replace its claim's volume, and has not been given to the claim.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) standby: bool,
+    /// The id of the volume that is to replace it. It takes no new mount.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) successor: Option<String>,
+    /// Its claim is given that volume.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) replaced: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -101,6 +112,9 @@ pub struct Claim {
     pub storage_class_name: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub access_modes: Vec<String>,
+    /// The name of its PersistentVolume, if that is not the volume's id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volume_name: Option<String>,
 }
 
 impl Record {
@@ -117,7 +131,16 @@ impl Record {
             uuid: None,
             source: None,
             snapshot: None,
+            standby: false,
+            successor: None,
+            replaced: false,
         }
+    }
+
+    /// Gives a volume's record the oldest format that can say all that it does.
+    pub(crate) fn with_format(self) -> Self {
+        let format = if self.standby || self.successor.is_some() { LATEST_FORMAT } else { FIRST_FORMAT };
+        Self { format, ..self }
     }
 
     pub(crate) fn filesystem(&self) -> Option<Filesystem> {
@@ -205,7 +228,7 @@ mod tests {
 
     #[test]
     fn a_later_format_is_told_from_damage() {
-        assert_eq!(decode::<Record>(br#"{"format": 3}"#), Err(DecodeError::LaterFormat(3)));
+        assert_eq!(decode::<Record>(br#"{"format": 4}"#), Err(DecodeError::LaterFormat(4)));
         for cut in 0..RECORD_1.len() {
             assert!(matches!(decode::<Record>(&RECORD_1.as_bytes()[..cut]), Err(DecodeError::Damaged(_))));
         }

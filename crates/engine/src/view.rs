@@ -5,6 +5,8 @@ use std::{fs::File, time::Duration};
 
 use host::{
     DeviceNumber, block,
+    block_map::BlockMap,
+    extents,
     filesystem::{self, Kind},
     mount::Detached,
     mount_options::MountOptions,
@@ -22,6 +24,13 @@ use crate::{
 const AMPLE_ROOM: Bytes = Bytes::mib(1024);
 const LEAST_ROOM: Bytes = Bytes::mib(16);
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Copy,
+    /// It must be able to tell its [changes](Views::changes). A volume can have two such views, but no other beside them.
+    Tracking,
+}
+
 /// How a pool holds its volumes still.
 pub(crate) trait Views {
     /// The way with the shortest pause, or why there is none within `max_pause`.
@@ -33,6 +42,7 @@ pub(crate) trait Views {
         owner: &VolumeId,
         volume: &Held,
         method: Method,
+        purpose: Purpose,
         room: Bytes,
         settings: &NodePool,
     ) -> Result<(), Error>;
@@ -49,6 +59,9 @@ pub(crate) trait Views {
 
     /// The view, or `None` if it is lost. What has been read counts only if this still succeeds afterwards.
     fn read_view(&self, owner: &VolumeId, method: Method) -> Result<Option<File>, Error>;
+
+    /// The blocks of the volume that have been written since the instant of a view that is sound.
+    fn changes(&self, owner: &VolumeId, volume: &VolumeId, method: Method, size: u64) -> Result<BlockMap, Error>;
 
     /// The storage itself, of a snapshot or of a volume that nothing writes to.
     fn read_storage(&self, id: &VolumeId) -> Result<File, Error>;
@@ -114,6 +127,20 @@ pub(crate) fn open_mounted(device: DeviceNumber, kind: Kind) -> host::Result<(Fi
     let writable = Detached::filesystem(&device.node()?, kind, &MountOptions::default());
     let mount = writable.or_else(|_| replay_journal(device, kind))?;
     Ok((filesystem::open_root(mount, device)?, false))
+}
+
+pub(crate) struct Written {
+    pub(crate) bytes: Bytes,
+    /// A reflink also shares the blocks that the volume's own filesystem has freed.
+    pub(crate) shared_by_a_reflink: Bytes,
+}
+
+/// How much of an image has ever been written.
+pub(crate) fn written(image: &File, size: Bytes) -> host::Result<Written> {
+    let mut map = BlockMap::whole(size.0);
+    map.leave_out_holes(image)?;
+    let bytes = Bytes(map.bytes());
+    Ok(Written { bytes, shared_by_a_reflink: if extents::shares_unwritten(image) { size } else { bytes } })
 }
 
 /// The least room with which a view is worth opening, and the most that is of use. `used` is what it must keep.

@@ -2,18 +2,22 @@
 //! The methods that return a `bool` say whether they changed anything.
 
 use host::{filesystem::Fault, superblock};
-use values::{Bytes, Filesystem, Location, NodePool, Orphan, RootDirectory, VolumeId, snapshot::OrphanSnapshot};
+use values::{
+    Bytes, Filesystem, Location, NodePool, Orphan, RootDirectory, VolumeId, snapshot::OrphanSnapshot,
+    transfer::Succession,
+};
 
 use crate::{
     Damage, Engine, Error, Source,
-    copy::{Progress, Request},
+    copy::{Original, Progress, Request},
     error::Mismatch,
     growth::{grow_copy, was_half_grown},
     lvm_pool::wipe,
     partial::Partial,
-    pool::{Pool, Stored},
+    pool::{Allocation, Pool, Stored},
     records::{Claim, Record},
     stack::{Stack, kind_of},
+    succession::{ensure_open, promoted},
 };
 
 /// What a volume should be.
@@ -29,6 +33,10 @@ pub struct VolumeSpec {
     pub claim: Option<Claim>,
     /// What a new volume starts as a copy of. It keeps that one's filesystem.
     pub source: Option<Source>,
+    /// A new volume is to replace its claim's present one.
+    pub standby: bool,
+    /// Another volume is to replace this one, or no longer is.
+    pub succession: Option<Succession>,
 }
 
 /// What a committed volume's record says.
@@ -78,10 +86,24 @@ impl Engine {
             Some(Progress::Underway(note)) => return Err(Error::copying(note.cursor.done, note.total)),
             None => return Err(Error::copying(0, 0)),
         };
+        self.finish_copy(id, pool, target, note.record, &note.source)
+    }
+
+    /// Commits a volume that is the same as its source, after growing its filesystem if that is smaller.
+    pub(crate) fn finish_copy(
+        &self,
+        id: &VolumeId,
+        pool: &dyn Pool,
+        target: Box<dyn Allocation + '_>,
+        record: Record,
+        source: &Original,
+    ) -> Result<(), Error> {
+        // A moved volume is larger only by its pool's rounding, and its pods are waiting.
+        let must_grow = record.size > source.size && !record.standby;
         // From here on the target differs from its source, so a crash must start the copy again.
         self.end_copy(id)?;
-        if let Some(kind) = kind_of(note.source.filesystem)
-            && (note.record.size > note.source.size || was_half_grown(&target.open()?, note.source.size)?)
+        if let Some(kind) = kind_of(source.filesystem)
+            && (must_grow || was_half_grown(&target.open()?, record.size)?)
         {
             let stack = Stack::on(target.attach()?)?;
             if let Err(error) = grow_copy(id, &stack, kind) {
@@ -91,7 +113,7 @@ impl Engine {
                 return Err(error);
             }
         }
-        target.commit(note.record)?;
+        target.commit(record)?;
         pool.keep_reserved(id);
         Ok(())
     }
@@ -107,7 +129,11 @@ impl Engine {
             return Err(Error::Truncated { size: Bytes(record.size), found: stored.size });
         }
         ensure_same_filesystem(&*pool, id, &stored)?;
-        let record = current_record(&*pool, id, spec, &stored)?;
+        let record = promoted(current_record(&*pool, id, spec, &stored)?);
+        let closed_for = spec.succession.as_ref().filter(|order| order.step.closes()).map(|order| &order.successor);
+        if record.successor.as_ref() != closed_for {
+            ensure_open(Some(&record))?;
+        }
         pool.keep_reserved(id);
         if stored.record.as_ref() != Some(&record) {
             pool.write_record(id, &record)?;
@@ -144,6 +170,8 @@ impl Engine {
         if self.is_being_read(id) {
             return Err(Error::AwaitsCopy);
         }
+        self.stop_tracking(&*pool, id)?;
+        self.closings.set(id, None);
         // One whose note is lost.
         pool.close_view(id)?;
         pool.remove(id, true)
@@ -231,10 +259,14 @@ fn orphan(id: &VolumeId, size: Bytes, record: Option<Record>) -> Orphan {
     }
     orphan.size = Bytes(record.size);
     orphan.order = record.creator;
+    orphan.standby = record.standby;
+    orphan.successor = record.successor;
+    orphan.replaced = record.replaced;
     if let Some(claim) = record.claim {
         orphan.claim = Some(format!("{}/{}", claim.namespace, claim.name));
         orphan.storage_class_name = claim.storage_class_name;
         orphan.access_modes = claim.access_modes;
+        orphan.volume_name = claim.volume_name;
     }
     orphan
 }
@@ -258,10 +290,12 @@ pub(crate) fn current_record(
     Ok(Record { sector_size: pool.sector_size(id)?, uuid, ..record })
 }
 
-fn new_record(id: &VolumeId, spec: &VolumeSpec, size: Bytes, creator: &str) -> Record {
+pub(crate) fn new_record(id: &VolumeId, spec: &VolumeSpec, size: Bytes, creator: &str) -> Record {
     Record {
         claim: spec.claim.clone(),
         creator: creator.into(),
+        standby: spec.standby,
         ..Record::new(id, &spec.pool, size.0, spec.filesystem)
     }
+    .with_format()
 }

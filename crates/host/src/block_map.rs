@@ -36,6 +36,44 @@ impl BlockMap {
         Self { size, unit, free: vec![0; size.div_ceil(unit).div_ceil(64) as usize] }
     }
 
+    pub fn empty(size: u64) -> Self {
+        let mut map = Self::whole(size);
+        map.free.fill(u64::MAX);
+        map
+    }
+
+    /// Adds each unit that `range` touches.
+    pub fn add(&mut self, range: Range<u64>) {
+        for bit in range.start / self.unit..range.end.min(self.size).div_ceil(self.unit) {
+            self.free[(bit / 64) as usize] &= !(1 << (bit % 64));
+        }
+    }
+
+    /// Adds all that another map of the same volume has.
+    pub fn add_all(&mut self, other: &Self) {
+        self.free.iter_mut().zip(&other.free).for_each(|(own, other)| *own &= other);
+    }
+
+    /// Leaves out all that another map of the same volume lacks.
+    pub fn keep_only(&mut self, other: &Self) {
+        self.free.iter_mut().zip(&other.free).for_each(|(own, other)| *own |= other);
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        self.free.iter().flat_map(|word| word.to_le_bytes()).collect()
+    }
+
+    /// Reads what [`Self::to_bytes`] gave for a volume of this size.
+    pub fn read(size: u64, mut from: impl io::Read) -> io::Result<Self> {
+        let mut map = Self::whole(size);
+        for word in &mut map.free {
+            let mut bytes = [0; 8];
+            from.read_exact(&mut bytes)?;
+            *word = u64::from_le_bytes(bytes);
+        }
+        Ok(map)
+    }
+
     /// Leaves out each unit that lies wholly within `range`.
     pub fn leave_out(&mut self, range: Range<u64>) {
         let end = if range.end >= self.size { self.size.div_ceil(self.unit) } else { range.end / self.unit };

@@ -107,8 +107,7 @@ pub(crate) fn run_to_its_end(
 ) -> Result<(Option<i32>, String)> {
     let run = || {
         let (mut output, childs_end) = io::pipe()?;
-        let file = capture()?;
-        std::os::unix::fs::FileExt::write_all_at(&file, input.as_bytes(), 0)?;
+        let file = text_file(input)?;
         let mut process = Process::start(
             command(program, environment).args(args).stdin(file).stdout(childs_end.try_clone()?).stderr(childs_end),
         )?;
@@ -127,6 +126,57 @@ pub(crate) fn run_to_its_end(
         io::Result::Ok((process.wait(end)?.code(), String::from_utf8_lossy(&kept).into_owned()))
     };
     run().context(|| format!("run {program}"))
+}
+
+/// Runs a program that has deadlines of its own, and calls `take` with each line that it prints, or with an empty one
+/// after a second of silence. If that returns false, the program is killed. Returns its exit code and the start of
+/// its errors.
+pub(crate) fn follow(
+    program: &str,
+    args: &[&str],
+    environment: Environment<'_>,
+    mut take: impl FnMut(&str) -> bool,
+) -> Result<(Option<i32>, String)> {
+    const SILENCE: Duration = Duration::from_secs(1);
+    const LONGEST_WORDS: usize = 600;
+    let mut run = || {
+        let (mut output, childs_end) = io::pipe()?;
+        let mut stderr = capture()?;
+        let mut process = Process::start(
+            command(program, environment)
+                .args(args)
+                .stdin(Stdio::null())
+                .stdout(childs_end)
+                .stderr(stderr.try_clone()?),
+        )?;
+        let mut unread = Vec::new();
+        let mut chunk = [0; KEPT_OUTPUT];
+        loop {
+            if await_readable(&output, Instant::now() + SILENCE).is_ok() {
+                match output.read(&mut chunk)? {
+                    0 => break,
+                    count => unread.extend(&chunk[..count]),
+                }
+            }
+            let is_end = |byte: &u8| b"\r\n".contains(byte);
+            let whole = Vec::from_iter(unread.drain(..unread.iter().rposition(is_end).map_or(0, |last| last + 1)));
+            if !whole.split(is_end).all(|line| take(&String::from_utf8_lossy(line))) {
+                return Ok((None, "it was called off".into()));
+            }
+        }
+        let code = process.child().wait()?.code();
+        let mut words = take_words(&mut stderr)?;
+        words.truncate(words.floor_char_boundary(LONGEST_WORDS));
+        io::Result::Ok((code, words))
+    };
+    run().context(|| format!("run {program}"))
+}
+
+/// Runs a program that talks on `connection`, until it ends. Its errors are printed with ours.
+pub(crate) fn serve(program: &str, args: &[&str], connection: OwnedFd) -> io::Result<()> {
+    let mut process =
+        Process::start(command(program, &[]).args(args).stdin(connection.try_clone()?).stdout(connection))?;
+    process.child().wait().map(drop)
 }
 
 /// Starts a program that runs for as long as it likes, and returns its id and all that it prints.
@@ -262,6 +312,11 @@ fn await_readable(fd: impl AsFd, end: Instant) -> io::Result<()> {
 /// Files in memory, unlike pipes, never fill up and need no thread to drain them.
 fn capture() -> io::Result<File> {
     Ok(memfd_create("output", MemfdFlags::CLOEXEC)?.into())
+}
+
+pub(crate) fn text_file(text: &str) -> io::Result<File> {
+    let file = capture()?;
+    std::os::unix::fs::FileExt::write_all_at(&file, text.as_bytes(), 0).map(|()| file)
 }
 
 /// Returns what the file holds, and empties it.

@@ -122,6 +122,14 @@ impl Mapped {
         Ok((words.next().unwrap_or_default(), words.next().unwrap_or_default()))
     }
 
+    pub(crate) fn table(&self) -> Result<String> {
+        dmsetup("table", &[&self.name])
+    }
+
+    pub(crate) fn message(&self, text: &str) -> Result<()> {
+        dmsetup("message", &[&self.name, "0", text]).map(drop)
+    }
+
     /// Prepares a table for [`Mapped::swap`].
     pub fn load(&self, table: &str) -> Result<()> {
         dmsetup("load", &[&self.name, "--table", table]).map(drop)
@@ -139,7 +147,7 @@ impl Mapped {
         if !persist {
             return dmsetup("remove", &[WITH_NODE, "--deferred", &self.name]).map(drop);
         }
-        dmsetup("message", &[&self.name, "0", "@cancel_deferred_remove"])?;
+        self.message("@cancel_deferred_remove")?;
         dmsetup("mknodes", &[&self.name]).map(drop)
     }
 

@@ -125,22 +125,55 @@ pub(crate) fn thaw(root: BorrowedFd<'_>) -> io::Result<()> {
     unsafe { ioctl(root, FITHAW, ptr::null_mut()) }.map(drop)
 }
 
-pub(crate) fn count_extents(file: BorrowedFd<'_>) -> io::Result<u32> {
-    /// `struct fiemap` in linux/fiemap.h, with room for no extent.
-    #[repr(C)]
-    #[derive(Default)]
-    struct Request {
-        _start: u64,
-        length: u64,
-        _flags: u32,
-        found: u32,
-        _room: u32,
-        _reserved: u32,
+/// `struct fiemap_extent` in linux/fiemap.h.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Extent {
+    pub(crate) logical: u64,
+    pub(crate) physical: u64,
+    pub(crate) length: u64,
+    _reserved: [u64; 2],
+    pub(crate) flags: u32,
+    _more_reserved: [u32; 3],
+}
+
+#[cfg(test)]
+impl Extent {
+    pub(crate) fn new(logical: u64, physical: u64, length: u64, flags: u32) -> Self {
+        Self { logical, physical, length, flags, ..Self::default() }
     }
-    let mut request = Request { length: u64::MAX, ..Request::default() };
-    // SAFETY: FS_IOC_FIEMAP reads and writes one Request. With no room for extents, it only counts them.
+}
+
+/// `struct fiemap`, with room for so many extents.
+#[repr(C)]
+struct ExtentRequest<const ROOM: usize> {
+    start: u64,
+    length: u64,
+    flags: u32,
+    found: u32,
+    room: u32,
+    reserved: u32,
+    extents: [Extent; ROOM],
+}
+
+fn ask_for_extents<const ROOM: usize>(file: BorrowedFd<'_>, start: u64, flags: u32) -> io::Result<ExtentRequest<ROOM>> {
+    let extents = [Extent::default(); ROOM];
+    let mut request =
+        ExtentRequest { start, length: u64::MAX, flags, found: 0, room: ROOM as u32, reserved: 0, extents };
+    // SAFETY: FS_IOC_FIEMAP reads and writes one request, with no more extents than that says it has room for.
     unsafe { ioctl(file, FS_IOC_FIEMAP, (&raw mut request).cast()) }?;
-    Ok(request.found)
+    Ok(request)
+}
+
+pub(crate) fn count_extents(file: BorrowedFd<'_>) -> io::Result<u32> {
+    Ok(ask_for_extents::<0>(file, 0, 0)?.found)
+}
+
+/// The next extents that end after `start`, once the file is flushed. There are none at its end.
+pub(crate) fn list_extents(file: BorrowedFd<'_>, start: u64) -> io::Result<Vec<Extent>> {
+    const FIEMAP_FLAG_SYNC: u32 = 1;
+    let answer = ask_for_extents::<512>(file, start, FIEMAP_FLAG_SYNC)?;
+    Ok(answer.extents.into_iter().take(answer.found as usize).collect())
 }
 
 /// From here on, only SIGKILL ends the process from outside.

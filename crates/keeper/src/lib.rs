@@ -1,5 +1,6 @@
 //! A keeper is the first process of a helper pod, and supervises its daemon: `fuse` a FUSE client, and
 //! `server` an NFS server. In both, threads send events to one loop, and a state machine with no I/O decides.
+//! The helpers of a copy between nodes have no daemon, and are a `tunnel`.
 
 pub mod credentials;
 mod daemon;
@@ -9,6 +10,7 @@ mod process;
 pub mod protocol;
 pub mod rclone;
 pub mod server;
+pub mod tunnel;
 
 use std::time::{Duration, Instant};
 

@@ -18,13 +18,14 @@ const SNAPSHOT: &str = "snapshot.storage.k8s.io/v1";
 const OURS: &str = "mountwright.dev/v1alpha1";
 
 /// What [`Api::get`] knows: each resource, its version, and whether it has a namespace.
-const RESOURCES: [(&str, &str, bool); 23] = [
+const RESOURCES: [(&str, &str, bool); 27] = [
     ("events", CORE, true),
     ("nodes", CORE, false),
     ("persistentvolumeclaims", CORE, true),
     ("persistentvolumes", CORE, false),
     ("pods", CORE, true),
     ("serviceaccounts", CORE, true),
+    ("secrets", CORE, true),
     ("services", CORE, true),
     ("leases", "coordination.k8s.io/v1", true),
     ("csistoragecapacities", STORAGE, true),
@@ -42,6 +43,9 @@ const RESOURCES: [(&str, &str, bool); 23] = [
     ("storageclassprofiles", OURS, false),
     ("storagenodes", OURS, false),
     ("storagepools", OURS, false),
+    ("volumemoves", OURS, true),
+    ("volumereplacements", OURS, false),
+    ("volumerestores", OURS, true),
 ];
 
 #[derive(Clone, Debug)]
@@ -161,6 +165,6 @@ mod tests {
         assert_eq!(path("pvc"), "/api/v1/namespaces/n/persistentvolumeclaims");
         assert_eq!(path("nodedirectory"), "/apis/mountwright.dev/v1alpha1/nodedirectories");
         assert_eq!([path("storageclass"), path("storageclasses")], ["/apis/storage.k8s.io/v1/storageclasses"; 2]);
-        assert!(find("secret", None).is_err());
+        assert!(find("configmap", None).is_err());
     }
 }

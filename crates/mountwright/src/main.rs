@@ -9,11 +9,12 @@ use std::{fs::File, io::Write, path::Path, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use keeper::tunnel;
 use runtime::probes::Probes;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
-    args::{Cli, Command, Health, LogFormat},
+    args::{Cli, Command, Health, LogFormat, TunnelEnd},
     cli::convert,
 };
 
@@ -61,6 +62,8 @@ fn run(Cli { access, command, .. }: Cli) -> Result<ExitCode> {
             keeper::fuse::run(client, command, credential_process)?
         }
         Command::NfsKeeper { export, port } => keeper::server::run(export, port)?,
+        Command::Tunnel(end) => block_on(tunnel(end))?,
+        Command::RsyncRelay { socket, .. } => host::rsync::relay(&socket)?,
         Command::ThawGuard { limit_milliseconds } => host::freeze::guard(Duration::from_millis(limit_milliseconds))?,
         Command::CredentialProcess => writeln!(std::io::stdout(), "{}", keeper::credentials::document()?)?,
         Command::Convert { file } => print_converted(&file, &access.own_namespace())?,
@@ -81,6 +84,20 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     // Every job survives being cut short, so there is no need to wait for one on a hung disk.
     runtime.shutdown_background();
     outcome
+}
+
+async fn tunnel(end: TunnelEnd) -> Result<()> {
+    let carry = async {
+        match end {
+            TunnelEnd::Send { files: true } => tunnel::send(tunnel::Source::Files).await,
+            TunnelEnd::Send { files: false } => tunnel::send(tunnel::Source::Agent).await,
+            TunnelEnd::Receive { peer } => tunnel::receive(peer).await,
+        }
+    };
+    tokio::select! {
+        () = stop_signal()? => Ok(()),
+        outcome = carry => Ok(outcome?),
+    }
 }
 
 fn print_converted(file: &Path, namespace: &str) -> Result<()> {

@@ -3,6 +3,7 @@
 
 use std::{fmt::Debug, marker::PhantomData, time::Duration};
 
+use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Resource, ResourceExt,
     api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
@@ -75,6 +76,11 @@ impl ApiError {
     /// The API server will not have the object as it is.
     pub fn is_invalid(&self) -> bool {
         self.code() == Some(422)
+    }
+
+    /// "Not now", as from a disruption budget.
+    pub fn is_throttled(&self) -> bool {
+        self.code() == Some(429)
     }
 
     /// The call was based on an outdated view: the object has changed, appeared or gone.
@@ -247,6 +253,18 @@ impl<K: Object> Objects<K> {
     fn decode(&self, name: &str, object: Value) -> Result<K, ApiError> {
         serde_json::from_value(without_managed_fields(object))
             .map_err(|error| self.collection.error("decode", name, kube::Error::SerdeError(error)))
+    }
+}
+
+impl Objects<Pod> {
+    /// Evicts the pod that was seen, and no later one of its name, if its disruption budget allows that.
+    pub async fn evict(&self, seen: &Revision, is_dry_run: bool) -> Result<(), ApiError> {
+        let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": seen.name},
+            "deleteOptions": {"preconditions": {"uid": seen.uid}}});
+        let params = PostParams { dry_run: is_dry_run, ..Default::default() };
+        let request =
+            self.collection.requests.create_subresource("eviction", &seen.name, &params, eviction.to_string().into());
+        self.collection.write("evict", &seen.name, request).await.map(drop)
     }
 }
 

@@ -7,6 +7,7 @@ pub mod names;
 pub mod pool;
 pub mod problem;
 pub mod snapshot;
+pub mod transfer;
 pub mod volume;
 
 pub use bytes::Bytes;

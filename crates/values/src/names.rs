@@ -19,6 +19,7 @@ const VOLUME_ID_LENGTH: usize = 100;
 /// A snapshot's id is this, and so many hexadecimal digits. LVM reserves the names that begin with `snapshot`.
 const SNAPSHOT_PREFIX: &str = "snap-";
 const SNAPSHOT_DIGITS: usize = 32;
+const TRACKER_PREFIX: &str = "track-";
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
@@ -93,8 +94,26 @@ impl VolumeId {
         Self(format!("{SNAPSHOT_PREFIX}{}", &sha256(key)[..SNAPSHOT_DIGITS]))
     }
 
+    /// For the volume that is to replace a claim's. `key` is any text that belongs to this one replacement.
+    pub fn for_successor(key: &str) -> Self {
+        Self(format!("vol-{}", &sha256(key)[..SNAPSHOT_DIGITS]))
+    }
+
+    /// For the room of a view that tells a move which blocks change.
+    pub fn for_tracker(key: &str) -> Self {
+        Self(format!("{TRACKER_PREFIX}{}", &sha256(key)[..SNAPSHOT_DIGITS]))
+    }
+
     pub fn is_snapshot(&self) -> bool {
-        let Some(digits) = self.0.strip_prefix(SNAPSHOT_PREFIX) else { return false };
+        self.is_made_with(SNAPSHOT_PREFIX)
+    }
+
+    pub fn is_tracker(&self) -> bool {
+        self.is_made_with(TRACKER_PREFIX)
+    }
+
+    fn is_made_with(&self, prefix: &str) -> bool {
+        let Some(digits) = self.0.strip_prefix(prefix) else { return false };
         digits.len() == SNAPSHOT_DIGITS && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
     }
 

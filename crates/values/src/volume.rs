@@ -95,6 +95,18 @@ pub struct Orphan {
     /// Its image is shorter than its record says, or has just been written to, as while it is being copied here.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub incomplete: bool,
+    /// The name of its PersistentVolume, if that was not its id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volume_name: Option<String>,
+    /// It was filled to replace its claim's volume, and no pod has had it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub standby: bool,
+    /// The id of the volume that was to replace it. No pod can mount it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub successor: Option<String>,
+    /// Its claim was given that volume.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub replaced: bool,
     /// It is a snapshot, and `size` is the room that it takes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<OrphanSnapshot>,
@@ -111,6 +123,12 @@ pub mod reason {
     pub const MISSING: &str = "Missing";
     pub const IN_USE: &str = "InUse";
     pub const FAILED: &str = "Failed";
+    /// Its record names a successor that its spec does not.
+    pub const CLOSED: &str = "Closed";
+    /// The same, and the record says that its claim was given that successor.
+    pub const REPLACED: &str = "Replaced";
+    /// What it is to be filled from cannot be reached.
+    pub const SOURCE_UNAVAILABLE: &str = "SourceUnavailable";
     /// The copy has failed for good, and is not tried again.
     pub const GIVEN_UP: &str = "GivenUp";
 }

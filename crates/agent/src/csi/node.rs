@@ -294,7 +294,12 @@ impl Node for Service {
         }
         let id = id?;
         let volume = id.clone();
-        respond("unpublish", &id, self.0.on_disk(move |engine| engine.unpublish(&volume, &target)).await)
+        let response =
+            respond("unpublish", &id, self.0.on_disk(move |engine| engine.unpublish(&volume, &target)).await)?;
+        if let Some(volumes) = self.0.volumes() {
+            volumes.record_unpublished(id);
+        }
+        Ok(response)
     }
 
     /// Growth is done before kubelet hears of it, so this seldom has anything left to do.

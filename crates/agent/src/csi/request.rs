@@ -24,12 +24,12 @@ pub(super) fn status(error: Error) -> Status {
             CopyFailure::NoRecord | CopyFailure::Corrupt | CopyFailure::ViewLost | CopyFailure::CannotGrow(_) => {
                 Code::DataLoss
             }
-            CopyFailure::Stalled(_) | CopyFailure::ViewsLost(_) => Code::Internal,
             CopyFailure::RawInUse { .. }
             | CopyFailure::TooLong { .. }
             | CopyFailure::FrozenByAnother
             | CopyFailure::ThawedByAnother
             | CopyFailure::NoGuard(_) => Code::FailedPrecondition,
+            _ => Code::Internal,
         },
         Error::NoSpace { .. } => Code::ResourceExhausted,
         Error::Unmarked(_) | Error::Unreadable { .. } | Error::InUse { .. } | Error::Unusable(_) => {

@@ -1,11 +1,6 @@
 //! The directory that every helper pod mounts. It holds the keeper program and the agent's socket.
 
-use std::{
-    fs::{self, File},
-    io,
-    os::{fd::AsRawFd, unix::fs::PermissionsExt},
-    path::Path,
-};
+use std::{fs, io, os::unix::fs::PermissionsExt, path::Path};
 
 use api::{
     helper::{PROGRAM, SOCKET},
@@ -31,8 +26,5 @@ fn install_keeper(directory: &Path) -> io::Result<()> {
 }
 
 fn listen(directory: &Path) -> io::Result<UnixListener> {
-    let _ = fs::remove_file(directory.join(SOCKET));
-    // The path of kubelet's directory can be too long for a socket's address.
-    let opened = File::open(directory)?;
-    UnixListener::bind(format!("/proc/self/fd/{}/{SOCKET}", opened.as_raw_fd()))
+    UnixListener::from_std(host::socket::listen(&directory.join(SOCKET))?)
 }

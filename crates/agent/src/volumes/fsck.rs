@@ -27,7 +27,7 @@ impl Volumes {
         if let Some(done) = self.fsck_reports.lock().get(id).filter(|done| done.id == request.id) {
             return done.clone();
         }
-        self.unstage_if_idle(id).await;
+        self.unstage_if_idle(id, volume).await;
         let volume_id = id.clone();
         let spec = engine_spec(&volume.spec);
         let mode = request.mode;

@@ -1,14 +1,17 @@
 //! Local volumes. The engine does the work on disk. `reconcile` connects it to LocalVolumes, as `plan` decides,
 //! `monitor` watches the volumes that are mounted, and `scan` examines the pools for the StorageNode's status.
-//! `snapshots` does for LocalSnapshots what `reconcile` does for LocalVolumes.
+//! `snapshots` does for LocalSnapshots what `reconcile` does for LocalVolumes. `sending` and `receiving` are the
+//! two ends of a transfer.
 
 mod delivery;
 mod fsck;
 mod monitor;
 mod plan;
+mod receiving;
 mod reconcile;
 mod report;
 mod scan;
+mod sending;
 mod snapshots;
 mod turns;
 
@@ -16,7 +19,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use api::{
     LocalSnapshot, LocalVolume, Problem, StorageNode, VolumeId,
-    local_volume::{Filesystem, FsckReport, LocalVolumeSpec, Location, Source},
+    local_volume::{Filesystem, FsckReport, LocalVolumeSpec, Location, SOURCE_NODE_LABEL, Source, State},
     names::NODE_LABEL,
     storage_node::NodePool,
 };
@@ -25,7 +28,7 @@ use kube::ResourceExt;
 use parking_lot::Mutex;
 use runtime::{Cache, Client, Index, Queue, Selection, Wiring, cache::Whole};
 
-use self::{monitor::Watched, report::Scans, turns::Turns};
+use self::{monitor::Watched, report::Scans, sending::Outlet, turns::Turns};
 use crate::{config::Config, error::JobError, node::ThisNode, status::StatusWriter, threads};
 
 /// Enough to keep a disk busy. Each job holds a thread, and perhaps a mkfs.
@@ -45,6 +48,9 @@ pub(crate) struct Volumes {
     /// This node's LocalSnapshots.
     snapshots: Arc<Cache<Whole<LocalSnapshot>>>,
     snapshots_by_location: Index<Location, Whole<LocalSnapshot>>,
+    /// The LocalVolumes of any node that are filled from this one, and what serves each.
+    outgoing: Arc<Cache<Whole<LocalVolume>>>,
+    outlets: Mutex<HashMap<VolumeId, Outlet>>,
     copy_turns: Turns,
     queue: Queue<Job>,
     scans: Mutex<Scans>,
@@ -61,6 +67,10 @@ enum Job {
     Snapshot(VolumeId),
     /// End a copy whose object is gone.
     StrayCopy(VolumeId, Location),
+    /// Serve the source of the volume of this id, or stop that.
+    Send(VolumeId),
+    /// Close the trackers that are lost, or are of no use any more.
+    Trackers,
     /// Finish wiping an erased volume whose LocalVolume is gone.
     Wipe(VolumeId, Location),
     /// Examine one location of a pool.
@@ -81,6 +91,7 @@ impl Volumes {
         let on_this_node = format!("{NODE_LABEL}={}", config.node.label());
         let cache = wiring.cache::<Whole<LocalVolume>>(Selection::all().labels(&on_this_node));
         let snapshots = wiring.cache::<Whole<LocalSnapshot>>(Selection::all().labels(&on_this_node));
+        let from_this_node = format!("{SOURCE_NODE_LABEL}={}", config.node.label());
         let volumes = Arc::new(Self {
             config: config.clone(),
             client: client.clone(),
@@ -91,6 +102,8 @@ impl Volumes {
             cache,
             snapshots_by_location: snapshots.index(|snapshot| [snapshot.spec.location.clone()]),
             snapshots,
+            outgoing: wiring.cache(Selection::all().labels(&from_this_node)),
+            outlets: Mutex::default(),
             copy_turns: Turns::default(),
             queue: Queue::default(),
             scans: Mutex::default(),
@@ -98,6 +111,8 @@ impl Volumes {
             fsck_reports: Mutex::default(),
         });
         volumes.queue.add(Job::Monitor);
+        volumes.queue.add(Job::Trackers);
+        volumes.outgoing.on_change(&volumes, |volumes, target| volumes.outgoing_changed(target));
         volumes.cache.on_change(&volumes, |volumes, volume| volumes.volume_changed(volume));
         volumes.snapshots.on_change(&volumes, |volumes, snapshot| volumes.snapshot_changed(snapshot));
         node.on_change(&volumes, Self::node_changed);
@@ -138,6 +153,13 @@ impl Volumes {
         self.queue.add(Job::Reconcile(id));
     }
 
+    /// Call it when a pod has let go of the volume. A move may be waiting for that.
+    pub(crate) fn record_unpublished(&self, id: VolumeId) {
+        if self.get(id.as_str()).is_some_and(|volume| volume.spec.succession.is_some()) {
+            self.queue.add(Job::Reconcile(id));
+        }
+    }
+
     fn volume_changed(&self, volume: &LocalVolume) {
         if let Ok(id) = volume.name_any().parse() {
             self.queue.add(Job::Reconcile(id));
@@ -159,6 +181,8 @@ impl Volumes {
             Job::Reconcile(id) => self.reconcile(id).await,
             Job::Snapshot(id) => self.reconcile_snapshot(id).await,
             Job::StrayCopy(id, location) => self.end_stray_copy(id, location).await,
+            Job::Send(id) => self.serve_source(&id),
+            Job::Trackers => self.clone().tidy_trackers().await,
             Job::Wipe(id, location) => self.on_disk(move |engine| Ok(engine.wipe(&id, &location)?)).await,
             Job::Scan(location) => self.scan(location).await,
             Job::Monitor => self.clone().monitor().await,
@@ -186,10 +210,14 @@ impl Volumes {
 
     /// A copy attaches its source, which no pod may have had since the node's start.
     async fn hide_if_raw(&self, source: Option<&engine::Source>) {
-        if let Some(source) = source.filter(|source| source.filesystem == Filesystem::Raw)
-            && let Err(error) = self.on_disk(Engine::hide_raw_volumes).await
-        {
-            tracing::warn!(volume = %source.id, %error, "the node's own LVM can see into the volume");
+        if let Some(source) = source.filter(|source| source.filesystem == Filesystem::Raw) {
+            self.hide_raw(&source.id).await;
+        }
+    }
+
+    async fn hide_raw(&self, id: &VolumeId) {
+        if let Err(error) = self.on_disk(Engine::hide_raw_volumes).await {
+            tracing::warn!(volume = %id, %error, "the node's own LVM can see into the volume");
         }
     }
 
@@ -216,7 +244,10 @@ pub(crate) fn engine_spec(spec: &LocalVolumeSpec) -> VolumeSpec {
             uid: claim.uid,
             storage_class_name: claim.storage_class_name,
             access_modes: claim.access_modes,
+            volume_name: claim.volume_name,
         }),
         source: None,
+        standby: spec.standby && spec.state == State::Provisioning,
+        succession: spec.succession.clone(),
     }
 }

@@ -61,6 +61,7 @@ impl Watched {
 impl Volumes {
     pub(super) async fn monitor(self: Arc<Self>) -> Result<(), JobError> {
         self.queue.add_within(Job::Monitor, INTERVAL);
+        self.find_transfer_dirs();
         self.watched.lock().retain(|id, _| self.get(id.as_str()).is_some());
         let round = threads::on_host(&self.config.host_root, &self, Self::look_at_each_volume);
         if let Ok(outcome) = tokio::time::timeout(DEADLINE, round).await {
@@ -91,7 +92,7 @@ impl Volumes {
             let Ok(id) = volume.name_any().parse::<VolumeId>() else { continue };
             let keys = match &volume.spec.location {
                 Location::HostPath(path) => vec![path.clone()],
-                _ => vec![sha256(id.as_str()), id.to_string()],
+                _ => Vec::from_iter([sha256(id.as_str())].into_iter().chain(volume.own_volume_name())),
             };
             match keys.iter().find_map(|key| mounts.get(OsStr::new(key))) {
                 Some(mount) => self.look_at(&id, volume, mount),

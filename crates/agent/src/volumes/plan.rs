@@ -18,6 +18,8 @@ pub(super) enum Action {
     /// The next move is the controller's.
     Wait,
     Create,
+    /// Fill it through its transfer.
+    Receive,
     /// Check that the volume is on its disk.
     Check,
     /// The same for a volume of local-lvm-provisioner, which is also kept mounted at this path.
@@ -30,11 +32,16 @@ pub(super) enum Action {
 pub(super) fn action(volume: &LocalVolume, fault: Option<Problem>) -> Action {
     let last_words = [reason::AVAILABLE, reason::ERASED, reason::GIVEN_UP];
     let is_done = volume.current_ready().is_some_and(|ready| last_words.contains(&&*ready.reason));
+    // A transfer's spec changes with its throttle, which is no reason to try again.
+    let has_given_up = volume.spec.transfer.is_some()
+        && api::condition::ready(volume.conditions()).is_some_and(|ready| ready.reason == reason::GIVEN_UP);
     match (volume.spec.state, fault, &volume.spec.location) {
         (State::Committed, Some(fault), _) => Action::ReportFault(fault.with_reason(reason::FAILED)),
         (State::Committed, None, Location::HostPath(path)) => Action::CheckHostPath(path.clone()),
         (State::Committed, None, _) => Action::Check,
         _ if is_done => Action::Wait,
+        (State::Provisioning, ..) if has_given_up => Action::Wait,
+        (State::Provisioning, ..) if volume.spec.transfer.is_some() => Action::Receive,
         (State::Provisioning, ..) => Action::Create,
         (State::Erase, ..) => Action::Erase,
     }
@@ -66,7 +73,7 @@ pub(super) fn conditions(
     let generation = volume.metadata.generation;
     let mut conditions = ready.into_conditions(generation, volume.conditions());
     // Nothing more can be written to a read-only volume anyway.
-    let can_fill = volume.spec.state == State::Committed && !volume.spec.read_only;
+    let can_fill = volume.spec.state == State::Committed && !volume.spec.read_only && !volume.is_replaced();
     if let Some(problem) = usage.filter(|_| can_fill).and_then(|usage| usage.problem(volume.nearly_full().is_some())) {
         let is_inherited = matches!(volume.spec.location, Location::HostPath(_));
         let problem =

@@ -5,9 +5,9 @@ use std::time::Duration;
 use api::{
     Bytes, LocalVolume, Problem, VolumeId,
     condition::Verdict,
-    local_volume::{LocalVolumeStatus, State, reason},
+    local_volume::{LocalVolumeStatus, State, Step, reason},
 };
-use engine::{Engine, Error, VolumeSpec};
+use engine::{Engine, Error, Refusal, VolumeSpec};
 use kube::ResourceExt;
 
 use super::{
@@ -24,7 +24,10 @@ pub(super) const RECHECK: Duration = Duration::from_secs(300);
 /// A container that was being created while we mounted its volume has shown itself by then.
 const SECOND_LOOK: Duration = Duration::from_secs(5);
 
-fn available() -> Verdict {
+/// Kubelet's calls say when a closed volume has lost a user. Nothing says so of any other user.
+const UNTIL_UNUSED: Duration = Duration::from_secs(1);
+
+pub(super) fn available() -> Verdict {
     Verdict::ready(reason::AVAILABLE, "the volume is on its disk")
 }
 
@@ -37,6 +40,9 @@ impl Volumes {
         if volume.spec.state == State::Committed {
             self.queue.add_within(Job::Reconcile(id.clone()), RECHECK);
         }
+        if volume.active_transfer().is_none() {
+            self.remove_transfer_dir(&id);
+        }
         let stored = volume.status.clone().unwrap_or_default();
         let mut status = LocalVolumeStatus { size: stored.size, fsck: stored.fsck, ..Default::default() };
         if let Some(request) = volume.pending_fsck().filter(|_| volume.spec.state == State::Committed) {
@@ -45,8 +51,16 @@ impl Volumes {
         let watched = self.watched.lock().get(&id).cloned().unwrap_or_default();
         status.usage = plan::steady_usage(stored.usage, watched.usage);
         let fault = watched.fault().or_else(|| plan::fault_by_fsck(&id, status.fsck.as_ref()));
+        // First, because a volume with a fault can be replaced too.
+        let closing = self.follow_succession(&id, &volume).await;
+        status.unused_for = closing.as_ref().ok().cloned().flatten();
+        let fault = closing.as_ref().err().map(Error::to_problem).or(fault);
         let outcome = match plan::action(&volume, fault) {
             Action::Wait => return Ok(()),
+            Action::Receive => {
+                status.progress = stored.progress;
+                self.receive(&id, &volume, &mut status).await
+            }
             Action::Create => self.create(&id, &volume).await.map(|copied_from| {
                 status.copied_from = copied_from;
                 available()
@@ -58,7 +72,7 @@ impl Volumes {
             Action::CheckHostPath(path) => self.check_host_path(&id, path, volume.spec.mounted).await,
             Action::ReportFault(fault) => Ok(fault.into()),
             Action::Erase => {
-                self.unstage_if_idle(&id).await;
+                self.unstage_if_idle(&id, &volume).await;
                 let stored = self.client.all::<LocalVolume>().get(id.as_str()).await?;
                 if !plan::is_confirmed(&volume, stored.as_ref()) {
                     return Ok(());
@@ -67,7 +81,8 @@ impl Volumes {
             }
         };
         let (verdict, mut error) = match outcome {
-            Ok(verdict) => (verdict, None),
+            Ok(verdict) => (verdict, closing.err()),
+            Err(Error::AwaitsCopy) if volume.spec.transfer.is_some() => return Err(Error::AwaitsCopy.into()),
             // A copy has the volume's lock for the whole of its pause, which its class may allow to be long.
             Err(Error::Busy) if self.engine.is_being_read(&id) => return Err(Error::AwaitsCopy.into()),
             Err(error) => (error.to_problem().into(), Some(error)),
@@ -79,6 +94,9 @@ impl Volumes {
         if let Some(Error::Elsewhere(location)) = &error {
             status.found_in = Some(location.to_string());
         }
+        if let Some(Error::Unusable(Refusal::Closed { successor, .. })) = &error {
+            status.closed_for = Some(successor.clone());
+        }
         if error.as_ref().is_some_and(|error| plan::disproves_pool_report(&volume, error)) {
             self.scans.lock().distrust_capacity(&volume.spec.location);
             self.queue.add(Job::Scan(volume.spec.location.clone()));
@@ -86,7 +104,12 @@ impl Volumes {
         status.conditions = plan::conditions(&volume, verdict, status.usage, watched.lacks_layer);
         if volume.status.as_ref() != Some(&status) {
             let (volumes, seen) = (self.client.all::<LocalVolume>(), (&volume.metadata).into());
-            deliver(error.as_ref(), || volumes.set_status(&seen, &status)).await?;
+            if volume.active_transfer().is_some() {
+                // Its progress and its throttle change the object meanwhile, and how it has ended must not be lost.
+                deliver(error.as_ref(), || volumes.set_status_regardless(&seen, &status)).await?;
+            } else {
+                deliver(error.as_ref(), || volumes.set_status(&seen, &status)).await?;
+            }
         }
         error.map_or(Ok(()), |error| Err(error.into()))
     }
@@ -99,6 +122,25 @@ impl Volumes {
         if let Err(error) = self.on_disk(move |engine| engine.note_read_only(&volume_id, read_only)).await {
             tracing::warn!(volume = %id, %error, "cannot note that the volume is read-only");
         }
+    }
+
+    /// Closes or reopens the volume. Returns its successor, once it is closed and nothing has it any more.
+    async fn follow_succession(&self, id: &VolumeId, volume: &LocalVolume) -> Result<Option<String>, Error> {
+        let Some(succession) = volume.spec.succession.as_ref().filter(|_| volume.spec.state == State::Committed) else {
+            return Ok(None);
+        };
+        let follow = || {
+            let (id, spec) = (id.clone(), engine_spec(&volume.spec));
+            self.on_disk(move |engine| engine.follow_succession(&id, &spec))
+        };
+        let mut is_unused = follow().await?;
+        if succession.step == Step::Close && !is_unused {
+            // Kubelet keeps it staged for a pod that came too late to get it.
+            self.unstage_if_idle(id, volume).await;
+            is_unused = follow().await?;
+            self.queue.add_within(Job::Reconcile(id.clone()), UNTIL_UNUSED);
+        }
+        Ok(is_unused.then(|| succession.successor.clone()))
     }
 
     /// Returns what the volume's record says that it was copied from.
@@ -181,10 +223,11 @@ impl Volumes {
 
     /// This needs no confirmed request, because publishing stages a volume again. If it fails, the erasure
     /// reports that the volume is in use.
-    pub(super) async fn unstage_if_idle(&self, id: &VolumeId) {
+    pub(super) async fn unstage_if_idle(&self, id: &VolumeId, volume: &LocalVolume) {
+        let Some(name) = volume.own_volume_name() else { return };
         let volume_id = id.clone();
         let kubelet_dir = self.config.real_kubelet_dir();
-        match self.on_disk(move |engine| engine.unstage_if_idle(&volume_id, &kubelet_dir?)).await {
+        match self.on_disk(move |engine| engine.unstage_if_idle(&volume_id, &name, &kubelet_dir?)).await {
             Ok(true) => tracing::info!(volume = %id, "unstaged a volume that no pod has"),
             Ok(false) => {}
             Err(error) => tracing::debug!(volume = %id, %error, "the volume stays staged"),

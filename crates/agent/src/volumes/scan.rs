@@ -89,7 +89,10 @@ impl Volumes {
             }
         }
 
-        let orphans = find_orphans(&mut inventory, &claimed, |id| self.has_object(id));
+        for id in inventory.volumes.keys().filter(|id| id.is_tracker()) {
+            self.queue.add(Job::StrayCopy(id.clone(), pool.location.clone()));
+        }
+        let orphans = find_orphans(&mut inventory, &claimed, |id| id.is_tracker() || self.has_object(id));
         let (problem, cure) = Problem::to_status(inventory.problem.as_ref());
         let trusted_capacity = self.scans.lock().trusted_capacity(pool);
         let mut report = PoolReport {

@@ -28,9 +28,6 @@ pub const UNHEALTHY: &str = "VolumeUnhealthy";
 /// The reason of the Event on a released PersistentVolume whose data is still there.
 pub const NOT_DELETED: &str = "VolumeFailedDelete";
 
-/// The reason of the Event on a claim that is a copy, whose pod cannot run on the node of its source.
-pub const POD_CANNOT_FOLLOW: &str = "PodCannotFollow";
-
 /// Whether pods get the volume over NFS.
 pub fn is_shared(access_modes: &[String]) -> bool {
     access_modes.iter().any(|mode| mode == "ReadWriteMany")

@@ -37,6 +37,8 @@ pub(crate) struct AnyClaim {
     pub(crate) finalizers: Vec<String>,
     /// Its PersistentVolume, once it is Bound.
     pub(crate) volume: Option<String>,
+    /// The same, also while it is Lost.
+    pub(crate) volume_name: Option<String>,
     pub(crate) terminating: bool,
 }
 
@@ -45,12 +47,14 @@ impl Cached for AnyClaim {
 
     fn from_source(claim: PersistentVolumeClaim) -> Option<Self> {
         let is_bound = claim.status.and_then(|status| status.phase).as_deref() == Some("Bound");
+        let volume_name = claim.spec?.volume_name.filter(|name| !name.is_empty());
         Some(Self {
             revision: (&claim.metadata).into(),
             namespace: claim.metadata.namespace?,
             labels: claim.metadata.labels.unwrap_or_default(),
             finalizers: claim.metadata.finalizers.unwrap_or_default(),
-            volume: claim.spec?.volume_name.filter(|_| is_bound),
+            volume: volume_name.clone().filter(|_| is_bound),
+            volume_name,
             terminating: claim.metadata.deletion_timestamp.is_some(),
         })
     }
@@ -169,6 +173,7 @@ impl PendingClaim {
             uid: self.revision.uid.clone(),
             storage_class_name: self.class.clone(),
             access_modes: self.spec.access_modes.clone().unwrap_or_default(),
+            volume_name: None,
         }
     }
 

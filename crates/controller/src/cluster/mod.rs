@@ -4,6 +4,7 @@
 mod claims;
 mod nodes;
 mod pods;
+mod replacements;
 mod secrets;
 mod snapshots;
 #[cfg(test)]
@@ -27,6 +28,7 @@ pub(crate) use self::{
     claims::{AnyClaim, Class, DataSource, PendingClaim, Unsupported},
     nodes::{Node, Outage, OvnGateway},
     pods::ScheduledPod,
+    replacements::{Replacement, Replacements},
     secrets::{CredentialRecord, SecretVersion, credential_fingerprint, secret_values},
     snapshots::{Content, Snapshot, Snapshots},
     volumes::AnyVolume,
@@ -47,6 +49,7 @@ pub(crate) struct Cluster {
     pub(crate) pending_claims_by_volume: Index<VolumeId, PendingClaim>,
     pub(crate) pending_claims_by_source: Index<DataSource, PendingClaim>,
     pub(crate) snapshots: Snapshots,
+    pub(crate) replacements: Replacements,
     /// Every driver's PersistentVolumes.
     pub(crate) volumes: Arc<Cache<AnyVolume>>,
     /// By the key of the claim, while they are bound.
@@ -63,7 +66,7 @@ pub(crate) struct Cluster {
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Namespace {
-    labels: Labels,
+    pub(crate) labels: Labels,
 }
 
 impl Cached for Namespace {
@@ -96,6 +99,7 @@ impl Cluster {
             pending_claims,
             claims: wiring.cache(Selection::all()),
             snapshots: Snapshots::new(wiring),
+            replacements: Replacements::new(wiring),
             volumes_by_claim: volumes.index(|volume| volume.claim.as_ref().map(Claim::key)),
             volumes,
             pods_by_node: pods.index(|pod| [pod.node.clone()]),

@@ -2,9 +2,10 @@
 
 use api::{
     NodeName,
-    builtin::{claims_of, has_ended, phase},
+    builtin::{claims_of, has_ended, has_started, phase},
     node_remotes::{HealedPod, Repair},
 };
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use runtime::Cached;
@@ -19,6 +20,9 @@ pub(crate) struct ScheduledPod {
     /// The key of each, once.
     pub(crate) claims: Vec<String>,
     pub(crate) running: bool,
+    /// Kubelet has mounted its volumes at some time.
+    pub(crate) has_started: bool,
+    pub(crate) created: Option<Timestamp>,
     /// A DaemonSet owns it, so a drain leaves it running.
     pub(crate) outlasts_drain: bool,
 }
@@ -50,6 +54,8 @@ impl Cached for ScheduledPod {
             node: NodeName(spec.node_name.clone()?),
             claims,
             running: phase(&pod) == "Running",
+            has_started: has_started(&pod),
+            created: pod.creation_timestamp().map(|time| time.0),
             outlasts_drain: pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet"),
         })
     }

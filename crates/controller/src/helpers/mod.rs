@@ -1,4 +1,4 @@
-//! One helper pod for each FUSE client and each NFS server. Features register what they want; this module knows
+//! One helper pod for each FUSE client, NFS server and end of a transfer. Features register what they want; this module knows
 //! none of them. Deleting a helper is always safe: its keeper serves on until its users have gone or another
 //! helper has taken them over.
 

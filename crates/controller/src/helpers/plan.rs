@@ -113,8 +113,14 @@ mod tests {
     }
 
     fn wanted(edit: fn(&mut Wanted)) -> Vec<Wanted> {
-        let recipe =
-            Recipe { parts: json!({}), template: json!({}), program: "p".into(), args: vec![], digest: "d".into() };
+        let recipe = Recipe {
+            parts: json!({}),
+            template: json!({}),
+            program: "p".into(),
+            args: vec![],
+            digest: "d".into(),
+            is_privileged: true,
+        };
         let mut wanted =
             Wanted { client: "c".into(), stem: "my.fs".into(), recipe: Some(recipe), replace: false, secret: None };
         edit(&mut wanted);

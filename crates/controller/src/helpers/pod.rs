@@ -30,6 +30,8 @@ pub(crate) struct Recipe {
     pub(crate) program: String,
     pub(crate) args: Vec<String>,
     pub(crate) digest: String,
+    /// Otherwise it is root with no capabilities.
+    pub(crate) is_privileged: bool,
 }
 
 /// The driver's directory on a node.
@@ -51,6 +53,11 @@ impl Recipe {
         // that holds data is the Node's own annotation.
         let annotations = json!({"cluster-autoscaler.kubernetes.io/daemonset-pod": "true",
             "cluster-autoscaler.kubernetes.io/enable-ds-eviction": "false"});
+        // The agent takes orders on that directory's socket, which only a keeper needs.
+        let [mounts, volumes] = match self.is_privileged {
+            true => [json!([mount]), json!([{"name": "mountwright-shared", "hostPath": directory}])],
+            false => [json!([]), json!([])],
+        };
         let mut pod = json!({
             "metadata": {"annotations": annotations},
             "spec": {
@@ -58,8 +65,8 @@ impl Recipe {
                 "enableServiceLinks": false,
                 "terminationGracePeriodSeconds": GRACE_SECONDS,
                 "tolerations": [{"operator": "Exists"}],
-                "containers": [{"name": CONTAINER, "imagePullPolicy": "IfNotPresent", "volumeMounts": [mount]}],
-                "volumes": [{"name": "mountwright-shared", "hostPath": directory}],
+                "containers": [{"name": CONTAINER, "imagePullPolicy": "IfNotPresent", "volumeMounts": mounts}],
+                "volumes": volumes,
             },
         });
         // What no template may change.
@@ -67,8 +74,14 @@ impl Recipe {
         let labels =
             json!({"app.kubernetes.io/name": "mountwright", "app.kubernetes.io/component": "helper", CLIENT: client});
         let own_uid = json!({"name": POD_UID, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}});
+        let security = match self.is_privileged {
+            true => json!({"privileged": true, "runAsUser": 0}),
+            // SELinux lets no ordinary container use a socket of the node.
+            false => json!({"runAsUser": 0, "allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]},
+                "readOnlyRootFilesystem": true, "seLinuxOptions": {"type": "spc_t"}}),
+        };
         let container = json!({"name": CONTAINER, "command": [self.program], "args": self.args, "env": [own_uid],
-            "securityContext": {"privileged": true, "runAsUser": 0}});
+            "securityContext": security});
         let fixed = json!({
             "metadata": {"name": name, "namespace": null, "labels": labels, "annotations": {SPEC_DIGEST: self.digest},
                 "ownerReferences": [owner]},
@@ -114,7 +127,14 @@ mod tests {
     fn a_template_adds_to_the_helper_but_cannot_move_or_replace_it() {
         let client = json!({"name": "client", "command": ["sh"], "resources": {"limits": {"memory": "1Gi"}}, "volumeMounts": [{"name": "cache", "mountPath": "/cache"}]});
         let template = json!({"spec": {"nodeName": "other", "hostPID": true, "containers": [client], "volumes": [{"name": "cache", "hostPath": {"path": "/c"}}]}});
-        let recipe = Recipe { parts: json!({}), template, program: "/p".into(), args: vec![], digest: String::new() };
+        let recipe = Recipe {
+            parts: json!({}),
+            template,
+            program: "/p".into(),
+            args: vec![],
+            digest: String::new(),
+            is_privileged: true,
+        };
         let spec = json!(recipe.build("h", "c1", &cached(node("n1")), "/k").unwrap().spec);
         let container = &spec["containers"][0];
         assert_eq!(

@@ -1,6 +1,6 @@
 //! The helper pods that exist, and why others could not be created. Features read this when they plan.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use api::{NodeName, Problem, builtin::has_ended};
 use jiff::{SignedDuration, Timestamp};
@@ -26,6 +26,7 @@ pub(crate) struct Helper {
     pub(crate) keys_expire: Option<Timestamp>,
     /// Its containers' ports that have a name.
     pub(crate) ports: BTreeMap<String, u16>,
+    pub(crate) address: Option<IpAddr>,
     pub(crate) terminating: bool,
     pub(super) deleted_at: Option<Timestamp>,
     /// Kubelet has given up on it, as after an eviction.
@@ -51,6 +52,7 @@ impl Cached for Helper {
             secret_version: pod.annotations().get(SECRET_VERSION).cloned(),
             keys_expire: pod.annotations().get(KEYS_EXPIRE).and_then(|time| time.parse().ok()),
             ports: ports.filter_map(|port| Some((port.name.clone()?, port.container_port.try_into().ok()?))).collect(),
+            address: status.pod_ip.and_then(|address| address.parse().ok()),
             terminating: pod.metadata.deletion_timestamp.is_some(),
             deleted_at: deleted_at(&pod),
             ended: has_ended(&pod),

@@ -141,6 +141,7 @@ fn recipe(client: &str, fuse: &Fuse, secret: Option<&SecretVersion>, kubelet_dir
     // The keeper expands `$(NAME)` itself, so kubelet must pass each word on as it is.
     args.extend(fuse.command.iter().map(|word| word.replace('$', "$$")));
     pod::Recipe {
+        is_privileged: true,
         parts: json!({"metadata": {"annotations": pod::secret_annotations(secret)}, "spec": spec}),
         template,
         program: format!("{SHARED_DIR}/{PROGRAM}"),

@@ -131,6 +131,11 @@ impl Shares {
         cluster.on_storage_node_change(self, Self::replan_soon);
         cluster.namespaces.on_change(self, Self::replan_soon);
         cluster.pending_claims.on_change(self, Self::replan_soon);
+        cluster.claims.on_change(self, |shares, claim| {
+            if claim.volume != claim.volume_name {
+                shares.replan_soon(claim);
+            }
+        });
         cluster.volumes.on_change(self, Self::replan_soon);
         cluster.pods.on_change(self, Self::replan_soon);
         view.helpers.on_change(self, Self::replan_soon);

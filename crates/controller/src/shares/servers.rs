@@ -40,6 +40,7 @@ pub(super) fn wanted(plan: &Plan, node: &NodeName, helpers: &[Arc<Helper>], conf
             program: "/usr/local/bin/mountwright".into(),
             args: vec!["nfs-keeper".into(), format!("--export={name}"), format!("--port={port}")],
             digest: REVISION.into(),
+            is_privileged: true,
         };
         let is_outdated =
             |helper: &Arc<Helper>| helper.client == *name && !helper.terminating && helper.digest != REVISION;

@@ -202,6 +202,8 @@ impl Plan<'_> {
             Some(_) if !self.view.copies_by_source.first(&self.id.to_string(), 1).is_empty() => {}
             Some(content) => self.actions.push(Action::Erase(local, content.clone())),
             None if !retaining.is_empty() => {}
+            // It was taken for that volume alone.
+            None if !self.view.copies_by_source.first(&self.id.to_string(), 1).is_empty() => {}
             // Nobody has been told of it.
             None if local.spec.state == State::Provisioning => self.actions.push(Action::SetState(local, State::Erase)),
             None => self.actions.push(Action::DeleteLocal(local)),

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use api::{
-    LocalVolume, NodeName, Problem, VolumeId,
+    LocalVolume, Problem, VolumeId,
     attributes::Attributes,
     builtin::SELECTED_NODE,
     local_volume::{ClaimRef, LocalVolumeSpec, PENDING, State},
@@ -56,8 +56,7 @@ impl Volumes {
             Action::Update(local, update) => {
                 self.client.all::<LocalVolume>().patch(&local.revision(), patch_for(update)).await?;
             }
-            Action::Select(claim, node) => self.select(&claim, Some(node)).await?,
-            Action::Unselect(claim) => self.select(&claim, None).await?,
+            Action::Unselect(claim) => self.unselect(&claim).await?,
             Action::Commit(local) => self.publish(&self.set_state(&local, State::Committed).await?).await?,
             Action::Publish(local) => self.resume_publishing(&local).await?,
             Action::Rebuild(pv) => self.rebuild(&pv).await?,
@@ -80,8 +79,8 @@ impl Volumes {
         Ok(())
     }
 
-    async fn select(&self, claim: &PendingClaim, node: Option<NodeName>) -> Result<(), ApiError> {
-        let patch = json!({"metadata": {"annotations": {SELECTED_NODE: node}}});
+    async fn unselect(&self, claim: &PendingClaim) -> Result<(), ApiError> {
+        let patch = json!({"metadata": {"annotations": {SELECTED_NODE: null}}});
         self.client.within::<PersistentVolumeClaim>(&claim.namespace).patch(&claim.revision, patch).await.map(drop)
     }
 
@@ -213,6 +212,12 @@ fn patch_for(update: Update) -> Value {
         Update::Size(size) => json!({"spec": {"size": size}}),
         Update::Adopt => json!({"metadata": {"annotations": {PENDING: null}}, "spec": {"state": State::Committed}}),
         Update::Use { claim, mounted, read_only } => {
+            // A merge patch would keep an earlier name.
+            let name = claim.as_ref().and_then(|claim| claim.volume_name.clone());
+            let mut claim = json!(claim);
+            if claim.is_object() {
+                claim["volumeName"] = name.into();
+            }
             json!({"spec": {"claim": claim, "mounted": mounted, "readOnly": read_only}})
         }
     }

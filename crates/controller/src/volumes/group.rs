@@ -78,7 +78,8 @@ impl Group {
             let has_driver = node.labels.contains_key(NODE_LABEL);
             let mut exclusions = plan.memory.exclusions_of(&node.name, plan.now.instant);
             let is_excluded = exclusions.any(|(id, _)| *id == self.first().volume);
-            (has_driver, !node.cordoned, !node.tainted, !is_excluded, self.most_free_on(plan, node))
+            let has_source = self.first().source.as_ref().is_some_and(|source| source.node == node.name);
+            (has_driver, !node.cordoned, !node.tainted, !is_excluded, has_source, self.most_free_on(plan, node))
         });
         match best {
             Some(node) => Ok(node.name.clone()),

@@ -35,6 +35,8 @@ enum Step {
 enum Refusal {
     #[error("a volume that local-lvm-provisioner made cannot grow")]
     Inherited,
+    #[error("it is being moved or rolled back")]
+    BeingReplaced,
     #[error(transparent)]
     Outage(#[from] Outage),
     #[error(transparent)]
@@ -56,6 +58,7 @@ impl Explain for Refusal {
             Self::Outage(outage) => outage.cure(),
             Self::Unusable(unusable) => unusable.cure(),
             Self::Inherited => Some("copy its data to a new claim of the size that you need".into()),
+            Self::BeingReplaced => Some("wait; it grows after that".into()),
             Self::Full { .. } => {
                 Some("free some space there, change the pool's reserve or limit, or ask for less".into())
             }
@@ -149,6 +152,9 @@ fn next(sizes: Sizes, agent_failure: Option<Problem>, headroom: Headroom) -> Ste
 fn headroom(plan: &Plan<'_>, local: &Local, owner: &ClaimRef) -> Headroom {
     let location = local.spec.location.clone();
     let find_space = || {
+        if plan.view.cluster.replacements.is_being_replaced(local.id.as_str()) {
+            return Err(Refusal::BeingReplaced);
+        }
         let spaces = space::on_node(plan.view, plan.memory, &local.spec.node, &[], plan.now.instant)?;
         let space = spaces.into_iter().find(|space| space.location == location);
         let space = space.ok_or_else(|| Refusal::NoPool(location.clone()))?;

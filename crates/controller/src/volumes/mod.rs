@@ -13,6 +13,7 @@ pub(crate) mod local_lvm;
 mod memory;
 mod metrics;
 mod objects;
+mod offers;
 mod old_volumes;
 mod placement;
 mod plan;
@@ -22,7 +23,6 @@ mod request;
 mod source;
 mod space;
 mod steps;
-mod stranded_pods;
 #[cfg(test)]
 mod testing;
 mod unsupported;
@@ -78,7 +78,6 @@ impl Feature for Volumes {
         volumes.listen();
         setup.wiring.jobs(&volumes, &volumes.queue, PARALLEL_JOBS, Self::run);
         unsupported::start(setup, volumes.view.pvs.clone());
-        stranded_pods::start(setup, volumes.view.locals.clone());
         clone_sources::start(setup);
         local_lvm::start(setup);
         default_pool::start(setup);
@@ -132,6 +131,9 @@ impl Volumes {
             volumes.wake_copies_of(DataSource::Snapshot(content.snapshot_key()));
         });
         snapshots.locals.on_change(self, |volumes, _| volumes.queue.add_within(Job::Claims, SOON));
+        cluster.replacements.all.on_change(self, |volumes, replacement| {
+            replacement.held_volumes().iter().filter_map(|id| id.parse().ok()).for_each(|id| volumes.wake(&id));
+        });
         cluster.on_node_change(self, Self::node_changed);
         view.node_pools.on_change(self, |volumes, pools| volumes.node_changed(&pools.node));
         view.capacities.on_change(self, |volumes, capacity| volumes.space_changed(&capacity.node));
@@ -208,7 +210,7 @@ impl Volumes {
             self.wake_siblings(&claim.key());
             self.wake_copies_of(DataSource::Claim(claim.key()));
         }
-        if let Some(source) = local.awaited_source().and_then(|id| id.parse().ok()) {
+        for source in local.awaited_sources().iter().filter_map(|id| id.parse().ok()) {
             self.wake(&source);
         }
         match self.view.locals.get(local.id.as_str()) {

@@ -5,8 +5,9 @@ use api::{
     attributes::{Attributes, InvalidAttributes},
     builtin::{self, claims_of},
     condition,
-    local_volume::{ClaimRef, Filesystem, LocalVolumeSpec, PENDING},
+    local_volume::{ClaimRef, Filesystem, LocalVolumeSpec, PENDING, Step, Succession},
     names::{DRIVER, NODE_LABEL},
+    orphan::REOPENS,
     persistent_volume::{Claim, FINALIZER, Kind, Phase, Volume},
     storage_node::{NodePool, PoolReport, reason},
 };
@@ -48,6 +49,14 @@ impl std::ops::Deref for Local {
 }
 
 impl Local {
+    /// What it has yet to be filled from, directly or through a snapshot that is taken for it.
+    pub(super) fn awaited_sources(&self) -> Vec<String> {
+        let Some(source) = self.awaited_source() else { return Vec::new() };
+        let through_a_snapshot =
+            self.spec.transfer.iter().filter_map(|transfer| Some(transfer.snapshot_of.as_ref()?.id.clone()));
+        through_a_snapshot.chain([source.into()]).collect()
+    }
+
     pub(super) fn revision(&self) -> Revision {
         (&self.metadata).into()
     }
@@ -86,6 +95,8 @@ pub(super) struct LocalPv {
     pub(super) claim: Option<ClaimRef>,
     /// The key of the claim that `recover` has reserved it for.
     pub(super) recovered_for: Option<String>,
+    /// The successor that `recover` has found it need not wait for.
+    reopens: Option<String>,
     pub(super) phase: Phase,
     /// Its policy is Delete, and we are its provisioner or have taken that one's place.
     pub(super) ours_to_delete: bool,
@@ -115,6 +126,7 @@ impl Cached for LocalPv {
                 uid: claim.uid?,
                 storage_class_name: volume.class.unwrap_or_default(),
                 access_modes: volume.access_modes,
+                volume_name: Some(object.name_any()).filter(|name| *name != id),
             })
         });
         Some(Self {
@@ -128,6 +140,7 @@ impl Cached for LocalPv {
             inherited_from,
             claim,
             recovered_for,
+            reopens: object.annotations().get(REOPENS).cloned(),
             phase: volume.phase,
             ours_to_delete: volume.deletes_data && is_ours,
             terminating: object.metadata.deletion_timestamp.is_some(),
@@ -164,7 +177,8 @@ impl LocalPv {
     pub(super) fn to_spec(&self) -> Option<LocalVolumeSpec> {
         let attributes = self.attributes.clone().ok()?;
         let spec = LocalVolumeSpec::committed(attributes, self.size, self.filesystem, self.claim.clone());
-        Some(LocalVolumeSpec { read_only: self.read_only, ..spec })
+        let succession = self.reopens.clone().map(|successor| Succession { successor, step: Step::Reopen });
+        Some(LocalVolumeSpec { read_only: self.read_only, succession, ..spec })
     }
 
     pub(super) fn reference(&self) -> ObjectReference {

@@ -59,8 +59,6 @@ pub(super) enum Action {
 
     Create(Box<LocalVolume>),
     Update(Arc<Local>, Update),
-    /// Tell the scheduler that the claim's pods must run on this node.
-    Select(Arc<PendingClaim>, NodeName),
     /// Ask the scheduler to choose another node for the claim.
     Unselect(Arc<PendingClaim>),
     /// Set `Committed`, and then create the PersistentVolume.
@@ -129,9 +127,11 @@ pub(super) fn plan(view: &View, memory: &mut Memory, id: &VolumeId, now: Now) ->
         local: view.locals.get(id.as_str()),
         claim: view.cluster.pending_claims_by_volume.get(id).pop(),
         pvs: view.pvs_by_handle.get(id),
+        is_held: view.cluster.replacements.hold(id.as_str()),
     };
     let mut plan = Plan { view, memory, id, now, actions: Vec::new() };
-    if objects.claim.is_none() {
+    // A move reserves room too, until it has made its LocalVolume.
+    if objects.claim.is_none() && !objects.is_held {
         for node in plan.memory.forget_claim(id) {
             plan.space_changed(&node);
         }

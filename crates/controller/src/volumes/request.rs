@@ -86,9 +86,9 @@ impl Request {
         Some(Self::new(claim, class, view))
     }
 
-    /// Whether the scheduler chooses its node. A copy is made where its source is.
+    /// Whether the scheduler chooses its node.
     pub(super) fn follows_its_pod(&self) -> bool {
-        self.class.waits_for_consumer && self.source.is_none()
+        self.class.waits_for_consumer
     }
 
     fn new(claim: &PendingClaim, class: Arc<Class>, view: &View) -> Result<Self, Refusal> {

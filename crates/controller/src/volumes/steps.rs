@@ -20,6 +20,8 @@ pub(super) struct Objects {
     pub(super) claim: Option<Arc<PendingClaim>>,
     /// The PersistentVolumes whose handle is the volume's id.
     pub(super) pvs: Vec<Arc<LocalPv>>,
+    /// A move or a restore fills it, or keeps it as an original.
+    pub(super) is_held: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -29,7 +31,7 @@ pub(super) enum Step<'a> {
     Admit(&'a Arc<PendingClaim>),
     /// The agent has not made the volume yet.
     AwaitAgent(&'a Arc<Local>, &'a Arc<PendingClaim>),
-    /// The volume starts as a copy, so it can be made on no other node.
+    /// The volume starts as a copy, which can take hours.
     FollowCopy(&'a Arc<Local>, &'a Arc<PendingClaim>),
     /// The agent could not make the volume: try elsewhere.
     Relocate(&'a Arc<Local>, &'a Arc<PendingClaim>, &'a Condition),
@@ -58,13 +60,14 @@ pub(super) enum Step<'a> {
 }
 
 pub(super) fn next(objects: &Objects) -> Step<'_> {
-    let Objects { local, claim, pvs } = objects;
+    let Objects { local, claim, pvs, is_held } = objects;
     let Some(local) = local else { return without_local_volume(objects) };
     let has_pv = pvs.iter().any(|pv| pv.describes(&local.spec));
     if !pvs.is_empty() && !has_pv {
         return Step::Forget(local);
     }
     match local.spec.state {
+        State::Provisioning | State::Committed if *is_held && !has_pv => Step::Nothing,
         State::Provisioning if has_pv => Step::Adopt(local),
         State::Provisioning => while_provisioning(local, claim.as_ref()),
         State::Committed if PendingSettings::of(local).is_some() => Step::Publish(local),
@@ -89,13 +92,11 @@ fn without_local_volume(objects: &Objects) -> Step<'_> {
 }
 
 fn while_provisioning<'a>(local: &'a Arc<Local>, claim: Option<&'a Arc<PendingClaim>>) -> Step<'a> {
-    if let Some(claim) = claim.filter(|claim| matches!(claim.data_source(), Ok(Some(_)))) {
-        return Step::FollowCopy(local, claim);
-    }
     let wants_this_node =
         |claim: &&Arc<PendingClaim>| claim.selected_node.as_ref().is_none_or(|node| *node == local.spec.node);
     let Some(claim) = claim.filter(wants_this_node) else { return Step::Abandon(local) };
     match local.current_ready() {
+        _ if matches!(claim.data_source(), Ok(Some(_))) => Step::FollowCopy(local, claim),
         Some(ready) if ready.reason == reason::AVAILABLE => Step::Commit(local, claim),
         Some(ready) if ready.reason != reason::WORKING => Step::Relocate(local, claim, ready),
         _ => Step::AwaitAgent(local, claim),
@@ -142,6 +143,7 @@ mod tests {
             local: local.map(|local| Arc::new(cached(local))),
             claim: has_claim.then(|| Arc::new(cached(pending_claim("a/c", "1Gi")))),
             pvs: pvs.iter().map(|pv| Arc::new(cached(pv.clone()))).collect(),
+            is_held: false,
         };
         format!("{:?}", next(&objects)).split('(').next().unwrap().to_owned()
     }
@@ -190,6 +192,14 @@ mod tests {
         assert_eq!(step(None, true, &moved), "Rebuild");
         assert_eq!(step(local("Committed", None, false), false, &moved), "Forget");
         assert_eq!(step(local("Committed", None, false), false, &[]), "Forget");
+    }
+
+    #[test]
+    fn a_volume_that_a_move_holds_needs_no_persistent_volume() {
+        for state in ["Provisioning", "Committed"] {
+            let local = local(state, Some("Available"), false).map(|local| Arc::new(cached(local)));
+            assert_eq!(next(&Objects { local, claim: None, pvs: Vec::new(), is_held: true }), Step::Nothing);
+        }
     }
 
     proptest! {

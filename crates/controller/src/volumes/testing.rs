@@ -98,7 +98,6 @@ fn describe(action: &Action) -> Option<String> {
             let read_only = if *read_only { " read-only" } else { "" };
             format!("use by {}{mounted}{read_only}", claim.as_ref().map_or("nobody", |claim| &claim.name))
         }
-        Action::Select(_, node) => format!("select {node}"),
         Action::Unselect(_) => "unselect".into(),
         Action::Commit(_) => "commit".into(),
         Action::Publish(_) => "publish".into(),

@@ -49,7 +49,7 @@ impl View {
             cluster,
             config,
             locals_by_node: locals.index(|local| [local.spec.node.clone()]),
-            copies_by_source: locals.index(|local| local.awaited_source().map(String::from)),
+            copies_by_source: locals.index(Local::awaited_sources),
             locals,
             pvs_by_handle: pvs.index(|pv| [pv.id.clone()]),
             recovered_pvs: pvs.index(|pv| pv.recovered_for.clone()),

@@ -7,17 +7,17 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use host::{DeviceNumber, block, block_map::BlockMap, extents};
+use host::{DeviceNumber, block, block_map::BlockMap};
 use values::{Bytes, Filesystem, Location, NodePool, VolumeId, snapshot::Method};
 
-use super::{Note, Progress, Request, blocks::Cursor, blocks_in_use, fit_map, note::Original, stamp_of, transfer};
+use super::{Note, Progress, Request, blocks::Cursor, fit_map, note::Original, stamp_of, transfer};
 use crate::{
     CopyFailure, Engine, Error, layer,
-    pool::{Allocation, Pool, Stored},
+    pool::{Allocation, Pool},
     records::Record,
     snapshots,
     stack::Stack,
-    view::{self, Held},
+    view::{self, Held, Purpose},
     volumes::ensure_same_filesystem,
 };
 
@@ -48,12 +48,9 @@ impl Engine {
             return Err(Error::AwaitsCopy);
         }
         let _source = self.volume_locks.lock(&source.id)?;
-        let (source_pool, stored) = self.existing(&source.id, &source.pool.location).map_err(|error| match error {
-            Error::Missing(location) => CopyFailure::NoSource(location).into(),
-            other => other,
-        })?;
+        let (source_pool, stored) = self.source_pool(source)?;
         ensure_same_filesystem(&*source_pool, &source.id, &stored)?;
-        let mut original = describe(&request, &stored);
+        let mut original = Original::of(source, &stored);
         let held = if source.id.is_snapshot() {
             snapshots::whole(&stored)?;
             None
@@ -61,6 +58,7 @@ impl Engine {
             return Err(Error::AwaitsCopy);
         } else {
             self.thaw_if_left_frozen(&source.id)?;
+            self.stop_tracking(&*source_pool, &source.id)?;
             let held = Held::new(&source.id, Stack::on(source_pool.attach(&source.id)?)?, original.filesystem)?;
             original.size = held.size.0;
             original.sector_size = Some(block::sector_size(held.stack.top())?);
@@ -110,7 +108,7 @@ impl Engine {
         let volume = if id.is_snapshot() { None } else { Some(start.allocate(None)?) };
         // One that an earlier attempt made, and whose note is lost.
         start.source_pool.close_view(id)?;
-        start.source_pool.prepare_view(id, &held, method, room, &source.pool)?;
+        start.source_pool.prepare_view(id, &held, method, Purpose::Copy, room, &source.pool)?;
 
         start.note_the_time()?;
         let must_freeze = matches!(method, Method::Reflink | Method::Freeze);
@@ -158,7 +156,7 @@ impl Engine {
         view: &File,
         volume: Option<Box<dyn Allocation + 'a>>,
     ) -> Result<(Box<dyn Allocation + 'a>, Arc<BlockMap>), Error> {
-        let in_use = blocks_in_use(view, &start.note).unwrap_or_else(|error| {
+        let in_use = start.note.source.blocks_in_use(view).unwrap_or_else(|error| {
             tracing::warn!(volume = start.note.source.id, %error, "copying every block");
             start.note.source.is_clean = false;
             BlockMap::whole(start.note.source.size)
@@ -213,12 +211,9 @@ impl<'a> Start<'a, '_> {
         let mut used = held.used;
         let mut viewed = held.used;
         if method != Method::DeviceMapper && method != Method::ThinSnapshot {
-            let image = self.source_pool.read_storage(&held.id)?;
-            let mut written = BlockMap::whole(held.size.0);
-            written.leave_out_holes(&image)?;
-            used = used.min(Bytes(written.bytes()));
-            // A reflink also shares the blocks that the volume's own filesystem has freed.
-            viewed = if extents::shares_unwritten(&image) { held.size } else { Bytes(written.bytes()) };
+            let written = view::written(&self.source_pool.read_storage(&held.id)?, held.size)?;
+            used = used.min(written.bytes);
+            viewed = written.shared_by_a_reflink;
         }
         let size = Bytes(self.note.record.size);
         let mut target = if self.id.is_snapshot() { self.pool.room_of_snapshot(size, used.max(known)) } else { size };
@@ -235,14 +230,19 @@ impl<'a> Start<'a, '_> {
         let Note { record, source, .. } = &self.note;
         let Request { settings, source: from, .. } = self.request;
         let target = self.pool.allocate_copy(self.id, Bytes(record.size), &from.id, blocks, settings)?;
-        match (source.sector_size, target.fixed_sector_size()?) {
-            (Some(own), Some(found))
-                if source.filesystem == Filesystem::Raw && own != found && !self.id.is_snapshot() =>
-            {
-                Err(CopyFailure::OtherSectors { own, found }.into())
-            }
-            _ => Ok(target),
+        if !self.id.is_snapshot() {
+            ensure_same_sectors(source, &*target)?;
         }
+        Ok(target)
+    }
+}
+
+pub(crate) fn ensure_same_sectors(source: &Original, target: &dyn Allocation) -> Result<(), Error> {
+    match (source.sector_size, target.fixed_sector_size()?) {
+        (Some(own), Some(found)) if source.filesystem == Filesystem::Raw && own != found => {
+            Err(CopyFailure::OtherSectors { own, found }.into())
+        }
+        _ => Ok(()),
     }
 }
 
@@ -255,24 +255,7 @@ fn spare(pool: &dyn Pool, settings: &NodePool, needed: Bytes) -> Result<Bytes, E
     Ok(inventory.free_space() - needed)
 }
 
-/// A pod that has had the device may have put anything on it, so a source counts as raw if anything says so.
-fn describe(request: &Request<'_>, stored: &Stored) -> Original {
-    let source = request.source;
-    let record = stored.record.as_ref();
-    let snapshot = record.and_then(|record| record.snapshot.as_ref());
-    let recorded = record.and_then(Record::filesystem).filter(|_| source.filesystem != Filesystem::Raw);
-    Original {
-        id: source.id.to_string(),
-        location: source.pool.location.clone(),
-        size: stored.size.0,
-        filesystem: recorded.unwrap_or(source.filesystem),
-        sector_size: record.and_then(|record| record.sector_size),
-        is_clean: snapshot.is_some_and(|snapshot| snapshot.clean),
-        checksum: snapshot.and_then(|snapshot| snapshot.checksum.clone()),
-    }
-}
-
-fn target_record(mut record: Record, source: &Original) -> Result<Record, CopyFailure> {
+pub(crate) fn target_record(mut record: Record, source: &Original) -> Result<Record, CopyFailure> {
     let is_raw = source.filesystem == Filesystem::Raw;
     if let Some(snapshot) = &mut record.snapshot {
         snapshot.clean = source.is_clean;

@@ -28,6 +28,15 @@ pub(crate) struct Cursor {
     pub(crate) checksum: u64,
 }
 
+pub(crate) fn is_zeros(block: &[u8]) -> bool {
+    *block == ZEROS[..block.len()]
+}
+
+/// What a block that is not zeros adds to a cursor's checksum.
+pub(crate) fn checksum_of(block: &[u8], offset: u64) -> u64 {
+    xxh3_64_with_seed(block, offset)
+}
+
 /// What becomes of a block of zeros.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Zeros {
@@ -90,9 +99,9 @@ impl Transfer<'_> {
         let mut blocks = Vec::new();
         let mut checksum = cursor.checksum;
         for (block, offset) in buffer.chunks(BLOCK as usize).zip(range.clone().step_by(BLOCK as usize)) {
-            let is_zeros = *block == ZEROS[..block.len()];
+            let is_zeros = is_zeros(block);
             if !is_zeros {
-                checksum = checksum.wrapping_add(xxh3_64_with_seed(block, offset));
+                checksum = checksum.wrapping_add(checksum_of(block, offset));
             }
             blocks.push((offset, !is_zeros || self.zeros == Zeros::Write));
         }

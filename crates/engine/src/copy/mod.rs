@@ -17,16 +17,18 @@ use std::{
 use host::{Context, block, block_map::BlockMap};
 use values::{Filesystem, Location, NodePool, VolumeId, snapshot::Method};
 
-use self::blocks::{Cursor, Transfer, Zeros};
+use self::blocks::{Transfer, Zeros};
 pub use self::setbacks::MOST_FAILURES;
 pub(crate) use self::{
-    note::{Note, Notes},
+    begin::{ensure_same_sectors, target_record},
+    blocks::{Cursor, checksum_of, is_zeros},
+    note::{CLOSED, Note, Notes, Original},
     setbacks::Setbacks,
 };
 use crate::{
     CopyFailure, Engine, Error,
     lvm_pool::wipe::SLICE,
-    pool::{Allocation, Pool},
+    pool::{Allocation, Pool, Stored},
     records::Record,
 };
 
@@ -88,6 +90,13 @@ impl Engine {
         })
     }
 
+    pub(crate) fn source_pool(&self, source: &Source) -> Result<(Box<dyn Pool + '_>, Stored), Error> {
+        self.existing(&source.id, &source.pool.location).map_err(|error| match error {
+            Error::Missing(location) => CopyFailure::NoSource(location).into(),
+            other => other,
+        })
+    }
+
     /// Copies one slice. `None` if the view or the target is lost.
     fn go_on<'a>(&self, id: &VolumeId, pool: &'a dyn Pool, mut note: Note) -> Result<Option<Progress<'a>>, Error> {
         let Some(target) = pool.reopen(id)? else { return Ok(None) };
@@ -113,12 +122,9 @@ impl Engine {
         if let Some(map) = self.notes.map(id) {
             return Ok(map);
         }
-        // More blocks do no harm, unless a checksum would then take in what a thick volume has in its free ones.
-        let is_image = matches!(note.source.location, Location::Directory(_));
-        let may_take_all = note.method.is_none() && (is_image || note.source.checksum.is_none());
-        let in_use = match blocks_in_use(view, note) {
-            Err(_) if may_take_all => BlockMap::whole(note.source.size),
-            in_use => in_use?,
+        let in_use = match note.method {
+            None => note.source.blocks_of_snapshot(view)?,
+            Some(_) => note.source.blocks_in_use(view)?,
         };
         Ok(self.notes.keep_map(id, fit_map(in_use, view, target, note)?))
     }
@@ -136,12 +142,11 @@ impl Engine {
             self.notes.write(id, &note)?;
             return Ok(Progress::Underway(note));
         }
-        let checksum = format!("{:016x}", note.cursor.checksum);
-        if note.source.checksum.as_ref().is_some_and(|recorded| *recorded != checksum) {
+        if !note.source.has_checksum(note.cursor.checksum) {
             return Err(CopyFailure::Corrupt.into());
         }
         if let Some(snapshot) = &mut note.record.snapshot {
-            snapshot.checksum = Some(checksum);
+            snapshot.checksum = Some(format!("{:016x}", note.cursor.checksum));
         }
         Ok(Progress::Whole(target, note))
     }
@@ -164,14 +169,16 @@ impl Engine {
     pub(crate) fn end_copy(&self, id: &VolumeId) -> Result<(), Error> {
         self.close_view(id)?;
         self.setbacks.forget(id);
+        self.transfers.remove(id)?;
         Ok(self.notes.remove(id)?)
     }
 
     /// The same, and the partial target goes too.
     pub(crate) fn discard_copy(&self, id: &VolumeId, pool: &dyn Pool) -> Result<(), Error> {
-        if self.close_view(id)? && pool.find(id)?.is_none() {
+        if (self.close_view(id)? || self.transfers.has(id)?) && pool.find(id)?.is_none() {
             pool.remove(id, false)?;
         }
+        self.transfers.remove(id)?;
         Ok(self.notes.remove(id)?)
     }
 
@@ -196,7 +203,7 @@ impl Engine {
 
     /// The volumes and snapshots that are being filled, each with its location.
     pub fn copies_under_way(&self) -> host::Result<Vec<(VolumeId, Location)>> {
-        Ok(self.notes.all()?.into_iter().map(|(id, note)| (id, note.location)).collect())
+        Ok(self.notes.all()?.into_iter().map(|(id, note)| (id, note.location)).chain(self.transfers.all()?).collect())
     }
 
     /// Whether the copy into `id` holds a volume, which no other copy can read meanwhile.
@@ -223,17 +230,9 @@ impl Engine {
 }
 
 /// It moves before the data of a write does.
-fn stamp_of(image: &File) -> Option<i128> {
+pub(crate) fn stamp_of(image: &File) -> Option<i128> {
     let found = image.metadata().ok()?;
     Some(i128::from(found.ctime()) * 1_000_000_000 + i128::from(found.ctime_nsec()))
-}
-
-fn blocks_in_use(view: &File, note: &Note) -> host::Result<BlockMap> {
-    let mut map = BlockMap::whole(note.source.size);
-    if note.source.is_clean {
-        map.leave_out_free_space(view)?;
-    }
-    Ok(map)
 }
 
 /// A target that reads as zeros needs none of the source's holes. Any other needs them all, and a raw volume's

@@ -1,18 +1,21 @@
 //! A file in the engine's home for each copy that is under way. It is written before the view is made and removed
 //! after the view is gone, and in between it says how far the target is durably filled.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, fs::File, sync::Arc, time::Duration};
 
 use host::{block_map::BlockMap, dir::Dir};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use values::{Filesystem, Location, VolumeId, snapshot::Method};
 
-use super::blocks::Cursor;
-use crate::records::{self, Record};
+use super::{Source, blocks::Cursor};
+use crate::{
+    pool::Stored,
+    records::{self, Record},
+};
 
 /// Ends the name of a note whose view must not be read again.
-const CLOSED: &str = ".closed";
+pub(crate) const CLOSED: &str = ".closed";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Note {
@@ -44,6 +47,44 @@ pub(crate) struct Original {
     pub(crate) is_clean: bool,
     /// What a snapshot's record says that its blocks add up to.
     pub(crate) checksum: Option<String>,
+}
+
+impl Original {
+    /// A pod that has had the device may have put anything on it, so a source counts as raw if anything says so.
+    pub(crate) fn of(source: &Source, stored: &Stored) -> Self {
+        let record = stored.record.as_ref();
+        let snapshot = record.and_then(|record| record.snapshot.as_ref());
+        let recorded = record.and_then(Record::filesystem).filter(|_| source.filesystem != Filesystem::Raw);
+        Self {
+            id: source.id.to_string(),
+            location: source.pool.location.clone(),
+            size: stored.size.0,
+            filesystem: recorded.unwrap_or(source.filesystem),
+            sector_size: record.and_then(|record| record.sector_size),
+            is_clean: snapshot.is_some_and(|snapshot| snapshot.clean),
+            checksum: snapshot.and_then(|snapshot| snapshot.checksum.clone()),
+        }
+    }
+
+    pub(super) fn blocks_in_use(&self, view: &File) -> host::Result<BlockMap> {
+        let mut map = BlockMap::whole(self.size);
+        if self.is_clean {
+            map.leave_out_free_space(view)?;
+        }
+        Ok(map)
+    }
+
+    /// More blocks do no harm, unless a checksum would then take in what a thick volume has in its free ones.
+    pub(crate) fn blocks_of_snapshot(&self, storage: &File) -> host::Result<BlockMap> {
+        let may_take_all = matches!(self.location, Location::Directory(_)) || self.checksum.is_none();
+        self.blocks_in_use(storage)
+            .or_else(|error| if may_take_all { Ok(BlockMap::whole(self.size)) } else { Err(error) })
+    }
+
+    /// True if it has none on record.
+    pub(crate) fn has_checksum(&self, checksum: u64) -> bool {
+        self.checksum.as_ref().is_none_or(|recorded| *recorded == format!("{checksum:016x}"))
+    }
 }
 
 impl Note {

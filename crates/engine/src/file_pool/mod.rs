@@ -383,7 +383,9 @@ impl Allocation for PartialImage<'_> {
     }
 
     fn attach(&self) -> Result<Base, Error> {
-        Ok(Base::Loop(LoopDevice::attach(&self.file, self.sector_size)?))
+        // An import's filesystem stays mounted for as long as its rsync runs, which may outlive an agent.
+        let attached = LoopDevice::find(&self.file, &name(&self.id, PARTIAL))?;
+        Ok(Base::Loop(attached.map_or_else(|| LoopDevice::attach(&self.file, self.sector_size), Ok)?))
     }
 
     fn fixed_sector_size(&self) -> Result<Option<u32>, Error> {

@@ -3,13 +3,15 @@
 
 use std::{fs::File, time::Duration};
 
-use host::{Context, block, device_mapper::Swap, extents, filesystem, loop_device::LoopDevice};
+use host::{
+    Context, block, block_map::BlockMap, changes, device_mapper::Swap, extents, filesystem, loop_device::LoopDevice,
+};
 use values::{Bytes, NodePool, VolumeId, snapshot::Method};
 
 use super::{FilePool, ROOM, name};
 use crate::{
     CopyFailure, Error, layer,
-    view::{Held, Views},
+    view::{Held, Purpose, Views},
 };
 
 const REFLINK: &str = "view";
@@ -58,6 +60,7 @@ impl Views for FilePool<'_> {
         owner: &VolumeId,
         volume: &Held,
         method: Method,
+        purpose: Purpose,
         room: Bytes,
         settings: &NodePool,
     ) -> Result<(), Error> {
@@ -74,7 +77,7 @@ impl Views for FilePool<'_> {
         filesystem::allocate(&file, room.0)?;
         drop(disk);
         let room = LoopDevice::attach(&file, block::sector_size(base.number()?)?)?;
-        Ok(layer::prepare_view(base, volume.stack.layer(), &room)?)
+        Ok(layer::prepare_view(base, volume.stack.layer(), &room, purpose)?)
     }
 
     fn open_view(&self, owner: &VolumeId, volume: &Held, method: Method, _: Bytes, _: &NodePool) -> Result<(), Error> {
@@ -95,6 +98,15 @@ impl Views for FilePool<'_> {
         // After a power cut it must be whole, or absent.
         view.sync_all().context(|| "read back the reflink")?;
         Ok((!self.is_short_of_space(owner)?).then_some(view))
+    }
+
+    fn changes(&self, owner: &VolumeId, volume: &VolumeId, method: Method, size: u64) -> Result<BlockMap, Error> {
+        let open =
+            |extension| self.volumes.open_file(&name(owner, extension))?.ok_or(Error::Copy(CopyFailure::ViewLost));
+        Ok(match method {
+            Method::Reflink => changes::since_reflink(&self.image(volume)?, &open(REFLINK)?, size)?,
+            _ => changes::in_snapshot_store(&open(ROOM)?, size)?,
+        })
     }
 
     fn read_storage(&self, id: &VolumeId) -> Result<File, Error> {

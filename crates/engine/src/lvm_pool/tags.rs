@@ -7,7 +7,7 @@ use values::VolumeId;
 use crate::records::{Claim, LATEST_FORMAT, OriginRecord, Record, SnapshotRecord, format_of};
 
 const PREFIX: &str = "mountwright/";
-const RECORD_KEYS: [&str; 14] = [
+const RECORD_KEYS: [&str; 18] = [
     "format",
     "id",
     "pool",
@@ -22,6 +22,10 @@ const RECORD_KEYS: [&str; 14] = [
     "clean",
     "checksum",
     "origin",
+    "volume",
+    "standby",
+    "successor",
+    "replaced",
 ];
 /// A copy has it from its allocation on, because it may hold someone's data long before it is committed.
 pub(super) const SOURCE: &str = "source";
@@ -79,13 +83,17 @@ pub(super) fn encode(record: &Record) -> Vec<String> {
         tag("filesystem", &record.filesystem),
         tag("order", &record.creator),
     ];
-    if let Some(Claim { namespace, name, uid, storage_class_name, access_modes }) = &record.claim {
+    if let Some(Claim { namespace, name, uid, storage_class_name, access_modes, volume_name }) = &record.claim {
+        tags.extend(volume_name.iter().map(|name| tag("volume", name)));
         tags.push(tag("claim", format!("{namespace}/{name}/{uid}/{storage_class_name}")));
         if !access_modes.is_empty() {
             tags.push(tag("access", access_modes.join("/")));
         }
     }
     tags.extend(record.source.iter().map(|source| tag(SOURCE, source)));
+    tags.extend(record.standby.then(|| tag("standby", true)));
+    tags.extend(record.successor.iter().map(|successor| tag("successor", successor)));
+    tags.extend(record.replaced.then(|| tag("replaced", true)));
     if let Some(SnapshotRecord { time, clean, checksum, origin }) = &record.snapshot {
         tags.extend([tag("time", time), tag("clean", clean)]);
         tags.extend(record.sector_size.map(|size| tag("sector", size)));
@@ -120,7 +128,8 @@ pub(super) fn decode(tags: &[String]) -> Option<Record> {
     let claim = |text: &str| {
         let [namespace, name, uid, storage_class_name] = four_names(text)?;
         let access_modes = value(tags, "access").unwrap_or_default().split_terminator('/').map(String::from).collect();
-        Some(Claim { namespace, name, uid, storage_class_name, access_modes })
+        let volume_name = value(tags, "volume").map(Into::into);
+        Some(Claim { namespace, name, uid, storage_class_name, access_modes, volume_name })
     };
     Some(Record {
         format: value(tags, "format")?.parse().ok()?,
@@ -134,6 +143,9 @@ pub(super) fn decode(tags: &[String]) -> Option<Record> {
         uuid: None,
         source: value(tags, SOURCE).map(Into::into),
         snapshot: decode_snapshot(tags),
+        standby: value(tags, "standby").is_some(),
+        successor: value(tags, "successor").map(Into::into),
+        replaced: value(tags, "replaced").is_some(),
     })
 }
 
@@ -203,9 +215,9 @@ mod tests {
         #![proptest_config(testkit::seeded())]
 
         #[test]
-        fn any_claim_survives_the_tags(names in prop::array::uniform4("[a-z0-9.-]{0,12}"), access_modes in prop::collection::vec("[A-Za-z]{1,16}", 0..3)) {
+        fn any_claim_survives_the_tags(names in prop::array::uniform4("[a-z0-9.-]{0,12}"), access_modes in prop::collection::vec("[A-Za-z]{1,16}", 0..3), volume_name in prop::option::of("[a-z0-9.-]{1,12}")) {
             let [namespace, name, uid, storage_class_name] = names;
-            let record = Record { claim: Some(Claim { namespace, name, uid, storage_class_name, access_modes }), ..decode(&format_1()).unwrap() };
+            let record = Record { claim: Some(Claim { namespace, name, uid, storage_class_name, access_modes, volume_name }), ..decode(&format_1()).unwrap() };
             prop_assert_eq!(decode(&encode(&record)), Some(record));
         }
     }

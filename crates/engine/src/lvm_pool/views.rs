@@ -3,7 +3,7 @@
 
 use std::{fs::File, time::Duration};
 
-use host::lvm::LogicalVolume;
+use host::{block, block_map::BlockMap, changes, device_mapper, lvm::LogicalVolume};
 use values::{Bytes, NodePool, VolumeId, names::digest, snapshot::Method};
 
 use super::{
@@ -12,9 +12,9 @@ use super::{
     wipe,
 };
 use crate::{
-    Error,
+    CopyFailure, Error,
     layer::CHUNK,
-    view::{Held, Views},
+    view::{Held, Purpose, Views},
 };
 
 fn view_name(owner: &VolumeId) -> String {
@@ -63,7 +63,15 @@ impl Views for LvmPool<'_> {
         Ok(if self.thin.is_some() { Method::ThinSnapshot } else { Method::DeviceMapper })
     }
 
-    fn prepare_view(&self, _: &VolumeId, _: &Held, method: Method, _: Bytes, _: &NodePool) -> Result<(), Error> {
+    fn prepare_view(
+        &self,
+        _: &VolumeId,
+        _: &Held,
+        method: Method,
+        _: Purpose,
+        _: Bytes,
+        _: &NodePool,
+    ) -> Result<(), Error> {
         if method == Method::DeviceMapper {
             self.lvm.load_snapshot_support()?;
         }
@@ -86,6 +94,19 @@ impl Views for LvmPool<'_> {
         let view = self.lvm.active(&view)?;
         let is_view = view.is_snapshot() || !view.thin_pool.is_empty();
         Ok(if is_view && !view.is_invalid() { Some(view.open()?.0) } else { None })
+    }
+
+    fn changes(&self, owner: &VolumeId, volume: &VolumeId, method: Method, size: u64) -> Result<BlockMap, Error> {
+        let (_view, view) = self.view_of(owner)?.ok_or(CopyFailure::ViewLost)?.open()?;
+        if method == Method::ThinSnapshot {
+            let (_volume, volume) = self.lvm.active(&self.committed(volume)?)?.open()?;
+            return Ok(changes::since_thin_snapshot(volume, view, size)?);
+        }
+        // LVM's name for the store. The view's other device is the volume.
+        let is_store =
+            |device: &_| device_mapper::name_of(*device).ok().flatten().is_some_and(|name| name.ends_with("-cow"));
+        let store = device_mapper::below(view)?.into_iter().find(is_store).ok_or(CopyFailure::ViewLost)?;
+        Ok(changes::in_snapshot_store(&block::open(store)?, size)?)
     }
 
     fn read_storage(&self, id: &VolumeId) -> Result<File, Error> {

@@ -56,6 +56,8 @@ fn open_all(dir: &Path, location: Location) -> [Vec<String>; 2] {
                 root: Default::default(),
                 claim: None,
                 source: Some(source),
+                standby: false,
+                succession: None,
             };
             finish(|| engine.create(&id(&name), "first", &spec, &pool)).unwrap();
             read(id(&name), filesystem, &name);

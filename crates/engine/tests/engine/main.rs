@@ -81,6 +81,8 @@ impl Rig {
             root: Default::default(),
             claim: from_value(claim).unwrap(),
             source: None,
+            standby: false,
+            succession: None,
         }
     }
 

@@ -72,7 +72,7 @@ fn a_raw_reader_cannot_write_beside_a_writer(rig: &Rig) {
     rig.grow("raw", "none", 16).unwrap();
     let shapes = [shape(&reader), shape(&writer)];
     rig.engine.unpublish(&staging.id, &writer).unwrap();
-    let unstaged_under_the_reader = rig.engine.unstage_if_idle(&staging.id, &kubelet).unwrap();
+    let unstaged_under_the_reader = rig.engine.unstage_if_idle(&staging.id, staging.id.as_str(), &kubelet).unwrap();
     rig.erase_raw(&staging, &reader.display().to_string());
 
     assert_eq!((written, read.as_str()), ([true, false], "mine"));

@@ -172,7 +172,7 @@ pub fn only_an_idle_volume_is_unstaged_without_kubelet(rig: &Rig) {
         rig.create(name, kind, 16).unwrap();
         rig.engine.publish(&staging, &target, false).unwrap();
         let erase = || rig.engine.erase(&staging.id, &staging.location);
-        let unstage = || rig.engine.unstage_if_idle(&staging.id, &kubelet).unwrap();
+        let unstage = || rig.engine.unstage_if_idle(&staging.id, staging.id.as_str(), &kubelet).unwrap();
         assert!(!unstage(), "a pod has {name}");
         // As a subPath would, this outlasts the pod's own mount.
         let (part, make) = if kind == "none" { (target.clone(), "touch") } else { (target.join("part"), "mkdir") };

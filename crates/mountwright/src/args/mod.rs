@@ -81,6 +81,18 @@ pub enum Command {
         #[arg(long)]
         port: u16,
     },
+    /// Carry a copy between two nodes, as the first process of a helper pod
+    #[command(hide = true, subcommand)]
+    Tunnel(TunnelEnd),
+    /// Connect rsync to such a helper
+    #[command(hide = true, name = host::rsync::RELAY_COMMAND)]
+    RsyncRelay {
+        #[arg(long, env = host::rsync::RELAY_SOCKET)]
+        socket: PathBuf,
+        /// The host and the command that rsync would give a remote shell
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        ignored: Vec<String>,
+    },
     /// Thaw a filesystem if the process that froze it dies
     #[command(hide = true, name = host::freeze::GUARD_COMMAND)]
     ThawGuard { limit_milliseconds: u64 },
@@ -96,6 +108,18 @@ pub enum Command {
     /// Print the commands and the metrics as JSON, for the manual
     #[command(hide = true)]
     Reference,
+}
+
+#[derive(Subcommand)]
+pub enum TunnelEnd {
+    Send {
+        #[arg(long)]
+        files: bool,
+    },
+    Receive {
+        #[arg(long)]
+        peer: SocketAddr,
+    },
 }
 
 #[derive(Args)]

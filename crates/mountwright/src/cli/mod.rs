@@ -10,7 +10,6 @@ mod doctor;
 mod findings;
 mod forget;
 mod fsck;
-mod node_fit;
 mod orphans;
 mod output;
 mod plan;

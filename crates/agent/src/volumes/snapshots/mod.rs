@@ -96,7 +96,10 @@ impl Volumes {
     }
 
     pub(super) async fn end_stray_copy(&self, id: VolumeId, location: Location) -> Result<(), JobError> {
-        if !self.has_object(&id) {
+        if id.is_tracker() {
+            self.on_disk(move |engine| engine.end_stray_tracker(&id, &location)).await?;
+        } else if !self.has_object(&id) {
+            self.remove_transfer_dir(&id);
             let _turn = self.copy_turns.take(&location, Reads::Volume).await;
             self.on_disk(move |engine| engine.end_stray_copy(&id, &location)).await?;
         }

@@ -44,6 +44,8 @@ pub(super) enum Unserved {
     ClaimPending(String),
     #[error("claim {0} does not exist, or is not bound")]
     ClaimMissing(String),
+    #[error("claim {claim} has no volume just now, as while it is moved")]
+    ClaimLost { claim: String, export: String },
     #[error("the volume of claim {0} cannot be shared: it is a block device, not a filesystem")]
     Block(String),
     #[error(
@@ -62,9 +64,12 @@ impl Explain for Unserved {
             Self::Forbidden(_) => Some("label it to match the chart's shares.allowedNamespaces".into()),
             Self::TooMany(_) => Some("delete some of them".into()),
             Self::ClaimMissing(_) => Some("create it".into()),
-            Self::PodLabelOff | Self::ClaimPending(_) | Self::Block(_) | Self::NotCsi(_) | Self::NotMounted { .. } => {
-                None
-            }
+            Self::PodLabelOff
+            | Self::ClaimPending(_)
+            | Self::ClaimLost { .. }
+            | Self::Block(_)
+            | Self::NotCsi(_)
+            | Self::NotMounted { .. } => None,
         }
     }
 }
@@ -76,7 +81,7 @@ impl Unserved {
             Self::TooMany(_) => LIMIT_EXCEEDED,
             Self::Network(_) | Self::Path(_) => "Invalid",
             Self::ClaimPending(_) => "ClaimPending",
-            Self::ClaimMissing(_) => "ClaimMissing",
+            Self::ClaimMissing(_) | Self::ClaimLost { .. } => "ClaimMissing",
             Self::Block(_) | Self::NotCsi(_) => "Unshareable",
             Self::NotMounted { .. } => "NotMounted",
         }
@@ -132,7 +137,12 @@ fn request_of(view: &View, previous: &Plan, share: &Share) -> Result<Request, Un
     let claim_key = format!("{namespace}/{claim}");
     let volume = match view.cluster.volumes_by_claim.get(&claim_key).pop() {
         None if view.cluster.pending_claims.get(&claim_key).is_some() => return Err(Unserved::ClaimPending(claim)),
-        None => return Err(Unserved::ClaimMissing(claim)),
+        None => {
+            return Err(match view.cluster.claims.get(&claim_key).and_then(|found| found.volume_name.clone()) {
+                Some(volume) => Unserved::ClaimLost { claim, export: export_name(&volume, &spec.path) },
+                None => Unserved::ClaimMissing(claim),
+            });
+        }
         Some(volume) if volume.is_block => return Err(Unserved::Block(claim)),
         Some(volume) if volume.driver.is_none() => return Err(Unserved::NotCsi(claim)),
         Some(volume) => volume,
@@ -180,8 +190,8 @@ impl ResolvedShare {
         };
         let (verdict, endpoints) = match &self.request {
             Err(unserved) => {
-                // The Service stays while the volume is between pods, so that its address does.
-                if let Unserved::NotMounted { export, .. } = unserved {
+                // The Service stays while the volume is between pods or nodes, so that its address does.
+                if let Unserved::NotMounted { export, .. } | Unserved::ClaimLost { export, .. } = unserved {
                     keep_service(export.clone());
                 }
                 (unserved.problem(unserved.reason()).into(), Vec::new())

@@ -1,59 +1,36 @@
-//! The steps of a claim that starts as a copy. Its source decides its node, so it waits for no pod and is never sent
-//! elsewhere. The scheduler is told of that node, and the pod's other claims keep off any other.
+//! The steps of a claim that starts as a copy. It is placed as any claim is. On another node than its source's, it is
+//! filled through a transfer.
 
 use std::sync::Arc;
 
 use api::{
     Explain, NodeName, Problem,
-    local_volume::{State, reason},
-    persistent_volume::is_shared,
+    local_volume::{self, Transfer, reason},
 };
 use runtime::events::Notice;
 
-use super::{FAILED, is_report_overdue, local_volume, unselect, warn};
+use super::{FAILED, warn};
 use crate::{
     cluster::PendingClaim,
     volumes::{
-        group::Group,
         memory::Wait,
         objects::Local,
-        placement::Obstacle,
         plan::{Action, PATIENCE, Plan},
         request::{Refusal, Request},
-        source::Unusable,
+        source::{Source, Unusable},
     },
 };
 
-/// Pods on any node reach a ReadWriteMany volume.
-fn holds_its_pod(claim: &PendingClaim) -> bool {
-    let is_copy = matches!(claim.data_source(), Ok(Some(_)));
-    is_copy && !is_shared(claim.spec.access_modes.as_deref().unwrap_or_default())
-}
-
-pub(super) fn admit(plan: &mut Plan<'_>, claim: &Arc<PendingClaim>, group: &Group, node: NodeName) {
-    let request = group.first();
-    let on_node = format!("the source is on node {node}, where its copy must be made");
-    if plan.view.cluster.nodes.get(node.as_str()).is_some_and(|node| !request.class.allows(&node)) {
-        let problem = Problem::new(FAILED, format!("class {} does not allow that node", request.class.name));
-        return warn(plan, claim, problem.context(on_node).with_cure("create the claim again with another class"));
+/// The `source` and the `transfer` of a copy on this node.
+pub(super) fn filling(request: &Request, source: Source, node: &NodeName) -> (local_volume::Source, Option<Transfer>) {
+    let Source { id, node: source_node, location, filesystem, .. } = source;
+    let max_pause_seconds = request.parameters.max_pause.as_secs() as u32;
+    let source = local_volume::Source { id, location, filesystem, max_pause_seconds };
+    if source_node == *node {
+        return (source, None);
     }
-    // The scheduler then rules out every other node for the claim's pods.
-    if request.class.waits_for_consumer && holds_its_pod(claim) && claim.selected_node.as_ref() != Some(&node) {
-        return plan.push(Action::Select(claim.clone(), node));
-    }
-    match group.reserve(plan, &node) {
-        Ok(Some(slot)) => plan.push(Action::Create(Box::new(local_volume(claim, request, node, slot)))),
-        Ok(None) => {}
-        Err(Obstacle::Unreported) if !is_report_overdue(plan, claim) => {}
-        Err(obstacle) => {
-            let cure = match obstacle {
-                Obstacle::Full { .. } => "free some space there, or raise the pool's limit",
-                Obstacle::NoStorage(_) => "create the claim again with a class whose pool is on that node",
-                _ => "bring that node back",
-            };
-            warn(plan, claim, obstacle.problem(FAILED).context(on_node).or_cure(cure));
-        }
-    }
+    let (source, snapshot_of) = source.as_of_one_instant(&request.volume);
+    (source, Some(Transfer { node: source_node, snapshot_of, bytes_per_second: None, last: false }))
 }
 
 /// A source that is still being made is worth no warning, and neither is one that our caches are about to get.
@@ -80,8 +57,15 @@ pub(in crate::volumes) fn follow(plan: &mut Plan<'_>, local: &Arc<Local>, claim:
             problem
         }
         (Some(ready), None) if ready.reason == reason::WORKING => {
+            plan.stop_waiting();
             let notice = Notice::normal("Copying", format!("node {node} is copying the data"));
             return plan.push(Action::Inform(claim.reference(), notice));
+        }
+        (Some(ready), None) if ready.reason == reason::SOURCE_UNAVAILABLE => {
+            match why_unreachable(plan, local, ready) {
+                Some(problem) => problem,
+                None => return,
+            }
         }
         (Some(ready), None) => ready.to_problem(),
         _ if !plan.is_overdue(wait, PATIENCE) => return,
@@ -93,40 +77,30 @@ pub(in crate::volumes) fn follow(plan: &mut Plan<'_>, local: &Arc<Local>, claim:
     warn(plan, claim, problem.context(format!("node {node} has not made the copy")));
 }
 
+/// `None` while that is normal: its helpers start, or its snapshot is taken or waits for its turn.
+fn why_unreachable(plan: &mut Plan<'_>, local: &Local, ready: &api::Condition) -> Option<Problem> {
+    let cluster = &plan.view.cluster;
+    let source_node = &local.spec.transfer.as_ref()?.node;
+    let snapshot = local.awaited_source().and_then(|id| cluster.snapshots.locals.get(id));
+    let outage = cluster.outage(source_node).map(|outage| outage.problem(FAILED));
+    let fault = snapshot.as_ref().and_then(|snapshot| snapshot.fault());
+    if outage.is_none() && fault.is_none() && snapshot.is_none_or(|snapshot| !snapshot.is_ready()) {
+        plan.stop_waiting();
+        return None;
+    }
+    let is_overdue = fault.is_some() || plan.is_overdue(Wait::Source, PATIENCE);
+    let at_the_source = outage.or(fault).map(|problem| problem.context(format!("its source is on node {source_node}")));
+    is_overdue.then(|| at_the_source.unwrap_or_else(|| ready.to_problem()))
+}
+
 /// An agent or a CRD that knows no copies makes an empty volume, which must never be given out as one.
 fn commit(plan: &mut Plan<'_>, local: &Arc<Local>, claim: &Arc<PendingClaim>) {
-    let copied_from = local.status.as_ref().and_then(|status| status.copied_from.as_ref());
-    if copied_from.is_some() && copied_from == local.spec.source.as_ref().map(|source| &source.id) {
-        return plan.push(Action::Commit(local.clone()));
+    if local.is_filled() {
+        return super::commit(plan, local, claim);
     }
     let cause = format!("node {} has made an empty volume in place of the copy", local.spec.node);
     warn(plan, claim, Problem::new(FAILED, cause).with_cure("finish the upgrade of its agent"));
     if plan.is_overdue(Wait::Upgrade { local_uid: local.revision().uid }, PATIENCE) {
         plan.push(Action::Abandon(local.clone()));
     }
-}
-
-/// Whether an empty claim must wait, because a copy holds its pod to a node that is not known yet, or to another.
-pub(super) fn waits_for_sibling(plan: &mut Plan<'_>, claim: &Arc<PendingClaim>) -> bool {
-    let Some(selected) = &claim.selected_node else { return false };
-    for sibling in plan.view.siblings(&claim.key()).into_iter().filter(|sibling| holds_its_pod(sibling)) {
-        let local = plan.view.locals.get(sibling.volume.as_str()).filter(|local| local.spec.state != State::Erase);
-        let node = match (local, Request::of(&sibling, plan.view)) {
-            (Some(local), _) => Some(local.spec.node.clone()),
-            (None, Some(request)) => request.ok().and_then(|request| Some(request.source?.node)),
-            // It is another driver's.
-            (None, None) => continue,
-        };
-        match node {
-            Some(node) if node == *selected => continue,
-            Some(_) => unselect(plan, claim),
-            None => {
-                let message = format!("claim {} of the same pod waits for its source", sibling.revision.name);
-                plan.push(Action::Inform(claim.reference(), Notice::normal("WaitingForSource", message)));
-                plan.run_again_within(super::COOL_DOWN);
-            }
-        }
-        return true;
-    }
-    false
 }

@@ -1,20 +1,18 @@
 //! Claims that start as copies. The snapshot `a/s` and the claim `a/old` are on `n1`.
 
 use api::{
-    LocalSnapshot, LocalVolume, StorageNode,
+    LocalSnapshot, LocalVolume,
     builtin::SELECTED_NODE,
     volume_snapshot::{BEING_DELETED, VolumeSnapshot, VolumeSnapshotContent},
 };
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
 use serde_json::{Value, json};
 
 use crate::{
-    cluster::testing::{
-        DELETED, bound_claim, content, local_snapshot, merged, pending_claim, pod, ready_content, snapshot,
-    },
+    cluster::testing::{DELETED, bound_claim, content, local_snapshot, merged, ready_content, snapshot},
     volumes::{
         plan::Action,
-        testing::{Scene, claim_on, local, pending, pv, storage_node},
+        testing::{Scene, claim_on, local, pending, pv},
     },
 };
 
@@ -47,19 +45,19 @@ fn copy_of(source: &str, reason: Option<&str>) -> Value {
 }
 
 #[test]
-fn a_copy_is_made_on_its_sources_node_whatever_the_scheduler_chose() {
-    let on = |node: Value| json!({"metadata": {"annotations": {SELECTED_NODE: node}}});
-    for (changes, expected) in [
-        (json!({}), "create 400Mi on n1"),
-        (on(Value::Null), "select n1"),
-        (on("n2".into()), "select n1"),
-        (merged(on("n2".into()), json!({"spec": {"accessModes": ["ReadWriteMany"]}})), "create 400Mi on n1"),
-        (json!({"spec": {"accessModes": ["ReadOnlyMany"]}}), "create 400Mi on n1"),
-    ] {
-        for claim in [restore("400Mi"), clone("400Mi")] {
+fn a_copy_is_made_where_the_scheduler_chose_and_goes_between_nodes_only_as_a_snapshot() {
+    for (claim, is_clone) in [(restore("400Mi"), false), (clone("400Mi"), true)] {
+        for (node, expected) in
+            [(Value::Null, ""), ("n1".into(), "create 400Mi on n1"), ("n2".into(), "create 400Mi on n2")]
+        {
             let mut scene = scene();
-            scene.put::<PersistentVolumeClaim>(merged(claim, changes.clone()));
-            assert_eq!(scene.plan("c"), expected, "{changes}");
+            let chosen = json!({"metadata": {"annotations": {SELECTED_NODE: node}}});
+            scene.put::<PersistentVolumeClaim>(merged(claim.clone(), chosen));
+            assert_eq!(scene.plan("c"), expected);
+            let Some(Action::Create(local)) = scene.actions.last() else { continue };
+            let transfer = local.spec.transfer.as_ref().map(|from| (from.node.as_str(), from.snapshot_of.is_some()));
+            assert_eq!(transfer, (node == "n2").then_some(("n1", is_clone)));
+            assert_eq!(local.awaited_source() == Some("pvc-old"), is_clone && node == "n1");
         }
     }
 }
@@ -76,7 +74,7 @@ fn a_copy_keeps_its_sources_filesystem_and_size() {
 #[test]
 fn a_source_that_is_not_the_tenants_to_copy_in_that_way_is_refused() {
     type Change = fn(&mut Scene);
-    let cases: [(Change, &str); 10] = [
+    let cases: [(Change, &str); 8] = [
         (|scene| scene.remove::<VolumeSnapshot>("a/s"), "VolumeSnapshot a/s does not exist"),
         (
             |scene| {
@@ -118,8 +116,6 @@ fn a_source_that_is_not_the_tenants_to_copy_in_that_way_is_refused() {
             },
             "is not ready: no room",
         ),
-        (|scene| scene.put::<StorageNode>(storage_node("n1", "200Mi")), "the source is on node n1"),
-        (|scene| scene.remove::<k8s_openapi::api::core::v1::Node>("n1"), "it is not in the cluster"),
     ];
     for (change, words) in cases {
         let mut scene = scene();
@@ -174,6 +170,20 @@ fn a_copy_is_committed_only_if_its_agent_says_what_it_was_copied_from_and_is_nev
 }
 
 #[test]
+fn a_copy_whose_source_is_on_a_departed_node_says_so() {
+    let mut scene = scene();
+    let elsewhere = json!({"spec": {"node": "n2", "transfer": {"node": "n1"}}});
+    scene.put::<PersistentVolumeClaim>(merged(
+        clone("100Mi"),
+        json!({"metadata": {"annotations": {SELECTED_NODE: "n2"}}}),
+    ));
+    scene.put::<LocalVolume>(merged(copy_of("pvc-old", Some("SourceUnavailable")), elsewhere));
+    scene.remove::<Node>("n1");
+    assert_eq!([scene.plan("c"), scene.after(30).plan("c")], ["", "warn c ProvisioningFailed"]);
+    scene.assert_warned("its source is on node n1: it is not in the cluster");
+}
+
+#[test]
 fn a_deleted_source_is_erased_only_after_its_clone_has_the_data() {
     let mut scene = scene();
     scene.put::<PersistentVolume>(merged(pv("old"), json!({"status": {"phase": "Released"}})));
@@ -183,19 +193,4 @@ fn a_deleted_source_is_erased_only_after_its_clone_has_the_data() {
     }
     scene.put::<LocalVolume>(merged(copy_of("pvc-old", None), json!({"spec": {"state": "Committed"}})));
     assert_eq!(scene.plan("old"), "erase");
-}
-
-#[test]
-fn a_pods_empty_claim_is_made_only_on_the_node_of_its_copy() {
-    let mut scene = scene();
-    scene.put::<Pod>(pod("a/p", None, &["c", "log"]));
-    scene.put::<PersistentVolumeClaim>(restore("400Mi"));
-    scene.put::<PersistentVolumeClaim>(claim_on("n2", "a/log", "100Mi"));
-    assert_eq!(scene.plan("log"), "unselect");
-    scene.put::<PersistentVolumeClaim>(pending_claim("a/log", "100Mi"));
-    assert_eq!(scene.plan("log"), "");
-    scene.put::<PersistentVolumeClaim>(claim_on("n1", "a/log", "100Mi"));
-    assert_eq!(scene.plan("log"), "create 100Mi on n1");
-    scene.put::<VolumeSnapshotContent>(content());
-    assert_eq!(scene.plan("log"), "inform WaitingForSource");
 }

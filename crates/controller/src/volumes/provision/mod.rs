@@ -11,7 +11,8 @@ use std::{sync::Arc, time::Duration};
 
 use api::{
     Explain, LocalVolume, NodeName, Problem,
-    local_volume::{LocalVolumeSpec, PENDING, Source, State, reason},
+    attributes::Attributes,
+    local_volume::{LocalVolumeSpec, PENDING, State, reason},
     orphan::START_EMPTY,
 };
 use serde_json::json;
@@ -41,12 +42,6 @@ pub(super) fn admit(plan: &mut Plan<'_>, claim: &Arc<PendingClaim>) {
         None => return,
     };
     if waits_for_old_volume(plan, claim, &group) {
-        return;
-    }
-    if let Some(source) = &group.first().source {
-        return copies::admit(plan, claim, &group, source.node.clone());
-    }
-    if group.first().class.waits_for_consumer && copies::waits_for_sibling(plan, claim) {
         return;
     }
     let Some(node) = claim.selected_node.clone().or_else(|| choose_node(plan, claim, &group)) else { return };
@@ -238,24 +233,14 @@ fn unselect(plan: &mut Plan<'_>, claim: &Arc<PendingClaim>) {
 
 fn local_volume(claim: &PendingClaim, request: &Request, node: NodeName, slot: Slot) -> LocalVolume {
     let Request { class, parameters, .. } = request;
+    let (source, transfer) = request.source.clone().map(|source| copies::filling(request, source, &node)).unzip();
+    let attributes = Attributes { node, pool: parameters.pool.clone(), location: slot.location };
     let spec = LocalVolumeSpec {
         state: State::Provisioning,
-        node,
-        pool: parameters.pool.clone(),
-        location: slot.location,
-        size: slot.size,
-        filesystem: parameters.filesystem,
         root: Some(parameters.root),
-        source: request.source.clone().map(|source| Source {
-            id: source.id,
-            location: source.location,
-            filesystem: source.filesystem,
-            max_pause_seconds: parameters.max_pause.as_secs() as u32,
-        }),
-        claim: Some(claim.to_claim_ref()),
-        mounted: false,
-        read_only: false,
-        fsck: None,
+        source,
+        transfer: transfer.flatten(),
+        ..LocalVolumeSpec::committed(attributes, slot.size, parameters.filesystem, Some(claim.to_claim_ref()))
     };
     let settings = PendingSettings {
         access_modes: claim.spec.access_modes.clone().unwrap_or_default(),

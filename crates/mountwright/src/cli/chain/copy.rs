@@ -1,41 +1,31 @@
-//! A claim that starts as a copy of a snapshot or of another claim. It is made at once, on its source's node, and
-//! its pods must follow it there.
+//! A claim that starts as a copy of a snapshot or of another claim. Like any other, it is made on the node that
+//! the scheduler chooses.
 
 use api::{
     Bytes, LocalVolume,
-    builtin::SELECTED_NODE,
     local_volume::{self, reason},
-    names::DRIVER,
-    persistent_volume::POD_CANNOT_FOLLOW,
     volume_snapshot::{DeletionPolicy, GROUP, VolumeSnapshot},
 };
-use k8s_openapi::api::core::v1::{Event, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 use serde_json::Value;
 
 use super::{
     Step, Walk, broken,
-    claim::{capacity, class_of, has_mode, is_bound, requested},
-    name_of_claim, name_of_pod,
+    claim::{capacity, is_bound, requested},
+    name_of_claim,
 };
 use crate::cli::{
     checks,
-    cluster::{attributes_of, kubectl, latest, named, node_of, volume_of},
+    cluster::{kubectl, named},
     findings::{Finding, Link},
-    node_fit,
     output::size,
     snapshots::{self, Source, State},
-    warnings,
 };
 
 const ANOTHER_SOURCE: &str = "create the claim again with another source";
 /// Where `kubectl apply` keeps the manifest as its user wrote it.
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
-
-/// Such an Event on a claim does not say why the claim is not bound.
-pub(super) fn is_about_a_pod(event: &Event) -> bool {
-    event.reason.as_deref() == Some(POD_CANNOT_FOLLOW)
-}
 
 /// The API server drops a `dataSource` whose group or kind it does not know, and says nothing.
 pub(super) fn dropped_source(claim: &PersistentVolumeClaim) -> Option<Finding> {
@@ -47,12 +37,7 @@ pub(super) fn dropped_source(claim: &PersistentVolumeClaim) -> Option<Finding> {
 }
 
 impl<'a> Walk<'a> {
-    /// A claim whose class the user cannot see counts.
-    pub(super) fn is_copy(&self, claim: &PersistentVolumeClaim) -> bool {
-        Source::of(claim).is_some() && class_of(self.cluster, claim).is_none_or(|class| class.provisioner == DRIVER)
-    }
-
-    /// For a claim that is not bound: its source, its pods, and the copy itself.
+    /// For a claim that is not bound: its source, and the copy itself.
     pub(super) fn source(&mut self, claim: &PersistentVolumeClaim) -> Step {
         let Some(source) = Source::of(claim) else { return Ok(()) };
         let local = self.volume_being_made(claim);
@@ -62,13 +47,15 @@ impl<'a> Walk<'a> {
                 Source::Claim(name) => self.source_claim(claim, name)?,
             }
         }
-        for pod in self.chain.pods_of(claim).into_iter().filter(|pod| node_of(pod).is_none()) {
-            self.can_follow(pod, claim)?;
-        }
         let Some(local) = local else { return Ok(()) };
         let node = local.spec.node.as_str();
         let storage_node = named(&self.cluster.storage_nodes, node);
         self.require(Link::Node, storage_node.and_then(|found| checks::agent(self.cluster, found)))?;
+        if let Some(sender) =
+            local.active_transfer().and_then(|from| named(&self.cluster.storage_nodes, from.node.as_str()))
+        {
+            self.require(Link::Node, checks::agent(self.cluster, sender))?;
+        }
         match local.current_ready().filter(|ready| ready.reason == reason::WORKING) {
             Some(ready) => {
                 self.on_its_way(claim, format!("it is being filled from {source} on node {node}: {}", ready.message))
@@ -165,39 +152,6 @@ impl<'a> Walk<'a> {
         let cure = "wait; it is bound when its copy is whole";
         let finding = if self.is_survey { Finding::ok(&name, message) } else { Finding::warning(&name, message, cure) };
         broken(Link::Claim, finding)
-    }
-
-    /// For a pod with no node.
-    pub(super) fn can_follow(&self, pod: &Pod, claim: &PersistentVolumeClaim) -> Step {
-        if !self.is_copy(claim) || has_mode(claim, "ReadWriteMany") {
-            return Ok(());
-        }
-        if self.cluster.is_partial {
-            let Some(event) = latest(self.cluster.warnings_on(claim).filter(|event| is_about_a_pod(event))) else {
-                return Ok(());
-            };
-            let otherwise = "let the pod run on the node of the claim's source";
-            return broken(
-                Link::Scheduling,
-                Finding::reported(&name_of_claim(claim), warnings::to_problem(event), otherwise),
-            );
-        }
-        let node = match volume_of(claim).and_then(|name| named(&self.cluster.volumes, name)) {
-            Some(volume) => attributes_of(volume).map(|attributes| attributes.node.0),
-            None => claim.annotations().get(SELECTED_NODE).cloned(),
-        };
-        let Some(node) = node else { return Ok(()) };
-        let Some(obstacle) = named(&self.cluster.nodes, &node).and_then(|found| node_fit::obstacle(pod, found)) else {
-            return Ok(());
-        };
-        let message =
-            format!("its claim {} is a copy on its source's node {node}, which {}", claim.name_any(), obstacle.what);
-        let cure = if obstacle.is_the_nodes {
-            obstacle.cure
-        } else {
-            format!("let the pod run on {node}, by changing its nodeSelector or its node affinity")
-        };
-        broken(Link::Scheduling, Finding::error(&name_of_pod(pod), message, cure))
     }
 }
 

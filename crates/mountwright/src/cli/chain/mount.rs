@@ -7,6 +7,7 @@ use api::{
     builtin::claims_of,
     helper::CLIENT_LABEL,
     names::DRIVER,
+    node_fit,
     node_remotes::RemoteClient,
     persistent_volume::{Kind, Volume},
     problem::LIMIT_EXCEEDED,
@@ -19,7 +20,6 @@ use crate::cli::{
     checks,
     cluster::{key, kubectl, named, node_of, volume_of},
     findings::{Finding, Link, Severity},
-    node_fit,
     warnings::{self, Complaint},
 };
 

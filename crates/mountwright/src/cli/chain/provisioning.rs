@@ -12,13 +12,14 @@ use kube::ResourceExt;
 use super::{
     Step, Walk, broken,
     claim::{class_name, class_of, requested},
-    copy, name_of_claim, name_of_pod,
+    name_of_claim, name_of_pod,
 };
 use crate::cli::{
     checks,
-    cluster::{key, kubectl, latest, named, node_of, volume_of},
+    cluster::{key, kubectl, named, node_of, volume_of},
     findings::{Finding, Link, Severity},
     output::size,
+    snapshots::Source,
     warnings,
 };
 
@@ -27,8 +28,7 @@ impl Walk<'_> {
         if self.cluster.is_partial {
             self.source(claim)?;
             self.last_refusal(claim)?;
-            let needs_a_pod = self.chain.pods_of(claim).is_empty() && !self.is_copy(claim);
-            return if needs_a_pod { without_pod(claim) } else { Ok(()) };
+            return if self.chain.pods_of(claim).is_empty() { without_pod(claim) } else { Ok(()) };
         }
         if let Some(volume) = volume_of(claim) {
             return self.named_volume(claim, volume);
@@ -60,12 +60,11 @@ impl Walk<'_> {
 
     pub(super) fn waits_for_a_pod(&self, claim: &PersistentVolumeClaim) -> bool {
         let mode = class_of(self.cluster, claim).and_then(|class| class.volume_binding_mode.as_deref());
-        mode == Some("WaitForFirstConsumer") && !claim.annotations().contains_key(SELECTED_NODE) && !self.is_copy(claim)
+        mode == Some("WaitForFirstConsumer") && !claim.annotations().contains_key(SELECTED_NODE)
     }
 
     fn last_refusal(&self, claim: &PersistentVolumeClaim) -> Step {
-        let refusals = self.cluster.warnings_on(claim).filter(|event| !copy::is_about_a_pod(event));
-        let Some(event) = latest(refusals) else { return Ok(()) };
+        let Some(event) = self.cluster.latest_warning_on(claim) else { return Ok(()) };
         let otherwise = format!("`{} describe pvc {}` shows each attempt", kubectl(claim), claim.name_any());
         let problem = warnings::to_problem(event).context("it is not bound");
         broken(Link::Claim, Finding::reported(&name_of_claim(claim), problem, otherwise))
@@ -167,16 +166,11 @@ impl Walk<'_> {
         let roomiest = working.iter().map(|node| (self.cluster.largest_free(node, &name), node)).max();
         if let Some((free, node)) = roomiest.filter(|(free, _)| *free < wanted && !has_volume) {
             let [wanted, free] = [wanted, free].map(size);
-            let message = if self.is_copy(claim) && chosen.is_some() {
-                format!(
-                    "it is not bound: a copy is made on its source's node {node}, where pool {name} has room for {free}, not {wanted}"
-                )
-            } else {
-                format!(
-                    "it is not bound: no node has room for {wanted} in pool {name}, and a volume cannot span nodes. The most is {free}, on {node}"
-                )
-            };
-            let other = if self.is_copy(claim) { "delete snapshots there" } else { "create the claim again with less" };
+            let message = format!(
+                "it is not bound: no node has room for {wanted} in pool {name}, and a volume cannot span nodes. The most is {free}, on {node}"
+            );
+            let other =
+                if Source::of(claim).is_some() { "delete snapshots" } else { "create the claim again with less" };
             let cure = format!("{other}, or make room: `kubectl edit storagepool {name}` has its limit and reserve");
             return broken(Link::Pool, Finding::error(&name_of_claim(claim), message, cure));
         }

@@ -1,7 +1,7 @@
 //! Why a pod has no node. The scheduler's message adds up its reasons over all nodes, so it does not say which
 //! one applies to the node that matters: the one that has the pod's volumes, or room for them.
 
-use api::{Bytes, builtin::UNBOUND_CLAIMS, names::DRIVER, parameters::Parameters};
+use api::{Bytes, builtin::UNBOUND_CLAIMS, names::DRIVER, node_fit, parameters::Parameters};
 use k8s_openapi::api::core::v1::{Node, PersistentVolumeClaim, Pod};
 use kube::ResourceExt;
 
@@ -14,7 +14,6 @@ use crate::cli::{
     checks,
     cluster::{key, kubectl, named, node_of, volume_of},
     findings::{Finding, Link},
-    node_fit,
     output::size,
 };
 
@@ -58,7 +57,6 @@ impl<'a> Walk<'a> {
                 );
             }
         }
-        claims.iter().try_for_each(|claim| self.can_follow(pod, claim))?;
         let candidates = if self.cluster.is_partial { Vec::new() } else { self.nodes_for(pod, claims)? };
         let is_limited = !candidates.is_empty() && candidates.len() < self.cluster.nodes.len();
         let limit = if is_limited {
@@ -151,7 +149,7 @@ impl<'a> Walk<'a> {
         if candidates.is_empty() && !limits.is_empty() {
             let message = format!("no one node can have all its volumes: {}", limits.join(", and "));
             let cure = if claims.iter().all(|claim| is_bound(claim)) {
-                "copy the data of one claim to a new ReadWriteMany claim, which any node can mount, or split the pod"
+                "bring the claims together with `kubectl mountwright move CLAIM --node NODE`"
             } else {
                 "make room in the pool on one node, or create the new claims again with less or with another class; \
                  `kubectl mountwright status` shows each node's room"

@@ -160,17 +160,8 @@ fn the_first_broken_link_is_named_for_the_pod_and_found_in_the_whole_cluster() {
         (Link::Claim, "it asks for 16Mi, but its source, VolumeSnapshot monday, has 32Mi", "at least 32Mi", |all| {
             restoring(all, "16Mi");
         }),
-        (Link::Pool, "a copy is made on its source's node n", "edit storagepool p", |all| {
+        (Link::Pool, "no node has room for 2Gi", "delete snapshots", |all| {
             restoring(all, "2Gi");
-        }),
-        (Link::Scheduling, "is a copy on its source's node n, which lacks the label zone=b", "run on n", |all| {
-            being_filled(all);
-            all["pods"][0]["spec"]["nodeSelector"] = json!({"zone": "b"});
-        }),
-        (Link::Scheduling, "is a copy on its source's node n, which is cordoned", "uncordon n", |all| {
-            unscheduled(all);
-            all["claims"][0]["spec"]["dataSource"] = json!({"kind": "PersistentVolumeClaim", "name": "old"});
-            all["nodes"][0]["spec"] = json!({"unschedulable": true});
         }),
         (Link::Pool, "read-only disk", "remount", |all| {
             unbound(all, "1Mi");
@@ -275,21 +266,6 @@ fn a_claim_in_use_is_not_well_if_its_snapshot_fails_or_its_source_was_dropped() 
         assert_eq!(walked.healthy, problem.is_none(), "{}", walked.render());
         assert!(problem.is_none_or(|words| walked.findings[0].message.contains(words)), "{}", walked.render());
     }
-}
-
-#[test]
-fn a_tenant_learns_from_the_event_that_its_pod_cannot_follow_and_is_not_told_to_create_a_pod() {
-    let walk = |edit: fn(&mut Value)| {
-        let cluster = scene(|all| {
-            restoring(all, "32Mi");
-            all["is_partial"] = json!(true);
-            all["warnings"] = json!([{"metadata": {}, "involvedObject": {"uid": "1"}, "reason": "PodCannotFollow", "message": "not on n"}]);
-            edit(all);
-        });
-        Chain::new(&cluster).of_claim(&cluster.claims[0]).remove(0).message
-    };
-    assert_eq!(walk(|_| {}), "not on n");
-    assert!(walk(|all| all["pods"] = json!([])).contains("no cause was found"));
 }
 
 #[test]

@@ -8,6 +8,7 @@ use api::{
     condition,
     local_volume::{Filesystem, Location},
     names::DRIVER,
+    node_fit::{self, Obstacle},
     storage_node::{Machine, PoolReport, reason},
 };
 use k8s_openapi::api::core::v1::Pod;
@@ -20,7 +21,6 @@ use super::{
 use crate::cli::{
     cluster::{Cluster, PoolUse, attributes_of, kubectl, named},
     findings::Finding,
-    node_fit::{self, Obstacle},
     output::{count, size},
     snapshots::{self, Linked},
 };

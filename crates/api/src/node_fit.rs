@@ -4,7 +4,12 @@ use k8s_openapi::api::{
     core::v1::{Node, NodeSelector, NodeSelectorRequirement, PersistentVolume, Pod, Taint},
     storage::v1::StorageClass,
 };
-use kube::ResourceExt;
+use kube::{
+    ResourceExt,
+    core::{Selector, SelectorExt},
+};
+
+use crate::builtin::has_ended;
 
 const CORDON: &str = "node.kubernetes.io/unschedulable";
 /// Kubernetes sets the taints under this by the node's conditions, and puts them back if they are removed.
@@ -61,6 +66,34 @@ pub fn obstacle(pod: &Pod, node: &Node) -> Option<Obstacle> {
         )
     };
     Some(Obstacle { what, cure, is_the_nodes: true })
+}
+
+/// A pod of the same namespace that the pod may not run beside, by the required anti-affinity of either.
+pub fn repelled(pod: &Pod, node: &Node, others: &[Pod], nodes: &[Node]) -> Option<Obstacle> {
+    let repels = |one: &Pod, other: &Pod, others_node: &Node| {
+        let rules = one.spec.as_ref().and_then(|spec| spec.affinity.as_ref()?.pod_anti_affinity.as_ref());
+        let terms = rules.and_then(|rules| rules.required_during_scheduling_ignored_during_execution.as_ref());
+        terms.into_iter().flatten().any(|term| {
+            let place = node.labels().get(&term.topology_key);
+            let is_together = place.is_some() && place == others_node.labels().get(&term.topology_key);
+            let is_elsewhere = term
+                .namespaces
+                .as_ref()
+                .is_some_and(|names| !names.iter().any(|name| Some(name) == pod.metadata.namespace.as_ref()));
+            let selector = term.label_selector.clone().and_then(|selector| Selector::try_from(selector).ok());
+            is_together && !is_elsewhere && selector.is_some_and(|selector| selector.matches(other.labels()))
+        })
+    };
+    let is_in_the_way = |other: &&Pod| {
+        let name = other.spec.as_ref().and_then(|spec| spec.node_name.as_ref());
+        let stays = other.metadata.deletion_timestamp.is_none()
+            && !has_ended(other)
+            && other.metadata.name != pod.metadata.name;
+        let its_node = || nodes.iter().find(|found| found.metadata.name.as_ref() == name);
+        stays && its_node().is_some_and(|its_node| repels(pod, other, its_node) || repels(other, pod, its_node))
+    };
+    let what = format!("is too near pod {} for their anti-affinity", others.iter().find(is_in_the_way)?.name_any());
+    Some(Obstacle { what, cure: "choose another node".into(), is_the_nodes: false })
 }
 
 fn tolerates(pod: &Pod, taint: &Taint) -> bool {
