@@ -298,6 +298,15 @@ impl Request {
         self.metadata.uid.as_deref().unwrap_or_default()
     }
 
+    pub fn ready(&self) -> Option<&Condition> {
+        crate::condition::ready(&self.status.conditions)
+    }
+
+    /// Whether it is about the claim of this name in its namespace, or takes that along.
+    pub fn has_claim(&self, name: &str) -> bool {
+        self.claim_name == name || self.status.originals.iter().any(|original| original.claim_name == name)
+    }
+
     /// `namespace/name` of its claim.
     pub fn claim_key(&self) -> String {
         format!("{}/{}", self.namespace(), self.claim_name)

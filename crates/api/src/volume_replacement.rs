@@ -12,11 +12,13 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Bytes, Condition, NodeName,
     local_volume::{ClaimRef, Filesystem, Location, Source, Transfer},
-    volume_move::RequestKind,
+    volume_move::{Request, RequestKind},
 };
 
 /// Of one pod, or of pods that share claims.
 pub const MOST_CLAIMS: usize = 16;
+/// Begins the name of a claim that never exists. A PersistentVolume is reserved for it while its pods are stopped.
+pub const PLACEHOLDER: &str = "replaced-by-";
 
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[kube(
@@ -151,6 +153,17 @@ impl Stage {
     }
 }
 
+impl From<&Request> for RequestRef {
+    fn from(request: &Request) -> Self {
+        Self {
+            kind: request.kind(),
+            namespace: request.namespace().into(),
+            name: request.name().into(),
+            uid: request.uid().into(),
+        }
+    }
+}
+
 impl RequestRef {
     /// That of its VolumeReplacement.
     pub fn replacement_name(&self) -> String {
@@ -175,6 +188,27 @@ impl Member {
 }
 
 impl VolumeReplacement {
+    /// One that has just been admitted.
+    pub fn begin(request: &Request, volumes: Vec<Member>) -> Self {
+        let spec = VolumeReplacementSpec {
+            stage: Stage::Copying,
+            request: request.into(),
+            volumes,
+            stopped_at: None,
+            resumed_at: None,
+            keep_seconds: request.keep_original.as_secs(),
+            kept_until: None,
+            problem: None,
+            cure: None,
+        };
+        Self::new(&spec.request.replacement_name(), spec)
+    }
+
+    /// Whether it is under way, and has the claim of this UID.
+    pub fn is_replacing(&self, claim_uid: &str) -> bool {
+        self.spec.stage.is_under_way() && self.spec.volumes.iter().any(|member| member.claim.uid == claim_uid)
+    }
+
     /// The volumes that it keeps although no PersistentVolume may have them.
     pub fn held_volumes(&self) -> Vec<String> {
         let stage = self.spec.stage;

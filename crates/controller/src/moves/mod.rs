@@ -17,7 +17,7 @@ use api::{
     Problem, VolumeMove, VolumeReplacement, VolumeRestore,
     condition::{self, Verdict},
     volume_move::{MoveStatus, Phase, Request, RequestKind, reason::HELD_UP},
-    volume_replacement::{Member, RequestRef, Stage, VolumeReplacementSpec},
+    volume_replacement::{Member, RequestRef},
 };
 use k8s_openapi::{
     api::core::v1::ObjectReference, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
@@ -100,16 +100,11 @@ impl Feature for Moves {
     }
 }
 
-fn key_of(request: &Request) -> RequestRef {
-    let (namespace, name, uid) = (request.namespace().into(), request.name().into(), request.uid().into());
-    RequestRef { kind: request.kind(), namespace, name, uid }
-}
-
 impl Moves {
     fn listen(self: &Arc<Self>) {
         let cluster = &self.cluster;
-        self.moves.on_change(self, |moves, found| moves.queue.add(key_of(&found.0.clone().into())));
-        self.restores.on_change(self, |moves, found| moves.queue.add(key_of(&found.0.clone().into())));
+        self.moves.on_change(self, |moves, found| moves.queue.add((&Request::from(found.0.clone())).into()));
+        self.restores.on_change(self, |moves, found| moves.queue.add((&Request::from(found.0.clone())).into()));
         cluster.replacements.all.on_change(self, |moves, replacement| {
             moves.memory.lock().forget_admitted(&replacement.spec.request);
             moves.queue.add(replacement.spec.request.clone());
@@ -171,7 +166,7 @@ impl Moves {
     }
 
     async fn admit(&self, request: Request) -> Result<(), ApiError> {
-        let key = key_of(&request);
+        let key = RequestRef::from(&request);
         let mut status = MoveStatus { conditions: Vec::new(), ..request.status.clone() };
         if status.phase != Phase::Pending {
             let problem = Problem::new(Phase::Failed.name(), "its VolumeReplacement has been deleted");
@@ -215,7 +210,7 @@ impl Moves {
 
     /// Creates the request's replacement, and returns whether it needs one.
     async fn try_to_admit(&self, request: &Request) -> Result<Result<bool, Obstacle>, ApiError> {
-        let key = key_of(request);
+        let key = RequestRef::from(request);
         // This needs no call, so a tenant's thousands of requests cost little.
         let wait_for_its_turn = || {
             let mut under_way = self.replacements_in(request.namespace());
@@ -238,18 +233,7 @@ impl Moves {
             other => return Ok(other.map(|_| false)),
         };
         volumes.iter().for_each(|member| self.volumes.reserve(&member.target));
-        let spec = VolumeReplacementSpec {
-            stage: Stage::Copying,
-            request: key.clone(),
-            volumes,
-            stopped_at: None,
-            resumed_at: None,
-            keep_seconds: request.keep_original.as_secs(),
-            kept_until: None,
-            problem: None,
-            cure: None,
-        };
-        let replacement = VolumeReplacement::new(&key.replacement_name(), spec);
+        let replacement = VolumeReplacement::begin(request, volumes);
         self.memory.lock().note_admitted(replacement.clone());
         let created = self.client.all().create(&replacement).await;
         if created.is_err() {
@@ -332,7 +316,7 @@ impl Moves {
         let ready = &status.conditions[0];
         let is_news = status.phase != request.status.phase;
         if ready.reason == HELD_UP || (status.phase == Phase::Failed && is_news) {
-            self.events.record(reference_to(&key_of(request)), ready.to_problem());
+            self.events.record(reference_to(&RequestRef::from(request)), ready.to_problem());
         } else if is_news && [Phase::Stopping, Phase::Succeeded].contains(&status.phase) {
             let (kind, name) = (request.kind().name(), request.name());
             let notice = match status.phase {

@@ -7,7 +7,7 @@ use api::{
     local_volume::{LocalVolumeSpec, PENDING, State},
     orphan::{ORDER, RECOVERED, REOPENS},
     persistent_volume::{FINALIZER, Volume},
-    volume_replacement::{Member, Target},
+    volume_replacement::{Member, PLACEHOLDER, Target},
 };
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec};
 use kube::{ResourceExt, api::ObjectMeta};
@@ -31,7 +31,12 @@ pub(super) fn local_volume(member: &Member) -> LocalVolume {
 /// A claim that never exists. While the old PersistentVolume is reserved for it, the real claim is Lost, so that
 /// neither the scheduler nor kubelet starts a pod on it.
 pub(super) fn placeholder(member: &Member, own_namespace: &str) -> ObjectReference {
-    builtin::reference("PersistentVolumeClaim", Some(own_namespace), &format!("replaced-by-{}", member.target.id), None)
+    builtin::reference(
+        "PersistentVolumeClaim",
+        Some(own_namespace),
+        &format!("{PLACEHOLDER}{}", member.target.id),
+        None,
+    )
 }
 
 pub(super) fn new_volume(member: &Member, old: &PersistentVolume) -> PersistentVolume {

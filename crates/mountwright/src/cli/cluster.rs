@@ -2,20 +2,21 @@
 
 use api::{
     Bytes, CredentialRotation, LocalSnapshot, LocalVolume, NFSShare, NodeDirectory, ProtectionSchedule,
-    RemoteFilesystem, StorageClassProfile, StorageNode, StoragePool,
+    RemoteFilesystem, StorageClassProfile, StorageNode, StoragePool, VolumeMove, VolumeReplacement, VolumeRestore,
     attributes::Attributes,
     builtin::is_running,
     condition,
     names::{DRIVER, PRODUCT_LABEL},
     persistent_volume::Volume,
     storage_node::{PoolReport, reason},
+    volume_move::Request,
     volume_snapshot::{self, VolumeSnapshot, VolumeSnapshotClass, VolumeSnapshotContent},
 };
 use jiff::Timestamp;
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
     coordination::v1::Lease,
-    core::v1::{Event, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
+    core::v1::{Event, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, ResourceQuota},
     storage::v1::{CSIDriver, CSINode, StorageClass},
 };
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
@@ -26,7 +27,8 @@ use runtime::{ApiError, Client, client::Object};
 #[cfg_attr(test, derive(serde::Deserialize), serde(default))]
 pub struct Cluster {
     pub now: Timestamp,
-    /// The user may read only one namespace, so there is nothing here but its claims, snapshots, pods and warnings.
+    /// The user may read only one namespace, so there is nothing here but its claims, snapshots, moves, pods and
+    /// warnings.
     pub is_partial: bool,
     pub nodes: Vec<Node>,
     pub storage_nodes: Vec<StorageNode>,
@@ -46,12 +48,17 @@ pub struct Cluster {
     pub local_snapshots: Vec<LocalSnapshot>,
     pub snapshot_classes: Vec<VolumeSnapshotClass>,
     pub schedules: Vec<ProtectionSchedule>,
-    /// Those of the five kinds above that the user may not list. Their lists are empty.
+    pub moves: Vec<VolumeMove>,
+    pub restores: Vec<VolumeRestore>,
+    pub replacements: Vec<VolumeReplacement>,
+    /// Those of the eight kinds above that the user may not list. Their lists are empty.
     pub hidden_kinds: Vec<String>,
     /// One of Kubernetes' snapshot CRDs is known to be missing.
     pub lacks_snapshot_kinds: bool,
     /// `None` if the user may not list them.
     pub namespaces: Option<Vec<Namespace>>,
+    /// Empty if the user may not list them.
+    pub quotas: Vec<ResourceQuota>,
     pub pods: Vec<Pod>,
     pub warnings: Vec<Event>,
     /// Each of these lists holds only what is Mountwright's.
@@ -138,6 +145,8 @@ impl Cluster {
             list(client, every()),
             has_snapshot_kinds(client),
         );
+        let (moves, restores, replacements, quotas) =
+            tokio::join!(list(client, every()), list(client, every()), list(client, every()), list(client, every()));
         let mut hidden_kinds = Vec::new();
         let own_namespace = match daemon_sets.first().and_then(ResourceExt::namespace) {
             Some(name) => client.all().get(&name).await?,
@@ -164,6 +173,10 @@ impl Cluster {
             local_snapshots: or_hidden(local_snapshots, &mut hidden_kinds)?,
             snapshot_classes: or_hidden(snapshot_classes, &mut hidden_kinds)?,
             schedules: or_hidden(schedules, &mut hidden_kinds)?,
+            moves: or_hidden(moves, &mut hidden_kinds)?,
+            restores: or_hidden(restores, &mut hidden_kinds)?,
+            replacements: or_hidden(replacements, &mut hidden_kinds)?,
+            quotas: if_allowed(quotas)?.unwrap_or_default(),
             hidden_kinds,
             lacks_snapshot_kinds: has_kinds? == Some(false),
             namespaces: if_allowed(namespaces)?,
@@ -185,9 +198,42 @@ impl Cluster {
             pods: client.within(namespace).list(ListParams::default()).await?,
             warnings: client.within(namespace).list(ListParams::default().fields("type=Warning")).await?,
             snapshots: or_hidden(client.within(namespace).list(ListParams::default()).await, &mut hidden_kinds)?,
+            moves: or_hidden(client.within(namespace).list(ListParams::default()).await, &mut hidden_kinds)?,
+            restores: or_hidden(client.within(namespace).list(ListParams::default()).await, &mut hidden_kinds)?,
             hidden_kinds,
             ..Self::default()
         })
+    }
+
+    /// All of it, or only the namespace for a user who may read no more.
+    pub async fn read_as_allowed(client: &Client, namespace: &str) -> Result<Self, ApiError> {
+        match Self::read(client).await {
+            Err(error) if error.is_forbidden() => Self::read_namespace(client, namespace).await,
+            cluster => cluster,
+        }
+    }
+
+    /// The moves and the restores, oldest first.
+    pub fn requests(&self) -> Vec<Request> {
+        let restores = self.restores.iter().cloned().map(Request::from);
+        let mut all = Vec::from_iter(self.moves.iter().cloned().map(Request::from).chain(restores));
+        all.sort_by_key(|request| request.metadata.creation_timestamp.clone());
+        all
+    }
+
+    /// The move or the restore of the claim that has not ended.
+    pub fn request_for(&self, claim: &PersistentVolumeClaim) -> Option<Request> {
+        self.requests().into_iter().find(|request| {
+            request.metadata.namespace == claim.metadata.namespace
+                && request.has_claim(&claim.name_any())
+                && !request.status.phase.has_ended()
+        })
+    }
+
+    /// A replacement goes on for a moment after its request is deleted.
+    pub fn is_being_replaced(&self, claim: &PersistentVolumeClaim) -> bool {
+        let uid = claim.uid().unwrap_or_default();
+        self.replacements.iter().any(|replacement| replacement.is_replacing(&uid))
     }
 
     /// Whether the list of this kind is empty only because the user may not read it.

@@ -4,12 +4,14 @@
 mod access;
 mod chain;
 mod checks;
+mod claim_names;
 mod cluster;
 pub mod convert;
 mod doctor;
 mod findings;
 mod forget;
 mod fsck;
+mod moves;
 mod orphans;
 mod output;
 mod plan;
@@ -32,7 +34,7 @@ pub const UNREACHABLE: u8 = 3;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show pools, volumes, snapshots, shares, remote mounts and credentials, with problems first
+    /// Show pools, volumes, snapshots, moves, shares, remote mounts and credentials, with problems first
     Status {
         /// List every volume and snapshot, however many there are
         #[arg(long)]
@@ -50,6 +52,14 @@ pub enum Command {
     },
     /// Take a snapshot of a claim, and wait until it is ready
     Snapshot(snapshots::take::Request),
+    /// Move a claim to another node or pool while its pods run, and restart them there
+    Move(moves::Move),
+    /// Copy another driver's claim into a volume of Mountwright's, under the same claim
+    Import(moves::Import),
+    /// Roll a claim back to a snapshot, or to the volume that it had before a move or a rollback
+    Rollback(moves::Rollback),
+    /// Move every claim off a node
+    Evacuate(moves::Evacuate),
     /// Check or repair the filesystem of a local volume that is not mounted
     Fsck {
         /// A claim, or a volume's id
@@ -123,7 +133,7 @@ pub struct Change {
     /// Show the plan, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Do not ask before something is deleted or repaired
+    /// Do not ask before something is deleted, repaired or moved
     #[arg(short, long)]
     yes: bool,
     #[command(flatten)]
@@ -177,6 +187,10 @@ pub async fn run(command: Command, access: &Access) -> Result<ExitCode> {
             snapshots::take::run(&client, namespace.unwrap_or(client.default_namespace()), &request).await?;
             true
         }
+        Command::Move(wish) => wish.run(&client, namespace).await?,
+        Command::Import(wish) => wish.run(&client, namespace).await?,
+        Command::Rollback(wish) => wish.run(&client, namespace).await?,
+        Command::Evacuate(wish) => wish.run(&client, namespace).await?,
         Command::Fsck { volume, repair, discard_log, change } => {
             let mode = match (repair, discard_log) {
                 (false, _) => Mode::Check,

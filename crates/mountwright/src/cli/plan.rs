@@ -6,11 +6,11 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use api::{
     LocalSnapshot, LocalVolume,
     fsck::Mode,
-    local_volume::reason,
+    local_volume::{self, Succession, reason},
     orphan::ERASES,
     volume_snapshot::{VolumeSnapshot, VolumeSnapshotContent},
 };
-use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::core::v1::{Node, ObjectReference, PersistentVolume, PersistentVolumeClaim};
 use kube::ResourceExt;
 use runtime::{
     Client,
@@ -29,9 +29,10 @@ use super::{
 const PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(100);
 
-#[derive(Default, Serialize)]
-pub struct Plan {
-    pub steps: Vec<Step>,
+#[derive(Serialize)]
+#[serde(bound = "")]
+pub struct Plan<A = Action> {
+    pub steps: Vec<Step<A>>,
     /// What was asked for and is left undone, and why.
     pub refused: Vec<String>,
     pub notes: Vec<String>,
@@ -41,10 +42,16 @@ pub struct Plan {
 }
 
 #[derive(Serialize)]
-pub struct Step {
+pub struct Step<A> {
     pub summary: String,
     #[serde(skip)]
-    pub actions: Vec<Action>,
+    pub actions: Vec<A>,
+}
+
+/// What a step of a plan does.
+pub trait Deed {
+    /// Whether it needs no confirmation.
+    fn is_harmless(&self) -> bool;
 }
 
 #[derive(Debug)]
@@ -68,14 +75,24 @@ pub enum Action {
     DeleteLocalSnapshot(Revision),
     /// Of the LocalVolume of this name.
     Fsck(String, Mode),
+    /// Gives a PersistentVolume back to this claim.
+    Rebind(Revision, Box<ObjectReference>),
+    /// Lets pods mount the volume of this name again, although it was closed for that successor.
+    Reopen(String, String),
 }
 
-impl Plan {
-    pub fn add(&mut self, summary: String, actions: impl IntoIterator<Item = Action>) {
+impl<A> Default for Plan<A> {
+    fn default() -> Self {
+        Self { steps: Vec::new(), refused: Vec::new(), notes: Vec::new(), is_doubtful: false }
+    }
+}
+
+impl<A: Deed> Plan<A> {
+    pub fn add(&mut self, summary: String, actions: impl IntoIterator<Item = A>) {
         self.steps.push(Step { summary, actions: actions.into_iter().collect() });
     }
 
-    fn render(&self) -> String {
+    pub fn render(&self) -> String {
         let heading = if self.steps.is_empty() { "Nothing to do.\n" } else { "Plan:\n" };
         let steps = self.steps.iter().map(|step| format!("  {}\n", plain(&step.summary)));
         let refused = self.refused.iter().map(|why| format!("{} {}\n", paint(YELLOW, "Left out:"), plain(why)));
@@ -83,33 +100,41 @@ impl Plan {
         std::iter::once(heading.into()).chain(steps).chain(refused).chain(notes).collect()
     }
 
-    /// Works the plan out, shows it and carries it out. Returns whether all that was asked for is done, or with
-    /// `--dry-run` would be.
-    pub async fn carry_out(client: &Client, change: &Change, make: impl Fn(&Cluster) -> Result<Self>) -> Result<bool> {
-        let plan = make(&Cluster::read(client).await?)?;
+    /// Shows the plan, and asks if need be. Returns what is to be done, which on a dry run is no step.
+    pub async fn agree_on(change: &Change, make: impl AsyncFn() -> Result<Self>) -> Result<Self> {
+        let plan = make().await?;
         change.format.print(&plan, || plan.render())?;
         if plan.steps.is_empty() {
-            return Ok(plan.refused.is_empty());
+            return Ok(plan);
         }
         if change.dry_run {
             eprintln!("This was a dry run: nothing has changed.");
-            return Ok(plan.refused.is_empty());
+            return Ok(Self { steps: Vec::new(), ..plan });
         }
-        let destroys = !plan.steps.iter().flat_map(|step| &step.actions).all(Action::is_harmless);
-        if (destroys || plan.is_doubtful) && !change.yes {
-            if !change.format.is_text() {
-                anstream::eprint!("{}", plan.render());
-            }
-            confirm()?;
-            // The answer may have taken long.
-            let fresh = make(&Cluster::read(client).await?)?;
-            ensure!(
-                fresh.render() == plan.render(),
-                "the cluster has changed meanwhile, so nothing was done; run the command again"
-            );
-            return fresh.apply(client).await;
+        let is_harmless = plan.steps.iter().flat_map(|step| &step.actions).all(A::is_harmless);
+        if (is_harmless && !plan.is_doubtful) || change.yes {
+            return Ok(plan);
         }
-        plan.apply(client).await
+        if !change.format.is_text() {
+            anstream::eprint!("{}", plan.render());
+        }
+        confirm()?;
+        // The answer may have taken long.
+        let fresh = make().await?;
+        ensure!(
+            fresh.render() == plan.render(),
+            "the cluster has changed meanwhile, so nothing was done; run the command again"
+        );
+        Ok(fresh)
+    }
+}
+
+impl Plan {
+    /// Works the plan out, shows it and carries it out. Returns whether all that was asked for is done, or with
+    /// `--dry-run` would be.
+    pub async fn carry_out(client: &Client, change: &Change, make: impl Fn(&Cluster) -> Result<Self>) -> Result<bool> {
+        let plan = Self::agree_on(change, async || make(&Cluster::read(client).await?)).await?;
+        if plan.steps.is_empty() { Ok(plan.refused.is_empty()) } else { plan.apply(client).await }
     }
 
     async fn apply(&self, client: &Client) -> Result<bool> {
@@ -144,11 +169,13 @@ fn confirm() -> Result<()> {
     Ok(())
 }
 
-impl Action {
+impl Deed for Action {
     fn is_harmless(&self) -> bool {
         matches!(self, Self::Create(_) | Self::CreateSnapshot(_) | Self::CreateContent(_) | Self::Fsck(_, Mode::Check))
     }
+}
 
+impl Action {
     async fn apply(&self, client: &Client) -> Result<()> {
         match self {
             Self::Create(volume) => client.all().create(&**volume).await.map(drop)?,
@@ -171,6 +198,14 @@ impl Action {
             }
             Self::DeleteLocalSnapshot(local) => client.all::<LocalSnapshot>().delete_regardless(local).await?,
             Self::Fsck(id, mode) => super::fsck::run(client, id, *mode).await?,
+            Self::Rebind(volume, claim) => {
+                client.all::<PersistentVolume>().patch(volume, json!({"spec": {"claimRef": claim}})).await.map(drop)?
+            }
+            Self::Reopen(id, successor) => {
+                let succession = Succession { successor: successor.clone(), step: local_volume::Step::Reopen };
+                let patch = json!({"spec": {"succession": succession}});
+                client.all::<LocalVolume>().patch_regardless(id, patch).await.map(drop)?
+            }
         }
         Ok(())
     }

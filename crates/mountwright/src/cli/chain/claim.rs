@@ -118,7 +118,25 @@ impl Walk<'_> {
         if claim.metadata.deletion_timestamp.is_some() {
             return self.terminating_claim(claim);
         }
+        let request = self.cluster.request_for(claim);
+        self.aside(Link::Claim, request.as_ref().and_then(checks::request));
         let volume = match (phase(claim), volume_of(claim)) {
+            ("Lost", _) if request.is_some() || self.cluster.is_being_replaced(claim) => {
+                let by = request.as_ref().map_or("a move that was deleted".into(), checks::name_of_request);
+                let message = format!("it is Lost for the moment: {by} is switching its volume");
+                let finding = match self.is_survey {
+                    true => Finding::ok(&name, message),
+                    false => Finding::warning(&name, message, "wait; its pods start when it is Bound again"),
+                };
+                return broken(Link::Claim, finding);
+            }
+            ("Lost", Some(volume)) if named(&self.cluster.volumes, volume).is_some() => {
+                let message = format!("its PersistentVolume {volume} has been taken from it");
+                return broken(
+                    Link::Volume,
+                    Finding::error(&name, message, "if a move has done that, run `kubectl mountwright recover`"),
+                );
+            }
             ("Lost", volume) => {
                 let cure = format!(
                     "if `kubectl mountwright orphans` lists its data, run `kubectl mountwright recover`; otherwise \

@@ -2,6 +2,7 @@
 
 mod installation;
 mod mounts;
+mod moves;
 mod nodes;
 mod objects;
 mod snapshots;
@@ -10,6 +11,7 @@ mod volumes;
 pub(super) use self::{
     installation::{controller, installed},
     mounts::{check as mount, helper_of, missing_module},
+    moves::{check as request, name_of as name_of_request},
     nodes::{NEARLY_FULL_PERCENT, agent, check as node, not_in_cluster, pool_fault},
     objects::{class, create_class_again, held_by_finalizer, is_meant_for_us, pool},
     snapshots::{held_for_a_copy, snapshots_of},
@@ -17,8 +19,8 @@ pub(super) use self::{
 };
 use super::{cluster::Cluster, findings::Finding};
 
-/// Everything but the walks from pods and claims. `namespace` limits only the volumes, snapshots, schedules and
-/// shares that are looked at.
+/// Everything but the walks from pods and claims. `namespace` limits only the volumes, snapshots, schedules,
+/// moves and shares that are looked at.
 pub fn all(cluster: &Cluster, namespace: Option<&str>) -> Vec<Finding> {
     let mut findings = installation::check(cluster);
     findings.extend(cluster.storage_nodes.iter().flat_map(|found| node(cluster, found, None)));
@@ -27,6 +29,7 @@ pub fn all(cluster: &Cluster, namespace: Option<&str>) -> Vec<Finding> {
     findings.extend(cluster.classes.iter().filter_map(|found| class(cluster, found)));
     findings.extend(volumes::all(cluster, namespace));
     findings.extend(snapshots::all(cluster, namespace));
+    findings.extend(moves::all(cluster, namespace));
     findings.extend(objects::others(cluster, namespace));
     findings
 }

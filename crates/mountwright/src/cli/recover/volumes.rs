@@ -4,10 +4,10 @@
 use api::{
     Explain, NodeName, builtin,
     local_volume::Filesystem,
-    orphan::{ORDER, RECOVERED},
+    orphan::{ORDER, RECOVERED, REOPENS},
 };
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeSpec};
-use kube::ResourceExt;
+use kube::{Resource, ResourceExt};
 
 use crate::cli::{
     cluster::{Cluster, attributes_of, claim_of, named, volume_of},
@@ -51,9 +51,9 @@ impl Explain for Refusal {
                 PersistentVolume by hand, as docs/volumes.md shows"
                 .into(),
             Self::NoClaim => "write its PersistentVolume by hand, as docs/volumes.md shows, or erase it".into(),
-            Self::SecondCopy(_) => "to move the claim to this copy, follow \"Moving a volume\" in \
-                docs/operations.md. Erase the copy only if you did not make it"
-                .into(),
+            Self::SecondCopy(_) => {
+                "erase it, or to use it instead, set that PersistentVolume to Retain and delete it".into()
+            }
             Self::Leftover => "to give it to its claim all the same, name it".into(),
             Self::SameClaim { .. } => "name the one to recover".into(),
             Self::ClaimBound { .. } => "to set this one aside for the next claim of that name, name it".into(),
@@ -101,8 +101,24 @@ fn add(plan: &mut Plan, cluster: &Cluster, found: &Found, chosen: &[&Found], is_
     }
     let key = orphan.claim.as_deref().ok_or(Refusal::NoClaim)?;
     let claim = cluster.claim(key);
+    let is_the_only_one = others().all(|other| other.orphan.claim != orphan.claim);
+    if let Some(old) = super::succession::outdated_volume(cluster, found).filter(|_| is_the_only_one) {
+        let summary = format!("give claim {key} its newer volume {}, as Retain", found.describe());
+        let settings = PersistentVolumeSpec {
+            access_modes: Some(orphan.access_modes.clone()),
+            claim_ref: claim.map(|claim| claim.object_ref(&())),
+            ..of_class(cluster, found)
+        };
+        let mut volume = retained(found, filesystem, settings);
+        volume.metadata.name = old.metadata.name.clone();
+        plan.add(summary, [Action::Release((&old.metadata).into()), Action::Create(volume.into())]);
+        return Ok(());
+    }
+    // The volume that has replaced it may have its PersistentVolume's name.
+    let mut names = orphan.volume_name.clone().into_iter().chain([id.into()]);
+    let name = names.find(|name| named(&cluster.volumes, name).is_none()).unwrap_or(format!("recovered-{id}"));
     // A claim that has lost its PersistentVolume takes only one that knows its UID.
-    let owner = claim.filter(|claim| volume_of(claim) == Some(id));
+    let owner = claim.filter(|claim| volume_of(claim) == Some(&name));
     if owner.is_none() {
         if let Some(other) = others().find(|other| other.orphan.claim == orphan.claim) {
             return Err(Refusal::SameClaim { other: other.describe(), claim: key.into() });
@@ -126,29 +142,33 @@ fn add(plan: &mut Plan, cluster: &Cluster, found: &Found, chosen: &[&Found], is_
 
     let of_claim = claim.filter(|_| taken.is_none()).and_then(|claim| claim.spec.as_ref()?.access_modes.clone());
     let recorded = Some(orphan.access_modes.clone()).filter(|modes| !modes.is_empty());
-    let class = named(&cluster.classes, &orphan.storage_class_name);
-    if class.is_none() && !orphan.storage_class_name.is_empty() {
+    if named(&cluster.classes, &orphan.storage_class_name).is_none() && !orphan.storage_class_name.is_empty() {
         plan.notes.push(format!(
             "{id} gets no mount options, because its class {} does not exist",
             orphan.storage_class_name
         ));
     }
-    let (namespace, name) = key.split_once('/').unwrap_or_default();
+    let (namespace, claim_name) = key.split_once('/').unwrap_or_default();
     let uid = owner.and_then(|claim| claim.metadata.uid.as_deref());
     let settings = PersistentVolumeSpec {
         access_modes: Some(of_claim.or(recorded).unwrap_or_else(|| vec!["ReadWriteOnce".into()])),
-        claim_ref: Some(builtin::reference("PersistentVolumeClaim", Some(namespace), name, uid)),
-        mount_options: class
-            .filter(|class| class.provisioner == api::names::DRIVER)
-            .and_then(|class| class.mount_options.clone()),
-        storage_class_name: Some(orphan.storage_class_name.clone()),
-        ..Default::default()
+        claim_ref: Some(builtin::reference("PersistentVolumeClaim", Some(namespace), claim_name, uid)),
+        ..of_class(cluster, found)
     };
-    plan.add(
-        format!("recover {} for claim {key}", found.describe()),
-        [Action::Create(retained(found, filesystem, settings).into())],
-    );
+    let mut volume = retained(found, filesystem, settings);
+    volume.metadata.name = Some(name);
+    plan.add(format!("recover {} for claim {key}", found.describe()), [Action::Create(volume.into())]);
     Ok(())
+}
+
+fn of_class(cluster: &Cluster, found: &Found) -> PersistentVolumeSpec {
+    let name = &found.orphan.storage_class_name;
+    let class = named(&cluster.classes, name).filter(|class| class.provisioner == api::names::DRIVER);
+    PersistentVolumeSpec {
+        mount_options: class.and_then(|class| class.mount_options.clone()),
+        storage_class_name: Some(name.clone()),
+        ..Default::default()
+    }
 }
 
 /// A PersistentVolume's node cannot be changed, so it is made again. Its claim stays as it is.
@@ -183,6 +203,7 @@ fn retained(found: &Found, filesystem: Filesystem, settings: PersistentVolumeSpe
     let mut volume =
         api::persistent_volume::new(&found.orphan.id, &found.attributes(), found.orphan.size, filesystem, settings);
     volume.annotations_mut().insert(RECOVERED.into(), "true".into());
+    volume.annotations_mut().extend(found.orphan.successor.clone().map(|successor| (REOPENS.into(), successor)));
     volume
 }
 

@@ -89,6 +89,16 @@ pub fn all(cluster: &Cluster) -> Vec<Linked<'_>> {
     }
     let ours = snapshots.into_values().filter(|snapshot| is_meant_for_us(cluster, snapshot));
     all.extend(ours.map(|snapshot| Linked { snapshot: Some(snapshot), ..Linked::default() }));
+    // One that is taken for a copy to another node is that copy's business.
+    for copy in cluster
+        .locals
+        .iter()
+        .filter(|local| local.spec.transfer.as_ref().is_some_and(|from| from.snapshot_of.is_some()))
+    {
+        if let Some(source) = &copy.spec.source {
+            without_content.remove(&source.id);
+        }
+    }
     // With the contents hidden, each snapshot would be listed twice.
     if !cluster.hides::<VolumeSnapshotContent>() {
         all.extend(without_content.into_values().map(|local| Linked { local: Some(local), ..Linked::default() }));

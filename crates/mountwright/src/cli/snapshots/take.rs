@@ -18,7 +18,8 @@ use runtime::{ApiError, Client};
 
 use super::{Linked, State, Summary, progress};
 use crate::cli::{
-    Target, access,
+    access,
+    claim_names::{claim_name, name_prefix},
     cluster::{has_snapshot_kinds, if_allowed, kubectl, named, not_found, volume_of},
     output::{Format, plain},
 };
@@ -28,8 +29,6 @@ const POLL: Duration = Duration::from_millis(250);
 const PASSING_ERROR: Duration = Duration::from_secs(3);
 /// Kubernetes sets it on a claim for which it has asked a driver for a volume.
 const PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
-/// The API server keeps 58 characters of a `generateName`, and the time takes 17.
-const CLAIM_IN_NAME: usize = 41;
 
 #[derive(Args)]
 pub struct Request {
@@ -50,20 +49,6 @@ pub struct Request {
     timeout: Option<Duration>,
     #[command(flatten)]
     format: Format,
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("write it like data or pvc/data")]
-struct NotAClaim;
-
-fn claim_name(text: &str) -> Result<String, NotAClaim> {
-    let name = match text.parse() {
-        Ok(Target::Claim(name)) => name,
-        _ => text.to_owned(),
-    };
-    let is_name = name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c));
-    if is_name { Ok(name) } else { Err(NotAClaim) }
 }
 
 /// Why no VolumeSnapshot is created.
@@ -131,11 +116,6 @@ fn check_class(classes: &[VolumeSnapshotClass], wanted: Option<&str>) -> Result<
         Some(class) if class.driver == DRIVER => Ok(()),
         Some(class) => Err(Refusal::OtherDriversClass { class: name.into(), driver: class.driver.clone() }),
     }
-}
-
-fn name_prefix(claim: &str, now: Timestamp) -> String {
-    let start: String = claim.chars().take(CLAIM_IN_NAME).collect();
-    format!("{}-{}-", start.trim_end_matches(['.', '-']), now.strftime("%Y%m%d-%H%M%S"))
 }
 
 pub async fn run(client: &Client, namespace: &str, request: &Request) -> Result<()> {
@@ -289,22 +269,5 @@ mod tests {
         classes[0].driver = "ebs".into();
         assert_eq!(check_class(&classes, None), Err(Refusal::NoDefaultClass));
         assert!(matches!(check_class(&classes, Some("s")), Err(Refusal::OtherDriversClass { .. })));
-    }
-
-    #[test]
-    fn a_claim_is_named_with_or_without_its_kind() {
-        for text in ["data", "pvc/data", "PersistentVolumeClaim/data"] {
-            assert_eq!(claim_name(text).unwrap(), "data");
-        }
-        for text in ["", "pvc/", "pod/data", "pvc/a/b", "..", "a?b"] {
-            assert!(claim_name(text).is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn the_name_keeps_its_time_however_long_the_claims_is() {
-        assert_eq!(name_prefix("data", Timestamp::UNIX_EPOCH), "data-19700101-000000-");
-        assert_eq!(name_prefix(&"a".repeat(253), Timestamp::UNIX_EPOCH).len(), 58);
-        assert!(name_prefix(&format!("{}.b", "a".repeat(40)), Timestamp::UNIX_EPOCH).contains("a-1970"));
     }
 }

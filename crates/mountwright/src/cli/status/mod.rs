@@ -1,5 +1,6 @@
 //! `status`: everything on one screen, with problems first.
 
+mod moves;
 mod schedules;
 
 use api::{
@@ -10,7 +11,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use serde::Serialize;
 
-use self::schedules::Schedule;
+use self::{moves::Move, schedules::Schedule};
 use super::{
     checks::NEARLY_FULL_PERCENT,
     cluster::{Cluster, is_within, key},
@@ -33,6 +34,7 @@ pub struct Status {
     volumes: Vec<Volume>,
     snapshots: Vec<Summary>,
     schedules: Vec<Schedule>,
+    moves: Vec<Move>,
     shares: Vec<Share>,
     remotes: Vec<Remote>,
     credentials: Vec<Credential>,
@@ -153,6 +155,7 @@ pub fn gather(cluster: &Cluster, namespace: Option<&str>) -> Status {
         volumes: volumes(cluster, namespace),
         snapshots: snapshots(cluster, namespace),
         schedules: schedules::gather(cluster, namespace),
+        moves: moves::gather(cluster, namespace),
         shares: shares.collect(),
         remotes: remotes(cluster),
         credentials: credentials.collect(),
@@ -182,6 +185,7 @@ fn volumes(cluster: &Cluster, namespace: Option<&str>) -> Vec<Volume> {
             State::Provisioning => "Provisioning",
             State::Erase => "Erasing",
             State::Committed if local.fault().is_some() => "Unhealthy",
+            State::Committed if local.is_replaced() => "Original",
             State::Committed if condition::ready(local.conditions()).is_none() => "Unchecked",
             State::Committed => READY,
         },
@@ -352,6 +356,7 @@ impl Status {
             table(["SNAPSHOT", "CLAIM", "NODE", "AGE", "SIZE", "ROOM", "STATE"], snapshots)
                 + &rest(self.snapshots.len()),
             table(schedules::HEADER, schedules) + &rest(self.schedules.len()),
+            table(moves::HEADER, self.moves.iter().take(limit).map(Move::row)) + &rest(self.moves.len()),
             table(["SHARE", "CLAIM", "ENDPOINT", "STATE"], shares) + &rest(self.shares.len()),
             table(["REMOTE MOUNT", "NODE", "PODS", "STATE", "RECENT REPAIRS"], remotes) + &rest(self.remotes.len()),
             table(["CREDENTIAL", "STATE", "TIME LEFT", "RENEWED IN"], credentials),

@@ -1,0 +1,286 @@
+//! What a move or a restore would do. A step's request has a UID only if it exists already.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use api::{
+    Bytes, NodeName, Problem, VolumeReplacement,
+    builtin::{claims_of, has_ended},
+    persistent_volume::is_shared,
+    volume_move::{Aim, MoveStatus, Pods, Request, reason::REFUSED},
+    volume_replacement::Member,
+};
+use controller::{MoveFacts, MoveObstacle, NoRoom, RestoreSource, Room};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use kube::{ResourceExt, api::ObjectMeta};
+
+use crate::cli::{
+    cluster::{Cluster, key, kubectl, named, not_found},
+    output::{size, span},
+    plan::{Deed, Plan},
+    snapshots,
+};
+
+/// What the flags ask for.
+pub(super) struct Wish {
+    pub(super) aim: Aim,
+    pub(super) pods: Option<Pods>,
+    pub(super) keep_original: Duration,
+    pub(super) bytes_per_second: Option<Bytes>,
+}
+
+impl Deed for Request {
+    fn is_harmless(&self) -> bool {
+        self.metadata.uid.is_some()
+    }
+}
+
+pub(super) fn for_claim(cluster: &Cluster, namespace: &str, name: &str, wish: &Wish) -> Result<Plan<Request>> {
+    let claim = cluster.claim(&format!("{namespace}/{name}")).with_context(|| not_found(namespace, "claim", name))?;
+    let mut planner = Planner::new(cluster);
+    match cluster.request_for(claim) {
+        Some(begun) if serves(&begun, &wish.aim) => planner.follow(begun),
+        Some(other) => {
+            let kind = other.kind().name();
+            let cancel = format!("{} delete {} {}", kubectl(claim), kind.to_lowercase(), other.name());
+            bail!("{kind} {} of claim {name} has not ended; wait for it, or cancel it with `{cancel}`", other.name());
+        }
+        None => planner.add(claim, wish).map_err(|obstacle| anyhow!(obstacle.problem()))?,
+    }
+    Ok(planner.plan)
+}
+
+/// Whether the request does what is asked for now.
+fn serves(begun: &Request, aim: &Aim) -> bool {
+    match (&begun.aim, aim) {
+        (Aim::Move { node: its_node, class: its_class }, Aim::Move { node, class }) => {
+            let its_node = its_node.as_ref().or(begun.status.node_name.as_ref());
+            its_class == class && node.as_ref().is_none_or(|node| Some(node) == its_node)
+        }
+        (its, wanted) => its == wanted,
+    }
+}
+
+pub(super) struct Planner<'a> {
+    cluster: &'a Cluster,
+    /// Those of the cluster, and those that the steps so far would make.
+    replacements: Vec<VolumeReplacement>,
+    pub(super) plan: Plan<Request>,
+}
+
+impl<'a> Planner<'a> {
+    pub(super) fn new(cluster: &'a Cluster) -> Self {
+        Self { cluster, replacements: cluster.replacements.clone(), plan: Plan::default() }
+    }
+
+    /// Whether a move that is under way, or one of the plan, has the claim.
+    pub(super) fn covers(&self, claim: &PersistentVolumeClaim) -> bool {
+        let uid = claim.uid().unwrap_or_default();
+        self.replacements.iter().any(|replacement| replacement.is_replacing(&uid))
+    }
+
+    pub(super) fn follow(&mut self, begun: Request) {
+        let summary = format!("follow {} {} of claim {}", begun.kind().name(), begun.name(), begun.claim_key());
+        self.plan.add(summary, [begun]);
+    }
+
+    pub(super) fn add(&mut self, claim: &PersistentVolumeClaim, wish: &Wish) -> Result<(), MoveObstacle> {
+        let mut request = Request {
+            metadata: ObjectMeta { namespace: claim.namespace(), ..Default::default() },
+            claim_name: claim.name_any(),
+            aim: wish.aim.clone(),
+            pods: wish.pods.unwrap_or(Pods::Evict),
+            keep_original: wish.keep_original,
+            bytes_per_second: wish.bytes_per_second,
+            status: MoveStatus::default(),
+        };
+        if self.cluster.is_partial {
+            let pods = self.settle_pods(&mut request, wish, &[key(claim)]);
+            self.plan.notes.push("you may not read the nodes, so only the controller can check this plan".into());
+            self.plan.add(format!("{}{pods}", describe_aim(&request)), [request]);
+            return Ok(());
+        }
+        let members = match self.admit(&request) {
+            // Pods that nobody evicts need not be able to start again.
+            Err(_) if wish.pods.is_none() && self.pods_of(&[key(claim)]).iter().any(|pod| is_bare(pod)) => {
+                self.admit(&Request { pods: Pods::Wait, ..request.clone() })?
+            }
+            admitted => admitted?,
+        };
+        let Some(first) = members.first() else {
+            self.plan.notes.push(format!("claim {} is there already", key(claim)));
+            return Ok(());
+        };
+        // So that what is done is what was shown.
+        if let Aim::Move { node, .. } = &mut request.aim {
+            *node = Some(first.target.node.clone());
+        }
+        let claims = Vec::from_iter(members.iter().map(|member| member.claim.key()));
+        let pods = self.settle_pods(&mut request, wish, &claims);
+        let summary = format!("{}{pods}", describe(&request, &members));
+        members.iter().for_each(|member| self.note_on(member, claim, &request));
+        self.replacements.push(VolumeReplacement::begin(&request, members));
+        self.plan.add(summary, [request]);
+        Ok(())
+    }
+
+    fn admit(&self, request: &Request) -> Result<Vec<Member>, MoveObstacle> {
+        let cluster = self.cluster;
+        let namespace = request.namespace();
+        let labels =
+            cluster.namespaces.as_ref().and_then(|all| named(all, namespace)).map(|found| found.labels().clone());
+        let snapshot = match &request.aim {
+            Aim::Restore(from) => from.snapshot_name.as_ref().map(|name| self.snapshot(namespace, name)),
+            Aim::Move { .. } => None,
+        };
+        let facts = MoveFacts {
+            claims: &within(namespace, &cluster.claims),
+            pods: &within(namespace, &cluster.pods),
+            quotas: &within(namespace, &cluster.quotas),
+            namespace_labels: &labels.unwrap_or_default(),
+            volumes: &cluster.volumes,
+            locals: &cluster.locals,
+            replacements: &self.replacements,
+            nodes: &cluster.nodes,
+            classes: &cluster.classes,
+            pools: &cluster.pools,
+            snapshot,
+            room: &|node, wanted| self.room_on(node, wanted),
+        };
+        controller::admit_move(request, &facts)
+    }
+
+    fn snapshot(&self, namespace: &str, name: &str) -> Result<RestoreSource, MoveObstacle> {
+        let wanted = format!("{namespace}/{name}");
+        let snapshot = self.cluster.snapshots.iter().find(|snapshot| snapshot.key() == wanted);
+        let linked = snapshot.map(|snapshot| snapshots::link(self.cluster, snapshot)).unwrap_or_default();
+        RestoreSource::of_snapshot(name, linked.snapshot, linked.content, linked.local)
+    }
+
+    fn room_on(&self, node: &NodeName, wanted: &[(String, Bytes)]) -> Result<Room, NoRoom> {
+        let cluster = self.cluster;
+        let no_room = |cause: String| NoRoom { problem: Problem::new(REFUSED, cause), is_passing: false };
+        let storage = named(&cluster.storage_nodes, node.as_str()).filter(|found| cluster.is_served(found));
+        let storage = storage.ok_or_else(|| no_room("its agent does not run".into()))?;
+        let planned = self.replacements[cluster.replacements.len()..].iter().flat_map(|one| &one.spec.volumes);
+        let planned = planned.map(|member| &member.target).filter(|target| target.node == *node);
+        let mut free = Vec::new();
+        for report in storage.pool_reports().iter().filter(|report| report.problem.is_none()) {
+            let promised =
+                planned.clone().filter(|target| target.location == report.location).map(|target| target.size);
+            free.push((report, report.capacity - cluster.pool_use(storage, report).used - promised.sum()));
+        }
+
+        let mut room = Room { slots: Vec::new(), free: Bytes::ZERO };
+        for (pool, needed) in wanted {
+            let best = free.iter_mut().filter(|(report, _)| report.name == *pool).max_by_key(|(_, left)| *left);
+            let (report, left) = best.ok_or_else(|| no_room(format!("pool {pool} has no working storage there")))?;
+            let needed = needed.round_up(report.unit.unwrap_or_default().max(Bytes::MIB));
+            if needed > *left {
+                return Err(no_room(format!(
+                    "pool {pool} has {} free there, and {} is needed",
+                    size(*left),
+                    size(needed)
+                )));
+            }
+            room.free = room.free.max(*left);
+            room.slots.push((report.location.clone(), needed));
+            *left = *left - needed;
+        }
+        Ok(room)
+    }
+
+    fn pods_of(&self, claims: &[String]) -> Vec<&'a Pod> {
+        let has_one = |pod: &Pod| claims_of(pod).iter().any(|claim| claims.contains(claim));
+        self.cluster.pods.iter().filter(|pod| !has_ended(pod) && has_one(pod)).collect()
+    }
+
+    /// Decides whether the pods are evicted, and returns the words for that.
+    fn settle_pods(&mut self, request: &mut Request, wish: &Wish, claims: &[String]) -> String {
+        let pods = self.pods_of(claims);
+        if let Some(bare) = pods.iter().find(|pod| is_bare(pod)).map(|pod| key(*pod)) {
+            request.pods = wish.pods.unwrap_or(Pods::Wait);
+            match wish.pods {
+                None => self
+                    .plan
+                    .notes
+                    .push(format!("nothing would start pod {bare} again, so it is evicted only with --pods=evict")),
+                Some(Pods::Evict) => {
+                    self.plan.notes.push(format!("nothing starts pod {bare} again after its eviction"))
+                }
+                Some(Pods::Wait) => {}
+            }
+        }
+        let names = Vec::from_iter(pods.iter().map(|pod| pod.name_any())).join(", ");
+        let noun = if pods.len() == 1 { "pod" } else { "pods" };
+        match request.pods {
+            _ if pods.is_empty() => String::new(),
+            Pods::Evict => format!(", and evict {noun} {names} for the switch"),
+            Pods::Wait => format!(", and switch once you have stopped {noun} {names}"),
+        }
+    }
+
+    fn note_on(&mut self, member: &Member, claim: &PersistentVolumeClaim, request: &Request) {
+        let name = member.claim.key();
+        let mut notes = Vec::new();
+        if member.original.is_some() {
+            let time = span(request.keep_original.try_into().unwrap_or_default());
+            notes.push(format!("each old volume keeps its room for {time} after the switch, and is then erased"));
+        } else {
+            notes.push(format!("the original stays in {}, until you delete it", member.place));
+            let class = claim.spec.as_ref().and_then(|spec| spec.storage_class_name.clone()).unwrap_or_default();
+            if named(&self.cluster.classes, &class).is_none_or(|class| class.allow_volume_expansion != Some(true)) {
+                notes.push(format!(
+                    "claim {name} keeps its storageClassName {class:?}, and can grow only if that class has allowVolumeExpansion"
+                ));
+            }
+        }
+        let is_exported = |share: &api::NFSShare| {
+            share.namespace() == claim.namespace() && share.spec.claim_name == member.claim.name
+        };
+        if self.cluster.shares.iter().any(is_exported)
+            || (member.original.is_some() && is_shared(&member.claim.access_modes))
+        {
+            notes.push(format!("the NFS server of claim {name} stops for the switch"));
+        }
+        notes.retain(|note| !self.plan.notes.contains(note));
+        self.plan.notes.extend(notes);
+    }
+}
+
+fn is_bare(pod: &Pod) -> bool {
+    pod.metadata.deletion_timestamp.is_none()
+        && pod.owner_references().iter().all(|owner| owner.controller != Some(true))
+}
+
+fn within<K: ResourceExt + Clone>(namespace: &str, objects: &[K]) -> Vec<K> {
+    objects.iter().filter(|object| object.meta().namespace.as_deref() == Some(namespace)).cloned().collect()
+}
+
+fn describe_aim(request: &Request) -> String {
+    let claim = request.claim_key();
+    match &request.aim {
+        Aim::Restore(from) => match &from.snapshot_name {
+            Some(name) => format!("roll claim {claim} back to snapshot {name}"),
+            None => {
+                format!("roll claim {claim} back to its original {}", from.original_id.as_deref().unwrap_or_default())
+            }
+        },
+        Aim::Move { node, class } => {
+            let class = class.as_ref().map(|class| format!("class {class} on ")).unwrap_or_default();
+            let node = node.as_ref().map_or("a suitable node".into(), |node| format!("node {node}"));
+            format!("move claim {claim} to {class}{node}")
+        }
+    }
+}
+
+fn describe(request: &Request, members: &[Member]) -> String {
+    if matches!(request.aim, Aim::Restore(_)) {
+        return describe_aim(request);
+    }
+    let Member { original, place, target, .. } = &members[0];
+    let verb = if original.is_some() { "move" } else { "import" };
+    let with_size = |member: &Member| format!("{} ({})", member.claim.key(), size(member.target.size));
+    let claims = Vec::from_iter(members.iter().map(with_size)).join(" with ");
+    format!("{verb} claim {claims} from {place} to pool {} on node {}", target.pool, target.node)
+}
