@@ -101,12 +101,18 @@ spec:
             - claimName
             type: object
             x-kubernetes-validations:
-            - message: >-
-                claimName, nodeName and storageClassName are fixed; delete the move, and create
-                another
+            - message: claimName is fixed; delete the move, and create another
               rule: >-
-                self.claimName == oldSelf.claimName && self.?nodeName == oldSelf.?nodeName &&
-                self.?storageClassName == oldSelf.?storageClassName
+                has(self.claimName) == has(oldSelf.claimName) && (!has(self.claimName) ||
+                self.claimName == oldSelf.claimName)
+            - message: nodeName is fixed; delete the move, and create another
+              rule: >-
+                has(self.nodeName) == has(oldSelf.nodeName) && (!has(self.nodeName) ||
+                self.nodeName == oldSelf.nodeName)
+            - message: storageClassName is fixed; delete the move, and create another
+              rule: >-
+                has(self.storageClassName) == has(oldSelf.storageClassName) &&
+                (!has(self.storageClassName) || self.storageClassName == oldSelf.storageClassName)
           status:
             description: How far it has come.
             nullable: true

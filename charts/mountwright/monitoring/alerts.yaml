@@ -121,6 +121,14 @@ groups:
         annotations:
           summary: "A ProtectionSchedule is in the state {{ $labels.state }}"
           description: "Some claims lack the snapshots that their schedule asks for. `mountwright doctor` says which."
+      - alert: MountwrightMoveHeldUp
+        expr: >-
+          max(mountwright_moves_held_up) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A move or a restore does not get on"
+          description: "A VolumeMove or a VolumeRestore is held up. `mountwright doctor` says which, and by what."
       # A credential is renewed with two fifths or more of its life left.
       - alert: MountwrightCredentialNearExpiry
         expr: >-

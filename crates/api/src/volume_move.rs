@@ -42,8 +42,9 @@ pub mod reason {
     printcolumn = r#"{"name": "Message", "type": "string", "priority": 1, "jsonPath": ".status.conditions[0].message"}"#
 )]
 #[x_kube(
-    validation = Rule::new("self.claimName == oldSelf.claimName && self.?nodeName == oldSelf.?nodeName && self.?storageClassName == oldSelf.?storageClassName")
-        .message("claimName, nodeName and storageClassName are fixed; delete the move, and create another")
+    validation = fixed("claimName"),
+    validation = fixed("nodeName"),
+    validation = fixed("storageClassName")
 )]
 #[serde(rename_all = "camelCase")]
 /// What to move, and where.
@@ -135,6 +136,12 @@ pub enum Pods {
 
 fn default_keep() -> String {
     DEFAULT_KEEP_ORIGINAL.into()
+}
+
+fn fixed(field: &str) -> kube::core::Rule {
+    let rule =
+        format!("has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || self.{field} == oldSelf.{field})");
+    kube::core::Rule::new(rule).message(format!("{field} is fixed; delete the move, and create another").as_str())
 }
 
 fn keep_rule() -> kube::core::Rule {

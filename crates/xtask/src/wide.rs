@@ -10,8 +10,8 @@ use crate::test::{self, Program};
 /// The tests that have a guest, by program and filter. The engine's others use this machine's kernel.
 const ON_A_GUEST: &[(&str, &[&str])] = &[
     ("guest", &["its_kernel", "thin_volume"]),
-    ("engine", &["lvm::", "growth::", "formats::", "copies::"]),
-    ("lvm", &["healing::", "platform::", "pools::", "shares::", KILLED_AGENT]),
+    ("engine", &["lvm::", "growth::", "formats::", "copies::", "transfers::"]),
+    ("lvm", &["healing::", "platform::", "pools::", "shares::", "moves::", KILLED_AGENT]),
 ];
 const KILLED_AGENT: &str = "snapshots::writers_go_on";
 

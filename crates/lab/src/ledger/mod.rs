@@ -111,6 +111,22 @@ impl Ledger {
             "containers": [container], "volumes": volumes})
     }
 
+    /// Lets its pods run on any plain node, by giving all of those one directory for its notes. Returns what such a
+    /// pod's spec needs in place of its `nodeSelector`.
+    pub fn roam(&self, cluster: &crate::Cluster) -> Result<Value> {
+        let notes = cluster.dir().join(format!("ledger-{}", self.name));
+        std::fs::create_dir_all(&notes)?;
+        for node in cluster.nodes().iter().filter(|node| node.is_running() && !node.own.guest) {
+            let link = format!("mkdir -p {NOTES}; ln -sfn {} {NOTES}/{}", notes.display(), self.name);
+            node.run(&["sh", "-ec", &link])?;
+        }
+        let wish = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [self.node.name()]});
+        let preferred = json!([{"weight": 100, "preference": {"matchExpressions": [wish]}}]);
+        Ok(
+            json!({"nodeSelector": null, "affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}}),
+        )
+    }
+
     /// The same for a raw volume.
     pub fn raw_pod_spec(&self, claim: &str, pause: Duration) -> Value {
         let mut spec = self.pod_spec(claim, pause);

@@ -4,7 +4,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::{NAMESPACE, PATIENCE, Soak};
+use super::{NAMESPACE, PATIENCE, SELECTED_NODE, Soak};
 use crate::{
     ledger::{self, Ledger},
     wait_within,
@@ -21,6 +21,8 @@ pub(super) struct Copy {
     /// It has the name of the app.
     ledger: Ledger,
     class: &'static str,
+    /// Where its claim goes.
+    node: String,
     /// A clone's size. A snapshot tells its own.
     clone_mib: Option<u64>,
     /// The steps that were acknowledged before it was asked for.
@@ -53,6 +55,10 @@ impl Soak {
             name: format!("copy{}", self.copies_made),
             ledger: app.ledger.clone(),
             class: app.class,
+            node: match app.roaming {
+                Some(_) => format!("node{}", 1 + self.copies_made % 2),
+                None => app.ledger.node.name().into(),
+            },
             clone_mib: is_clone.then_some(app.mib),
             least,
             most: None,
@@ -114,8 +120,14 @@ impl Soak {
             let source = json!({"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": copy.name});
             self.put(&copy.claim(source, status["restoreSize"].clone()))?;
         }
-        // The scheduler complains of a pod whose claim is still being filled.
-        self.await_bound(&copy.name)?;
+        wait_within(PATIENCE, &format!("claim {}", copy.name), || {
+            let claim = self.get(&format!("pvc/{}", copy.name))?;
+            // A node that has just had a fault hands the claim back, and the scheduler would choose again.
+            if claim["metadata"]["annotations"][SELECTED_NODE].is_null() {
+                self.kubectl(&format!("annotate pvc/{} {SELECTED_NODE}={}", copy.name, copy.node))?;
+            }
+            Ok((claim["status"]["phase"] == "Bound").then_some(()))
+        })?;
         if copy.most.is_none() {
             copy.most = Some(copy.ledger.acknowledged()?);
         }
@@ -145,7 +157,9 @@ impl Copy {
     }
 
     fn claim(&self, source: Value, size: Value) -> Value {
-        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": self.metadata(), "spec": {"dataSource": source,
+        let mut metadata = self.metadata();
+        metadata["annotations"] = json!({SELECTED_NODE: self.node});
+        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": {"dataSource": source,
             "storageClassName": self.class, "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}}})
     }
 

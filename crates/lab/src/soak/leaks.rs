@@ -10,7 +10,8 @@ const AGENT_HOME: &str = "/var/lib/kubelet/plugins/csi.mountwright.dev";
 impl Soak {
     pub fn ensure_no_leak(&self) -> Result<()> {
         let mut left = vec![
-            self.kubectl("get pods,pvc,pv,localvolumes,nfsshares -o name")?,
+            self.kubectl("get pods,pvc,pv,localvolumes,nfsshares,volumemoves,volumereplacements -o name")?,
+            self.kubectl("-n mountwright get secrets -l mountwright.dev/transfer-keys -o name")?,
             self.kubectl("get volumesnapshots,volumesnapshotcontents,localsnapshots -o name")?,
             self.kubectl("-n mountwright get pods,services -l mountwright.dev/client -o name")?,
             self.kubectl("get storagenodes -o jsonpath={..remotes[*]}{..exports[*]}{..orphans[*]}")?,
@@ -18,7 +19,9 @@ impl Soak {
         ];
         left.extend(files::list(self.backend().as_ref()).iter().map(|path| path.display().to_string()));
         for node in self.cluster.nodes() {
-            let notes = format!("cd {AGENT_HOME}; find copies frozen -mindepth 1; [ ! -d exports ] || ls -A exports");
+            let notes = format!(
+                "cd {AGENT_HOME}; mkdir -p exports transfers; find copies frozen received trackers exports transfers -mindepth 1"
+            );
             left.push(node.run(&["sh", "-ec", &format!("ls -A {POOL}; {notes}")])?);
             left.extend(node.loop_devices()?.iter().map(|device| format!("{device:?}")));
             let mounts = node.mounts()?.into_iter().map(|mount| mount.target.display().to_string());

@@ -5,6 +5,7 @@
 mod copies;
 mod faults;
 mod leaks;
+mod moves;
 mod warnings;
 mod witness;
 mod workload;
@@ -26,6 +27,7 @@ use crate::{Cluster, Options, image, minio::Minio, wait_for, wait_until};
 const DISK: u64 = 6 << 30;
 const NAMESPACE: &str = "soak";
 const POOL: &str = "/var/lib/mountwright/pools/default/volumes";
+const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 const GROUP: &str = "soak";
 const BUCKET: &str = "soak";
 const ROUNDS_BETWEEN_CHECKS: usize = 6;
@@ -46,6 +48,7 @@ pub struct Soak {
     /// The oldest comes first.
     copies: Vec<copies::Copy>,
     copies_made: usize,
+    moves_made: usize,
     /// Those of the cluster's own start.
     first_warnings: Vec<Warning>,
     /// No fault has been caused yet.
@@ -84,6 +87,7 @@ impl Soak {
             made: 0,
             copies: Vec::new(),
             copies_made: 0,
+            moves_made: 0,
             first_warnings: Vec::new(),
             is_calm: true,
             deck: Vec::new(),
@@ -138,6 +142,9 @@ impl Soak {
         for round in 1.. {
             (0..self.rng.usize(1..=3)).try_for_each(|_| self.change())?;
             self.ask_for_copy()?;
+            if round % 2 == 1 {
+                self.ask_for_move()?;
+            }
             self.cause_fault()?;
             let is_last = is_enough(round);
             if is_last || round % ROUNDS_BETWEEN_CHECKS == 0 {
@@ -157,9 +164,10 @@ impl Soak {
         Ok(testimony)
     }
 
-    /// Waits until every volume has its size, takes writes and shows no fault, and then judges its ledger and
+    /// Waits until no move is under way, and every volume has its size, takes writes and shows no fault, and then judges its ledger and
     /// its copies.
     pub fn check(&mut self) -> Result<()> {
+        self.await_moves()?;
         let mut steps = 0;
         for index in 0..self.apps.len() {
             let mut written = None;
@@ -178,14 +186,15 @@ impl Soak {
     pub fn finish(&mut self) -> Result<()> {
         self.apps.clear();
         self.copies.clear();
-        self.kubectl("delete pods,pvc,nfsshares,volumesnapshots --all --wait=false")?;
+        self.kubectl("delete pods,pvc,nfsshares,volumesnapshots,volumemoves --all --wait=false")?;
         let clean = crate::wait_within(PATIENCE, "all to go", || self.ensure_no_leak().map(Some));
         clean.with_context(|| self.diagnosis())
     }
 
     fn diagnosis(&self) -> String {
         let doctor = image::binary().and_then(|program| self.cluster.command(program).arg("doctor").output());
-        let objects = self.kubectl("get pods,pvc,pv,localvolumes,localsnapshots -A -o wide").unwrap_or_default();
+        let objects =
+            self.kubectl("get pods,pvc,pv,localvolumes,localsnapshots,volumemoves -A -o wide").unwrap_or_default();
         let warnings = warnings::describe(&Warning::list(&self.cluster).unwrap_or_default());
         doctor.map(|output| output.stdout).unwrap_or_default() + &objects + &warnings
     }

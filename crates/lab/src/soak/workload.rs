@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::{BUCKET, GROUP, NAMESPACE, PATIENCE, POOL, Soak, witness::is_unhealthy};
+use super::{BUCKET, GROUP, NAMESPACE, PATIENCE, POOL, SELECTED_NODE, Soak, witness::is_unhealthy};
 use crate::ledger::{Ledger, Mode, Verdict};
 use crate::{image, minio, wait_for, wait_within};
 
@@ -24,6 +24,8 @@ pub(super) struct App {
     pub(super) ledger: Ledger,
     pub(super) class: &'static str,
     pub(super) mib: u64,
+    /// What its pod's spec needs to follow its volume to another node.
+    pub(super) roaming: Option<Value>,
     /// Counts its pods.
     life: usize,
 }
@@ -34,8 +36,12 @@ impl App {
     }
 
     fn pod(&self) -> Value {
+        let mut spec = self.ledger.pod_spec(&self.name, PAUSE);
+        for (field, value) in self.roaming.iter().filter_map(Value::as_object).flatten() {
+            spec[field] = value.clone();
+        }
         json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": NAMESPACE, "name": self.pod_name(), "labels": {"app": self.name}},
-            "spec": self.ledger.pod_spec(&self.name, PAUSE)})
+            "spec": spec})
     }
 
     pub(super) fn is_remote(&self) -> bool {
@@ -133,7 +139,7 @@ impl Soak {
             .map(drop)
     }
 
-    pub(super) fn await_bound(&self, claim: &str) -> Result<()> {
+    fn await_bound(&self, claim: &str) -> Result<()> {
         wait_within(PATIENCE, &format!("claim {claim}"), || {
             Ok((self.get(&format!("pvc/{claim}"))?["status"]["phase"] == "Bound").then_some(()))
         })
@@ -148,8 +154,11 @@ impl Soak {
             _ => format!("node{}", self.rng.u8(1..=2)),
         };
         let name = format!("app{}", self.made);
+        let ledger = Ledger { name: name.clone(), node: self.cluster.node(&node) };
+        let roams = self.guest.is_none() && ["ext4", "xfs"].contains(&class);
         let app = App {
-            ledger: Ledger { name: name.clone(), node: self.cluster.node(&node) },
+            roaming: roams.then(|| ledger.roam(&self.cluster)).transpose()?,
+            ledger,
             name,
             class,
             mib: if ["xfs", SHARED].contains(&class) { 300 } else { STEP_MIB },
@@ -160,7 +169,7 @@ impl Soak {
         let mut claim =
             json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec});
         if class == SHARED {
-            claim["metadata"]["annotations"] = json!({"volume.kubernetes.io/selected-node": "node1"});
+            claim["metadata"]["annotations"] = json!({SELECTED_NODE: "node1"});
             claim["spec"]["accessModes"] = json!(["ReadWriteMany"]);
         }
         self.put(&claim)?;
@@ -181,10 +190,13 @@ impl Soak {
     /// A volume whose writer does not answer just now goes unchecked.
     fn delete(&mut self, index: usize) -> Result<()> {
         let app = self.apps.remove(index);
-        if let Ok(verdict) = self.verify(&app, LAST_LOOK) {
+        // Its volume may be replaced while it is judged.
+        let is_moving =
+            self.get(&format!("volumemoves -l app={}", app.name)).is_ok_and(|list| list["items"] != json!([]));
+        if !is_moving && let Ok(verdict) = self.verify(&app, LAST_LOOK) {
             verdict?;
         }
-        self.remove(&format!("pods,pvc,nfsshares -l app={}", app.name))?;
+        self.remove(&format!("pods,pvc,nfsshares,volumemoves -l app={}", app.name))?;
         self.note("delete", &app.name);
         Ok(())
     }
@@ -241,21 +253,30 @@ impl Soak {
         Ok(())
     }
 
+    /// The CSI part of its PersistentVolume.
+    pub(super) fn volume_of(&self, app: &App) -> Result<Value> {
+        let claim = self.get(&format!("pvc/{}", app.name))?;
+        ensure!(claim["status"]["phase"] == "Bound", "the claim is not bound");
+        Ok(self.get(&format!("pv/{}", claim["spec"]["volumeName"].as_str().unwrap_or_default()))?["spec"]["csi"].take())
+    }
+
     /// Judges the ledger by what the backend holds. An error says that this could not be read.
     pub(super) fn verify(&self, app: &App, patience: Duration) -> Result<Verdict> {
-        let claim = self.get(&format!("pvc/{}", app.name))?;
-        let volume = claim["spec"]["volumeName"].as_str().context("the claim is not bound")?;
+        let csi = self.volume_of(app)?;
+        let volume = csi["volumeHandle"].as_str().unwrap_or_default();
         let ledger = &app.ledger;
         let node1 = self.cluster.node("node1");
         let verdict = ledger.set_within(patience, Mode::Rest).and_then(|()| match app.class {
             "remote" => ledger.judge_directory(&node1, &format!("{}/{volume}", self.backend())),
             "bucket" => self.minio.judge(ledger, &format!("{BUCKET}/{volume}")),
-            SHARED => ledger.judge_disk(&node1, &format!("{POOL}/{volume}.img")),
             "thick" | "thin" => {
                 let find = format!("$(lvs --noheadings -o lv_dm_path -S 'lv_name=~{volume}' | xargs)");
                 ledger.judge_disk(&ledger.node, &find)
             }
-            _ => ledger.judge_disk(&ledger.node, &format!("{POOL}/{volume}.img")),
+            _ => {
+                let node = self.cluster.node(csi["volumeAttributes"]["node"].as_str().context("it has no node")?);
+                ledger.judge_disk(&node, &format!("{POOL}/{volume}.img"))
+            }
         });
         ledger.ask_for(Mode::Write)?;
         verdict

@@ -11,7 +11,7 @@ use crate::common::{
 /// Starts a pod on a new claim with this spec, and reads the file that `app_with_data` has written.
 #[track_caller]
 fn assert_copy_has_the_data(scene: &Scene, name: &str, spec: Value) {
-    scene.put(scene.claim(name, "32Mi", spec));
+    scene.put(scene.claim_on("node2", name, "32Mi", spec));
     scene.start(&scene.pod(name, &[name], json!({})));
     assert_eq!(scene.sh(name, &format!("cat /{name}/kept")), "precious");
 }
@@ -73,7 +73,7 @@ fn veleros_sequence_reads_the_data_by_its_handle_alone_and_then_erases_it() {
     // The content is another namespace's.
     scene.put(pre_provisioned(&scene, "second"));
     scene.await_snapshot_error("second", &["is not meant for this snapshot"]);
-    scene.put(scene.claim("taken", "32Mi", from_snapshot("second")));
+    scene.put(scene.claim_on("node2", "taken", "32Mi", from_snapshot("second")));
     scene.await_warning("taken", &["is not meant for this snapshot"]);
     scene.run("delete pvc/taken volumesnapshot/second");
 
@@ -101,7 +101,7 @@ fn volumes_snapshots_and_clones_go_in_any_order_and_at_any_moment() {
         until("its content", || Ok(name.ends_with("unbound") || has_content(name)?));
         scene.run(&format!("delete volumesnapshot {name}"));
     }
-    scene.put(scene.claim("unwanted", "32Mi", from_claim("data")));
+    scene.put(scene.claim_on("node2", "unwanted", "32Mi", from_claim("data")));
     scene.run("delete pvc unwanted");
 
     scene.run("delete pvc data");
@@ -118,7 +118,7 @@ fn volumes_snapshots_and_clones_go_in_any_order_and_at_any_moment() {
     assert_copy_has_the_data(&scene, "second", from_snapshot("of-clone"));
 
     // A snapshot stays for the claim that was made before its deletion.
-    scene.put(scene.claim("late", "32Mi", from_snapshot("idle")));
+    scene.put(scene.claim_on("node2", "late", "32Mi", from_snapshot("idle")));
     scene.clear_snapshots();
     assert_copy_has_the_data(&scene, "late", from_snapshot("idle"));
     scene.clear();
@@ -145,7 +145,7 @@ fn a_snapshot_stays_for_a_claim_that_the_controller_has_not_heard_of() {
         Ok(scene.try_run(&format!("logs {controllers} --tail=-1"))?.contains("cannot watch"))
     });
 
-    scene.put(scene.claim("late", "32Mi", from_snapshot("s")));
+    scene.put(scene.claim_on("node2", "late", "32Mi", from_snapshot("s")));
     scene.run("delete volumesnapshot s --wait=false");
     let message = scene.await_events("s", "SnapshotDeletePending", 1).remove(0);
     allow(&["get", "list", "watch", "patch"]);
@@ -171,12 +171,12 @@ fn a_snapshot_with_no_room_says_so_while_writes_go_on_and_is_taken_once_there_is
     let no_room = ["node node2", "space there, or raise the pool's limit"];
     scene.limit(["1Gi", "72Mi"]);
     scene.await_snapshot("s");
-    scene.put(scene.claim("copy", "32Mi", from_snapshot("s")));
+    scene.put(scene.claim_on("node2", "copy", "32Mi", from_snapshot("s")));
     scene.await_warning("copy", &no_room);
     scene.run("delete pvc copy");
 
     // A clone that has to wait keeps its source.
-    scene.put(scene.claim("clone", "32Mi", from_claim("data")));
+    scene.put(scene.claim_on("node2", "clone", "32Mi", from_claim("data")));
     scene.await_warning("clone", &no_room);
     scene.sh("app", "echo precious > /data/kept");
     scene.run("delete pod/app pvc/data --wait=false");
@@ -205,11 +205,8 @@ fn a_copy_that_cannot_be_had_says_why_and_a_raw_volume_is_never_mounted() {
         ("cloned", "16Mi", from_claim("raw"), ["is of a raw block volume", "volumeMode Block"]),
         ("small", "8Mi", raw(from_snapshot("raw")), ["cannot be smaller", "at least 16Mi"]),
         ("absent", "16Mi", from_snapshot("other"), ["does not exist", "in the claim's namespace"]),
-        ("away", "16Mi", raw(from_snapshot("raw")), ["its source's node node2", "pod away cannot be scheduled there"]),
     ];
-    scene.put_all(cases.iter().map(|(name, size, spec, _)| scene.claim(name, size, spec.clone())));
-    let on_node1 = json!({"nodeSelector": {"kubernetes.io/hostname": "node1"}});
-    scene.put(scene.pod_with_device("away", &["away"], "/raw", on_node1));
+    scene.put_all(cases.iter().map(|(name, size, spec, _)| scene.claim_on("node2", name, size, spec.clone())));
     scene.put(scene.snapshot("of-nothing", "nothing"));
     cases.iter().for_each(|(name, _, _, words)| scene.await_warning(name, words));
     scene.await_snapshot_error("of-nothing", &["claim no-copy/nothing does not exist"]);

@@ -5,6 +5,7 @@
 pub mod bucket;
 mod convert;
 pub mod ledger;
+pub mod moves;
 mod postgresql;
 mod remote;
 mod scene;

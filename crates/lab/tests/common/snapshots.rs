@@ -132,8 +132,13 @@ impl Scene {
         // Both are of the scene's own class, whose ext4 must not replace the source's filesystem.
         let [clone, restored, reader] = ["clone", "restored", "reader"].map(|role| format!("{filesystem}-{role}"));
         let before = ledger.acknowledged().unwrap();
-        self.put(self.claim(&clone, &format!("{mib}Mi"), merged(mode.clone(), from_claim(filesystem))));
-        self.put(self.claim(&restored, &format!("{}Mi", mib + 96), merged(mode, from_snapshot(filesystem))));
+        self.put(self.claim_on("node2", &clone, &format!("{mib}Mi"), merged(mode.clone(), from_claim(filesystem))));
+        self.put(self.claim_on(
+            "node2",
+            &restored,
+            &format!("{}Mi", mib + 96),
+            merged(mode, from_snapshot(filesystem)),
+        ));
         self.volume_of(&clone);
         let of_clone = before..=ledger.acknowledged().unwrap();
         self.start_reader(&reader, &[&clone, &restored], is_raw);

@@ -5,6 +5,7 @@
 mod common;
 mod healing;
 mod local_lvm;
+mod moves;
 mod platform;
 mod pools;
 mod shares;

@@ -9,7 +9,7 @@ use crate::common::{
 };
 
 /// A volume group on a file, since the other tests take the guest's disks.
-fn use_lvm(scene: &Scene, thin: Value) {
+pub fn use_lvm(scene: &Scene, thin: Value) {
     let name = scene.name;
     scene.on_host(&format!("truncate -s 3G /srv/{name}; vgcreate {name} $(losetup --find --show /srv/{name})"));
     let lvm = json!({"volumeGroups": [name], "thin": thin});
@@ -90,7 +90,7 @@ fn a_shared_volume_is_copied_while_an_nfs_client_writes() {
     ledger.await_round().unwrap();
 
     // Its pod is not held to the source's node.
-    scene.put(scene.claim("copy", "32Mi", merged(many, from_snapshot("s"))));
+    scene.put(scene.claim_on("node1", "copy", "32Mi", merged(many, from_snapshot("s"))));
     let mut reader = scene.pod("reader", &["copy"], json!({"nodeSelector": {"kubernetes.io/hostname": "node2"}}));
     reader["spec"]["containers"][0]["image"] = json!(lab::ledger::IMAGE);
     scene.start(&reader);

@@ -37,6 +37,7 @@ tests:
       - {series: 'mountwright_snapshots{node="good",state="Ready"}', values: 1x70}
       - {series: 'mountwright_schedules{state="MissedRun"}', values: 1x70}
       - {series: 'mountwright_schedules{state="Suspended"}', values: 1x70}
+      - {series: 'mountwright_moves_held_up', values: 0x20 1x50}
       - {series: 'mountwright_credential_rotation_timestamp_seconds{name="bad"}', values: 0x70}
       - {series: 'mountwright_credential_rotation_timestamp_seconds{name="good"}', values: 0x70}
       - {series: 'mountwright_credential_expiry_timestamp_seconds{name="bad"}', values: 4200x70}
@@ -44,6 +45,7 @@ tests:
     promql_expr_test:
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 1m, exp_samples: []}
       - {expr: 'ALERTS{alertname="MountwrightControllerDown"}', eval_time: 30m, exp_samples: []}
+      - {expr: 'ALERTS{alertname="MountwrightMoveHeldUp"}', eval_time: 19m, exp_samples: []}
       - expr: count by (alertname, node, name) (ALERTS{alertstate="firing"})
         eval_time: 65m
         exp_samples:
@@ -62,4 +64,5 @@ tests:
           - {labels: '{alertname="MountwrightHandoverWaiting", node="bad"}', value: 1}
           - {labels: '{alertname="MountwrightSnapshotFailed", node="bad"}', value: 1}
           - {labels: '{alertname="MountwrightScheduleFailing"}', value: 1}
+          - {labels: '{alertname="MountwrightMoveHeldUp"}', value: 1}
           - {labels: '{alertname="MountwrightCredentialNearExpiry", name="bad"}', value: 1}

@@ -6,6 +6,7 @@ mod crashes;
 mod doctor;
 mod manifests;
 mod monitoring;
+mod moves;
 mod platforms;
 mod recovery;
 mod repair;
@@ -33,6 +34,7 @@ fn start() -> Cluster {
     Cmd::new("tar").arg("-xf").arg(release.program).arg("-C").arg(&dir).run().unwrap();
     cluster.import_image(release.image).unwrap();
     cluster.import_image(lab::image::clients().unwrap()).unwrap();
+    cluster.import_ledger().unwrap();
     install(&cluster, &[]);
     cluster
 }

@@ -16,7 +16,7 @@ impl Scene {
     }
 
     /// Starts the cluster again with an empty etcd, and with these nodes.
-    fn lose_etcd(&self, nodes: [&str; 2]) {
+    pub fn lose_etcd(&self, nodes: [&str; 2]) {
         self.nodes().iter().for_each(|node| node.stop().unwrap());
         self.stop_control_plane().unwrap();
         self.wipe_etcd().unwrap();

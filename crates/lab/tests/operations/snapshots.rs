@@ -33,7 +33,7 @@ fn the_command_takes_a_snapshot_and_status_doctor_and_the_metrics_show_it() {
 
     let image = format!("{}/volumes/{}.img", scene.directory(), local["metadata"]["name"].as_str().unwrap());
     scene.on_host(&format!("echo rot | dd of={image} bs=1 seek=2000 conv=notrunc"));
-    scene.put(scene.claim("copy", "32Mi", from_snapshot("first")));
+    scene.put(scene.claim_on("node2", "copy", "32Mi", from_snapshot("first")));
     scene.await_cause("pvc/copy", &["does not match the checksum"], "another snapshot");
     scene.run("delete pvc copy");
 

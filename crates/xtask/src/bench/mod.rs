@@ -6,6 +6,7 @@ mod disk;
 mod fleet;
 mod floor;
 mod idle;
+mod moves;
 mod process;
 mod repair;
 mod watch;
@@ -53,6 +54,8 @@ enum Part {
     Copy,
     /// How long a snapshot holds up a writer, on a guest
     Pause,
+    /// How long a move stops a writer, and its first pass against rsync
+    Move,
     /// 1,000 volumes on one node, against 100
     Node,
     /// 10,000 claims on 200 simulated agents, against 1,000 on 20
@@ -88,6 +91,7 @@ pub fn run(args: &Args) -> Result<()> {
             Part::Layer => disk::of_layer(&bench),
             Part::Copy => copies::speed(&bench),
             Part::Pause => copies::pauses(&bench),
+            Part::Move => moves::measure(&bench),
             Part::Node => claims::fill_one_node(&bench),
             Part::Fleet => fleet::measure(&bench),
         }

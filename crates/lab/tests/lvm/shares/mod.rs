@@ -85,7 +85,7 @@ impl Scene {
     }
 
     /// Mounts the share's endpoint on the guest itself, runs the script there, and unmounts it.
-    fn as_outsider(&self, share: &str, script: &str) -> Result<String> {
+    pub fn as_outsider(&self, share: &str, script: &str) -> Result<String> {
         let endpoint = self.object(&format!("nfsshare/{share}"))?["status"]["endpoints"][0].take();
         self.at_endpoint(&endpoint, "vers=4.1", script)
     }

@@ -52,7 +52,8 @@ impl Explain for Refusal {
                 .into(),
             Self::NoClaim => "write its PersistentVolume by hand, as docs/volumes.md shows, or erase it".into(),
             Self::SecondCopy(_) => {
-                "erase it, or to use it instead, set that PersistentVolume to Retain and delete it".into()
+                "to move the claim to this copy, follow \"Moving a volume by hand\" in docs/operations.md. Erase the copy \
+ only if you did not make it".into()
             }
             Self::Leftover => "to give it to its claim all the same, name it".into(),
             Self::SameClaim { .. } => "name the one to recover".into(),
