@@ -58,6 +58,13 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              lostAt:
+                description: >-
+                  When all of the claims were Lost. No pod that is created later has had an old
+                  volume.
+                format: date-time
+                nullable: true
+                type: string
               problem:
                 description: Why it is rolled back.
                 nullable: true

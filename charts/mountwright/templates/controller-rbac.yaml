@@ -35,6 +35,9 @@ rules:
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list]
   # Let a claim move only into a class that its namespace's quota allows.
   - apiGroups: [""]
     resources: [resourcequotas]

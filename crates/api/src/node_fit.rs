@@ -1,7 +1,7 @@
 //! The scheduler's rules that follow from one node and one pod or volume alone.
 
 use k8s_openapi::api::{
-    core::v1::{Node, NodeSelector, NodeSelectorRequirement, PersistentVolume, Pod, Taint},
+    core::v1::{Node, NodeSelector, NodeSelectorRequirement, PersistentVolume, Pod, PodAffinityTerm, Taint},
     storage::v1::StorageClass,
 };
 use kube::{
@@ -9,7 +9,7 @@ use kube::{
     core::{Selector, SelectorExt},
 };
 
-use crate::builtin::has_ended;
+use crate::builtin::{claims_of, has_ended};
 
 const CORDON: &str = "node.kubernetes.io/unschedulable";
 /// Kubernetes sets the taints under this by the node's conditions, and puts them back if they are removed.
@@ -73,27 +73,50 @@ pub fn repelled(pod: &Pod, node: &Node, others: &[Pod], nodes: &[Node]) -> Optio
     let repels = |one: &Pod, other: &Pod, others_node: &Node| {
         let rules = one.spec.as_ref().and_then(|spec| spec.affinity.as_ref()?.pod_anti_affinity.as_ref());
         let terms = rules.and_then(|rules| rules.required_during_scheduling_ignored_during_execution.as_ref());
-        terms.into_iter().flatten().any(|term| {
-            let place = node.labels().get(&term.topology_key);
-            let is_together = place.is_some() && place == others_node.labels().get(&term.topology_key);
-            let is_elsewhere = term
-                .namespaces
-                .as_ref()
-                .is_some_and(|names| !names.iter().any(|name| Some(name) == pod.metadata.namespace.as_ref()));
-            let selector = term.label_selector.clone().and_then(|selector| Selector::try_from(selector).ok());
-            is_together && !is_elsewhere && selector.is_some_and(|selector| selector.matches(other.labels()))
-        })
+        terms.into_iter().flatten().any(|term| selects(term, other) && are_together(term, node, others_node))
     };
-    let is_in_the_way = |other: &&Pod| {
-        let name = other.spec.as_ref().and_then(|spec| spec.node_name.as_ref());
-        let stays = other.metadata.deletion_timestamp.is_none()
-            && !has_ended(other)
-            && other.metadata.name != pod.metadata.name;
-        let its_node = || nodes.iter().find(|found| found.metadata.name.as_ref() == name);
-        stays && its_node().is_some_and(|its_node| repels(pod, other, its_node) || repels(other, pod, its_node))
-    };
-    let what = format!("is too near pod {} for their anti-affinity", others.iter().find(is_in_the_way)?.name_any());
+    let mut neighbours = neighbours(pod, others, nodes);
+    let (other, _) =
+        neighbours.find(|(other, its_node)| repels(pod, other, its_node) || repels(other, pod, its_node))?;
+    let what = format!("is too near pod {} for their anti-affinity", other.name_any());
     Some(Obstacle { what, cure: "choose another node".into(), is_the_nodes: false })
+}
+
+/// A pod of the same namespace that the pod must stay beside, by its required affinity. One that has a claim of
+/// the pod's does not count, because it goes along.
+pub fn held_back(pod: &Pod, node: &Node, others: &[Pod], nodes: &[Node]) -> Option<Obstacle> {
+    let rules = pod.spec.as_ref()?.affinity.as_ref()?.pod_affinity.as_ref()?;
+    let unmet = |term: &PodAffinityTerm| {
+        let is_wanted = |other: &Pod| selects(term, other) && claims_of(other).is_disjoint(&claims_of(pod));
+        let wanted = Vec::from_iter(neighbours(pod, others, nodes).filter(|(other, _)| is_wanted(other)));
+        let is_met = wanted.iter().any(|(_, its_node)| are_together(term, node, its_node));
+        wanted.first().filter(|_| !is_met).map(|(other, _)| other.name_any())
+    };
+    let other = rules.required_during_scheduling_ignored_during_execution.iter().flatten().find_map(unmet)?;
+    let what = format!("is too far from pod {other} for its affinity");
+    Some(Obstacle { what, cure: "stop both pods, and move their claims to one node".into(), is_the_nodes: false })
+}
+
+/// The other pods that stay on their nodes, with those nodes.
+fn neighbours<'a>(pod: &Pod, others: &'a [Pod], nodes: &'a [Node]) -> impl Iterator<Item = (&'a Pod, &'a Node)> {
+    let stays = move |other: &&Pod| {
+        other.metadata.deletion_timestamp.is_none() && !has_ended(other) && other.metadata.name != pod.metadata.name
+    };
+    others.iter().filter(stays).filter_map(|other| {
+        let name = other.spec.as_ref()?.node_name.as_ref();
+        Some((other, nodes.iter().find(|node| node.metadata.name.as_ref() == name)?))
+    })
+}
+
+fn selects(term: &PodAffinityTerm, pod: &Pod) -> bool {
+    let is_in_scope = |names: &Vec<String>| names.is_empty() || names.contains(&pod.namespace().unwrap_or_default());
+    let selector = term.label_selector.clone().and_then(|selector| Selector::try_from(selector).ok());
+    term.namespaces.as_ref().is_none_or(is_in_scope) && selector.is_some_and(|selector| selector.matches(pod.labels()))
+}
+
+fn are_together(term: &PodAffinityTerm, one: &Node, other: &Node) -> bool {
+    let place = one.labels().get(&term.topology_key);
+    place.is_some() && place == other.labels().get(&term.topology_key)
 }
 
 fn tolerates(pod: &Pod, taint: &Taint) -> bool {

@@ -54,6 +54,9 @@ pub struct VolumeReplacementSpec {
     /// When `Stopping` began.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stopped_at: Option<MicroTime>,
+    /// When all of the claims were Lost. No pod that is created later has had an old volume.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lost_at: Option<MicroTime>,
     /// When the claims were bound again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resumed_at: Option<MicroTime>,
@@ -195,6 +198,7 @@ impl VolumeReplacement {
             request: request.into(),
             volumes,
             stopped_at: None,
+            lost_at: None,
             resumed_at: None,
             keep_seconds: request.keep_original.as_secs(),
             kept_until: None,

@@ -34,6 +34,8 @@ pub struct Engine {
     pub(crate) notes: Notes,
     pub(crate) setbacks: Setbacks,
     pub(crate) transfers: TransferNotes,
+    /// Each import mounts its volume there, in a mount namespace of its own.
+    pub(crate) import_point: PathBuf,
     pub(crate) trackers: Trackers,
     pub(crate) closings: Closings,
     /// A file for each volume that we may have frozen, with the number of its device.
@@ -63,6 +65,7 @@ impl Engine {
             notes: Notes::new(directory("copies")?),
             setbacks: Setbacks::default(),
             transfers: TransferNotes(directory("received")?),
+            import_point: home.join("import"),
             trackers: Trackers(directory("trackers")?),
             closings: Closings::default(),
             freeze_notes: directory("frozen")?,

@@ -314,7 +314,7 @@ fn capture() -> io::Result<File> {
     Ok(memfd_create("output", MemfdFlags::CLOEXEC)?.into())
 }
 
-pub(crate) fn text_file(text: &str) -> io::Result<File> {
+fn text_file(text: &str) -> io::Result<File> {
     let file = capture()?;
     std::os::unix::fs::FileExt::write_all_at(&file, text.as_bytes(), 0).map(|()| file)
 }

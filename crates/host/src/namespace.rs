@@ -12,12 +12,14 @@ use std::{
 };
 
 use rustix::{
+    mount::{MountPropagationFlags, mount_change},
     process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
     thread::{LinkNameSpaceType, move_into_link_name_space},
 };
 
 use crate::{
     Context, DeviceNumber, Result,
+    mount::{self, Detached},
     mountinfo::{self, Mount},
     open_files::{self, entry},
     sys,
@@ -43,6 +45,26 @@ pub fn within<T: Send>(link: &Path, work: impl FnOnce() -> T + Send) -> Result<T
     };
     let outcome = std::thread::scope(|scope| scope.spawn(enter).join());
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).context(|| format!("enter {}", link.display()))
+}
+
+/// Runs `work` on a thread of its own, which alone has `mount` at `point`, as have the programs that it starts. So no
+/// death leaves the mount behind. Whatever is unmounted elsewhere meanwhile is unmounted there too.
+pub(crate) fn with_own_mount<T: Send>(
+    mount: Detached,
+    point: &Path,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
+    let run = || {
+        let enter = || {
+            sys::unshare_mounts()?;
+            Ok::<_, std::io::Error>(mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
+        };
+        enter().context(|| "enter a new mount namespace")?;
+        mount.attach(point)?;
+        let outcome = work();
+        mount::detach(point).and(outcome)
+    };
+    std::thread::scope(|scope| scope.spawn(run).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 /// Runs `work` where kubelet's mounts and the node's are seen. `host_root` is where we find the node's `/`.

@@ -5,20 +5,22 @@
 use std::{
     io,
     os::{
-        fd::{AsFd, AsRawFd, OwnedFd},
+        fd::{AsFd, OwnedFd},
         unix::net::UnixStream,
     },
     path::Path,
     time::Duration,
 };
 
-use crate::{Context, Result, command, mount::Detached};
+use crate::{Context, Result, command, mount::Detached, namespace};
 
 /// The first argument of the program that connects rsync to the daemon. It must call [`relay`].
 pub const RELAY_COMMAND: &str = "rsync-relay";
 /// The variable that gives that program the socket's path.
 pub const RELAY_SOCKET: &str = "MOUNTWRIGHT_RELAY_SOCKET";
 const MODULE: &str = "volume";
+/// Every container can write there.
+const SETTINGS: &str = "/dev/shm/rsyncd.conf";
 /// Both sides give up after this long without a word. Reading one large file for its checksum takes long.
 const SILENCE: Duration = Duration::from_secs(3600);
 /// Keeps each file's type, contents, holes, owner, mode, times, links, ACLs and extended attributes.
@@ -42,19 +44,25 @@ const VANISHED: i32 = 24;
 const PARTIAL: i32 = 23;
 const CHANGE: &str = "changed ";
 
-/// Serves the files in `directory` on this connection, until that ends.
-pub fn serve(connection: UnixStream, directory: &str) -> Result<()> {
-    let settings = format!(
-        "[{MODULE}]\npath = {directory}\nuse chroot = yes\nuid = 0\ngid = 0\nnumeric ids = yes\nmunge symlinks = no\n\
-         reverse lookup = no\nlog file = /dev/stderr\n"
-    );
-    let serve = || {
-        // The daemon opens the file by its name, once for each of its two readings.
-        let file = command::text_file(&settings)?;
-        let config = format!("--config=/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
-        command::serve("rsync", &["--server", "--daemon", &config, "."], OwnedFd::from(connection))
-    };
-    serve().context(|| "serve the files with rsync")
+/// rsync's daemon for one directory.
+#[derive(Clone, Copy)]
+pub struct Daemon(());
+
+impl Daemon {
+    /// For a process that has its container to itself.
+    pub fn of(directory: &str) -> Result<Self> {
+        let settings = format!(
+            "[{MODULE}]\npath = {directory}\nuse chroot = yes\nuid = 0\ngid = 0\nnumeric ids = yes\nmunge symlinks = no\n\
+             reverse lookup = no\n"
+        );
+        std::fs::write(SETTINGS, settings).context(|| "write rsync's settings").map(Self)
+    }
+
+    /// Serves the files on this connection, until that ends.
+    pub fn serve(self, connection: UnixStream) -> Result<()> {
+        let args = ["--server", "--daemon", &format!("--config={SETTINGS}"), "."];
+        command::serve("rsync", &args, OwnedFd::from(connection)).context(|| "serve the files with rsync")
+    }
 }
 
 /// Joins this process's standard input and output to the socket.
@@ -81,6 +89,9 @@ pub struct Pull<'a> {
     /// A program that knows [`RELAY_COMMAND`].
     pub relay: &'a Path,
     pub socket: &'a Path,
+    /// An empty directory, where rsync alone sees the filesystem. It follows links by their text, so a path through
+    /// /proc would lead it to the root.
+    pub point: &'a Path,
     /// Compare all contents, and not only sizes and times.
     pub compares_contents: bool,
     pub bytes_per_second: Option<u64>,
@@ -109,24 +120,29 @@ pub enum Outcome {
 
 impl Pull<'_> {
     /// Makes the filesystem the same as the daemon's directory. It stops once `watch` returns false.
-    pub fn run(&self, into: &Detached, mut watch: impl FnMut(Progress) -> bool) -> Result<Outcome> {
+    pub fn run(&self, into: Detached, mut watch: impl FnMut(Progress) -> bool + Send) -> Result<Outcome> {
         let mut options = vec![
             format!("--rsh={} {RELAY_COMMAND}", self.relay.display()),
             format!("--timeout={}", SILENCE.as_secs()),
             format!("--out-format={CHANGE}%i"),
             "--info=progress2".into(),
+            // Otherwise the daemon keeps the name of a file that it cannot read to itself.
+            "--stderr=client".into(),
         ];
         options.extend(self.compares_contents.then(|| "--checksum".into()));
         options.extend(self.bytes_per_second.map(|rate| format!("--bwlimit={}", rate.div_ceil(1024))));
         options.push(format!("helper::{MODULE}/"));
-        options.push(format!("/proc/{}/fd/{}/", std::process::id(), into.as_fd().as_raw_fd()));
+        options.push(format!("{}/", self.point.display()));
         let args = [&EXACT[..], &Vec::from_iter(options.iter().map(String::as_str))].concat();
 
         let mut progress = Progress::default();
-        let (code, words) = command::follow("rsync", &args, &[(RELAY_SOCKET, self.socket)], |line| {
-            progress.take(line);
-            watch(progress)
-        })?;
+        let run = || {
+            command::follow("rsync", &args, &[(RELAY_SOCKET, self.socket)], |line| {
+                progress.take(line);
+                watch(progress)
+            })
+        };
+        let (code, words) = namespace::with_own_mount(into, self.point, run)?;
         Ok(outcome(code, words, progress))
     }
 }

@@ -226,6 +226,12 @@ pub(crate) fn unshare_directories() -> io::Result<()> {
     Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) }?)
 }
 
+/// Gives the calling thread a copy of its mount namespace.
+pub(crate) fn unshare_mounts() -> io::Result<()> {
+    // SAFETY: as above.
+    Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS) }?)
+}
+
 /// Lets the program inherit `fd`, which must stay open until the program has started.
 pub(crate) fn pass_descriptor(command: &mut Command, fd: BorrowedFd<'_>) {
     let fd = fd.as_raw_fd();

@@ -75,15 +75,15 @@ pub async fn send(source: Source) -> host::Result<()> {
         Err(_) => TcpListener::bind(("0.0.0.0", TRANSFER_PORT)).await,
         bound => bound,
     };
-    let open = move || match source {
-        Source::Agent => host::socket::connect(&Path::new(TRANSFER_DIR).join(SOURCE_SOCKET)),
-        Source::Files => {
-            let (own_end, rsyncs) = std::os::unix::net::UnixStream::pair()?;
-            std::thread::spawn(move || {
-                host::rsync::serve(rsyncs, IMPORT_DIR).inspect_err(|error| tracing::warn!("{error}"))
-            });
-            Ok(own_end)
-        }
+    let daemon = match source {
+        Source::Agent => None,
+        Source::Files => Some(host::rsync::Daemon::of(IMPORT_DIR)?),
+    };
+    let open = move || {
+        let Some(daemon) = daemon else { return host::socket::connect(&Path::new(TRANSFER_DIR).join(SOURCE_SOCKET)) };
+        let (own_end, rsyncs) = std::os::unix::net::UnixStream::pair()?;
+        std::thread::spawn(move || daemon.serve(rsyncs).inspect_err(|error| tracing::warn!("{error}")));
+        Ok(own_end)
     };
     accept(listener.context(|| format!("listen on port {TRANSFER_PORT}"))?, keys.acceptor, open).await
 }

@@ -1,7 +1,7 @@
 //! Calls to the API server. Each has a deadline, and each change to an object that was read
 //! earlier applies only if that object is still the same.
 
-use std::{fmt::Debug, marker::PhantomData, time::Duration};
+use std::{fmt::Debug, marker::PhantomData, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
@@ -94,13 +94,14 @@ pub struct Client {
     pub(crate) kube: kube::Client,
     pub(crate) deadline: Duration,
     pub(crate) proxy: Option<Proxy>,
+    config: Arc<kube::Config>,
 }
 
 impl Client {
     pub fn connect(options: &Options) -> Result<Self, ConnectError> {
         let (config, proxy) = options.resolve()?;
-        let kube = config.try_into().map_err(|error| ConnectError::Client(Box::new(error)))?;
-        Ok(Self { kube, deadline: options.deadline.unwrap_or(DEADLINE), proxy })
+        let kube = config.clone().try_into().map_err(|error| ConnectError::Client(Box::new(error)))?;
+        Ok(Self { kube, deadline: options.deadline.unwrap_or(DEADLINE), proxy, config: config.into() })
     }
 
     /// The namespace of the kubeconfig's context.
@@ -258,7 +259,12 @@ impl<K: Object> Objects<K> {
 
 impl Objects<Pod> {
     /// Evicts the pod that was seen, and no later one of its name, if its disruption budget allows that.
-    pub async fn evict(&self, seen: &Revision, is_dry_run: bool) -> Result<(), ApiError> {
+    pub async fn evict(mut self, seen: &Revision, is_dry_run: bool) -> Result<(), ApiError> {
+        // The usual client would take the budget's refusal for an overload, and try again until the deadline.
+        let mut config = kube::Config::clone(&self.collection.client.config);
+        config.default_retry = false;
+        self.collection.client.kube =
+            config.try_into().map_err(|error| self.collection.error("evict", &seen.name, error))?;
         let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": seen.name},
             "deleteOptions": {"preconditions": {"uid": seen.uid}}});
         let params = PostParams { dry_run: is_dry_run, ..Default::default() };

@@ -23,6 +23,8 @@ pub(crate) struct ScheduledPod {
     /// Kubelet has mounted its volumes at some time.
     pub(crate) has_started: bool,
     pub(crate) created: Option<Timestamp>,
+    /// The end of its grace period, once it is deleted.
+    pub(crate) gone_by: Option<Timestamp>,
     /// A DaemonSet owns it, so a drain leaves it running.
     pub(crate) outlasts_drain: bool,
 }
@@ -56,6 +58,7 @@ impl Cached for ScheduledPod {
             running: phase(&pod) == "Running",
             has_started: has_started(&pod),
             created: pod.creation_timestamp().map(|time| time.0),
+            gone_by: pod.metadata.deletion_timestamp.as_ref().map(|time| time.0),
             outlasts_drain: pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet"),
         })
     }

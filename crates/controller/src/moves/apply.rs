@@ -59,6 +59,7 @@ impl Moves {
                 locals.patch(&local, json!({"spec": {"state": State::Erase}})).await?;
                 tracing::info!(volume = local.name, "an original has expired");
             }
+            Action::ForgetLocal(local) => locals.delete_regardless(&local).await?,
             Action::CreateVolume(volume) => drop(volumes.create(&volume).await?),
             Action::UpdateVolume(volume, patch) => drop(volumes.patch(&volume, patch).await?),
             Action::DeleteVolume(volume) => volumes.delete(&volume).await?,
@@ -128,6 +129,10 @@ impl Moves {
             self.with_facts(request, &gathered, |facts| admission::check_again(facts, &members))
                 .map_err(Setback::HeldUp)?;
         }
+        if staying.len() > 1 {
+            let budgets = self.client.within(request.namespace()).list(ListParams::default()).await?;
+            admission::check_budgets(&budgets, &staying).map_err(Setback::HeldUp)?;
+        }
         for pod in staying {
             self.evict(request.namespace(), &(&pod.metadata).into(), true).await?;
         }
@@ -137,7 +142,7 @@ impl Moves {
 
     /// Nothing else keeps a pod from writing to another driver's volume.
     async fn end_import(&self, seen: &Seen, member: &Member) -> Result<(), ApiError> {
-        let since = seen.replacement.spec.stopped_at.as_ref().map(|time| time.0);
+        let since = seen.replacement.spec.lost_at.as_ref().map(|time| time.0);
         let pods = self.client.within::<Pod>(&member.claim.namespace).list(ListParams::default()).await?;
         let may_write = |pod: &Pod| {
             has_claim_of(pod, member)

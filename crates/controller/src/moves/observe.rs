@@ -61,20 +61,22 @@ impl Moves {
         let source_node = target.transfer.as_ref().map_or(&target.node, |transfer| &transfer.node);
         let outage =
             |node: &NodeName| Some(self.cluster.outage(node)?.problem(HELD_UP).context(format!("node {node}")));
+        let has_departed = |node: &NodeName| self.cluster.outage(node) == Some(Outage::Departed);
+        let original = member.original.as_ref().and_then(|id| self.volumes.local(id));
         let current = volume.as_ref().and_then(|volume| self.volumes.local(Volume::parse(volume).local_handle()?));
         Ok(SeenMember {
             claim: claim.filter(|claim| claim.uid().as_ref() == Some(&member.claim.uid)),
             volume,
-            original: member.original.as_ref().and_then(|id| self.volumes.local(id)),
             target: self.volumes.local(&target.id),
             current: current.filter(|current| self.cluster.is_serving(&current.spec.node)),
             is_original_needed: member.original.as_ref().is_some_and(|id| self.volumes.is_needed(id)),
             pods: self.cluster.pods_by_claim.get(&member.claim.key()),
             target_outage: outage(&target.node),
             source_outage: outage(source_node),
-            has_departed_node: [&target.node, source_node]
-                .iter()
-                .any(|node| self.cluster.outage(node) == Some(Outage::Departed)),
+            has_target_departed: has_departed(&target.node),
+            has_source_departed: has_departed(source_node),
+            has_original_departed: original.as_ref().is_some_and(|original| has_departed(&original.spec.node)),
+            original,
             helper_problem: self.snapshot_problem(member).or_else(|| self.transfers.problem_of(&target.id)),
             stand_in_volume: stand_in.0.map(|volume| (&volume.metadata).into()),
             stand_in_claim: stand_in.1.map(|claim| (&claim.metadata).into()),

@@ -122,6 +122,13 @@ impl Volumes {
         Ok(live.and_then(|live| self.view.pvs.view_of(live)))
     }
 
+    /// Whether the API server has the PersistentVolume that is made for this volume. After a move, that has the name
+    /// of the volume before it.
+    async fn has_live_pv(&self, local: &Local) -> Result<bool, ApiError> {
+        let name = local.spec.claim.as_ref().and_then(|claim| claim.volume_name.as_deref());
+        Ok(self.read_pv(name.unwrap_or(local.id.as_str())).await?.is_some_and(|live| live.id == local.id))
+    }
+
     async fn resume_publishing(&self, local: &Local) -> Result<(), ApiError> {
         // The cache may be behind, and a PersistentVolume that was deleted must not come back.
         match self.client.all::<LocalVolume>().get(local.id.as_str()).await? {
@@ -162,7 +169,7 @@ impl Volumes {
 
     async fn abandon(&self, local: &Local) -> Result<(), ApiError> {
         // If the cache is behind, the volume may have a PersistentVolume, and so hold data.
-        if self.client.all::<PersistentVolume>().get(local.id.as_str()).await?.is_none() {
+        if !self.has_live_pv(local).await? {
             self.set_state(local, State::Erase).await?;
         }
         Ok(())
@@ -184,7 +191,7 @@ impl Volumes {
 
     async fn forget(&self, local: &Local, seen_pvs: usize) -> Result<(), ApiError> {
         // The PersistentVolume that we have just created may not be in the cache yet.
-        if seen_pvs == 0 && self.read_pv(local.id.as_str()).await?.is_some() {
+        if seen_pvs == 0 && self.has_live_pv(local).await? {
             return Ok(());
         }
         self.client.all::<LocalVolume>().delete(&local.revision()).await?;

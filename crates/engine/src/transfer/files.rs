@@ -9,7 +9,7 @@ use std::{
 use host::{
     block,
     filesystem::{self, Kind},
-    mount::Detached,
+    mount::{self, Detached},
     mount_options::MountOptions,
     rsync::{self, Outcome, Pull},
 };
@@ -41,7 +41,7 @@ impl Engine {
         settings: &NodePool,
         intake: &Intake,
         is_last: bool,
-        watch: &dyn Fn(TransferProgress) -> bool,
+        watch: &(dyn Fn(TransferProgress) -> bool + Sync),
     ) -> Result<Received, Error> {
         let _volume = self.volume_locks.lock(id)?;
         let pool = self.open_pool(&spec.location)?;
@@ -86,7 +86,7 @@ struct Import<'a> {
     size: Bytes,
     intake: &'a Intake,
     note: Note,
-    watch: &'a dyn Fn(TransferProgress) -> bool,
+    watch: &'a (dyn Fn(TransferProgress) -> bool + Sync),
 }
 
 impl Import<'_> {
@@ -123,27 +123,31 @@ impl Import<'_> {
         let device = stack.top();
         let options = MountOptions::parse(&["noatime", "nodev", "nosuid", "noexec"]);
         let mount = Detached::filesystem(&device.node()?, self.kind, &options)?;
+        let root = filesystem::open_root(&mount, device)?;
+        let point = &self.engine.import_point;
+        mount::make_point(point)?;
         let relay = &self.engine.own_program;
         let bytes_per_second = limit.map(|rate| rate.0);
-        let pull = Pull { relay, socket: &self.intake.socket, compares_contents, bytes_per_second };
+        let pull = Pull { relay, socket: &self.intake.socket, point, compares_contents, bytes_per_second };
 
         let started = Instant::now();
         let note = &mut self.note;
         note.begin_pass();
         let before = note.progress;
+        let watch = self.watch;
         let mut is_called_off = false;
-        let outcome = pull.run(&mount, |rsync::Progress { done, total, .. }| {
+        let outcome = pull.run(mount, |rsync::Progress { done, total, .. }| {
             note.sent = done;
             note.progress =
                 TransferProgress { done: Bytes(done), total: Bytes(total), sent: before.sent + Bytes(done), ..before };
-            is_called_off = !(self.watch)(note.progress);
+            is_called_off = !watch(note.progress);
             !is_called_off
         })?;
         note.took = started.elapsed();
         note.progress.total = note.progress.done;
 
-        filesystem::flush(&filesystem::open_root(&mount, device)?)?;
-        drop(mount);
+        filesystem::flush(&root)?;
+        drop(root);
         // An rsync that has outlived its agent has the filesystem too.
         let is_mounted = || block::is_claimed(device).unwrap_or(true);
         for _ in (0..UNMOUNT_POLLS).take_while(|_| is_mounted()) {

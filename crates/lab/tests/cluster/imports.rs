@@ -58,13 +58,20 @@ fn every_file_of_a_host_path_arrives_as_it_was_and_the_original_stays() {
 fn a_csi_volume_is_imported_under_a_writer() {
     let scene = Scene::shared("vendored");
     let _driver = scene.other_driver();
+    // A shared volume would need an NFS client, which only a guest has.
+    scene.run("delete pvc/data pv/vendored-data");
+    scene.put(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "vendored-data"}, "spec": {
+        "accessModes": ["ReadWriteOncePod"], "capacity": {"storage": "32Mi"}, "csi": {"driver": "vendored.example", "volumeHandle": "one"}}}));
+    scene.put(scene.claim(
+        "data",
+        "32Mi",
+        json!({"storageClassName": "", "volumeName": "vendored-data", "accessModes": ["ReadWriteOncePod"]}),
+    ));
     let ledger = scene.start_roaming_ledger("data", "node2", |spec| {
         spec["nodeSelector"] = json!({"kubernetes.io/hostname": "node2"})
     });
-    let modes = scene.run("get pvc data -o jsonpath={.spec.accessModes}");
     scene.put(import(&scene, json!({})));
     let status = scene.await_phase("volumemove/import", "Succeeded", "on node node2");
-    println!("{modes} {status}");
     assert_eq!(status["originals"][0]["place"], "volume one of vendored.example");
     scene.assert_goes_on_at(&ledger, "data", "node2");
     assert_eq!(ledger.errors().unwrap(), "");
@@ -80,7 +87,7 @@ fn a_source_that_does_not_fit_or_has_an_unreadable_file_fails_before_anything_st
     scene.on_host(&format!(
         "mkdir -m 777 {old}.real; {weak} bindfs {old}.real {old}; head -c 20M /dev/urandom > {old}.real/large"
     ));
-    scene.start_writer(json!({}));
+    scene.start_writer(json!({"securityContext": {"runAsUser": 0}}));
 
     scene.put(import(&scene, json!({})));
     scene.await_phase("volumemove/import", "Failed", "do not fit");

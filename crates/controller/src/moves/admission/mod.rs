@@ -26,7 +26,7 @@ use k8s_openapi::api::{
 };
 use kube::ResourceExt;
 
-pub(super) use self::pods::{check_again, related_claims};
+pub(super) use self::pods::{check_again, check_budgets, related_claims};
 use crate::room::{NoRoom, Room};
 
 /// Of one claim. No quota counts them.
@@ -146,14 +146,16 @@ fn admit_move(
         Some(local) => Wish::to_copy(bound, local),
         None => Wish::to_import(bound, class.as_ref().map(|(_, parameters)| parameters))?,
     };
-    let keeps_pool = wish.bound.local.is_some() && class.as_ref().is_none_or(|(_, wanted)| wanted.pool == wish.pool);
+    let is_its_own = |(class, wanted): &(&StorageClass, Parameters)| {
+        class.metadata.name == wish.bound.volume.class && wanted.pool == wish.pool
+    };
+    let keeps_class = wish.bound.local.is_some() && class.as_ref().is_none_or(is_its_own);
     if let Some((class, parameters)) = class {
-        rights::check_quota(facts, &wish.bound, class)?;
         (wish.class, wish.pool) = (Some(class), parameters.pool);
     }
     // It may have gone along with another claim while this move waited.
     let has_left = request.status.source_node_name.as_ref().is_some_and(|first| Some(first) != present.as_ref());
-    if keeps_pool && node.map_or(has_left, |node| Some(node) == present.as_ref()) {
+    if keeps_class && node.map_or(has_left, |node| Some(node) == present.as_ref()) {
         return Ok(Vec::new());
     }
 
@@ -163,7 +165,7 @@ fn admit_move(
             let node = facts.node(name).ok_or_else(unknown)?;
             place_on(request, facts, wish, node, present.as_ref()).map(|(members, _)| members)
         }
-        None => choose_node(request, facts, wish, present.as_ref(), keeps_pool),
+        None => choose_node(request, facts, wish, present.as_ref(), keeps_class),
     };
     place(&wish).or_else(|obstacle| {
         // A static PersistentVolume can be far larger than its claim asks for.
@@ -194,12 +196,17 @@ fn admit_restore(
         let cause = format!("what it is to hold has {}, and the claim only {}", source.size, wish.size);
         return Err(Obstacle::refuse(cause, "grow the claim first"));
     }
-    let name = &local.spec.node;
-    let departed =
-        || Obstacle::refuse(format!("its node {name} is not in the cluster"), "make a new claim from the snapshot");
-    let node = facts.node(name).ok_or_else(departed)?;
-    let wish = Wish { filesystem: source.filesystem, source: Some(source), ..wish };
-    place_on(request, facts, &wish, node, Some(name)).map(|(members, _)| members)
+    let present = &local.spec.node;
+    let (node, pool) = match (facts.node(present), facts.local(&source.id)) {
+        (Some(node), _) => (Some(node), wish.pool.clone()),
+        // Its node has gone since it was moved, so it goes back to its original's.
+        (None, Some(original)) => (facts.node(&source.node), original.spec.pool.clone()),
+        (None, None) => (facts.node(&source.node), wish.pool.clone()),
+    };
+    let departed = || Obstacle::refuse(format!("node {} is not in the cluster", source.node), "bring it back");
+    let node = node.ok_or_else(departed)?;
+    let wish = Wish { pool, filesystem: source.filesystem, source: Some(source), ..wish };
+    place_on(request, facts, &wish, node, Some(present)).map(|(members, _)| members)
 }
 
 fn kept_original(facts: &Facts<'_>, bound: &Bound<'_>, id: &str) -> Result<Stored, Obstacle> {
@@ -269,6 +276,7 @@ fn place_on(
         }
         for wish in &wishes {
             rights::check_use(facts, wish, node)?;
+            rights::check_quota(facts, wish)?;
         }
         let demands = Vec::from_iter(wishes.iter().map(|wish| (wish.pool.clone(), wish.size)));
         let room = (facts.room)(&name, &demands).map_err(|NoRoom { problem, is_passing }| match is_passing {
@@ -423,7 +431,7 @@ impl<'a> Facts<'a> {
     }
 
     /// The claim's replacements, past and present.
-    fn replacements_of(&self, claim: &'a PersistentVolumeClaim) -> impl Iterator<Item = &'a VolumeReplacement> {
+    fn replacements_of(&self, claim: &PersistentVolumeClaim) -> impl Iterator<Item = &'a VolumeReplacement> {
         let has_it = |member: &Member| Some(&member.claim.uid) == claim.metadata.uid.as_ref();
         self.replacements.iter().filter(move |replacement| replacement.spec.volumes.iter().any(has_it))
     }

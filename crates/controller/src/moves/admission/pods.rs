@@ -7,10 +7,17 @@ use api::{
     builtin::{SELECTED_NODE, has_ended},
     node_fit,
     persistent_volume::is_shared,
+    volume_move::reason::HELD_UP,
     volume_replacement::{MOST_CLAIMS, Member},
 };
-use k8s_openapi::api::core::v1::{Node, PersistentVolumeClaim, Pod};
-use kube::ResourceExt;
+use k8s_openapi::api::{
+    core::v1::{Node, PersistentVolumeClaim, Pod},
+    policy::v1::PodDisruptionBudget,
+};
+use kube::{
+    ResourceExt,
+    core::{Selector, SelectorExt},
+};
 
 use super::{Bound, Facts, Obstacle, claim_names};
 
@@ -37,7 +44,9 @@ pub(super) fn present_node(facts: &Facts<'_>, bound: &Bound<'_>) -> Result<Optio
     if let Some(local) = bound.local {
         return Ok(Some(local.spec.node.clone()));
     }
-    let of_a_pod = of_claim(facts, bound.claim).into_iter().find_map(|pod| pod.spec.as_ref()?.node_name.clone());
+    let mut of_pods = BTreeSet::from_iter(
+        of_claim(facts, bound.claim).into_iter().filter_map(|pod| pod.spec.as_ref()?.node_name.clone()),
+    );
     let able = Vec::from_iter(facts.nodes.iter().filter(|node| node_fit::may_have(node, bound.object)));
     let only = match able[..] {
         [only] => Some(only.name_any()),
@@ -45,7 +54,11 @@ pub(super) fn present_node(facts: &Facts<'_>, bound: &Bound<'_>) -> Result<Optio
     };
     let is_on_a_node = bound.object.spec.as_ref().is_some_and(|spec| spec.host_path.is_some() || spec.local.is_some());
     let selected = || bound.claim.annotations().get(SELECTED_NODE).cloned().filter(|_| is_on_a_node);
-    match of_a_pod.or(only).or_else(selected) {
+    if is_on_a_node && of_pods.len() > 1 {
+        let cause = "the claim's pods are on several nodes, each of which has a directory of its own for it";
+        return Err(Obstacle::refuse(cause, "stop all pods but those on the node whose files you want"));
+    }
+    match of_pods.pop_first().or(only).or_else(selected) {
         // The same path on another node would be imported in its place.
         None if is_on_a_node => Err(Obstacle::refuse(
             "nothing says which node has the claim's directory",
@@ -109,7 +122,9 @@ fn can_stay(facts: &Facts<'_>, claim: &PersistentVolumeClaim, node: &Node) -> bo
 
 fn check_fit(facts: &Facts<'_>, pod: &Pod, node: &Node) -> Result<(), Obstacle> {
     let name = pod.name_any();
-    let obstacle = node_fit::obstacle(pod, node).or_else(|| node_fit::repelled(pod, node, facts.pods, facts.nodes));
+    let obstacle = node_fit::obstacle(pod, node)
+        .or_else(|| node_fit::repelled(pod, node, facts.pods, facts.nodes))
+        .or_else(|| node_fit::held_back(pod, node, facts.pods, facts.nodes));
     match obstacle.filter(|_| pod.metadata.deletion_timestamp.is_none()) {
         Some(obstacle) => {
             Err(Obstacle::refuse(format!("pod {name} could not start there: it {}", obstacle.what), obstacle.cure))
@@ -138,6 +153,28 @@ pub(in crate::moves) fn check_again(facts: &Facts<'_>, members: &[Member]) -> Re
         };
         let checked = of_claim(facts, claim).into_iter().try_for_each(check);
         checked.map_err(|obstacle| obstacle.problem().context(format!("on node {}", member.target.node)))?;
+    }
+    Ok(())
+}
+
+/// The pods stop together, because none starts again before the switch. An eviction's dry run judges each alone.
+pub(in crate::moves) fn check_budgets(budgets: &[PodDisruptionBudget], pods: &[&Pod]) -> Result<(), Problem> {
+    // No other pod counts against a budget.
+    let is_ready = |pod: &Pod| {
+        let mut conditions = pod.status.iter().flat_map(|status| &status.conditions).flatten();
+        conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+    };
+    for budget in budgets {
+        let selector = budget.spec.as_ref().and_then(|spec| Selector::try_from(spec.selector.clone()?).ok());
+        let Some(selector) = selector else { continue };
+        let covered = pods.iter().filter(|pod| is_ready(pod) && selector.matches(pod.labels())).count();
+        let allowed = budget.status.as_ref().map_or(0, |status| status.disruptions_allowed);
+        if covered > 1 && covered > allowed as usize {
+            let name = budget.name_any();
+            let cause =
+                format!("{covered} pods must stop together, and their disruption budget {name} allows {allowed}");
+            return Err(Problem::new(HELD_UP, cause).with_cure("let the budget allow it, or stop the pods yourself"));
+        }
     }
     Ok(())
 }

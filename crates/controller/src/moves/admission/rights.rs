@@ -9,7 +9,7 @@ use k8s_openapi::api::{
 };
 use kube::ResourceExt;
 
-use super::{Bound, Facts, Obstacle, Wish, requested};
+use super::{Facts, Obstacle, Wish, requested};
 
 const ANOTHER_CLASS: &str = "name a class of Mountwright's local volumes";
 
@@ -49,22 +49,26 @@ pub(super) fn check_use(facts: &Facts<'_>, wish: &Wish<'_>, node: &Node) -> Resu
 
 /// A claim keeps the name of its first class, and Kubernetes goes on charging that one. So the claims that have
 /// moved into a class are counted here.
-pub(super) fn check_quota(facts: &Facts<'_>, bound: &Bound<'_>, class: &StorageClass) -> Result<(), Obstacle> {
-    let name = class.name_any();
+pub(super) fn check_quota(facts: &Facts<'_>, wish: &Wish<'_>) -> Result<(), Obstacle> {
+    let Some(name) = wish.class.map(ResourceExt::name_any) else { return Ok(()) };
+    let bound = &wish.bound;
     let is_charged = |claim: &PersistentVolumeClaim| {
         claim.spec.as_ref().is_some_and(|spec| spec.storage_class_name.as_ref() == Some(&name))
     };
     if is_charged(bound.claim) {
         return Ok(());
     }
-    let has_moved_in = |claim: &PersistentVolumeClaim| {
-        let under_way = facts.replacements.iter().filter(|other| other.spec.stage.is_under_way());
-        let mut owners = under_way.flat_map(|other| &other.spec.volumes).map(|member| &member.claim);
-        owners.any(|owner| Some(&owner.uid) == claim.metadata.uid.as_ref() && owner.storage_class_name == name)
-            || facts.volume_of(claim).is_some_and(|volume| Volume::parse(volume).class.as_ref() == Some(&name))
+    let moved_in = |claim: &PersistentVolumeClaim| {
+        let under_way = facts.replacements_of(claim).filter(|other| other.spec.stage.is_under_way());
+        let mut members = under_way.flat_map(|other| &other.spec.volumes);
+        let arriving =
+            members.find(|member| member.claim.name == claim.name_any() && member.claim.storage_class_name == name);
+        let arrived = facts.volume_of(claim).map(Volume::parse).filter(|volume| volume.class.as_ref() == Some(&name));
+        arriving.map(|member| member.target.size).or(arrived.and_then(|volume| volume.size))
     };
-    let is_in_it = |claim: &&PersistentVolumeClaim| *claim == bound.claim || is_charged(claim) || has_moved_in(claim);
-    let sizes = Vec::from_iter(facts.claims.iter().filter(is_in_it).map(requested));
+    let others = facts.claims.iter().filter(|claim| *claim != bound.claim);
+    let charges = others.filter_map(|claim| if is_charged(claim) { Some(requested(claim)) } else { moved_in(claim) });
+    let sizes = Vec::from_iter(charges.chain([wish.size]));
     let totals =
         [("requests.storage", sizes.iter().copied().sum()), ("persistentvolumeclaims", Bytes(sizes.len() as u64))];
     for quota in facts.quotas {

@@ -177,6 +177,7 @@ fn a_claim_that_changes_its_pool_stays_on_its_node_if_it_can() {
         (&[json!({"free": {"n1": "99Mi"}})], "c 100Mi n1>n2/q"),
         (&[to("n2"), runs("x", &["c", "d"])], "c 100Mi n1>n2/q, d 100Mi n1>n2/p"),
         (&[cordoned("n1"), runs("x", &["c"]), asks(json!({"nodeName": "n1", "pods": "Evict"}))], "refuse: is cordoned"),
+        (&[fast(json!({"parameters": {"pool": "p"}}))], "c 100Mi n1>n1/p"),
         (&[fast(Value::Null)], "refuse: storage class fast does not exist"),
         (&[fast(json!({"provisioner": "other"}))], "refuse: does not make local volumes"),
         (&[fast(json!({"parameters": {"filesystem": "remote"}}))], "refuse: does not make local volumes"),
@@ -249,12 +250,18 @@ fn an_import_is_read_where_its_data_is_and_gets_the_size_that_fits() {
     let nfs = || volume(json!({"local": null, "nfs": {"server": "s", "path": "/"}, "nodeAffinity": null}));
     let selected = json!({"claims": {"c": {"metadata": {"annotations": {SELECTED_NODE: "n3"}}}}});
     let xfs = json!({"classes": {"fast": {"parameters": {"csi.storage.k8s.io/fstype": "xfs"}}}});
+    let quota = spec("quotas", "q", json!({"hard": {"fast.storageclass.storage.k8s.io/requests.storage": "100Mi"}}));
     let remote = json!({"driver": DRIVER, "volumeHandle": "r", "volumeAttributes": {"filesystem": "remote"}});
     let cases: &[(&[Value], _)] = &[
         (&[], "c 100Mi n1>n1/q"),
         (&[to("n2")], "c 100Mi n1>n2/q"),
         (&[host_path(), runs("x", &["c"])], "c 100Mi n1>n1/q"),
         (&[host_path(), selected], "c 100Mi n3>n3/q"),
+        (
+            &[host_path(), runs("x", &["c"]), runs("y", &["c"]), spec("pods", "y", json!({"nodeName": "n2"}))],
+            "refuse: on several nodes",
+        ),
+        (&[volume(json!({"capacity": {"storage": "400Mi"}})), quota], "c 100Mi n1>n1/q"),
         (&[host_path()], "refuse: nothing says which node"),
         (&[nfs()], "c 100Mi n2>n2/q"),
         (&[nfs(), runs("x", &["c"]), to("n2")], "c 100Mi n1>n2/q"),
@@ -305,6 +312,7 @@ fn a_claim_is_restored_only_from_its_own_original() {
         (&[], "c 100Mi n2>n1/p"),
         (&[old(json!({"claim": {"uid": "another"}}))], "refuse: has no original pvc-old"),
         (&[old(json!({"succession": {"step": "CallOff"}}))], "refuse: has no original pvc-old"),
+        (&[json!({"nodes": {"n1": null}}), old(json!({"pool": "q"}))], "c 100Mi n2>n2/q"),
         (&[old(json!({"state": "Erase"}))], "refuse: has no original pvc-old"),
         (&[asks(json!({"from": {"originalId": "pvc-c"}}))], "refuse: has no original pvc-c"),
     ];
@@ -348,5 +356,40 @@ fn pods_are_not_stopped_if_they_could_no_longer_start_on_the_new_node() {
     for (patches, expected) in cases {
         let found = judge(&[&base, *patches].concat(), |_, facts| check_again(facts, &members));
         assert_eq!(found.err().map(|problem| problem.cause).as_deref(), *expected, "{}", json!(patches));
+    }
+}
+
+#[test]
+fn a_pod_goes_only_where_its_affinity_to_other_pods_allows() {
+    let term = json!([{"labelSelector": {"matchLabels": {"app": "y"}}, "topologyKey": NODE_LABEL}]);
+    let rule = |kind: &str| {
+        spec("pods", "x", json!({"affinity": {kind: {"requiredDuringSchedulingIgnoredDuringExecution": term}}}))
+    };
+    let on_n2 = || spec("pods", "y", json!({"nodeName": "n2"}));
+    let cases: &[(&[Value], _)] = &[
+        (&[rule("podAffinity")], "refuse: is too far from pod y"),
+        (&[rule("podAffinity"), on_n2()], "c 100Mi n1>n2/p"),
+        (&[rule("podAffinity"), runs("y", &["c"])], "c 100Mi n1>n2/p"),
+        (&[rule("podAntiAffinity")], "c 100Mi n1>n2/p"),
+        (&[rule("podAntiAffinity"), on_n2()], "refuse: is too near pod y"),
+    ];
+    let labelled = json!({"pods": {"y": {"metadata": {"labels": {"app": "y"}}}}});
+    check(&[to("n2"), runs("x", &["c"]), runs("y", &["d"]), labelled], cases);
+}
+
+#[test]
+fn pods_that_share_a_claim_are_evicted_only_if_their_budget_allows_all_at_once() {
+    let is_ready = json!({"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}});
+    let pods = ["a/x", "a/y"].map(|name| one::<Pod>(&merged(pod(name, Some("n1"), &["c"]), is_ready.clone())));
+    for (selector, allowed, passes) in [
+        (json!({}), 1, false),
+        (json!({}), 2, true),
+        (Value::Null, 0, true),
+        (json!({"matchLabels": {"a": "b"}}), 0, true),
+    ] {
+        let status =
+            json!({"disruptionsAllowed": allowed, "currentHealthy": 2, "desiredHealthy": 0, "expectedPods": 2});
+        let budget = one(&json!({"metadata": {"name": "b"}, "spec": {"selector": selector}, "status": status}));
+        assert_eq!(check_budgets(&[budget], &pods.each_ref()).is_ok(), passes, "{selector} {allowed}");
     }
 }

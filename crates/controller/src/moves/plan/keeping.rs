@@ -48,7 +48,7 @@ pub(super) fn originals(plan: &mut Plan, seen: &Seen) {
         if !left.is_zero() || found.is_original_needed {
             continue;
         }
-        if is_healthy || found.claim.is_none() {
+        if is_healthy || (found.claim.is_none() && found.volume.is_none()) {
             plan.actions.push(Action::EraseOriginal(revision(original)));
         } else {
             let cause =

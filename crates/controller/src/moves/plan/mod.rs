@@ -58,7 +58,10 @@ pub(super) struct SeenMember {
     /// Why the node of the new volume, or that of its source, does nothing.
     pub(super) target_outage: Option<Problem>,
     pub(super) source_outage: Option<Problem>,
-    pub(super) has_departed_node: bool,
+    /// The Node of the new volume, that of its source, or that of the original, has been deleted.
+    pub(super) has_target_departed: bool,
+    pub(super) has_source_departed: bool,
+    pub(super) has_original_departed: bool,
     pub(super) helper_problem: Option<Problem>,
     /// For another driver's volume.
     pub(super) stand_in_volume: Option<Revision>,
@@ -79,6 +82,8 @@ pub(super) enum Action {
     /// Tell an import that its next pass is the last, if the API server confirms that no pod has the claim.
     EndImport(usize),
     EraseOriginal(Revision),
+    /// Delete a LocalVolume, and leave what is on its disk as an orphan.
+    ForgetLocal(Revision),
     CreateVolume(Box<PersistentVolume>),
     UpdateVolume(Revision, Value),
     DeleteVolume(Revision),
@@ -112,6 +117,10 @@ pub(super) fn plan(seen: &Seen) -> Plan {
     let spec = &seen.replacement.spec;
     let may_turn_back = matches!(spec.stage, Stage::Copying | Stage::Stopping);
     if let Some(problem) = seen.reason_to_roll_back().filter(|_| may_turn_back) {
+        // A whole copy of a source that is away may be the only one left.
+        let precious = seen.members.iter().filter(|found| found.is_filled() && found.source_outage.is_some());
+        plan.actions
+            .extend(precious.flat_map(|found| &found.target).map(|target| Action::ForgetLocal(revision(target))));
         let (problem, cure) = Problem::to_status(Some(&problem));
         plan.actions.push(Action::Update(json!({"stage": Stage::RollingBack, "problem": problem, "cure": cure})));
         plan.is(Phase::RollingBack, "undoing what was begun");
@@ -178,8 +187,10 @@ impl Seen {
             let ready = seen.target.as_ref().and_then(|target| api::condition::ready(target.conditions()));
             if seen.claim.as_ref().is_none_or(|claim| claim.metadata.deletion_timestamp.is_some()) {
                 failure(format!("claim {name} has been deleted"))
-            } else if seen.has_departed_node {
-                seen.target_outage.clone().or(seen.source_outage.clone())
+            } else if seen.has_target_departed {
+                seen.target_outage.clone()
+            } else if seen.has_source_departed && !seen.is_filled() {
+                seen.source_outage.clone()
             } else if let Some(ready) =
                 ready.filter(|ready| [reason::GIVEN_UP, reason::NO_SPACE].contains(&&*ready.reason))
             {

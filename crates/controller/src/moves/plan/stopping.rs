@@ -10,6 +10,7 @@ use api::{
     volume_replacement::{Member, Stage},
 };
 use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::json;
 
 use super::{Action, Plan, Seen, SeenMember, claim_phase, copying, revision, volume_phase};
@@ -18,10 +19,10 @@ use crate::{cluster::ScheduledPod, moves::objects};
 /// How long the pods are kept from their old volume for a switch that gets nowhere. An agent that crashes a few times
 /// in a row is back within this.
 pub(super) const PATIENCE: Duration = Duration::from_secs(120);
-/// The claim is Lost well within this, so a pod that is created later has never seen the old volume.
+/// The scheduler and kubelet hear well within this that a claim is Lost.
 const TOO_LATE: SignedDuration = SignedDuration::from_secs(3);
 
-/// Whether the pod may have the old volume, or may wait for it.
+/// Whether the pod may have the old volume, or may wait for it. `since` is when its claim became Lost.
 pub(in crate::moves) fn is_in_the_way(has_started: bool, created: Option<Timestamp>, since: Option<Timestamp>) -> bool {
     has_started || created.zip(since).is_none_or(|(created, since)| created.duration_since(since) < TOO_LATE)
 }
@@ -39,7 +40,10 @@ pub(super) fn plan(plan: &mut Plan, seen: &Seen) {
         return plan.note(problem.with_cure("check that kube-controller-manager runs"), true);
     }
 
-    let since = seen.replacement.spec.stopped_at.as_ref().map(|time| time.0);
+    let since = seen.replacement.spec.lost_at.as_ref().map(|time| time.0);
+    if since.is_none() {
+        return plan.actions.push(Action::Update(json!({"lostAt": MicroTime(seen.now)})));
+    }
     let in_the_way = |found: &SeenMember| {
         Vec::from_iter(found.pods.iter().filter(|pod| is_in_the_way(pod.has_started, pod.created, since)).cloned())
     };
@@ -50,7 +54,14 @@ pub(super) fn plan(plan: &mut Plan, seen: &Seen) {
     for pod in &pods {
         let name = &pod.identity.name;
         plan.message = format!("waiting for pod {name} to stop");
-        if pod.identity.terminating {
+        if let Some(gone_by) = pod.gone_by {
+            match Duration::try_from(seen.now.duration_until(gone_by)) {
+                Ok(left) => plan.again_within = Some(plan.again_within.map_or(left, |other| other.min(left))),
+                Err(_) => {
+                    let problem = Problem::new(HELD_UP, format!("pod {name} has not stopped within its grace period"));
+                    plan.note(problem.with_cure(format!("check its node {}", pod.node)), true)
+                }
+            }
             continue;
         }
         // One that has not started never will where it is.
@@ -75,6 +86,8 @@ pub(super) fn plan(plan: &mut Plan, seen: &Seen) {
             let fault = found.original.as_ref().and_then(|original| original.fault());
             plan.note(fault.unwrap_or(problem.with_cure("stop what else uses it there")), true);
         }
+        // Nothing closes another driver's volume.
+        can_switch &= member.original.is_some() || !has_pods;
         can_switch &= is_unused && found.is_filled() && found.target_outage.is_none();
     }
     if can_switch {
@@ -87,7 +100,8 @@ pub(super) fn plan(plan: &mut Plan, seen: &Seen) {
 fn is_unused(member: &Member, found: &SeenMember) -> bool {
     let is_its_copy = member.target.source.as_ref().map(|source| &source.id) == member.original.as_ref();
     let closed_for = found.original.as_ref().and_then(|original| original.status.as_ref()?.unused_for.as_ref());
-    member.original.is_none() || closed_for == Some(&member.target.id) || (is_its_copy && found.is_filled())
+    let is_known_to_be = if is_its_copy { found.is_filled() } else { found.has_original_departed };
+    member.original.is_none() || closed_for == Some(&member.target.id) || is_known_to_be
 }
 
 /// Takes the PersistentVolume from its claim. Returns whether the claim is Lost.

@@ -134,3 +134,97 @@ pub(super) fn reopen(plan: &mut Plan, cluster: &Cluster, id: &str) -> bool {
     plan.add(summary, [Action::Reopen(id.into(), successor.clone())]);
     true
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::cli::{
+        cluster::tests::{bind, cluster, orphan, ready_condition, report},
+        recover::plan,
+    };
+
+    /// A volume of `team/data`, whose PersistentVolume had the name `a`.
+    fn volume(id: &str, marks: Value) -> Value {
+        let mut found = orphan(id, "team/data");
+        found["volumeName"] = json!((id != "a").then_some("a"));
+        marks.as_object().into_iter().flatten().for_each(|(key, value)| found[key] = value.clone());
+        found
+    }
+
+    /// Each new PersistentVolume as `NAME=HANDLE`, with `+` if it reopens its volume; other actions; and `!` for a refusal.
+    fn outcome(orphans: &[Value], ids: &[&str], edit: impl FnOnce(&mut Value)) -> String {
+        let cluster = cluster(|all| {
+            report(all)["orphans"] = json!(orphans);
+            edit(all);
+        });
+        let plan = plan(&cluster, None, &Vec::from_iter(ids.iter().map(ToString::to_string)));
+        let actions = plan.steps.iter().flat_map(|step| &step.actions).map(|action| match action {
+            Action::Create(made) => {
+                let reopens = if made.annotations().contains_key(api::orphan::REOPENS) { "+" } else { "" };
+                format!("{}={}{reopens}", made.name_any(), Volume::parse(made).local_handle().unwrap())
+            }
+            other => format!("{other:?}").split('(').next().unwrap().into(),
+        });
+        Vec::from_iter(actions.chain(plan.refused.iter().map(|_| "!".into()))).join(" ")
+    }
+
+    #[test]
+    fn the_records_alone_say_which_volume_is_current() {
+        let open = |id| volume(id, json!({}));
+        let standby = |id| volume(id, json!({"standby": true}));
+        let closed = |id, next: &str| volume(id, json!({"successor": next}));
+        let replaced = |id, next: &str| volume(id, json!({"successor": next, "replaced": true}));
+        let cases: &[(&[Value], _)] = &[
+            (&[open("a"), standby("b")], "a=a"),
+            (&[closed("a", "b")], "a=a+"),
+            (&[closed("a", "b"), standby("b")], "a=a+"),
+            (&[closed("a", "b"), open("b")], "a=b"),
+            (&[replaced("a", "b"), standby("b")], "a=b"),
+            (&[replaced("a", "b"), open("b")], "a=b"),
+            (&[replaced("a", "b"), replaced("b", "c"), open("c")], "a=c"),
+            (&[replaced("a", "b"), open("c")], "a=c"),
+            (&[replaced("a", "b"), closed("b", "c"), standby("c")], "a=b+"),
+            (&[replaced("a", "b")], "!"),
+            (&[standby("b")], ""),
+        ];
+        for (orphans, expected) in cases {
+            assert_eq!(outcome(orphans, &[], |_| {}), *expected, "{orphans:?}");
+        }
+        let with_unsearched_node =
+            |all: &mut Value| all["nodes"].as_array_mut().unwrap().push(json!({"metadata": {"name": "m"}}));
+        assert_eq!(outcome(&[closed("a", "b")], &[], with_unsearched_node), "!");
+        assert_eq!(outcome(&[replaced("a", "b")], &["a"], |_| {}), "a=a+");
+        let has_moved_on = |all: &mut Value| {
+            bind(all, "a", "n");
+            all["volumes"][0]["spec"]["csi"]["volumeHandle"] = json!("b");
+        };
+        assert_eq!(outcome(&[replaced("a", "b")], &["a"], has_moved_on), "recovered-a=a+");
+    }
+
+    #[test]
+    fn a_restored_etcd_is_made_to_follow_the_records() {
+        let with_fault = |reason: &'static str| {
+            move |all: &mut Value| {
+                bind(all, "a", "n");
+                let status = json!({"conditions": ready_condition("False", reason, ""), "closedFor": (reason != "Missing").then_some("b")});
+                all["locals"] = json!([{"metadata": {"name": "a"}, "status": status, "spec": {"state": "Committed", "node": "n",
+                    "pool": "p", "location": {"directory": "/p"}, "size": "32Mi", "filesystem": "xfs"}}]);
+            }
+        };
+        let [open, standby] = [json!({}), json!({"standby": true})].map(|marks| vec![volume("b", marks)]);
+        for (reason, orphans, ids, expected) in [
+            ("Replaced", &open, &[][..], "Release a=b"),
+            ("Replaced", &standby, &[], "Release a=b"),
+            ("Replaced", &vec![], &[], "!"),
+            ("Replaced", &vec![], &["a"], "Reopen"),
+            ("Closed", &open, &[], "Release a=b"),
+            ("Closed", &standby, &[], "Reopen"),
+            ("Closed", &vec![], &[], "Reopen"),
+            ("Missing", &open, &[], "Release a=b"),
+        ] {
+            assert_eq!(outcome(orphans, ids, with_fault(reason)), expected, "{reason} {orphans:?}");
+        }
+    }
+}

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::from_value;
 
 use super::*;
-use crate::cluster::testing::{DELETED, OWN_NAMESPACE, bound_claim, bound_volume, cached, conditions, merged, pod};
+use crate::cluster::testing::{OWN_NAMESPACE, bound_claim, bound_volume, cached, conditions, merged, pod};
 
 fn at(second: u64) -> Timestamp {
     Timestamp::from_second(1_900_000_000 + second as i64).unwrap()
@@ -61,7 +61,9 @@ fn observe(scene: &Value) -> Seen {
         pods: Vec::from_iter(scene["pod"].is_object().then(|| Arc::new(cached(scene["pod"].clone())))),
         target_outage: outage("targetOutage"),
         source_outage: outage("sourceOutage"),
-        has_departed_node: scene["hasDepartedNode"] == true,
+        has_target_departed: scene["targetOutage"] == "departed",
+        has_source_departed: scene["sourceOutage"] == "departed",
+        has_original_departed: scene["hasOriginalDeparted"] == true,
         helper_problem: outage("helperProblem"),
         stand_in_volume: (scene["standInVolume"] == true)
             .then(|| Revision { name: "stand-in".into(), ..Default::default() }),
@@ -82,6 +84,7 @@ fn observe(scene: &Value) -> Seen {
 fn describe(action: &Action) -> String {
     let text = |value: &Value| value.as_str().map(String::from);
     match action {
+        Action::Update(spec) if spec["lostAt"].is_string() => "lostAt".into(),
         Action::Update(spec) => text(&spec["stage"]).unwrap_or_else(|| format!("keep {}", spec["keepSeconds"])),
         Action::UpdateLocal(_, spec) => text(&spec["succession"]["step"]).unwrap_or("throttle".into()),
         Action::CreateVolume(volume) => {
@@ -124,7 +127,7 @@ fn target(reason: &str) -> Value {
 }
 
 fn stage(stage: &str) -> Value {
-    json!({"replacement": {"stage": stage, "stoppedAt": at(0)}, "member": {"saved": scene()["volume"].to_string()}})
+    json!({"replacement": {"stage": stage, "stoppedAt": at(0), "lostAt": at(0)}, "member": {"saved": scene()["volume"].to_string()}})
 }
 
 fn told(step: &str) -> Value {
@@ -140,7 +143,7 @@ fn gone(object: &str) -> Value {
 }
 
 fn deleted(object: &str) -> Value {
-    json!({object: {"metadata": {"deletionTimestamp": DELETED}}})
+    json!({object: {"metadata": {"deletionTimestamp": at(30)}}})
 }
 
 fn withdrawn() -> Value {
@@ -199,7 +202,7 @@ fn a_move_turns_back_until_it_switches() {
         (&[gone("request")], "RollingBack ! cancelled"),
         (&[gone("claim")], "RollingBack ! claim c has been deleted"),
         (&[deleted("claim")], "RollingBack ! claim c has been deleted"),
-        (&[json!({"hasDepartedNode": true, "targetOutage": "gone"})], "RollingBack ! gone"),
+        (&[json!({"targetOutage": "departed"})], "RollingBack ! departed"),
         (&[target("GivenUp")], "RollingBack ! the agent's words"),
         (&[target("NoSpace")], "RollingBack ! the agent's words"),
         (&[target("Available"), json!({"target": {"status": {"copiedFrom": null}}})], "RollingBack ! an empty volume"),
@@ -227,6 +230,13 @@ fn the_claim_is_lost_before_a_pod_stops_and_the_old_volume_is_unused_before_the_
         (&[unused("new")], ""),
         (&[target("Available")], "Switching"),
         (&[target("Available"), scheduled("n1", 1)], "Evict"),
+        (&[target("Available"), scheduled("n1", 9), json!({"replacement": {"lostAt": null}})], "lostAt"),
+        (&[target("Available"), scheduled("n1", 9), json!({"replacement": {"lostAt": at(8)}})], "Evict"),
+        (&[target("Available"), json!({"sourceOutage": "departed"})], "Switching"),
+        (&[target("Available"), json!({"sourceOutage": "down"}), gone("request")], "ForgetLocal, RollingBack"),
+        (&[running(), deleted("pod"), json!({"now": 90000})], "! has not stopped within its grace period"),
+        (&[restored(), json!({"hasOriginalDeparted": true})], "Switching"),
+        (&[imported(), target("Available"), running(), deleted("pod")], ""),
         (&[target("Available"), json!({"targetOutage": "down"})], "! down"),
         (&[restored(), unused("earlier")], "! still mounted"),
         (&[restored(), unused("new")], "Switching"),
@@ -291,6 +301,7 @@ fn an_original_is_erased_after_its_time_if_the_present_volume_is_ready() {
         (&[json!({"target": {"metadata": {"generation": 2}}})], "! is not Ready"),
         (&[json!({"targetOutage": "down"})], "! is not Ready"),
         (&[gone("claim"), gone("volume"), gone("target")], "EraseOriginal"),
+        (&[target("Missing"), switched(), gone("claim")], "! is not Ready"),
         (&[gone("original")], ""),
         (&[gone("original"), phase("request", "Succeeded")], "Delete"),
     ];

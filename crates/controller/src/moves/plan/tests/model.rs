@@ -170,6 +170,7 @@ impl World {
                 assert_eq!(self.get("/volume/spec/persistentVolumeReclaimPolicy"), "Retain");
                 deleted("volume")
             }
+            Action::ForgetLocal(_) => panic!("no node is away"),
             Action::DeleteVolume(_) => gone("standInVolume"),
             Action::CreateClaim(_) => json!({"standInClaim": true}),
             Action::DeleteStandInClaim(_) => gone("standInClaim"),
@@ -189,10 +190,7 @@ impl World {
     fn round(&mut self, acts: [bool; 7], most_actions: usize, is_resync: bool) {
         let [pod, user, volume, claim, old_agent, new_agent, is_healthy] = acts;
         let stage = self.get("/replacement/stage");
-        // `is_in_the_way` relies on the claim being Lost within `TOO_LATE`.
-        if stage != "Stopping" || !self.is_bound() {
-            self.patch(json!({"now": one::<u64>(&self.scene["now"]) + 20}));
-        }
+        self.patch(json!({"now": one::<u64>(&self.scene["now"]) + 20}));
         if pod {
             self.run_pod();
         }
