@@ -66,7 +66,7 @@ impl Engine {
             setbacks: Setbacks::default(),
             transfers: TransferNotes(directory("received")?),
             import_point: home.join("import"),
-            trackers: Trackers(directory("trackers")?),
+            trackers: Trackers::new(directory("trackers")?),
             closings: Closings::default(),
             freeze_notes: directory("frozen")?,
             own_program: format!("/proc/{}/exe", std::process::id()).into(),

@@ -199,10 +199,14 @@ mod tests {
         "snapshot": {"time": 1798790400000001, "clean": true, "checksum": "00ff00ff00ff00ff",
             "origin": {"namespace": "team", "name": "monday", "className": "mountwright", "claimName": "data"}}}"#;
 
+    const RECORD_3: &str = r#"{"format": 3, "id": "vol-1", "pool": "fast", "size": 67108864, "filesystem": "xfs",
+        "order": "2", "source": "pvc-1", "standby": true, "successor": "vol-2", "replaced": true,
+        "claim": {"namespace": "team", "name": "data", "uid": "1", "storageClassName": "quick", "volumeName": "pvc-1"}}"#;
+
     #[test]
     fn each_format_is_read_and_written() {
         let as_json = |text: &[u8]| serde_json::from_slice::<serde_json::Value>(text).unwrap();
-        for text in [RECORD_1, RECORD_2].map(str::as_bytes) {
+        for text in [RECORD_1, RECORD_2, RECORD_3].map(str::as_bytes) {
             assert_eq!(as_json(&encode(&decode::<Record>(text).unwrap())), as_json(text));
         }
         assert_eq!(decode(br#"{"format": 1, "pool": "fast"}"#), Ok(Marker::new("fast")));
@@ -218,7 +222,7 @@ mod tests {
 
     #[test]
     fn fuzz_records() {
-        testkit::fuzz(&[RECORD_1, RECORD_2], |input| {
+        testkit::fuzz(&[RECORD_1, RECORD_2, RECORD_3], |input| {
             let record: Record = decode(input).ok()?;
             assert!(record.format <= LATEST_FORMAT);
             assert_eq!(decode(&encode(&record)), Ok(record));

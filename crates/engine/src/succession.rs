@@ -2,10 +2,15 @@
 //! reboot with no API server, and `recover` can tell which of the two is current. Its successor is a *standby* until
 //! its first use.
 
-use std::{collections::HashMap, path::Path, time::Duration};
+use std::{
+    collections::HashMap,
+    path::Path,
+    time::{Duration, SystemTime},
+};
 
 use host::block;
 use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
 use values::{
     VolumeId,
     transfer::{Step, Succession},
@@ -13,29 +18,44 @@ use values::{
 
 use crate::{Engine, Error, Refusal, VolumeSpec, pool::Pool, records::Record, stack::Stack, volumes::current_record};
 
-/// The volumes that are closed, each with whether its last user has gone. The last pass of a move waits for that.
+/// One stretch of time throughout which this process knows a volume to be closed, named by the nanosecond of its start.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Closing(u64);
+
+struct Closed {
+    closing: Closing,
+    /// Its last user has gone. The last pass of a move waits for that.
+    is_unused: bool,
+}
+
+/// The volumes that are closed.
 #[derive(Default)]
 pub(crate) struct Closings {
-    is_unused: Mutex<HashMap<VolumeId, bool>>,
+    volumes: Mutex<HashMap<VolumeId, Closed>>,
     changed: Condvar,
 }
 
 impl Closings {
-    pub(crate) fn is_closed(&self, id: &VolumeId) -> bool {
-        self.is_unused.lock().contains_key(id)
+    pub(crate) fn of(&self, id: &VolumeId) -> Option<Closing> {
+        self.volumes.lock().get(id).map(|closed| closed.closing)
     }
 
     pub(crate) fn await_unused(&self, id: &VolumeId, limit: Duration) -> bool {
-        let mut all = self.is_unused.lock();
-        !self.changed.wait_while_for(&mut all, |all| all.get(id) != Some(&true), limit).timed_out()
+        let must_wait = |volumes: &mut HashMap<_, Closed>| !volumes.get(id).is_some_and(|closed| closed.is_unused);
+        !self.changed.wait_while_for(&mut self.volumes.lock(), must_wait, limit).timed_out()
     }
 
-    pub(crate) fn set(&self, id: &VolumeId, is_unused: Option<bool>) {
-        match is_unused {
-            Some(is_unused) => self.is_unused.lock().insert(id.clone(), is_unused),
-            None => self.is_unused.lock().remove(id),
-        };
+    /// The caller holds the volume's lock.
+    pub(crate) fn note_closed(&self, id: &VolumeId, is_unused: bool) -> Closing {
+        let now = || Closing(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64);
+        let closing = self.of(id).unwrap_or_else(now);
+        self.volumes.lock().insert(id.clone(), Closed { closing, is_unused });
         self.changed.notify_all();
+        closing
+    }
+
+    pub(crate) fn forget(&self, id: &VolumeId) {
+        self.volumes.lock().remove(id);
     }
 }
 
@@ -50,16 +70,20 @@ impl Engine {
             found => found?,
         };
         let record = follow(current_record(&*pool, id, spec, &stored)?, succession);
+        // First, because a write that fails may still have opened the volume.
+        if record.successor.is_none() {
+            self.closings.forget(id);
+        }
         if stored.record.as_ref() != Some(&record) {
             pool.write_record(id, &record)?;
         }
         let is_unused = match succession.step {
-            Step::Close => Some(!Stack::on(pool.attach(id)?)?.is_in_use()?),
-            Step::Replace => Some(true),
-            Step::CallOff | Step::Reopen => None,
+            Step::Close => !Stack::on(pool.attach(id)?)?.is_in_use()?,
+            Step::Replace => true,
+            Step::CallOff | Step::Reopen => return Ok(false),
         };
-        self.closings.set(id, is_unused);
-        Ok(is_unused == Some(true))
+        self.closings.note_closed(id, is_unused);
+        Ok(is_unused)
     }
 }
 

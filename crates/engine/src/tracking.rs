@@ -6,7 +6,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use host::{block_map::BlockMap, dir::Dir};
+use host::{changes::Changes, dir::Dir};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use values::{Bytes, Location, VolumeId, snapshot::Method};
 
@@ -40,14 +41,36 @@ pub(crate) struct Tracker {
     is_closing: bool,
 }
 
-pub(crate) struct Trackers(pub(crate) Dir);
+pub(crate) struct Trackers {
+    directory: Dir,
+    /// Held while a note is written, so that any draft that is found without it is what a crash has left.
+    writing: Mutex<()>,
+}
 
 impl Trackers {
+    pub(crate) fn new(directory: Dir) -> Self {
+        Self { directory, writing: Mutex::default() }
+    }
+
+    fn write(&self, id: &VolumeId, note: &Note) -> host::Result<()> {
+        let _writing = self.writing.lock();
+        self.directory.replace(id.as_str(), &records::encode(note))?;
+        self.directory.sync()
+    }
+
+    fn remove_drafts(&self) -> host::Result<()> {
+        let _writing = self.writing.lock();
+        for draft in self.directory.names()?.iter().filter(|name| name.ends_with(&Dir::draft_of(""))) {
+            self.directory.remove_file(draft)?;
+        }
+        Ok(())
+    }
+
     fn all(&self) -> host::Result<Vec<Tracker>> {
         let mut found = Vec::new();
-        for name in self.0.names()? {
+        for name in self.directory.names()? {
             let Ok(id) = name.trim_end_matches(CLOSED).parse() else { continue };
-            let note = self.0.read(&name)?.and_then(|text| serde_json::from_slice(&text).ok());
+            let note = self.directory.read(&name)?.and_then(|text| serde_json::from_slice(&text).ok());
             found.extend(note.map(|note| Tracker { id, note, is_closing: name.ends_with(CLOSED) }));
         }
         Ok(found)
@@ -59,6 +82,11 @@ impl Trackers {
 }
 
 impl Tracker {
+    /// It tells only that nothing has written to its volume, and any mount may end it.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.note.method == Method::Idle
+    }
+
     /// Its volume as it was at its instant, or `None` if it is lost.
     pub(crate) fn view(&self, pool: &dyn Pool) -> Result<Option<File>, Error> {
         let Some(source) = self.note.source.parse().ok().filter(|_| !self.is_closing) else { return Ok(None) };
@@ -69,15 +97,15 @@ impl Tracker {
     }
 
     /// `None` if it is lost.
-    pub(crate) fn changes(&self, pool: &dyn Pool, source: &VolumeId, size: u64) -> Result<Option<BlockMap>, Error> {
+    pub(crate) fn changes(&self, pool: &dyn Pool, source: &VolumeId, size: u64) -> Result<Option<Changes>, Error> {
         if self.view(pool)?.is_none() {
             return Ok(None);
         }
-        let changed = match self.note.method {
-            Method::Idle => BlockMap::empty(size),
+        let changes = match self.note.method {
+            Method::Idle => Changes::none(size),
             method => pool.changes(&self.id, source, method, size)?,
         };
-        Ok(self.view(pool)?.map(|_| changed))
+        Ok(self.view(pool)?.map(|_| changes))
     }
 }
 
@@ -102,8 +130,7 @@ impl Engine {
         let id = VolumeId::for_tracker(&format!("{target} {:?}", SystemTime::now()));
         let location = source.pool.location.clone();
         let note = Note { target: target.to_string(), source: source.id.to_string(), location, method, stamp };
-        self.trackers.0.replace(id.as_str(), &records::encode(&note))?;
-        self.trackers.0.sync()?;
+        self.trackers.write(&id, &note)?;
         let tracker = Tracker { id, note, is_closing: false };
 
         let open = || {
@@ -126,7 +153,7 @@ impl Engine {
 
     /// The caller holds its volume's lock.
     pub(crate) fn close_tracker(&self, pool: &dyn Pool, tracker: &Tracker) -> Result<(), Error> {
-        let notes = &self.trackers.0;
+        let notes = &self.trackers.directory;
         let closed = format!("{}{CLOSED}", tracker.id);
         if !tracker.is_closing {
             notes.rename(tracker.id.as_str(), &closed)?;
@@ -159,12 +186,13 @@ impl Engine {
         // A pool that is away must not keep the others' trackers.
         let outcomes = Vec::from_iter(self.trackers.all()?.iter().map(tidy));
         outcomes.into_iter().collect::<Result<(), Error>>()?;
+        self.trackers.remove_drafts()?;
         Ok(!self.trackers.all()?.is_empty())
     }
 
     /// Closes a tracker that a scan has found, if its note is lost.
     pub fn end_stray_tracker(&self, id: &VolumeId, location: &Location) -> Result<(), Error> {
-        let has_note = |name: &str| self.trackers.0.size_of(name).map(|size| size.is_some());
+        let has_note = |name: &str| self.trackers.directory.size_of(name).map(|size| size.is_some());
         if has_note(id.as_str())? || has_note(&format!("{id}{CLOSED}"))? {
             return Ok(());
         }

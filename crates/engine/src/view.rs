@@ -6,6 +6,7 @@ use std::{fs::File, time::Duration};
 use host::{
     DeviceNumber, block,
     block_map::BlockMap,
+    changes::Changes,
     extents,
     filesystem::{self, Kind},
     mount::Detached,
@@ -61,7 +62,7 @@ pub(crate) trait Views {
     fn read_view(&self, owner: &VolumeId, method: Method) -> Result<Option<File>, Error>;
 
     /// The blocks of the volume that have been written since the instant of a view that is sound.
-    fn changes(&self, owner: &VolumeId, volume: &VolumeId, method: Method, size: u64) -> Result<BlockMap, Error>;
+    fn changes(&self, owner: &VolumeId, volume: &VolumeId, method: Method, size: u64) -> Result<Changes, Error>;
 
     /// The storage itself, of a snapshot or of a volume that nothing writes to.
     fn read_storage(&self, id: &VolumeId) -> Result<File, Error>;

@@ -99,7 +99,8 @@ impl Engine {
         source: &Original,
     ) -> Result<(), Error> {
         // A moved volume is larger only by its pool's rounding, and its pods are waiting.
-        let must_grow = record.size > source.size && !record.standby;
+        let is_moved = record.standby && !source.id.parse().is_ok_and(|source: VolumeId| source.is_snapshot());
+        let must_grow = record.size > source.size && !is_moved;
         // From here on the target differs from its source, so a crash must start the copy again.
         self.end_copy(id)?;
         if let Some(kind) = kind_of(source.filesystem)
@@ -171,7 +172,7 @@ impl Engine {
             return Err(Error::AwaitsCopy);
         }
         self.stop_tracking(&*pool, id)?;
-        self.closings.set(id, None);
+        self.closings.forget(id);
         // One whose note is lost.
         pool.close_view(id)?;
         pool.remove(id, true)

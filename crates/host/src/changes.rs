@@ -18,13 +18,26 @@ const SECTOR: u64 = 512;
 /// thin_delta walks the mappings of two volumes.
 const DEADLINE: Duration = Duration::from_secs(1800);
 
+/// What a view tells of its volume.
+pub struct Changes {
+    pub written: BlockMap,
+    /// Where neither has storage, so that both read as zeros. A write there leaves no trace once it is discarded.
+    pub blank: BlockMap,
+}
+
+impl Changes {
+    pub fn none(size: u64) -> Self {
+        Self { written: BlockMap::empty(size), blank: BlockMap::empty(size) }
+    }
+}
+
 fn unexpected(what: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what)
 }
 
 /// From the store of a persistent dm-snapshot, whose layout is that of drivers/md/dm-snap-persistent.c. A write reaches
 /// the volume only after its chunk is listed there.
-pub fn in_snapshot_store(store: &File, size: u64) -> Result<BlockMap> {
+pub fn in_snapshot_store(store: &File, size: u64) -> Result<Changes> {
     /// The magic number, "valid" and the version. The size of a chunk follows, in sectors.
     const HEADER: &[u8] = b"SnAp\x01\0\0\0\x01\0\0\0";
     /// The chunk's number in the volume, and then in the store.
@@ -35,24 +48,24 @@ pub fn in_snapshot_store(store: &File, size: u64) -> Result<BlockMap> {
     let chunk = header.filter(|chunk| (4 << 10..=1 << 20).contains(chunk));
     let chunk = chunk.ok_or_else(|| unexpected("it has no valid header")).context(|| "read a snapshot's store")?;
 
-    let mut changed = BlockMap::empty(size);
+    let mut changes = Changes::none(size);
     // Each list of entries is followed by the chunks that it names.
     let mut list = chunk;
     loop {
         for entry in reader.read(list..list + chunk)?.chunks(ENTRY as usize) {
             let (in_volume, in_store) = entry.split_at(8);
             if number(in_store) == 0 {
-                return Ok(changed);
+                return Ok(changes);
             }
             let start = number(in_volume).saturating_mul(chunk);
-            changed.add(start..start.saturating_add(chunk));
+            changes.written.add(start..start.saturating_add(chunk));
         }
         list += (chunk / ENTRY + 1) * chunk;
     }
 }
 
 /// From the extents of an image and of its reflink. A block that has been written lies elsewhere on the disk.
-pub fn since_reflink(image: &File, reflink: &File, size: u64) -> Result<BlockMap> {
+pub fn since_reflink(image: &File, reflink: &File, size: u64) -> Result<Changes> {
     differing(extents_of(image), extents_of(reflink), size).context(|| "examine the image's extents")
 }
 
@@ -117,25 +130,27 @@ fn differing(
     one: impl Iterator<Item = io::Result<Extent>>,
     other: impl Iterator<Item = io::Result<Extent>>,
     size: u64,
-) -> io::Result<BlockMap> {
+) -> io::Result<Changes> {
     let mut one = Walk::new(one)?;
     let mut other = Walk::new(other)?;
-    let mut changed = BlockMap::empty(size);
+    let mut changes = Changes::none(size);
     let mut offset = 0;
     while offset < size {
         let (place, end) = one.at(offset)?;
         let (other_place, other_end) = other.at(offset)?;
         let end = end.min(other_end);
         if place != other_place || place == Place::Unknown {
-            changed.add(offset..end);
+            changes.written.add(offset..end);
+        } else if place == Place::Zeros {
+            changes.blank.add(offset..end);
         }
         offset = end;
     }
-    Ok(changed)
+    Ok(changes)
 }
 
 /// From the metadata of the thin pool that has both the volume and its snapshot.
-pub fn since_thin_snapshot(volume: DeviceNumber, snapshot: DeviceNumber, size: u64) -> Result<BlockMap> {
+pub fn since_thin_snapshot(volume: DeviceNumber, snapshot: DeviceNumber, size: u64) -> Result<Changes> {
     /// A pool has one snapshot of its metadata at a time.
     static TURN: Mutex<()> = Mutex::new(());
     let (pool, volume_id) = first_arguments(volume, "thin")?;
@@ -148,7 +163,7 @@ pub fn since_thin_snapshot(volume: DeviceNumber, snapshot: DeviceNumber, size: u
     let release = || pool.message("release_metadata_snap");
     // One that is there already is what a killed agent has left.
     reserve().or_else(|_| release().and_then(|()| reserve()))?;
-    let mut delta = ThinDelta { changed: BlockMap::empty(size), block: None, is_doubtful: false, has_ended: false };
+    let mut delta = ThinDelta::new(size);
     let args = ["--metadata-snap", "--thin1", &snapshot_id, "--thin2", &volume_id, GIVEN_FILE];
     let read = block::open(metadata)
         .and_then(|metadata| command::read_lines("thin_delta", &args, &metadata, DEADLINE, |line| delta.take(line)));
@@ -172,7 +187,7 @@ fn first_arguments(device: DeviceNumber, target: &str) -> Result<(DeviceNumber, 
 
 /// Reads thin_delta's XML, which has one element on each line.
 struct ThinDelta {
-    changed: BlockMap,
+    changes: Changes,
     /// The pool's block, in bytes.
     block: Option<u64>,
     is_doubtful: bool,
@@ -180,6 +195,12 @@ struct ThinDelta {
 }
 
 impl ThinDelta {
+    /// It lists every block that either has, so the rest is blank.
+    fn new(size: u64) -> Self {
+        let changes = Changes { written: BlockMap::empty(size), blank: BlockMap::whole(size) };
+        Self { changes, block: None, is_doubtful: false, has_ended: false }
+    }
+
     fn take(&mut self, line: &str) {
         let attribute = |name: &str| line.split_once(&format!(" {name}=\""))?.1.split('"').next()?.parse::<u64>().ok();
         let range = || -> Option<Range<u64>> {
@@ -189,16 +210,21 @@ impl ThinDelta {
         match line.split_whitespace().next().unwrap_or_default() {
             "<superblock" => self.block = attribute("data_block_size").map(|sectors| sectors * SECTOR),
             "</superblock>" => self.has_ended = true,
-            "<diff" | "</diff>" | "<same" | "" => {}
-            _ => match range() {
-                Some(range) => self.changed.add(range),
+            "<diff" | "</diff>" | "" => {}
+            element => match range() {
+                Some(range) => {
+                    self.changes.blank.leave_out(range.clone());
+                    if element != "<same" {
+                        self.changes.written.add(range);
+                    }
+                }
                 None => self.is_doubtful = true,
             },
         }
     }
 
-    fn finish(self) -> io::Result<BlockMap> {
-        if self.has_ended && !self.is_doubtful { Ok(self.changed) } else { Err(unexpected("it is not as expected")) }
+    fn finish(self) -> io::Result<Changes> {
+        if self.has_ended && !self.is_doubtful { Ok(self.changes) } else { Err(unexpected("it is not as expected")) }
     }
 }
 
@@ -228,17 +254,19 @@ mod tests {
             (&[(0, 101, 4, 0)], &[0, 1, 2, 3, 8]),
         ];
         for (image, wanted) in cases {
-            assert_eq!(blocks(&differing(extents(image), extents(&reflink), 10 * BLOCK).unwrap()), wanted, "{image:?}");
+            let changes = differing(extents(image), extents(&reflink), 10 * BLOCK).unwrap();
+            assert_eq!(blocks(&changes.written), wanted, "{image:?}");
+            let blank = Vec::from_iter([4, 5, 6, 7, 9].into_iter().filter(|block| !wanted.contains(block)));
+            assert_eq!(blocks(&changes.blank), blank, "{image:?}");
         }
     }
 
     #[test]
     fn only_a_whole_answer_of_thin_delta_counts() {
         let read = |text: &str| {
-            let changed = BlockMap::empty(20 * BLOCK);
-            let mut delta = ThinDelta { changed, block: None, is_doubtful: false, has_ended: false };
+            let mut delta = ThinDelta::new(18 * BLOCK);
             text.lines().for_each(|line| delta.take(line));
-            delta.finish().ok().map(|map| blocks(&map))
+            delta.finish().ok().map(|changes| (blocks(&changes.written), blocks(&changes.blank)))
         };
         let text = r#"<superblock uuid="" time="1" transaction="2" data_block_size="256" nr_data_blocks="9">
               <diff left="2" right="1">
@@ -248,7 +276,7 @@ mod tests {
                 <right_only begin="7" length="1"/>
               </diff>
             </superblock>"#;
-        assert_eq!(read(text), Some(vec![4, 5, 8, 9, 14, 15]));
+        assert_eq!(read(text), Some((vec![4, 5, 8, 9, 14, 15], vec![6, 7, 10, 11, 12, 13, 16, 17])));
         assert_eq!(read(&text.replace("</superblock>", "")), None);
         assert_eq!(read(&text.replace("begin=\"4\"", "start=\"4\"")), None);
     }

@@ -4,7 +4,11 @@
 use std::{fs::File, time::Duration};
 
 use host::{
-    Context, block, block_map::BlockMap, changes, device_mapper::Swap, extents, filesystem, loop_device::LoopDevice,
+    Context, block,
+    changes::{self, Changes},
+    device_mapper::Swap,
+    extents, filesystem,
+    loop_device::LoopDevice,
 };
 use values::{Bytes, NodePool, VolumeId, snapshot::Method};
 
@@ -100,7 +104,7 @@ impl Views for FilePool<'_> {
         Ok((!self.is_short_of_space(owner)?).then_some(view))
     }
 
-    fn changes(&self, owner: &VolumeId, volume: &VolumeId, method: Method, size: u64) -> Result<BlockMap, Error> {
+    fn changes(&self, owner: &VolumeId, volume: &VolumeId, method: Method, size: u64) -> Result<Changes, Error> {
         let open =
             |extension| self.volumes.open_file(&name(owner, extension))?.ok_or(Error::Copy(CopyFailure::ViewLost));
         Ok(match method {

@@ -135,7 +135,12 @@ impl Allocation for PartialVolume<'_> {
     }
 
     fn ensure_zeros(&self) -> Result<(), Error> {
-        if self.reads_as_zeros() { Ok(()) } else { wipe::zero(self.lvm, &self.volume) }
+        if self.reads_as_zeros() {
+            return Ok(());
+        }
+        wipe::zero(self.lvm, &self.volume)?;
+        // A transfer writes to it next, so one that starts again must not count on these zeros.
+        Ok(self.lvm.change(&self.volume, &Vec::from_iter(wipe::forget_progress(&self.volume)))?)
     }
 
     fn commit(self: Box<Self>, record: Record) -> Result<(), Error> {

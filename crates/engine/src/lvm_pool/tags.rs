@@ -196,6 +196,21 @@ mod tests {
     }
 
     #[test]
+    fn format_3_is_read_and_written_and_leaves_no_tag_when_it_ends() {
+        let stored = "format=3 id=vol-1 pool=fast size=4194304 filesystem=none order=2 volume=pvc-1 \
+            claim=team/data/1/quick source=pvc-1 standby=true successor=vol-2 replaced=true";
+        let tags = Vec::from_iter(stored.split(' ').map(|tag| format!("mountwright/{tag}")));
+        let record = decode(&tags).unwrap();
+        assert_eq!((record.standby, record.successor.as_deref(), record.replaced), (true, Some("vol-2"), true));
+        assert_eq!(encode(&record), tags);
+
+        let open = Record { standby: false, successor: None, replaced: false, ..record }.with_format();
+        let gone = ["format=3", "standby=true", "successor=vol-2", "replaced=true"];
+        let wanted = gone.iter().map(|tag| delete(format!("{PREFIX}{tag}"))).chain([add(tag("format", 1))]);
+        assert_eq!(changes(&tags, &open), Vec::from_iter(wanted));
+    }
+
+    #[test]
     fn a_change_leaves_other_tags_alone() {
         let tags = [format_1(), vec!["backup".into(), PARTIAL.into()]].concat();
         let grown = Record { size: 8 << 20, ..decode(&tags).unwrap() };

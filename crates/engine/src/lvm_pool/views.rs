@@ -3,7 +3,12 @@
 
 use std::{fs::File, time::Duration};
 
-use host::{block, block_map::BlockMap, changes, device_mapper, lvm::LogicalVolume};
+use host::{
+    block,
+    changes::{self, Changes},
+    device_mapper,
+    lvm::LogicalVolume,
+};
 use values::{Bytes, NodePool, VolumeId, names::digest, snapshot::Method};
 
 use super::{
@@ -96,7 +101,7 @@ impl Views for LvmPool<'_> {
         Ok(if is_view && !view.is_invalid() { Some(view.open()?.0) } else { None })
     }
 
-    fn changes(&self, owner: &VolumeId, volume: &VolumeId, method: Method, size: u64) -> Result<BlockMap, Error> {
+    fn changes(&self, owner: &VolumeId, volume: &VolumeId, method: Method, size: u64) -> Result<Changes, Error> {
         let (_view, view) = self.view_of(owner)?.ok_or(CopyFailure::ViewLost)?.open()?;
         if method == Method::ThinSnapshot {
             let (_volume, volume) = self.lvm.active(&self.committed(volume)?)?.open()?;

@@ -32,6 +32,8 @@ pub(super) struct Note {
     pub(super) pass: Option<Pass>,
     /// `None` between two passes.
     pub(super) cursor: Option<Cursor>,
+    /// The next pass must go over all of that pass's blocks again.
+    pub(super) must_repeat: bool,
     /// These two are of that pass.
     pub(super) sent: u64,
     pub(super) took: Duration,
@@ -47,6 +49,8 @@ pub(super) struct Maps {
     pub(super) pass: BlockMap,
     /// What any pass has gone over. The volume has nothing of the source elsewhere.
     pub(super) ever: BlockMap,
+    /// The blocks of the pass that the volume has anything but zeros in, as far as the pass has come.
+    pub(super) filled: BlockMap,
 }
 
 impl Note {
@@ -57,6 +61,7 @@ impl Note {
             progress: TransferProgress::default(),
             pass: None,
             cursor: None,
+            must_repeat: false,
             sent: 0,
             took: Duration::ZERO,
             previous_took: Duration::ZERO,
@@ -80,6 +85,11 @@ impl Note {
             let work = if self.progress.tracked { Duration::ZERO } else { self.took };
             self.rests_until = now + REST.max(work * REST_FOR_EACH_SECOND_OF_WORK);
         }
+    }
+
+    pub(super) fn abandon_pass(&mut self) {
+        self.cursor = None;
+        self.must_repeat = true;
     }
 
     /// How long the next pass should wait, unless it is the last.
@@ -107,8 +117,8 @@ impl TransferNotes {
             rest.read_line(&mut line).ok()?;
             let mut note: Note = serde_json::from_str(&line).ok()?;
             if let Some(Pass { source, .. }) = &note.pass {
-                let pass = BlockMap::read(source.size, &mut rest).ok()?;
-                note.maps = Some(Maps { pass, ever: BlockMap::read(source.size, &mut rest).ok()? });
+                let mut read = || BlockMap::read(source.size, &mut rest).ok();
+                note.maps = Some(Maps { pass: read()?, ever: read()?, filled: read()? });
             }
             Some(note)
         };
@@ -118,7 +128,9 @@ impl TransferNotes {
     pub(super) fn write(&self, id: &VolumeId, note: &Note) -> host::Result<()> {
         let mut text = serde_json::to_vec(note).expect("strings and numbers always encode");
         text.push(b'\n');
-        text.extend(note.maps.iter().flat_map(|maps| [maps.pass.to_bytes(), maps.ever.to_bytes()].concat()));
+        if let Some(Maps { pass, ever, filled }) = &note.maps {
+            text.extend([pass, ever, filled].into_iter().flat_map(BlockMap::to_bytes));
+        }
         self.0.replace(id.as_str(), &text)?;
         self.0.sync()
     }

@@ -20,7 +20,8 @@ use values::Problem;
 use super::wire::{self, Block, LARGEST_READ, Link, Reply, Request};
 use crate::{
     CopyFailure, Error,
-    copy::{Cursor, checksum_of},
+    copy::{Cursor, checksum_of, is_zeros},
+    succession::Closing,
 };
 
 /// Each ends with a flush, and with a report of the progress.
@@ -29,6 +30,8 @@ const SLICE: Duration = Duration::from_secs(2);
 const WINDOW: u64 = 16 << 20;
 /// So many requests always fit into a socket's buffer, so the two sides never wait for each other to read.
 const MOST_REQUESTS: usize = 64;
+/// A slice waits out each block that it has asked for, and holds the volume's lock meanwhile.
+const LEAST_BYTES_PER_SECOND: u64 = BLOCK;
 
 pub(super) struct Slice<'a> {
     pub(super) link: &'a mut Link,
@@ -38,6 +41,10 @@ pub(super) struct Slice<'a> {
     /// The target reads as zeros wherever no pass has been.
     pub(super) is_zeroed: bool,
     pub(super) bytes_per_second: Option<u64>,
+    /// That of the source, if this is the last pass.
+    pub(super) closing: Option<Closing>,
+    /// Gets each block in which the target has anything but zeros.
+    pub(super) filled: &'a mut BlockMap,
 }
 
 #[derive(Default)]
@@ -47,6 +54,8 @@ pub(super) struct Outcome {
     pub(super) sent: u64,
     pub(super) differed: u64,
     pub(super) is_source_closed: bool,
+    /// The source may have been written since the last pass began, so that pass counts for nothing.
+    pub(super) is_void: bool,
 }
 
 /// The next reply that is more than a sign of life.
@@ -69,7 +78,8 @@ impl Slice<'_> {
     /// the pass is of no use once the source is closed.
     pub(super) fn run(mut self, map: &BlockMap, cursor: &mut Cursor, may_end_early: bool) -> Result<Outcome, Error> {
         let started = Instant::now();
-        let window = self.bytes_per_second.map_or(WINDOW, |rate| (rate / 4).clamp(BLOCK, WINDOW));
+        let mut limit = self.bytes_per_second.map(|rate| rate.max(LEAST_BYTES_PER_SECOND));
+        let mut window = limit.map_or(WINDOW, |rate| (rate / 4).clamp(BLOCK, WINDOW));
         let mut to_ask = pieces(map, cursor.offset, window.min(LARGEST_READ) / BLOCK * BLOCK).peekable();
         let mut reader = Reader::new(&self.target)?;
         let mut asked: VecDeque<Range<u64>> = VecDeque::new();
@@ -77,7 +87,8 @@ impl Slice<'_> {
         let mut outcome = Outcome::default();
         let mut unflushed = 0;
         loop {
-            let may_ask = started.elapsed() < SLICE && !(may_end_early && outcome.is_source_closed);
+            let is_of_no_use = outcome.is_void || (may_end_early && outcome.is_source_closed);
+            let may_ask = started.elapsed() < SLICE && !is_of_no_use;
             let on_its_way =
                 |asked: &VecDeque<Range<u64>>| asked.iter().map(|range| range.end - range.start).sum::<u64>();
             while may_ask && asked.len() < MOST_REQUESTS && on_its_way(&asked) < window {
@@ -93,7 +104,11 @@ impl Slice<'_> {
                 unflushed = 0;
                 block::drop_cache(&self.target, cursor.offset).context(|| "copy the blocks to the disk")?;
             }
-            if let Some(rate) = self.bytes_per_second.filter(|_| !outcome.is_source_closed) {
+            if outcome.is_source_closed {
+                limit = None;
+                window = WINDOW;
+            }
+            if let Some(rate) = limit {
                 let due = Duration::from_secs_f64(outcome.sent as f64 / rate as f64);
                 std::thread::sleep(due.saturating_sub(started.elapsed()));
             }
@@ -104,12 +119,17 @@ impl Slice<'_> {
                 return Err(CopyFailure::NotKept.into());
             }
         }
-        outcome.is_whole = to_ask.peek().is_none();
+        outcome.is_whole = to_ask.peek().is_none() && !outcome.is_void;
         Ok(outcome)
     }
 
     fn ask(&mut self, range: &Range<u64>, reader: &mut Reader) -> Result<(), Error> {
         let own = if self.is_first_pass { &[] } else { reader.read(range.clone())? };
+        for (block, start) in own.chunks(BLOCK as usize).zip(range.clone().step_by(BLOCK as usize)) {
+            if !is_zeros(block) {
+                self.filled.add(start..start + BLOCK);
+            }
+        }
         let request =
             Request::Read { range: range.clone(), hashes: own.chunks(BLOCK as usize).map(wire::hash).collect() };
         Ok(self.link.say(&request).and_then(|()| self.link.flush()).map_err(CopyFailure::Disconnected)?)
@@ -124,11 +144,12 @@ impl Slice<'_> {
         outcome: &mut Outcome,
     ) -> Result<(), Error> {
         let count = (range.end - range.start).div_ceil(BLOCK);
-        let (blocks, is_closed) = match next_reply(self.link)? {
-            Reply::Blocks { blocks, is_closed } if blocks.len() as u64 == count => (blocks, is_closed),
+        let (blocks, closing) = match next_reply(self.link)? {
+            Reply::Blocks { blocks, closing } if blocks.len() as u64 == count => (blocks, closing),
             _ => return Err(CopyFailure::Disconnected(wire::unexpected()).into()),
         };
-        outcome.is_source_closed = is_closed;
+        outcome.is_source_closed = closing.is_some();
+        outcome.is_void |= self.closing.is_some() && closing != self.closing;
         let mut buffer = [0; BLOCK as usize];
         for (block, start) in blocks.into_iter().zip(range.clone().step_by(BLOCK as usize)) {
             let end = range.end.min(start + BLOCK);
@@ -143,6 +164,7 @@ impl Slice<'_> {
                 Block::Data(hash) => {
                     self.link.incoming.read_exact(bytes).map_err(CopyFailure::Disconnected)?;
                     cursor.checksum = cursor.checksum.wrapping_add(checksum_of(bytes, start));
+                    self.filled.add(start..end);
                     outcome.sent += end - start;
                     hash
                 }

@@ -9,7 +9,7 @@ use super::{
     Intake, Received,
     note::{Maps, Note},
     pass::{Slice, next_reply},
-    wire::{self, Link, Pass, Reply, Request},
+    wire::{self, Link, Pass, PassMaps, Reply, Request},
 };
 use crate::{
     CopyFailure, Engine, Error, VolumeSpec,
@@ -59,16 +59,23 @@ impl Engine {
             begin(&mut note, pass, maps, is_zeroed);
             self.transfers.write(id, &note)?;
         }
-        let (Some(pass), Some(maps), Some(cursor)) = (note.pass.clone(), &note.maps, &mut note.cursor) else {
+        let (Some(pass), Some(maps), Some(cursor)) = (note.pass.clone(), &mut note.maps, &mut note.cursor) else {
             return Err(self.start_again(id, &*pool, target, CopyFailure::Differs));
         };
 
-        let is_first_pass = note.progress.pass == 1 && !pass.is_last;
+        let is_first_pass = note.progress.pass == 1 && !pass.is_last();
         // With no tracker, the last pass goes over everything anyway.
-        let may_end_early = pass.tracker.is_none() && !pass.is_last && note.progress.caught_up;
-        let bytes_per_second = intake.bytes_per_second.map(|rate| rate.0.max(1)).filter(|_| !pass.is_last);
-        let slice =
-            Slice { link: &mut link, target: target.open_writable()?, is_first_pass, is_zeroed, bytes_per_second };
+        let may_end_early = pass.tracker.is_none() && !pass.is_last() && note.progress.caught_up;
+        let bytes_per_second = intake.bytes_per_second.map(|rate| rate.0).filter(|_| !pass.is_last());
+        let slice = Slice {
+            link: &mut link,
+            target: target.open_writable()?,
+            is_first_pass,
+            is_zeroed,
+            bytes_per_second,
+            closing: pass.closing,
+            filled: &mut maps.filled,
+        };
         let outcome = slice.run(&maps.pass, cursor, may_end_early)?;
         drop(link);
         let cursor = *cursor;
@@ -85,11 +92,13 @@ impl Engine {
                 return Err(self.start_again(id, &*pool, target, CopyFailure::Differs));
             }
         }
-        if outcome.is_whole && (pass.is_last || (source.is_snapshot() && !is_first_pass)) {
+        if outcome.is_whole && (pass.is_last() || (source.is_snapshot() && !is_first_pass)) {
             self.finish_copy(id, &*pool, target, record_of(&pass)?, &pass.source)?;
             return Ok(Received::Whole(Some(note.progress)));
         }
-        if outcome.is_whole || (may_end_early && outcome.is_source_closed) {
+        if outcome.is_void {
+            note.abandon_pass();
+        } else if outcome.is_whole || (may_end_early && outcome.is_source_closed) {
             note.end_pass(SystemTime::now());
         }
         self.transfers.write(id, &note)?;
@@ -141,7 +150,7 @@ impl Engine {
     }
 }
 
-fn ask_for_pass(link: &mut Link, note: &Note, intake: &Intake) -> Result<Option<(Pass, [BlockMap; 2])>, CopyFailure> {
+fn ask_for_pass(link: &mut Link, note: &Note, intake: &Intake) -> Result<Option<(Pass, PassMaps)>, CopyFailure> {
     let since = note.pass.as_ref().and_then(|last| last.tracker.clone());
     let only_the_last = !note.rest(SystemTime::now()).is_zero();
     link.say(&Request::Begin { source: intake.source.clone(), since, only_the_last })
@@ -149,29 +158,35 @@ fn ask_for_pass(link: &mut Link, note: &Note, intake: &Intake) -> Result<Option<
     match next_reply(link)? {
         Reply::NotYet => Ok(None),
         Reply::Pass(pass) => {
-            let mut read = || BlockMap::read(pass.source.size, &mut link.incoming).map_err(CopyFailure::Disconnected);
-            let maps = [read()?, read()?];
+            let maps = PassMaps::read(pass.source.size, &mut link.incoming).map_err(CopyFailure::Disconnected)?;
             Ok(Some((pass, maps)))
         }
         _ => Err(CopyFailure::Disconnected(wire::unexpected())),
     }
 }
 
-fn begin(note: &mut Note, pass: Pass, [mut blocks, mut data]: [BlockMap; 2], is_zeroed: bool) {
-    let mut ever = note.maps.take().map_or_else(|| BlockMap::empty(pass.source.size), |maps| maps.ever);
+fn begin(note: &mut Note, pass: Pass, PassMaps { mut blocks, mut data, mut blank }: PassMaps, is_zeroed: bool) {
+    let empty = || BlockMap::empty(pass.source.size);
+    let previous = note.maps.take().unwrap_or_else(|| Maps { pass: empty(), ever: empty(), filled: empty() });
+    let mut ever = previous.ever;
     if is_zeroed {
         // The source's holes are here already, unless an earlier pass found data in them.
         data.add_all(&ever);
         blocks.keep_only(&data);
     }
-    note.begin_pass();
-    if pass.has_only_changes && note.progress.pass == 2 {
-        blocks.add_all(&ever);
+    // The previous pass may have copied what has been discarded since.
+    blank.keep_only(&previous.filled);
+    blocks.add_all(&blank);
+    if pass.has_only_changes && note.must_repeat {
+        blocks.add_all(&previous.pass);
     }
+    note.begin_pass();
+    // Nothing of the first pass is read back until the second.
+    note.must_repeat = note.progress.pass == 1;
     ever.add_all(&blocks);
     note.progress.total = Bytes(blocks.bytes());
     note.progress.tracked = pass.tracker.is_some();
-    note.maps = Some(Maps { pass: blocks, ever });
+    note.maps = Some(Maps { pass: blocks, ever, filled: empty() });
     note.cursor = Some(Cursor::default());
     note.pass = Some(pass);
 }

@@ -11,17 +11,19 @@ use std::{
 use host::{
     Context,
     block_map::{BLOCK, BlockMap},
+    changes::Changes,
     direct::Reader,
 };
 use values::{Bytes, VolumeId};
 
-use super::wire::{self, Block, HEARTBEAT, LARGEST_READ, Link, Pass, Reply, Request};
+use super::wire::{self, Block, HEARTBEAT, LARGEST_READ, Link, Pass, PassMaps, Reply, Request};
 use crate::{
     CopyFailure, Engine, Error, Source,
     copy::{Original, is_zeros},
     pool::Pool,
     snapshots,
     stack::Stack,
+    succession::Closing,
     tracking::Tracker,
     view::Held,
     volumes::ensure_same_filesystem,
@@ -31,9 +33,6 @@ use crate::{
 const HOLD: Duration = Duration::from_secs(2);
 /// Up to here a tracker stays, and each pass compares all that it lists. That takes less time than a new tracker.
 const FEW_CHANGES: Bytes = Bytes::mib(64);
-
-/// A pass and its two maps.
-type Begun = (Pass, [BlockMap; 2]);
 
 impl Engine {
     /// Answers the engine that fills `target`, until it hangs up.
@@ -57,9 +56,9 @@ impl Engine {
                 Request::Begin { since, only_the_last, .. } => {
                     match with_heartbeat(link, || self.begin_pass(source, target, since.as_deref(), only_the_last))? {
                         None => link.say(&Reply::NotYet),
-                        Some((pass, maps)) => link
-                            .say(&Reply::Pass(pass))
-                            .and_then(|()| maps.iter().try_for_each(|map| link.outgoing.write_all(&map.to_bytes()))),
+                        Some((pass, maps)) => {
+                            link.say(&Reply::Pass(pass)).and_then(|()| maps.write(&mut link.outgoing))
+                        }
                     }
                 }
                 Request::Read { range, hashes } if !is_valid(&range, &hashes) => Err(wire::unexpected()),
@@ -68,7 +67,8 @@ impl Engine {
                         Some(storage) => storage,
                         None => storage.insert(Reader::new(&self.source_pool(source)?.0.read_storage(&source.id)?)?),
                     };
-                    send_blocks(link, storage.read(range)?, &hashes, self.closings.is_closed(&source.id))
+                    let bytes = storage.read(range)?;
+                    send_blocks(link, bytes, &hashes, self.closings.of(&source.id))
                 }
             };
             sent.and_then(|()| link.flush()).map_err(CopyFailure::Disconnected)?;
@@ -82,7 +82,7 @@ impl Engine {
         target: &VolumeId,
         since: Option<&str>,
         only_the_last: bool,
-    ) -> Result<Option<Begun>, Error> {
+    ) -> Result<Option<(Pass, PassMaps)>, Error> {
         if only_the_last && !self.closings.await_unused(&source.id, HOLD) {
             return Ok(None);
         }
@@ -91,26 +91,25 @@ impl Engine {
         ensure_same_filesystem(&*pool, &source.id, &stored)?;
         let mut original = Original::of(source, &stored);
         let storage = pool.read_storage(&source.id)?;
-        let with_data = |pass: Pass, blocks: BlockMap| {
-            let mut data = BlockMap::whole(pass.source.size);
-            if !pass.has_only_changes {
-                data.leave_out_holes(&storage)?;
-            }
-            Ok(Some((pass, [blocks, data])))
+        let size = original.size;
+        let maps_of_all = |blocks| {
+            let mut data = BlockMap::whole(size);
+            data.leave_out_holes(&storage).map(|()| PassMaps { blocks, data, blank: BlockMap::empty(size) })
         };
         if source.id.is_snapshot() {
             snapshots::whole(&stored)?;
-            let blocks = original.blocks_of_snapshot(&storage)?;
-            return with_data(
-                Pass { source: original, tracker: None, has_only_changes: false, is_last: false },
-                blocks,
-            );
+            let maps = maps_of_all(original.blocks_of_snapshot(&storage)?)?;
+            return Ok(Some((Pass { source: original, tracker: None, has_only_changes: false, closing: None }, maps)));
         }
 
         let successor = stored.record.as_ref().and_then(|record| record.successor.as_deref());
         let stack = Stack::on(pool.attach(&source.id)?)?;
         original.sector_size = Some(host::block::sector_size(stack.top())?);
         let is_last = successor == Some(target.as_str()) && !stack.is_in_use()?;
+        if is_last {
+            // A pod's last writes to a raw volume stay in the device's cache while anything else has that open.
+            host::block::flush(stack.top())?;
+        }
         drop(stack);
         if !is_last && only_the_last {
             // Something has looked at the volume just then.
@@ -121,12 +120,18 @@ impl Engine {
         let tracking = Tracking { engine: self, pool: &*pool, source, target, original: &original };
         let changes = tracking.changes(since, is_last).unwrap_or_else(|error| tracking.do_without(&error));
         let has_only_changes = changes.is_some();
-        let (tracker, blocks) = match changes {
-            Some((tracker, changed)) => (Some(tracker), changed),
-            None => tracking.start_afresh(is_last)?,
+        let (tracker, maps) = match changes {
+            Some((tracker, Changes { written, blank })) => {
+                (Some(tracker), PassMaps { blocks: written, data: BlockMap::whole(size), blank })
+            }
+            None => {
+                let (tracker, blocks) = tracking.start_afresh(is_last)?;
+                (tracker, maps_of_all(blocks)?)
+            }
         };
         let tracker = tracker.map(|tracker| tracker.id.to_string());
-        with_data(Pass { source: original, tracker, has_only_changes, is_last }, blocks)
+        let closing = is_last.then(|| self.closings.note_closed(&source.id, true));
+        Ok(Some((Pass { source: original, tracker, has_only_changes, closing }, maps)))
     }
 }
 
@@ -157,14 +162,18 @@ impl Tracking<'_> {
     }
 
     /// What has changed since the tracker's instant, and the tracker for the next pass.
-    fn changes(&self, since: Option<&str>, is_last: bool) -> Result<Option<(Tracker, BlockMap)>, Error> {
+    fn changes(&self, since: Option<&str>, is_last: bool) -> Result<Option<(Tracker, Changes)>, Error> {
         let (mut known, others): (Vec<_>, Vec<_>) =
             self.engine.trackers.of(&self.source.id)?.into_iter().partition(|found| Some(found.id.as_str()) == since);
         others.iter().try_for_each(|other| self.engine.close_tracker(self.pool, other))?;
         let Some(old) = known.pop() else { return Ok(None) };
+        if is_last && !old.is_idle() {
+            // This replays the journal of a filesystem that has crashed. A snapshot would else do so during the pass.
+            self.hold()?;
+        }
         let changes = || old.changes(self.pool, &self.source.id, self.original.size);
         let Some(changed) = changes()? else { return Ok(None) };
-        let amount = Bytes(changed.bytes());
+        let amount = Bytes(changed.written.bytes());
         if is_last || amount <= FEW_CHANGES {
             return Ok(Some((old, changed)));
         }
@@ -219,7 +228,7 @@ fn with_heartbeat<T>(link: &mut Link, work: impl FnOnce() -> T) -> T {
     })
 }
 
-fn send_blocks(link: &mut Link, bytes: &[u8], hashes: &[u128], is_closed: bool) -> io::Result<()> {
+fn send_blocks(link: &mut Link, bytes: &[u8], hashes: &[u128], closing: Option<Closing>) -> io::Result<()> {
     let judge = |(index, block): (usize, &[u8])| {
         let theirs = hashes.get(index).copied();
         let own = theirs.map(|_| wire::hash(block));
@@ -230,7 +239,7 @@ fn send_blocks(link: &mut Link, bytes: &[u8], hashes: &[u128], is_closed: bool) 
         }
     };
     let blocks = Vec::from_iter(bytes.chunks(BLOCK as usize).enumerate().map(judge));
-    link.say(&Reply::Blocks { blocks: blocks.clone(), is_closed })?;
+    link.say(&Reply::Blocks { blocks: blocks.clone(), closing })?;
     for (block, bytes) in blocks.iter().zip(bytes.chunks(BLOCK as usize)) {
         if matches!(block, Block::Data(_)) {
             link.outgoing.write_all(bytes)?;

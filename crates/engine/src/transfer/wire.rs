@@ -8,10 +8,11 @@ use std::{
     time::Duration,
 };
 
+use host::block_map::BlockMap;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::copy::Original;
+use crate::{copy::Original, succession::Closing};
 
 /// The most that one request may ask for.
 pub(super) const LARGEST_READ: u64 = 1 << 20;
@@ -37,13 +38,13 @@ pub(super) enum Request {
 pub(super) enum Reply {
     Working,
     NotYet,
-    /// Two maps follow: the blocks to go over, and those that may have anything but zeros.
+    /// Its `PassMaps` follow.
     Pass(Pass),
     /// The bytes of each `Block::Data` follow.
     Blocks {
         blocks: Vec<Block>,
-        /// The source takes no new pods, so its present ones are being stopped.
-        is_closed: bool,
+        /// The source took no new pods once these were read, so its present ones are being stopped.
+        closing: Option<Closing>,
     },
     Failed {
         cause: String,
@@ -56,10 +57,36 @@ pub(super) struct Pass {
     pub(super) source: Original,
     /// It will tell what this pass may miss.
     pub(super) tracker: Option<String>,
-    /// The first map has only what has changed, and not all that is in use.
+    /// Its blocks are only those that have changed, and not all that are in use.
     pub(super) has_only_changes: bool,
-    /// Nothing writes to the source any more.
-    pub(super) is_last: bool,
+    /// Nothing writes to the source for as long as this lasts. Only the last pass has it.
+    pub(super) closing: Option<Closing>,
+}
+
+impl Pass {
+    pub(super) fn is_last(&self) -> bool {
+        self.closing.is_some()
+    }
+}
+
+pub(super) struct PassMaps {
+    /// Those to go over.
+    pub(super) blocks: BlockMap,
+    /// Those that may have anything but zeros.
+    pub(super) data: BlockMap,
+    /// Those in which the tracker may have missed a write that was discarded again.
+    pub(super) blank: BlockMap,
+}
+
+impl PassMaps {
+    pub(super) fn write(&self, to: &mut impl Write) -> io::Result<()> {
+        [&self.blocks, &self.data, &self.blank].into_iter().try_for_each(|map| to.write_all(&map.to_bytes()))
+    }
+
+    pub(super) fn read(size: u64, from: &mut impl Read) -> io::Result<Self> {
+        let mut read = || BlockMap::read(size, &mut *from);
+        Ok(Self { blocks: read()?, data: read()?, blank: read()? })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
