@@ -14,6 +14,7 @@ mod read_only;
 mod repair;
 mod sectors;
 mod storage;
+mod transfers;
 
 use std::{
     fs,

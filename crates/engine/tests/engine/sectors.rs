@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::{Rig, id, sh};
 
 /// A node whose disk has small sectors, and one whose disk has large ones.
-fn two_nodes(dir: &Path) -> [Rig; 2] {
+pub fn two_nodes(dir: &Path) -> [Rig; 2] {
     [512, 4096].map(|sector| {
         let dir = dir.join(sector.to_string());
         fs::create_dir(&dir).unwrap();
@@ -32,7 +32,7 @@ impl Rig {
     }
 
     /// What a pod that starts now finds.
-    fn sector_size(&self, name: &str, filesystem: Filesystem) -> String {
+    pub fn sector_size(&self, name: &str, filesystem: Filesystem) -> String {
         let staging = Staging { filesystem, ..self.staging(name, &[]) };
         self.engine.stage(&staging).unwrap();
         let found = self.loop_devices(name);

@@ -1,5 +1,5 @@
-//! Takes a snapshot of the volume `a` in a process that really dies, with no destructor run, or that hangs.
-//! It is also the guard of each freeze in the engine's tests.
+//! Takes a snapshot of the volume `a`, or does one end of a slice of its move to `b`, in a process that really dies,
+//! with no destructor run, or that hangs. It is also the guard of each freeze in the engine's tests.
 
 use std::{
     fs::File,
@@ -11,8 +11,16 @@ use std::{
     time::Duration,
 };
 
-use mountwright_engine::{Engine, SnapshotSpec, Source};
-use values::{NodePool, VolumeId};
+use mountwright_engine::{Engine, Intake, SnapshotSpec, Source, VolumeSpec};
+use values::{
+    Bytes, NodePool, VolumeId,
+    transfer::{Step, Succession},
+};
+
+type Outcome = Result<(), Box<dyn std::error::Error>>;
+
+const USAGE: &str = "usage: HOME POOL FILESYSTEM MAX_PAUSE_SECONDS STEP|hang|PATH
+   or: receive|send|close-and-send SOCKET HOME POOL FILESYSTEM SIZE STEP";
 
 /// The number of the step to die after. Or else, for the step that freezes, `hang` or a path at which to thaw.
 static FATE: OnceLock<String> = OnceLock::new();
@@ -33,7 +41,25 @@ fn passed(step: &str) {
     }
 }
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// A sender connects to the socket too, so the test never waits for it to listen.
+fn transfer(role: &str, socket: &Path, engine: &Engine, pool: NodePool, spec: VolumeSpec) -> Outcome {
+    let old = "a".parse()?;
+    let new = "b".parse()?;
+    if role == "receive" {
+        let intake = Intake { source: "a".into(), socket: socket.into(), bytes_per_second: None };
+        engine.receive(&new, "first", &VolumeSpec { standby: true, ..spec }, &pool, &intake)?;
+        return Ok(());
+    }
+    let stream = host::socket::connect(socket)?;
+    let filesystem = spec.filesystem;
+    if role == "close-and-send" {
+        let succession = Some(Succession { successor: "b".into(), step: Step::Close });
+        engine.follow_succession(&old, &VolumeSpec { succession, ..spec })?;
+    }
+    Ok(engine.send(stream, &Source { id: old, pool, filesystem, max_pause: Duration::from_secs(600) }, &new)?)
+}
+
+fn main() -> Outcome {
     let args = Vec::from_iter(std::env::args().skip(1));
     match &Vec::from_iter(args.iter().map(String::as_str))[..] {
         [host::freeze::GUARD_COMMAND, limit] => host::freeze::guard(Duration::from_millis(limit.parse()?))?,
@@ -51,7 +77,25 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             host::steps::observe(passed);
             while engine.snapshot(&VolumeId::for_snapshot("s"), &pool.location, Some(&spec))?.ensure_whole().is_err() {}
         }
-        _ => return Err("usage: HOME POOL FILESYSTEM MAX_PAUSE_SECONDS STEP|hang|PATH".into()),
+        [role @ ("receive" | "send" | "close-and-send"), socket, home, pool, filesystem, size, fate] => {
+            let engine = Engine::new(Path::new("/"), Path::new(home))?;
+            let pool: NodePool = serde_json::from_str(pool)?;
+            let spec = VolumeSpec {
+                pool: pool.name.clone(),
+                location: pool.location.clone(),
+                size: Bytes(size.parse()?),
+                filesystem: serde_json::from_value((*filesystem).into())?,
+                root: Default::default(),
+                claim: None,
+                source: None,
+                standby: false,
+                succession: None,
+            };
+            FATE.get_or_init(|| fate.to_string());
+            host::steps::observe(passed);
+            transfer(role, Path::new(socket), &engine, pool, spec)?;
+        }
+        _ => return Err(USAGE.into()),
     }
     Ok(())
 }

@@ -17,7 +17,7 @@ use crate::{Rig, id, sh};
 /// No test is about how fast the machine is.
 const AMPLE_PAUSE: Duration = Duration::from_secs(600);
 
-fn snapshot_id(name: &str) -> VolumeId {
+pub fn snapshot_id(name: &str) -> VolumeId {
     VolumeId::for_snapshot(name)
 }
 
@@ -36,7 +36,7 @@ pub fn finish<T>(mut work: impl FnMut() -> Result<T, Error>) -> Result<T, Error>
 }
 
 impl Rig {
-    fn source(&self, id: VolumeId, filesystem: &str) -> Source {
+    pub fn source(&self, id: VolumeId, filesystem: &str) -> Source {
         Source {
             id,
             pool: self.pool.clone(),
@@ -46,12 +46,12 @@ impl Rig {
     }
 
     /// One step of the snapshot `name` of the volume `a`.
-    fn step(&self, name: &str, filesystem: &str) -> Result<Snapshot, Error> {
+    pub fn step(&self, name: &str, filesystem: &str) -> Result<Snapshot, Error> {
         let spec = SnapshotSpec { volume: self.source(id("a"), filesystem), origin: None };
         self.engine.snapshot(&snapshot_id(name), &self.pool.location, Some(&spec))
     }
 
-    fn snapshot(&self, name: &str, filesystem: &str) -> Result<Snapshot, Error> {
+    pub fn snapshot(&self, name: &str, filesystem: &str) -> Result<Snapshot, Error> {
         finish(|| self.step(name, filesystem).and_then(|found| found.ensure_whole().map(|()| found)))
     }
 
@@ -61,13 +61,13 @@ impl Rig {
         VolumeSpec { source: Some(source), ..self.spec(filesystem, mib) }
     }
 
-    fn copy(&self, name: &str, source: Source, mib: u64) -> Result<bool, Error> {
+    pub fn copy(&self, name: &str, source: Source, mib: u64) -> Result<bool, Error> {
         let spec = self.copy_spec(source, mib);
         finish(|| self.engine.create(&id(name), "first", &spec, &self.pool))
     }
 
     /// Stages the volume, and returns the path of its data: a directory, or a device.
-    fn mount(&self, name: &str, filesystem: &str) -> String {
+    pub fn mount(&self, name: &str, filesystem: &str) -> String {
         let staging = Staging { filesystem: from_value(json!(filesystem)).unwrap(), ..self.staging(name, &[]) };
         self.engine.stage(&staging).unwrap();
         let path = if filesystem == "none" { staging.point.join("device") } else { staging.point };
@@ -81,11 +81,11 @@ impl Rig {
         path
     }
 
-    fn unmount(&self, name: &str) {
+    pub fn unmount(&self, name: &str) {
         self.engine.unstage(&id(name), &self.staging(name, &[]).point).unwrap();
     }
 
-    fn erase(&self, id: &VolumeId) {
+    pub fn erase(&self, id: &VolumeId) {
         finish(|| self.engine.erase(id, &self.pool.location)).unwrap();
     }
 
@@ -119,12 +119,12 @@ impl Rig {
 
     /// No storage, view, note or device is left.
     #[track_caller]
-    fn assert_nothing_left(&self, pool: &NodePool) {
+    pub fn assert_nothing_left(&self, pool: &NodePool) {
         for erasing in self.engine.scan(pool, true).unwrap().erasing {
             finish(|| self.engine.wipe(&erasing, &pool.location)).unwrap();
         }
         assert_eq!(self.engine.scan(pool, true).unwrap().volumes, [].into());
-        assert_eq!(sh(&format!("cd {}; find home/copies home/frozen -type f", self.dir.display())), "");
+        assert_eq!(sh(&format!("cd {}/home; find copies frozen received trackers -type f", self.dir.display())), "");
         if self.file("").exists() {
             assert_eq!(self.files(), "");
         }
@@ -163,6 +163,6 @@ fn copies_show_one_instant(rig: &Rig, filesystem: &str, method: Method) {
 }
 
 /// Whether the machine's own kernel gives file volumes a layer. A guest's always does.
-fn has_device_mapper() -> bool {
+pub fn has_device_mapper() -> bool {
     fs::exists("/sys/module/dm_snapshot").unwrap()
 }

@@ -1,0 +1,121 @@
+//! The process at one end of a move dies after each of its steps, and another takes over.
+
+use std::collections::BTreeSet;
+
+use lab::{Cmd, in_guest, isolated};
+use serde_json::json;
+
+use super::{Line, Move, Writer, file_node, thick_node, thin_node};
+use crate::{MORTAL_ENGINE, Rig, id};
+
+#[derive(Clone, Copy, PartialEq)]
+enum End {
+    Receiver,
+    Sender,
+}
+
+/// Has a process do that end of one slice. Returns the step that it died after, unless it had fewer.
+fn mortal_slice(moving: &Move, end: End, is_closed: bool, step: usize) -> Option<String> {
+    let mortal = |role, rig: &Rig, socket| {
+        let size = moving.size.0.to_string();
+        let rest = [&json!(rig.pool).to_string(), moving.filesystem, &size, &step.to_string()];
+        Cmd::new(MORTAL_ENGINE).arg(role).arg(socket).arg(rig.dir.join("home")).args(rest)
+    };
+    let output = if end == End::Receiver {
+        moving.serve(Line::default(), || mortal("receive", moving.to, &moving.intake.socket).output())
+    } else {
+        let socket = moving.from.dir.join("sender");
+        let listener = host::socket::listen(&socket).unwrap();
+        let sender = mortal(if is_closed { "close-and-send" } else { "send" }, moving.from, &socket).spawn().unwrap();
+        let (stream, _) = lab::wait_for("the sender", || Ok(Some(listener.accept()?))).unwrap();
+        let _ = Line::default().carry(&moving.intake.socket, stream, || moving.receive());
+        sender.wait(std::time::Duration::from_secs(180))
+    };
+    let output = output.unwrap();
+    assert!(matches!(output.status.code(), Some(0 | 9)), "{}", output.stderr);
+    (!output.status.success()).then(|| output.stdout.trim().to_owned())
+}
+
+/// In each move, that end dies after the same number of steps in the first pass, in the second and in the last.
+fn die_after_each_step(from: &Rig, to: &Rig, end: End, expected_steps: &[&str]) {
+    let moving = Move::of_size(from, to, "ext4", 32);
+    let mut steps = BTreeSet::new();
+    for step in 1.. {
+        let mut deaths = Vec::new();
+        let writer = Writer::start(&moving.path);
+        for pass in [1, 2] {
+            deaths.extend(mortal_slice(&moving, end, false, step));
+            writer.await_writes();
+            if deaths.len() == pass as usize {
+                moving.pass(pass);
+            }
+        }
+        drop(writer);
+        let expected = moving.stop();
+        deaths.extend(mortal_slice(&moving, end, true, step));
+        moving.complete(&expected);
+        to.erase(&id("b"));
+        to.assert_nothing_left(&to.pool);
+        moving.reopen();
+        if deaths.is_empty() {
+            break;
+        }
+        steps.extend(deaths);
+    }
+    moving.clean_up();
+    println!("{steps:#?}");
+    assert!(expected_steps.iter().all(|start| steps.iter().any(|step| step.starts_with(start))), "{steps:#?}");
+}
+
+#[test]
+fn no_death_of_a_receiver_makes_a_move_wrong() {
+    isolated(|dir| {
+        let [from, to] = ["xfs", "ext4"].map(|disk| file_node(dir, disk, disk));
+        die_after_each_step(&from, &to, End::Receiver, &["reserve", "flush the copy", "rename"]);
+    });
+}
+
+#[test]
+fn no_death_of_a_sender_makes_a_move_wrong_or_leaves_its_volume_frozen() {
+    isolated(|dir| {
+        let [from, to] = ["xfs", "ext4"].map(|disk| file_node(dir, disk, disk));
+        let holding = if crate::copies::has_device_mapper() { "run dmsetup" } else { "freeze the filesystem" };
+        die_after_each_step(&from, &to, End::Sender, &[holding, "rename"]);
+    });
+}
+
+#[test]
+#[ignore = "wide"]
+fn no_death_of_a_receiver_makes_a_thick_volume_wrong() {
+    in_guest(|dir| {
+        let steps = ["run lvcreate", "flush the copy", "run lvchange"];
+        die_after_each_step(&file_node(dir, "files", "ext4"), &thick_node(dir), End::Receiver, &steps);
+    });
+}
+
+#[test]
+#[ignore = "wide"]
+fn no_death_of_a_sender_leaves_a_layer_suspended_or_a_move_wrong() {
+    in_guest(|dir| {
+        let [from, to] = ["from", "to"].map(|name| file_node(dir, name, "ext4"));
+        die_after_each_step(&from, &to, End::Sender, &["run dmsetup"]);
+    });
+}
+
+#[test]
+#[ignore = "wide"]
+fn no_death_of_a_sender_leaves_a_thick_volume_suspended_or_a_move_wrong() {
+    in_guest(|dir| {
+        let steps = ["run lvcreate", "run lvconvert"];
+        die_after_each_step(&thick_node(dir), &file_node(dir, "files", "ext4"), End::Sender, &steps);
+    });
+}
+
+#[test]
+#[ignore = "wide"]
+fn no_death_of_a_sender_leaves_a_thin_volume_suspended_or_a_move_wrong() {
+    in_guest(|dir| {
+        let steps = ["run lvcreate", "run dmsetup"];
+        die_after_each_step(&thin_node(dir), &file_node(dir, "files", "ext4"), End::Sender, &steps);
+    });
+}
