@@ -1,4 +1,5 @@
 # What make.sh stores once the volumes of workload.yaml have their data: snapshots, a schedule, and a copy of each sort.
+# Each copy has a pod that takes an hour to stop.
 ---
 apiVersion: snapshot.storage.k8s.io/v1
 kind: VolumeSnapshot
@@ -52,3 +53,19 @@ spec:
   accessModes: [ReadWriteOnce]
   resources: {requests: {storage: 16Mi}}
   dataSource: {kind: PersistentVolumeClaim, name: thin}
+---
+apiVersion: v1
+kind: Pod
+metadata: {name: slow-files}
+spec:
+  terminationGracePeriodSeconds: 3600
+  containers: [{name: main, image: "busybox:lab", command: [sleep, "3600"], volumeMounts: [{name: data, mountPath: /data}]}]
+  volumes: [{name: data, persistentVolumeClaim: {claimName: ext4.restored}}]
+---
+apiVersion: v1
+kind: Pod
+metadata: {name: slow-lvm}
+spec:
+  terminationGracePeriodSeconds: 3600
+  containers: [{name: main, image: "busybox:lab", command: [sleep, "3600"], volumeMounts: [{name: data, mountPath: /data}]}]
+  volumes: [{name: data, persistentVolumeClaim: {claimName: thin.clone}}]

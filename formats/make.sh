@@ -16,9 +16,19 @@ kubectl wait --for=jsonpath='{.status.phase}'=Succeeded --timeout=10m pod/files 
 kubectl wait --for=condition=Ready --timeout=5m nfsshare/stored nodedirectory/stored storageclassprofile/stored
 kubectl apply -f formats/copies.yaml
 kubectl wait --for=jsonpath='{.status.readyToUse}'=true --timeout=5m volumesnapshots --all
-kubectl wait --for=jsonpath='{.status.phase}'=Bound --timeout=5m pvc --all
+kubectl wait --for=condition=Ready --timeout=5m pod/slow-files pod/slow-lvm
+kubectl apply -f formats/moves.yaml
+kubectl wait --for=condition=Ready --timeout=5m volumemove/done volumerestore/done
+for restore in files lvm; do
+    kubectl wait --for=jsonpath='{.status.phase}'=Stopping --timeout=5m volumerestore/$restore
+done
+until [ "$(grep -rl --include='*.json' successor target/lab/node1/disk/srv/pool | wc -l)" = 2 ]; do sleep 1; done
+until cargo xtask lab on node2 lvs -o tags thin | grep -q successor; do sleep 1; done
 kubectl get -A -o json mountwright,persistentvolumes,volumesnapshotcontents | tr -s ' \n' ' ' > "$out/objects.json"
 kubectl delete pod/files pod/lvm nfsshare/stored
+# With no controller, the two restores stay where they are.
+kubectl -n mountwright delete deployments --all --cascade=foreground
+kubectl delete --now pod/slow-files pod/slow-lvm
 for node in node1 node2; do
     while cargo xtask lab on $node grep -q globalmount /proc/mounts; do sleep 1; done
 done

@@ -6,9 +6,9 @@ use std::{
     time::Duration,
 };
 
-use api::{VolumeId, local_volume::Location, storage_node::NodePool, storage_pool::Reserve};
+use api::{VolumeId, local_volume::{Location, Step, Succession}, storage_node::NodePool, storage_pool::Reserve};
 use lab::{in_guest, isolated, workspace};
-use mountwright_engine::{Source, Staging, VolumeSpec};
+use mountwright_engine::{Error, Refusal, Source, Staging, VolumeSpec};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
@@ -21,67 +21,86 @@ fn formats() -> Vec<PathBuf> {
     formats
 }
 
-fn has_snapshots(format: &Path) -> bool {
-    !format.ends_with("1")
+/// Format 2 has brought snapshots, and format 3 moves.
+fn number(format: &Path) -> usize {
+    format.file_name().unwrap().to_str().unwrap().parse().unwrap()
 }
 
-/// Opens each volume there by its record alone, and a copy of each snapshot. Returns the names of the volumes' claims
-/// and those of the snapshots. Up to its first dot, such a name is also what each holds.
-fn open_all(dir: &Path, location: Location) -> [Vec<String>; 2] {
+/// Opens each volume there by its record alone, and a copy of each snapshot. Returns the names of the volumes' claims,
+/// those of the snapshots, and the parts that volumes have in moves. Up to its first dot, a name is also what each holds.
+fn open_all(dir: &Path, location: Location) -> [Vec<String>; 3] {
     let engine = new_engine(dir);
     let pool = NodePool { reserve: Some(Reserve::Percent(0)), ..NodePool::new("any", location.clone()) };
+    let staging = |id: VolumeId, filesystem| {
+        let point = dir.join("staged");
+        Staging { id, location: location.clone(), filesystem, options: Default::default(), point }
+    };
     let read = |id: VolumeId, filesystem, name: &str| {
         let target = dir.join("target");
-        let point = dir.join("staged");
-        let staging = Staging { id, location: location.clone(), filesystem, options: Default::default(), point };
+        let staging = staging(id, filesystem);
         engine.publish(&staging, &target, false).unwrap();
         let file = if target.is_dir() { target.join("name") } else { target.clone() };
         assert_eq!(Some(&*sh(&format!("head -n 1 {}", file.display()))), name.split('.').next());
         engine.unpublish(&staging.id, &target).unwrap();
         engine.unstage(&staging.id, &staging.point).unwrap();
     };
+    let spec = |size, filesystem| VolumeSpec {
+        pool: pool.name.clone(),
+        location: location.clone(),
+        size,
+        filesystem,
+        root: Default::default(),
+        claim: None,
+        source: None,
+        standby: false,
+        succession: None,
+    };
     let mut volumes = Vec::new();
     let mut snapshots = Vec::new();
+    let mut parts = Vec::new();
     let stored = engine.scan(&pool, true).unwrap().volumes.into_iter().collect();
     for found in engine.identify(stored, &location).unwrap() {
         let filesystem = found.filesystem.unwrap();
         if let Some(snapshot) = found.snapshot {
             let name = snapshot.origin.unwrap().name;
             let source = Source { id: id(&found.id), pool: pool.clone(), filesystem, max_pause: Duration::ZERO };
-            let spec = VolumeSpec {
-                pool: pool.name.clone(),
-                location: location.clone(),
-                size: engine.snapshot(&source.id, &location, None).unwrap().size,
-                filesystem,
-                root: Default::default(),
-                claim: None,
-                source: Some(source),
-                standby: false,
-                succession: None,
-            };
+            let size = engine.snapshot(&source.id, &location, None).unwrap().size;
+            let spec = VolumeSpec { source: Some(source), ..spec(size, filesystem) };
             finish(|| engine.create(&id(&name), "first", &spec, &pool)).unwrap();
             read(id(&name), filesystem, &name);
             snapshots.push(name);
         } else {
             let name = found.claim.unwrap().replace("default/", "");
             assert_eq!(found.access_modes, ["ReadWriteOnce"]);
+            let part = match (&found.successor, found.replaced, found.standby) {
+                (Some(_), true, _) => Some("replaced"),
+                (Some(_), ..) => Some("closed"),
+                (None, _, standby) => standby.then_some("standby"),
+            };
+            parts.extend(part.map(|part| format!("{name} {part}")));
+            if let Some(successor) = found.successor {
+                let refused = engine.stage(&staging(id(&found.id), filesystem));
+                assert!(matches!(refused, Err(Error::Unusable(Refusal::Closed { .. }))), "{refused:?}");
+                let succession = Some(Succession { successor, step: Step::Reopen });
+                let spec = VolumeSpec { succession, ..spec(found.size, filesystem) };
+                engine.follow_succession(&id(&found.id), &spec).unwrap();
+            }
             read(id(&found.id), filesystem, &name);
             volumes.push(name);
         }
     }
     volumes.sort();
     snapshots.sort();
-    [volumes, snapshots]
+    parts.sort();
+    [volumes, snapshots, parts]
 }
 
-/// What `open_all` must find of these volumes. Since there are snapshots, each has one, and there are these copies.
-fn expected<'a>(format: &Path, volumes: &[&'a str], copies: &[&'a str]) -> [Vec<&'a str>; 2] {
-    if !has_snapshots(format) {
-        return [volumes.into(), Vec::new()];
-    }
-    let mut all = [volumes, copies].concat();
-    all.sort();
-    [all, volumes.into()]
+/// What `open_all` must find, from the volumes that each format has added. Those of the first have snapshots.
+fn expected<'a>(format: &Path, added: [&[&'a str]; 3], parts: &[&'a str]) -> [Vec<&'a str>; 3] {
+    let mut volumes = added[..number(format)].concat();
+    volumes.sort();
+    let since = |first: usize, names: &[&'a str]| if number(format) >= first { names.into() } else { Vec::new() };
+    [volumes, since(2, added[0]), since(3, parts)]
 }
 
 #[test]
@@ -91,7 +110,9 @@ fn every_stored_file_pool_opens() {
             let dir = dir.join(format.file_name().unwrap());
             sh(&format!("mkdir {0}; tar -C {0} -xf {1}/files.tar.xz", dir.display(), format.display()));
             let found = open_all(&dir, Location::Directory(format!("{}/pool", dir.display())));
-            assert_eq!(found, expected(&format, &["ext4", "raw", "xfs"], &["ext4.restored"]));
+            let added: [&[_]; 3] = [&["ext4", "raw", "xfs"], &["ext4.restored"], &["ext4.restored", "raw"]];
+            let parts = ["ext4.restored closed", "ext4.restored standby", "raw replaced"];
+            assert_eq!(found, expected(&format, added, &parts));
         }
     });
 }
@@ -106,9 +127,10 @@ fn every_stored_volume_group_opens() {
                 format.display()
             ));
             let thick = open_all(dir, Location::VolumeGroup("thick".into()));
-            assert_eq!(thick, expected(&format, &["thick", "thick-raw"], &[]));
+            assert_eq!(thick, expected(&format, [&["thick", "thick-raw"], &[], &[]], &["thick replaced"]));
             let thin = open_all(dir, Location::ThinPool("thin/pool".into()));
-            assert_eq!(thin, expected(&format, &["thin"], &["thin.clone"]));
+            let added: [&[_]; 3] = [&["thin"], &["thin.clone"], &["thick", "thin.clone"]];
+            assert_eq!(thin, expected(&format, added, &["thin.clone closed", "thin.clone standby"]));
             // The guest has no loop devices but these.
             sh(&format!(
                 "DM_DISABLE_UDEV=1 vgchange --activate=n; losetup --detach-all; rm -r {0}/*.img {0}/home",
@@ -143,6 +165,9 @@ fn every_stored_object_is_read_whole() {
                 "LocalVolume" => reread::<api::LocalVolume>(old),
                 "LocalSnapshot" => reread::<api::LocalSnapshot>(old),
                 "ProtectionSchedule" => reread::<api::ProtectionSchedule>(old),
+                "VolumeMove" => reread::<api::VolumeMove>(old),
+                "VolumeRestore" => reread::<api::VolumeRestore>(old),
+                "VolumeReplacement" => reread::<api::VolumeReplacement>(old),
                 "VolumeSnapshotContent" => {
                     let handle = old["status"]["snapshotHandle"].as_str().unwrap();
                     assert_eq!(handle.parse::<api::local_snapshot::Handle>().unwrap().to_string(), handle);
@@ -163,6 +188,6 @@ fn every_stored_object_is_read_whole() {
             };
             assert!(keeps(&new, old), "{old:#}\nbecame {new:#}");
         }
-        assert_eq!(kinds.len(), if has_snapshots(&format) { 12 } else { 9 });
+        assert_eq!(kinds.len(), [9, 12, 15][number(&format) - 1]);
     }
 }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use api::Bytes;
 use lab::{Cmd, in_guest, isolated};
 use serde_json::json;
 
 use super::{Line, Move, Writer, file_node, thick_node, thin_node};
-use crate::{MORTAL_ENGINE, Rig, id};
+use crate::{MORTAL_ENGINE, Rig, id, sh};
 
 #[derive(Clone, Copy, PartialEq)]
 enum End {
@@ -38,17 +39,22 @@ fn mortal_slice(moving: &Move, end: End, is_closed: bool, step: usize) -> Option
 
 /// In each move, that end dies after the same number of steps in the first pass, in the second and in the last.
 fn die_after_each_step(from: &Rig, to: &Rig, end: End, expected_steps: &[&str]) {
-    let moving = Move::of_size(from, to, "ext4", 32);
+    let moving = Move::with_ballast(from, to, "ext4", 16, Bytes::MIB);
+    // Like each later move, the first finds the tracker of an earlier one, so the steps keep their numbers.
+    moving.pass(1);
+    moving.undo();
     let mut steps = BTreeSet::new();
     for step in 1.. {
         let mut deaths = Vec::new();
         let writer = Writer::start(&moving.path);
         for pass in [1, 2] {
-            deaths.extend(mortal_slice(&moving, end, false, step));
+            let death = mortal_slice(&moving, end, false, step);
             writer.await_writes();
-            if deaths.len() == pass as usize {
+            // The last pass takes over from the second in every other move.
+            if death.is_some() && (pass == 1 || step % 2 == 0) {
                 moving.pass(pass);
             }
+            deaths.extend(death);
         }
         drop(writer);
         let expected = moving.stop();
@@ -63,7 +69,6 @@ fn die_after_each_step(from: &Rig, to: &Rig, end: End, expected_steps: &[&str]) 
         steps.extend(deaths);
     }
     moving.clean_up();
-    println!("{steps:#?}");
     assert!(expected_steps.iter().all(|start| steps.iter().any(|step| step.starts_with(start))), "{steps:#?}");
 }
 
@@ -81,6 +86,30 @@ fn no_death_of_a_sender_makes_a_move_wrong_or_leaves_its_volume_frozen() {
         let [from, to] = ["xfs", "ext4"].map(|disk| file_node(dir, disk, disk));
         let holding = if crate::copies::has_device_mapper() { "run dmsetup" } else { "freeze the filesystem" };
         die_after_each_step(&from, &to, End::Sender, &[holding, "rename"]);
+    });
+}
+
+#[test]
+#[ignore = "wide"]
+fn no_death_of_a_sender_loses_a_write_between_two_trackers() {
+    in_guest(|dir| {
+        let [from, to] = ["from", "to"].map(|name| file_node(dir, name, "ext4"));
+        let moving = Move::with_ballast(&from, &to, "none", 72, Bytes::MIB);
+        let dies = |step: &usize| {
+            let writer = Writer::start(&moving.path);
+            moving.pass(1);
+            // Zeros count as changes, and cost the least to move.
+            sh(&format!("blkdiscard --zeroout --offset 6MiB {}", moving.path));
+            let death = mortal_slice(&moving, End::Sender, false, *step);
+            writer.await_writes();
+            drop(writer);
+            moving.complete(&moving.stop());
+            to.erase(&id("b"));
+            moving.reopen();
+            death.is_some()
+        };
+        assert!((1..).take_while(dies).count() > 10);
+        moving.clean_up();
     });
 }
 

@@ -9,7 +9,7 @@ mod pools;
 mod snapshots;
 mod writer;
 
-use std::{fs, os::unix::net::UnixStream, path::Path, thread, time::Instant};
+use std::{fs, os::unix::net::UnixStream, path::Path, thread};
 
 use api::{
     Bytes,
@@ -81,12 +81,16 @@ impl<'a> Move<'a> {
         Self::of_size(from, to, filesystem, if filesystem == "xfs" { 301 } else { 41 })
     }
 
-    /// Makes and stages `a`, with its ballast.
     fn of_size(from: &'a Rig, to: &'a Rig, filesystem: &'a str, mib: u64) -> Self {
+        Self::with_ballast(from, to, filesystem, mib, BALLAST)
+    }
+
+    /// Makes and stages `a`.
+    fn with_ballast(from: &'a Rig, to: &'a Rig, filesystem: &'a str, mib: u64, ballast: Bytes) -> Self {
         finish(|| from.create("a", filesystem, mib)).unwrap();
         let size = from.engine.check(&id("a"), &from.spec(filesystem, mib)).unwrap();
         let path = from.mount("a", filesystem);
-        scribble(&path, AREA >> 20, BALLAST.0 >> 20);
+        scribble(&path, AREA >> 20, ballast.0 >> 20);
         Self {
             from,
             to,
@@ -199,7 +203,6 @@ impl<'a> Move<'a> {
 
 /// A whole move beside a writer. `is_tracked` says whether the source's pool must know which blocks change.
 fn a_busy_volume_moves(from: &Rig, to: &Rig, filesystem: &str, is_tracked: bool) {
-    let started = Instant::now();
     let moving = Move::new(from, to, filesystem);
     let writer = Writer::start(&moving.path);
     assert_eq!(moving.pass(1).tracked, is_tracked);
@@ -208,7 +211,6 @@ fn a_busy_volume_moves(from: &Rig, to: &Rig, filesystem: &str, is_tracked: bool)
     writer.await_writes();
     drop(writer);
     let last = moving.complete(&moving.stop());
-    println!("{filesystem} from {} to {}: {last:?} {:?}", from.pool.location, to.pool.location, started.elapsed());
     assert_eq!((last.tracked, last.total < BALLAST), (is_tracked, is_tracked), "{filesystem}: {last:?}");
     moving.clean_up();
 }

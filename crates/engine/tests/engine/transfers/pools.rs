@@ -33,13 +33,13 @@ fn what_is_cleared_between_passes_is_zeros(from: &Rig, to: &Rig, how: Clear) {
         Clear::PunchImage => format!("fallocate --punch-hole {}", from.file("a.img").display()),
     };
     let clear = |at_mib: u64| sh(&format!("{command} --offset {at_mib}MiB --length 1MiB; blockdev --flushbufs {path}"));
-    moving.pass(1);
+    let is_tracked = moving.pass(1).tracked;
     scribble(path, BLANK_MIB, 2);
     moving.pass(2);
     clear(BLANK_MIB);
     clear(8);
     sh(&format!("cmp -i {BLANK_MIB}M -n 1M {path} /dev/zero"));
-    moving.complete(&moving.stop());
+    assert_eq!(moving.complete(&moving.stop()).tracked, is_tracked);
     moving.clean_up();
 }
 
@@ -187,15 +187,6 @@ fn a_raw_volume_keeps_its_sector_size_and_a_filesystem_takes_the_disks() {
     });
 }
 
-#[test]
-fn a_layer_and_a_thin_snapshot_track_a_move() {
-    in_guest(|dir| {
-        let [files, thick, thin] = [file_node(dir, "files", "ext4"), thick_node(dir), thin_node(dir)];
-        a_busy_volume_moves(&files, &thick, "ext4", true);
-        what_is_cleared_between_passes_is_zeros(&thin, &files, Clear::Discard);
-    });
-}
-
 /// Runs the stories that every tracker must pass.
 fn tracks_every_change(from: &Rig, to: &Rig, clear: Clear) {
     a_busy_volume_moves(from, to, "ext4", true);
@@ -270,5 +261,11 @@ fn a_thick_target_refuses_other_sectors_and_is_zeroed_anew_when_its_note_is_lost
         };
         moving.complete(&expected);
         moving.clean_up();
+
+        // An empty volume is committed in the same call that ends its zeroing.
+        let tags = ["format=1", "id=c", "partial", "zeroed=4194304"].map(|tag| format!("--addtag mountwright/{tag}"));
+        sh(&format!("DM_DISABLE_UDEV=1 lvcreate --yes --size 8m --name c {} thick", tags.join(" ")));
+        assert!(thick.create("c", "none", 8).unwrap());
+        assert!(!sh("lvs --noheadings -o tags thick/c").contains("zeroed"));
     });
 }

@@ -44,7 +44,7 @@ fn write_once(path: &Path, data: &File) {
         2 if path.is_dir() => {
             let file = path.join(format!("small-{}", number / 8 % FILES));
             let _ = fs::remove_file(&file);
-            fs::write(file, bytes.repeat(8)).unwrap();
+            fs::write(file, &bytes).unwrap();
         }
         2 => fallocate(data, FallocateFlags::ZERO_RANGE | FallocateFlags::KEEP_SIZE, offset, PAGE).unwrap(),
         _ => data.write_all_at(&bytes, offset).unwrap(),
