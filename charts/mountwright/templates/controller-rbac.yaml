@@ -38,10 +38,10 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list]
-  # Let a claim move only into a class that its namespace's quota allows.
+  # Let a claim move into a class, and grow there, only as far as its namespace's quota allows.
   - apiGroups: [""]
     resources: [resourcequotas]
-    verbs: [list]
+    verbs: [list, watch]
   # Keep autoscalers from nodes that hold data. The policy in nodes.yaml allows no other change.
   - apiGroups: [""]
     resources: [nodes]

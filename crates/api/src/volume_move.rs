@@ -20,6 +20,8 @@ pub mod reason {
     pub const REFUSED: &str = "Refused";
     /// Something keeps it from going on, and it goes on when that ends.
     pub const HELD_UP: &str = "HeldUp";
+    /// Its VolumeReplacement was deleted, so nothing has undone what was begun.
+    pub const ABANDONED: &str = "Abandoned";
 }
 
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]

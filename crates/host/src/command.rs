@@ -129,8 +129,7 @@ pub(crate) fn run_to_its_end(
 }
 
 /// Runs a program that has deadlines of its own, and calls `take` with each line that it prints, or with an empty one
-/// after a second of silence. If that returns false, the program is killed. Returns its exit code and the start of
-/// its errors.
+/// after a second of silence. If that returns false, the program is killed. Returns its exit code and its errors.
 pub(crate) fn follow(
     program: &str,
     args: &[&str],
@@ -138,7 +137,6 @@ pub(crate) fn follow(
     mut take: impl FnMut(&str) -> bool,
 ) -> Result<(Option<i32>, String)> {
     const SILENCE: Duration = Duration::from_secs(1);
-    const LONGEST_WORDS: usize = 600;
     let mut run = || {
         let (mut output, childs_end) = io::pipe()?;
         let mut stderr = capture()?;
@@ -165,9 +163,7 @@ pub(crate) fn follow(
             }
         }
         let code = process.child().wait()?.code();
-        let mut words = take_words(&mut stderr)?;
-        words.truncate(words.floor_char_boundary(LONGEST_WORDS));
-        io::Result::Ok((code, words))
+        io::Result::Ok((code, take_text(&mut stderr)?))
     };
     run().context(|| format!("run {program}"))
 }

@@ -19,6 +19,7 @@ pub mod freeze;
 pub mod fsck;
 pub mod fstab;
 pub mod fuse;
+pub mod hard_links;
 pub mod loop_device;
 pub mod lvm;
 pub mod mount;

@@ -42,6 +42,7 @@ const EXACT: [&str; 12] = [
 /// rsync's exit codes for files that went while it ran, and for one that it could not copy.
 const VANISHED: i32 = 24;
 const PARTIAL: i32 = 23;
+const LONGEST_WORDS: usize = 600;
 const CHANGE: &str = "changed ";
 
 /// rsync's daemon for one directory.
@@ -142,8 +143,8 @@ impl Pull<'_> {
                 watch(progress)
             })
         };
-        let (code, words) = namespace::with_own_mount(into, self.point, run)?;
-        Ok(outcome(code, words, progress))
+        let (code, errors) = namespace::with_own_mount(into, self.point, run)?;
+        Ok(outcome(code, &errors, progress))
     }
 }
 
@@ -165,11 +166,16 @@ impl Progress {
 }
 
 /// rsync has no exit code for a full disk, and ends each such message with the error's number.
-fn outcome(code: Option<i32>, words: String, progress: Progress) -> Outcome {
+fn outcome(code: Option<i32>, errors: &str, progress: Progress) -> Outcome {
+    // Files go all the time under a running application, and other ones in each pass.
+    let lines = Vec::from_iter(errors.lines().filter(|line| !line.contains(" has vanished: ")));
+    let no_space = lines.iter().position(|line| line.ends_with("No space left on device (28)"));
+    let mut words = lines[no_space.unwrap_or_default()..].join(" ");
+    words.truncate(words.floor_char_boundary(LONGEST_WORDS));
     match code {
         Some(0) => Outcome::Done(progress),
         Some(VANISHED) => Outcome::Vanished,
-        _ if words.contains("No space left on device (28)") => Outcome::NoSpace(words),
+        _ if no_space.is_some() => Outcome::NoSpace(words),
         Some(PARTIAL) => Outcome::Incomplete(words),
         _ => Outcome::Failed(words),
     }
@@ -192,5 +198,14 @@ mod tests {
             progress.take(line);
         }
         assert_eq!(progress, Progress { done: 500, total: 2000, changes: 1 });
+    }
+
+    #[test]
+    fn files_that_went_hide_no_error() {
+        let after_noise = |line: &str| "file has vanished: \"/a\" (in volume)\n".repeat(100) + line + "\n";
+        let full = "rsync: [receiver] write failed on \"b\": No space left on device (28)";
+        let denied = "rsync: [sender] send_files failed to open \"b\": Permission denied (13)";
+        assert_eq!(outcome(Some(11), &after_noise(full), Progress::default()), Outcome::NoSpace(full.into()));
+        assert_eq!(outcome(Some(23), &after_noise(denied), Progress::default()), Outcome::Incomplete(denied.into()));
     }
 }

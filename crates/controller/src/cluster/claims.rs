@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use api::{
-    Explain, NodeName, VolumeId,
+    Bytes, Explain, NodeName, VolumeId,
     builtin::{self, SELECTED_NODE},
     local_volume::ClaimRef,
     names::DRIVER,
@@ -35,6 +35,8 @@ pub(crate) struct AnyClaim {
     pub(crate) namespace: String,
     pub(crate) labels: Labels,
     pub(crate) finalizers: Vec<String>,
+    pub(crate) class: Option<String>,
+    pub(crate) requested: Bytes,
     /// Its PersistentVolume, once it is Bound.
     pub(crate) volume: Option<String>,
     /// The same, also while it is Lost.
@@ -47,12 +49,16 @@ impl Cached for AnyClaim {
 
     fn from_source(claim: PersistentVolumeClaim) -> Option<Self> {
         let is_bound = claim.status.and_then(|status| status.phase).as_deref() == Some("Bound");
-        let volume_name = claim.spec?.volume_name.filter(|name| !name.is_empty());
+        let spec = claim.spec?;
+        let requested = spec.resources.and_then(|resources| resources.requests?.get("storage")?.0.parse().ok());
+        let volume_name = spec.volume_name.filter(|name| !name.is_empty());
         Some(Self {
             revision: (&claim.metadata).into(),
             namespace: claim.metadata.namespace?,
             labels: claim.metadata.labels.unwrap_or_default(),
             finalizers: claim.metadata.finalizers.unwrap_or_default(),
+            class: spec.storage_class_name,
+            requested: requested.unwrap_or_default(),
             volume: volume_name.clone().filter(|_| is_bound),
             volume_name,
             terminating: claim.metadata.deletion_timestamp.is_some(),

@@ -4,6 +4,7 @@
 mod claims;
 mod nodes;
 mod pods;
+mod quotas;
 mod replacements;
 mod secrets;
 mod snapshots;
@@ -23,7 +24,6 @@ use k8s_openapi::api::core::v1 as core;
 use kube::ResourceExt;
 use runtime::{Cache, Cached, Index, Selection, Wiring, cache::Whole};
 
-use self::nodes::{AgentPod, StoppedAgent};
 pub(crate) use self::{
     claims::{AnyClaim, Class, DataSource, PendingClaim, Unsupported},
     nodes::{Node, Outage, OvnGateway},
@@ -32,6 +32,10 @@ pub(crate) use self::{
     secrets::{CredentialRecord, SecretVersion, credential_fingerprint, secret_values},
     snapshots::{Content, Snapshot, Snapshots},
     volumes::AnyVolume,
+};
+use self::{
+    nodes::{AgentPod, StoppedAgent},
+    quotas::ClassQuota,
 };
 use crate::{config::Config, metrics::Samples};
 
@@ -45,6 +49,9 @@ pub(crate) struct Cluster {
     /// Only the classes that we serve.
     pub(crate) classes: Arc<Cache<Class>>,
     pub(crate) claims: Arc<Cache<AnyClaim>>,
+    pub(crate) claims_by_namespace: Index<String, AnyClaim>,
+    pub(crate) quotas: Arc<Cache<ClassQuota>>,
+    quotas_by_namespace: Index<String, ClassQuota>,
     pub(crate) pending_claims: Arc<Cache<PendingClaim>>,
     pub(crate) pending_claims_by_volume: Index<VolumeId, PendingClaim>,
     pub(crate) pending_claims_by_source: Index<DataSource, PendingClaim>,
@@ -84,6 +91,8 @@ impl Cluster {
             class.provisioner == DRIVER || Some(&class.provisioner) == replaced_provisioner.as_ref()
         };
         let pending_claims = wiring.cache::<PendingClaim>(Selection::all());
+        let claims = wiring.cache::<AnyClaim>(Selection::all());
+        let quotas = wiring.cache::<ClassQuota>(Selection::all());
         let volumes = wiring.cache::<AnyVolume>(Selection::all());
         let pods = wiring.cache::<ScheduledPod>(Selection::all().fields("spec.nodeName!="));
         let agents = wiring.cache::<AgentPod>(Selection::within(&config.namespace).labels(AgentPod::LABELS));
@@ -97,7 +106,10 @@ impl Cluster {
             pending_claims_by_volume: pending_claims.index(|claim| [claim.volume.clone()]),
             pending_claims_by_source: pending_claims.index(|claim| claim.data_source().ok().flatten()),
             pending_claims,
-            claims: wiring.cache(Selection::all()),
+            claims_by_namespace: claims.index(|claim| [claim.namespace.clone()]),
+            claims,
+            quotas_by_namespace: quotas.index(|quota| [quota.namespace.clone()]),
+            quotas,
             snapshots: Snapshots::new(wiring),
             replacements: Replacements::new(wiring),
             volumes_by_claim: volumes.index(|volume| volume.claim.as_ref().map(Claim::key)),

@@ -122,6 +122,15 @@ pub(crate) fn bound_claim(key: &str) -> Value {
     )
 }
 
+/// That of a move of a claim in `a`, into the class `fast` on `n3`.
+pub(crate) fn replacement(name: &str, claim: &str, stage: &str) -> Value {
+    let member = json!({"claim": {"namespace": "a", "name": claim, "uid": claim, "storageClassName": "fast"}, "place": "",
+        "target": {"id": name, "node": "n3", "pool": "q", "location": {"directory": "/q"}, "size": "100Mi", "filesystem": "ext4"}});
+    let request = json!({"kind": "VolumeMove", "namespace": "a", "name": name, "uid": name});
+    let spec = json!({"stage": stage, "request": request, "volumes": [member], "keepSeconds": 0});
+    json!({"metadata": {"name": name}, "spec": spec})
+}
+
 /// The VolumeSnapshot `a/s` of the claim `old`, as a user creates it.
 pub(crate) fn snapshot() -> Value {
     json!({"metadata": {"namespace": "a", "name": "s", "uid": "s", "resourceVersion": "1"},

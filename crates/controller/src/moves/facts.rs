@@ -54,7 +54,7 @@ impl Moves {
             tokio::try_join!(claims.list(every()), pods.list(every()), quotas.list(every()), classes.list(every()))?;
 
         let related = admission::related_claims(&request.claim_name, &pods);
-        let mut volumes = Vec::new();
+        let mut names = BTreeSet::new();
         for claim in &claims {
             let Some(spec) = &claim.spec else { continue };
             let Some(name) = &spec.volume_name else { continue };
@@ -62,8 +62,13 @@ impl Moves {
             let has_changed_class =
                 self.cluster.volumes.get(name).is_some_and(|volume| volume.class != spec.storage_class_name);
             if related.contains(&claim.name_any()) || (has_changed_class && !quotas.is_empty()) {
-                volumes.extend(self.client.all::<PersistentVolume>().get(name).await?);
+                let local = self.cluster.volumes.get(name).and_then(|volume| Some(volume.local.as_ref()?.id.clone()));
+                names.extend(local.iter().flat_map(|id| self.volumes.names_with_handle(id)).chain([name.clone()]));
             }
+        }
+        let mut volumes = Vec::new();
+        for name in &names {
+            volumes.extend(self.client.all::<PersistentVolume>().get(name).await?);
         }
         Ok(Gathered { claims, pods, quotas, volumes, classes })
     }

@@ -16,8 +16,11 @@ use std::{sync::Arc, time::Duration};
 use api::{
     Problem, VolumeMove, VolumeReplacement, VolumeRestore,
     condition::{self, Verdict},
-    volume_move::{MoveStatus, Phase, Request, RequestKind, reason::HELD_UP},
-    volume_replacement::{Member, RequestRef},
+    volume_move::{
+        MoveStatus, Phase, Request, RequestKind,
+        reason::{ABANDONED, HELD_UP},
+    },
+    volume_replacement::RequestRef,
 };
 use k8s_openapi::{
     api::core::v1::ObjectReference, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
@@ -55,8 +58,7 @@ pub(crate) struct Moves {
     restores: Arc<Cache<Whole<VolumeRestore>>>,
     nodes: Arc<Cache<NodeRules>>,
     by_namespace: Index<String, Replacement>,
-    /// By the key of each claim, and by the name of each PersistentVolume.
-    by_claim: Index<String, Replacement>,
+    /// By the name of each PersistentVolume.
     by_volume_name: Index<String, Replacement>,
     memory: Mutex<Memory>,
     cluster: Arc<Cluster>,
@@ -76,16 +78,13 @@ impl Feature for Moves {
 
     fn start(setup: &mut Setup) -> Arc<Self> {
         let replacements = &setup.cluster.clone().replacements.all;
-        let of_members = |term: fn(&Member) -> String| {
-            replacements.index(move |replacement| Vec::from_iter(replacement.spec.volumes.iter().map(term)))
-        };
         let moves = Arc::new(Self {
             moves: setup.wiring.cache(Selection::all()),
             restores: setup.wiring.cache(Selection::all()),
             nodes: setup.wiring.cache(Selection::all()),
             by_namespace: replacements.index(|replacement| [replacement.spec.request.namespace.clone()]),
-            by_claim: of_members(|member| member.claim.key()),
-            by_volume_name: of_members(|member| member.volume_name().into()),
+            by_volume_name: replacements
+                .index(|one| Vec::from_iter(one.spec.volumes.iter().map(|member| member.volume_name().into()))),
             memory: Mutex::default(),
             cluster: setup.cluster.clone(),
             volumes: setup.feature(),
@@ -111,10 +110,12 @@ impl Moves {
         });
         self.volumes
             .on_local_change(self, |moves, id| moves.wake(moves.cluster.replacements.by_volume.get(&id.to_string())));
-        cluster.claims.on_change(self, |moves, claim| moves.wake(moves.by_claim.get(&claim.key())));
+        cluster
+            .claims
+            .on_change(self, |moves, claim| moves.wake(moves.cluster.replacements.by_claim.get(&claim.key())));
         cluster.volumes.on_change(self, |moves, volume| moves.wake(moves.by_volume_name.get(&volume.name)));
         cluster.pods.on_change(self, |moves, pod| {
-            pod.claims.iter().for_each(|claim| moves.wake(moves.by_claim.get(claim)));
+            pod.claims.iter().for_each(|claim| moves.wake(moves.cluster.replacements.by_claim.get(claim)));
         });
         cluster.on_node_change(self, |moves, _| {
             let mut all = moves.cluster.replacements.all.all();
@@ -169,7 +170,7 @@ impl Moves {
         let key = RequestRef::from(&request);
         let mut status = MoveStatus { conditions: Vec::new(), ..request.status.clone() };
         if status.phase != Phase::Pending {
-            let problem = Problem::new(Phase::Failed.name(), "its VolumeReplacement has been deleted");
+            let problem = Problem::new(ABANDONED, "its VolumeReplacement has been deleted");
             let problem = problem.with_cure("if the claim is not Bound and Ready, run `mountwright recover`");
             return self.report(&request, MoveStatus { phase: Phase::Failed, ..status }, problem.into()).await;
         }

@@ -44,7 +44,7 @@ pub(super) fn new_volume(member: &Member, old: &PersistentVolume) -> PersistentV
     let old_spec = old.spec.clone().unwrap_or_default();
     let is_retained = member.retain || !Volume::parse(old).deletes_data;
     let settings = PersistentVolumeSpec {
-        access_modes: old_spec.access_modes,
+        access_modes: Some(member.claim.access_modes.clone()),
         claim_ref: Some(member.claim.reference()),
         mount_options: member.mount_options.clone().or(old_spec.mount_options).filter(|options| !options.is_empty()),
         persistent_volume_reclaim_policy: Some(if is_retained { RETAIN } else { "Delete" }.into()),

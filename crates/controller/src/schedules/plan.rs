@@ -40,7 +40,6 @@ pub(super) struct View {
     pub(super) cluster: Arc<Cluster>,
     pub(super) schedules: Arc<Cache<Whole<ProtectionSchedule>>>,
     schedules_by_namespace: Index<String, Whole<ProtectionSchedule>>,
-    claims_by_namespace: Index<String, AnyClaim>,
     /// By the key of the schedule that their label names.
     snapshots_by_schedule: Index<String, Snapshot>,
 }
@@ -51,7 +50,6 @@ impl View {
         Self {
             schedules_by_namespace: schedules.index(|schedule| schedule.namespace()),
             schedules,
-            claims_by_namespace: cluster.claims.index(|claim| [claim.namespace.clone()]),
             snapshots_by_schedule: cluster.snapshots.objects.index(schedule_of),
             cluster,
         }
@@ -148,10 +146,11 @@ fn check(schedule: &ProtectionSchedule, claims: usize) -> Result<croner::Cron, P
 }
 
 fn selected_claims(view: &View, schedule: &ProtectionSchedule) -> Vec<Arc<AnyClaim>> {
-    let mut claims = view.claims_by_namespace.get(&schedule.namespace().unwrap_or_default());
+    let mut claims = view.cluster.claims_by_namespace.get(&schedule.namespace().unwrap_or_default());
     claims.retain(|claim| {
         let is_local = view.cluster.volume_of(claim).is_some_and(|volume| volume.local.is_some());
-        is_local && !claim.terminating && schedule.spec.claim_selector.matches(&claim.labels)
+        let has_data = is_local || view.cluster.is_switching(claim);
+        has_data && !claim.terminating && schedule.spec.claim_selector.matches(&claim.labels)
     });
     claims
 }
@@ -277,7 +276,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        cluster::testing::{DELETED, Fixture, bound_claim, bound_volume, merged},
+        cluster::testing::{DELETED, Fixture, bound_claim, bound_volume, merged, replacement},
         config::Config,
     };
 
@@ -346,6 +345,16 @@ mod tests {
                 "{changes} {now}"
             );
             assert_eq!(plan.missed.is_some(), is_missed, "{snapshots:?} {changes} {now}");
+        }
+    }
+
+    #[test]
+    fn a_run_takes_a_claim_that_is_lost_for_a_switch() {
+        for (stage, snapshots) in [("Stopping", 1), ("Done", 0)] {
+            let mut fixture = fixture(&[]);
+            fixture.put::<PersistentVolumeClaim>(merged(bound_claim("a/c"), json!({"status": {"phase": "Lost"}})));
+            fixture.put::<api::VolumeReplacement>(replacement("m", "c", stage));
+            assert_eq!(plan(&fixture.view, &schedule(json!({})), at("10:00")).create.len(), snapshots);
         }
     }
 

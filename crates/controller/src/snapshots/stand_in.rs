@@ -92,8 +92,11 @@ pub(super) fn next(view: &View, snapshot: &Snapshot) -> Option<Step> {
     if snapshot.is_terminating() {
         return while_deleted(view, snapshot, content.filter(|content| content.is_bound_to(snapshot)));
     }
+    let claim = snapshot.claim_key().and_then(|key| view.cluster.claims.get(&key));
     let step = match content {
         Some(content) => with_content(snapshot, content),
+        // It is taken once the claim is bound again.
+        None if claim.is_some_and(|claim| view.cluster.is_switching(&claim)) => Ok(None),
         None => without_content(view, snapshot).map(Some),
     };
     step.unwrap_or_else(|problem| Some(Step::Refuse(problem)))

@@ -15,7 +15,7 @@ use super::{
     plan::{Action, PATIENCE, Plan, Resize, Update},
     space::{self, Unusable},
 };
-use crate::cluster::Outage;
+use crate::cluster::{Cluster, Outage};
 
 const FAILED: &str = "VolumeResizeFailed";
 /// LVM's default extent. Quota does not charge for that much rounding, which nobody asked for.
@@ -45,6 +45,8 @@ enum Refusal {
     NoPool(Location),
     #[error("namespace {namespace} may not use pool {pool} any more")]
     Forbidden { namespace: String, pool: String },
+    #[error("it has moved to class {class}, which ResourceQuota {quota} limits to {limit}")]
+    OverQuota { class: String, quota: String, limit: Bytes },
     #[error("{location} has room for it to reach {} at most", most.coarse())]
     Full { location: Location, most: Bytes },
     /// In the agent's words.
@@ -64,6 +66,7 @@ impl Explain for Refusal {
             }
             Self::NoPool(_) => Some("apply a StoragePool that has it on that node".into()),
             Self::Forbidden { .. } => Some("label the namespace to match the pool's allowedNamespaces".into()),
+            Self::OverQuota { .. } => Some("have that raised, or ask for less".into()),
             Self::AgentFailed(problem) => problem.cure.clone(),
         }
     }
@@ -161,11 +164,24 @@ fn headroom(plan: &Plan<'_>, local: &Local, owner: &ClaimRef) -> Headroom {
         if !plan.view.cluster.may_use_pool(&owner.namespace, &space.pool) {
             return Err(Refusal::Forbidden { namespace: owner.namespace.clone(), pool: space.pool });
         }
+        check_quota(&plan.view.cluster, owner)?;
         Ok(space)
     };
     match find_space() {
         Ok(space) => Headroom { location, unit: space.unit, free: space.free.map_err(Refusal::from) },
         Err(refusal) => Headroom { location, unit: Bytes::MIB, free: Err(refusal) },
+    }
+}
+
+/// Kubernetes has checked the quota of the class that the claim names, which after a move may be another.
+fn check_quota(cluster: &Cluster, owner: &ClaimRef) -> Result<(), Refusal> {
+    let class = &owner.storage_class_name;
+    if cluster.claims.get(&owner.key()).is_none_or(|claim| claim.class.as_ref() == Some(class)) {
+        return Ok(());
+    }
+    match cluster.exceeded_quota(&owner.namespace, class) {
+        Some((quota, limit)) => Err(Refusal::OverQuota { class: class.clone(), quota, limit }),
+        None => Ok(()),
     }
 }
 
@@ -189,7 +205,7 @@ fn has_condition(claim: &GrowingClaim, kind: &str, problem: Option<&Problem>) ->
 #[cfg(test)]
 mod tests {
     use api::{LocalVolume, StorageNode, StoragePool};
-    use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
+    use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, ResourceQuota};
     use proptest::prelude::*;
     use serde_json::{Value, json};
 
@@ -258,6 +274,21 @@ mod tests {
             change(&mut scene);
             scene.plan("c");
             scene.assert_warned(words);
+        }
+    }
+
+    #[test]
+    fn a_claim_that_has_moved_to_a_class_grows_only_within_its_quota() {
+        for (limit, expected) in [("300Mi", "set size 200Mi"), ("299Mi", "warn c VolumeResizeFailed, resize failed")] {
+            let mut scene = growing("200Mi", json!({}));
+            let fast = json!({"spec": {"storageClassName": "fast"}});
+            let bound = json!({"spec": {"volumeName": "pvc-c"}, "status": {"phase": "Bound", "capacity": {"storage": "100Mi"}}});
+            scene.put::<PersistentVolumeClaim>(merged(pending_claim("a/c", "200Mi"), bound));
+            scene.put::<PersistentVolume>(merged(pv("c"), fast.clone()));
+            scene.put::<PersistentVolumeClaim>(merged(pending_claim("a/d", "100Mi"), fast));
+            scene.put::<ResourceQuota>(json!({"metadata": {"namespace": "a", "name": "q"},
+                "spec": {"hard": {"fast.storageclass.storage.k8s.io/requests.storage": limit}}}));
+            assert_eq!(scene.plan("c"), expected);
         }
     }
 

@@ -116,6 +116,7 @@ impl Volumes {
             volumes.wake_siblings(&claim.key());
         });
         cluster.namespaces.on_change(self, |volumes, _| volumes.queue.add_within(Job::Claims, SOON));
+        cluster.quotas.on_change(self, |volumes, _| volumes.queue.add_within(Job::Claims, SOON));
         cluster.classes.on_change(self, |volumes, _| volumes.offers_changed());
         cluster.pools.on_change(self, |volumes, pool| {
             volumes.offers_changed();

@@ -28,10 +28,15 @@ impl Volumes {
         self.view.locals.on_change(owner, move |owner, local| listener(owner, &local.id));
     }
 
+    /// The PersistentVolumes that have the volume.
+    pub(crate) fn names_with_handle(&self, id: &str) -> Vec<String> {
+        let pvs = id.parse().map(|id| self.view.pvs_by_handle.get(&id)).unwrap_or_default();
+        pvs.iter().map(|pv| pv.revision.name.clone()).collect()
+    }
+
     /// Whether a PersistentVolume has the volume, or another volume is still to be filled from it.
     pub(crate) fn is_needed(&self, id: &str) -> bool {
-        let has_pv = id.parse().is_ok_and(|id| !self.view.pvs_by_handle.first(&id, 1).is_empty());
-        has_pv || !self.view.copies_by_source.first(&id.into(), 1).is_empty()
+        !self.names_with_handle(id).is_empty() || !self.view.copies_by_source.first(&id.into(), 1).is_empty()
     }
 
     /// Where volumes of these pools and sizes would go on the node, if all fit.

@@ -9,6 +9,7 @@ use std::{
 use host::{
     block,
     filesystem::{self, Kind},
+    hard_links,
     mount::{self, Detached},
     mount_options::MountOptions,
     rsync::{self, Outcome, Pull},
@@ -79,6 +80,17 @@ impl Engine {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    /// While the pods go on.
+    CatchUp,
+    /// Once they have stopped. rsync joins names that are one file, but never parts those that no longer are. So
+    /// this pass begins with one name for each file.
+    Last,
+    /// It compares all contents.
+    Check,
+}
+
 struct Import<'a> {
     engine: &'a Engine,
     target: &'a dyn Allocation,
@@ -92,7 +104,7 @@ struct Import<'a> {
 impl Import<'_> {
     /// A pass while the pods go on. A file that they replace can fail once, but not twice in the same way.
     fn catch_up(&mut self) -> Result<(), Error> {
-        let complaint = match self.pass(false, self.intake.bytes_per_second)? {
+        let complaint = match self.pass(Pass::CatchUp)? {
             Err(words) if self.note.complaint.as_ref() == Some(&words) => {
                 return Err(CopyFailure::LeftOut(words).into());
             }
@@ -107,9 +119,9 @@ impl Import<'_> {
     }
 
     fn finish(&mut self) -> Result<(), Error> {
-        self.pass(false, None)?.map_err(CopyFailure::LeftOut)?;
+        self.pass(Pass::Last)?.map_err(CopyFailure::LeftOut)?;
         for _ in 0..MOST_CHECKS {
-            if !self.pass(true, None)?.map_err(CopyFailure::LeftOut)? {
+            if !self.pass(Pass::Check)?.map_err(CopyFailure::LeftOut)? {
                 return Ok(());
             }
         }
@@ -118,16 +130,20 @@ impl Import<'_> {
 
     /// Returns whether anything differed, or rsync's words on the files that it has left out. The filesystem is
     /// mounted for this pass alone, so nothing is read from the last one's cache.
-    fn pass(&mut self, compares_contents: bool, limit: Option<Bytes>) -> Result<Result<bool, String>, Error> {
+    fn pass(&mut self, pass: Pass) -> Result<Result<bool, String>, Error> {
         let stack = Stack::on(self.target.attach()?)?;
         let device = stack.top();
         let options = MountOptions::parse(&["noatime", "nodev", "nosuid", "noexec"]);
         let mount = Detached::filesystem(&device.node()?, self.kind, &options)?;
         let root = filesystem::open_root(&mount, device)?;
+        if pass == Pass::Last {
+            hard_links::keep_one_name(&root)?;
+        }
         let point = &self.engine.import_point;
         mount::make_point(point)?;
         let relay = &self.engine.own_program;
-        let bytes_per_second = limit.map(|rate| rate.0);
+        let compares_contents = pass == Pass::Check;
+        let bytes_per_second = self.intake.bytes_per_second.filter(|_| pass == Pass::CatchUp).map(|rate| rate.0);
         let pull = Pull { relay, socket: &self.intake.socket, point, compares_contents, bytes_per_second };
 
         let started = Instant::now();

@@ -6,7 +6,12 @@ use std::{
     time::Duration,
 };
 
-use api::{VolumeId, local_volume::{Location, Step, Succession}, storage_node::NodePool, storage_pool::Reserve};
+use api::{
+    VolumeId,
+    local_volume::{Location, Step, Succession},
+    storage_node::NodePool,
+    storage_pool::Reserve,
+};
 use lab::{in_guest, isolated, workspace};
 use mountwright_engine::{Error, Refusal, Source, Staging, VolumeSpec};
 use serde::{Serialize, de::DeserializeOwned};

@@ -7,6 +7,7 @@ use crate::common::{Scene, until};
 /// Files of every type, with names and metadata that a careless copy would lose.
 const ODD_FILES: &str = r#"
     mkdir -p deep/er empty lost+found; echo found > lost+found/f; echo text > plain; ln plain deep/hard
+    echo linked > first; ln first same; ln first other
     ln -s /etc/passwd absolute; ln -s ../../nowhere deep/dangling; mkfifo pipe; mknod device c 1 3; mknod disk b 7 99
     perl -MIO::Socket::UNIX -e 'IO::Socket::UNIX->new(Local => "socket", Listen => 1)'
     for name in -rf ' ' '*' '$(id)' 'a\#012b' "$(printf 'line\nbreak')" "$(printf '\377\376')" $(printf %0255d 0); do echo odd > "./$name"; done
@@ -16,6 +17,9 @@ const ODD_FILES: &str = r#"
     setfattr -n user.note -v 0x00ff plain; setfattr -n trusted.note -v t deep
     setfattr -n security.capability -v 0x0100000200200000000000000000000000000000 random
     setfacl -m u:77:r plain; setfacl -d -m g:88:rwx deep; chown 5:6 .; chmod 2777 ."#;
+
+/// After the first pass, two names of one file become files of their own.
+const PARTING: &str = "cp -p first new; mv new same; echo differs > new; mv new other";
 
 /// Everything about the files in the present directory but their inodes, and their times of change and access.
 const LISTING: &str = r#"
@@ -34,13 +38,16 @@ fn every_file_of_a_host_path_arrives_as_it_was_and_the_original_stays() {
     let scene = Scene::shared("imported");
     let old = scene.host_path_claim("32Mi");
     scene.on_host(&format!("cd {old}; {ODD_FILES}"));
-    let listing = scene.on_host(&format!("cd {old}; {LISTING}"));
-    assert!(listing.contains("posix_acl_default") && listing.contains("security.capability"), "{listing}");
     let uid = scene.object("pvc/data").unwrap()["metadata"]["uid"].take();
     scene.put(scene.stateful_set("app", scene.pod("app", &["data"], json!({}))["spec"].take()));
     scene.await_pod("app-0");
 
-    scene.put(import(&scene, json!({"nodeName": "node1"})));
+    scene.put(import(&scene, json!({"nodeName": "node1", "pods": "Wait"})));
+    scene.await_phase("volumemove/import", "Waiting", "Stop pod app-0");
+    scene.on_host(&format!("cd {old}; {PARTING}"));
+    let listing = scene.on_host(&format!("cd {old}; {LISTING}"));
+    assert!(listing.contains("posix_acl_default") && listing.contains("security.capability"), "{listing}");
+    scene.run(&format!("patch volumemove/import --type=merge -p {}", json!({"spec": {"pods": "Evict"}})));
     let status = scene.await_phase("volumemove/import", "Succeeded", "on node node1");
     assert_eq!(status["originals"][0]["place"], format!("{old} on node node2"));
     until("the pod to run there", || {
@@ -96,7 +103,9 @@ fn a_source_that_does_not_fit_or_has_an_unreadable_file_fails_before_anything_st
     scene.put(import(&scene, json!({})));
     scene.await_phase("volumemove/import", "Failed", "secret");
     scene.assert_writes_go_on();
-    assert!(!scene.run("get pv -o jsonpath={..annotations}").contains("not-imported/data"), "a stand-in is left");
+    until("the stand-in to go", || {
+        Ok(!scene.try_run("get pv -o jsonpath={..annotations}")?.contains("not-imported/data"))
+    });
     scene.run("delete pod/app pvc/data pv/not-imported-data");
     scene.on_host(&format!("umount {old}"));
     scene.clear_moves();

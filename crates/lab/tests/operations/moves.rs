@@ -68,10 +68,12 @@ fn the_commands_import_move_and_roll_back_and_status_doctor_and_the_metrics_show
         1,
         &["follow VolumeMove", "held up", "the time is up"],
     );
+    scene.await_answer("move -n commanded data --keep-original=2h --yes --timeout=1s", 1, &["the time is up"]);
+    assert!(scene.run("get volumemoves -o jsonpath={..keepOriginal}").contains("2h"));
     scene.await_answer("-n commanded doctor pvc/data", 1, &["volumemove/commanded/data-", "disruption budget"]);
     scene.await_answer("-n commanded status", 0, &["MOVE OR RESTORE", "HeldUp"]);
     scene.await_answer("rollback -n commanded data --snapshot=before", 1, &["has not ended"]);
-    until("the metrics", || Ok(scene.metrics()?.contains("\nmountwright_moves_held_up 1")));
+    until("the metrics", || Ok(scene.metrics()?.contains("\nmountwright_moves_held_up{} 1")));
     scene.run("delete pdb all");
     scene.await_app("node1", "later");
     until("the metrics", || Ok(scene.metrics()?.contains(r#"original_bytes{node="node2",pool="commanded"} 33554432"#)));

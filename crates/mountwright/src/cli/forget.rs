@@ -2,6 +2,7 @@
 //! come back, their volumes and snapshots are orphans that `recover` can bring back.
 
 use anyhow::{Result, ensure};
+use api::local_volume::State;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 
@@ -30,6 +31,7 @@ pub fn plan(cluster: &Cluster, node: &str, delete_claims: bool) -> Result<Plan> 
         let name = volume.name_any();
         let claim =
             claim_of(volume).and_then(|key| cluster.claim(&key)).filter(|claim| volume_of(claim) == Some(&name));
+        claim.map_or(Ok(()), |claim| ensure_no_original(cluster, claim, node))?;
         if attributes_of(volume).is_none() {
             plan.notes.push(format!(
                 "{name} is local-lvm-provisioner's, and `recover` cannot bring it back; save its manifest first"
@@ -93,6 +95,28 @@ pub fn plan(cluster: &Cluster, node: &str, delete_claims: bool) -> Result<Plan> 
     Ok(plan)
 }
 
+/// A claim that is Lost or deleted could not go back to its original, which may be all that is left of its data.
+fn ensure_no_original(cluster: &Cluster, claim: &PersistentVolumeClaim, node: &str) -> Result<()> {
+    let originals = cluster.locals.iter().filter(|local| {
+        let is_its_own = local.spec.claim.as_ref().map(|owner| &owner.uid) == claim.metadata.uid.as_ref();
+        let its_node = local.spec.node.as_str();
+        let is_elsewhere = its_node != node && named(&cluster.nodes, its_node).is_some();
+        is_its_own && is_elsewhere && local.is_replaced() && local.spec.state == State::Committed
+    });
+    let Some(newest) = originals.max_by_key(|local| local.creation_timestamp()) else { return Ok(()) };
+    ensure!(
+        claim.metadata.deletion_timestamp.is_some(),
+        "claim {} still has its data from before a move, on node {}. To go back to that, run `kubectl delete node {node}` \
+         and `mountwright rollback -n {} {} --original {}`. To give it up, delete the claim. Then run this again",
+        key(claim),
+        newest.spec.node,
+        claim.namespace().unwrap_or_default(),
+        claim.name_any(),
+        newest.name_any()
+    );
+    Ok(())
+}
+
 /// A VolumeSnapshot goes with its content, because it could never be ready again, and `recover` needs its name.
 fn add_snapshots(plan: &mut Plan, cluster: &Cluster, node: &str) {
     if cluster.hides_snapshots() {
@@ -137,6 +161,21 @@ mod tests {
         };
         assert_eq!(actions("gone"), "RetainContent DeleteSnapshot RemoveContent DeleteLocalSnapshot");
         assert_eq!(actions("n"), "");
+    }
+
+    #[test]
+    fn a_claim_with_an_original_on_another_node_is_not_given_up_unasked() {
+        for (node, is_refused) in [("n", true), ("gone", false), ("also-gone", false)] {
+            let cluster = cluster(|all| {
+                bind(all, "a", "gone");
+                all["claims"][0]["metadata"]["uid"] = "u".into();
+                all["locals"] = serde_json::json!([{"metadata": {"name": "old"}, "spec": {"state": "Committed", "node": node,
+                    "pool": "p", "location": {"directory": "/p"}, "size": "32Mi", "filesystem": "xfs",
+                    "claim": {"namespace": "team", "name": "data", "uid": "u"}, "succession": {"successor": "a", "step": "Replace"}}}]);
+            });
+            let refusal = plan(&cluster, "gone", true).err().map(|error| error.to_string());
+            assert_eq!(refusal.is_some_and(|words| words.contains("--original old")), is_refused, "{node}");
+        }
     }
 
     #[test]

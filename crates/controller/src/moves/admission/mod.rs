@@ -155,7 +155,8 @@ fn admit_move(
     }
     // It may have gone along with another claim while this move waited.
     let has_left = request.status.source_node_name.as_ref().is_some_and(|first| Some(first) != present.as_ref());
-    if keeps_class && node.map_or(has_left, |node| Some(node) == present.as_ref()) {
+    let asks_only_for_class = wish.class.is_some();
+    if keeps_class && node.map_or(has_left || asks_only_for_class, |node| Some(node) == present.as_ref()) {
         return Ok(Vec::new());
     }
 
@@ -380,7 +381,7 @@ impl<'a> Wish<'a> {
                 name: claim.name_any(),
                 uid,
                 storage_class_name: self.class.map(ResourceExt::name_any).or(volume.class.clone()).unwrap_or_default(),
-                access_modes: volume.access_modes.clone(),
+                access_modes: self.bound.access_modes(),
                 volume_name: Some(volume.name.clone()),
             },
             original: local.map(ResourceExt::name_any),
@@ -430,6 +431,11 @@ impl<'a> Facts<'a> {
         self.volumes.iter().find(|volume| volume.metadata.name.as_ref() == Some(name))
     }
 
+    fn other_volume_with(&self, handle: &str, own: &PersistentVolume) -> Option<String> {
+        let mut others = self.volumes.iter().filter(|volume| volume.metadata.name != own.metadata.name);
+        others.find(|volume| Volume::parse(volume).local_handle() == Some(handle)).map(ResourceExt::name_any)
+    }
+
     /// The claim's replacements, past and present.
     fn replacements_of(&self, claim: &PersistentVolumeClaim) -> impl Iterator<Item = &'a VolumeReplacement> {
         let has_it = |member: &Member| Some(&member.claim.uid) == claim.metadata.uid.as_ref();
@@ -467,6 +473,10 @@ impl<'a> Facts<'a> {
         let by_hand = "copy its files to a new claim, from a pod that has both";
         let local = match &volume.kind {
             Kind::Local { handle, .. } => {
+                if let Some(other) = self.other_volume_with(handle, object) {
+                    let what = format!("shares its volume with PersistentVolume {other}, which would lose it");
+                    return refuse(&what, "give that one the policy Retain, and delete it");
+                }
                 let local = self.local(handle).filter(|local| local.spec.state == State::Committed);
                 Some(local.ok_or_else(|| Obstacle::wait(format!("claim {name} has no LocalVolume yet")))?)
             }
@@ -481,9 +491,15 @@ impl<'a> Facts<'a> {
 }
 
 impl Bound<'_> {
+    /// Those of its new volume. Another driver's PersistentVolume may offer more than the claim asks for.
+    fn access_modes(&self) -> Vec<String> {
+        let asked = self.claim.spec.as_ref().and_then(|spec| spec.access_modes.clone());
+        asked.filter(|_| self.local.is_none()).unwrap_or_else(|| self.volume.access_modes.clone())
+    }
+
     /// Whether its new volume holds its pods to one node.
     fn pins_its_pods(&self) -> bool {
-        !is_shared(&self.volume.access_modes)
+        !is_shared(&self.access_modes())
     }
 }
 

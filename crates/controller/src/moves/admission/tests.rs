@@ -7,8 +7,8 @@ use serde_json::{Value, from_value, json};
 
 use super::*;
 use crate::cluster::testing::{
-    DELETED, bound_claim, bound_volume, content, local_snapshot, merged, node, pod, ready_content, snapshot,
-    snapshot_id,
+    DELETED, bound_claim, bound_volume, content, local_snapshot, merged, node, pod, ready_content, replacement,
+    snapshot, snapshot_id,
 };
 
 fn scene() -> Value {
@@ -70,13 +70,8 @@ fn foreign(claim: &str) -> Value {
     merged(spec("volumes", claim, json!({"csi": null, "local": {"path": "/data"}})), json!({"locals": {claim: null}}))
 }
 
-/// Another move of the claim, into the class `fast` on `n3`.
 fn other_move(name: &str, claim: &str, stage: &str) -> Value {
-    let member = json!({"claim": {"namespace": "a", "name": claim, "uid": claim, "storageClassName": "fast"}, "place": "",
-        "target": {"id": name, "node": "n3", "pool": "q", "location": {"directory": "/q"}, "size": "100Mi", "filesystem": "ext4"}});
-    let request = json!({"kind": "VolumeMove", "namespace": "a", "name": name, "uid": name});
-    let spec = json!({"stage": stage, "request": request, "volumes": [member], "keepSeconds": 0});
-    json!({"replacements": {name: {"metadata": {}, "spec": spec}}})
+    json!({"replacements": {name: replacement(name, claim, stage)}})
 }
 
 fn one<T: DeserializeOwned>(object: &Value) -> T {
@@ -178,6 +173,7 @@ fn a_claim_that_changes_its_pool_stays_on_its_node_if_it_can() {
         (&[to("n2"), runs("x", &["c", "d"])], "c 100Mi n1>n2/q, d 100Mi n1>n2/p"),
         (&[cordoned("n1"), runs("x", &["c"]), asks(json!({"nodeName": "n1", "pods": "Evict"}))], "refuse: is cordoned"),
         (&[fast(json!({"parameters": {"pool": "p"}}))], "c 100Mi n1>n1/p"),
+        (&[asks(json!({"storageClassName": "class"}))], ""),
         (&[fast(Value::Null)], "refuse: storage class fast does not exist"),
         (&[fast(json!({"provisioner": "other"}))], "refuse: does not make local volumes"),
         (&[fast(json!({"parameters": {"filesystem": "remote"}}))], "refuse: does not make local volumes"),
@@ -274,7 +270,10 @@ fn an_import_is_read_where_its_data_is_and_gets_the_size_that_fits() {
         (&[volume(json!({"volumeMode": "Block"}))], "refuse: raw block volume cannot be imported"),
         (&[volume(json!({"local": null, "csi": remote}))], "refuse: is on a RemoteFilesystem"),
     ];
-    check(&[foreign("c"), asks(json!({"storageClassName": "fast"}))], cases);
+    let base = [foreign("c"), asks(json!({"storageClassName": "fast"}))];
+    check(&base, cases);
+    let offers_more = volume(json!({"accessModes": ["ReadWriteOnce", "ReadWriteMany"]}));
+    assert_eq!(judge(&[&base[..], &[offers_more]].concat(), admit).unwrap()[0].claim.access_modes, ["ReadWriteOnce"]);
 }
 
 #[test]
@@ -328,6 +327,7 @@ fn only_a_bound_claim_that_stays_and_has_no_other_move_is_admitted() {
     let cases: &[(&[Value], _)] = &[
         (&[json!({"claims": {"c": null}})], "refuse: claim c does not exist"),
         (&[spec("claims", "c", json!({"volumeName": null}))], "refuse: is not bound"),
+        (&[spec("volumes", "d", json!({"csi": {"volumeHandle": "pvc-c"}}))], "refuse: with PersistentVolume pvc-d"),
         (&[spec("volumes", "c", json!({"claimRef": {"uid": "another"}}))], "refuse: is not bound"),
         (&[metadata("claims", json!({"deletionTimestamp": DELETED}))], "refuse: claim c is being deleted"),
         (&[metadata("volumes", json!({"deletionTimestamp": DELETED}))], "refuse: PersistentVolume that is being"),

@@ -2,7 +2,10 @@
 
 use api::{
     VolumeReplacement, condition,
-    volume_move::{Phase, Pods, Request, reason::HELD_UP},
+    volume_move::{
+        Phase, Pods, Request,
+        reason::{ABANDONED, HELD_UP},
+    },
 };
 use kube::ResourceExt;
 
@@ -43,11 +46,8 @@ pub fn check(request: &Request) -> Option<Finding> {
     match request.status.phase {
         Phase::Failed => {
             let cure = problem.cure.map_or(delete.clone(), |cure| format!("{cure}. Then {delete}, and try again"));
-            Some(Finding::warning(
-                &object,
-                format!("it has failed, and its claim is as it was: {}", problem.cause),
-                cure,
-            ))
+            let outcome = if ready.reason == ABANDONED { "" } else { ", and its claim is as it was" };
+            Some(Finding::warning(&object, format!("it has failed{outcome}: {}", problem.cause), cure))
         }
         _ if ready.reason == HELD_UP => Some(Finding::reported(
             &object,

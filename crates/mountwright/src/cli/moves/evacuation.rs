@@ -14,14 +14,14 @@ use api::{
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::ResourceExt;
 
-use super::plan::{Planner, Wish};
+use super::plan::{Planner, Task, Wish};
 use crate::cli::{
     cluster::{Cluster, claim_of, is_within, key, named},
     output::count,
     plan::Plan,
 };
 
-pub(super) fn plan(cluster: &Cluster, node: &str, namespace: Option<&str>, wish: &Wish) -> Result<Plan<Request>> {
+pub(super) fn plan(cluster: &Cluster, node: &str, namespace: Option<&str>, wish: &Wish) -> Result<Plan<Task>> {
     ensure!(cluster.is_up(node).is_some(), "there is no node {node}; `kubectl get nodes` lists them");
     ensure!(
         named(&cluster.storage_nodes, node).is_some_and(|found| cluster.is_served(found)),
@@ -44,7 +44,7 @@ pub(super) fn plan(cluster: &Cluster, node: &str, namespace: Option<&str>, wish:
     let mut plan = planner.plan;
     // One that waits for its user would keep the others from their turns.
     plan.steps
-        .sort_by_key(|step| step.actions.iter().map(|one| (one.metadata.uid.is_none(), one.pods == Pods::Wait)).next());
+        .sort_by_key(|step| step.actions.iter().map(|one| (!one.has_begun(), one.request.pods == Pods::Wait)).next());
     if !originals.is_empty() {
         plan.notes
             .push(format!("{node} keeps {} of earlier moves until they expire", count(originals.len(), "original")));
@@ -64,13 +64,14 @@ fn add(planner: &mut Planner<'_>, cluster: &Cluster, local: &LocalVolume, wish: 
         let why = format!("{id} has no claim; bind its PersistentVolume to one and run this again, or delete it");
         return planner.plan.refused.push(why);
     };
-    let is_followed = |begun: &Request| planner.plan.steps.iter().any(|step| step.actions.contains(begun));
+    let is_followed =
+        |begun: &Request| planner.plan.steps.iter().flat_map(|step| &step.actions).any(|task| task.request == *begun);
     let leaves = |begun: &Request| {
         matches!(begun.aim, Aim::Move { .. }) && begun.status.node_name.as_ref() != Some(&local.spec.node)
     };
     match cluster.request_for(claim) {
         Some(begun) if is_followed(&begun) => {}
-        Some(begun) if leaves(&begun) => planner.follow(begun),
+        Some(begun) if leaves(&begun) => planner.follow(begun, wish),
         None if planner.covers(claim) && !cluster.is_being_replaced(claim) => {}
         None if claim.owner_references().iter().any(|owner| owner.kind == "Pod") => planner
             .plan

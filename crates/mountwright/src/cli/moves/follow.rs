@@ -10,24 +10,23 @@ use api::{
     VolumeMove, VolumeRestore,
     volume_move::{Aim, Phase, Request, RequestKind, VolumeMoveSpec, VolumeRestoreSpec, reason::REFUSED},
 };
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use runtime::{ApiError, Client};
+use serde_json::json;
 
-use super::progress::{Board, Line, conclusion};
+use super::{
+    plan::{Task, keep_text},
+    progress::{Board, Line, conclusion},
+};
 use crate::cli::{claim_names::name_prefix, output::count};
 
 const POLL: Duration = Duration::from_millis(250);
-const STOPPED: &str = "what has begun goes on, and the same command follows it again";
+const STOPPED: &str = "what has begun goes on, and until it ends the same command follows it again";
 
 /// Returns whether all have succeeded.
-pub(super) async fn all(
-    client: &Client,
-    requests: Vec<Request>,
-    at_once: usize,
-    limit: Option<Duration>,
-) -> Result<bool> {
-    let total = requests.len();
-    let mut waiting = VecDeque::from(requests);
+pub(super) async fn all(client: &Client, tasks: Vec<Task>, at_once: usize, limit: Option<Duration>) -> Result<bool> {
+    let total = tasks.len();
+    let mut waiting = VecDeque::from(tasks);
     let mut running: Vec<(Request, Line)> = Vec::new();
     let mut succeeded = 0;
     let board = Board::default();
@@ -36,8 +35,16 @@ pub(super) async fn all(
         if limit.is_some_and(|limit| started.elapsed() >= limit) {
             bail!("the time is up; {STOPPED}");
         }
-        while let Some(next) = waiting.pop_front_if(|next| running.len() < at_once || next.metadata.uid.is_some()) {
-            let request = if next.metadata.uid.is_some() { next } else { create(client, next).await? };
+        while let Some(next) = waiting.pop_front_if(|next| running.len() < at_once || next.has_begun()) {
+            let begun = if next.has_begun() { change(client, next).await } else { create(client, next.request).await };
+            let request = match begun {
+                // One namespace's quota or policy must not keep the others' claims on the node.
+                Err(error) if total > 1 && (error.is_forbidden() || error.is_invalid()) => {
+                    board.say(&format!("error: {error}"));
+                    continue;
+                }
+                begun => begun?,
+            };
             let line = board.add(&request);
             running.push((request, line));
         }
@@ -68,7 +75,7 @@ async fn create(client: &Client, request: Request) -> Result<Request, ApiError> 
     let namespace = request.namespace().to_owned();
     let Request { mut metadata, claim_name, aim, pods, keep_original, bytes_per_second, .. } = request;
     metadata.generate_name = Some(name_prefix(&claim_name, Timestamp::now()));
-    let keep_original = format!("{:#}", SignedDuration::from_secs(keep_original.as_secs() as i64)).replace(' ', "");
+    let keep_original = keep_text(keep_original);
     Ok(match aim {
         Aim::Move { node, class: storage_class_name } => {
             let node_name = node.map(|node| node.0);
@@ -79,6 +86,20 @@ async fn create(client: &Client, request: Request) -> Result<Request, ApiError> 
         Aim::Restore(from) => {
             let spec = VolumeRestoreSpec { claim_name, from, pods, keep_original };
             client.within(&namespace).create(&VolumeRestore { metadata, spec, status: None }).await?.into()
+        }
+    })
+}
+
+async fn change(client: &Client, Task { request, changes }: Task) -> Result<Request, ApiError> {
+    if changes.is_empty() {
+        return Ok(request);
+    }
+    let (namespace, name) = (request.namespace(), request.name());
+    let patch = json!({"spec": changes});
+    Ok(match request.kind() {
+        RequestKind::VolumeMove => client.within::<VolumeMove>(namespace).patch_regardless(name, patch).await?.into(),
+        RequestKind::VolumeRestore => {
+            client.within::<VolumeRestore>(namespace).patch_regardless(name, patch).await?.into()
         }
     })
 }

@@ -13,12 +13,12 @@ use std::{num::NonZeroUsize, time::Duration};
 use anyhow::Result;
 use api::{
     Bytes, NodeName,
-    volume_move::{Aim, DEFAULT_KEEP_ORIGINAL, Pods, Request, RestoreSource, parse_keep},
+    volume_move::{Aim, Pods, RestoreSource, parse_keep},
 };
 use clap::{ArgGroup, Args, ValueEnum, builder::NonEmptyStringValueParser};
 use runtime::Client;
 
-use self::plan::Wish;
+use self::plan::{Task, Wish};
 use super::{Change, access, claim_names::claim_name, cluster::Cluster, plan::Plan};
 
 #[derive(Args)]
@@ -104,9 +104,9 @@ struct Throttle {
 
 #[derive(Args)]
 struct Keep {
-    /// How long the old volume stays after the switch, from 0s to 720h
-    #[arg(long, default_value = DEFAULT_KEEP_ORIGINAL, value_name = "DURATION", value_parser = keep)]
-    keep_original: Duration,
+    /// How long the old volume stays after the switch, from 0s to 720h [default: 24h]
+    #[arg(long, value_name = "DURATION", value_parser = keep)]
+    keep_original: Option<Duration>,
 }
 
 #[derive(Args)]
@@ -180,7 +180,7 @@ impl Switch {
             Stopping::Evict => Pods::Evict,
             Stopping::Wait => Pods::Wait,
         });
-        Wish { aim, pods, keep_original: parse_keep(DEFAULT_KEEP_ORIGINAL).unwrap_or_default(), bytes_per_second: None }
+        Wish { aim, pods, keep_original: None, bytes_per_second: None }
     }
 
     async fn run_one(&self, client: &Client, namespace: Option<&str>, claim: &str, wish: &Wish) -> Result<bool> {
@@ -193,13 +193,12 @@ impl Switch {
     async fn carry_out(
         &self,
         client: &Client,
-        make: impl AsyncFn() -> Result<Plan<Request>>,
+        make: impl AsyncFn() -> Result<Plan<Task>>,
         at_once: usize,
     ) -> Result<bool> {
         let plan = Plan::agree_on(&self.change, make).await?;
-        let requests = Vec::from_iter(plan.steps.into_iter().flat_map(|step| step.actions));
-        let has_ended_well =
-            follow::all(client, requests, at_once, self.timeout.filter(|limit| !limit.is_zero())).await?;
+        let tasks = Vec::from_iter(plan.steps.into_iter().flat_map(|step| step.actions));
+        let has_ended_well = follow::all(client, tasks, at_once, self.timeout.filter(|limit| !limit.is_zero())).await?;
         Ok(has_ended_well && plan.refused.is_empty())
     }
 }

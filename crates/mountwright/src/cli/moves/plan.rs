@@ -1,4 +1,4 @@
-//! What a move or a restore would do. A step's request has a UID only if it exists already.
+//! What a move or a restore would do.
 
 use std::time::Duration;
 
@@ -7,12 +7,14 @@ use api::{
     Bytes, NodeName, Problem, VolumeReplacement,
     builtin::{claims_of, has_ended},
     persistent_volume::is_shared,
-    volume_move::{Aim, MoveStatus, Pods, Request, reason::REFUSED},
+    volume_move::{Aim, DEFAULT_KEEP_ORIGINAL, MoveStatus, Phase, Pods, Request, parse_keep, reason::REFUSED},
     volume_replacement::Member,
 };
 use controller::{MoveFacts, MoveObstacle, NoRoom, RestoreSource, Room};
+use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::{ResourceExt, api::ObjectMeta};
+use serde_json::{Map, Value, json};
 
 use crate::cli::{
     cluster::{Cluster, key, kubectl, named, not_found},
@@ -25,27 +27,54 @@ use crate::cli::{
 pub(super) struct Wish {
     pub(super) aim: Aim,
     pub(super) pods: Option<Pods>,
-    pub(super) keep_original: Duration,
+    pub(super) keep_original: Option<Duration>,
     pub(super) bytes_per_second: Option<Bytes>,
 }
 
-impl Deed for Request {
-    fn is_harmless(&self) -> bool {
-        self.metadata.uid.is_some()
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Task {
+    pub(super) request: Request,
+    /// For a request that exists: the fields of its spec that the flags change.
+    pub(super) changes: Map<String, Value>,
+}
+
+impl Task {
+    pub(super) fn has_begun(&self) -> bool {
+        self.request.metadata.uid.is_some()
     }
 }
 
-pub(super) fn for_claim(cluster: &Cluster, namespace: &str, name: &str, wish: &Wish) -> Result<Plan<Request>> {
+impl Deed for Task {
+    fn is_harmless(&self) -> bool {
+        self.has_begun() && self.changes.is_empty()
+    }
+}
+
+/// As `keepOriginal` is written.
+pub(super) fn keep_text(keep: Duration) -> String {
+    format!("{:#}", SignedDuration::from_secs(keep.as_secs() as i64)).replace(' ', "")
+}
+
+pub(super) fn for_claim(cluster: &Cluster, namespace: &str, name: &str, wish: &Wish) -> Result<Plan<Task>> {
     let claim = cluster.claim(&format!("{namespace}/{name}")).with_context(|| not_found(namespace, "claim", name))?;
     let mut planner = Planner::new(cluster);
     match cluster.request_for(claim) {
-        Some(begun) if serves(&begun, &wish.aim) => planner.follow(begun),
+        Some(begun) if serves(&begun, &wish.aim) => planner.follow(begun, wish),
         Some(other) => {
             let kind = other.kind().name();
             let cancel = format!("{} delete {} {}", kubectl(claim), kind.to_lowercase(), other.name());
             bail!("{kind} {} of claim {name} has not ended; wait for it, or cancel it with `{cancel}`", other.name());
         }
-        None => planner.add(claim, wish).map_err(|obstacle| anyhow!(obstacle.problem()))?,
+        None => {
+            planner.add(claim, wish).map_err(|obstacle| anyhow!(obstacle.problem()))?;
+            // The user may have come to follow that one.
+            let last = cluster.requests().into_iter().rfind(|earlier| earlier.claim_key() == key(claim));
+            let done = last.filter(|last| last.status.phase == Phase::Succeeded && serves(last, &wish.aim));
+            if let Some(done) = done.filter(|_| !planner.plan.steps.is_empty()) {
+                let note = format!("{} {} has succeeded, and this is another", done.kind().name(), done.name());
+                planner.plan.notes.push(note);
+            }
+        }
     }
     Ok(planner.plan)
 }
@@ -65,7 +94,7 @@ pub(super) struct Planner<'a> {
     cluster: &'a Cluster,
     /// Those of the cluster, and those that the steps so far would make.
     replacements: Vec<VolumeReplacement>,
-    pub(super) plan: Plan<Request>,
+    pub(super) plan: Plan<Task>,
 }
 
 impl<'a> Planner<'a> {
@@ -79,9 +108,19 @@ impl<'a> Planner<'a> {
         self.replacements.iter().any(|replacement| replacement.is_replacing(&uid))
     }
 
-    pub(super) fn follow(&mut self, begun: Request) {
-        let summary = format!("follow {} {} of claim {}", begun.kind().name(), begun.name(), begun.claim_key());
-        self.plan.add(summary, [begun]);
+    pub(super) fn follow(&mut self, begun: Request, wish: &Wish) {
+        let pods = wish.pods.filter(|pods| *pods != begun.pods);
+        let keep = wish.keep_original.filter(|keep| *keep != begun.keep_original);
+        let rate = wish.bytes_per_second.filter(|rate| Some(*rate) != begun.bytes_per_second);
+        let fields =
+            [("pods", json!(pods)), ("keepOriginal", json!(keep.map(keep_text))), ("bytesPerSecond", json!(rate))];
+        let mut summary = format!("follow {} {} of claim {}", begun.kind().name(), begun.name(), begun.claim_key());
+        let mut changes = Map::new();
+        for (field, value) in fields.into_iter().filter(|(_, value)| !value.is_null()) {
+            summary += &format!(", and set its {field} to {value}");
+            changes.insert(field.into(), value);
+        }
+        self.plan.add(summary, [Task { request: begun, changes }]);
     }
 
     pub(super) fn add(&mut self, claim: &PersistentVolumeClaim, wish: &Wish) -> Result<(), MoveObstacle> {
@@ -90,14 +129,14 @@ impl<'a> Planner<'a> {
             claim_name: claim.name_any(),
             aim: wish.aim.clone(),
             pods: wish.pods.unwrap_or(Pods::Evict),
-            keep_original: wish.keep_original,
+            keep_original: wish.keep_original.or(parse_keep(DEFAULT_KEEP_ORIGINAL)).unwrap_or_default(),
             bytes_per_second: wish.bytes_per_second,
             status: MoveStatus::default(),
         };
         if self.cluster.is_partial {
             let pods = self.settle_pods(&mut request, wish, &[key(claim)]);
             self.plan.notes.push("you may not read the nodes, so only the controller can check this plan".into());
-            self.plan.add(format!("{}{pods}", describe_aim(&request)), [request]);
+            self.plan.add(format!("{}{pods}", describe_aim(&request)), [Task { request, changes: Map::new() }]);
             return Ok(());
         }
         let members = match self.admit(&request) {
@@ -120,7 +159,7 @@ impl<'a> Planner<'a> {
         let summary = format!("{}{pods}", describe(&request, &members));
         members.iter().for_each(|member| self.note_on(member, claim, &request));
         self.replacements.push(VolumeReplacement::begin(&request, members));
-        self.plan.add(summary, [request]);
+        self.plan.add(summary, [Task { request, changes: Map::new() }]);
         Ok(())
     }
 

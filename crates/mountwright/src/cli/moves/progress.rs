@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use api::{
     Bytes,
-    volume_move::{Phase, Request, TransferProgress, reason::HELD_UP},
+    volume_move::{
+        Phase, Request, TransferProgress,
+        reason::{ABANDONED, HELD_UP},
+    },
 };
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
@@ -29,8 +32,12 @@ impl Board {
         let style =
             ProgressStyle::with_template("{prefix} [{bar:20}] {msg}").expect("it is valid").progress_chars("#.");
         let bar = self.0.add(ProgressBar::new(1).with_style(style).with_prefix(request.claim_key()));
-        bar.suspend(|| eprintln!("Following {} {}/{}.", request.kind().name(), request.namespace(), request.name()));
+        self.say(&format!("Following {} {}/{}.", request.kind().name(), request.namespace(), request.name()));
         Line { bar, pass: 0, logged: Default::default() }
+    }
+
+    pub(super) fn say(&self, words: &str) {
+        self.0.suspend(|| eprintln!("{words}"));
     }
 }
 
@@ -92,7 +99,8 @@ pub(super) fn conclusion(request: &Request) -> String {
     let claim = request.claim_key();
     let message = plain(request.ready().map_or("", |ready| &ready.message));
     if request.status.phase != Phase::Succeeded {
-        return format!("error: claim {claim} is as it was: {message}");
+        let is_abandoned = request.ready().is_some_and(|ready| ready.reason == ABANDONED);
+        return format!("error: claim {claim}{}: {message}", if is_abandoned { "" } else { " is as it was" });
     }
     let mut words = format!("{claim}: {message}.");
     if let Some(milliseconds) = request.status.stopped_milliseconds {

@@ -55,10 +55,10 @@ fn begin_move(all: &mut Value, phase: Phase, reason: &str) {
 
 fn wish(node: Option<&str>, pods: Option<Pods>) -> Wish {
     let aim = Aim::Move { node: node.map(|name| NodeName(name.into())), class: None };
-    Wish { aim, pods, keep_original: Duration::from_secs(7200), bytes_per_second: None }
+    Wish { aim, pods, keep_original: Some(Duration::from_secs(7200)), bytes_per_second: None }
 }
 
-fn text(plan: Result<Plan<Request>>) -> String {
+fn text(plan: Result<Plan<Task>>) -> String {
     plan.map_or_else(|error| error.to_string(), |plan| anstream::adapter::strip_str(&plan.render()).to_string())
 }
 
@@ -66,7 +66,7 @@ fn text(plan: Result<Plan<Request>>) -> String {
 fn the_plan_names_the_node_the_claims_that_follow_and_what_happens_to_the_pods() {
     let cluster = scene(|all| start_pod(all, &["a", "b"], true));
     let plan = plan::for_claim(&cluster, "team", "a", &wish(None, None)).unwrap();
-    assert_eq!(plan.steps[0].actions[0].aim, wish(Some("m"), None).aim);
+    assert_eq!(plan.steps[0].actions[0].request.aim, wish(Some("m"), None).aim);
     let expected = "Plan:
   move claim team/a (400Mi) with team/b (400Mi) from /p on node n to pool p on node m, and evict pod app for the switch
 Note: each old volume keeps its room for 2h after the switch, and is then erased
@@ -83,7 +83,7 @@ fn a_pod_that_nothing_would_start_again_is_evicted_only_on_request() {
         (Some(Pods::Wait), Pods::Wait, "once you have stopped pod app"),
     ] {
         let plan = plan::for_claim(&cluster, "team", "a", &wish(None, asked)).unwrap();
-        assert_eq!(plan.steps[0].actions[0].pods, wanted);
+        assert_eq!(plan.steps[0].actions[0].request.pods, wanted);
         assert!(plan.render().contains(words), "{}", plan.render());
     }
 }
@@ -96,10 +96,23 @@ fn a_move_that_has_begun_is_followed_if_it_is_the_one_that_is_asked_for() {
         (Phase::Copying, Some("other"), "has not ended"),
         (Phase::Failed, None, "move claim team/a"),
         (Phase::Failed, Some("n"), "is there already"),
+        (Phase::Succeeded, None, "VolumeMove begun has succeeded, and this is another"),
     ] {
         let cluster = scene(|all| begin_move(all, phase, phase.name()));
         let found = text(plan::for_claim(&cluster, "team", "a", &wish(node, None)));
         assert!(found.contains(words), "{found}");
+    }
+}
+
+#[test]
+fn flags_change_a_move_that_has_begun() {
+    let cluster = scene(|all| begin_move(all, Phase::Waiting, "Waiting"));
+    for (wish, expected) in [
+        (Wish { keep_original: None, ..wish(None, Some(Pods::Wait)) }, json!({})),
+        (wish(None, Some(Pods::Evict)), json!({"pods": "Evict", "keepOriginal": "2h"})),
+    ] {
+        let plan = plan::for_claim(&cluster, "team", "a", &wish).unwrap();
+        assert_eq!(json!(plan.steps[0].actions[0].changes), expected);
     }
 }
 

@@ -3,7 +3,7 @@
 
 use api::{
     builtin,
-    local_volume::{Step, reason},
+    local_volume::{ClaimRef, State, Step, reason},
     orphan::Orphan,
     persistent_volume::Volume,
     volume_replacement::PLACEHOLDER,
@@ -33,11 +33,16 @@ pub(super) fn standing(cluster: &Cluster, list: &List, orphan: &Orphan) -> Stand
             let other = &other.orphan;
             other.successor.is_none() && !other.standby && other.claim == orphan.claim
         };
+        let is_recovered = |local: &api::LocalVolume| {
+            let is_open = local.spec.succession.is_none() && local.name_any() != orphan.id;
+            is_open
+                && local.spec.state == State::Committed
+                && local.spec.claim.as_ref().map(ClaimRef::key) == orphan.claim
+        };
+        let has_heir = list.orphans.iter().any(is_in_its_place) || cluster.locals.iter().any(is_recovered);
         let is_outdated = match find(list, id) {
             Some(successor) => orphan.replaced || !successor.standby,
-            None => {
-                named(&cluster.locals, id).is_some() || (orphan.replaced && list.orphans.iter().any(is_in_its_place))
-            }
+            None => named(&cluster.locals, id).is_some() || (orphan.replaced && has_heir),
         };
         let may_be_elsewhere = find(list, id).is_none() && (orphan.replaced || !list.notes.is_empty());
         return match (is_outdated, may_be_elsewhere) {
@@ -196,6 +201,11 @@ mod tests {
             |all: &mut Value| all["nodes"].as_array_mut().unwrap().push(json!({"metadata": {"name": "m"}}));
         assert_eq!(outcome(&[closed("a", "b")], &[], with_unsearched_node), "!");
         assert_eq!(outcome(&[replaced("a", "b")], &["a"], |_| {}), "a=a+");
+        let has_recovered_c = |all: &mut Value| {
+            all["locals"] = json!([{"metadata": {"name": "c"}, "spec": {"state": "Committed", "node": "n", "pool": "p", "size": "32Mi",
+                "location": {"directory": "/p"}, "filesystem": "xfs", "claim": {"namespace": "team", "name": "data", "uid": "u"}}}]);
+        };
+        assert_eq!(outcome(&[replaced("a", "b")], &[], has_recovered_c), "");
         let has_moved_on = |all: &mut Value| {
             bind(all, "a", "n");
             all["volumes"][0]["spec"]["csi"]["volumeHandle"] = json!("b");
