@@ -167,16 +167,16 @@ fn a_snapshot_with_no_room_says_so_while_writes_go_on_and_is_taken_once_there_is
     assert_eq!((&status["creationTime"], snapshot_files(&scene)), (&Value::Null, 0));
     scene.assert_writes_go_on();
 
-    // Its room counts against the next claim. The controller refuses that, or the agent if its report is not in yet.
-    let no_room = ["node node2", "space there, or raise the pool's limit"];
-    scene.limit(["1Gi", "72Mi"]);
+    // Its room counts against the next claim, for which node1 is too small as well.
+    let no_room = ["no node has room for a volume of 32Mi", "raise the pool's limit"];
+    scene.limit(["16Mi", "72Mi"]);
     scene.await_snapshot("s");
-    scene.put(scene.claim_on("node2", "copy", "32Mi", from_snapshot("s")));
+    scene.put(scene.claim("copy", "32Mi", from_snapshot("s")));
     scene.await_warning("copy", &no_room);
     scene.run("delete pvc copy");
 
     // A clone that has to wait keeps its source.
-    scene.put(scene.claim_on("node2", "clone", "32Mi", from_claim("data")));
+    scene.put(scene.claim("clone", "32Mi", from_claim("data")));
     scene.await_warning("clone", &no_room);
     scene.sh("app", "echo precious > /data/kept");
     scene.run("delete pod/app pvc/data --wait=false");
