@@ -59,7 +59,11 @@ kind: Pod
 metadata: {name: slow-files}
 spec:
   terminationGracePeriodSeconds: 3600
-  containers: [{name: main, image: "busybox:lab", command: [sleep, "3600"], volumeMounts: [{name: data, mountPath: /data}]}]
+  containers:
+    - name: main
+      image: busybox:lab
+      command: [sh, -c, "until [ -e /dev/shm/stop ]; do sleep 1; done"]
+      volumeMounts: [{name: data, mountPath: /data}]
   volumes: [{name: data, persistentVolumeClaim: {claimName: ext4.restored}}]
 ---
 apiVersion: v1
@@ -67,5 +71,9 @@ kind: Pod
 metadata: {name: slow-lvm}
 spec:
   terminationGracePeriodSeconds: 3600
-  containers: [{name: main, image: "busybox:lab", command: [sleep, "3600"], volumeMounts: [{name: data, mountPath: /data}]}]
+  containers:
+    - name: main
+      image: busybox:lab
+      command: [sh, -c, "until [ -e /dev/shm/stop ]; do sleep 1; done"]
+      volumeMounts: [{name: data, mountPath: /data}]
   volumes: [{name: data, persistentVolumeClaim: {claimName: thin.clone}}]

@@ -28,7 +28,9 @@ kubectl get -A -o json mountwright,persistentvolumes,volumesnapshotcontents | tr
 kubectl delete pod/files pod/lvm nfsshare/stored
 # With no controller, the two restores stay where they are.
 kubectl -n mountwright delete deployments --all --cascade=foreground
-kubectl delete --now pod/slow-files pod/slow-lvm
+for pod in slow-files slow-lvm; do
+    kubectl exec $pod -- touch /dev/shm/stop
+done
 for node in node1 node2; do
     while cargo xtask lab on $node grep -q globalmount /proc/mounts; do sleep 1; done
 done
