@@ -33,7 +33,7 @@ pub use api::Api;
 pub use architecture::Architecture;
 pub use cluster::{Cluster, Options};
 pub use command::{Child, Cmd, LONG_DEADLINE, Output};
-pub use guest::in_guest;
+pub use guest::{in_guest, in_guest_within};
 pub use isolate::isolated;
 pub use loops::LoopDevice;
 pub use mounts::Mount;

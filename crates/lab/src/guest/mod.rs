@@ -26,6 +26,11 @@ const TEST_DEADLINE: Duration = Duration::from_secs(600);
 /// # Panics
 /// If the test fails.
 pub fn in_guest(test: impl FnOnce(&Path)) {
+    in_guest_within(TEST_DEADLINE, test);
+}
+
+/// As `in_guest`, for a test that takes longer than most.
+pub fn in_guest_within(deadline: Duration, test: impl FnOnce(&Path)) {
     if is_inside() {
         return test(&alone::scratch());
     }
@@ -35,7 +40,7 @@ pub fn in_guest(test: impl FnOnce(&Path)) {
     let status = std::env::current_exe().map_err(Into::into).and_then(|program| {
         // Uncaptured, so that a test that hangs still shows how far it came.
         let options = ["--exact", &name, "--include-ignored", "--nocapture"].map(Into::into);
-        run(&[&[program.into_os_string()][..], &options].concat(), TEST_DEADLINE, &mut stdout, &mut stderr)
+        run(&[&[program.into_os_string()][..], &options].concat(), deadline, &mut stdout, &mut stderr)
     });
     let stdout = String::from_utf8_lossy(&stdout);
     let stderr = String::from_utf8_lossy(&stderr);

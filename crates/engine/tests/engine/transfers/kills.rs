@@ -1,13 +1,16 @@
 //! The process at one end of a move dies after each of its steps, and another takes over.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use api::Bytes;
-use lab::{Cmd, in_guest, isolated};
+use lab::{Cmd, in_guest_within, isolated};
 use serde_json::json;
 
 use super::{Line, Move, Writer, file_node, thick_node, thin_node};
 use crate::{MORTAL_ENGINE, Rig, id, sh};
+
+/// Each test makes a whole move for each of its steps, which takes up to 20 s in a guest.
+const DEADLINE: Duration = Duration::from_secs(1500);
 
 #[derive(Clone, Copy, PartialEq)]
 enum End {
@@ -30,7 +33,7 @@ fn mortal_slice(moving: &Move, end: End, is_closed: bool, step: usize) -> Option
         let sender = mortal(if is_closed { "close-and-send" } else { "send" }, moving.from, &socket).spawn().unwrap();
         let (stream, _) = lab::wait_for("the sender", || Ok(Some(listener.accept()?))).unwrap();
         let _ = Line::default().carry(&moving.intake.socket, stream, || moving.receive());
-        sender.wait(std::time::Duration::from_secs(180))
+        sender.wait(Duration::from_secs(180))
     };
     let output = output.unwrap();
     assert!(matches!(output.status.code(), Some(0 | 9)), "{}", output.stderr);
@@ -92,7 +95,7 @@ fn no_death_of_a_sender_makes_a_move_wrong_or_leaves_its_volume_frozen() {
 #[test]
 #[ignore = "wide"]
 fn no_death_of_a_sender_loses_a_write_between_two_trackers() {
-    in_guest(|dir| {
+    in_guest_within(DEADLINE, |dir| {
         let [from, to] = ["from", "to"].map(|name| file_node(dir, name, "ext4"));
         let moving = Move::with_ballast(&from, &to, "none", 72, Bytes::MIB);
         let dies = |step: &usize| {
@@ -116,7 +119,7 @@ fn no_death_of_a_sender_loses_a_write_between_two_trackers() {
 #[test]
 #[ignore = "wide"]
 fn no_death_of_a_receiver_makes_a_thick_volume_wrong() {
-    in_guest(|dir| {
+    in_guest_within(DEADLINE, |dir| {
         let steps = ["run lvcreate", "flush the copy", "run lvchange"];
         die_after_each_step(&file_node(dir, "files", "ext4"), &thick_node(dir), End::Receiver, &steps);
     });
@@ -125,7 +128,7 @@ fn no_death_of_a_receiver_makes_a_thick_volume_wrong() {
 #[test]
 #[ignore = "wide"]
 fn no_death_of_a_sender_leaves_a_layer_suspended_or_a_move_wrong() {
-    in_guest(|dir| {
+    in_guest_within(DEADLINE, |dir| {
         let [from, to] = ["from", "to"].map(|name| file_node(dir, name, "ext4"));
         die_after_each_step(&from, &to, End::Sender, &["run dmsetup"]);
     });
@@ -134,7 +137,7 @@ fn no_death_of_a_sender_leaves_a_layer_suspended_or_a_move_wrong() {
 #[test]
 #[ignore = "wide"]
 fn no_death_of_a_sender_leaves_a_thick_volume_suspended_or_a_move_wrong() {
-    in_guest(|dir| {
+    in_guest_within(DEADLINE, |dir| {
         let steps = ["run lvcreate", "run lvconvert"];
         die_after_each_step(&thick_node(dir), &file_node(dir, "files", "ext4"), End::Sender, &steps);
     });
@@ -143,7 +146,7 @@ fn no_death_of_a_sender_leaves_a_thick_volume_suspended_or_a_move_wrong() {
 #[test]
 #[ignore = "wide"]
 fn no_death_of_a_sender_leaves_a_thin_volume_suspended_or_a_move_wrong() {
-    in_guest(|dir| {
+    in_guest_within(DEADLINE, |dir| {
         let steps = ["run lvcreate", "run dmsetup"];
         die_after_each_step(&thin_node(dir), &file_node(dir, "files", "ext4"), End::Sender, &steps);
     });
