@@ -50,7 +50,7 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  # Find the paths in their annotations, for a NodeDirectory.
+  # Find the paths in their annotations, for a NodeDirectory, and the claims that must move together.
   - apiGroups: [apps]
     resources: [statefulsets]
     verbs: [list, watch]

@@ -17,6 +17,8 @@ use crate::{
 
 /// Of one pod, or of pods that share claims.
 pub const MOST_CLAIMS: usize = 16;
+/// Of the name of a PersistentVolume that stands for another driver's volume.
+pub const STAND_IN_PREFIX: &str = "original-of-";
 /// Begins the name of a claim that never exists. A PersistentVolume is reserved for it while its pods are stopped.
 pub const PLACEHOLDER: &str = "replaced-by-";
 
@@ -186,7 +188,7 @@ impl Member {
     /// For another driver's volume: the name of the second PersistentVolume, through which a helper reads it and
     /// which stands for it afterwards.
     pub fn stand_in_name(&self) -> String {
-        format!("original-of-{}", self.target.id)
+        format!("{STAND_IN_PREFIX}{}", self.target.id)
     }
 }
 

@@ -200,7 +200,9 @@ impl Explain for CopyFailure {
             Self::AtTheSource(problem) => return problem.cure.clone(),
             Self::NotKept | Self::Differs => LOOK_AT_DISK.into(),
             Self::NotACopy => "finish the upgrade of the agents, and try again".into(),
-            Self::DoesNotFit { .. } => "delete files or raise the claim's request, and import it again".into(),
+            Self::DoesNotFit { .. } => {
+                "delete files or raise the capacity of the PersistentVolume, and import it again".into()
+            }
             Self::LeftOut(_) => "mend or delete those files, and import the claim again".into(),
             Self::KeepsChanging => "stop whatever else writes there, and import the claim again".into(),
             Self::Stalled(cause) => {

@@ -43,6 +43,6 @@ mod tests {
         }
         std::os::unix::fs::symlink(outside.path(), inside.path().join("link")).unwrap();
         keep_one_name(&File::open(inside.path()).unwrap()).unwrap();
-        assert_eq!([inside, outside].map(|dir| fs::read_dir(dir).unwrap().count()), [3, 4]);
+        assert_eq!([inside, outside].map(|dir| fs::read_dir(dir.path()).unwrap().count()), [3, 4]);
     }
 }

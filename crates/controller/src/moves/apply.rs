@@ -86,8 +86,10 @@ impl Moves {
     async fn evict(&self, namespace: &str, pod: &Revision, is_dry_run: bool) -> Result<(), Setback> {
         match self.client.within::<Pod>(namespace).evict(pod, is_dry_run).await {
             Err(error) if error.is_throttled() => {
-                let problem = Problem::new(HELD_UP, error.to_string());
-                Err(Setback::HeldUp(problem.with_cure("let the budget allow it, or stop the pod yourself")))
+                let problem = Problem::new(HELD_UP, error.to_string().trim_end_matches('.'));
+                Err(Setback::HeldUp(
+                    problem.with_cure("change the budget, which `kubectl get pdb` lists, or stop the pod yourself"),
+                ))
             }
             Err(error) if !error.is_stale() => Err(error.into()),
             _ => Ok(()),

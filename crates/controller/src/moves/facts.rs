@@ -10,6 +10,7 @@ use api::{
     volume_move::{Aim, Request},
 };
 use k8s_openapi::api::{
+    apps::v1::StatefulSet,
     core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod, ResourceQuota},
     storage::v1::StorageClass,
 };
@@ -38,6 +39,7 @@ impl Cached for NodeRules {
 pub(super) struct Gathered {
     claims: Vec<PersistentVolumeClaim>,
     pub(super) pods: Vec<Pod>,
+    stateful_sets: Vec<StatefulSet>,
     quotas: Vec<ResourceQuota>,
     volumes: Vec<PersistentVolume>,
     classes: Vec<StorageClass>,
@@ -53,7 +55,9 @@ impl Moves {
         let (claims, pods, quotas, classes): (Vec<PersistentVolumeClaim>, Vec<Pod>, Vec<ResourceQuota>, _) =
             tokio::try_join!(claims.list(every()), pods.list(every()), quotas.list(every()), classes.list(every()))?;
 
-        let related = admission::related_claims(&request.claim_name, &pods);
+        let stateful_sets: Vec<StatefulSet> = self.client.within(namespace).list(every()).await?;
+        let all_pods = [pods.clone(), admission::future_pods(&stateful_sets, &claims)].concat();
+        let related = admission::related_claims(&request.claim_name, &all_pods);
         let mut names = BTreeSet::new();
         for claim in &claims {
             let Some(spec) = &claim.spec else { continue };
@@ -70,7 +74,7 @@ impl Moves {
         for name in &names {
             volumes.extend(self.client.all::<PersistentVolume>().get(name).await?);
         }
-        Ok(Gathered { claims, pods, quotas, volumes, classes })
+        Ok(Gathered { claims, pods, stateful_sets, quotas, volumes, classes })
     }
 
     /// Adds what the caches have. It does not wait, so the room that `judge` finds is still there when it returns.
@@ -98,6 +102,7 @@ impl Moves {
         judge(&Facts {
             claims: &gathered.claims,
             pods: &gathered.pods,
+            stateful_sets: &gathered.stateful_sets,
             quotas: &gathered.quotas,
             namespace_labels: namespace.as_ref().map_or(&no_labels, |namespace| &namespace.labels),
             volumes: &gathered.volumes,

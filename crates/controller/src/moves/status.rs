@@ -6,6 +6,7 @@ use api::{
     volume_move::{MoveStatus, Original, Phase, TransferProgress},
     volume_replacement::{Member, Stage},
 };
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::plan::{Plan, Seen};
 
@@ -28,7 +29,7 @@ pub(super) fn of(seen: &Seen, phase: Phase, stored: &MoveStatus) -> MoveStatus {
         claim_name: member.claim.name.clone(),
         id: member.original.clone().unwrap_or_else(|| member.stand_in_name()),
         place: member.place.clone(),
-        kept_until: spec.kept_until.clone().filter(|_| member.original.is_some()),
+        kept_until: seen.kept_until().map(Time).filter(|_| member.original.is_some()),
     };
     let stopped = spec.stopped_at.as_ref().zip(spec.resumed_at.as_ref()).map(|(from, to)| to.0.duration_since(from.0));
     // A volume that is committed, or erased, no longer tells its progress.

@@ -280,7 +280,7 @@ mod tests {
     #[test]
     fn a_claim_that_has_moved_to_a_class_grows_only_within_its_quota() {
         for (limit, expected) in [("300Mi", "set size 200Mi"), ("299Mi", "warn c VolumeResizeFailed, resize failed")] {
-            let mut scene = growing("200Mi", json!({}));
+            let mut scene = growing("200Mi", json!({"spec": {"claim": {"storageClassName": "fast"}}}));
             let fast = json!({"spec": {"storageClassName": "fast"}});
             let bound = json!({"spec": {"volumeName": "pvc-c"}, "status": {"phase": "Bound", "capacity": {"storage": "100Mi"}}});
             scene.put::<PersistentVolumeClaim>(merged(pending_claim("a/c", "200Mi"), bound));

@@ -191,7 +191,7 @@ fn every_kind_of_replacement_ends_well_though_both_processes_die_after_each_of_i
     scene.set_lingering(&ledger, true);
     scene.put(scene.request("volumemove/cancelled", to_node("data", "node1")));
     scene.await_phase("volumemove/cancelled", "Stopping", "waiting for pod data-0 to stop");
-    mortals.die_during("cancel", &["update PersistentVolume", "delete VolumeReplacement"], &["rename"], &|| {
+    mortals.die_during("cancel", &["update PersistentVolume", "delete VolumeReplacement"], &["replace"], &|| {
         scene.run("delete volumemove/cancelled");
         until("it to be undone", || Ok(scene.volume_replacements()?.is_empty()));
     });
@@ -213,7 +213,7 @@ fn every_kind_of_replacement_ends_well_though_both_processes_die_after_each_of_i
     scene.assert_goes_on_at(&ledger, "data", "node2");
     scene.clear_snapshots();
 
-    mortals.die_during("move out", OF_A_SWITCH, &["rename"], &|| {
+    mortals.die_during("move out", OF_A_SWITCH, &["replace"], &|| {
         scene.carry_out("volumemove/out", to_node("data", "node1"));
         scene.await_images("node2", 0);
     });

@@ -77,7 +77,7 @@ fn the_commands_import_move_and_roll_back_and_status_doctor_and_the_metrics_show
     scene.run("delete pdb all");
     scene.await_app("node1", "later");
     until("the metrics", || Ok(scene.metrics()?.contains(r#"original_bytes{node="node2",pool="commanded"} 33554432"#)));
-    scene.await_answer("-n commanded status", 0, &["Original", "Succeeded"]);
+    scene.await_answer("-n commanded status", 0, &["ORIGINAL", "Succeeded"]);
 
     // A tenant needs no more than its own namespace.
     scene.run("create role mover --verb=create,get,list,delete --resource=volumemoves,volumerestores");

@@ -14,7 +14,7 @@ use api::{
 };
 use jiff::Timestamp;
 use k8s_openapi::api::{
-    apps::v1::DaemonSet,
+    apps::v1::{DaemonSet, StatefulSet},
     coordination::v1::Lease,
     core::v1::{Event, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, ResourceQuota},
     storage::v1::{CSIDriver, CSINode, StorageClass},
@@ -57,8 +57,9 @@ pub struct Cluster {
     pub lacks_snapshot_kinds: bool,
     /// `None` if the user may not list them.
     pub namespaces: Option<Vec<Namespace>>,
-    /// Empty if the user may not list them.
+    /// These two are empty if the user may not list them.
     pub quotas: Vec<ResourceQuota>,
+    pub stateful_sets: Vec<StatefulSet>,
     pub pods: Vec<Pod>,
     pub warnings: Vec<Event>,
     /// Each of these lists holds only what is Mountwright's.
@@ -145,8 +146,13 @@ impl Cluster {
             list(client, every()),
             has_snapshot_kinds(client),
         );
-        let (moves, restores, replacements, quotas) =
-            tokio::join!(list(client, every()), list(client, every()), list(client, every()), list(client, every()));
+        let (moves, restores, replacements, quotas, stateful_sets) = tokio::join!(
+            list(client, every()),
+            list(client, every()),
+            list(client, every()),
+            list(client, every()),
+            list(client, every())
+        );
         let mut hidden_kinds = Vec::new();
         let own_namespace = match daemon_sets.first().and_then(ResourceExt::namespace) {
             Some(name) => client.all().get(&name).await?,
@@ -177,6 +183,7 @@ impl Cluster {
             restores: or_hidden(restores, &mut hidden_kinds)?,
             replacements: or_hidden(replacements, &mut hidden_kinds)?,
             quotas: if_allowed(quotas)?.unwrap_or_default(),
+            stateful_sets: if_allowed(stateful_sets)?.unwrap_or_default(),
             hidden_kinds,
             lacks_snapshot_kinds: has_kinds? == Some(false),
             namespaces: if_allowed(namespaces)?,

@@ -93,7 +93,11 @@ impl<A: Deed> Plan<A> {
     }
 
     pub fn render(&self) -> String {
-        let heading = if self.steps.is_empty() { "Nothing to do.\n" } else { "Plan:\n" };
+        let heading = match (self.steps.is_empty(), self.refused.is_empty()) {
+            (true, true) => "Nothing to do.\n",
+            (true, false) => "Nothing can be done.\n",
+            (false, _) => "Plan:\n",
+        };
         let steps = self.steps.iter().map(|step| format!("  {}\n", plain(&step.summary)));
         let refused = self.refused.iter().map(|why| format!("{} {}\n", paint(YELLOW, "Left out:"), plain(why)));
         let notes = self.notes.iter().map(|note| format!("Note: {}\n", plain(note)));

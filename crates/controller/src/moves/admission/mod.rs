@@ -4,6 +4,7 @@
 mod pods;
 mod rights;
 mod snapshot;
+mod stateful_sets;
 #[cfg(test)]
 mod tests;
 
@@ -18,15 +19,19 @@ use api::{
     persistent_volume::{Kind, Phase, Volume, is_shared},
     selector::Labels,
     volume_move::{Aim, Pods, Request, reason},
-    volume_replacement::{MOST_CLAIMS, Member, Stage, Target},
+    volume_replacement::{MOST_CLAIMS, Member, STAND_IN_PREFIX, Stage, Target},
 };
 use k8s_openapi::api::{
+    apps::v1::StatefulSet,
     core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod, ResourceQuota},
     storage::v1::StorageClass,
 };
 use kube::ResourceExt;
 
-pub(super) use self::pods::{check_again, check_budgets, related_claims};
+pub(super) use self::{
+    pods::{check_again, check_budgets, related_claims},
+    stateful_sets::future_pods,
+};
 use crate::room::{NoRoom, Room};
 
 /// Of one claim. No quota counts them.
@@ -35,10 +40,11 @@ const MOST_ORIGINALS: usize = 8;
 /// Where volumes of these pools and sizes would go on a node.
 type RoomOn<'a> = dyn Fn(&NodeName, &[(String, Bytes)]) -> Result<Room, NoRoom> + 'a;
 
-/// What the verdict rests on. The claims, pods and quotas are those of the request's namespace.
+/// What the verdict rests on. The claims, pods, StatefulSets and quotas are those of the request's namespace.
 pub struct Facts<'a> {
     pub claims: &'a [PersistentVolumeClaim],
     pub pods: &'a [Pod],
+    pub stateful_sets: &'a [StatefulSet],
     pub quotas: &'a [ResourceQuota],
     pub namespace_labels: &'a Labels,
     pub volumes: &'a [PersistentVolume],
@@ -162,7 +168,8 @@ fn admit_move(
 
     let place = |wish: &Wish<'_>| match node {
         Some(name) => {
-            let unknown = || Obstacle::refuse(format!("there is no node {name}"), "`kubectl get nodes` lists them");
+            let unknown =
+                || Obstacle::refuse(format!("there is no node {name}"), "name one that `kubectl get nodes` lists");
             let node = facts.node(name).ok_or_else(unknown)?;
             place_on(request, facts, wish, node, present.as_ref()).map(|(members, _)| members)
         }
@@ -194,7 +201,7 @@ fn admit_restore(
         ));
     }
     if source.size > wish.size {
-        let cause = format!("what it is to hold has {}, and the claim only {}", source.size, wish.size);
+        let cause = format!("the snapshot is of a volume of {}, and the claim has only {}", source.size, wish.size);
         return Err(Obstacle::refuse(cause, "grow the claim first"));
     }
     let present = &local.spec.node;
@@ -215,7 +222,11 @@ fn kept_original(facts: &Facts<'_>, bound: &Bound<'_>, id: &str) -> Result<Store
         let owner = local.spec.claim.as_ref().map(|claim| &claim.uid);
         local.is_replaced() && local.spec.state == State::Committed && owner == bound.claim.metadata.uid.as_ref()
     };
-    let cure = "the status of the move or the restore that replaced it says its id, and how long it is kept";
+    if id.starts_with(STAND_IN_PREFIX) {
+        let cause = format!("{id} is another driver's volume, which the claim cannot have again");
+        return Err(Obstacle::refuse(cause, "bind a new claim to the PersistentVolume of that name"));
+    }
+    let cure = "`mountwright status` lists those that are still kept";
     let unknown = || Obstacle::refuse(format!("the claim has no original {id}"), cure);
     facts.local(id).filter(is_of_the_claim).map(Stored::of).ok_or_else(unknown)
 }
@@ -268,7 +279,8 @@ fn place_on(
         }
         // Pods that stay where they are, and that nobody evicts, need no permission to.
         let must_fit = Some(&name) != present || request.pods == Pods::Evict;
-        let followers = if must_fit { pods::followers(facts, &wish.bound, node)? } else { Vec::new() };
+        let future = if Some(&name) == present { Vec::new() } else { future_pods(facts.stateful_sets, facts.claims) };
+        let followers = if must_fit { pods::followers(facts, &future, &wish.bound, node)? } else { Vec::new() };
         let followers = Vec::from_iter(followers.into_iter().map(|(bound, local)| Wish::to_copy(bound, local)));
         let wishes = Vec::from_iter([wish].into_iter().chain(&followers));
         if wishes.len() > MOST_CLAIMS {
@@ -322,8 +334,8 @@ impl<'a> Wish<'a> {
     }
 
     fn to_import(bound: Bound<'a>, parameters: Option<&Parameters>) -> Result<Self, Obstacle> {
-        let no_class =
-            || Obstacle::refuse("the claim is another driver's", "give the storageClassName to import it into");
+        let cure = "use `mountwright import`, or give the storageClassName to import it into";
+        let no_class = || Obstacle::refuse("the claim is another driver's", cure);
         let Parameters { pool, filesystem, .. } = parameters.ok_or_else(no_class)?.clone();
         if bound.volume.is_block {
             let cure = "copy it into a new claim with dd, from a pod that has both";

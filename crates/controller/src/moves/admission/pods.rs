@@ -76,9 +76,11 @@ pub(super) fn reading_node(facts: &Facts<'_>, bound: &Bound<'_>, target: &NodeNa
     present_node(facts, bound)?.or(nearest).ok_or_else(nowhere)
 }
 
-/// The claims that must go along to the node, if all their pods can run there.
+/// The claims that must go along to the node, if all their pods can run there. `future` pods count for a claim that
+/// has none now.
 pub(super) fn followers<'a>(
     facts: &Facts<'a>,
+    future: &[Pod],
     leader: &Bound<'a>,
     node: &Node,
 ) -> Result<Vec<(Bound<'a>, &'a LocalVolume)>, Obstacle> {
@@ -86,7 +88,11 @@ pub(super) fn followers<'a>(
     let mut seen = BTreeSet::from([leader.claim.name_any()]);
     let mut to_look_at = Vec::from_iter(leader.pins_its_pods().then_some(leader.claim));
     while let Some(claim) = to_look_at.pop() {
-        for pod in of_claim(facts, claim) {
+        let mut pods: Vec<&Pod> = of_claim(facts, claim);
+        if pods.is_empty() {
+            pods.extend(future.iter().filter(|pod| claim_names(pod).contains(&claim.name_any())));
+        }
+        for pod in pods {
             check_fit(facts, pod, node)?;
             for other in claim_names(pod).into_iter().filter(|name| seen.insert(name.clone())) {
                 let Some(other) = facts.claim(&other).filter(|other| !can_stay(facts, other, node)) else { continue };
@@ -126,9 +132,10 @@ fn check_fit(facts: &Facts<'_>, pod: &Pod, node: &Node) -> Result<(), Obstacle> 
         .or_else(|| node_fit::repelled(pod, node, facts.pods, facts.nodes))
         .or_else(|| node_fit::held_back(pod, node, facts.pods, facts.nodes));
     match obstacle.filter(|_| pod.metadata.deletion_timestamp.is_none()) {
-        Some(obstacle) => {
-            Err(Obstacle::refuse(format!("pod {name} could not start there: it {}", obstacle.what), obstacle.cure))
-        }
+        Some(obstacle) => Err(Obstacle::refuse(
+            format!("pod {name} could not start there: the node {}", obstacle.what),
+            obstacle.cure,
+        )),
         None => Ok(()),
     }
 }

@@ -101,6 +101,7 @@ fn judge<T>(patches: &[Value], judge: impl FnOnce(&Request, &Facts<'_>) -> T) ->
     let facts = Facts {
         claims: &all(&scene["claims"]),
         pods: &all(&scene["pods"]),
+        stateful_sets: &all(&scene["sets"]),
         quotas: &all(&scene["quotas"]),
         namespace_labels: &[("name".into(), "a".into())].into(),
         volumes: &all(&scene["volumes"]),
@@ -212,6 +213,28 @@ fn a_pods_other_local_claims_follow_or_the_move_says_why_not() {
 }
 
 #[test]
+fn the_claims_of_a_stateful_set_that_is_scaled_down_stay_together() {
+    let named = |claim: &str, name: &str| json!({"claims": {claim: {"metadata": {"name": name}}}});
+    let templates = ["data", "log"].map(|name| json!({"metadata": {"name": name}}));
+    let set = json!({"sets": {"db": {"metadata": {"namespace": "a", "name": "db"},
+        "spec": {"selector": {}, "template": {"spec": {"containers": []}}, "volumeClaimTemplates": templates}}}});
+    let picky = || spec("sets", "db", json!({"template": {"spec": {"nodeSelector": {"disk": "ssd"}}}}));
+    let alone = "log-db-0 100Mi n1>n2/p";
+    let cases: &[(&[Value], _)] = &[
+        (&[], "log-db-0 100Mi n1>n2/p, data-db-0 100Mi n1>n2/p"),
+        (&[named("d", "data-db-x-0")], alone),
+        (&[json!({"sets": {"db": {"metadata": {"deletionTimestamp": DELETED}}}})], alone),
+        (&[picky()], "refuse: pod db-0 could not start there"),
+        (
+            &[picky(), asks(json!({"nodeName": "n1", "storageClassName": "fast", "pods": "Evict"}))],
+            "log-db-0 100Mi n1>n1/q",
+        ),
+    ];
+    let request = asks(json!({"claimName": "log-db-0", "nodeName": "n2"}));
+    check(&[set, request, named("c", "log-db-0"), named("d", "data-db-0"), named("e", "data-db-1")], cases);
+}
+
+#[test]
 fn a_move_gets_a_tenant_nothing_that_a_new_claim_would_not() {
     let allows = |pool, name| spec("pools", pool, json!({"allowedNamespaces": {"matchLabels": {"name": name}}}));
     let topology = json!([{"matchLabelExpressions": [{"key": NODE_LABEL, "values": ["n3"]}]}]);
@@ -313,6 +336,7 @@ fn a_claim_is_restored_only_from_its_own_original() {
         (&[old(json!({"succession": {"step": "CallOff"}}))], "refuse: has no original pvc-old"),
         (&[json!({"nodes": {"n1": null}}), old(json!({"pool": "q"}))], "c 100Mi n2>n2/q"),
         (&[old(json!({"state": "Erase"}))], "refuse: has no original pvc-old"),
+        (&[asks(json!({"from": {"originalId": "original-of-x"}}))], "refuse: is another driver's volume"),
         (&[asks(json!({"from": {"originalId": "pvc-c"}}))], "refuse: has no original pvc-c"),
     ];
     let kept = json!({"locals": {"old": local("pvc-old", "c")}});
@@ -348,7 +372,7 @@ fn pods_are_not_stopped_if_they_could_no_longer_start_on_the_new_node() {
     let terminating = json!({"pods": {"x": {"metadata": {"deletionTimestamp": DELETED}}}});
     let cases: &[(&[Value], _)] = &[
         (&[], None),
-        (&[cordoned("n2")], Some("on node n2: pod x could not start there: it is cordoned")),
+        (&[cordoned("n2")], Some("on node n2: pod x could not start there: the node is cordoned")),
         (&[cordoned("n2"), terminating], None),
         (&[runs("y", &["d", "e"])], Some("on node n2: pod y also has claim e, which is not part of this move")),
         (&[runs("y", &["d", "e"]), shared("e")], None),

@@ -26,7 +26,10 @@ pub(super) fn plan(plan: &mut Plan, seen: &Seen) {
     let evicts = seen.request.as_ref().is_some_and(|request| request.pods == Pods::Evict);
     match staying {
         Some(pod) if !evicts => {
-            let message = format!("the copy is ready. Stop pod {}, or set spec.pods to Evict", pod.identity.name);
+            let message = format!(
+                "the copy is ready. Stop pod {}, or set spec.pods to Evict, as --pods=evict does",
+                pod.identity.name
+            );
             plan.is(Phase::Waiting, message)
         }
         Some(_) if seen.another_evicts => {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use api::{
-    Problem, VolumeReplacement,
+    Problem,
     local_volume::{State, Step},
     volume_move::{Phase, reason::HELD_UP},
 };
@@ -18,19 +18,28 @@ const LONGEST_TIMER: Duration = Duration::from_secs(600);
 /// While an original that has expired must stay.
 const LOOK_AGAIN: Duration = Duration::from_secs(2);
 
-/// In whole seconds, as the API has it.
-fn expiry(replacement: &VolumeReplacement, keep: Duration) -> Option<Timestamp> {
-    Timestamp::from_second(replacement.spec.resumed_at.as_ref()?.0.as_second() + keep.as_secs() as i64).ok()
+impl Seen {
+    fn keep(&self) -> Duration {
+        let last_known = Duration::from_secs(self.replacement.spec.keep_seconds);
+        self.request.as_ref().map_or(last_known, |request| request.keep_original)
+    }
+
+    /// When the originals are erased. It is in whole seconds, as the API has it.
+    pub(in crate::moves) fn kept_until(&self) -> Option<Timestamp> {
+        let resumed = self.replacement.spec.resumed_at.as_ref()?;
+        Timestamp::from_second(resumed.0.as_second() + self.keep().as_secs() as i64).ok()
+    }
 }
 
 pub(super) fn originals(plan: &mut Plan, seen: &Seen) {
     let spec = &seen.replacement.spec;
     let target = &spec.volumes[0].target;
     plan.is(Phase::Succeeded, format!("the claim has its new volume, in pool {} on node {}", target.pool, target.node));
-    let keep = seen.request.as_ref().map_or(Duration::from_secs(spec.keep_seconds), |request| request.keep_original);
-    let Some(until) = expiry(&seen.replacement, keep) else { return };
+    let Some(until) = seen.kept_until() else { return };
     if spec.kept_until != Some(Time(until)) {
-        return plan.actions.push(Action::Update(json!({"keepSeconds": keep.as_secs(), "keptUntil": Time(until)})));
+        return plan
+            .actions
+            .push(Action::Update(json!({"keepSeconds": seen.keep().as_secs(), "keptUntil": Time(until)})));
     }
     let left = Duration::try_from(seen.now.duration_until(until)).unwrap_or_default();
 

@@ -45,7 +45,7 @@ pub fn check(request: &Request) -> Option<Finding> {
     let problem = ready.to_problem();
     match request.status.phase {
         Phase::Failed => {
-            let cure = problem.cure.map_or(delete.clone(), |cure| format!("{cure}. Then {delete}, and try again"));
+            let cure = problem.cure.map_or(delete.clone(), |cure| format!("{cure}. {delete} ends this warning"));
             let outcome = if ready.reason == ABANDONED { "" } else { ", and its claim is as it was" };
             Some(Finding::warning(&object, format!("it has failed{outcome}: {}", problem.cause), cure))
         }

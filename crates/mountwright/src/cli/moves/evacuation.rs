@@ -46,8 +46,8 @@ pub(super) fn plan(cluster: &Cluster, node: &str, namespace: Option<&str>, wish:
     plan.steps
         .sort_by_key(|step| step.actions.iter().map(|one| (!one.has_begun(), one.request.pods == Pods::Wait)).next());
     if !originals.is_empty() {
-        plan.notes
-            .push(format!("{node} keeps {} of earlier moves until they expire", count(originals.len(), "original")));
+        let originals = count(originals.len(), "original");
+        plan.notes.push(format!("{node} keeps {originals} of earlier moves; `mountwright status` says for how long"));
     }
     if namespace.is_none() {
         plan.notes.extend(left_behind(cluster, node));
@@ -111,10 +111,16 @@ fn left_behind(cluster: &Cluster, node: &str) -> Vec<String> {
         Volume::parse(volume).local_handle().is_none() && named(&cluster.locals, &volume.name_any()).is_none()
     };
     let others = cluster.volumes.iter().filter(|volume| is_anothers(volume) && is_only_here(volume));
-    for claim in others.filter_map(claim_of).filter(|claim| cluster.claim(claim).is_some()) {
-        notes.push(format!(
-            "claim {claim} has another driver's volume on {node}; `mountwright import --node` takes it away"
-        ));
+    for volume in others {
+        notes.push(match claim_of(volume).filter(|claim| cluster.claim(claim).is_some()) {
+            Some(claim) => format!(
+                "claim {claim} has another driver's volume on {node}; `mountwright import --node` takes it away"
+            ),
+            None => format!(
+                "{node} keeps the data of PersistentVolume {}, which is another driver's and has no claim",
+                volume.name_any()
+            ),
+        });
     }
     notes
 }

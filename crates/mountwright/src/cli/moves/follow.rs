@@ -61,7 +61,11 @@ pub(super) async fn all(client: &Client, tasks: Vec<Task>, at_once: usize, limit
                     line.show(&live);
                     running.push((live, line));
                 }
-                None => line.end(&format!("error: {} {} has been deleted", request.kind().name(), request.name())),
+                None => line.end(&format!(
+                    "error: {} {} has been deleted, which cancels it unless it was switching already",
+                    request.kind().name(),
+                    request.name()
+                )),
             }
         }
     }

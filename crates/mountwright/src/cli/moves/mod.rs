@@ -8,7 +8,7 @@ mod progress;
 #[cfg(test)]
 mod tests;
 
-use std::{num::NonZeroUsize, time::Duration};
+use std::time::Duration;
 
 use anyhow::Result;
 use api::{
@@ -27,7 +27,7 @@ pub struct Move {
     #[arg(value_name = "CLAIM", value_parser = claim_name)]
     claim: String,
     /// The node to move it to [default: its present one if only the pool changes, or else the one with most room]
-    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, alias = "to", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     node: Option<String>,
     /// The storage class whose pool it goes to [default: the same pool]
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
@@ -45,7 +45,7 @@ pub struct Import {
     #[arg(long, default_value = "mountwright", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     class: String,
     /// The node to put it on [default: its present one if that has room, or else the one with most]
-    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, alias = "to", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     node: Option<String>,
     #[command(flatten)]
     throttle: Throttle,
@@ -79,8 +79,8 @@ pub struct Evacuate {
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     to: Option<String>,
     /// How many moves run at once
-    #[arg(long, default_value = "2", value_name = "N")]
-    parallel: NonZeroUsize,
+    #[arg(long, default_value = "2", value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    parallel: u16,
     #[command(flatten)]
     copying: Copying,
 }
@@ -97,8 +97,8 @@ struct Copying {
 
 #[derive(Args)]
 struct Throttle {
-    /// The most that each copy sends in a second while its pods run, such as 50Mi [default: no limit]
-    #[arg(long, value_name = "SIZE")]
+    /// The most that each copy sends in a second while its pods run, such as 50Mi; 0 means no limit [default: no limit]
+    #[arg(long, value_name = "SIZE", value_parser = rate)]
     bytes_per_second: Option<Bytes>,
 }
 
@@ -133,7 +133,16 @@ enum Stopping {
 struct NotAKeep;
 
 fn keep(text: &str) -> Result<Duration, NotAKeep> {
-    parse_keep(text).ok_or(NotAKeep)
+    parse_keep(if text == "0" { "0s" } else { text }).ok_or(NotAKeep)
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("write it like 50Mi, from 1Ki on, or 0 for no limit")]
+struct NotARate;
+
+/// To Kubernetes, 50m is a twentieth of a byte.
+fn rate(text: &str) -> Result<Bytes, NotARate> {
+    text.parse().ok().filter(|rate: &Bytes| rate.0 == 0 || rate.0 >= 1024).ok_or(NotARate)
 }
 
 impl Move {
@@ -146,7 +155,7 @@ impl Move {
 impl Import {
     pub async fn run(self, client: &Client, namespace: Option<&str>) -> Result<bool> {
         let aim = Aim::Move { node: self.node.map(NodeName), class: Some(self.class) };
-        let wish = Wish { bytes_per_second: self.throttle.bytes_per_second, ..self.switch.wish(aim) };
+        let wish = Wish { is_import: true, bytes_per_second: self.throttle.bytes_per_second, ..self.switch.wish(aim) };
         self.switch.run_one(client, namespace, &self.claim, &wish).await
     }
 }
@@ -163,7 +172,7 @@ impl Evacuate {
     pub async fn run(self, client: &Client, namespace: Option<&str>) -> Result<bool> {
         let wish = self.copying.wish(Aim::Move { node: self.to.map(NodeName), class: None });
         let make = async || evacuation::plan(&Cluster::read(client).await?, &self.node, namespace, &wish);
-        self.copying.switch.carry_out(client, make, self.parallel.get()).await
+        self.copying.switch.carry_out(client, make, self.parallel.into()).await
     }
 }
 
@@ -180,7 +189,7 @@ impl Switch {
             Stopping::Evict => Pods::Evict,
             Stopping::Wait => Pods::Wait,
         });
-        Wish { aim, pods, keep_original: None, bytes_per_second: None }
+        Wish { aim, is_import: false, pods, keep_original: None, bytes_per_second: None }
     }
 
     async fn run_one(&self, client: &Client, namespace: Option<&str>, claim: &str, wish: &Wish) -> Result<bool> {

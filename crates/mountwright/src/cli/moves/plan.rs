@@ -6,7 +6,9 @@ use anyhow::{Context, Result, anyhow, bail};
 use api::{
     Bytes, NodeName, Problem, VolumeReplacement,
     builtin::{claims_of, has_ended},
-    persistent_volume::is_shared,
+    local_volume::Filesystem,
+    parameters::Parameters,
+    persistent_volume::{Volume, is_shared},
     volume_move::{Aim, DEFAULT_KEEP_ORIGINAL, MoveStatus, Phase, Pods, Request, parse_keep, reason::REFUSED},
     volume_replacement::Member,
 };
@@ -26,6 +28,8 @@ use crate::cli::{
 /// What the flags ask for.
 pub(super) struct Wish {
     pub(super) aim: Aim,
+    /// It is only for another driver's claim.
+    pub(super) is_import: bool,
     pub(super) pods: Option<Pods>,
     pub(super) keep_original: Option<Duration>,
     pub(super) bytes_per_second: Option<Bytes>,
@@ -65,6 +69,10 @@ pub(super) fn for_claim(cluster: &Cluster, namespace: &str, name: &str, wish: &W
             let cancel = format!("{} delete {} {}", kubectl(claim), kind.to_lowercase(), other.name());
             bail!("{kind} {} of claim {name} has not ended; wait for it, or cancel it with `{cancel}`", other.name());
         }
+        None if wish.is_import && is_local(cluster, claim) => planner.plan.notes.push(format!(
+            "claim {} is on a local volume of Mountwright's already; `mountwright move` takes it elsewhere",
+            key(claim)
+        )),
         None => {
             planner.add(claim, wish).map_err(|obstacle| anyhow!(obstacle.problem()))?;
             // The user may have come to follow that one.
@@ -77,6 +85,11 @@ pub(super) fn for_claim(cluster: &Cluster, namespace: &str, name: &str, wish: &W
         }
     }
     Ok(planner.plan)
+}
+
+fn is_local(cluster: &Cluster, claim: &PersistentVolumeClaim) -> bool {
+    let volume = claim.spec.as_ref().and_then(|spec| named(&cluster.volumes, spec.volume_name.as_ref()?));
+    volume.is_some_and(|volume| Volume::parse(volume).local_handle().is_some())
 }
 
 /// Whether the request does what is asked for now.
@@ -175,6 +188,7 @@ impl<'a> Planner<'a> {
         let facts = MoveFacts {
             claims: &within(namespace, &cluster.claims),
             pods: &within(namespace, &cluster.pods),
+            stateful_sets: &within(namespace, &cluster.stateful_sets),
             quotas: &within(namespace, &cluster.quotas),
             namespace_labels: &labels.unwrap_or_default(),
             volumes: &cluster.volumes,
@@ -274,6 +288,7 @@ impl<'a> Planner<'a> {
                 ));
             }
         }
+        notes.extend(self.note_on_filesystem(member, request));
         let is_exported = |share: &api::NFSShare| {
             share.namespace() == claim.namespace() && share.spec.claim_name == member.claim.name
         };
@@ -284,6 +299,25 @@ impl<'a> Planner<'a> {
         }
         notes.retain(|note| !self.plan.notes.contains(note));
         self.plan.notes.extend(notes);
+    }
+
+    /// If the new volume has another filesystem than the user may expect.
+    fn note_on_filesystem(&self, member: &Member, request: &Request) -> Option<String> {
+        let name = member.claim.key();
+        let old = named(&self.cluster.locals, member.original.as_ref()?)?.spec.filesystem.name();
+        let new = member.target.filesystem.name();
+        match &request.aim {
+            _ if member.target.filesystem == Filesystem::Raw => None,
+            Aim::Restore(_) => {
+                (new != old).then(|| format!("claim {name} gets the filesystem {new} in place of {old}"))
+            }
+            Aim::Move { class, .. } => {
+                let class = class.as_ref().filter(|_| member.claim.name == request.claim_name)?;
+                let parameters = named(&self.cluster.classes, class)?.parameters.clone().unwrap_or_default();
+                let wanted = Parameters::parse(&parameters).ok()?.filesystem.name();
+                (new != wanted).then(|| format!("claim {name} keeps {new}, although class {class} is for {wanted}"))
+            }
+        }
     }
 }
 

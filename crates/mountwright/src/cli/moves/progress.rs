@@ -108,7 +108,12 @@ pub(super) fn conclusion(request: &Request) -> String {
     }
     for original in &request.status.originals {
         let until = original.kept_until.as_ref().map_or("you delete it".into(), |time| time.0.to_string());
-        words += &format!("\n  The original {} stays in {} until {until}.", original.id, plain(&original.place));
+        words += &format!(
+            "\n  The original {} of claim {} stays in {} until {until}.",
+            original.id,
+            original.claim_name,
+            plain(&original.place)
+        );
     }
     words
 }

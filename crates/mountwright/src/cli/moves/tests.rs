@@ -53,9 +53,17 @@ fn begin_move(all: &mut Value, phase: Phase, reason: &str) {
         "status": {"phase": phase, "nodeName": "m", "conditions": ready_condition("False", reason, "its words")}}]);
 }
 
+/// In place of the claim `team/a` and its volume.
+fn leave_an_imports_original(all: &mut Value) {
+    all["claims"].as_array_mut().unwrap().remove(0);
+    all["locals"].as_array_mut().unwrap().remove(0);
+    all["volumes"][0]["metadata"]["name"] = json!("original-of-x");
+    all["volumes"][0]["spec"]["csi"]["driver"] = json!("another");
+}
+
 fn wish(node: Option<&str>, pods: Option<Pods>) -> Wish {
     let aim = Aim::Move { node: node.map(|name| NodeName(name.into())), class: None };
-    Wish { aim, pods, keep_original: Some(Duration::from_secs(7200)), bytes_per_second: None }
+    Wish { aim, is_import: false, pods, keep_original: Some(Duration::from_secs(7200)), bytes_per_second: None }
 }
 
 fn text(plan: Result<Plan<Task>>) -> String {
@@ -105,6 +113,45 @@ fn a_move_that_has_begun_is_followed_if_it_is_the_one_that_is_asked_for() {
 }
 
 #[test]
+fn a_claim_is_not_imported_twice_and_a_move_says_that_it_keeps_its_filesystem() {
+    let cluster = scene(|all| {
+        let parameters = json!({"pool": "p", "csi.storage.k8s.io/fstype": "xfs"});
+        all["classes"] = json!([{"metadata": {"name": "x"}, "provisioner": DRIVER, "parameters": parameters}]);
+        all["pools"] = json!([{"metadata": {"name": "p"}, "spec": {"nodes": []}}]);
+    });
+    for (is_import, words) in [(true, "Nothing to do"), (false, "team/a keeps ext4, although class x is for xfs")] {
+        let wish = Wish { aim: Aim::Move { node: None, class: Some("x".into()) }, is_import, ..wish(None, None) };
+        let found = text(plan::for_claim(&cluster, "team", "a", &wish));
+        assert!(found.contains(words), "{found}");
+    }
+}
+
+#[test]
+fn a_rate_of_less_than_a_kibibyte_is_taken_for_a_typo() {
+    for (text, bytes) in
+        [("50Mi", Some(50 << 20)), ("50M", Some(50_000_000)), ("0", Some(0)), ("50m", None), ("50", None)]
+    {
+        assert_eq!(rate(text).ok(), bytes.map(Bytes), "{text}");
+    }
+}
+
+#[test]
+fn status_lists_originals_by_their_ids_and_apart_from_the_volumes() {
+    let cluster = scene(|all| {
+        leave_an_imports_original(all);
+        all["locals"][0]["spec"]["succession"] = json!({"successor": "y", "step": "Replace"});
+    });
+    let found = crate::cli::status::gather(&cluster, None).render(false);
+    let expected = "\
+ORIGINAL        OF CLAIM   PLACE              ERASED IN
+original-of-x   -          -                  -
+b               team/b     pool p on node n   -
+";
+    let found = anstream::adapter::strip_str(&found).to_string();
+    assert!(found.contains(expected) && !found.contains("Original"), "{found}");
+}
+
+#[test]
 fn flags_change_a_move_that_has_begun() {
     let cluster = scene(|all| begin_move(all, Phase::Waiting, "Waiting"));
     for (wish, expected) in [
@@ -119,7 +166,8 @@ fn flags_change_a_move_that_has_begun() {
 #[test]
 fn an_evacuation_counts_the_room_of_its_earlier_steps_and_says_what_stays() {
     type Edit = fn(&mut Value);
-    let cases: [(Edit, usize, &str); 6] = [
+    let cases: [(Edit, usize, &str); 7] = [
+        (leave_an_imports_original, 2, "n keeps the data of PersistentVolume original-of-x"),
         (|_| {}, 2, "claim team/c: no node can take it: on node m: pool p has 224Mi free"),
         (|all| start_pod(all, &["a", "b"], true), 1, "team/a (400Mi) with team/b"),
         (|all| begin_move(all, Phase::Copying, "Copying"), 3, "follow VolumeMove begun"),
@@ -135,9 +183,12 @@ fn an_evacuation_counts_the_room_of_its_earlier_steps_and_says_what_stays() {
         let plan = evacuation::plan(&scene(edit), "n", None, &wish(None, None)).unwrap();
         assert!(plan.steps.len() == steps && plan.render().contains(words), "{}", plan.render());
     }
-    for (node, to, words) in
-        [("typo", None, "there is no node"), ("n", Some("n"), "--to names"), ("m", None, "Nothing to do")]
-    {
+    for (node, to, words) in [
+        ("typo", None, "there is no node"),
+        ("n", Some("n"), "--to names"),
+        ("m", None, "Nothing to do"),
+        ("n", Some("typo"), "Nothing can be done"),
+    ] {
         assert!(text(evacuation::plan(&scene(|_| {}), node, None, &wish(to, None))).contains(words), "{node}");
     }
 }

@@ -1,6 +1,7 @@
 //! `status`: everything on one screen, with problems first.
 
 mod moves;
+mod originals;
 mod schedules;
 
 use api::{
@@ -11,7 +12,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use serde::Serialize;
 
-use self::{moves::Move, schedules::Schedule};
+use self::{moves::Move, originals::Original, schedules::Schedule};
 use super::{
     checks::NEARLY_FULL_PERCENT,
     cluster::{Cluster, is_within, key},
@@ -35,6 +36,7 @@ pub struct Status {
     snapshots: Vec<Summary>,
     schedules: Vec<Schedule>,
     moves: Vec<Move>,
+    originals: Vec<Original>,
     shares: Vec<Share>,
     remotes: Vec<Remote>,
     credentials: Vec<Credential>,
@@ -119,6 +121,7 @@ struct Credential {
 }
 
 const READY: &str = "Ready";
+const ORIGINAL: &str = "Original";
 
 fn state_of(conditions: &[Condition]) -> String {
     condition::ready(conditions).map_or("Unknown", |ready| if ready.is_true() { READY } else { &ready.reason }).into()
@@ -156,6 +159,7 @@ pub fn gather(cluster: &Cluster, namespace: Option<&str>) -> Status {
         snapshots: snapshots(cluster, namespace),
         schedules: schedules::gather(cluster, namespace),
         moves: moves::gather(cluster, namespace),
+        originals: originals::gather(cluster, namespace),
         shares: shares.collect(),
         remotes: remotes(cluster),
         credentials: credentials.collect(),
@@ -185,7 +189,7 @@ fn volumes(cluster: &Cluster, namespace: Option<&str>) -> Vec<Volume> {
             State::Provisioning => "Provisioning",
             State::Erase => "Erasing",
             State::Committed if local.fault().is_some() => "Unhealthy",
-            State::Committed if local.is_replaced() => "Original",
+            State::Committed if local.is_replaced() => ORIGINAL,
             State::Committed if condition::ready(local.conditions()).is_none() => "Unchecked",
             State::Committed => READY,
         },
@@ -319,7 +323,9 @@ impl Status {
                 format!("{}{snapshots}{orphans}", pool.volumes),
             ]
         });
-        let volumes = self.volumes.iter().take(limit).map(|volume| {
+        // Originals have a table of their own.
+        let current = Vec::from_iter(self.volumes.iter().filter(|volume| volume.state != ORIGINAL));
+        let volumes = current.iter().take(limit).map(|volume| {
             let name = volume.claim.clone().unwrap_or_else(|| volume.id.clone());
             let growth = volume.growing_to_bytes.map(|bytes| format!(", growing to {}", size(Bytes(bytes))));
             let sizes = size(Bytes(volume.size_bytes)) + &growth.unwrap_or_default();
@@ -352,11 +358,13 @@ impl Status {
         sections([
             problems,
             table(["NODE", "POOL", "FILL", "USED", "CAPACITY", "VOLUMES"], pools),
-            table(["VOLUME", "NODE", "POOL", "SIZE", "USED", "INODES", "STATE"], volumes) + &rest(self.volumes.len()),
+            table(["VOLUME", "NODE", "POOL", "SIZE", "USED", "INODES", "STATE"], volumes) + &rest(current.len()),
             table(["SNAPSHOT", "CLAIM", "NODE", "AGE", "SIZE", "ROOM", "STATE"], snapshots)
                 + &rest(self.snapshots.len()),
             table(schedules::HEADER, schedules) + &rest(self.schedules.len()),
             table(moves::HEADER, self.moves.iter().take(limit).map(Move::row)) + &rest(self.moves.len()),
+            table(originals::HEADER, self.originals.iter().take(limit).map(|original| original.row(self.now)))
+                + &rest(self.originals.len()),
             table(["SHARE", "CLAIM", "ENDPOINT", "STATE"], shares) + &rest(self.shares.len()),
             table(["REMOTE MOUNT", "NODE", "PODS", "STATE", "RECENT REPAIRS"], remotes) + &rest(self.remotes.len()),
             table(["CREDENTIAL", "STATE", "TIME LEFT", "RENEWED IN"], credentials),

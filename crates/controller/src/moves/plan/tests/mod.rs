@@ -307,3 +307,11 @@ fn an_original_is_erased_after_its_time_if_the_present_volume_is_ready() {
     ];
     check(&[target("Available"), stage("Done"), told("Replace"), switched(), expired], cases);
 }
+
+#[test]
+fn the_first_status_that_says_succeeded_says_when_the_original_is_erased() {
+    let seen =
+        observe(&[stage("Done"), json!({"replacement": {"resumedAt": at(0)}})].into_iter().fold(scene(), merged));
+    let status = crate::moves::status::of(&seen, plan(&seen).phase, &Default::default());
+    assert_eq!((status.phase, json!(status.originals[0].kept_until)), (Phase::Succeeded, json!(at(60))));
+}
