@@ -83,9 +83,9 @@ fn an_nfs_volume_is_imported() {
     let endpoint = server.object("nfsshare/all").unwrap()["status"]["endpoints"][0].take();
     let nfs = json!({"server": endpoint["host"], "path": endpoint["path"]});
     let options = ["vers=4.2".into(), format!("addr={}", endpoint["host"].as_str().unwrap())];
-    scene.put(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "nfs-import"},
+    scene.put(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "nfs-import-data"},
         "spec": {"accessModes": ["ReadWriteOnce"], "capacity": {"storage": "32Mi"}, "nfs": nfs, "mountOptions": options}}));
-    scene.put(scene.claim("data", "32Mi", json!({"storageClassName": "", "volumeName": "nfs-import"})));
+    scene.put(scene.claim("data", "32Mi", json!({"storageClassName": "", "volumeName": "nfs-import-data"})));
     let ledger = start_ledger(&scene);
     let status =
         scene.carry_out("volumemove/m", json!({"claimName": "data", "storageClassName": scene.name, "pods": "Evict"}));
