@@ -110,3 +110,22 @@ fn a_source_that_does_not_fit_or_has_an_unreadable_file_fails_before_anything_st
     scene.on_host(&format!("umount {old}"));
     scene.clear_moves();
 }
+
+#[test]
+#[ignore = "wide"]
+fn another_claim_can_take_an_imports_original() {
+    let scene = Scene::shared("original-taken");
+    let old = scene.host_path_claim("16Mi");
+    scene.on_host(&format!("echo precious > {old}/kept"));
+    scene.put(import(&scene, json!({})));
+    let status = scene.await_phase("volumemove/import", "Succeeded", "on node node2");
+
+    let original = status["originals"][0]["id"].as_str().unwrap();
+    scene.run(&format!("patch pv {original} -p {}", json!({"spec": {"claimRef": null}})));
+    scene.put(scene.claim("old", "16Mi", json!({"storageClassName": "", "volumeName": original})));
+    scene.start(&scene.pod("both", &["data", "old"], json!({})));
+    assert_eq!(scene.sh("both", "echo later > /old/new; ls /data/*; cat /old/kept"), "/data/kept\nprecious");
+    assert_eq!(scene.on_host(&format!("cat {old}/new")), "later");
+    scene.run("delete pod/both pvc/old");
+    scene.clear_import(&status);
+}

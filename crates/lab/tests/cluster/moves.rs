@@ -193,6 +193,36 @@ fn a_move_that_cannot_be_done_says_why_and_stops_nothing() {
 
 #[test]
 #[ignore = "wide"]
+fn a_scaled_down_stateful_sets_claims_move_together_and_their_originals_outlast_the_request() {
+    let scene = Scene::shared("scaled-down");
+    let mut set = scene.stateful_set("db", scene.pod("db", &["data", "log"], json!({}))["spec"].take());
+    set["spec"]["template"]["spec"]["volumes"] = json!([]);
+    set["spec"]["volumeClaimTemplates"] = ["data", "log"].map(|name| scene.claim(name, "32Mi", json!({}))).into();
+    scene.put_all(["data-db-0", "log-db-0"].map(|name| scene.claim_on("node2", name, "32Mi", json!({}))));
+    scene.put(set);
+    scene.await_pod("db-0");
+    scene.sh("db-0", "echo rows > /data/kept; echo entries > /log/kept");
+    scene.run("scale statefulset db --replicas=0");
+    until("the pod to go", || Ok(scene.try_run("get pods -o name")?.is_empty()));
+
+    scene.carry_out("volumemove/m", json!({"claimName": "data-db-0", "nodeName": "node1"}));
+    assert_eq!(scene.local_volume_of("log-db-0")["spec"]["node"], "node1");
+    scene.run("scale statefulset db --replicas=1");
+    scene.await_pod("db-0");
+    assert_eq!(scene.sh("db-0", "cat /data/kept /log/kept"), "rows\nentries");
+
+    scene.run("delete volumemove m");
+    scene.await_images("node2", 2);
+    for replacement in scene.volume_replacements().unwrap() {
+        let name = replacement["metadata"]["name"].as_str().unwrap();
+        scene.run(&format!("patch volumereplacement {name} --type=merge -p {}", json!({"spec": {"keepSeconds": 0}})));
+    }
+    scene.await_images("node2", 0);
+    scene.clear_moves();
+}
+
+#[test]
+#[ignore = "wide"]
 fn postgresql_moves_to_the_other_node_and_back_with_all_that_it_has_committed() {
     Scene::alone("postgresql-moved").assert_postgresql_moves();
 }
