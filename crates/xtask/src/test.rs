@@ -1,5 +1,5 @@
 //! Running the tests. Cargo runs one test program at a time, but a program with a cluster waits for much of its
-//! time, so a full run has several side by side.
+//! time, so a full run has two side by side.
 
 use std::{
     sync::Mutex,
@@ -11,10 +11,10 @@ use lab::{Cmd, image, tools, workspace};
 use serde_json::Value;
 
 /// A full run starts these programs first, in this order. Those with emulated guests suffer most from busy
-/// processors, so they come when the others have only their tests left that run one at a time.
-const ORDER: [&str; 6] = ["cluster", "operations", "upkeep", "lvm", "soak", "engine"];
-/// On two cores, a fourth cluster starves the API servers.
-const PROGRAMS_AT_ONCE: usize = 3;
+/// processors, so each comes beside one that mostly waits.
+const ORDER: [&str; 6] = ["cluster", "soak", "lvm", "operations", "engine", "upkeep"];
+/// Two keep two cores busy. A third only makes each cluster live longer, and even an idle one takes processor time.
+const PROGRAMS_AT_ONCE: usize = 2;
 const CAUSE_LINES: usize = 15;
 const DEADLINE: Duration = Duration::from_secs(3600);
 

@@ -62,6 +62,7 @@ fn every_file_of_a_host_path_arrives_as_it_was_and_the_original_stays() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn a_csi_volume_is_imported_under_a_writer() {
     let scene = Scene::shared("vendored");
     let _driver = scene.other_driver();

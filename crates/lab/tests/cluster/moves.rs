@@ -110,6 +110,7 @@ fn a_move_waits_for_its_pods_and_their_budget_and_can_be_cancelled_until_the_swi
 }
 
 #[test]
+#[ignore = "wide"]
 fn a_claim_is_rolled_back_to_a_snapshot_of_another_node_and_then_to_what_that_replaced() {
     let scene = Scene::shared("rolled-back");
     scene.app_with_data(json!({}));

@@ -76,6 +76,7 @@ fn die_after_each_step(from: &Rig, to: &Rig, end: End, expected_steps: &[&str]) 
 }
 
 #[test]
+#[ignore = "wide"]
 fn no_death_of_a_receiver_makes_a_move_wrong() {
     isolated(|dir| {
         let [from, to] = ["xfs", "ext4"].map(|disk| file_node(dir, disk, disk));
