@@ -14,6 +14,15 @@ const ON_A_GUEST: &[(&str, &[&str])] = &[
     ("lvm", &["healing::", "platform::", "pools::", "shares::", "moves::", KILLED_AGENT]),
 ];
 const KILLED_AGENT: &str = "snapshots::writers_go_on";
+/// The slow stories of plain nodes that also run with the other runtime and the older Kubernetes.
+const SLOW_WITH_RUNC: &[&str] = &[
+    "a_hundred_kills",
+    "fifty_local",
+    "twelve_thousand",
+    "claims_go_on",
+    "a_csi_volume_is_imported",
+    "is_rolled_back",
+];
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum Part {
@@ -71,8 +80,10 @@ impl Part {
             (Self::Linux6_12, Some(stories)) => vec![stories.into()],
             (Self::Linux6_1 | Self::LinuxNewest, Some(stories)) => vec![[&["--include-ignored"], stories].concat()],
             // Only with cgroups does the end of the agent's container kill all that it has started.
-            (Self::CgroupsV2, Some(stories)) if name == "lvm" => vec![stories.into(), vec!["--ignored", KILLED_AGENT]],
-            (Self::Runc, _) if name == "cluster" => vec![vec![]],
+            (Self::CgroupsV2, Some(stories)) if name == "lvm" => {
+                vec![stories.into(), vec!["--ignored", KILLED_AGENT, "a_thick_volume_grows"]]
+            }
+            (Self::Runc, _) if name == "cluster" => vec![vec![], [&["--ignored"], SLOW_WITH_RUNC].concat()],
             (Self::Arm64, _) if name == "program" => vec![vec![]],
             _ => vec![],
         }

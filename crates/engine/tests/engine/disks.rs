@@ -102,6 +102,7 @@ fn a_volume_on_a_full_btrfs_can_still_be_overwritten() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn the_nodes_lvm_and_udev_do_not_see_into_a_raw_volume() {
     in_guest(|dir| {
         lab::guest::start_udev();

@@ -70,6 +70,7 @@ fn a_group_is_made_from_blank_disks_only() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn a_foreign_group_of_the_same_name_is_left_out_and_a_large_disk_gets_room_for_metadata() {
     in_guest(|dir| {
         let foreign = dir.join("foreign").display().to_string();
@@ -166,6 +167,7 @@ fn reused_extents_read_as_zeros_to_us_and_to_others() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn a_slow_wipe_delays_nobody_keeps_its_space_and_survives_a_crash() {
     in_guest(|dir| {
         // A disk that delays each write beyond its first 100 MiB. It starts a little way in, or LVM

@@ -20,6 +20,7 @@ fn kill_repeatedly(scene: &Scene, marker: &str, times: usize) {
 }
 
 #[test]
+#[ignore = "wide"]
 fn a_pod_survives_a_hundred_kills_without_one_failed_open() {
     let scene = Scene::shared("hundred");
     scene.prepare_backend(json!({}));

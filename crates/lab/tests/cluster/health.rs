@@ -152,6 +152,7 @@ fn a_pool_offers_only_what_its_disk_can_give() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn claims_go_on_when_the_controllers_node_dies_and_that_nodes_claims_say_so() {
     let scene = Scene::alone("failover");
     scene.restart_mountwright();

@@ -16,6 +16,7 @@ fn warnings(scene: &Scene, volumes: &[String]) -> Vec<String> {
 }
 
 #[test]
+#[ignore = "wide"]
 fn fifty_local_claims_are_made_and_grown_with_no_warning_while_remote_pods_come_and_go() {
     let scene = Scene::shared("steady");
     scene.class("steady-grows", json!({"allowVolumeExpansion": true}));
@@ -63,6 +64,7 @@ fn await_grant(scene: &Scene, pod: &str) -> String {
 }
 
 #[test]
+#[ignore = "wide"]
 fn a_pod_that_lists_one_claim_twelve_thousand_times_holds_up_no_other() {
     let scene = Scene::shared("greedy");
     let neighbour = scene.beside("neighbour");

@@ -56,6 +56,7 @@ fn a_volume_grows_survives_and_goes(scene: &Scene, group: &str, left: &[&str]) {
 }
 
 #[test]
+#[ignore = "wide"]
 fn a_thick_volume_grows_survives_deactivation_and_goes_without_trace() {
     let scene = Scene::alone("thick");
     use_lvm(&scene, json!({"volumeGroups": ["thick"], "devices": ["/dev/scratch0"]}));
