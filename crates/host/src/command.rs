@@ -246,7 +246,7 @@ impl Read for Answer<'_> {
     }
 }
 
-fn command(program: &str, environment: Environment<'_>) -> Command {
+pub(crate) fn command(program: &str, environment: Environment<'_>) -> Command {
     #[expect(clippy::disallowed_methods, reason = "this is the gateway")]
     let mut command = Command::new(program);
     command.env("LC_ALL", "C").envs(environment.iter().copied());
@@ -257,7 +257,7 @@ fn command(program: &str, environment: Environment<'_>) -> Command {
 pub(crate) struct Process(Option<Child>);
 
 impl Process {
-    fn start(command: &mut Command) -> io::Result<Self> {
+    pub(crate) fn start(command: &mut Command) -> io::Result<Self> {
         command.spawn().map(|child| Self(Some(child)))
     }
 
@@ -271,11 +271,11 @@ impl Process {
         self.wait(Instant::now() + deadline)
     }
 
-    fn child(&mut self) -> &mut Child {
+    pub(crate) fn child(&mut self) -> &mut Child {
         self.0.as_mut().expect("only dropping takes the child")
     }
 
-    fn wait(&mut self, end: Instant) -> io::Result<ExitStatus> {
+    pub(crate) fn wait(&mut self, end: Instant) -> io::Result<ExitStatus> {
         await_readable(pidfd_open(Pid::from_child(self.child()), PidfdFlags::empty())?, end)?;
         self.child().wait()
     }
@@ -310,7 +310,8 @@ fn capture() -> io::Result<File> {
     Ok(memfd_create("output", MemfdFlags::CLOEXEC)?.into())
 }
 
-fn text_file(text: &str) -> io::Result<File> {
+/// A file in memory, as a program's input.
+pub fn text_file(text: &str) -> io::Result<File> {
     let file = capture()?;
     std::os::unix::fs::FileExt::write_all_at(&file, text.as_bytes(), 0).map(|()| file)
 }

@@ -15,6 +15,7 @@ mod error;
 pub mod extents;
 pub mod features;
 pub mod filesystem;
+pub mod followed;
 pub mod freeze;
 pub mod fsck;
 pub mod fstab;

@@ -50,6 +50,11 @@ impl LoopDevice {
         Self::configure(&block::open(origin)?, block::sector_size(origin)?, LO_FLAGS_READ_ONLY as u32, label)
     }
 
+    /// The same for a view, which may be a file.
+    pub fn attach_view(view: &File, sector_size: u32) -> Result<Self> {
+        Self::configure(view, sector_size, LO_FLAGS_READ_ONLY as u32, "")
+    }
+
     /// Every one on the machine.
     pub fn read_only_loops() -> Result<Vec<ReadOnlyLoop>> {
         let search = || {

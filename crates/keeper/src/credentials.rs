@@ -29,13 +29,13 @@ const KEPT_VERSIONS: usize = 8;
 static SEEN: Mutex<Vec<Secrets>> = Mutex::new(Vec::new());
 
 /// The text without the secrets of any version that the client may have had lately.
-pub(crate) fn hide(text: &str) -> String {
+pub fn hide(text: &str) -> String {
     read_secret();
     SEEN.lock().iter().fold(text.to_owned(), |text, secrets| secrets.hide(&text))
 }
 
 /// The Secret's keys, all of one version of it.
-pub(crate) fn read_secret() -> BTreeMap<String, String> {
+pub fn read_secret() -> BTreeMap<String, String> {
     let current = || Path::new(SECRET_DIR).join("..data").canonicalize().ok();
     loop {
         let Some(version) = current() else { return BTreeMap::new() };

@@ -166,6 +166,14 @@ impl<K: Object> Objects<K> {
         self.decode(&name, self.collection.write("create", &name, request).await?)
     }
 
+    /// The same, but one that exists already is no error.
+    pub async fn ensure_created(&self, object: &K) -> Result<(), ApiError> {
+        match self.create(object).await {
+            Err(error) if error.is_not_found() || !error.is_stale() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// Creates the object or takes over the fields that it sets, whatever is there.
     pub async fn apply(&self, object: &K) -> Result<K, ApiError> {
         let name = object.name_any();

@@ -6,10 +6,12 @@ pub mod client;
 mod collection;
 pub mod connection;
 pub mod events;
+pub mod https;
 mod listeners;
 pub mod probes;
 pub mod proxy;
 pub mod queue;
+pub mod signature;
 mod watch;
 mod wiring;
 

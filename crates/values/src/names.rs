@@ -20,6 +20,7 @@ const VOLUME_ID_LENGTH: usize = 100;
 const SNAPSHOT_PREFIX: &str = "snap-";
 const SNAPSHOT_DIGITS: usize = 32;
 const TRACKER_PREFIX: &str = "track-";
+const BACKUP_PREFIX: &str = "for-backup-";
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
@@ -104,8 +105,17 @@ impl VolumeId {
         Self(format!("{TRACKER_PREFIX}{}", &sha256(key)[..SNAPSHOT_DIGITS]))
     }
 
+    /// For the view that a backup reads. Where the pool has no view that lasts, that is a snapshot.
+    pub fn for_backup(key: &str) -> Self {
+        Self(format!("{BACKUP_PREFIX}{}", &sha256(key)[..SNAPSHOT_DIGITS]))
+    }
+
     pub fn is_snapshot(&self) -> bool {
-        self.is_made_with(SNAPSHOT_PREFIX)
+        self.is_made_with(SNAPSHOT_PREFIX) || self.is_for_backup()
+    }
+
+    pub fn is_for_backup(&self) -> bool {
+        self.is_made_with(BACKUP_PREFIX)
     }
 
     pub fn is_tracker(&self) -> bool {

@@ -23,6 +23,13 @@ pub struct TransferProgress {
     pub tracked: bool,
 }
 
+impl TransferProgress {
+    /// For work that goes over its source once.
+    pub fn in_one_pass(done: Bytes, total: Bytes) -> Self {
+        Self { pass: 1, done, total, ..Self::default() }
+    }
+}
+
 /// The replacement of a volume by another.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Succession {

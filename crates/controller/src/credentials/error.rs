@@ -6,7 +6,7 @@ use std::time::Duration;
 use api::Explain;
 use http::StatusCode;
 use jiff::Timestamp;
-use runtime::proxy::InvalidProxy;
+use runtime::{https::SetupError, proxy::InvalidProxy};
 
 /// The request could not be made ready.
 #[derive(Debug, thiserror::Error)]
@@ -29,12 +29,10 @@ pub(super) enum RequestError {
     Duration(jiff::Error),
     #[error("the response's lifetime is not valid")]
     Lifetime,
-    #[error("caBundle holds no certificate")]
-    CaBundle,
     #[error(transparent)]
     Proxy(#[from] InvalidProxy),
-    #[error("the url or the proxy cannot be used: {0}")]
-    Client(String),
+    #[error(transparent)]
+    Client(#[from] SetupError),
 }
 
 impl Explain for RequestError {
@@ -44,10 +42,9 @@ impl Explain for RequestError {
             Self::SecretMissing(_) => "create it",
             Self::ValueMissing { .. } => "put the first credential in the target",
             Self::Lifetime => "write lifetime like 1h30m, and up to a year",
-            Self::CaBundle => "give it as PEM, not in base64",
+            Self::Client(error) => return error.cure(),
             Self::Proxy(_) => "correct it in the controller's environment",
             Self::KeyMissing { .. }
-            | Self::Client(_)
             | Self::KeyUnsendable(..)
             | Self::Malformed(_)
             | Self::Endpoint(_)

@@ -1,13 +1,11 @@
-//! One HTTP request and its reply, within limits of time and size. A redirect is not followed, as it
-//! would take the credential to another server. Nor is the request repeated, as it may have spent the credential.
+//! One HTTP request and its reply, within limits of time and size.
 
 use std::time::Duration;
 
-use reqwest::{Client, redirect, retry};
-use runtime::proxy::Proxy;
-use rustls::{
-    ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, pem::PemObject},
+use reqwest::Client;
+use runtime::{
+    https::{self, SetupError, causes},
+    proxy::Proxy,
 };
 
 use super::error::{ReplyError, RequestError};
@@ -30,20 +28,12 @@ impl Exchange {
         ca_bundle: Option<&str>,
         proxy: Option<&Proxy>,
     ) -> Result<Self, RequestError> {
-        let unusable = |error| RequestError::Client(causes(error));
         let mut route = request.uri().host().unwrap_or_default().to_owned();
-        let mut client = Client::builder()
-            .tls_backend_preconfigured(tls(ca_bundle)?)
-            .redirect(redirect::Policy::none())
-            .retry(retry::never())
-            // The caller has chosen the proxy, so reqwest must not read the variables by its own rules.
-            .no_proxy();
         if let Some(proxy) = proxy {
-            client = client.proxy(reqwest::Proxy::all(proxy.url().to_string()).map_err(unusable)?);
             route = format!("{route} through the proxy {proxy}");
         }
-        let client = client.build().map_err(unusable)?;
-        Ok(Self { client, request: request.try_into().map_err(unusable)?, route, deadline: DEADLINE })
+        let client = https::client(ca_bundle, proxy)?;
+        Ok(Self { client, request: request.try_into().map_err(SetupError::from)?, route, deadline: DEADLINE })
     }
 
     pub(super) async fn run(self) -> Result<(http::StatusCode, Vec<u8>), ReplyError> {
@@ -63,26 +53,6 @@ impl Exchange {
         let late = |_| Err(ReplyError::Late { route: route.clone(), deadline });
         tokio::time::timeout(deadline, exchange).await.unwrap_or_else(late)
     }
-}
-
-fn tls(ca_bundle: Option<&str>) -> Result<ClientConfig, RequestError> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(match ca_bundle {
-        Some(pem) => CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes()).flatten().collect(),
-        None => rustls_native_certs::load_native_certs().certs,
-    });
-    if ca_bundle.is_some() && roots.is_empty() {
-        return Err(RequestError::CaBundle);
-    }
-    #[expect(deprecated, reason = "so we get the provider that kube has, and link no second one")]
-    Ok(ClientConfig::builder().with_root_certificates(roots).with_no_client_auth())
-}
-
-/// Without the URL, whose query may hold a key.
-fn causes(error: reqwest::Error) -> String {
-    let error = error.without_url();
-    let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
-    Vec::from_iter(chain.map(ToString::to_string)).join(": ")
 }
 
 #[cfg(test)]

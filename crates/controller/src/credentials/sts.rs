@@ -1,15 +1,10 @@
-//! The AssumeRole request, signed with AWS Signature Version 4. Its shape is fixed, and the schema keeps
-//! its URL plain, so nothing in it needs the general rules for making a request canonical. aws-sigv4 has those
-//! rules, and would bring the AWS SDK's runtime crates along for this one request.
+//! The AssumeRole request. The schema keeps its URL plain, so that it can be signed as it is.
 
 use std::collections::BTreeMap;
 
-use api::{
-    credential_rotation::{ACCESS_KEY_ID, SECRET_ACCESS_KEY, SESSION_TOKEN, Sts},
-    names::{hex, sha256},
-};
+use api::credential_rotation::{ACCESS_KEY_ID, SECRET_ACCESS_KEY, SESSION_TOKEN, Sts};
 use jiff::{SignedDuration, Timestamp};
-use ring::hmac;
+use runtime::signature::Signer;
 
 use super::error::RequestError;
 
@@ -38,31 +33,14 @@ pub(super) fn request(
     ];
     let body = form(fields.into_iter().filter_map(|(name, value)| Some((name, value?))));
     let url: http::Uri = sts.endpoint.parse().map_err(RequestError::Endpoint)?;
-    let mut headers = BTreeMap::from([
-        ("content-type", FORM.to_owned()),
-        ("host", url.authority().map(ToString::to_string).unwrap_or_default()),
-        ("x-amz-date", now.strftime("%Y%m%dT%H%M%SZ").to_string()),
-    ]);
-    headers.extend(
-        keys.get(SESSION_TOKEN).filter(|token| !token.is_empty()).map(|token| ("x-amz-security-token", token.clone())),
-    );
-
-    let scope = format!("{}/{}/sts/aws4_request", now.strftime("%Y%m%d"), sts.region.as_deref().unwrap_or("us-east-1"));
-    let names = Vec::from_iter(headers.keys().copied()).join(";");
-    let lines: String = headers.iter().map(|(name, value)| format!("{name}:{value}\n")).collect();
-    let canonical = format!("POST\n{}\n\n{lines}\n{names}\n{}", url.path(), sha256(&body));
-    let statement = format!("AWS4-HMAC-SHA256\n{}\n{scope}\n{}", headers["x-amz-date"], sha256(&canonical));
-    let sign = |key: Vec<u8>, text: &str| {
-        hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), text.as_bytes()).as_ref().to_vec()
+    let signer = Signer {
+        key: key(SECRET_ACCESS_KEY)?,
+        key_id: key(ACCESS_KEY_ID)?,
+        token: keys.get(SESSION_TOKEN).map(String::as_str),
+        region: sts.region.as_deref().unwrap_or("us-east-1"),
+        service: "sts",
     };
-    let signature =
-        scope.split('/').chain([&*statement]).fold(format!("AWS4{}", key(SECRET_ACCESS_KEY)?).into_bytes(), sign);
-    let authorization = format!(
-        "AWS4-HMAC-SHA256 Credential={}/{scope}, SignedHeaders={names}, Signature={}",
-        key(ACCESS_KEY_ID)?,
-        hex(&signature)
-    );
-    headers.insert("authorization", authorization);
+    let headers = signer.headers("POST", &url, ("content-type", FORM), &body, now);
     let request =
         headers.into_iter().fold(http::Request::post(url), |request, (name, value)| request.header(name, value));
     request.body(body).map_err(|error| RequestError::KeyUnsendable(sts.secret_ref.name.clone(), error))
