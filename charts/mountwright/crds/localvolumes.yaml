@@ -52,6 +52,26 @@ spec:
           spec:
             description: What the controller asks of the node.
             properties:
+              backup:
+                description: The backup that it is filled from.
+                nullable: true
+                properties:
+                  id:
+                    description: Its id.
+                    type: string
+                  repository:
+                    description: The BackupRepository that holds it.
+                    type: string
+                  sectorSize:
+                    description: That of the volume that it was taken of. A raw volume keeps it.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                required:
+                - id
+                - repository
+                - sectorSize
+                type: object
               claim:
                 description: The claim that has it, or last had it.
                 nullable: true
@@ -469,7 +489,7 @@ spec:
                 nullable: true
                 type: string
               progress:
-                description: How far `spec.transfer` has come.
+                description: How far `spec.transfer` or `spec.backup` has come.
                 nullable: true
                 properties:
                   caughtUp:

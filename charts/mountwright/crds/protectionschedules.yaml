@@ -31,6 +31,9 @@ spec:
     - jsonPath: .status.snapshots
       name: Snapshots
       type: integer
+    - jsonPath: .status.backups
+      name: Backups
+      type: integer
     - jsonPath: .status.lastScheduleTime
       name: Last
       type: date
@@ -45,12 +48,69 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          Takes snapshots of the claims that it selects, and keeps them by rule. Deleting
-          it deletes no snapshot.
+          Takes snapshots and backups of the claims that it selects, and keeps them by
+          rule. Deleting it deletes none.
         properties:
           spec:
             description: What to protect, when, and for how long.
             properties:
+              backups:
+                description: The backups to take.
+                nullable: true
+                properties:
+                  keep:
+                    description: Which of a claim's good backups stay there. A backup stays if any rule keeps it.
+                    properties:
+                      daily:
+                        default: 0
+                        description: The same for days, in UTC.
+                        format: int32
+                        maximum: 200.0
+                        minimum: 0.0
+                        type: integer
+                      hourly:
+                        default: 0
+                        description: The newest of each hour, for so many hours that have one.
+                        format: int32
+                        maximum: 200.0
+                        minimum: 0.0
+                        type: integer
+                      last:
+                        default: 0
+                        description: The newest so many.
+                        format: int32
+                        maximum: 200.0
+                        minimum: 0.0
+                        type: integer
+                      monthly:
+                        default: 0
+                        description: The same for months.
+                        format: int32
+                        maximum: 200.0
+                        minimum: 0.0
+                        type: integer
+                      weekly:
+                        default: 0
+                        description: The same for weeks, which begin on Monday.
+                        format: int32
+                        maximum: 200.0
+                        minimum: 0.0
+                        type: integer
+                    type: object
+                    x-kubernetes-validations:
+                    - message: "keep at least one: set last, hourly, daily, weekly or monthly"
+                      rule: self.last + self.hourly + self.daily + self.weekly + self.monthly > 0
+                    - message: the rules may keep at most 200 for a claim
+                      rule: self.last + self.hourly + self.daily + self.weekly + self.monthly <= 200
+                  repository:
+                    description: A BackupRepository that allows this namespace.
+                    maxLength: 63
+                    minLength: 1
+                    type: string
+                required:
+                - keep
+                - repository
+                type: object
               claimSelector:
                 description: >-
                   The claims of this namespace, by their labels. `{}` selects all. Only
@@ -106,6 +166,7 @@ spec:
                   rule: self.matches(r'^\s*(@[a-zA-Z]+|\S+(\s+\S+){4})\s*$')
               snapshots:
                 description: The snapshots to take.
+                nullable: true
                 properties:
                   className:
                     description: "Their VolumeSnapshotClass. Absent: the driver's default."
@@ -153,9 +214,9 @@ spec:
                         type: integer
                     type: object
                     x-kubernetes-validations:
-                    - message: "keep at least one snapshot: set last, hourly, daily, weekly or monthly"
+                    - message: "keep at least one: set last, hourly, daily, weekly or monthly"
                       rule: self.last + self.hourly + self.daily + self.weekly + self.monthly > 0
-                    - message: the rules may keep at most 200 snapshots of a claim
+                    - message: the rules may keep at most 200 for a claim
                       rule: self.last + self.hourly + self.daily + self.weekly + self.monthly <= 200
                 required:
                 - keep
@@ -163,18 +224,26 @@ spec:
               suspend:
                 default: false
                 description: >-
-                  Take no snapshots and remove none. The runs that pass meanwhile do not count as
+                  Take nothing and remove nothing. The runs that pass meanwhile do not count as
                   missed.
                 type: boolean
             required:
             - claimSelector
             - schedule
-            - snapshots
             type: object
+            x-kubernetes-validations:
+            - message: give snapshots, backups or both
+              rule: has(self.snapshots) || has(self.backups)
           status:
             description: What has been done.
             nullable: true
             properties:
+              backups:
+                default: 0
+                description: How many of its backups the repository holds.
+                format: uint32
+                minimum: 0.0
+                type: integer
               claims:
                 default: 0
                 description: How many claims it selects.
@@ -184,8 +253,9 @@ spec:
               conditions:
                 default: []
                 description: |-
-                  `Ready` is true when the schedule selects a claim, and the newest snapshot of none has failed. `MissedRun`
-                  is there from a run that was missed until one is on time.
+                  `Ready` is true when the schedule selects a claim, and the newest snapshot or backup of none has failed.
+                  `MissedRun` is there from a run that was missed until one is on time. `BackupLate` is there while a claim has
+                  no good backup although two runs have come due since its last.
                 items:
                   description: Kubernetes' usual condition, with one more field for the cure.
                   properties:
@@ -228,7 +298,9 @@ spec:
                 nullable: true
                 type: string
               lastSuccessTime:
-                description: "Each selected claim has a good snapshot from this run or a later one. Absent: one of them has none."
+                description: |-
+                  Each selected claim has a good snapshot and a good backup, as far as they are asked for, from this run or a
+                  later one. Absent: one of them has none.
                 format: date-time
                 nullable: true
                 type: string

@@ -171,6 +171,26 @@ spec:
                     target:
                       description: Its new volume.
                       properties:
+                        backup:
+                          description: The backup that it is filled from.
+                          nullable: true
+                          properties:
+                            id:
+                              description: Its id.
+                              type: string
+                            repository:
+                              description: The BackupRepository that holds it.
+                              type: string
+                            sectorSize:
+                              description: That of the volume that it was taken of. A raw volume keeps it.
+                              format: uint32
+                              minimum: 0.0
+                              type: integer
+                          required:
+                          - id
+                          - repository
+                          - sectorSize
+                          type: object
                         filesystem:
                           description: Its filesystem; `none` for a raw block volume.
                           enum:
@@ -220,7 +240,7 @@ spec:
                           pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
                           x-kubernetes-int-or-string: true
                         source:
-                          description: "The volume or the snapshot that it is filled from. Absent: another driver's volume."
+                          description: "The volume or the snapshot that it is filled from. Absent: a backup, or another driver's volume."
                           nullable: true
                           properties:
                             filesystem:

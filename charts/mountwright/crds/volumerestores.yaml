@@ -28,6 +28,9 @@ spec:
     - jsonPath: .spec.from.snapshotName
       name: Snapshot
       type: string
+    - jsonPath: .spec.from.backupName
+      name: Backup
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -38,7 +41,9 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: Rolls a claim back to a snapshot. Deleting it before the switch cancels it.
+        description: >-
+          Rolls a claim back to a snapshot or a backup. Deleting it before the switch
+          cancels it.
         properties:
           spec:
             description: What to roll back, and to what.
@@ -51,6 +56,12 @@ spec:
               from:
                 description: What the claim is to hold.
                 properties:
+                  backupName:
+                    description: A VolumeBackup in this namespace.
+                    maxLength: 253
+                    minLength: 1
+                    nullable: true
+                    type: string
                   originalId:
                     description: >-
                       A volume that an earlier move or restore of this claim has replaced, and still
@@ -67,8 +78,8 @@ spec:
                     type: string
                 type: object
                 x-kubernetes-validations:
-                - message: give either snapshotName or originalId
-                  rule: has(self.snapshotName) != has(self.originalId)
+                - message: give one of snapshotName, backupName and originalId
+                  rule: "[has(self.snapshotName), has(self.backupName), has(self.originalId)].exists_one(given, given)"
               keepOriginal:
                 default: 24h
                 description: How long the replaced contents stay after the switch, from `0s` to `720h`.

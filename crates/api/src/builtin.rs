@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use k8s_openapi::{
-    api::core::v1::{ObjectReference, Pod, Volume},
+    api::core::v1::{ObjectReference, Pod, TopologySelectorTerm, Volume},
     apimachinery::pkg::api::resource::Quantity,
 };
 
-use crate::Bytes;
+use crate::{Bytes, selector::Labels};
 
 /// On a claim, set by the scheduler. Removing it asks the scheduler to choose again.
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
@@ -77,4 +77,13 @@ pub fn distinct_access_modes(mut modes: Vec<String>) -> Vec<String> {
     modes.retain(|mode| seen.insert(mode.clone()));
     modes.shrink_to_fit();
     modes
+}
+
+/// Whether a storage class with these `allowedTopologies` may make a volume on a node with these labels.
+pub fn topology_allows(terms: &[TopologySelectorTerm], labels: &Labels) -> bool {
+    let matches = |term: &TopologySelectorTerm| {
+        let mut requirements = term.match_label_expressions.iter().flatten();
+        requirements.all(|wanted| labels.get(&wanted.key).is_some_and(|value| wanted.values.contains(value)))
+    };
+    terms.is_empty() || terms.iter().any(matches)
 }

@@ -17,6 +17,9 @@ pub const OWN_NETWORK: &str = "MOUNTWRIGHT_OWN_NETWORK";
 pub const CREDENTIAL_MARGIN: &str = "MOUNTWRIGHT_CREDENTIAL_MARGIN";
 /// A variable with the helper pod's UID.
 pub const POD_UID: &str = "MOUNTWRIGHT_POD_UID";
+/// Variables of a BackupJob's helper: its memory limit in bytes, and its cluster's id.
+pub const MEMORY_LIMIT: &str = "MOUNTWRIGHT_MEMORY_LIMIT";
+pub const CLUSTER: &str = "MOUNTWRIGHT_CLUSTER";
 /// Begins the name of a second variable for each key of the Secret.
 pub const FROM_SECRET: &str = "MOUNTWRIGHT_FROM_SECRET_";
 /// An NFS server's export: its settings, its volume and its records.
@@ -25,6 +28,10 @@ pub const EXPORT_DIR: &str = "/.mountwright/export";
 pub const TRANSFER_DIR: &str = "/.mountwright/transfer";
 pub const KEYS_DIR: &str = "/.mountwright/keys";
 pub const IMPORT_DIR: &str = "/.mountwright/import";
+/// A BackupJob's directory on the node, restic's cache there, and the claim that holds a repository.
+pub const JOB_DIR: &str = "/.mountwright/job";
+pub const RESTIC_CACHE_DIR: &str = "/.mountwright/restic";
+pub const REPOSITORY_DIR: &str = "/.mountwright/repository";
 /// The files in [`KEYS_DIR`], and the name that the certificate is for.
 pub const CERTIFICATE: &str = "tls.crt";
 pub const PRIVATE_KEY: &str = "tls.key";

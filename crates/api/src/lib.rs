@@ -2,10 +2,13 @@
 //! Doc comments on resource fields become the descriptions in the CRDs and in docs/api.md.
 
 pub mod attributes;
+pub mod backup_job;
+pub mod backup_repository;
 pub mod builtin;
 pub mod condition;
 pub mod credential_rotation;
 pub mod distribution;
+pub mod duration;
 pub mod fuse_client;
 pub mod helper;
 pub mod local_snapshot;
@@ -27,12 +30,16 @@ pub mod selector;
 pub mod storage_class_profile;
 pub mod storage_node;
 pub mod storage_pool;
+pub mod stored_backup;
 pub mod text;
+pub mod volume_backup;
 pub mod volume_move;
 pub mod volume_replacement;
 pub mod volume_snapshot;
 pub mod volume_usage;
 
+pub use backup_job::BackupJob;
+pub use backup_repository::BackupRepository;
 pub use condition::Condition;
 pub use credential_rotation::CredentialRotation;
 pub use local_snapshot::LocalSnapshot;
@@ -44,6 +51,8 @@ pub use remote_filesystem::RemoteFilesystem;
 pub use storage_class_profile::StorageClassProfile;
 pub use storage_node::StorageNode;
 pub use storage_pool::StoragePool;
+pub use stored_backup::StoredBackup;
+pub use volume_backup::VolumeBackup;
 pub use volume_move::{VolumeMove, VolumeRestore};
 pub use volume_replacement::VolumeReplacement;
 // The resources' fields have these types, so they are part of this crate's interface.

@@ -16,6 +16,7 @@ use crate::{
     attributes::Attributes,
     builtin, condition, fsck,
     names::NODE_LABEL,
+    stored_backup::StoredBackupSpec,
     volume_usage::{NEARLY_FULL, VolumeUsage},
 };
 
@@ -69,6 +70,9 @@ pub struct LocalVolumeSpec {
     /// How it is filled from another node or another driver, or from a volume that goes on changing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub transfer: Option<Transfer>,
+    /// The backup that it is filled from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup: Option<BackupSource>,
     /// It is made to replace its claim's present volume.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub standby: bool,
@@ -101,6 +105,24 @@ pub struct Source {
     /// How long its writers may be made to wait.
     #[schemars(with = "i32", range(min = 1))]
     pub max_pause_seconds: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct BackupSource {
+    /// The BackupRepository that holds it.
+    pub repository: String,
+    /// Its id.
+    pub id: String,
+    /// That of the volume that it was taken of. A raw volume keeps it.
+    pub sector_size: u32,
+}
+
+impl From<&StoredBackupSpec> for BackupSource {
+    fn from(stored: &StoredBackupSpec) -> Self {
+        let StoredBackupSpec { repository, subject, contents, .. } = stored;
+        Self { repository: repository.clone(), id: subject.id.clone(), sector_size: contents.sector_size }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -200,7 +222,7 @@ pub struct LocalVolumeStatus {
     /// The id of what it was filled from, until it is committed.
     #[serde(default)]
     pub copied_from: Option<String>,
-    /// How far `spec.transfer` has come.
+    /// How far `spec.transfer` or `spec.backup` has come.
     #[serde(default)]
     pub progress: Option<TransferProgress>,
     /// The successor that it is closed for, once nothing has it mounted any more.
@@ -239,6 +261,7 @@ impl LocalVolumeSpec {
             root: None,
             source: None,
             transfer: None,
+            backup: None,
             standby: false,
             succession: None,
             claim,
@@ -302,17 +325,27 @@ impl LocalVolume {
         Some(&source.id)
     }
 
-    /// Its transfer, while that has work to do.
-    pub fn active_transfer(&self) -> Option<&Transfer> {
+    fn is_being_filled(&self) -> bool {
         let has_ended = condition::ready(self.conditions())
             .is_some_and(|ready| [reason::AVAILABLE, reason::GIVEN_UP].contains(&ready.reason.as_str()));
-        self.spec.transfer.as_ref().filter(|_| self.spec.state == State::Provisioning && !has_ended)
+        self.spec.state == State::Provisioning && !has_ended
+    }
+
+    /// Its transfer, while that has work to do.
+    pub fn active_transfer(&self) -> Option<&Transfer> {
+        self.spec.transfer.as_ref().filter(|_| self.is_being_filled())
+    }
+
+    /// Its backup, while it is still to be filled from that.
+    pub fn awaited_backup(&self) -> Option<&BackupSource> {
+        self.spec.backup.as_ref().filter(|_| self.is_being_filled())
     }
 
     /// What its record names as its source: an id, or for an import its claim's PersistentVolume.
     pub fn source_name(&self) -> Option<&String> {
         let imported = || self.spec.transfer.as_ref().and(self.spec.claim.as_ref())?.volume_name.as_ref();
-        self.spec.source.as_ref().map(|source| &source.id).or_else(imported)
+        let restored = || self.spec.backup.as_ref().map(|backup| &backup.id);
+        self.spec.source.as_ref().map(|source| &source.id).or_else(restored).or_else(imported)
     }
 
     /// Whether it is made, and from its source. An agent that knows no copies makes an empty volume.

@@ -9,7 +9,7 @@ use crate::{
 };
 
 const POOL: &str = "pool";
-const FILESYSTEM: &str = "csi.storage.k8s.io/fstype";
+pub const FILESYSTEM: &str = "csi.storage.k8s.io/fstype";
 const MAX_PAUSE: &str = "maxPause";
 const KNOWN: [&str; 6] = [POOL, FILESYSTEM, "uid", "gid", "mode", MAX_PAUSE];
 /// No application that is still to be called running waits for longer.

@@ -8,11 +8,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use values::transfer::TransferProgress;
 
-use crate::{Bytes, Condition, NodeName};
+use crate::{Bytes, Condition, NodeName, duration};
 
 pub const DEFAULT_KEEP_ORIGINAL: &str = "24h";
-/// No quota counts an original, so none stays for ever.
-pub const LONGEST_KEEP: Duration = Duration::from_secs(720 * 3600);
 
 /// The reasons of the `Ready` condition that are no phase.
 pub mod reason {
@@ -69,7 +67,7 @@ pub struct VolumeMoveSpec {
     /// How long the old volume stays after the switch, from `0s` to `720h`. Another driver's stays until you delete it.
     #[serde(default = "default_keep")]
     #[schemars(length(max = 20))]
-    #[x_kube(validation = keep_rule())]
+    #[x_kube(validation = duration::rule())]
     pub keep_original: String,
     /// The most that is sent in a second while the pods run, such as `50Mi`. Absent or 0: no limit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -85,11 +83,12 @@ pub struct VolumeMoveSpec {
     status = "MoveStatus",
     category = "mountwright",
     derive = "PartialEq",
-    doc = "Rolls a claim back to a snapshot. Deleting it before the switch cancels it.",
+    doc = "Rolls a claim back to a snapshot or a backup. Deleting it before the switch cancels it.",
     printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[0].status"}"#,
     printcolumn = r#"{"name": "Phase", "type": "string", "jsonPath": ".status.phase"}"#,
     printcolumn = r#"{"name": "Claim", "type": "string", "jsonPath": ".spec.claimName"}"#,
     printcolumn = r#"{"name": "Snapshot", "type": "string", "jsonPath": ".spec.from.snapshotName"}"#,
+    printcolumn = r#"{"name": "Backup", "type": "string", "jsonPath": ".spec.from.backupName"}"#,
     printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#,
     printcolumn = r#"{"name": "Message", "type": "string", "priority": 1, "jsonPath": ".status.conditions[0].message"}"#
 )]
@@ -111,18 +110,23 @@ pub struct VolumeRestoreSpec {
     /// How long the replaced contents stay after the switch, from `0s` to `720h`.
     #[serde(default = "default_keep")]
     #[schemars(length(max = 20))]
-    #[x_kube(validation = keep_rule())]
+    #[x_kube(validation = duration::rule())]
     pub keep_original: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
-#[x_kube(validation = Rule::new("has(self.snapshotName) != has(self.originalId)").message("give either snapshotName or originalId"))]
+#[x_kube(validation = Rule::new("[has(self.snapshotName), has(self.backupName), has(self.originalId)].exists_one(given, given)")
+    .message("give one of snapshotName, backupName and originalId"))]
 #[serde(rename_all = "camelCase")]
 pub struct RestoreSource {
     /// A VolumeSnapshot in this namespace.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253))]
     pub snapshot_name: Option<String>,
+    /// A VolumeBackup in this namespace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 253))]
+    pub backup_name: Option<String>,
     /// A volume that an earlier move or restore of this claim has replaced, and still keeps. Its status has the id.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 100))]
@@ -144,17 +148,6 @@ fn fixed(field: &str) -> kube::core::Rule {
     let rule =
         format!("has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || self.{field} == oldSelf.{field})");
     kube::core::Rule::new(rule).message(format!("{field} is fixed; delete the move, and create another").as_str())
-}
-
-fn keep_rule() -> kube::core::Rule {
-    kube::core::Rule::new("self.matches('^([0-9]{1,4}h)?([0-9]{1,4}m)?([0-9]{1,4}s)?$') && self != '' && duration(self) <= duration('720h')")
-        .message("must be hours, minutes and seconds from 0s to 720h, such as 24h or 90m")
-}
-
-/// Reads a `keepOriginal`.
-pub fn parse_keep(text: &str) -> Option<Duration> {
-    let parsed: Duration = text.parse::<jiff::SignedDuration>().ok()?.try_into().ok()?;
-    (parsed <= LONGEST_KEEP).then_some(parsed)
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -266,7 +259,7 @@ impl From<VolumeMove> for Request {
             claim_name: spec.claim_name,
             aim: Aim::Move { node: spec.node_name.map(NodeName), class: spec.storage_class_name },
             pods: spec.pods,
-            keep_original: parse_keep(&spec.keep_original).unwrap_or(LONGEST_KEEP),
+            keep_original: duration::of_field(&spec.keep_original),
             bytes_per_second: spec.bytes_per_second.filter(|rate| *rate != Bytes::ZERO),
             status: status.unwrap_or_default(),
         }
@@ -280,7 +273,7 @@ impl From<VolumeRestore> for Request {
             claim_name: spec.claim_name,
             aim: Aim::Restore(spec.from),
             pods: spec.pods,
-            keep_original: parse_keep(&spec.keep_original).unwrap_or(LONGEST_KEEP),
+            keep_original: duration::of_field(&spec.keep_original),
             bytes_per_second: None,
             status: status.unwrap_or_default(),
         }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Bytes, Condition, NodeName,
-    local_volume::{ClaimRef, Filesystem, Location, Source, Transfer},
+    local_volume::{BackupSource, ClaimRef, Filesystem, Location, Source, Transfer},
     volume_move::{Request, RequestKind},
 };
 
@@ -135,9 +135,12 @@ pub struct Target {
     pub size: Bytes,
     /// Its filesystem; `none` for a raw block volume.
     pub filesystem: Filesystem,
-    /// The volume or the snapshot that it is filled from. Absent: another driver's volume.
+    /// The volume or the snapshot that it is filled from. Absent: a backup, or another driver's volume.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<Source>,
+    /// The backup that it is filled from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup: Option<BackupSource>,
     /// How it is filled. Absent: as a copy on its own node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub transfer: Option<Transfer>,

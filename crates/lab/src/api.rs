@@ -18,8 +18,9 @@ const SNAPSHOT: &str = "snapshot.storage.k8s.io/v1";
 const OURS: &str = "mountwright.dev/v1alpha1";
 
 /// What [`Api::get`] knows: each resource, its version, and whether it has a namespace.
-const RESOURCES: [(&str, &str, bool); 27] = [
+const RESOURCES: [(&str, &str, bool); 32] = [
     ("events", CORE, true),
+    ("namespaces", CORE, false),
     ("nodes", CORE, false),
     ("persistentvolumeclaims", CORE, true),
     ("persistentvolumes", CORE, false),
@@ -33,6 +34,10 @@ const RESOURCES: [(&str, &str, bool); 27] = [
     ("volumesnapshotclasses", SNAPSHOT, false),
     ("volumesnapshotcontents", SNAPSHOT, false),
     ("volumesnapshots", SNAPSHOT, true),
+    ("backupjobs", OURS, false),
+    ("backuprepositories", OURS, false),
+    ("storedbackups", OURS, false),
+    ("volumebackups", OURS, true),
     ("credentialrotations", OURS, true),
     ("localsnapshots", OURS, false),
     ("localvolumes", OURS, false),
