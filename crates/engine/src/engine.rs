@@ -9,6 +9,7 @@ use values::{Location, NodePool, VolumeId, names::digest};
 
 use crate::{
     Error, Refusal,
+    backup::BackupNotes,
     copy::{Notes, Setbacks},
     file_pool::FilePool,
     layer,
@@ -37,6 +38,7 @@ pub struct Engine {
     /// Each import mounts its volume there, in a mount namespace of its own.
     pub(crate) import_point: PathBuf,
     pub(crate) trackers: Trackers,
+    pub(crate) backups: BackupNotes,
     pub(crate) closings: Closings,
     /// A file for each volume that we may have frozen, with the number of its device.
     pub(crate) freeze_notes: Dir,
@@ -47,6 +49,8 @@ pub struct Engine {
     /// Apart from `volume_locks`, so that inspecting a hung filesystem does not block unmounting it.
     pub(crate) inspection_locks: Locks<VolumeId>,
     pub(crate) wipe_locks: Locks<VolumeId>,
+    /// By the id of a backup's view. It is taken before any other.
+    pub(crate) backup_locks: Locks<VolumeId>,
     disk_locks: Locks<DeviceNumber>,
     group_locks: Locks<String>,
 }
@@ -67,6 +71,7 @@ impl Engine {
             transfers: TransferNotes(directory("received")?),
             import_point: home.join("import"),
             trackers: Trackers::new(directory("trackers")?),
+            backups: BackupNotes(directory("backup-views")?),
             closings: Closings::default(),
             freeze_notes: directory("frozen")?,
             own_program: format!("/proc/{}/exe", std::process::id()).into(),
@@ -74,6 +79,7 @@ impl Engine {
             volume_locks: Locks::default(),
             inspection_locks: Locks::default(),
             wipe_locks: Locks::default(),
+            backup_locks: Locks::default(),
             disk_locks: Locks::with_queues(),
             group_locks: Locks::with_queues(),
         })

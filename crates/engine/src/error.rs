@@ -126,6 +126,8 @@ pub enum CopyFailure {
     LeftOut(String),
     #[error("the files still change, although the claim's pods have stopped")]
     KeepsChanging,
+    #[error("the volume's filesystem has failed or does not mount, so its files cannot be read as they were")]
+    Unsound(VolumeId),
 }
 
 fn describe_silence(error: &std::io::Error) -> String {
@@ -157,6 +159,7 @@ impl CopyFailure {
                 | DoesNotFit { .. }
                 | LeftOut(_)
                 | KeepsChanging
+                | Unsound(_)
         )
     }
 }
@@ -205,6 +208,7 @@ impl Explain for CopyFailure {
             }
             Self::LeftOut(_) => "mend or delete those files, and import the claim again".into(),
             Self::KeepsChanging => "stop whatever else writes there, and import the claim again".into(),
+            Self::Unsound(id) => fsck::cure(id),
             Self::Stalled(cause) => {
                 let cure = cause.cure().unwrap_or_else(|| LOOK_AT_DISK.into());
                 format!("{cure}; then delete this copy, and make another")

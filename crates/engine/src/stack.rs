@@ -1,12 +1,16 @@
 //! A volume's block devices. Its pool provides the base: a loop device or a logical volume. Filesystems and pods
 //! use the top, which on a loop device is its `layer` wherever the kernel has device-mapper.
 
-use std::fs::File;
+use std::{fs::File, thread, time::Duration};
 
 use host::{DeviceNumber, block, device_mapper::Mapped, filesystem::Kind, loop_device::LoopDevice};
 use values::Filesystem;
 
-use crate::{layer, read_only_loops};
+use crate::{Error, layer, read_only_loops};
+
+/// A program that was started meanwhile holds a mount for a moment.
+const UNMOUNT_POLLS: u32 = 200;
+const UNMOUNT_POLL: Duration = Duration::from_millis(10);
 
 /// The lowest device of a stack. It stays attached as long as this value lives.
 pub(crate) enum Base {
@@ -119,6 +123,19 @@ impl Stack {
             layer::await_removal(&device);
         }
         device.remove()
+    }
+
+    /// The same for a partial volume whose filesystem has been filled and unmounted. It is flushed first.
+    pub(crate) fn remove_once_unmounted(self) -> Result<(), Error> {
+        let is_mounted = || block::is_claimed(self.top).unwrap_or(true);
+        for _ in (0..UNMOUNT_POLLS).take_while(|_| is_mounted()) {
+            thread::sleep(UNMOUNT_POLL);
+        }
+        if is_mounted() {
+            return Err(Error::InUse { device: self.top.node()? });
+        }
+        block::flush(self.top)?;
+        Ok(self.remove()?)
     }
 
     /// Makes each device as large as the storage under it has become. LVM does this itself for a logical volume.

@@ -122,10 +122,10 @@ impl Engine {
     ) -> Result<Option<Tracker>, Error> {
         let method = match pool.method(held, source.max_pause) {
             Ok(Method::Freeze) | Err(Error::Copy(_)) => return Ok(None),
-            _ if self.is_being_read(&source.id) => return Ok(None),
+            _ if self.has_sole_view(&source.id) => return Ok(None),
             method => method?,
         };
-        let room = tracker_room(pool, held, method, source, expected)?;
+        let room = view::admit_room(pool, held, method, source, expected)?;
         let stamp = if method == Method::Idle { stamp_of(&pool.read_storage(&source.id)?) } else { None };
         let id = VolumeId::for_tracker(&format!("{target} {:?}", SystemTime::now()));
         let location = source.pool.location.clone();
@@ -133,19 +133,11 @@ impl Engine {
         self.trackers.write(&id, &note)?;
         let tracker = Tracker { id, note, is_closing: false };
 
-        let open = || {
-            pool.prepare_view(&tracker.id, held, method, Purpose::Tracking, room, &source.pool)?;
-            let root = held.root.as_ref().filter(|_| method == Method::Reflink);
-            let frozen = root.map(|root| self.freeze(held, root, source.max_pause)).transpose()?;
-            pool.open_view(&tracker.id, held, method, room, &source.pool)?;
-            let was_frozen_throughout =
-                frozen.map_or(Ok(true), |mut frozen| frozen.thaw().map(|pause| pause.is_some()));
-            if method == Method::Idle {
-                std::thread::sleep(TICK);
-            }
-            was_frozen_throughout
-        };
-        match open() {
+        let opened = self.open_lasting_view(&tracker.id, pool, held, (method, Purpose::Tracking), room, source);
+        if method == Method::Idle {
+            std::thread::sleep(TICK);
+        }
+        match opened {
             Ok(true) => Ok(Some(tracker)),
             outcome => self.close_tracker(pool, &tracker).and(outcome).map(|_| None),
         }
@@ -198,22 +190,4 @@ impl Engine {
         }
         self.open_pool(location)?.close_view(id)
     }
-}
-
-fn tracker_room(
-    pool: &dyn Pool,
-    held: &Held,
-    method: Method,
-    source: &Source,
-    expected: Bytes,
-) -> Result<Bytes, Error> {
-    let viewed = match method {
-        Method::Idle => return Ok(Bytes::ZERO),
-        Method::Reflink => view::written(&pool.read_storage(&held.id)?, held.size)?.shared_by_a_reflink,
-        _ => expected,
-    };
-    let range @ (least, _) = view::room_range(method, held.size, viewed);
-    let inventory = pool.inventory(&source.pool)?;
-    inventory.admit(least, &source.pool)?;
-    Ok(view::choose_room(range, inventory.free_space()))
 }

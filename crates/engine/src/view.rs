@@ -1,5 +1,5 @@
-//! A *view* is a volume's contents at one instant. It belongs to the copy that reads it, its *owner*, and lives in
-//! the volume's pool until that copy ends. A view that runs out of room is lost; the volume's writes never fail for it.
+//! A *view* is a volume's contents at one instant. It belongs to the copy or backup that reads it, its *owner*, and
+//! lives in the volume's pool until that ends. A view that runs out of room is lost; the volume's writes never fail for it.
 
 use std::{fs::File, time::Duration};
 
@@ -16,8 +16,9 @@ use host::{
 use values::{Bytes, Filesystem, NodePool, VolumeId, snapshot::Method};
 
 use crate::{
-    Error,
+    Engine, Error, Source,
     fsck::replay_journal,
+    pool::Pool,
     stack::{Stack, kind_of},
 };
 
@@ -162,6 +163,44 @@ pub(crate) fn room_range(method: Method, size: Bytes, used: Bytes) -> (Bytes, By
 /// A view leaves at least half of what is `spare` to others, unless it needs more.
 pub(crate) fn choose_room((least, most): (Bytes, Bytes), spare: Bytes) -> Bytes {
     Bytes(spare.0 / 2).clamp(least, most.max(least)).round_up(Bytes::MIB)
+}
+
+/// The room for a view that is all that its owner takes of the pool. `expected` is how much may change meanwhile.
+pub(crate) fn admit_room(
+    pool: &dyn Pool,
+    held: &Held,
+    method: Method,
+    source: &Source,
+    expected: Bytes,
+) -> Result<Bytes, Error> {
+    let viewed = match method {
+        Method::Idle => return Ok(Bytes::ZERO),
+        Method::Reflink => written(&pool.read_storage(&held.id)?, held.size)?.shared_by_a_reflink,
+        _ => expected,
+    };
+    let range @ (least, _) = room_range(method, held.size, viewed);
+    let inventory = pool.inventory(&source.pool)?;
+    inventory.admit(least, &source.pool)?;
+    Ok(choose_room(range, inventory.free_space()))
+}
+
+impl Engine {
+    /// Opens a view by a method that lets the writers go on at once. Returns false if the freeze was cut short.
+    pub(crate) fn open_lasting_view(
+        &self,
+        owner: &VolumeId,
+        pool: &dyn Pool,
+        held: &Held,
+        (method, purpose): (Method, Purpose),
+        room: Bytes,
+        source: &Source,
+    ) -> Result<bool, Error> {
+        pool.prepare_view(owner, held, method, purpose, room, &source.pool)?;
+        let root = held.root.as_ref().filter(|_| method == Method::Reflink);
+        let frozen = root.map(|root| self.freeze(held, root, source.max_pause)).transpose()?;
+        pool.open_view(owner, held, method, room, &source.pool)?;
+        frozen.map_or(Ok(true), |mut frozen| frozen.thaw().map(|pause| pause.is_some()))
+    }
 }
 
 #[cfg(test)]

@@ -161,7 +161,7 @@ impl Engine {
     }
 
     /// Apart from [`Engine::erase`], so that the volume's lock is not held during the long wipe.
-    fn remove(&self, id: &VolumeId, location: &Location) -> Result<bool, Error> {
+    pub(crate) fn remove(&self, id: &VolumeId, location: &Location) -> Result<bool, Error> {
         let _volume = self.volume_locks.lock(id)?;
         // First, because its view may be in another pool, which must not wait for this one.
         self.end_copy(id)?;

@@ -1,8 +1,9 @@
 //! Local volumes. The engine does the work on disk. `reconcile` connects it to LocalVolumes, as `plan` decides,
 //! `monitor` watches the volumes that are mounted, and `scan` examines the pools for the StorageNode's status.
 //! `snapshots` does for LocalSnapshots what `reconcile` does for LocalVolumes. `sending` and `receiving` are the
-//! two ends of a transfer.
+//! two ends of a transfer. `backups` hands views and partial volumes to the helpers of BackupJobs.
 
+mod backups;
 mod delivery;
 mod fsck;
 mod monitor;
@@ -18,7 +19,7 @@ mod turns;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use api::{
-    LocalSnapshot, LocalVolume, Problem, StorageNode, VolumeId,
+    BackupJob, LocalSnapshot, LocalVolume, Problem, StorageNode, VolumeId,
     local_volume::{Filesystem, FsckReport, LocalVolumeSpec, Location, SOURCE_NODE_LABEL, Source, State},
     names::NODE_LABEL,
     storage_node::NodePool,
@@ -28,7 +29,7 @@ use kube::ResourceExt;
 use parking_lot::Mutex;
 use runtime::{Cache, Client, Index, Queue, Selection, Wiring, cache::Whole};
 
-use self::{monitor::Watched, report::Scans, sending::Outlet, turns::Turns};
+use self::{backups::Desk, monitor::Watched, report::Scans, sending::Outlet, turns::Turns};
 use crate::{config::Config, error::JobError, node::ThisNode, status::StatusWriter, threads};
 
 /// Enough to keep a disk busy. Each job holds a thread, and perhaps a mkfs.
@@ -51,6 +52,9 @@ pub(crate) struct Volumes {
     /// The LocalVolumes of any node that are filled from this one, and what serves each.
     outgoing: Arc<Cache<Whole<LocalVolume>>>,
     outlets: Mutex<HashMap<VolumeId, Outlet>>,
+    /// This node's BackupJobs, and what answers the helper of each.
+    backup_jobs: Arc<Cache<Whole<BackupJob>>>,
+    desks: Mutex<HashMap<String, Desk>>,
     copy_turns: Turns,
     queue: Queue<Job>,
     scans: Mutex<Scans>,
@@ -71,6 +75,10 @@ enum Job {
     Send(VolumeId),
     /// Close the trackers that are lost, or are of no use any more.
     Trackers,
+    /// Serve the helpers of the BackupJobs that run, and no others.
+    Desks,
+    /// Close a backup's view, if it is lost or its job does not run.
+    BackupView(VolumeId, Location),
     /// Finish wiping an erased volume whose LocalVolume is gone.
     Wipe(VolumeId, Location),
     /// Examine one location of a pool.
@@ -104,6 +112,8 @@ impl Volumes {
             snapshots,
             outgoing: wiring.cache(Selection::all().labels(&from_this_node)),
             outlets: Mutex::default(),
+            backup_jobs: wiring.cache(Selection::all().labels(&on_this_node)),
+            desks: Mutex::default(),
             copy_turns: Turns::default(),
             queue: Queue::default(),
             scans: Mutex::default(),
@@ -112,6 +122,8 @@ impl Volumes {
         });
         volumes.queue.add(Job::Monitor);
         volumes.queue.add(Job::Trackers);
+        volumes.queue.add(Job::Desks);
+        volumes.backup_jobs.on_change(&volumes, |volumes, job| volumes.backup_job_changed(job));
         volumes.outgoing.on_change(&volumes, |volumes, target| volumes.outgoing_changed(target));
         volumes.cache.on_change(&volumes, |volumes, volume| volumes.volume_changed(volume));
         volumes.snapshots.on_change(&volumes, |volumes, snapshot| volumes.snapshot_changed(snapshot));
@@ -183,6 +195,8 @@ impl Volumes {
             Job::StrayCopy(id, location) => self.end_stray_copy(id, location).await,
             Job::Send(id) => self.serve_source(&id),
             Job::Trackers => self.clone().tidy_trackers().await,
+            Job::Desks => self.keep_desks().await,
+            Job::BackupView(id, location) => self.tidy_backup_view(id, location).await,
             Job::Wipe(id, location) => self.on_disk(move |engine| Ok(engine.wipe(&id, &location)?)).await,
             Job::Scan(location) => self.scan(location).await,
             Job::Monitor => self.clone().monitor().await,

@@ -20,6 +20,8 @@ pub(super) enum Action {
     Create,
     /// Fill it through its transfer.
     Receive,
+    /// Report on the BackupJob that fills it.
+    FollowRestore,
     /// Check that the volume is on its disk.
     Check,
     /// The same for a volume of local-lvm-provisioner, which is also kept mounted at this path.
@@ -42,6 +44,7 @@ pub(super) fn action(volume: &LocalVolume, fault: Option<Problem>) -> Action {
         _ if is_done => Action::Wait,
         (State::Provisioning, ..) if has_given_up => Action::Wait,
         (State::Provisioning, ..) if volume.spec.transfer.is_some() => Action::Receive,
+        (State::Provisioning, ..) if volume.spec.backup.is_some() => Action::FollowRestore,
         (State::Provisioning, ..) => Action::Create,
         (State::Erase, ..) => Action::Erase,
     }
@@ -183,11 +186,14 @@ mod tests {
         use State::*;
         let mut terminating = volume(Committed);
         terminating.metadata.deletion_timestamp = from_value(json!("2026-01-01T00:00:00Z")).unwrap();
+        let mut from_a_backup = volume(Provisioning);
+        from_a_backup.spec.backup = from_value(json!({"repository": "r", "id": "1", "sectorSize": 512})).unwrap();
         for (case, volume, expected) in [
             ("new", volume(Provisioning), Action::Create),
             ("made", reported(Provisioning, reason::AVAILABLE, 2), Action::Wait),
             ("it did not fit", reported(Provisioning, reason::NO_SPACE, 2), Action::Create),
             ("its copy has failed for good", reported(Provisioning, reason::GIVEN_UP, 2), Action::Wait),
+            ("it is never made empty in place of a backup", from_a_backup, Action::FollowRestore),
             ("committed", reported(Committed, reason::AVAILABLE, 2), Action::Check),
             ("missing, and never made again", reported(Committed, reason::MISSING, 2), Action::Check),
             ("its object is being deleted", terminating, Action::Check),

@@ -61,6 +61,7 @@ impl Volumes {
                 status.progress = stored.progress;
                 self.receive(&id, &volume, &mut status).await
             }
+            Action::FollowRestore => self.follow_restore(&id, &volume, &mut status).await,
             Action::Create => self.create(&id, &volume).await.map(|copied_from| {
                 status.copied_from = copied_from;
                 available()

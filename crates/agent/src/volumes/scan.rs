@@ -92,7 +92,11 @@ impl Volumes {
         for id in inventory.volumes.keys().filter(|id| id.is_tracker()) {
             self.queue.add(Job::StrayCopy(id.clone(), pool.location.clone()));
         }
-        let orphans = find_orphans(&mut inventory, &claimed, |id| id.is_tracker() || self.has_object(id));
+        for id in inventory.volumes.keys().filter(|id| id.is_for_backup() && !inventory.erasing.contains(id)) {
+            self.queue.add(Job::BackupView(id.clone(), pool.location.clone()));
+        }
+        let is_accounted_for = |id: &VolumeId| id.is_tracker() || id.is_for_backup() || self.has_object(id);
+        let orphans = find_orphans(&mut inventory, &claimed, is_accounted_for);
         let (problem, cure) = Problem::to_status(inventory.problem.as_ref());
         let trusted_capacity = self.scans.lock().trusted_capacity(pool);
         let mut report = PoolReport {
@@ -138,7 +142,7 @@ impl Volumes {
 
     async fn find_stray_copies(&self, location: &Location) -> host::Result<()> {
         for (id, found_in) in self.on_disk(|engine| engine.copies_under_way()).await? {
-            if found_in == *location && !self.has_object(&id) {
+            if found_in == *location && !self.has_object(&id) && !id.is_for_backup() {
                 self.queue.add(Job::StrayCopy(id, found_in));
             }
         }

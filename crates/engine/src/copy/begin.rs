@@ -44,7 +44,7 @@ impl Engine {
     ) -> Result<Progress<'a>, Error> {
         let source = request.source;
         // Another copy may hold the lock for the whole of its pause.
-        if !source.id.is_snapshot() && (self.is_being_read(&source.id) || self.has_all_views(&source.pool.location)?) {
+        if !source.id.is_snapshot() && (self.has_sole_view(&source.id) || self.has_all_views(&source.pool.location)?) {
             return Err(Error::AwaitsCopy);
         }
         let _source = self.volume_locks.lock(&source.id)?;
@@ -54,7 +54,7 @@ impl Engine {
         let held = if source.id.is_snapshot() {
             snapshots::whole(&stored)?;
             None
-        } else if self.is_being_read(&source.id) {
+        } else if self.has_sole_view(&source.id) {
             return Err(Error::AwaitsCopy);
         } else {
             self.thaw_if_left_frozen(&source.id)?;
@@ -231,15 +231,19 @@ impl<'a> Start<'a, '_> {
         let Request { settings, source: from, .. } = self.request;
         let target = self.pool.allocate_copy(self.id, Bytes(record.size), &from.id, blocks, settings)?;
         if !self.id.is_snapshot() {
-            ensure_same_sectors(source, &*target)?;
+            ensure_same_sectors(source.filesystem, source.sector_size, &*target)?;
         }
         Ok(target)
     }
 }
 
-pub(crate) fn ensure_same_sectors(source: &Original, target: &dyn Allocation) -> Result<(), Error> {
-    match (source.sector_size, target.fixed_sector_size()?) {
-        (Some(own), Some(found)) if source.filesystem == Filesystem::Raw && own != found => {
+pub(crate) fn ensure_same_sectors(
+    filesystem: Filesystem,
+    sector_size: Option<u32>,
+    target: &dyn Allocation,
+) -> Result<(), Error> {
+    match (sector_size, target.fixed_sector_size()?) {
+        (Some(own), Some(found)) if filesystem == Filesystem::Raw && own != found => {
             Err(CopyFailure::OtherSectors { own, found }.into())
         }
         _ => Ok(()),

@@ -212,7 +212,18 @@ impl Engine {
     }
 
     pub fn is_being_read(&self, id: &VolumeId) -> bool {
+        self.is_being_copied(id) || self.backups.methods_on(id).is_ok_and(|methods| !methods.is_empty())
+    }
+
+    fn is_being_copied(&self, id: &VolumeId) -> bool {
         self.notes.reading(id).is_ok_and(|copies| !copies.is_empty())
+    }
+
+    /// Whether no other view of the volume can be opened now. A backup may last for hours, so it keeps others out
+    /// only with dm-snapshot, where a second view would not get its instant from a freeze.
+    pub(crate) fn has_sole_view(&self, id: &VolumeId) -> bool {
+        self.is_being_copied(id)
+            || self.backups.methods_on(id).is_ok_and(|methods| methods.contains(&Method::DeviceMapper))
     }
 
     /// Ends a copy that nobody waits for, so that its view does not stay open. A snapshot's instant may have been

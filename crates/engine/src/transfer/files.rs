@@ -1,13 +1,9 @@
 //! An import: a new filesystem is filled with another driver's files, by rsync. It is committed only after a pass
 //! that reads every file on both sides, from the disk on this one, has found nothing to change.
 
-use std::{
-    thread,
-    time::{Duration, Instant, SystemTime},
-};
+use std::time::{Instant, SystemTime};
 
 use host::{
-    block,
     filesystem::{self, Kind},
     hard_links,
     mount::{self, Detached},
@@ -28,9 +24,6 @@ use crate::{
 
 /// The first can find what changed under an old size and time, and the second confirms it.
 const MOST_CHECKS: usize = 3;
-/// A program that was started meanwhile holds a mount for a moment.
-const UNMOUNT_POLLS: u32 = 200;
-const UNMOUNT_POLL: Duration = Duration::from_millis(10);
 
 impl Engine {
     /// Runs one pass, or with `is_last` all that are left. The other arguments are as for [`Engine::receive`].
@@ -46,7 +39,7 @@ impl Engine {
     ) -> Result<Received, Error> {
         let _volume = self.volume_locks.lock(id)?;
         let pool = self.open_pool(&spec.location)?;
-        if self.is_received(id, &*pool, intake)? {
+        if self.is_filled_from(id, &*pool, &intake.source)? {
             return Ok(Received::Whole(None));
         }
         let kind = kind_of(spec.filesystem).ok_or(CopyFailure::OtherMode { is_raw: false })?;
@@ -165,18 +158,11 @@ impl Import<'_> {
         filesystem::flush(&root)?;
         drop(root);
         // An rsync that has outlived its agent has the filesystem too.
-        let is_mounted = || block::is_claimed(device).unwrap_or(true);
-        for _ in (0..UNMOUNT_POLLS).take_while(|_| is_mounted()) {
-            thread::sleep(UNMOUNT_POLL);
-        }
+        let unmounted = stack.remove_once_unmounted();
         if is_called_off {
             return Err(Error::AwaitsCopy);
         }
-        if is_mounted() {
-            return Err(Error::InUse { device: device.node()? });
-        }
-        block::flush(device)?;
-        stack.remove()?;
+        unmounted?;
         match outcome {
             Outcome::Done(progress) => Ok(Ok(progress.changes > 0)),
             Outcome::Vanished => Ok(Ok(true)),

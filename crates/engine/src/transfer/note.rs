@@ -1,4 +1,4 @@
-//! A file in the engine's home for each volume that a transfer fills. It is written before the volume is allocated,
+//! A file in the engine's home for each volume that a transfer or a restore fills. It is written before the volume is allocated,
 //! and says how far that is durably filled.
 
 use std::{
@@ -23,7 +23,7 @@ const REST: Duration = Duration::from_secs(10);
 const REST_FOR_EACH_SECOND_OF_WORK: u32 = 4;
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Note {
+pub(crate) struct Note {
     pub(super) location: Location,
     /// The volume is allocated, and is zeroed or formatted if it needs that.
     pub(super) is_prepared: bool,
@@ -133,6 +133,11 @@ impl TransferNotes {
         }
         self.0.replace(id.as_str(), &text)?;
         self.0.sync()
+    }
+
+    /// The volume's next [`crate::Engine::resume`] prepares it again.
+    pub(crate) fn reset(&self, id: &VolumeId, location: &Location) -> host::Result<()> {
+        self.write(id, &Note::new(location))
     }
 
     pub(crate) fn has(&self, id: &VolumeId) -> host::Result<bool> {

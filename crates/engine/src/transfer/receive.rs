@@ -31,7 +31,7 @@ impl Engine {
     ) -> Result<Received, Error> {
         let _volume = self.volume_locks.lock(id)?;
         let pool = self.open_pool(&spec.location)?;
-        if self.is_received(id, &*pool, intake)? {
+        if self.is_filled_from(id, &*pool, &intake.source)? {
             return Ok(Received::Whole(None));
         }
         let source: VolumeId = intake.source.parse().map_err(|_| CopyFailure::NoSource(spec.location.clone()))?;
@@ -52,7 +52,7 @@ impl Engine {
                 return Ok(Received::Underway(note.progress, Duration::ZERO));
             };
             record_of(&pass)?;
-            ensure_same_sectors(&pass.source, &*target)?;
+            ensure_same_sectors(pass.source.filesystem, pass.source.sector_size, &*target)?;
             if note.pass.as_ref().is_some_and(|last| last.source.size != pass.source.size) {
                 return Err(self.start_again(id, &*pool, target, CopyFailure::Differs));
             }
@@ -106,27 +106,37 @@ impl Engine {
     }
 
     /// Whether the volume is committed. An agent that knows no transfers makes an empty one in its place.
-    pub(super) fn is_received(&self, id: &VolumeId, pool: &dyn Pool, intake: &Intake) -> Result<bool, Error> {
+    pub(crate) fn is_filled_from(&self, id: &VolumeId, pool: &dyn Pool, source: &str) -> Result<bool, Error> {
         let Some(stored) = pool.find(id)? else { return Ok(false) };
-        let record = stored.record.filter(|record| record.source.as_ref() == Some(&intake.source));
+        let record = stored.record.filter(|record| record.source.as_deref() == Some(source));
         // The last attempt may have died before its commit was durable.
         pool.write_record(id, &record.ok_or(CopyFailure::NotACopy)?)?;
         Ok(true)
     }
 
-    /// The partial volume and its note. If either is lost, `prepare` makes the volume anew.
-    pub(super) fn resume<'a>(
+    /// The partial volume and its note, if both are there.
+    pub(crate) fn prepared<'a>(
+        &self,
+        id: &VolumeId,
+        pool: &'a dyn Pool,
+        spec: &VolumeSpec,
+    ) -> Result<Option<(Box<dyn Allocation + 'a>, Note)>, Error> {
+        match self.transfers.read(id)?.filter(|note| note.is_prepared && note.location == spec.location) {
+            Some(note) => Ok(pool.reopen(id)?.zip(Some(note))),
+            None => Ok(None),
+        }
+    }
+
+    /// The same. If either is lost, `prepare` makes the volume anew.
+    pub(crate) fn resume<'a>(
         &self,
         id: &VolumeId,
         pool: &'a dyn Pool,
         spec: &VolumeSpec,
         prepare: impl FnOnce() -> Result<(), Error>,
     ) -> Result<(Box<dyn Allocation + 'a>, Note), Error> {
-        let note = self.transfers.read(id)?.filter(|note| note.is_prepared && note.location == spec.location);
-        if let Some(note) = note
-            && let Some(target) = pool.reopen(id)?
-        {
-            return Ok((target, note));
+        if let Some(found) = self.prepared(id, pool, spec)? {
+            return Ok(found);
         }
         let mut note = Note::new(&spec.location);
         self.transfers.write(id, &note)?;
