@@ -13,13 +13,14 @@ RUN cargo rustc --release --locked --package=mountwright --bin=mountwright \
 
 FROM debian:trixie-slim
 # Debian 13's own NFS-Ganesha, 6.5, fails the requests for directory delegations of Linux 6.19 and later.
+# We read restic's exit codes and messages as 0.18 gives them, so a base with another must fail here.
 # Installing lvm2 scans the builder's disks, and saves their volume groups in the image. The filter stops that.
 RUN echo 'deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian trixie-backports main' \
         >/etc/apt/sources.list.d/backports.list \
     && apt-get update \
     && mkdir /tmp/lvm && echo 'devices { global_filter = ["r|.*|"] }' >/tmp/lvm/lvm.conf \
     && LVM_SYSTEM_DIR=/tmp/lvm apt-get install --yes --no-install-recommends \
-        ca-certificates e2fsprogs lvm2 rsync thin-provisioning-tools xfsprogs \
+        ca-certificates e2fsprogs lvm2 'restic=0.18.*' rsync thin-provisioning-tools xfsprogs \
         nfs-ganesha/trixie-backports nfs-ganesha-vfs/trixie-backports \
     && ln -sf /proc/self/mounts /etc/mtab \
     && apt-get clean \

@@ -1,0 +1,118 @@
+//! A backup: restic saves the view, the agent confirms that the view has lasted, and only then is the record saved.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    os::fd::OwnedFd,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use api::{
+    Bytes, Problem,
+    backup_job::{Answer, BackupOrder, Question, Statistics, reason},
+    stored_backup::{Contents, StoredBackupSpec, Subject},
+};
+use host::Context;
+
+use crate::{
+    Stop, Work,
+    agent::{self, Mounted},
+    output::Summary,
+    record::{self, Listing},
+    restic::{Fault, Run},
+};
+
+/// A reflink must be given up soon when other programs fill its disk.
+const LOOK_INTERVAL: Duration = Duration::from_secs(5);
+
+impl Work {
+    pub(crate) fn take(&self, BackupOrder { subject, .. }: &BackupOrder) -> Result<Option<Statistics>, Stop> {
+        let repository = &self.job.spec.repository;
+        if self.is_resumed {
+            let listing = Listing(self.restic.snapshots(&record::tags_of(&subject.id))?);
+            if let Some(whole) = listing.backups(repository).remove(&subject.id) {
+                self.add_to_catalog(whole)?;
+                return Ok(None);
+            }
+        }
+        let take = format!("{:016x}", RandomState::new().hash_one(&subject.id));
+        let (contents, summary) = loop {
+            let saved = self.save_view(subject, &take);
+            // The job's end would close the view too, but later.
+            let _ = agent::ask_in_passing(&Question::Release);
+            match saved {
+                Err(fault) if fault.has_reason(reason::LOCKED) => self.restic.await_shared_lock()?,
+                saved => break saved?,
+            }
+        };
+
+        let tags = record::record_tags(subject, &contents, &take);
+        self.restic.once_unlocked(|| {
+            let text = host::command::text_file(&(tags.join("\n") + "\n")).context(|| "write the record")?;
+            let run = backup("saving the record", subject, &["--stdin", "--stdin-filename", record::RECORD_FILE]);
+            self.restic.run_quietly(Run { input: Some(text), ..run.with_tags(&tags) })
+        })?;
+        let statistics = Statistics {
+            files: summary.total_files_processed,
+            files_read: summary.files_new + summary.files_changed,
+            added: Bytes(summary.data_added_packed),
+        };
+        let (repository, subject, snapshot) = (repository.clone(), subject.clone(), summary.snapshot_id);
+        self.add_to_catalog(StoredBackupSpec { repository, subject, contents, snapshot, erase: false })?;
+        Ok(Some(statistics))
+    }
+
+    fn save_view(&self, subject: &Subject, take: &str) -> Result<(Contents, Summary), Fault> {
+        let (Answer::View(contents), Some(view)) = self.ask(&Question::Open)? else {
+            return Err(agent::misunderstood().into());
+        };
+        let saved = self.read_view(subject, take, &contents, view);
+        // A view that is lost fails a read, or shows newer data to one that was under way.
+        if matches!(saved, Ok(_) | Err(Fault::Item(_))) {
+            self.ask(&Question::Look(contents.time.clone()))?;
+        }
+        let incomplete = |words: String| {
+            let problem = Problem::new(reason::INCOMPLETE, format!("not every file could be read: {words}"));
+            Stop::Failed(problem.with_cure("look for errors of the disk in the node's kernel log")).into()
+        };
+        match saved {
+            Err(Fault::Item(words)) => Err(incomplete(words)),
+            Ok(summary) if contents.is_raw() && summary.total_bytes_processed != contents.size.0 => Err(incomplete(
+                format!("restic has got {} of {} bytes", summary.total_bytes_processed, contents.size.0),
+            )),
+            saved => Ok((contents, saved?)),
+        }
+    }
+
+    fn read_view(&self, subject: &Subject, take: &str, contents: &Contents, view: OwnedFd) -> Result<Summary, Fault> {
+        const DOING: &str = "reading the volume";
+        let (run, _mounted) = if contents.is_raw() {
+            let run = backup(DOING, subject, &["--stdin", "--stdin-filename", record::BYTES]);
+            (Run { input: Some(view.into()), ..run }, None)
+        } else {
+            (
+                backup(DOING, subject, &["--with-atime", record::FILES]),
+                Some(Mounted::at(Path::new(record::FILES), view)?),
+            )
+        };
+        let mut looked = Instant::now();
+        let summary = self.restic.follow(run.with_tags(&record::data_tags(subject, take)), |status| {
+            if let Some(status) = status {
+                self.board
+                    .progress(status.bytes_done, if contents.is_raw() { contents.size.0 } else { status.total_bytes });
+            }
+            if looked.elapsed() > LOOK_INTERVAL {
+                looked = Instant::now();
+                agent::ask_in_passing(&Question::Look(contents.time.clone()))?;
+            }
+            Ok(())
+        })?;
+        self.board.progress(summary.total_bytes_processed, summary.total_bytes_processed);
+        Ok(summary)
+    }
+}
+
+/// restic compares the files with the last snapshot of the same host and path, and reads only those that differ.
+fn backup<'a>(doing: &'a str, subject: &Subject, args: &[&str]) -> Run<'a> {
+    Run::new(doing, &[&["backup", "--cleanup-cache", &format!("--host={}", subject.claim_uid)], args].concat())
+}
