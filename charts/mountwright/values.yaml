@@ -52,6 +52,12 @@ snapshots:
   # Have the controller make the VolumeSnapshotClass `mountwright` if it is missing.
   createClass: true
 
+backups:
+  # How many backups each node runs at once. It also runs as many restores.
+  perNode: 2
+  # Of each pod that runs restic, as in a container's spec. Its need grows with the repository.
+  resources: {requests: {cpu: 50m, memory: 128Mi}, limits: {memory: 2Gi}}
+
 controller:
   # One leads, and the others stand by on other nodes.
   replicas: 2

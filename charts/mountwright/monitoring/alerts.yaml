@@ -120,7 +120,39 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A ProtectionSchedule is in the state {{ $labels.state }}"
-          description: "Some claims lack the snapshots that their schedule asks for. `mountwright doctor` says which."
+          description: "Some claims lack the snapshots or backups that their schedule asks for. `mountwright doctor` says which."
+      - alert: MountwrightBackupFailed
+        expr: >-
+          max by (persistentvolume) (mountwright_backup_failed) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The last backup of volume {{ $labels.persistentvolume }} has failed"
+          description: "A claim's last VolumeBackup has failed. `mountwright doctor` says which, and why."
+      - alert: MountwrightBackupLate
+        expr: >-
+          max(mountwright_schedules_backup_late) > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "A claim's backups are behind their schedule"
+          description: "Two runs have come due since a claim's last good backup. `mountwright doctor` says which."
+      - alert: MountwrightBackupDamaged
+        expr: >-
+          max by (repository) (mountwright_backup_repository_state{state="Damaged"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Backup repository {{ $labels.repository }} is damaged"
+          description: "A check could not read some of a repository's data back, so some backups cannot be restored."
+      - alert: MountwrightBackupRepositoryFailing
+        expr: >-
+          max by (repository) (mountwright_backup_repository_state{state=~"NotReady|MaintenanceFailed"}) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "Backup repository {{ $labels.repository }} cannot be listed, pruned or checked"
+          description: "A repository does not work as it should. `mountwright doctor` says why."
       - alert: MountwrightMoveHeldUp
         expr: >-
           max(mountwright_moves_held_up) > 0

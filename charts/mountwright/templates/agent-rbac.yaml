@@ -13,7 +13,7 @@ metadata:
 rules:
   # Watch this node's objects, and confirm a volume's or a snapshot's state before erasing it.
   - apiGroups: [mountwright.dev]
-    resources: [storagenodes, localvolumes, localsnapshots]
+    resources: [storagenodes, localvolumes, localsnapshots, backupjobs]
     verbs: [get, list, watch]
   # Tell a pod that its mounts were repaired.
   - apiGroups: [""]

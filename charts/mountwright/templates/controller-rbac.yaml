@@ -91,7 +91,7 @@ rules:
   # Report on those that users write. The agents report on the others.
   - apiGroups: [mountwright.dev]
     resources:
-      {{- range without $kinds "storagenodes" "localvolumes" "localsnapshots" }}
+      {{- range without $kinds "storagenodes" "localvolumes" "localsnapshots" "storedbackups" }}
       - {{ . }}/status
       {{- end }}
     verbs: [patch]
@@ -108,6 +108,14 @@ rules:
   - apiGroups: [mountwright.dev]
     resources: [localvolumes, localsnapshots, volumereplacements]
     verbs: [get, create, patch, delete]
+  # Have restic run, and take a schedule's backups.
+  - apiGroups: [mountwright.dev]
+    resources: [backupjobs, volumebackups]
+    verbs: [create, delete]
+  # Mark the backups that are to be erased.
+  - apiGroups: [mountwright.dev]
+    resources: [storedbackups]
+    verbs: [patch]
   # Do the snapshotter's work, and the snapshot-controller's where none runs. Schedules make and delete snapshots.
   - apiGroups: [snapshot.storage.k8s.io]
     resources: [volumesnapshots, volumesnapshotcontents]
@@ -185,7 +193,7 @@ rules:
     resources: [leases]
     resourceNames: [mountwright-controller]
     verbs: [get, patch]
-  # Start and stop the helpers that run FUSE clients, NFS servers and transfers, and tell them of a new Secret.
+  # Start and stop the helpers that run FUSE clients, NFS servers, transfers and restic, and tell them of a new Secret.
   - apiGroups: [""]
     resources: [pods]
     verbs: [create, patch, delete]

@@ -58,6 +58,12 @@ spec:
             {{- $container := dict "name" "client" "imagePullPolicy" .Values.image.pullPolicy "resources" .Values.shares.resources }}
             {{- $server := dict "spec" (dict "containers" (list $container) "imagePullSecrets" .Values.image.pullSecrets) }}
             - {{ printf "--nfs-pod-template=%s" (toJson $server) | quote }}
+            {{- /* With --reuse-values from a release that had no backups, Helm gives none of their defaults. */}}
+            {{- $backups := .Values.backups | default (dict "resources" (dict "requests" (dict "cpu" "50m" "memory" "128Mi") "limits" (dict "memory" "2Gi"))) }}
+            {{- $restic := dict "name" "client" "imagePullPolicy" .Values.image.pullPolicy "resources" $backups.resources }}
+            {{- $helper := dict "spec" (dict "containers" (list $restic) "imagePullSecrets" .Values.image.pullSecrets) }}
+            - {{ printf "--backup-pod-template=%s" (toJson $helper) | quote }}
+            - --backups-per-node={{ $backups.perNode | default 2 }}
             - --nfs-lease={{ .Values.shares.leaseSeconds }}
             - {{ printf "--share-namespaces=%s" (toJson .Values.shares.allowedNamespaces) | quote }}
             {{- range .Values.shares.ovnJoinSubnets }}

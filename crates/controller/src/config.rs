@@ -22,6 +22,7 @@ pub struct Config {
     pub protect_nodes: bool,
     pub shares: ShareSettings,
     pub snapshots: SnapshotSettings,
+    pub backups: BackupSettings,
     /// The YAML of each driver bundle that the chart has enabled, by the bundle's name.
     pub bundles: BTreeMap<String, String>,
     /// The pool `default`, to create at the start if it is missing.
@@ -38,6 +39,14 @@ pub struct SnapshotSettings {
     pub create_class: bool,
 }
 
+#[cfg_attr(test, derive(Default))]
+pub struct BackupSettings {
+    /// How many backups a node runs at once, and how many restores.
+    pub per_node: usize,
+    /// What a BackupJob's pod starts from.
+    pub pod_template: serde_json::Value,
+}
+
 /// How local-lvm-provisioner was installed.
 #[derive(Clone)]
 pub struct LocalLvm {
@@ -48,7 +57,7 @@ pub struct LocalLvm {
 
 #[cfg_attr(test, derive(Default))]
 pub struct ShareSettings {
-    /// An image of Mountwright, for the NFS servers.
+    /// An image of Mountwright, for the NFS servers and the other helpers that run our own program.
     pub image: String,
     /// Merged over a server's pod.
     pub pod_template: serde_json::Value,

@@ -2,6 +2,7 @@
 //! Each folder is a feature that wires itself; this file only starts them, while it holds the Lease.
 
 mod autoscalers;
+mod backups;
 mod budget;
 mod cluster;
 mod config;
@@ -29,7 +30,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use runtime::{Client, probes::Probes};
 
 pub use crate::{
-    config::{Config, LocalLvm, ShareSettings, SnapshotSettings},
+    config::{BackupSettings, Config, LocalLvm, ShareSettings, SnapshotSettings},
     leader::{LEASE, LeaseLost},
     metrics::Description as MetricDescription,
     moves::admission::{Facts as MoveFacts, Obstacle as MoveObstacle, Stored as RestoreSource, admit as admit_move},
@@ -46,6 +47,7 @@ use crate::{
 const FEATURES: &[Entry] = &[
     Entry::of::<volumes::Volumes>(),
     Entry::of::<snapshots::Snapshots>(),
+    Entry::of::<backups::Backups>(),
     Entry::of::<schedules::Schedules>(),
     Entry::of::<moves::Moves>(),
     Entry::of::<transfers::Transfers>(),

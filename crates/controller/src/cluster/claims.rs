@@ -11,7 +11,7 @@ use api::{
     parameters::LOCAL_LVM_POOL,
     remote_settings::FILESYSTEM,
     selector::Labels,
-    volume_snapshot,
+    volume_backup, volume_snapshot,
 };
 use jiff::Timestamp;
 use k8s_openapi::api::{
@@ -37,6 +37,8 @@ pub(crate) struct AnyClaim {
     pub(crate) finalizers: Vec<String>,
     pub(crate) class: Option<String>,
     pub(crate) requested: Bytes,
+    pub(crate) access_modes: Vec<String>,
+    pub(crate) created: Option<Timestamp>,
     /// Its PersistentVolume, once it is Bound.
     pub(crate) volume: Option<String>,
     /// The same, also while it is Lost.
@@ -59,6 +61,8 @@ impl Cached for AnyClaim {
             finalizers: claim.metadata.finalizers.unwrap_or_default(),
             class: spec.storage_class_name,
             requested: requested.unwrap_or_default(),
+            access_modes: builtin::distinct_access_modes(spec.access_modes.unwrap_or_default()),
+            created: claim.metadata.creation_timestamp.map(|time| time.0),
             volume: volume_name.clone().filter(|_| is_bound),
             volume_name,
             terminating: claim.metadata.deletion_timestamp.is_some(),
@@ -101,6 +105,7 @@ pub(crate) struct PendingClaim {
 pub(crate) enum DataSource {
     Snapshot(String),
     Claim(String),
+    Backup(String),
 }
 
 impl Cached for PendingClaim {
@@ -134,6 +139,7 @@ impl std::fmt::Display for DataSource {
         match self {
             Self::Snapshot(key) => write!(f, "VolumeSnapshot {key}"),
             Self::Claim(key) => write!(f, "claim {key}"),
+            Self::Backup(key) => write!(f, "VolumeBackup {key}"),
         }
     }
 }
@@ -143,7 +149,7 @@ impl std::fmt::Display for DataSource {
 pub(crate) enum Unsupported {
     #[error("a claim with a selector can only bind an existing volume")]
     Selector,
-    #[error("only a local volume can start as a copy of a snapshot or of a claim")]
+    #[error("only a local volume can start as a copy of a snapshot, a claim or a backup")]
     DataSource,
     #[error("a data source in another namespace is not supported")]
     OtherNamespace,
@@ -206,6 +212,7 @@ impl PendingClaim {
         let source = match (group.as_deref().unwrap_or_default(), kind.as_str()) {
             (volume_snapshot::GROUP, "VolumeSnapshot") => DataSource::Snapshot(key),
             ("", "PersistentVolumeClaim") => DataSource::Claim(key),
+            (volume_backup::GROUP, volume_backup::KIND) => DataSource::Backup(key),
             _ => return Err(Unsupported::Populator(kind.clone())),
         };
         if namespace.is_some_and(|namespace| !namespace.is_empty() && *namespace != self.namespace) {
@@ -271,10 +278,6 @@ impl Class {
     }
 
     pub(crate) fn allows(&self, node: &Node) -> bool {
-        let matches = |term: &TopologySelectorTerm| {
-            let mut requirements = term.match_label_expressions.iter().flatten();
-            requirements.all(|wanted| node.labels.get(&wanted.key).is_some_and(|value| wanted.values.contains(value)))
-        };
-        self.allowed_topologies.is_empty() || self.allowed_topologies.iter().any(matches)
+        builtin::topology_allows(&self.allowed_topologies, &node.labels)
     }
 }

@@ -1,6 +1,7 @@
 //! The caches that several features share. Each keeps only what we use of its objects. There is no client
 //! here, so a plan that reads these caches stays a pure function.
 
+mod backups;
 mod claims;
 mod nodes;
 mod pods;
@@ -25,6 +26,7 @@ use kube::ResourceExt;
 use runtime::{Cache, Cached, Index, Selection, Wiring, cache::Whole};
 
 pub(crate) use self::{
+    backups::{Backups, Request as BackupRequest, Stored as StoredBackup},
     claims::{AnyClaim, Class, DataSource, PendingClaim, Unsupported},
     nodes::{Node, Outage, OvnGateway},
     pods::ScheduledPod,
@@ -56,6 +58,7 @@ pub(crate) struct Cluster {
     pub(crate) pending_claims_by_volume: Index<VolumeId, PendingClaim>,
     pub(crate) pending_claims_by_source: Index<DataSource, PendingClaim>,
     pub(crate) snapshots: Snapshots,
+    pub(crate) backups: Backups,
     pub(crate) replacements: Replacements,
     /// Every driver's PersistentVolumes.
     pub(crate) volumes: Arc<Cache<AnyVolume>>,
@@ -73,6 +76,7 @@ pub(crate) struct Cluster {
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Namespace {
+    pub(crate) uid: String,
     pub(crate) labels: Labels,
 }
 
@@ -80,7 +84,10 @@ impl Cached for Namespace {
     type Source = core::Namespace;
 
     fn from_source(namespace: core::Namespace) -> Option<Self> {
-        Some(Self { labels: namespace.metadata.labels.unwrap_or_default() })
+        Some(Self {
+            uid: namespace.metadata.uid.unwrap_or_default(),
+            labels: namespace.metadata.labels.unwrap_or_default(),
+        })
     }
 }
 
@@ -111,6 +118,7 @@ impl Cluster {
             quotas_by_namespace: quotas.index(|quota| [quota.namespace.clone()]),
             quotas,
             snapshots: Snapshots::new(wiring),
+            backups: Backups::new(wiring),
             replacements: Replacements::new(wiring),
             volumes_by_claim: volumes.index(|volume| volume.claim.as_ref().map(Claim::key)),
             volumes,

@@ -96,7 +96,7 @@ impl Recipe {
 }
 
 /// Objects merge. Lists of named objects merge by name, and other lists of objects are joined.
-fn merge(base: &mut Value, over: &Value) {
+pub(crate) fn merge(base: &mut Value, over: &Value) {
     match (base, over) {
         (Value::Object(base), Value::Object(over)) => {
             for (key, value) in over {

@@ -112,6 +112,7 @@ impl Moves {
             classes: &gathered.classes,
             pools: &pools,
             snapshot: from.snapshot_name.map(|name| self.find_snapshot(request.namespace(), &name)),
+            backup: from.backup_name.map(|name| cluster.backup(&format!("{}/{name}", request.namespace()))),
             room: &|node, wanted| self.volumes.room_on(node, wanted),
         })
     }

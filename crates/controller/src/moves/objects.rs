@@ -18,10 +18,10 @@ const ORIGINAL_OF: &str = "mountwright.dev/original-of";
 pub(super) const RETAIN: &str = "Retain";
 
 pub(super) fn local_volume(member: &Member) -> LocalVolume {
-    let Target { id, node, pool, location, size, filesystem, source, transfer } = member.target.clone();
+    let Target { id, node, pool, location, size, filesystem, source, backup, transfer } = member.target.clone();
     let volume =
         LocalVolumeSpec::committed(Attributes { node, pool, location }, size, filesystem, Some(member.claim.clone()));
-    let spec = LocalVolumeSpec { state: State::Provisioning, source, transfer, standby: true, ..volume };
+    let spec = LocalVolumeSpec { state: State::Provisioning, source, transfer, backup, standby: true, ..volume };
     let mut local = LocalVolume::labelled(&id, spec);
     // So that only what this object has made is erased with it.
     local.annotations_mut().insert(PENDING.into(), "{}".into());

@@ -1,15 +1,16 @@
-//! ProtectionSchedules. `plan` decides which snapshots to take and which to delete, by the rules of `retention`.
-//! This module creates and deletes VolumeSnapshots as any user would, and writes the status.
+//! ProtectionSchedules. `plan` decides which snapshots and `backups` to take and to delete, by the rules of `retention`.
+//! This module creates and deletes their objects as any user would, and writes the status.
 
+mod backups;
 mod plan;
 mod retention;
 
 use std::{sync::Arc, time::Duration};
 
 use api::{
-    Problem, ProtectionSchedule,
+    Problem, ProtectionSchedule, StoredBackup, VolumeBackup,
     condition::{self, Verdict},
-    protection_schedule::{MISSED_RUN, SCHEDULE_LABEL},
+    protection_schedule::{BACKUP_LATE, MISSED_RUN, SCHEDULE_LABEL},
     volume_snapshot::VolumeSnapshot,
 };
 use jiff::Timestamp;
@@ -17,7 +18,11 @@ use k8s_openapi::{
     api::core::v1::ObjectReference, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::{CustomResourceExt, Resource, ResourceExt};
-use runtime::{ApiError, Client, Queue, events::Recorder};
+use runtime::{
+    ApiError, Client, Queue,
+    client::{Object, Objects},
+    events::Recorder,
+};
 
 use self::plan::{Plan, View};
 use crate::{
@@ -37,12 +42,25 @@ pub(crate) struct Schedules {
 }
 
 impl Feature for Schedules {
-    const METRICS: &'static [Metric<Self>] = &[Metric::new(
-        "mountwright_schedules",
-        &["state"],
-        "ProtectionSchedules, by state: Ready, MissedRun, Suspended or NotReady",
-        Self::sample_states,
-    )];
+    const METRICS: &'static [Metric<Self>] = &[
+        Metric::new(
+            "mountwright_schedules",
+            &["state"],
+            "ProtectionSchedules, by state: Ready, MissedRun, Suspended or NotReady",
+            Self::sample_states,
+        ),
+        Metric::new(
+            "mountwright_schedules_backup_late",
+            &[],
+            "ProtectionSchedules with a claim for which two runs have come due since its last good backup",
+            |schedules| {
+                vec![(
+                    Vec::new(),
+                    schedules.view.schedules.all().iter().filter(|one| one.late_backup().is_some()).count() as f64,
+                )]
+            },
+        ),
+    ];
 
     fn kinds() -> Vec<CustomResourceDefinition> {
         vec![ProtectionSchedule::crd()]
@@ -61,10 +79,19 @@ impl Feature for Schedules {
                 schedules.queue.add_within(key_of(&schedule), UNHURRIED);
             }
         });
-        setup.cluster.snapshots.objects.on_change(&schedules, |schedules, snapshot| {
-            if let Some(key) = plan::schedule_of(snapshot) {
-                schedules.queue.add_within(key, UNHURRIED);
-            }
+        setup
+            .cluster
+            .snapshots
+            .objects
+            .on_change(&schedules, |schedules, snapshot| schedules.wake(plan::schedule_of(snapshot)));
+        let shared = &setup.cluster.backups;
+        shared
+            .requests
+            .on_change(&schedules, |schedules, request| schedules.wake(backups::schedule_of_request(request)));
+        shared.stored.on_change(&schedules, |schedules, stored| schedules.wake(backups::schedule_of_stored(stored)));
+        shared.repositories.on_change(&schedules, |schedules, _| {
+            let all = schedules.view.schedules.all();
+            all.iter().filter(|one| one.spec.backups.is_some()).for_each(|one| schedules.wake(Some(key_of(one))));
         });
         setup.wiring.jobs(&schedules, &schedules.queue, PARALLEL_JOBS, Self::reconcile);
         schedules
@@ -75,12 +102,25 @@ fn key_of(schedule: &ProtectionSchedule) -> String {
     format!("{}/{}", schedule.namespace().unwrap_or_default(), schedule.name_any())
 }
 
+/// One that exists already is no error.
+async fn create_all<K: Object>(collection: &Objects<K>, objects: Vec<K>) -> Result<(), ApiError> {
+    for object in objects {
+        collection.ensure_created(&object).await?;
+    }
+    Ok(())
+}
+
 impl Schedules {
+    fn wake(&self, key: Option<String>) {
+        key.into_iter().for_each(|key| self.queue.add_within(key, UNHURRIED));
+    }
+
     async fn reconcile(self: Arc<Self>, key: String) -> Result<(), ApiError> {
         let Some(schedule) = self.view.schedules.get(&key) else { return Ok(()) };
         let namespace = schedule.namespace().unwrap_or_default();
         let now = Timestamp::now();
-        let Plan { create, delete, mut status, mut verdict, missed } = plan::plan(&self.view, &schedule, now);
+        let Plan { create, delete, create_backups, delete_backups, erase, mut status, mut verdict, missed, late } =
+            plan::plan(&self.view, &schedule, now);
         let until_next = status.next_schedule_time.as_ref().map(|next| now.duration_until(next.0).unsigned_abs());
         self.queue.add_within(key.clone(), until_next.unwrap_or(LONGEST_TIMER).min(LONGEST_TIMER));
 
@@ -96,20 +136,21 @@ impl Schedules {
                 _ => {}
             }
         }
-        for snapshot in create {
-            match snapshots.create(&snapshot).await {
-                Err(error) if error.is_not_found() || !error.is_stale() => {
-                    // The run stays due, and goes on with the snapshots that it lacks.
-                    let stored = schedule.status.clone().unwrap_or_default();
-                    status.last_schedule_time = stored.last_schedule_time;
-                    status.next_schedule_time = stored.next_schedule_time;
-                    let problem = Problem::new("SnapshotRefused", error.to_string());
-                    verdict = problem.with_cure("check the namespace's quota, and that the snapshot CRDs exist").into();
-                    self.queue.add_within(key.clone(), REFUSAL_RETRY);
-                    break;
-                }
-                _ => {}
-            }
+        let refused_snapshot = create_all(&snapshots, create).await.err().map(|error| {
+            Problem::new("SnapshotRefused", error.to_string())
+                .with_cure("check the namespace's quota, and that the snapshot CRDs exist")
+        });
+        let backups = self.client.within::<VolumeBackup>(&namespace);
+        let refused_backup = create_all(&backups, create_backups).await.err();
+        let refused_backup = refused_backup
+            .map(|error| Problem::new("BackupRefused", error.to_string()).with_cure("check the namespace's quota"));
+        if let Some(problem) = refused_snapshot.or(refused_backup) {
+            // The run stays due, and goes on with what it lacks.
+            let stored = schedule.status.clone().unwrap_or_default();
+            status.last_schedule_time = stored.last_schedule_time;
+            status.next_schedule_time = stored.next_schedule_time;
+            verdict = problem.into();
+            self.queue.add_within(key.clone(), REFUSAL_RETRY);
         }
 
         let generation = schedule.metadata.generation;
@@ -121,16 +162,25 @@ impl Schedules {
             );
         }
         status.conditions = verdict.into_conditions(generation, schedule.conditions());
-        if let Some(problem) = missed {
-            self.events.record(about, problem.clone());
+        for (kind, problem) in [(MISSED_RUN, missed), (BACKUP_LATE, late)] {
+            let Some(problem) = problem else { continue };
+            self.events.record(about.clone(), problem.clone());
             let holds = Verdict { ready: Some(true), ..problem.into() };
-            status.conditions.push(holds.into_condition(MISSED_RUN, generation, schedule.conditions()));
+            status.conditions.push(holds.into_condition(kind, generation, schedule.conditions()));
         }
         if schedule.status.as_ref() != Some(&status) {
             self.client
                 .within::<ProtectionSchedule>(&namespace)
                 .set_status(&(&schedule.metadata).into(), status)
                 .await?;
+        }
+
+        for stored in erase {
+            let mark = serde_json::json!({"spec": {"erase": true}});
+            self.client.all::<StoredBackup>().patch_regardless(&stored.name_any(), mark).await?;
+        }
+        for backup in delete_backups {
+            backups.delete(&(&backup.metadata).into()).await?;
         }
         Ok(())
     }

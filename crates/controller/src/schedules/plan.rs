@@ -1,5 +1,6 @@
 //! What one schedule does next. A snapshot's name follows from its schedule, its claim and its run, so a run that is
 //! repeated takes nothing twice, and a snapshot that merely has the label is not taken for the schedule's.
+//! The same goes for its `backups`.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,11 +8,11 @@ use std::{
 };
 
 use api::{
-    Problem, ProtectionSchedule,
+    Problem, ProtectionSchedule, VolumeBackup,
     condition::Verdict,
     names::digest,
     problem::LIMIT_EXCEEDED,
-    protection_schedule::{MISSED_RUN, ProtectionScheduleStatus, SCHEDULE_LABEL},
+    protection_schedule::{Keep, MISSED_RUN, ProtectionScheduleStatus, RUN, SCHEDULE_LABEL},
     volume_snapshot::VolumeSnapshot,
 };
 use jiff::{SignedDuration, Timestamp};
@@ -19,16 +20,15 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use runtime::{Cache, Index, Selection, Wiring, cache::Whole};
 
-use super::retention;
+use super::{backups, retention};
 use crate::{
-    cluster::{AnyClaim, Cluster, Snapshot},
+    cluster::{AnyClaim, BackupRequest, Cluster, Snapshot, StoredBackup},
     cron,
 };
 
-/// Annotations on a schedule's snapshot: the time for which its run was due, and its claim's UID. A claim that is
-/// made again under its name has other data, and its snapshots must not push out the old one's.
-const RUN: &str = "mountwright.dev/run";
-const CLAIM_UID: &str = "mountwright.dev/claim-uid";
+/// An annotation on a schedule's snapshot or VolumeBackup: its claim's UID. A claim that is made again under its name
+/// has other data, and its snapshots must not push out the old one's.
+pub(super) const CLAIM_UID: &str = "mountwright.dev/claim-uid";
 /// A controller that takes over from another is well within this.
 const LATE: SignedDuration = SignedDuration::from_mins(5);
 /// Of one schedule, and schedules of one namespace.
@@ -42,6 +42,9 @@ pub(super) struct View {
     schedules_by_namespace: Index<String, Whole<ProtectionSchedule>>,
     /// By the key of the schedule that their label names.
     snapshots_by_schedule: Index<String, Snapshot>,
+    pub(super) requests_by_schedule: Index<String, BackupRequest>,
+    /// By the key of the schedule that their record names.
+    pub(super) stored_by_schedule: Index<String, StoredBackup>,
 }
 
 impl View {
@@ -51,6 +54,8 @@ impl View {
             schedules_by_namespace: schedules.index(|schedule| schedule.namespace()),
             schedules,
             snapshots_by_schedule: cluster.snapshots.objects.index(schedule_of),
+            requests_by_schedule: cluster.backups.requests.index(backups::schedule_of_request),
+            stored_by_schedule: cluster.backups.stored.index(backups::schedule_of_stored),
             cluster,
         }
     }
@@ -69,11 +74,31 @@ pub(super) fn schedule_of(snapshot: &Snapshot) -> Option<String> {
 pub(super) struct Plan {
     pub(super) create: Vec<VolumeSnapshot>,
     pub(super) delete: Vec<Arc<Snapshot>>,
+    pub(super) create_backups: Vec<VolumeBackup>,
+    pub(super) delete_backups: Vec<Arc<BackupRequest>>,
+    pub(super) erase: Vec<Arc<StoredBackup>>,
     /// Without its conditions.
     pub(super) status: ProtectionScheduleStatus,
     pub(super) verdict: Verdict,
     /// What is wrong with the last run.
     pub(super) missed: Option<Problem>,
+    pub(super) late: Option<Problem>,
+}
+
+impl Plan {
+    fn idle(status: ProtectionScheduleStatus, verdict: Verdict) -> Self {
+        Self {
+            create: Vec::new(),
+            delete: Vec::new(),
+            create_backups: Vec::new(),
+            delete_backups: Vec::new(),
+            erase: Vec::new(),
+            status,
+            verdict,
+            missed: None,
+            late: None,
+        }
+    }
 }
 
 /// One claim's snapshots, by their runs.
@@ -85,27 +110,31 @@ pub(super) fn plan(view: &View, schedule: &ProtectionSchedule, now: Timestamp) -
     if admitted.len() == MOST_SCHEDULES && admitted.iter().all(|other| other.name_any() != schedule.name_any()) {
         let cause = format!("the namespace has {MOST_SCHEDULES} other schedules, which is the limit");
         let verdict = Problem::new(LIMIT_EXCEEDED, cause).with_cure("delete some").into();
-        return Plan { create: Vec::new(), delete: Vec::new(), status: Default::default(), verdict, missed: None };
+        return Plan::idle(Default::default(), verdict);
     }
     let claims = selected_claims(view, schedule);
-    let series = own_snapshots(view, schedule);
-    let newest_good = |claim: &Arc<AnyClaim>| {
+    let snapshots = schedule.spec.snapshots.as_ref();
+    let series = snapshots.map(|_| own_snapshots(view, schedule)).unwrap_or_default();
+    let backups = backups::Own::of(view, schedule);
+    let newest_snapshot = |claim: &AnyClaim| {
         series.get(&claim.revision.uid)?.iter().rev().find(|(_, snapshot)| snapshot.is_ready()).map(|(run, _)| *run)
     };
-    let mut plan = Plan {
-        create: Vec::new(),
-        delete: Vec::new(),
-        status: ProtectionScheduleStatus {
-            conditions: Vec::new(),
-            claims: claims.len() as u32,
-            snapshots: series.values().flat_map(Series::values).filter(|snapshot| snapshot.is_ready()).count() as u32,
-            last_schedule_time: stored.last_schedule_time.clone(),
-            next_schedule_time: None,
-            last_success_time: claims.iter().map(newest_good).min().flatten().map(Time),
-        },
-        verdict: judge(&claims, &series),
-        missed: schedule.missed_run().map(api::Condition::to_problem),
+    let newest_good = |claim: &Arc<AnyClaim>| {
+        let of_each_kind = [snapshots.map(|_| newest_snapshot(claim)), backups.as_ref().map(|own| own.newest(claim))];
+        of_each_kind.into_iter().flatten().min().flatten()
     };
+    let status = ProtectionScheduleStatus {
+        conditions: Vec::new(),
+        claims: claims.len() as u32,
+        snapshots: series.values().flat_map(Series::values).filter(|snapshot| snapshot.is_ready()).count() as u32,
+        backups: backups.as_ref().map_or(0, |own| own.count() as u32),
+        last_schedule_time: stored.last_schedule_time.clone(),
+        next_schedule_time: None,
+        last_success_time: claims.iter().map(newest_good).min().flatten().map(Time),
+    };
+    let failed_backup = backups.as_ref().and_then(|own| own.failure(&claims));
+    let mut plan = Plan::idle(status, failed_backup.map_or_else(|| judge(&claims, &series), Verdict::from));
+    plan.missed = schedule.missed_run().map(api::Condition::to_problem);
     let cron = match check(schedule, claims.len()) {
         Ok(cron) => cron,
         Err(problem) => return Plan { verdict: problem.into(), ..plan },
@@ -118,15 +147,31 @@ pub(super) fn plan(view: &View, schedule: &ProtectionSchedule, now: Timestamp) -
     // present expression does not have was promised by an earlier one.
     let promised = stored.next_schedule_time.map(|time| time.0).filter(|time| *time <= now);
     if let Some((promised, due)) = promised.zip(cron::latest(&cron, now)).filter(|(promised, due)| promised <= due) {
-        run(&mut plan, schedule, &claims, &series, due);
+        plan.status.last_schedule_time = Some(Time(due));
+        plan.missed = None;
+        for claim in &claims {
+            if let Some(snapshots) = snapshots {
+                take_snapshot(&mut plan, schedule, snapshots.class_name.clone(), claim, &series, due);
+            }
+            match backups.as_ref().map_or(Ok(None), |own| own.take(claim, due)) {
+                Ok(backup) => plan.create_backups.extend(backup),
+                Err(backups::StillUnderWay) => plan.missed = Some(left_out(claim, "backup", due)),
+            }
+        }
         if promised < due || now.duration_since(due) > LATE {
             let cause = format!("the run that was due at {promised} did not happen on time");
             let cure = "see whether Mountwright's controller was down, or this schedule was not Ready";
             plan.missed = Some(Problem::new(MISSED_RUN, cause).with_cure(cure));
         }
     }
-    for (claim_uid, series) in &series {
-        plan.delete.extend(expired(view, schedule, claim_uid, series));
+    if let Some(snapshots) = snapshots {
+        plan.delete =
+            series.iter().flat_map(|(claim_uid, series)| expired(view, snapshots.keep, claim_uid, series)).collect();
+    }
+    if let Some(own) = backups {
+        plan.erase = own.expired();
+        plan.delete_backups = own.outdated();
+        plan.late = own.late(&claims, &cron, now);
     }
     plan
 }
@@ -156,7 +201,7 @@ fn selected_claims(view: &View, schedule: &ProtectionSchedule) -> Vec<Arc<AnyCla
 }
 
 /// Within the 63 characters of a label's value, where tools put a snapshot's name.
-fn name_of(schedule: &ProtectionSchedule, claim_name: &str, claim_uid: &str, run: Timestamp) -> String {
+pub(super) fn name_of(schedule: &ProtectionSchedule, claim_name: &str, claim_uid: &str, run: Timestamp) -> String {
     let schedule = schedule.name_any();
     let words = format!("{schedule}-{claim_name}");
     let words = words[..words.floor_char_boundary(40)].trim_end_matches(['-', '.']);
@@ -186,51 +231,48 @@ fn is_under_way(snapshot: &Snapshot) -> bool {
     !snapshot.is_ready() && snapshot.error().is_none()
 }
 
-fn run(
+/// Another would only queue behind the one that is being taken.
+fn left_out(claim: &AnyClaim, kind: &str, due: Timestamp) -> Problem {
+    let name = &claim.revision.name;
+    let cause = format!("the run that was due at {due} left out claim {name}, whose last {kind} is still being taken");
+    Problem::new(MISSED_RUN, cause).with_cure("run the schedule less often")
+}
+
+fn take_snapshot(
     plan: &mut Plan,
     schedule: &ProtectionSchedule,
-    claims: &[Arc<AnyClaim>],
+    class: Option<String>,
+    claim: &AnyClaim,
     series: &BTreeMap<String, Series>,
     due: Timestamp,
 ) {
-    plan.status.last_schedule_time = Some(Time(due));
-    plan.missed = None;
-    for claim in claims {
-        let name = &claim.revision.name;
-        match series.get(&claim.revision.uid).and_then(Series::last_key_value) {
-            Some((run, _)) if *run >= due => {}
-            // Another would only queue behind it.
-            Some((_, last)) if is_under_way(last) => {
-                let cause = format!(
-                    "the run that was due at {due} left out claim {name}, whose last snapshot is still being taken"
-                );
-                plan.missed = Some(Problem::new(MISSED_RUN, cause).with_cure("run the schedule less often"));
-            }
-            _ => {
-                let class = schedule.spec.snapshots.class_name.clone();
-                let snapshot_name = name_of(schedule, name, &claim.revision.uid, due);
-                let mut snapshot = VolumeSnapshot::of_claim(&claim.namespace, &snapshot_name, name, class);
-                snapshot.labels_mut().insert(SCHEDULE_LABEL.into(), schedule.name_any());
-                snapshot
-                    .annotations_mut()
-                    .extend([(RUN.into(), due.to_string()), (CLAIM_UID.into(), claim.revision.uid.clone())]);
-                plan.create.push(snapshot);
-            }
+    let name = &claim.revision.name;
+    match series.get(&claim.revision.uid).and_then(Series::last_key_value) {
+        Some((run, _)) if *run >= due => {}
+        Some((_, last)) if is_under_way(last) => plan.missed = Some(left_out(claim, "snapshot", due)),
+        _ => {
+            let snapshot_name = name_of(schedule, name, &claim.revision.uid, due);
+            let mut snapshot = VolumeSnapshot::of_claim(&claim.namespace, &snapshot_name, name, class);
+            snapshot.labels_mut().insert(SCHEDULE_LABEL.into(), schedule.name_any());
+            snapshot
+                .annotations_mut()
+                .extend([(RUN.into(), due.to_string()), (CLAIM_UID.into(), claim.revision.uid.clone())]);
+            plan.create.push(snapshot);
         }
     }
 }
 
 /// The good snapshots that no rule keeps, and the attempts that failed and have been followed by another.
-fn expired(view: &View, schedule: &ProtectionSchedule, claim_uid: &str, series: &Series) -> Vec<Arc<Snapshot>> {
+fn expired(view: &View, keep: Keep, claim_uid: &str, series: &Series) -> Vec<Arc<Snapshot>> {
     let good = BTreeSet::from_iter(series.iter().filter(|(_, snapshot)| snapshot.is_ready()).map(|(run, _)| *run));
-    let kept = retention::kept(&good, schedule.spec.snapshots.keep);
+    let kept = retention::kept(&good, keep);
     // One that has an instant may only be on a disk that is away, and then be the last good one.
     let may_be_good = |snapshot: &Snapshot| {
         let has_instant = snapshot.status.as_ref().is_some_and(|status| status.creation_time.is_some());
         snapshot.is_ready() || (has_instant && !is_under_way(snapshot) && !has_failed_for_good(view, snapshot))
     };
     let maybe_good = series.iter().filter(|(_, snapshot)| may_be_good(snapshot)).map(|(run, _)| *run).collect();
-    let kept_if_all_return = retention::kept(&maybe_good, schedule.spec.snapshots.keep);
+    let kept_if_all_return = retention::kept(&maybe_good, keep);
     let is_expired = |(run, snapshot): &(&Timestamp, &Arc<Snapshot>)| {
         if snapshot.is_ready() || is_under_way(snapshot) {
             return snapshot.is_ready() && !kept.contains(run);
@@ -265,7 +307,7 @@ fn judge(claims: &[Arc<AnyClaim>], series: &BTreeMap<String, Series>) -> Verdict
         (None, 0) => Problem::new("NoClaims", "it selects no bound claim that is a local volume of Mountwright's")
             .with_cure("label the claims, or correct spec.claimSelector")
             .into(),
-        (None, _) => Verdict::ready("Scheduled", "no claim's last snapshot has failed"),
+        (None, _) => Verdict::ready("Scheduled", "no claim's last snapshot or backup has failed"),
     }
 }
 

@@ -132,6 +132,10 @@ impl Volumes {
             volumes.wake_copies_of(DataSource::Snapshot(content.snapshot_key()));
         });
         snapshots.locals.on_change(self, |volumes, _| volumes.queue.add_within(Job::Claims, SOON));
+        let backups = &cluster.backups;
+        backups.requests.on_change(self, |volumes, request| volumes.wake_copies_of(DataSource::Backup(request.key())));
+        backups.stored.on_change(self, |volumes, _| volumes.queue.add_within(Job::Claims, SOON));
+        backups.repositories.on_change(self, |volumes, _| volumes.queue.add_within(Job::Claims, SOON));
         cluster.replacements.all.on_change(self, |volumes, replacement| {
             replacement.held_volumes().iter().filter_map(|id| id.parse().ok()).for_each(|id| volumes.wake(&id));
         });

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use api::{
     Bytes, Explain, VolumeId,
     bytes::InvalidSize,
-    local_volume::Filesystem,
-    parameters::{InvalidParameter, Parameters},
+    local_volume::{BackupSource, Filesystem},
+    parameters::{FILESYSTEM, InvalidParameter, Parameters},
     persistent_volume::is_shared,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
@@ -29,6 +29,8 @@ pub(super) struct Request {
     pub(super) size: Bytes,
     /// What it starts as a copy of.
     pub(super) source: Option<Source>,
+    /// Or the backup that it is filled from.
+    pub(super) backup: Option<BackupSource>,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -102,11 +104,26 @@ impl Request {
         }
         let resources = claim.spec.resources.clone().unwrap_or_default();
         let requested = storage_in(resources.requests)?.unwrap_or_default();
-        let find = |wanted| Source::find(&wanted, claim, requested, view).map_err(|why| Refusal::Source(wanted, why));
-        let source = data_source.map(find).transpose()?;
+        let checked = |source: Source| source.check(claim, requested, view).map(|source| (Some(source), None));
+        let find = |wanted: DataSource| {
+            let found = match &wanted {
+                DataSource::Snapshot(key) => Source::of_snapshot(key, claim, view).and_then(checked),
+                DataSource::Claim(key) => Source::of_claim(key, view).and_then(checked),
+                DataSource::Backup(key) => {
+                    source::find_backup(key, claim, requested, view).map(|backup| (None, Some(backup)))
+                }
+            };
+            found.map_err(|why| Refusal::Source(wanted, why))
+        };
+        let (source, backup) = data_source.map(find).transpose()?.unwrap_or_default();
         // The class's filesystem is what an empty volume is formatted with, and a copy is never formatted.
         parameters.filesystem = source.as_ref().map_or(parameters.filesystem, |source| source.filesystem);
+        // A backup's files suit any filesystem, so they get their old one only if the class names none.
+        if let Some(backup) = backup.as_ref().filter(|_| !class.parameters.contains_key(FILESYSTEM)) {
+            parameters.filesystem = backup.contents.filesystem;
+        }
         let least = source.as_ref().map_or(parameters.filesystem.minimum_size(), |source| source.size);
+        let least = backup.as_ref().map_or(least, |backup| backup.contents.least_size(requested).max(least));
         let size = requested.round_up(Bytes::MIB).max(least);
         // A limit equal to the request is a common habit, and no objection to whole mebibytes.
         if let Some(limit) = storage_in(resources.limits)?.filter(|limit| size > limit.round_up(Bytes::MIB)) {
@@ -126,6 +143,7 @@ impl Request {
             requested,
             size,
             source,
+            backup: backup.as_ref().map(Into::into),
         })
     }
 }

@@ -4,11 +4,13 @@
 use api::{
     Bytes, Explain, NodeName,
     local_volume::{Filesystem, Location, State},
+    stored_backup::StoredBackupSpec,
+    volume_backup,
 };
 use kube::ResourceExt;
 
 use super::view::View;
-use crate::cluster::{DataSource, PendingClaim};
+use crate::cluster::PendingClaim;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Source {
@@ -37,6 +39,10 @@ pub(super) enum Unusable {
     OtherMode { is_raw: bool },
     #[error("has {0}, and a copy cannot be smaller")]
     Larger(Bytes),
+    #[error("holds {}, which does not fit", .0.round_up(Bytes::MIB))]
+    Fuller(Bytes),
+    #[error(transparent)]
+    Backup(volume_backup::Unusable),
 }
 
 impl Explain for Unusable {
@@ -49,37 +55,51 @@ impl Explain for Unusable {
             Self::OtherMode { is_raw: true } => "create the claim again with volumeMode Block".into(),
             Self::OtherMode { is_raw: false } => "create the claim again with volumeMode Filesystem".into(),
             Self::Larger(size) => format!("create the claim again with at least {size}"),
+            Self::Fuller(used) => format!("create the claim again with more than {}", used.round_up(Bytes::MIB)),
+            Self::Backup(unusable) => return unusable.cure(),
         })
     }
 }
 
+/// The backup of the VolumeBackup of this key. `requested` is what the claim asks for.
+pub(super) fn find_backup(
+    key: &str,
+    claim: &PendingClaim,
+    requested: Bytes,
+    view: &View,
+) -> Result<StoredBackupSpec, Unusable> {
+    let backup = view.cluster.backup(key).map_err(|unusable| match unusable {
+        volume_backup::Unusable::Missing => Unusable::Missing,
+        volume_backup::Unusable::NotReady => Unusable::NotReady,
+        other => Unusable::Backup(other),
+    })?;
+    let contents = &backup.contents;
+    match contents.is_raw() {
+        is_raw if is_raw != claim.is_block() => Err(Unusable::OtherMode { is_raw }),
+        _ if contents.fits(requested) => Ok(backup),
+        true => Err(Unusable::Larger(contents.size)),
+        false => Err(Unusable::Fuller(contents.used)),
+    }
+}
+
 impl Source {
-    /// `requested` is what the claim asks for.
-    pub(super) fn find(
-        wanted: &DataSource,
-        claim: &PendingClaim,
-        requested: Bytes,
-        view: &View,
-    ) -> Result<Self, Unusable> {
-        let source = match wanted {
-            DataSource::Snapshot(key) => Self::of_snapshot(key, claim, view)?,
-            DataSource::Claim(key) => Self::of_claim(key, view)?,
-        };
-        let is_raw = source.filesystem == Filesystem::Raw;
+    /// Passes it on if it suits the claim. `requested` is what that asks for.
+    pub(super) fn check(self, claim: &PendingClaim, requested: Bytes, view: &View) -> Result<Self, Unusable> {
+        let is_raw = self.filesystem == Filesystem::Raw;
         if is_raw != claim.is_block() {
             return Err(Unusable::OtherMode { is_raw });
         }
         // The request that the source itself was made from is enough, however we rounded that up.
-        let reports = view.node_pools.get(source.node.as_str());
-        let report = reports.iter().flat_map(|pools| &pools.reports).find(|report| report.location == source.location);
+        let reports = view.node_pools.get(self.node.as_str());
+        let report = reports.iter().flat_map(|pools| &pools.reports).find(|report| report.location == self.location);
         let unit = report.and_then(|report| report.unit).unwrap_or(Bytes::MIB);
-        if requested.max(source.filesystem.minimum_size()).round_up(unit) < source.size {
-            return Err(Unusable::Larger(source.size));
+        if requested.max(self.filesystem.minimum_size()).round_up(unit) < self.size {
+            return Err(Unusable::Larger(self.size));
         }
-        Ok(source)
+        Ok(self)
     }
 
-    fn of_snapshot(key: &str, claim: &PendingClaim, view: &View) -> Result<Self, Unusable> {
+    pub(super) fn of_snapshot(key: &str, claim: &PendingClaim, view: &View) -> Result<Self, Unusable> {
         let snapshots = &view.cluster.snapshots;
         let snapshot = snapshots.objects.get(key).ok_or(Unusable::Missing)?;
         let not_ready = || snapshot.error().map_or(Unusable::NotReady, |error| Unusable::Failed(error.into()));
@@ -111,7 +131,7 @@ impl Source {
         describe().ok_or_else(|| content.error().map_or_else(not_ready, |error| Unusable::Failed(error.into())))
     }
 
-    fn of_claim(key: &str, view: &View) -> Result<Self, Unusable> {
+    pub(super) fn of_claim(key: &str, view: &View) -> Result<Self, Unusable> {
         let claim = view.cluster.claims.get(key).ok_or(Unusable::Missing)?;
         let volume = view.cluster.volume_of(&claim).ok_or(Unusable::NotReady)?;
         let id = &volume.local.as_ref().ok_or(Unusable::Foreign)?.id;

@@ -1,6 +1,7 @@
 //! Whether a move or a restore can be done, with which claims, and where to. It is a pure function, so the command
 //! line shows the same verdict as the controller.
 
+mod backup;
 mod pods;
 mod rights;
 mod snapshot;
@@ -13,11 +14,13 @@ use std::collections::BTreeSet;
 use api::{
     Bytes, LocalVolume, NodeName, Problem, StoragePool, VolumeId, VolumeReplacement, builtin,
     local_snapshot::DEFAULT_MAX_PAUSE,
-    local_volume::{ClaimRef, Filesystem, Location, Source, State, Transfer},
+    local_volume::{BackupSource, ClaimRef, Filesystem, Location, Source, State, Transfer},
     names::NODE_LABEL,
     parameters::Parameters,
     persistent_volume::{Kind, Phase, Volume, is_shared},
     selector::Labels,
+    stored_backup::StoredBackupSpec,
+    volume_backup,
     volume_move::{Aim, Pods, Request, reason},
     volume_replacement::{MOST_CLAIMS, Member, STAND_IN_PREFIX, Stage, Target},
 };
@@ -55,6 +58,8 @@ pub struct Facts<'a> {
     pub pools: &'a [StoragePool],
     /// For a restore from a snapshot.
     pub snapshot: Option<Result<Stored, Obstacle>>,
+    /// For a restore from a backup.
+    pub backup: Option<Result<StoredBackupSpec, volume_backup::Unusable>>,
     pub room: &'a RoomOn<'a>,
 }
 
@@ -116,8 +121,9 @@ struct Wish<'a> {
     pool: String,
     size: Bytes,
     filesystem: Filesystem,
-    /// `None` for another driver's volume.
+    /// `None` for another driver's volume, and for a backup.
     source: Option<Stored>,
+    backup: Option<BackupSource>,
 }
 
 /// Returns an entry for each claim that gets a new volume, and none if the claim is where it should be.
@@ -130,6 +136,9 @@ pub fn admit(request: &Request, facts: &Facts<'_>) -> Result<Vec<Member>, Obstac
     match &request.aim {
         Aim::Move { node, class } => admit_move(request, facts, bound, node.as_ref(), class.as_deref()),
         Aim::Restore(from) => {
+            if let Some(name) = &from.backup_name {
+                return backup::admit(request, facts, bound, name);
+            }
             let source = match &from.original_id {
                 Some(id) => kept_original(facts, &bound, id)?,
                 None => facts.snapshot.clone().unwrap_or_else(|| Err(Obstacle::wait("its snapshot is not known")))?,
@@ -191,8 +200,7 @@ fn admit_restore(
     bound: Bound<'_>,
     source: Stored,
 ) -> Result<Vec<Member>, Obstacle> {
-    let not_ours = || Obstacle::refuse("the claim is not on a local volume of Mountwright's", "import it first");
-    let local = bound.local.ok_or_else(not_ours)?;
+    let local = bound.own_volume()?;
     let wish = Wish::to_copy(bound, local);
     if (source.filesystem == Filesystem::Raw) != (wish.filesystem == Filesystem::Raw) {
         return Err(Obstacle::refuse(
@@ -330,7 +338,15 @@ impl<'a> Wish<'a> {
     fn to_copy(bound: Bound<'a>, local: &LocalVolume) -> Self {
         let filesystem = if bound.volume.is_block { Filesystem::Raw } else { local.spec.filesystem };
         let source = Stored { filesystem, ..Stored::of(local) };
-        Self { bound, class: None, pool: local.spec.pool.clone(), size: source.size, filesystem, source: Some(source) }
+        Self {
+            bound,
+            class: None,
+            pool: local.spec.pool.clone(),
+            size: source.size,
+            filesystem,
+            source: Some(source),
+            backup: None,
+        }
     }
 
     fn to_import(bound: Bound<'a>, parameters: Option<&Parameters>) -> Result<Self, Obstacle> {
@@ -342,7 +358,7 @@ impl<'a> Wish<'a> {
             return Err(Obstacle::refuse("another driver's raw block volume cannot be imported", cure));
         }
         let size = requested(bound.claim).max(bound.volume.size.unwrap_or_default()).max(filesystem.minimum_size());
-        Ok(Self { bound, class: None, pool, size, filesystem, source: None })
+        Ok(Self { bound, class: None, pool, size, filesystem, source: None, backup: None })
     }
 
     fn to_member(
@@ -357,6 +373,7 @@ impl<'a> Wish<'a> {
         let id = VolumeId::for_successor(&format!("{} {uid}", request.uid()));
         let from = |node: NodeName, snapshot_of| Transfer { node, snapshot_of, bytes_per_second: None, last: false };
         let (source, transfer) = match &self.source {
+            None if self.backup.is_some() => (None, None),
             None => (None, Some(from(pods::reading_node(facts, &self.bound, node)?, None))),
             Some(stored) if local.is_some_and(|local| local.name_any() == stored.id) => {
                 (Some(stored.to_source()), Some(from(stored.node.clone(), None)))
@@ -406,6 +423,7 @@ impl<'a> Wish<'a> {
                 size,
                 filesystem: self.filesystem,
                 source,
+                backup: self.backup.clone(),
                 transfer,
             },
             mount_options,
@@ -502,7 +520,12 @@ impl<'a> Facts<'a> {
     }
 }
 
-impl Bound<'_> {
+impl<'a> Bound<'a> {
+    fn own_volume(&self) -> Result<&'a LocalVolume, Obstacle> {
+        self.local
+            .ok_or_else(|| Obstacle::refuse("the claim is not on a local volume of Mountwright's", "import it first"))
+    }
+
     /// Those of its new volume. Another driver's PersistentVolume may offer more than the claim asks for.
     fn access_modes(&self) -> Vec<String> {
         let asked = self.claim.spec.as_ref().and_then(|spec| spec.access_modes.clone());

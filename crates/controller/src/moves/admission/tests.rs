@@ -99,6 +99,7 @@ fn judge<T>(patches: &[Value], judge: impl FnOnce(&Request, &Facts<'_>) -> T) ->
     let (snapshot, content, data): (Option<_>, Option<_>, Option<_>) =
         (one(&scene["snapshot"]), one(&scene["content"]), one(&scene["data"]));
     let facts = Facts {
+        backup: None,
         claims: &all(&scene["claims"]),
         pods: &all(&scene["pods"]),
         stateful_sets: &all(&scene["sets"]),

@@ -1,5 +1,5 @@
 //! The steps of a claim that starts as a copy. It is placed as any claim is. On another node than its source's, it is
-//! filled through a transfer.
+//! filled through a transfer. One that starts from a backup is filled by a BackupJob.
 
 use std::sync::Arc;
 
@@ -74,13 +74,14 @@ pub(in crate::volumes) fn follow(plan: &mut Plan<'_>, local: &Arc<Local>, claim:
             Problem::new(FAILED, "its agent has not begun").with_cure("check the agent's pod there, and the disk")
         }
     };
-    warn(plan, claim, problem.context(format!("node {node} has not made the copy")));
+    let not_done = if local.spec.backup.is_some() { "restored the backup" } else { "made the copy" };
+    warn(plan, claim, problem.context(format!("node {node} has not {not_done}")));
 }
 
 /// `None` while that is normal: its helpers start, or its snapshot is taken or waits for its turn.
 fn why_unreachable(plan: &mut Plan<'_>, local: &Local, ready: &api::Condition) -> Option<Problem> {
     let cluster = &plan.view.cluster;
-    let source_node = &local.spec.transfer.as_ref()?.node;
+    let Some(Transfer { node: source_node, .. }) = &local.spec.transfer else { return Some(ready.to_problem()) };
     let snapshot = local.awaited_source().and_then(|id| cluster.snapshots.locals.get(id));
     let outage = cluster.outage(source_node).map(|outage| outage.problem(FAILED));
     let fault = snapshot.as_ref().and_then(|snapshot| snapshot.fault());

@@ -240,6 +240,7 @@ fn local_volume(claim: &PendingClaim, request: &Request, node: NodeName, slot: S
         root: Some(parameters.root),
         source,
         transfer: transfer.flatten(),
+        backup: request.backup.clone(),
         ..LocalVolumeSpec::committed(attributes, slot.size, parameters.filesystem, Some(claim.to_claim_ref()))
     };
     let settings = PendingSettings {
