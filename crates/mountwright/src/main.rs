@@ -63,6 +63,10 @@ fn run(Cli { access, command, .. }: Cli) -> Result<ExitCode> {
         }
         Command::NfsKeeper { export, port } => keeper::server::run(export, port)?,
         Command::Tunnel(end) => block_on(tunnel(end))?,
+        Command::BackupJob { job, attempt, node_name } => block_on(async {
+            let stop = stop_signal()?;
+            Ok(backup::run(access.connect()?, &job, attempt, api::NodeName(node_name), stop).await?)
+        })?,
         Command::RsyncRelay { socket, .. } => host::rsync::relay(&socket)?,
         Command::ThawGuard { limit_milliseconds } => host::freeze::guard(Duration::from_millis(limit_milliseconds))?,
         Command::CredentialProcess => writeln!(std::io::stdout(), "{}", keeper::credentials::document()?)?,

@@ -84,7 +84,17 @@ pub enum Command {
     /// Carry a copy between two nodes, as the first process of a helper pod
     #[command(hide = true, subcommand)]
     Tunnel(TunnelEnd),
-    /// Connect rsync to such a helper
+    /// Run restic for a BackupJob, as the first process of a helper pod
+    #[command(hide = true)]
+    BackupJob {
+        #[arg(long)]
+        job: String,
+        #[arg(long)]
+        attempt: u32,
+        #[arg(long, env = "NODE_NAME")]
+        node_name: String,
+    },
+    /// Connect rsync to the helper of a copy between two nodes
     #[command(hide = true, name = host::rsync::RELAY_COMMAND)]
     RsyncRelay {
         #[arg(long, env = host::rsync::RELAY_SOCKET)]
@@ -145,7 +155,7 @@ pub struct ControllerArgs {
     /// Tell each agent of every pod that has a volume; an agent's --heal-driver needs this
     #[arg(long)]
     heal_other_drivers: bool,
-    /// Mountwright's image, in which the NFS servers run
+    /// Mountwright's image, in which the NFS servers, the copies between nodes and restic run
     #[arg(long, default_value = concat!("mountwright:", env!("CARGO_PKG_VERSION")))]
     image: String,
     /// A partial pod that is merged over each NFS server's pod, whose container is named client
@@ -163,6 +173,12 @@ pub struct ControllerArgs {
     /// A join subnet of OVN-Kubernetes, from which nodes reach Services there; may be repeated
     #[arg(long, default_values = ["100.64.0.0/16", "fd98::/64"], value_name = "CIDR")]
     ovn_join_subnet: Vec<ipnet::IpNet>,
+    /// How many backups each node runs at once, and how many restores
+    #[arg(long, default_value = "2", value_parser = clap::value_parser!(u16).range(1..=64), value_name = "N")]
+    backups_per_node: u16,
+    /// A partial pod from which each pod that runs restic starts; its container is named client
+    #[arg(long, default_value = "{}", value_parser = json::<serde_json::Map<String, serde_json::Value>>, value_name = "JSON")]
+    backup_pod_template: serde_json::Map<String, serde_json::Value>,
     /// Annotate the nodes that hold data, so that autoscalers do not remove them
     #[arg(long)]
     protect_nodes: bool,
@@ -283,6 +299,10 @@ impl ControllerArgs {
             snapshots: controller::SnapshotSettings {
                 create_definitions: self.create_snapshot_definitions,
                 create_class: self.create_snapshot_class,
+            },
+            backups: controller::BackupSettings {
+                per_node: self.backups_per_node.into(),
+                pod_template: self.backup_pod_template.into(),
             },
             shares: controller::ShareSettings {
                 image: self.image,

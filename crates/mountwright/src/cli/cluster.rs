@@ -1,14 +1,16 @@
 //! The cluster as it is now, read once, and the questions that several commands ask of it.
 
 use api::{
-    Bytes, CredentialRotation, LocalSnapshot, LocalVolume, NFSShare, NodeDirectory, ProtectionSchedule,
-    RemoteFilesystem, StorageClassProfile, StorageNode, StoragePool, VolumeMove, VolumeReplacement, VolumeRestore,
+    BackupJob, BackupRepository, Bytes, CredentialRotation, LocalSnapshot, LocalVolume, NFSShare, NodeDirectory,
+    ProtectionSchedule, RemoteFilesystem, StorageClassProfile, StorageNode, StoragePool, StoredBackup, VolumeBackup,
+    VolumeMove, VolumeReplacement, VolumeRestore,
     attributes::Attributes,
     builtin::is_running,
     condition,
     names::{DRIVER, PRODUCT_LABEL},
     persistent_volume::Volume,
     storage_node::{PoolReport, reason},
+    volume_backup::Unusable,
     volume_move::Request,
     volume_snapshot::{self, VolumeSnapshot, VolumeSnapshotClass, VolumeSnapshotContent},
 };
@@ -27,8 +29,8 @@ use runtime::{ApiError, Client, client::Object};
 #[cfg_attr(test, derive(serde::Deserialize), serde(default))]
 pub struct Cluster {
     pub now: Timestamp,
-    /// The user may read only one namespace, so there is nothing here but its claims, snapshots, moves, pods and
-    /// warnings.
+    /// The user may read only one namespace, so there is nothing here but its claims, snapshots, backups, moves,
+    /// pods and warnings.
     pub is_partial: bool,
     pub nodes: Vec<Node>,
     pub storage_nodes: Vec<StorageNode>,
@@ -51,7 +53,11 @@ pub struct Cluster {
     pub moves: Vec<VolumeMove>,
     pub restores: Vec<VolumeRestore>,
     pub replacements: Vec<VolumeReplacement>,
-    /// Those of the eight kinds above that the user may not list. Their lists are empty.
+    pub repositories: Vec<BackupRepository>,
+    pub backups: Vec<VolumeBackup>,
+    pub stored_backups: Vec<StoredBackup>,
+    pub backup_jobs: Vec<BackupJob>,
+    /// Those of the twelve kinds above that the user may not list. Their lists are empty.
     pub hidden_kinds: Vec<String>,
     /// One of Kubernetes' snapshot CRDs is known to be missing.
     pub lacks_snapshot_kinds: bool,
@@ -153,6 +159,8 @@ impl Cluster {
             list(client, every()),
             list(client, every())
         );
+        let (repositories, backups, stored_backups, backup_jobs) =
+            tokio::join!(list(client, every()), list(client, every()), list(client, every()), list(client, every()));
         let mut hidden_kinds = Vec::new();
         let own_namespace = match daemon_sets.first().and_then(ResourceExt::namespace) {
             Some(name) => client.all().get(&name).await?,
@@ -182,6 +190,10 @@ impl Cluster {
             moves: or_hidden(moves, &mut hidden_kinds)?,
             restores: or_hidden(restores, &mut hidden_kinds)?,
             replacements: or_hidden(replacements, &mut hidden_kinds)?,
+            repositories: or_hidden(repositories, &mut hidden_kinds)?,
+            backups: or_hidden(backups, &mut hidden_kinds)?,
+            stored_backups: or_hidden(stored_backups, &mut hidden_kinds)?,
+            backup_jobs: or_hidden(backup_jobs, &mut hidden_kinds)?,
             quotas: if_allowed(quotas)?.unwrap_or_default(),
             stateful_sets: if_allowed(stateful_sets)?.unwrap_or_default(),
             hidden_kinds,
@@ -207,6 +219,7 @@ impl Cluster {
             snapshots: or_hidden(client.within(namespace).list(ListParams::default()).await, &mut hidden_kinds)?,
             moves: or_hidden(client.within(namespace).list(ListParams::default()).await, &mut hidden_kinds)?,
             restores: or_hidden(client.within(namespace).list(ListParams::default()).await, &mut hidden_kinds)?,
+            backups: or_hidden(client.within(namespace).list(ListParams::default()).await, &mut hidden_kinds)?,
             hidden_kinds,
             ..Self::default()
         })
@@ -235,6 +248,19 @@ impl Cluster {
                 && request.has_claim(&claim.name_any())
                 && !request.status.phase.has_ended()
         })
+    }
+
+    /// What the VolumeBackup of this name stands for.
+    pub fn backup(&self, namespace: &str, name: &str) -> Result<&StoredBackup, Unusable> {
+        let wanted = format!("{namespace}/{name}");
+        let backup = self.backups.iter().find(|backup| backup.key() == wanted).ok_or(Unusable::Missing)?;
+        let labels = self.namespace(namespace).map(|found| found.labels().clone()).unwrap_or_default();
+        let repository = named(&self.repositories, &backup.spec.repository);
+        backup.resolve(repository, &labels, named(&self.stored_backups, &backup.stored_name()))
+    }
+
+    pub fn namespace(&self, name: &str) -> Option<&Namespace> {
+        named(self.namespaces.as_ref()?, name)
     }
 
     /// A replacement goes on for a moment after its request is deleted.

@@ -2,6 +2,7 @@
 //! pure function, prints that, and only then changes anything.
 
 mod access;
+mod backups;
 mod chain;
 mod checks;
 mod claim_names;
@@ -15,7 +16,9 @@ mod moves;
 mod orphans;
 mod output;
 mod plan;
+mod progress;
 mod recover;
+mod room;
 mod snapshots;
 mod status;
 mod warnings;
@@ -34,7 +37,7 @@ pub const UNREACHABLE: u8 = 3;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show pools, volumes, snapshots, moves, shares, remote mounts and credentials, with problems first
+    /// Show pools, volumes, snapshots, backups, moves, shares, remote mounts and credentials, with problems first
     Status {
         /// List every volume and snapshot, however many there are
         #[arg(long)]
@@ -52,11 +55,17 @@ pub enum Command {
     },
     /// Take a snapshot of a claim, and wait until it is ready
     Snapshot(snapshots::take::Request),
+    /// Back a claim up to a repository, and wait until that is done
+    Backup(backups::Take),
+    /// List the backups that the repositories hold, or erase, check or prune them
+    Backups(backups::Backups),
+    /// Make claims again from their backups; it needs only the repository
+    Restore(backups::Restore),
     /// Move a claim to another node or pool while its pods run, and restart them there
     Move(moves::Move),
     /// Copy another driver's claim into a volume of Mountwright's, under the same claim
     Import(moves::Import),
-    /// Roll a claim back to a snapshot, or to the volume that it had before a move or a rollback
+    /// Roll a claim back to a snapshot, to a backup, or to the volume that it had before a move or a rollback
     Rollback(moves::Rollback),
     /// Move every claim off a node
     Evacuate(moves::Evacuate),
@@ -187,6 +196,9 @@ pub async fn run(command: Command, access: &Access) -> Result<ExitCode> {
             snapshots::take::run(&client, namespace.unwrap_or(client.default_namespace()), &request).await?;
             true
         }
+        Command::Backup(wish) => wish.run(&client, namespace).await?,
+        Command::Backups(wish) => wish.run(&client, namespace).await?,
+        Command::Restore(wish) => wish.run(&client, namespace).await?,
         Command::Move(wish) => wish.run(&client, namespace).await?,
         Command::Import(wish) => wish.run(&client, namespace).await?,
         Command::Rollback(wish) => wish.run(&client, namespace).await?,

@@ -1,9 +1,10 @@
-//! A claim that starts as a copy of a snapshot or of another claim. Like any other, it is made on the node that
-//! the scheduler chooses.
+//! A claim that starts as a copy of a snapshot, a backup or another claim. Like any other, it is made on the node
+//! that the scheduler chooses.
 
 use api::{
-    Bytes, LocalVolume,
+    BackupRepository, Bytes, Explain, LocalVolume, StoredBackup, VolumeBackup,
     local_volume::{self, reason},
+    volume_backup::Unusable,
     volume_snapshot::{DeletionPolicy, GROUP, VolumeSnapshot},
 };
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
@@ -32,7 +33,9 @@ pub(super) fn dropped_source(claim: &PersistentVolumeClaim) -> Option<Finding> {
     let applied: Value = serde_json::from_str(claim.annotations().get(LAST_APPLIED)?).ok()?;
     let name = applied["spec"]["dataSource"]["name"].as_str()?;
     let message = format!("Kubernetes has dropped the dataSource of its manifest, so it is no copy of {name}");
-    let cure = format!("create the claim again; a snapshot's apiGroup is {GROUP}, and its kind VolumeSnapshot");
+    let cure = format!(
+        "create the claim again; a snapshot's apiGroup is {GROUP}, and its kind VolumeSnapshot; a VolumeBackup goes in dataSourceRef"
+    );
     claim.spec.as_ref()?.data_source.is_none().then(|| Finding::warning(&name_of_claim(claim), message, cure))
 }
 
@@ -45,6 +48,7 @@ impl<'a> Walk<'a> {
             match source {
                 Source::Snapshot(name) => self.source_snapshot(claim, name)?,
                 Source::Claim(name) => self.source_claim(claim, name)?,
+                Source::Backup(name) => self.source_backup(claim, name)?,
             }
         }
         let Some(local) = local else { return Ok(()) };
@@ -70,6 +74,24 @@ impl<'a> Walk<'a> {
                 local.spec.claim.as_ref().is_some_and(|owner| Some(&owner.uid) == claim.metadata.uid.as_ref());
             is_for_claim && local.spec.state != local_volume::State::Erase
         })
+    }
+
+    fn source_backup(&mut self, claim: &PersistentVolumeClaim, name: &str) -> Step {
+        let cluster = self.cluster;
+        let is_hidden =
+            cluster.hides::<VolumeBackup>() || cluster.hides::<StoredBackup>() || cluster.hides::<BackupRepository>();
+        if is_hidden || cluster.namespaces.is_none() {
+            return Ok(());
+        }
+        let source = Source::Backup(name);
+        match cluster.backup(&claim.namespace().unwrap_or_default(), name) {
+            Ok(_) => self.holds(Link::Claim, &name_of_claim(claim), format!("its source, {source}, is ready")),
+            Err(Unusable::NotReady) => {
+                return self.on_its_way(claim, format!("its source, {source}, is not ready yet"));
+            }
+            Err(why) => return unusable(claim, source, &why.to_string(), &why.cure().unwrap_or(ANOTHER_SOURCE.into())),
+        }
+        Ok(())
     }
 
     fn source_snapshot(&mut self, claim: &PersistentVolumeClaim, name: &str) -> Step {

@@ -1,5 +1,6 @@
 //! The checks of `doctor`, as pure functions of the cluster as it was read.
 
+mod backups;
 mod installation;
 mod mounts;
 mod moves;
@@ -19,8 +20,8 @@ pub(super) use self::{
 };
 use super::{cluster::Cluster, findings::Finding};
 
-/// Everything but the walks from pods and claims. `namespace` limits only the volumes, snapshots, schedules,
-/// moves and shares that are looked at.
+/// Everything but the walks from pods and claims. `namespace` limits only the volumes, snapshots, backups,
+/// schedules, moves and shares that are looked at.
 pub fn all(cluster: &Cluster, namespace: Option<&str>) -> Vec<Finding> {
     let mut findings = installation::check(cluster);
     findings.extend(cluster.storage_nodes.iter().flat_map(|found| node(cluster, found, None)));
@@ -29,6 +30,7 @@ pub fn all(cluster: &Cluster, namespace: Option<&str>) -> Vec<Finding> {
     findings.extend(cluster.classes.iter().filter_map(|found| class(cluster, found)));
     findings.extend(volumes::all(cluster, namespace));
     findings.extend(snapshots::all(cluster, namespace));
+    findings.extend(backups::all(cluster, namespace));
     findings.extend(moves::all(cluster, namespace));
     findings.extend(objects::others(cluster, namespace));
     findings

@@ -54,7 +54,8 @@ fn lack(is_needed: bool, message: &str, cure: String) -> Finding {
 }
 
 fn kinds(cluster: &Cluster, schedules: &[&ProtectionSchedule]) -> Option<Finding> {
-    let is_needed = !schedules.is_empty() || !cluster.local_snapshots.is_empty();
+    let is_needed =
+        schedules.iter().any(|schedule| schedule.spec.snapshots.is_some()) || !cluster.local_snapshots.is_empty();
     let cure = format!("install them, or {}", cluster.helm_set("snapshots.createDefinitions=true"));
     let message = "it lacks Kubernetes' snapshot CRDs, so no snapshot can be taken or restored";
     cluster.lacks_snapshot_kinds.then(|| lack(is_needed, message, cure))
@@ -82,7 +83,9 @@ fn default_class(cluster: &Cluster, snapshots: &[Linked], schedules: &[&Protecti
         })
     };
     let is_needed = snapshots.iter().any(waits_for_a_class)
-        || schedules.iter().any(|schedule| !schedule.spec.suspend && schedule.spec.snapshots.class_name.is_none());
+        || schedules.iter().any(|schedule| {
+            !schedule.spec.suspend && schedule.spec.snapshots.as_ref().is_some_and(|own| own.class_name.is_none())
+        });
     let message =
         format!("{how_many} VolumeSnapshotClass is the default for {DRIVER}, so each snapshot must name its class");
     Some(lack(is_needed, &message, cure))
@@ -90,7 +93,7 @@ fn default_class(cluster: &Cluster, snapshots: &[Linked], schedules: &[&Protecti
 
 /// The schedule itself shows this only after its first run.
 fn missing_class(cluster: &Cluster, schedule: &ProtectionSchedule) -> Option<Finding> {
-    let class = schedule.spec.snapshots.class_name.as_ref()?;
+    let class = schedule.spec.snapshots.as_ref()?.class_name.as_ref()?;
     let is_missing = cluster.hidden_kinds.is_empty() && named(&cluster.snapshot_classes, class).is_none();
     let cure = format!("create it, or `{} edit protectionschedule {}`", kubectl(schedule), schedule.name_any());
     let message = format!("its VolumeSnapshotClass {class} does not exist");

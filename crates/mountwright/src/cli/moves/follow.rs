@@ -16,9 +16,13 @@ use serde_json::json;
 
 use super::{
     plan::{Task, keep_text},
-    progress::{Board, Line, conclusion},
+    progress::{activity, conclusion},
 };
-use crate::cli::{claim_names::name_prefix, output::count};
+use crate::cli::{
+    claim_names::name_prefix,
+    output::count,
+    progress::{Board, Line},
+};
 
 const POLL: Duration = Duration::from_millis(250);
 const STOPPED: &str = "what has begun goes on, and until it ends the same command follows it again";
@@ -45,7 +49,8 @@ pub(super) async fn all(client: &Client, tasks: Vec<Task>, at_once: usize, limit
                 }
                 begun => begun?,
             };
-            let line = board.add(&request);
+            board.say(&format!("Following {} {}/{}.", request.kind().name(), request.namespace(), request.name()));
+            let line = board.add(request.claim_key());
             running.push((request, line));
         }
         tokio::time::sleep(POLL).await;
@@ -58,7 +63,8 @@ pub(super) async fn all(client: &Client, tasks: Vec<Task>, at_once: usize, limit
                     forget_if_refused(client, &live).await?;
                 }
                 Some(live) => {
-                    line.show(&live);
+                    let (words, progress) = activity(&live);
+                    line.show(words, progress);
                     running.push((live, line));
                 }
                 None => line.end(&format!(

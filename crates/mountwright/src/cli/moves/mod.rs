@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::Result;
 use api::{
     Bytes, NodeName,
-    volume_move::{Aim, Pods, RestoreSource, parse_keep},
+    volume_move::{Aim, Pods, RestoreSource},
 };
 use clap::{ArgGroup, Args, ValueEnum, builder::NonEmptyStringValueParser};
 use runtime::Client;
@@ -62,6 +62,9 @@ pub struct Rollback {
     /// The VolumeSnapshot to go back to
     #[arg(long, group = "from", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     snapshot: Option<String>,
+    /// The VolumeBackup to go back to
+    #[arg(long, group = "from", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    backup: Option<String>,
     /// The volume to go back to, which an earlier move or rollback has kept
     #[arg(long, group = "from", value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
     original: Option<String>,
@@ -133,7 +136,7 @@ enum Stopping {
 struct NotAKeep;
 
 fn keep(text: &str) -> Result<Duration, NotAKeep> {
-    parse_keep(if text == "0" { "0s" } else { text }).ok_or(NotAKeep)
+    api::duration::parse(if text == "0" { "0s" } else { text }).ok_or(NotAKeep)
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -162,7 +165,11 @@ impl Import {
 
 impl Rollback {
     pub async fn run(self, client: &Client, namespace: Option<&str>) -> Result<bool> {
-        let aim = Aim::Restore(RestoreSource { snapshot_name: self.snapshot, original_id: self.original });
+        let aim = Aim::Restore(RestoreSource {
+            snapshot_name: self.snapshot,
+            backup_name: self.backup,
+            original_id: self.original,
+        });
         let wish = Wish { keep_original: self.keep.keep_original, ..self.switch.wish(aim) };
         self.switch.run_one(client, namespace, &self.claim, &wish).await
     }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use api::{
-    Bytes, NodeName, Problem, VolumeReplacement,
+    Bytes, NodeName, VolumeReplacement,
     builtin::{claims_of, has_ended},
     local_volume::Filesystem,
     parameters::Parameters,
     persistent_volume::{Volume, is_shared},
-    volume_move::{Aim, DEFAULT_KEEP_ORIGINAL, MoveStatus, Phase, Pods, Request, parse_keep, reason::REFUSED},
+    volume_move::{Aim, DEFAULT_KEEP_ORIGINAL, MoveStatus, Phase, Pods, Request},
     volume_replacement::Member,
 };
 use controller::{MoveFacts, MoveObstacle, NoRoom, RestoreSource, Room};
@@ -22,7 +22,7 @@ use crate::cli::{
     cluster::{Cluster, key, kubectl, named, not_found},
     output::{size, span},
     plan::{Deed, Plan},
-    snapshots,
+    room, snapshots,
 };
 
 /// What the flags ask for.
@@ -142,7 +142,7 @@ impl<'a> Planner<'a> {
             claim_name: claim.name_any(),
             aim: wish.aim.clone(),
             pods: wish.pods.unwrap_or(Pods::Evict),
-            keep_original: wish.keep_original.or(parse_keep(DEFAULT_KEEP_ORIGINAL)).unwrap_or_default(),
+            keep_original: wish.keep_original.or(api::duration::parse(DEFAULT_KEEP_ORIGINAL)).unwrap_or_default(),
             bytes_per_second: wish.bytes_per_second,
             status: MoveStatus::default(),
         };
@@ -179,11 +179,10 @@ impl<'a> Planner<'a> {
     fn admit(&self, request: &Request) -> Result<Vec<Member>, MoveObstacle> {
         let cluster = self.cluster;
         let namespace = request.namespace();
-        let labels =
-            cluster.namespaces.as_ref().and_then(|all| named(all, namespace)).map(|found| found.labels().clone());
-        let snapshot = match &request.aim {
-            Aim::Restore(from) => from.snapshot_name.as_ref().map(|name| self.snapshot(namespace, name)),
-            Aim::Move { .. } => None,
+        let labels = cluster.namespace(namespace).map(|found| found.labels().clone());
+        let from = match &request.aim {
+            Aim::Restore(from) => from.clone(),
+            Aim::Move { .. } => Default::default(),
         };
         let facts = MoveFacts {
             claims: &within(namespace, &cluster.claims),
@@ -197,7 +196,8 @@ impl<'a> Planner<'a> {
             nodes: &cluster.nodes,
             classes: &cluster.classes,
             pools: &cluster.pools,
-            snapshot,
+            snapshot: from.snapshot_name.map(|name| self.snapshot(namespace, &name)),
+            backup: from.backup_name.map(|name| cluster.backup(namespace, &name).map(|stored| stored.spec.clone())),
             room: &|node, wanted| self.room_on(node, wanted),
         };
         controller::admit_move(request, &facts)
@@ -211,36 +211,14 @@ impl<'a> Planner<'a> {
     }
 
     fn room_on(&self, node: &NodeName, wanted: &[(String, Bytes)]) -> Result<Room, NoRoom> {
-        let cluster = self.cluster;
-        let no_room = |cause: String| NoRoom { problem: Problem::new(REFUSED, cause), is_passing: false };
-        let storage = named(&cluster.storage_nodes, node.as_str()).filter(|found| cluster.is_served(found));
-        let storage = storage.ok_or_else(|| no_room("its agent does not run".into()))?;
-        let planned = self.replacements[cluster.replacements.len()..].iter().flat_map(|one| &one.spec.volumes);
+        let planned = self.replacements[self.cluster.replacements.len()..].iter().flat_map(|one| &one.spec.volumes);
         let planned = planned.map(|member| &member.target).filter(|target| target.node == *node);
-        let mut free = Vec::new();
-        for report in storage.pool_reports().iter().filter(|report| report.problem.is_none()) {
-            let promised =
-                planned.clone().filter(|target| target.location == report.location).map(|target| target.size);
-            free.push((report, report.capacity - cluster.pool_use(storage, report).used - promised.sum()));
-        }
-
-        let mut room = Room { slots: Vec::new(), free: Bytes::ZERO };
-        for (pool, needed) in wanted {
-            let best = free.iter_mut().filter(|(report, _)| report.name == *pool).max_by_key(|(_, left)| *left);
-            let (report, left) = best.ok_or_else(|| no_room(format!("pool {pool} has no working storage there")))?;
-            let needed = needed.round_up(report.unit.unwrap_or_default().max(Bytes::MIB));
-            if needed > *left {
-                return Err(no_room(format!(
-                    "pool {pool} has {} free there, and {} is needed",
-                    size(*left),
-                    size(needed)
-                )));
-            }
-            room.free = room.free.max(*left);
-            room.slots.push((report.location.clone(), needed));
-            *left = *left - needed;
-        }
-        Ok(room)
+        room::on_node(
+            self.cluster,
+            node,
+            wanted,
+            &Vec::from_iter(planned.map(|target| (target.location.clone(), target.size))),
+        )
     }
 
     fn pods_of(&self, claims: &[String]) -> Vec<&'a Pod> {
@@ -333,11 +311,10 @@ fn within<K: ResourceExt + Clone>(namespace: &str, objects: &[K]) -> Vec<K> {
 fn describe_aim(request: &Request) -> String {
     let claim = request.claim_key();
     match &request.aim {
-        Aim::Restore(from) => match &from.snapshot_name {
-            Some(name) => format!("roll claim {claim} back to snapshot {name}"),
-            None => {
-                format!("roll claim {claim} back to its original {}", from.original_id.as_deref().unwrap_or_default())
-            }
+        Aim::Restore(from) => match (&from.snapshot_name, &from.backup_name) {
+            (Some(name), _) => format!("roll claim {claim} back to snapshot {name}"),
+            (_, Some(name)) => format!("roll claim {claim} back to backup {name}"),
+            _ => format!("roll claim {claim} back to its original {}", from.original_id.as_deref().unwrap_or_default()),
         },
         Aim::Move { node, class } => {
             let class = class.as_ref().map(|class| format!("class {class} on ")).unwrap_or_default();

@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use api::volume_snapshot::{GROUP, VolumeSnapshot};
+use api::{
+    volume_backup,
+    volume_snapshot::{GROUP, VolumeSnapshot},
+};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 
@@ -14,6 +17,7 @@ use crate::cli::cluster::{Cluster, key, volume_of};
 pub enum Source<'a> {
     Snapshot(&'a str),
     Claim(&'a str),
+    Backup(&'a str),
 }
 
 impl<'a> Source<'a> {
@@ -23,6 +27,7 @@ impl<'a> Source<'a> {
         match (source.api_group.as_deref().unwrap_or_default(), source.kind.as_str()) {
             (GROUP, "VolumeSnapshot") => Some(Self::Snapshot(&source.name)),
             ("", "PersistentVolumeClaim") => Some(Self::Claim(&source.name)),
+            (volume_backup::GROUP, volume_backup::KIND) => Some(Self::Backup(&source.name)),
             _ => None,
         }
     }
@@ -33,6 +38,7 @@ impl fmt::Display for Source<'_> {
         match self {
             Self::Snapshot(name) => write!(f, "VolumeSnapshot {name}"),
             Self::Claim(name) => write!(f, "claim {name}"),
+            Self::Backup(name) => write!(f, "VolumeBackup {name}"),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! `status`: everything on one screen, with problems first.
 
+mod backups;
 mod moves;
 mod originals;
 mod schedules;
@@ -12,7 +13,12 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use serde::Serialize;
 
-use self::{moves::Move, originals::Original, schedules::Schedule};
+use self::{
+    backups::{LastBackup, Repository},
+    moves::Move,
+    originals::Original,
+    schedules::Schedule,
+};
 use super::{
     checks::NEARLY_FULL_PERCENT,
     cluster::{Cluster, is_within, key},
@@ -35,6 +41,7 @@ pub struct Status {
     volumes: Vec<Volume>,
     snapshots: Vec<Summary>,
     schedules: Vec<Schedule>,
+    repositories: Vec<Repository>,
     moves: Vec<Move>,
     originals: Vec<Original>,
     shares: Vec<Share>,
@@ -75,6 +82,8 @@ struct Volume {
     growing_to_bytes: Option<u64>,
     /// As last measured. A raw volume has none, and neither has one that was never mounted.
     usage: Option<Usage>,
+    /// Its claim's last good backup, in any repository.
+    last_backup: Option<LastBackup>,
     state: &'static str,
 }
 
@@ -158,6 +167,7 @@ pub fn gather(cluster: &Cluster, namespace: Option<&str>) -> Status {
         volumes: volumes(cluster, namespace),
         snapshots: snapshots(cluster, namespace),
         schedules: schedules::gather(cluster, namespace),
+        repositories: backups::repositories(cluster),
         moves: moves::gather(cluster, namespace),
         originals: originals::gather(cluster, namespace),
         shares: shares.collect(),
@@ -168,6 +178,7 @@ pub fn gather(cluster: &Cluster, namespace: Option<&str>) -> Status {
 }
 
 fn volumes(cluster: &Cluster, namespace: Option<&str>) -> Vec<Volume> {
+    let last_backups = backups::last_by_claim(cluster);
     let all = cluster.locals.iter().map(|local| Volume {
         id: local.name_any(),
         claim: local.spec.claim.as_ref().map(api::local_volume::ClaimRef::key),
@@ -184,6 +195,7 @@ fn volumes(cluster: &Cluster, namespace: Option<&str>) -> Vec<Volume> {
             inodes_percent: usage.percent_of_inodes(),
             nearly_full: local.nearly_full().is_some(),
         }),
+        last_backup: local.spec.claim.as_ref().and_then(|claim| last_backups.get(&claim.uid).cloned()),
         state: match local.spec.state {
             _ if cluster.is_up(local.spec.node.as_str()) != Some(true) => "NodeDown",
             State::Provisioning => "Provisioning",
@@ -279,6 +291,10 @@ fn state(text: &str) -> String {
     paint(if text == READY { GREEN } else { YELLOW }, text)
 }
 
+fn ago(time: Timestamp, now: Timestamp) -> String {
+    format!("{} ago", span(now.duration_since(time)))
+}
+
 fn or_dash(text: Option<String>) -> String {
     text.unwrap_or_else(|| "-".into())
 }
@@ -330,7 +346,8 @@ impl Status {
             let growth = volume.growing_to_bytes.map(|bytes| format!(", growing to {}", size(Bytes(bytes))));
             let sizes = size(Bytes(volume.size_bytes)) + &growth.unwrap_or_default();
             let [used, inodes] = fill(volume.usage.as_ref());
-            [name, volume.node.clone(), volume.pool.clone(), sizes, used, inodes, state(volume.state)]
+            let backup = or_dash(volume.last_backup.as_ref().map(|last| ago(last.taken_at, self.now)));
+            [name, volume.node.clone(), volume.pool.clone(), sizes, used, inodes, state(volume.state), backup]
         });
         let snapshots = self.snapshots.iter().take(limit).map(|snapshot| snapshot_row(snapshot, self.now));
         let schedules = self.schedules.iter().take(limit).map(|schedule| schedule.row(self.now));
@@ -358,10 +375,12 @@ impl Status {
         sections([
             problems,
             table(["NODE", "POOL", "FILL", "USED", "CAPACITY", "VOLUMES"], pools),
-            table(["VOLUME", "NODE", "POOL", "SIZE", "USED", "INODES", "STATE"], volumes) + &rest(current.len()),
+            table(["VOLUME", "NODE", "POOL", "SIZE", "USED", "INODES", "STATE", "LAST BACKUP"], volumes)
+                + &rest(current.len()),
             table(["SNAPSHOT", "CLAIM", "NODE", "AGE", "SIZE", "ROOM", "STATE"], snapshots)
                 + &rest(self.snapshots.len()),
             table(schedules::HEADER, schedules) + &rest(self.schedules.len()),
+            table(backups::HEADER, self.repositories.iter().map(|repository| repository.row(self.now))),
             table(moves::HEADER, self.moves.iter().take(limit).map(Move::row)) + &rest(self.moves.len()),
             table(originals::HEADER, self.originals.iter().take(limit).map(|original| original.row(self.now)))
                 + &rest(self.originals.len()),
