@@ -1,6 +1,6 @@
-//! How a backup lies in a restic repository, as docs/backups.md describes it. It is two snapshots: first the *data*,
-//! and then its *record*, whose tags say what the data is. restic saves a snapshot even if it could not read every
-//! file, and to change one it must lock all others out. So only the record says that the data is whole.
+//! How a backup lies in a restic repository, as docs/backup-format.md describes it. It is two snapshots: first the
+//! *data*, and then its *record*, whose tags say what the data is. restic saves a snapshot even if it could not read
+//! every file, and to change one it must lock all others out. So only the record says that the data is whole.
 
 use std::collections::{BTreeMap, BTreeSet};
 
