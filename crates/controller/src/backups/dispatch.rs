@@ -71,6 +71,8 @@ pub(super) fn plan(view: &View, refusals: &HashMap<String, String>, now: Timesta
             // A killed attempt has left its lock, which only the next one can clear.
             if job.spec.task.is_exclusive() && open.status.attempts > 0 {
                 plan.turns.take(&job);
+            } else if job.spec.task == Task::Backup && open.status.attempts > 0 {
+                plan.turns.locks.entry(job.spec.repository.clone()).or_default();
             }
             waiting.push(open);
             continue;
@@ -274,7 +276,8 @@ impl Plan<'_> {
 
     /// `holding_back` has the repositories whose maintenance is overdue.
     fn obstacle(&self, job: &Job, holding_back: &HashSet<String>) -> Option<String> {
-        if job.spec.task == Task::Backup && holding_back.contains(&job.spec.repository) {
+        let is_new = job.status.as_ref().is_none_or(|status| status.attempts == 0);
+        if job.spec.task == Task::Backup && is_new && holding_back.contains(&job.spec.repository) {
             return Some(FOR_MAINTENANCE.into());
         }
         self.turns.obstacle(job, self.view.config.backups.per_node)

@@ -8,6 +8,8 @@ mod pod;
 mod repositories;
 mod requests;
 #[cfg(test)]
+pub(crate) mod testing;
+#[cfg(test)]
 mod tests;
 mod view;
 

@@ -129,9 +129,18 @@ impl<'a> Own<'a> {
         let of_series = |series: &Series| {
             let kept = retention::kept(&BTreeSet::from_iter(series.good.keys().copied()), self.settings.keep);
             let unkept = series.good.iter().filter(|(run, _)| !kept.contains(run)).map(|(_, stored)| stored.clone());
-            Vec::from_iter(unkept.filter(|stored| may_remove && !cluster.is_backup_needed(stored)))
+            Vec::from_iter(unkept.filter(|stored| may_remove && !self.is_needed(stored)))
         };
         self.series.values().flat_map(of_series).collect()
+    }
+
+    /// A restore in place needs its backup from its admission on, which can be long before it has a job.
+    fn is_needed(&self, stored: &StoredBackup) -> bool {
+        let cluster = &self.view.cluster;
+        let replacements = cluster.replacements.all.all();
+        let members = replacements.iter().filter(|one| one.spec.stage.is_under_way()).flat_map(|one| &one.spec.volumes);
+        let mut sources = members.filter_map(|member| member.target.backup.as_ref());
+        sources.any(|source| source.id == stored.spec.subject.id) || cluster.is_backup_needed(stored)
     }
 
     /// The VolumeBackups that stand for nothing, and have been followed by another.

@@ -1,6 +1,8 @@
 //! ProtectionSchedules. `plan` decides which snapshots and `backups` to take and to delete, by the rules of `retention`.
 //! This module creates and deletes their objects as any user would, and writes the status.
 
+#[cfg(test)]
+mod backup_tests;
 mod backups;
 mod plan;
 mod retention;

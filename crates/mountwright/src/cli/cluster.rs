@@ -259,6 +259,11 @@ impl Cluster {
         backup.resolve(repository, &labels, named(&self.stored_backups, &backup.stored_name()))
     }
 
+    /// What tells this cluster's backups from another's. `None` if the user may not list namespaces.
+    pub fn id(&self) -> Option<&String> {
+        self.namespace("kube-system")?.metadata.uid.as_ref()
+    }
+
     pub fn namespace(&self, name: &str) -> Option<&Namespace> {
         named(self.namespaces.as_ref()?, name)
     }

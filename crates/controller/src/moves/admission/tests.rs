@@ -1,14 +1,17 @@
 //! Each case is a merge patch for one namespace. Its claims `c`, `d` and `e` have 100Mi each in the pool `p` on `n1`,
 //! and the request is about `c`. The node `n2` has more room than `n3`.
 
-use api::{VolumeMove, VolumeRestore, builtin::SELECTED_NODE, names::DRIVER};
+use api::{VolumeBackup, VolumeMove, VolumeRestore, builtin::SELECTED_NODE, names::DRIVER};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, from_value, json};
 
 use super::*;
-use crate::cluster::testing::{
-    DELETED, bound_claim, bound_volume, content, local_snapshot, merged, node, pod, ready_content, replacement,
-    snapshot, snapshot_id,
+use crate::{
+    backups::testing::{by_id, only_for, raw, repository, stored},
+    cluster::testing::{
+        DELETED, bound_claim, bound_volume, content, local_snapshot, merged, node, pod, ready_content, replacement,
+        snapshot, snapshot_id,
+    },
 };
 
 fn scene() -> Value {
@@ -98,13 +101,18 @@ fn judge<T>(patches: &[Value], judge: impl FnOnce(&Request, &Facts<'_>) -> T) ->
     };
     let (snapshot, content, data): (Option<_>, Option<_>, Option<_>) =
         (one(&scene["snapshot"]), one(&scene["content"]), one(&scene["data"]));
+    let namespace_labels = &[("name".into(), "a".into())].into();
+    let (repository, stored): (Option<_>, Option<_>) = (one(&scene["repository"]), one(&scene["stored"]));
+    let resolve = |backup: VolumeBackup| {
+        backup.resolve(repository.as_ref(), namespace_labels, stored.as_ref()).map(|stored| stored.spec.clone())
+    };
     let facts = Facts {
-        backup: None,
+        backup: Some(one::<Option<_>>(&scene["backup"]).map_or(Err(volume_backup::Unusable::Missing), resolve)),
         claims: &all(&scene["claims"]),
         pods: &all(&scene["pods"]),
         stateful_sets: &all(&scene["sets"]),
         quotas: &all(&scene["quotas"]),
-        namespace_labels: &[("name".into(), "a".into())].into(),
+        namespace_labels,
         volumes: &all(&scene["volumes"]),
         locals: &all(&scene["locals"]),
         replacements: &all(&scene["replacements"]),
@@ -325,6 +333,38 @@ fn a_claim_is_restored_on_its_node_from_a_snapshot_that_it_can_hold() {
     let Member { target, mount_options, .. } = judge(&base, admit).unwrap().remove(0);
     assert_eq!((target.filesystem, mount_options), (Filesystem::Xfs, Some(Vec::new())));
     assert_eq!(target.source.unwrap().id, snapshot_id().as_str());
+}
+
+#[test]
+fn a_claim_is_restored_from_a_backup_that_it_can_hold_and_elsewhere_only_if_its_node_has_gone() {
+    let objects = json!({"backup": by_id("1"), "repository": repository(json!({})), "stored": stored("1", json!({}))});
+    let base = [asks(json!({"from": {"backupName": "b"}})), objects];
+    let backup = |changes| json!({"stored": {"spec": changes}});
+    let block = || spec("volumes", "c", json!({"volumeMode": "Block"}));
+    let cases: &[(&[Value], _)] = &[
+        (&[runs("x", &["c", "d"])], "c 100Mi in place>n1/p"),
+        (&[backup(json!({"subject": {"claimName": "d", "cluster": "other", "node": "n2"}}))], "c 100Mi in place>n1/p"),
+        (&[backup(json!({"contents": {"size": "400Mi"}}))], "c 100Mi in place>n1/p"),
+        (&[backup(raw()), block()], "c 100Mi in place>n1/p"),
+        (&[json!({"nodes": {"n1": null}})], "c 100Mi in place>n2/p"),
+        (&[json!({"free": {"n1": "99Mi"}})], "refuse: it is full"),
+        (&[backup(json!({"contents": {"size": "400Mi", "used": "101Mi"}}))], "refuse: grow the claim first"),
+        (&[backup(raw()), block(), spec("locals", "c", json!({"size": "99Mi"}))], "refuse: grow the claim first"),
+        (&[backup(raw())], "refuse: another volumeMode"),
+        (&[block()], "refuse: another volumeMode"),
+        (&[foreign("c")], "refuse: import it first"),
+        (&[json!({"backup": null})], "refuse: VolumeBackup b does not exist"),
+        (&[backup(json!({"erase": true}))], "refuse: has been erased"),
+        (&[backup(json!({"subject": {"namespace": "b"}}))], "refuse: is not among this namespace's backups"),
+        (&[json!({"repository": only_for("b")})], "refuse: does not allow this namespace"),
+        (&[json!({"stored": null, "repository": {"status": null}})], "wait: is not ready yet"),
+    ];
+    check(&base, cases);
+
+    let of_xfs = [&base[..], &[backup(json!({"contents": {"filesystem": "xfs"}}))]].concat();
+    let Member { target, mount_options, .. } = judge(&of_xfs, admit).unwrap().remove(0);
+    assert_eq!((target.filesystem, mount_options, target.source), (Filesystem::Ext4, None, None));
+    assert_eq!(target.backup.unwrap().id, "1");
 }
 
 #[test]

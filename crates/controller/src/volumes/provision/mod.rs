@@ -1,6 +1,8 @@
 //! A volume's steps from its claim to its PersistentVolume. The LocalVolume is written before a disk
 //! is touched, so a claim that is deleted at any moment leaves nothing behind.
 
+#[cfg(test)]
+mod backup_tests;
 pub(super) mod copies;
 #[cfg(test)]
 mod copy_tests;

@@ -1,8 +1,7 @@
 //! `backups erase`: it marks the backups, and has them removed at once.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use api::{StoredBackup, backup_job::Task};
-use kube::ResourceExt;
 use serde_json::json;
 
 use super::{
@@ -44,11 +43,9 @@ pub(super) fn plan(
     if let Some(wanted) = of_cluster {
         ensure!(!doomed.is_empty(), "repository {repository} has no backup of cluster {wanted}");
         ensure_one_cluster(doomed.iter().copied())?;
-        let own = cluster.namespace("kube-system").and_then(ResourceExt::uid);
-        ensure!(
-            own.as_ref() != Some(&doomed[0].subject.cluster),
-            "that is this cluster; name its backups by their ids"
-        );
+        let own =
+            cluster.id().context("--from-cluster needs the right to list namespaces, to know this cluster's id")?;
+        ensure!(*own != doomed[0].subject.cluster, "that is this cluster; name its backups by their ids");
     }
 
     let mut plan = Plan::default();

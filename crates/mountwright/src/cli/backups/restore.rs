@@ -119,11 +119,14 @@ fn leave_alone(
     backups: &[&StoredBackupSpec],
 ) {
     let key = crate::cli::cluster::key(claim);
-    let is_from_these = |name| backups.iter().any(|backup| name_of_request(backup) == name);
+    let is_from_these =
+        |name| backups.iter().any(|backup| name_of_request(backup) == name && wish.selection.is_in_time(backup));
     let is_restored = matches!(Source::of(claim), Some(Source::Backup(name)) if is_from_these(name));
     let is_the_same = backups.iter().any(|backup| Some(&backup.subject.claim_uid) == claim.metadata.uid.as_ref());
     let is_for_all = wish.selection.claims.is_empty() && wish.selection.id.is_none();
-    if is_restored && volume_of(claim).is_none() {
+    if claim.metadata.deletion_timestamp.is_some() {
+        plan.refused.push(format!("claim {key} is being deleted; wait until it has gone"));
+    } else if is_restored && volume_of(claim).is_none() {
         let again = Restoration {
             backup: None,
             claim: claim.clone(),

@@ -44,7 +44,9 @@ fn failure(cluster: &Cluster, backup: &VolumeBackup) -> Option<Finding> {
     let claim = format!("{}/{}", backup.namespace()?, backup.spec.claim_name.as_ref()?);
     let created = backup.creation_timestamp().map(|time| time.0);
     let is_made_up_for = cluster.stored_backups.iter().any(|stored| {
-        !stored.spec.erase && Some(stored.spec.contents.time.0) > created && stored.spec.subject.claim_key() == claim
+        let subject = &stored.spec.subject;
+        let is_of_the_claim = subject.claim_key() == claim && cluster.id().is_none_or(|own| *own == subject.cluster);
+        is_of_the_claim && !stored.spec.erase && Some(stored.spec.contents.time.0) > created
     });
     let schedule = backup.labels().get(api::protection_schedule::SCHEDULE_LABEL);
     let is_told = cluster

@@ -420,8 +420,8 @@ n      p      [#####...............]  25%   256Mi   1Gi        0 + 256Mi of snap
 SNAPSHOT      CLAIM   NODE   AGE   SIZE   ROOM   STATE
 team/monday   data    n      60m   32Mi   -      Copying 25%
 
-SCHEDULE      WHEN (UTC)   CLAIMS   SNAPSHOTS   LAST SUCCESS   NEXT IN   STATE
-team/hourly   0 * * * *    1        3           30m ago        30m       Ready
+SCHEDULE      WHEN (UTC)   CLAIMS   SNAPSHOTS   BACKUPS   LAST SUCCESS   NEXT IN   STATE
+team/hourly   0 * * * *    1        3           0         30m ago        30m       Ready
 ";
         assert_eq!(anstream::adapter::strip_str(&status.render(false)).to_string(), expected);
         assert_eq!(json!(status)["pools"][0]["freeBytes"], 768 << 20);
