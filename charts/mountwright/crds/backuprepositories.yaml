@@ -286,8 +286,8 @@ spec:
                 type: array
               damage:
                 description: >-
-                  What a check has found. Nothing is removed from the repository until a check of
-                  that part passes.
+                  What a check has found. Retention and pruning stop until a check of that part
+                  passes.
                 nullable: true
                 properties:
                   failure:

@@ -78,9 +78,7 @@ spec:
             - message: give either claimName or backupId
               rule: has(self.claimName) != has(self.backupId)
             - message: claimName, backupId and repository are fixed; create another VolumeBackup
-              rule: >-
-                self.repository == oldSelf.repository && self.?claimName == oldSelf.?claimName
-                && self.?backupId == oldSelf.?backupId
+              rule: "self.repository == oldSelf.repository && (has(self.claimName) ? has(oldSelf.claimName) && self.claimName == oldSelf.claimName : has(self.backupId) && has(oldSelf.backupId) && self.backupId == oldSelf.backupId)"
             - message: erase cannot be taken back
               rule: self.erase || !oldSelf.erase
           status:

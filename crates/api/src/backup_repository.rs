@@ -150,7 +150,7 @@ pub struct BackupRepositoryStatus {
     pub last_check: Option<Outcome>,
     /// The last part of the data that was read back whole, such as `3/8`.
     pub checked_part: Option<Part>,
-    /// What a check has found. Nothing is removed from the repository until a check of that part passes.
+    /// What a check has found. Retention and pruning stop until a check of that part passes.
     pub damage: Option<Damage>,
 }
 

@@ -50,7 +50,7 @@ pub mod reason {
 )]
 #[x_kube(
     validation = Rule::new("has(self.claimName) != has(self.backupId)").message("give either claimName or backupId"),
-    validation = Rule::new("self.repository == oldSelf.repository && self.?claimName == oldSelf.?claimName && self.?backupId == oldSelf.?backupId")
+    validation = Rule::new("self.repository == oldSelf.repository && (has(self.claimName) ? has(oldSelf.claimName) && self.claimName == oldSelf.claimName : has(self.backupId) && has(oldSelf.backupId) && self.backupId == oldSelf.backupId)")
         .message("claimName, backupId and repository are fixed; create another VolumeBackup"),
     validation = Rule::new("self.erase || !oldSelf.erase").message("erase cannot be taken back")
 )]
@@ -110,7 +110,7 @@ pub enum Unusable {
     #[error("needs BackupRepository {0}, which does not allow this namespace")]
     Forbidden(String),
     #[error("needs BackupRepository {0}, which has not been listed: {cause}", cause = .1.cause)]
-    Unlisted(String, Problem),
+    Unlisted(String, Box<Problem>),
     /// The same words for another namespace's backup, whose existence is none of this one's business.
     #[error("is not among this namespace's backups in BackupRepository {0}")]
     NotThere(String),
@@ -199,9 +199,9 @@ impl VolumeBackup {
             (None, None) if was_erased => Err(Unusable::Erased),
             (None, None) if self.is_under_way() => Err(Unusable::NotReady),
             (None, None) if repository.has_been_seen() => Err(Unusable::NotThere(repository.name_any())),
-            (None, None) => {
-                Err(repository.fault().map_or(Unusable::NotReady, |why| Unusable::Unlisted(repository.name_any(), why)))
-            }
+            (None, None) => Err(repository
+                .fault()
+                .map_or(Unusable::NotReady, |why| Unusable::Unlisted(repository.name_any(), why.into()))),
         }
     }
 }

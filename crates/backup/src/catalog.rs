@@ -18,10 +18,10 @@ use crate::{
 
 #[derive(Debug, PartialEq)]
 enum Change {
-    Create(StoredBackupSpec),
+    Create(Box<StoredBackupSpec>),
     /// `restic copy` and `restic tag` give a snapshot another id.
     SetSnapshot(String, String),
-    Delete(StoredBackup),
+    Delete(Box<StoredBackup>),
 }
 
 /// `known` must have been read before the listing was. So an entry that a backup adds meanwhile is not deleted.
@@ -36,10 +36,10 @@ fn plan(known: Vec<StoredBackup>, listing: &Listing, repository: &str) -> Vec<Ch
             Some(held) => changes.push(Change::SetSnapshot(entry.name_any(), held.snapshot)),
             // Its removal was cut short, and only the entry says that the rest is to go.
             None if entry.spec.erase && with_remains.contains(id) => {}
-            None => changes.push(Change::Delete(entry)),
+            None => changes.push(Change::Delete(entry.into())),
         }
     }
-    changes.extend(backups.into_values().map(Change::Create));
+    changes.extend(backups.into_values().map(|spec| Change::Create(spec.into())));
     changes
 }
 
@@ -62,7 +62,7 @@ impl Work {
         for change in plan(known, listing, &self.job.spec.repository) {
             self.board.go_on()?;
             let changed = match change {
-                Change::Create(spec) => self.add_to_catalog(spec),
+                Change::Create(spec) => self.add_to_catalog(*spec),
                 Change::SetSnapshot(name, snapshot) => {
                     self.call(entries.patch_regardless(&name, json!({"spec": {"snapshot": snapshot}}))).map(drop)
                 }
@@ -95,13 +95,13 @@ mod tests {
         let held = listing(&[DATA_4, RECORD_4]).backups("r").remove(ID).unwrap();
         let entry = |erase| StoredBackup::new("e", StoredBackupSpec { erase, ..held.clone() });
         for (known, snapshots, expected) in [
-            (None, &[DATA_4, RECORD_4][..], Some(Change::Create(held.clone()))),
+            (None, &[DATA_4, RECORD_4][..], Some(Change::Create(held.clone().into()))),
             (None, &[DATA_4], None),
             (Some(true), &[DATA_4, RECORD_4], None),
             (Some(false), &[RECORD_4, DATA_4], Some(Change::SetSnapshot("e".into(), "1".into()))),
-            (Some(false), &[RECORD_4], Some(Change::Delete(entry(false)))),
+            (Some(false), &[RECORD_4], Some(Change::Delete(entry(false).into()))),
             (Some(true), &[RECORD_4], None),
-            (Some(true), &[], Some(Change::Delete(entry(true)))),
+            (Some(true), &[], Some(Change::Delete(entry(true).into()))),
         ] {
             let changes = plan(Vec::from_iter(known.map(entry)), &listing(snapshots), "r");
             assert_eq!(changes, Vec::from_iter(expected), "{known:?} {snapshots:?}");

@@ -49,6 +49,8 @@ pub(crate) struct Summary {
 #[derive(Clone, Debug, Deserialize)]
 pub(crate) struct Snapshot {
     pub(crate) id: String,
+    /// A hash over all that it holds.
+    pub(crate) tree: String,
     #[serde(default)]
     pub(crate) tags: Vec<String>,
 }

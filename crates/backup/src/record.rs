@@ -18,8 +18,6 @@ const FORMAT: &str = "4";
 pub(crate) const OURS: &str = "mountwright";
 const DATA: &str = "data";
 const RECORD: &str = "record";
-/// `restic repair snapshots` gives it to one that has lost files.
-const REPAIRED: &str = "repaired";
 /// Where a filesystem's files are in the data, and a raw volume's bytes.
 pub(crate) const FILES: &str = "/volume";
 pub(crate) const BYTES: &str = "/volume.img";
@@ -52,10 +50,12 @@ pub(crate) fn data_tags(subject: &Subject, take: &str) -> Vec<String> {
     common_tags(DATA, subject, take)
 }
 
-/// restic splits a tag at a comma, and Kubernetes allows none in any of these.
-pub(crate) fn record_tags(subject: &Subject, contents: &Contents, take: &str) -> Vec<String> {
+/// `tree` is the data's. `restic repair snapshots` drops what is lost from a snapshot and keeps its tags, so only that
+/// shows it. restic splits a tag at a comma, and Kubernetes allows none in any of these.
+pub(crate) fn record_tags(subject: &Subject, contents: &Contents, take: &str, tree: &str) -> Vec<String> {
     let mut tags = common_tags(RECORD, subject, take);
     tags.extend([
+        tag("tree", tree),
         tag("time", contents.time.0),
         tag("size", contents.size.0),
         tag("used", contents.used.0),
@@ -136,10 +136,10 @@ pub(crate) struct Listing(pub(crate) Vec<Snapshot>);
 impl Listing {
     /// The backups that are whole, by their ids.
     pub(crate) fn backups(&self, repository: &str) -> BTreeMap<String, StoredBackupSpec> {
-        let whole_data = self.0.iter().filter(|snapshot| snapshot.has(DATA) && !snapshot.has(REPAIRED));
-        let data = BTreeMap::from_iter(whole_data.filter_map(|snapshot| Some((snapshot.take()?, &snapshot.id))));
+        let data = self.0.iter().filter(|snapshot| snapshot.has(DATA));
+        let data = BTreeMap::from_iter(data.filter_map(|data| Some(((data.take()?, data.tree.as_str()), &data.id))));
         let read = |record: &Snapshot| {
-            let snapshot = data.get(&record.take()?)?.to_string();
+            let snapshot = data.get(&(record.take()?, record.value("tree")?))?.to_string();
             let (subject, contents) = record.read_record()?;
             let id = subject.id.clone();
             Some((id, StoredBackupSpec { repository: repository.into(), subject, contents, snapshot, erase: false }))
@@ -174,14 +174,15 @@ pub(crate) mod tests {
     pub(crate) const DATA_4: &str =
         "mountwright,data,format=4,id=0123456789abcdef,take=t1,cluster=c1,namespace=shop,claim=db";
     pub(crate) const RECORD_4: &str = "mountwright,record,format=4,id=0123456789abcdef,take=t1,cluster=c1,namespace=shop,claim=db,\
-        time=2027-01-04T02:00:01.000007Z,size=67108864,used=1048576,filesystem=xfs,sector=512,name=nightly-db,uid=u1,\
+        tree=e1,time=2027-01-04T02:00:01.000007Z,size=67108864,used=1048576,filesystem=xfs,sector=512,name=nightly-db,uid=u1,\
         class=fast,requested=67000000,node=n1,access=ReadWriteOnce,access=ReadOnlyMany,schedule=nightly,\
         run=2027-01-04T02:00:00Z,label=app.kubernetes.io/name=pg,label=empty=";
 
-    /// Each snapshot's id is its place in the list.
+    /// Each snapshot's id is its place in the list. Its tree is `e1`, unless it has the tag `shrunk`.
     pub(crate) fn listing(snapshots: &[&str]) -> Listing {
         let snapshot = |(at, tags): (usize, &&str)| Snapshot {
             id: at.to_string(),
+            tree: if tags.ends_with(",shrunk") { "e2" } else { "e1" }.into(),
             tags: tags.split(',').map(String::from).collect(),
         };
         Listing(snapshots.iter().enumerate().map(snapshot).collect())
@@ -192,14 +193,14 @@ pub(crate) mod tests {
         let StoredBackupSpec { subject, contents, .. } = listing(&[DATA_4, RECORD_4]).backups("r").remove(ID).unwrap();
         assert_eq!((subject.labels.len(), subject.access_modes.len(), contents.size), (2, 2, Bytes::mib(64)));
         assert_eq!(data_tags(&subject, "t1").join(","), DATA_4);
-        assert_eq!(record_tags(&subject, &contents, "t1").join(","), RECORD_4);
+        assert_eq!(record_tags(&subject, &contents, "t1", "e1").join(","), RECORD_4);
     }
 
     #[test]
     fn a_backup_is_only_data_that_has_its_own_record() {
         let earlier = DATA_4.replace("t1", "t0");
         let foreign = earlier.replace("c1", "c2");
-        let repaired = format!("{DATA_4},repaired");
+        let repaired = format!("{DATA_4},shrunk");
         let [later_data, later_record] = [DATA_4, RECORD_4].map(|tags| tags.replace("format=4", "format=5"));
         // The snapshots, the one that is the backup's data, and those that this cluster may remove.
         for (snapshots, data, unrecorded) in [
@@ -209,6 +210,7 @@ pub(crate) mod tests {
             (&[&earlier, RECORD_4], None, &["0"]),
             (&[&foreign], None, &[]),
             (&[&repaired, RECORD_4], None, &[]),
+            (&[DATA_4, &repaired, RECORD_4], Some("0"), &[]),
             (&[&later_data], None, &[]),
             (&[DATA_4, &later_record], None, &[]),
         ] {
@@ -223,7 +225,7 @@ pub(crate) mod tests {
         testkit::fuzz(&[RECORD_4], |input| {
             let read = |tags: &str| listing(&[tags]).0[0].read_record();
             let (subject, contents) = read(str::from_utf8(input).ok()?)?;
-            assert_eq!(read(&record_tags(&subject, &contents, "t").join(",")), Some((subject, contents)));
+            assert_eq!(read(&record_tags(&subject, &contents, "t", "e").join(",")), Some((subject, contents)));
             Some(())
         });
     }

@@ -231,8 +231,18 @@ impl Restic {
 
     /// The snapshots that have all of these tags. It needs no lock.
     pub(crate) fn snapshots(&self, tags: &[String]) -> Result<Vec<Snapshot>, Fault> {
+        self.list(Run::new("listing the backups", &["snapshots", "--no-lock"]).with_tags(tags))
+    }
+
+    pub(crate) fn tree_of(&self, snapshot: &str) -> Result<String, Fault> {
+        let found = self.list(Run::new("saving the record", &["snapshots", "--no-lock", snapshot]))?.pop();
+        let gone =
+            || Fault::Store(Problem::new(reason::STORE_FAILED, "the store lacks the snapshot that it has just got"));
+        Ok(found.ok_or_else(gone)?.tree)
+    }
+
+    fn list(&self, run: Run<'_>) -> Result<Vec<Snapshot>, Fault> {
         let mut text = Vec::new();
-        let run = Run::new("listing the backups", &["snapshots", "--no-lock"]).with_tags(tags);
         self.run(run, |output| {
             text.extend(output);
             Ok(false)

@@ -24,6 +24,8 @@ use crate::{
 
 /// A reflink must be given up soon when other programs fill its disk.
 const LOOK_INTERVAL: Duration = Duration::from_secs(5);
+/// How restic says that the repository has lost part of the claim's last backup. Every file is then read again.
+const LAST_IS_DAMAGED: [&str; 2] = ["not found in the repository index", "the repository could be damaged"];
 
 impl Work {
     pub(crate) fn take(&self, BackupOrder { subject, .. }: &BackupOrder) -> Result<Option<Statistics>, Stop> {
@@ -46,7 +48,7 @@ impl Work {
             }
         };
 
-        let tags = record::record_tags(subject, &contents, &take);
+        let tags = record::record_tags(subject, &contents, &take, &self.restic.tree_of(&summary.snapshot_id)?);
         self.restic.once_unlocked(|| {
             let text = host::command::text_file(&(tags.join("\n") + "\n")).context(|| "write the record")?;
             let run = backup("saving the record", subject, &["--stdin", "--stdin-filename", record::RECORD_FILE]);
@@ -85,18 +87,24 @@ impl Work {
     }
 
     fn read_view(&self, subject: &Subject, take: &str, contents: &Contents, view: OwnedFd) -> Result<Summary, Fault> {
-        const DOING: &str = "reading the volume";
-        let (run, _mounted) = if contents.is_raw() {
-            let run = backup(DOING, subject, &["--stdin", "--stdin-filename", record::BYTES]);
-            (Run { input: Some(view.into()), ..run }, None)
-        } else {
-            (
-                backup(DOING, subject, &["--with-atime", record::FILES]),
-                Some(Mounted::at(Path::new(record::FILES), view)?),
-            )
-        };
+        let tags = record::data_tags(subject, take);
+        let run = |args: &[&str]| backup("reading the volume", subject, args).with_tags(&tags);
+        if contents.is_raw() {
+            let run = run(&["--stdin", "--stdin-filename", record::BYTES]);
+            return self.read(Run { input: Some(view.into()), ..run }, contents);
+        }
+        let _mounted = Mounted::at(Path::new(record::FILES), view)?;
+        match self.read(run(&["--with-atime", record::FILES]), contents) {
+            Err(Fault::Item(words)) if LAST_IS_DAMAGED.iter().any(|sign| words.contains(sign)) => {
+                self.read(run(&["--with-atime", "--force", record::FILES]), contents)
+            }
+            saved => saved,
+        }
+    }
+
+    fn read(&self, run: Run<'_>, contents: &Contents) -> Result<Summary, Fault> {
         let mut looked = Instant::now();
-        let summary = self.restic.follow(run.with_tags(&record::data_tags(subject, take)), |status| {
+        let summary = self.restic.follow(run, |status| {
             if let Some(status) = status {
                 self.board
                     .progress(status.bytes_done, if contents.is_raw() { contents.size.0 } else { status.total_bytes });

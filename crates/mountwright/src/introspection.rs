@@ -63,13 +63,14 @@ fn candidates(words: &[String]) -> Vec<String> {
 pub fn reference() -> Value {
     let metrics = controller::metric_descriptions().into_iter();
     let metrics = metrics.map(|metric| json!({"name": metric.name, "labels": metric.labels, "help": metric.help}));
-    json!({"command": describe(&root(), true), "metrics": Vec::from_iter(metrics)})
+    json!({"command": describe(&root(), None), "metrics": Vec::from_iter(metrics)})
 }
 
-fn describe(command: &Command, is_root: bool) -> Value {
-    let is_own = |arg: &&Arg| {
-        !arg.is_hide_set() && (is_root || !arg.is_global_set()) && !["help", "version"].contains(&arg.get_id().as_str())
-    };
+fn describe(command: &Command, parent: Option<&Command>) -> Value {
+    let is_inherited =
+        |arg: &Arg| arg.is_global_set() && parent.is_some_and(|parent| parent.get_arguments().any(|its| its == arg));
+    let is_own =
+        |arg: &&Arg| !arg.is_hide_set() && !is_inherited(arg) && !["help", "version"].contains(&arg.get_id().as_str());
     let argument = |arg: &Arg| {
         let takes = arg.get_action().takes_values();
         let values =
@@ -82,7 +83,7 @@ fn describe(command: &Command, is_root: bool) -> Value {
         "name": command.get_name(),
         "about": command.get_after_help().or(command.get_about()).map(ToString::to_string),
         "arguments": Vec::from_iter(command.get_arguments().filter(is_own).map(argument)),
-        "commands": Vec::from_iter(subcommands(command).map(|command| describe(command, false))),
+        "commands": Vec::from_iter(subcommands(command).map(|child| describe(child, Some(command)))),
     })
 }
 

@@ -57,8 +57,11 @@ pub(super) fn plan(view: &View, request: &BackupRequest, now: Timestamp) -> Plan
     let claim_name = request.spec.claim_name.clone().or(stored.claim_name.clone());
     let status = VolumeBackupStatus { conditions: Vec::new(), progress: None, claim_name, ..stored };
     let mut plan = Plan { actions: Vec::new(), status, verdict: Problem::new(reason::WAITING, "").into() };
+    let is_at_work = request.is_under_way() && job.as_ref().is_some_and(|job| job.phase() == Phase::Running);
 
     match view.cluster.resolve_backup(request) {
+        // Its helper lists the backup a moment before it says what it has read.
+        Ok(_) if is_at_work => plan.take(view, request, job.clone(), now),
         Ok(backup) => plan.describe(view, request, &backup, job.as_deref()),
         Err(_) if request.is_under_way() => plan.take(view, request, job.clone(), now),
         Err(Unusable::Failed(problem)) => plan.verdict = problem.into(),

@@ -18,6 +18,9 @@ use crate::{
     volumes::new_record,
 };
 
+/// A volume that is not committed yet, and its note.
+type Partial<'a> = (Box<dyn Allocation + 'a>, Note);
+
 impl Engine {
     /// Takes the next step towards a volume that is a copy of the intake's source. `creator` is as for
     /// [`Engine::create`]. A copy of a volume is whole only once that is closed for it, and unused.
@@ -120,7 +123,7 @@ impl Engine {
         id: &VolumeId,
         pool: &'a dyn Pool,
         spec: &VolumeSpec,
-    ) -> Result<Option<(Box<dyn Allocation + 'a>, Note)>, Error> {
+    ) -> Result<Option<Partial<'a>>, Error> {
         match self.transfers.read(id)?.filter(|note| note.is_prepared && note.location == spec.location) {
             Some(note) => Ok(pool.reopen(id)?.zip(Some(note))),
             None => Ok(None),
@@ -134,7 +137,7 @@ impl Engine {
         pool: &'a dyn Pool,
         spec: &VolumeSpec,
         prepare: impl FnOnce() -> Result<(), Error>,
-    ) -> Result<(Box<dyn Allocation + 'a>, Note), Error> {
+    ) -> Result<Partial<'a>, Error> {
         if let Some(found) = self.prepared(id, pool, spec)? {
             return Ok(found);
         }

@@ -87,8 +87,9 @@ fn describe(backup: &VolumeBackup) -> String {
     let (Some(id), Some(time)) = (status.backup_id, status.time) else {
         return format!("VolumeBackup {} is created.\n", backup.key());
     };
-    let work = status
-        .statistics
-        .map(|did| format!(" It read {} of {} files, and added {}.", did.files_read, did.files, size(did.added)));
+    let work = status.statistics.map(|did| {
+        let added = size(api::Bytes(did.added.0.next_multiple_of(1024)));
+        format!(" It read {} of {} files, and added {added}.", did.files_read, did.files)
+    });
     format!("VolumeBackup {} is ready: backup {id} of {:.0}.{}\n", backup.key(), time.0, work.unwrap_or_default())
 }
