@@ -10,6 +10,11 @@ const RETRYING: &str = " returned error, retrying after ";
 const RECOVERED: &str = " operation successful after ";
 /// restic goes on without the attribute, and exits with 0.
 const UNREAD_ATTRIBUTE: &str = "can not obtain extended attribute";
+/// `restic snapshots` says these, leaves out all snapshots or one, and exits with 0.
+const NONE_LISTED: &str = "could not load snapshots: ";
+const ONE_NOT_LISTED: &str = "Ignoring \"";
+/// Of one that another run has just removed.
+const GONE: [&str; 2] = ["does not exist", "no such file"];
 /// restic tries a request again within 90 s, and gives one up as stuck within five minutes.
 const UNRELATED_AFTER: Duration = Duration::from_secs(7 * 60);
 
@@ -75,6 +80,21 @@ pub(crate) enum Complaint {
     Recovered,
     /// About a file, or for a check about the repository's data.
     Item(String),
+    /// A list lacks a snapshot.
+    Gap(Problem),
+}
+
+/// A file's name may be any words, so it goes in quotes too.
+fn with_item(words: &str, item: &str) -> String {
+    let quoted = format!("\"{}\"", item.replace('"', "'"));
+    if words.contains(item) { words.replace(item, &quoted) } else { format!("{quoted}: {words}") }
+}
+
+fn gap(line: &str) -> Problem {
+    let words = line.replacen("Ignoring", "restic cannot read its snapshot", 1);
+    let damage =
+        || Problem::new(reason::DAMAGED, &words).with_cure("mend or delete that file, as docs/backups.md says");
+    about_the_store(&words).unwrap_or_else(damage)
 }
 
 #[derive(Default)]
@@ -88,13 +108,20 @@ impl Complaints {
     pub(crate) fn take(&mut self, line: &str, now: Instant) -> Option<Complaint> {
         if let Ok(message) = serde_json::from_str::<Value>(line) {
             let words = message["error"]["message"].as_str().or(message["message"].as_str())?;
+            let item = message["item"].as_str().filter(|item| item.len() > 1);
+            let words = item.map_or(words.into(), |item| with_item(words, item));
             let words = Vec::from_iter(words.split_whitespace()).join(" ");
             if message["message_type"] == "exit_error" {
                 self.last_words = words.trim_start_matches("Fatal: ").into();
                 return None;
             }
-            let item = message["item"].as_str().filter(|item| !words.contains(item));
-            return Some(Complaint::Item(item.map_or(words.clone(), |item| format!("{item}: {words}"))));
+            return Some(Complaint::Item(words));
+        }
+        if let Some(words) = line.strip_prefix(NONE_LISTED) {
+            return Some(Complaint::Store(store_problem(words), Duration::MAX));
+        }
+        if line.starts_with(ONE_NOT_LISTED) {
+            return GONE.iter().all(|sign| !line.contains(sign)).then(|| Complaint::Gap(gap(line)));
         }
         if line.starts_with(UNREAD_ATTRIBUTE) {
             return Some(Complaint::Item(line.trim_end_matches(':').into()));
@@ -191,11 +218,40 @@ mod tests {
     }
 
     #[test]
+    fn a_files_name_says_nothing_of_the_store() {
+        for item in ["/volume/quota", "/volume/a\"timeout", "/volume/\"  signature\n"] {
+            for words in ["verification failed".into(), format!("read /restore{item}: verification failed")] {
+                let line = serde_json::json!({"error": {"message": words}, "item": item}).to_string();
+                let Some(Complaint::Item(words)) = Complaints::default().take(&line, Instant::now()) else { panic!() };
+                assert_eq!(about_the_store(&words), None);
+                assert_eq!(about_the_store(&format!("{words}: dial tcp")).unwrap().reason, reason::UNREACHABLE);
+            }
+        }
+    }
+
+    #[test]
+    fn a_list_that_lacks_a_snapshot_is_noticed_unless_that_has_just_been_removed() {
+        for (line, expected) in [
+            ("could not load snapshots: Access Denied.", "none WrongKey"),
+            ("Ignoring \"5d\": failed to load snapshot 5d: invalid data returned", "gap Damaged"),
+            ("Ignoring \"5d\": failed to load snapshot 5d: Access Denied.", "gap WrongKey"),
+            ("Ignoring \"5d\": failed to load snapshot 5d: The specified key does not exist.", ""),
+        ] {
+            let found = match Complaints::default().take(line, Instant::now()) {
+                Some(Complaint::Store(problem, Duration::MAX)) => format!("none {}", problem.reason),
+                Some(Complaint::Gap(problem)) => format!("gap {}", problem.reason),
+                other => other.map(|other| format!("{other:?}")).unwrap_or_default(),
+            };
+            assert_eq!(found, expected);
+        }
+    }
+
+    #[test]
     fn a_file_or_an_attribute_that_was_not_read_is_named() {
         for (line, expected) in [
             (
                 r#"{"message_type":"error","error":{"message":"input/output error"},"item":"/volume/a"}"#,
-                "/volume/a: input/output error",
+                r#""/volume/a": input/output error"#,
             ),
             (r#"{"message_type":"error","message":"pack 5d: does not exist\n"}"#, "pack 5d: does not exist"),
             (

@@ -5,12 +5,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use api::{
-    Bytes, NodeName,
+    Bytes, NodeName, Problem,
     stored_backup::{Contents, StoredBackupSpec, Subject},
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 
-use crate::output::Snapshot;
+use crate::{Stop, output::Snapshot};
 
 /// The formats before it had no backups.
 const FORMAT: &str = "4";
@@ -131,12 +131,21 @@ impl Snapshot {
 }
 
 /// What a repository holds of ours.
-pub(crate) struct Listing(pub(crate) Vec<Snapshot>);
+#[derive(Default)]
+pub(crate) struct Listing {
+    pub(crate) snapshots: Vec<Snapshot>,
+    /// Why one could not be read. Nothing follows from what such a list lacks.
+    pub(crate) gap: Option<Problem>,
+}
 
 impl Listing {
+    pub(crate) fn whole(self) -> Result<Self, Stop> {
+        self.gap.clone().map_or(Ok(self), |problem| Err(Stop::Failed(problem)))
+    }
+
     /// The backups that are whole, by their ids.
     pub(crate) fn backups(&self, repository: &str) -> BTreeMap<String, StoredBackupSpec> {
-        let data = self.0.iter().filter(|snapshot| snapshot.has(DATA));
+        let data = self.snapshots.iter().filter(|snapshot| snapshot.has(DATA));
         let data = BTreeMap::from_iter(data.filter_map(|data| Some(((data.take()?, data.tree.as_str()), &data.id))));
         let read = |record: &Snapshot| {
             let snapshot = data.get(&(record.take()?, record.value("tree")?))?.to_string();
@@ -148,7 +157,7 @@ impl Listing {
     }
 
     fn records(&self) -> impl Iterator<Item = &Snapshot> {
-        self.0.iter().filter(|snapshot| snapshot.has(RECORD))
+        self.snapshots.iter().filter(|snapshot| snapshot.has(RECORD))
     }
 
     pub(crate) fn count_unreadable(&self) -> usize {
@@ -158,7 +167,7 @@ impl Listing {
     /// The data that this cluster has saved and given no record.
     pub(crate) fn unrecorded(&self, cluster: &str) -> impl Iterator<Item = &Snapshot> {
         let recorded = BTreeSet::from_iter(self.records().filter_map(Snapshot::take));
-        self.0.iter().filter(move |snapshot| {
+        self.snapshots.iter().filter(move |snapshot| {
             let is_own = snapshot.value("format") == Some(FORMAT) && snapshot.value("cluster") == Some(cluster);
             is_own && snapshot.has(DATA) && snapshot.take().is_some_and(|take| !recorded.contains(&take))
         })
@@ -185,7 +194,7 @@ pub(crate) mod tests {
             tree: if tags.ends_with(",shrunk") { "e2" } else { "e1" }.into(),
             tags: tags.split(',').map(String::from).collect(),
         };
-        Listing(snapshots.iter().enumerate().map(snapshot).collect())
+        Listing { snapshots: snapshots.iter().enumerate().map(snapshot).collect(), gap: None }
     }
 
     #[test]
@@ -223,7 +232,7 @@ pub(crate) mod tests {
     #[test]
     fn fuzz_backup_records() {
         testkit::fuzz(&[RECORD_4], |input| {
-            let read = |tags: &str| listing(&[tags]).0[0].read_record();
+            let read = |tags: &str| listing(&[tags]).snapshots[0].read_record();
             let (subject, contents) = read(str::from_utf8(input).ok()?)?;
             assert_eq!(read(&record_tags(&subject, &contents, "t", "e").join(",")), Some((subject, contents)));
             Some(())

@@ -22,7 +22,8 @@ use host::{
 use crate::{
     Stop,
     complaints::{Complaint, Complaints},
-    output::{Lines, Message, Snapshot, Status, Summary},
+    output::{Lines, Message, Status, Summary},
+    record::Listing,
     report::Board,
     settings,
 };
@@ -148,13 +149,18 @@ impl Restic {
     }
 
     /// Calls `take` with all that restic prints, and with nothing at least every second. That returns whether the work
-    /// has got further. The run ends at the first error about a file.
-    pub(crate) fn run(&self, run: Run<'_>, mut take: impl FnMut(&[u8]) -> Result<bool, Fault>) -> Result<(), Fault> {
+    /// has got further. The run ends at the first error about a file. Returns why a snapshot was left out.
+    pub(crate) fn run(
+        &self,
+        run: Run<'_>,
+        mut take: impl FnMut(&[u8]) -> Result<bool, Fault>,
+    ) -> Result<Option<Problem>, Fault> {
         self.board.say(run.doing);
         let args = [&run.args[..], &self.args].concat();
         let mut restic = Followed::start("/usr/bin/restic", &args, &self.variables, run.input)?;
         let mut lines = Lines::default();
         let mut complaints = Complaints::default();
+        let mut gap = None;
         let mut follow = || loop {
             self.go_on()?;
             let output = match restic.listen(TICK).context(|| "read what restic prints")? {
@@ -162,7 +168,9 @@ impl Restic {
                 Heard::Output(bytes) => bytes,
                 Heard::Nothing => &[][..],
                 Heard::Errors(bytes) => {
-                    lines.take(bytes).iter().try_for_each(|line| self.hear(&mut complaints, line, run.doing))?;
+                    for line in lines.take(bytes) {
+                        gap = self.hear(&mut complaints, &line, run.doing)?.or(gap.take());
+                    }
                     &[]
                 }
             };
@@ -179,7 +187,7 @@ impl Restic {
             }
         };
         match status.code() {
-            Some(0) => Ok(()),
+            Some(0) => Ok(gap),
             Some(code) => Err(Fault::Store(complaints.explain(code))),
             None => {
                 let cause = format!("restic was killed by signal {}", status.signal().unwrap_or_default());
@@ -189,16 +197,17 @@ impl Restic {
         }
     }
 
-    fn hear(&self, complaints: &mut Complaints, line: &str, doing: &str) -> Result<(), Fault> {
+    fn hear(&self, complaints: &mut Complaints, line: &str, doing: &str) -> Result<Option<Problem>, Fault> {
         tracing::info!("restic: {}", keeper::credentials::hide(line));
         match complaints.take(line, Instant::now()) {
             Some(Complaint::Item(words)) => return Err(Fault::Item(words)),
             Some(Complaint::Store(problem, lasted)) if lasted >= self.patience => return Err(Fault::Store(problem)),
             Some(Complaint::Store(problem, _)) => self.board.complain(problem),
             Some(Complaint::Recovered) => self.board.say(doing),
+            Some(Complaint::Gap(problem)) => return Ok(Some(problem)),
             None => {}
         }
-        Ok(())
+        Ok(None)
     }
 
     /// For a command that says how far it has come. `look` is called at least every second, and may end it.
@@ -226,29 +235,18 @@ impl Restic {
     }
 
     pub(crate) fn run_quietly(&self, run: Run<'_>) -> Result<(), Fault> {
-        self.run(run, |_| Ok(false))
+        self.run(run, |_| Ok(false)).map(drop)
     }
 
     /// The snapshots that have all of these tags. It needs no lock.
-    pub(crate) fn snapshots(&self, tags: &[String]) -> Result<Vec<Snapshot>, Fault> {
-        self.list(Run::new("listing the backups", &["snapshots", "--no-lock"]).with_tags(tags))
-    }
-
-    pub(crate) fn tree_of(&self, snapshot: &str) -> Result<String, Fault> {
-        let found = self.list(Run::new("saving the record", &["snapshots", "--no-lock", snapshot]))?.pop();
-        let gone =
-            || Fault::Store(Problem::new(reason::STORE_FAILED, "the store lacks the snapshot that it has just got"));
-        Ok(found.ok_or_else(gone)?.tree)
-    }
-
-    fn list(&self, run: Run<'_>) -> Result<Vec<Snapshot>, Fault> {
+    pub(crate) fn snapshots(&self, doing: &str, tags: &[String]) -> Result<Listing, Fault> {
         let mut text = Vec::new();
-        self.run(run, |output| {
+        let gap = self.run(Run::new(doing, &["snapshots", "--no-lock"]).with_tags(tags), |output| {
             text.extend(output);
             Ok(false)
         })?;
         let unreadable = |error| Problem::new(reason::STORE_FAILED, format!("restic's list cannot be read: {error}"));
-        serde_json::from_slice(&text).map_err(|error| Fault::Store(unreadable(error)))
+        Ok(Listing { snapshots: serde_json::from_slice(&text).map_err(|error| Fault::Store(unreadable(error)))?, gap })
     }
 
     /// Removes the locks of this job's earlier attempts, and those that nobody has renewed for half an hour.

@@ -18,7 +18,7 @@ use crate::{
     Stop, Work,
     agent::{self, Mounted},
     output::Summary,
-    record::{self, Listing},
+    record,
     restic::{Fault, Run},
 };
 
@@ -30,12 +30,11 @@ const LAST_IS_DAMAGED: [&str; 2] = ["not found in the repository index", "the re
 impl Work {
     pub(crate) fn take(&self, BackupOrder { subject, .. }: &BackupOrder) -> Result<Option<Statistics>, Stop> {
         let repository = &self.job.spec.repository;
-        if self.is_resumed {
-            let listing = Listing(self.restic.snapshots(&record::tags_of(&subject.id))?);
-            if let Some(whole) = listing.backups(repository).remove(&subject.id) {
-                self.add_to_catalog(whole)?;
-                return Ok(None);
-            }
+        let look_up = |doing| self.restic.snapshots(doing, &record::tags_of(&subject.id));
+        if self.is_resumed
+            && let Some(whole) = look_up("looking for an earlier attempt")?.backups(repository).remove(&subject.id)
+        {
+            return self.announce(whole).map(|()| None);
         }
         let take = format!("{:016x}", RandomState::new().hash_one(&subject.id));
         let (contents, summary) = loop {
@@ -48,7 +47,15 @@ impl Work {
             }
         };
 
-        let tags = record::record_tags(subject, &contents, &take, &self.restic.tree_of(&summary.snapshot_id)?);
+        let listing = look_up("saving the record")?;
+        // A job is done twice if etcd is restored. An id stands for one instant, so the second one's data gets no record.
+        if let Some(earlier) = listing.backups(repository).remove(&subject.id) {
+            return self.announce(earlier).map(|()| None);
+        }
+        let gone =
+            || Stop::Failed(Problem::new(reason::STORE_FAILED, "the store does not list the data that it has got"));
+        let data = listing.snapshots.iter().find(|data| data.id == summary.snapshot_id).ok_or_else(gone)?;
+        let tags = record::record_tags(subject, &contents, &take, &data.tree);
         self.restic.once_unlocked(|| {
             let text = host::command::text_file(&(tags.join("\n") + "\n")).context(|| "write the record")?;
             let run = backup("saving the record", subject, &["--stdin", "--stdin-filename", record::RECORD_FILE]);
@@ -60,7 +67,7 @@ impl Work {
             added: Bytes(summary.data_added_packed),
         };
         let (repository, subject, snapshot) = (repository.clone(), subject.clone(), summary.snapshot_id);
-        self.add_to_catalog(StoredBackupSpec { repository, subject, contents, snapshot, erase: false })?;
+        self.announce(StoredBackupSpec { repository, subject, contents, snapshot, erase: false })?;
         Ok(Some(statistics))
     }
 

@@ -25,11 +25,12 @@ impl Work {
                 self.board.say("seeing whether the location is empty");
                 self.call(emptiness::prove(&self.repository.spec)).map_err(Stop::Failed)?;
                 self.restic.run_quietly(Run::new("initialising the repository", &["init"]))?;
-                Listing(Vec::new())
+                Listing::default()
             }
             listing => listing?,
         };
-        self.update_catalog(known, &listing)
+        self.update_catalog(known, &listing)?;
+        listing.whole().map(drop)
     }
 
     pub(crate) fn forget(&self) -> Result<(), Stop> {
@@ -42,7 +43,7 @@ impl Work {
         let listing = self.listing()?;
         self.update_catalog(known, &listing)?;
         // restic 0.18 exits with 0 even if the store has refused.
-        if listing.0.iter().any(|snapshot| doomed.contains(&snapshot.id)) {
+        if listing.snapshots.iter().any(|snapshot| doomed.contains(&snapshot.id)) {
             let problem = Problem::new(reason::STORE_FAILED, "the store has not removed every backup that it was to");
             return Err(Stop::Failed(
                 problem.with_cure("let the keys delete there, and see that it is not append-only"),
@@ -54,7 +55,7 @@ impl Work {
     /// The snapshots of the backups that are to be erased, and the data of this cluster's attempts that have failed.
     fn doomed_snapshots(&self) -> Result<BTreeSet<String>, Stop> {
         let cluster = std::env::var(CLUSTER).unwrap_or_default();
-        let mut listing = self.listing()?;
+        let mut listing = self.listing()?.whole()?;
         let mut doomed = BTreeSet::new();
         if listing.unrecorded(&cluster).next().is_some() {
             // Data whose job had ended before a listing, and has no record in that, will never get one.
@@ -64,14 +65,18 @@ impl Work {
             let under_way = BTreeSet::from_iter(under_way.map(|order| Some(order.subject.id.as_str())));
             let abandoned = listing.unrecorded(&cluster).filter(|data| !under_way.contains(&data.backup_id()));
             let abandoned = BTreeSet::from_iter(abandoned.map(|data| data.id.clone()));
-            listing = self.listing()?;
+            listing = self.listing()?.whole()?;
             doomed.extend(listing.unrecorded(&cluster).map(|data| data.id.clone()).filter(|id| abandoned.contains(id)));
         }
         let known = self.known_backups()?;
         let to_erase = known.iter().filter(|entry| entry.spec.erase);
         let to_erase = BTreeSet::from_iter(to_erase.map(|entry| Some(entry.spec.subject.id.as_str())));
         doomed.extend(
-            listing.0.iter().filter(|found| to_erase.contains(&found.backup_id())).map(|found| found.id.clone()),
+            listing
+                .snapshots
+                .iter()
+                .filter(|found| to_erase.contains(&found.backup_id()))
+                .map(|found| found.id.clone()),
         );
         Ok(doomed)
     }

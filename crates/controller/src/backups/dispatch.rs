@@ -116,6 +116,7 @@ struct Turns {
     /// The repositories on which a job has a lock, and whether it is exclusive.
     locks: HashMap<String, bool>,
     listed: HashSet<String>,
+    restored_from: HashSet<String>,
 }
 
 impl Turns {
@@ -125,6 +126,7 @@ impl Turns {
             self.listed.insert(repository);
             return;
         }
+        self.restored_from.extend((job.spec.task == Task::Restore).then(|| repository.clone()));
         *self.locks.entry(repository).or_default() |= job.spec.task.is_exclusive();
         self.volumes.extend(job.spec.backup.as_ref().map(|order| order.volume.id.clone()));
         if let Some((node, namespace)) = job.spec.place() {
@@ -268,7 +270,9 @@ impl Plan<'_> {
             }
             for Open { job, status, .. } in left {
                 let obstacle = self.obstacle(&job, &holding_back).unwrap_or_default();
-                holding_back.extend(self.is_overdue(&job).then(|| job.spec.repository.clone()));
+                // A restore has no time limit, so one tenant's could stop everyone's backups.
+                let is_next = self.is_overdue(&job) && !self.turns.restored_from.contains(&job.spec.repository);
+                holding_back.extend(is_next.then(|| job.spec.repository.clone()));
                 self.report(&job, status, job.problem().unwrap_or_else(|| Problem::new(reason::WAITING, obstacle)));
             }
         }

@@ -165,7 +165,11 @@ impl Last<'_> {
         }
         let time_of = |outcome: &Option<Outcome>| outcome.as_ref().map(|last| last.time.0);
         let checked = time_of(&status.last_check).unwrap_or(created(repository));
-        let is_check_due = cron::latest(schedule, now).is_some_and(|due| due > checked);
+        // The damage may have stayed behind at another location.
+        let has_changed =
+            status.last_check.as_ref().is_some_and(|last| Some(last.generation) != repository.metadata.generation);
+        let is_check_due =
+            cron::latest(schedule, now).is_some_and(|due| due > checked) || (has_changed && status.damage.is_some());
 
         let interval = SignedDuration::try_from(repository.spec.prune_interval()).unwrap_or(SignedDuration::MAX);
         let pruned = time_of(&status.last_prune);

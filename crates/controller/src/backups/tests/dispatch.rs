@@ -190,6 +190,14 @@ fn backups_that_always_overlap_hold_a_prune_up_for_six_hours_at_most() {
     assert_eq!(settle(&mut scene, 8 * HOUR), "7");
 }
 
+#[test]
+fn backups_do_not_wait_for_a_prune_that_waits_for_a_restore() {
+    let mut scene = begun("Restore");
+    scene.put::<BackupJob>(job("prune", "Prune"));
+    scene.put::<BackupJob>(of_volume("b", "Backup", "a1", "n1"));
+    assert_eq!(settle(&mut scene, 7 * HOUR), "b j");
+}
+
 /// Only a job's next attempt can clear the lock of one that was killed, and any other job would wait for it in vain.
 #[test]
 fn a_killed_job_goes_on_before_any_that_its_lock_would_stop() {

@@ -133,6 +133,11 @@ fn nothing_is_removed_from_a_repository_that_is_damaged_read_only_or_not_listed(
         (&[damaged(), last("lastPrune", HOUR, None)], ""),
         (&[damaged(), last("lastPrune", HOUR, Some("StoreFull")), last("lastForget", HOUR, Some("StoreFull"))], ""),
         (&[damaged(), daily()], "check 3/8"),
+        (&[damaged(), last("lastCheck", HOUR, Some("Damaged"))], ""),
+        (
+            &[damaged(), last("lastCheck", HOUR, Some("Damaged")), json!({"status": {"lastCheck": {"generation": 0}}})],
+            "check 3/8",
+        ),
         (&[read_only(), daily()], ""),
         (&[read_only(), last("lastList", HOUR, None)], "list"),
         (&[last("lastList", 0, Some("StoreUnreachable")), daily()], ""),

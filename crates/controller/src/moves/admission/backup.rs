@@ -1,8 +1,8 @@
 //! A restore in place from a backup. Unlike a snapshot, a backup is as near to one node as to another.
 
-use api::local_volume::Filesystem;
 use api::{
     Explain, Problem,
+    local_volume::{Filesystem, reason::POOL_UNAVAILABLE},
     volume_backup::Unusable,
     volume_move::{Request, reason},
     volume_replacement::Member,
@@ -36,6 +36,13 @@ pub(super) fn admit(
     }
     let present = &local.spec.node;
     match facts.node(present) {
+        // The old volume could not be closed, so its claim would never be switched.
+        Some(_) if local.current_ready().is_some_and(|ready| ready.reason == POOL_UNAVAILABLE) => {
+            Err(Obstacle::refuse(
+                format!("the claim's volume is in a pool that does not work on node {present}"),
+                "repair the pool; or, if its disk is dead, delete the claim and restore the backup into a new one",
+            ))
+        }
         Some(node) => place_on(request, facts, &wish, node, Some(present)).map(|(members, _)| members),
         // Its node has gone for good, which is what a backup is for.
         None => choose_node(request, facts, &wish, Some(present), true),
