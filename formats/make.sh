@@ -17,6 +17,9 @@ kubectl wait --for=condition=Ready --timeout=5m nfsshare/stored nodedirectory/st
 kubectl apply -f formats/copies.yaml
 kubectl wait --for=jsonpath='{.status.readyToUse}'=true --timeout=5m volumesnapshots --all
 kubectl wait --for=condition=Ready --timeout=5m pod/slow-files pod/slow-lvm
+kubectl apply -f formats/backups.yaml
+kubectl wait --for=condition=Ready --timeout=5m volumebackup/ext4 volumebackup/raw
+kubectl wait --for=jsonpath='{.status.phase}'=Bound --timeout=5m pvc/ext4.backup
 kubectl apply -f formats/moves.yaml
 kubectl wait --for=condition=Ready --timeout=5m volumemove/done volumerestore/done
 for restore in files lvm; do
@@ -24,7 +27,7 @@ for restore in files lvm; do
 done
 until [ "$(grep -rl --include='*.json' successor target/lab/node1/disk/srv/pool | wc -l)" = 2 ]; do sleep 1; done
 until cargo xtask lab on node2 lvs -o tags thin | grep -q successor; do sleep 1; done
-kubectl get -A -o json mountwright,persistentvolumes,volumesnapshotcontents | tr -s ' \n' ' ' > "$out/objects.json"
+kubectl get -A -o json -l '!foreign' mountwright,persistentvolumes,volumesnapshotcontents | tr -s ' \n' ' ' > "$out/objects.json"
 kubectl delete pod/files pod/lvm nfsshare/stored
 # With no controller, the two restores stay where they are.
 kubectl -n mountwright delete deployments --all --cascade=foreground
@@ -39,3 +42,4 @@ cargo xtask lab on node2 sh -c 'vgchange --activate=n; sync'
 pack() { tar --sparse --numeric-owner -C "$2" -cf - "${@:3}" | xz -9e > "$out/$1"; }
 pack files.tar.xz target/lab/node1/disk/srv pool
 pack lvm.tar.xz target/lab/node2 scratch0.img scratch1.img
+pack repository.tar.xz target/lab/node1/disk/srv repository

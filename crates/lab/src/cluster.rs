@@ -119,6 +119,11 @@ impl Cluster {
         self.state.command(program)
     }
 
+    /// The network that [`Self::command`] is in.
+    pub(crate) fn network(&self) -> Result<std::fs::File> {
+        Ok(std::fs::File::open(format!("/proc/{}/ns/net", self.state.init()?.pid.as_raw_nonzero()))?)
+    }
+
     pub fn api(&self) -> Api {
         self.state.api()
     }

@@ -22,10 +22,12 @@ mod node;
 mod pki;
 pub mod platform;
 mod process;
+pub mod relay;
 pub mod released;
 pub mod soak;
 mod state;
 pub mod tools;
+pub mod tree;
 mod wait;
 pub mod workspace;
 

@@ -1,6 +1,6 @@
 //! MinIO, an S3 server. It runs beside the control plane, so it outlasts whatever becomes of a node.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use anyhow::Result;
@@ -25,6 +25,11 @@ pub struct Minio {
 impl Minio {
     /// Starts a server with one bucket. For `https`, it gets a certificate of its own.
     pub fn start(cluster: &Cluster, scheme: &str, bucket: &str) -> Result<Self> {
+        Self::start_with(cluster, scheme, bucket, None)
+    }
+
+    /// The same with its data in this directory, where it outlasts the cluster.
+    pub fn start_with(cluster: &Cluster, scheme: &str, bucket: &str, data: Option<&Path>) -> Result<Self> {
         tools::ensure_minio()?;
         let port = NEXT_PORT.fetch_add(1, Ordering::Relaxed);
         let dir = cluster.dir().join(format!("minio-{port}"));
@@ -40,7 +45,7 @@ impl Minio {
         }
         let address = format!("{API_ADDRESS}:{port}");
         let server = (cluster.command("minio").args(["server", "--address", &address, "--certs-dir"]))
-            .args([&dir, &dir.join("data")])
+            .args([&dir, data.unwrap_or(&dir.join("data"))])
             .env("MINIO_ROOT_USER", ROOT[0])
             .env("MINIO_ROOT_PASSWORD", ROOT[1])
             .env("MINIO_UPDATE", "off")
@@ -48,7 +53,7 @@ impl Minio {
             .spawn()?;
         let cluster = Cluster::open(cluster.dir())?;
         let minio = Self { url: format!("{scheme}://{address}"), port, cluster, dir, _server: server };
-        wait_for("the bucket", || minio.mc(&format!("mb lab/{bucket}")).map(Some))?;
+        wait_for("the bucket", || minio.mc(&format!("mb --ignore-existing lab/{bucket}")).map(Some))?;
         Ok(minio)
     }
 

@@ -99,9 +99,14 @@ impl Node {
         loops::of_node(&self.own)
     }
 
-    /// The node's own /proc, as the machine can reach it. A guest's is out of reach.
+    /// An absolute path of the node, as the machine can reach it. A guest's is out of reach.
+    pub fn reach(&self, path: &str) -> Result<PathBuf> {
+        Ok(format!("/proc/{}/root{path}", self.own.init()?.pid.as_raw_nonzero()).into())
+    }
+
+    /// The same for the node's own /proc.
     pub fn proc_dir(&self) -> Result<PathBuf> {
-        Ok(format!("/proc/{}/root/proc", self.own.init()?.pid.as_raw_nonzero()).into())
+        self.reach("/proc")
     }
 
     /// The node's mount table, as kubelet sees it. A stopped node has no mounts.

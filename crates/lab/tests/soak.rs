@@ -12,7 +12,7 @@ fn nothing_is_lost_or_leaked_under_every_fault_and_the_checks_can_fail() {
     let kills = soak.tally.keys().filter(|what| what.starts_with("kill ")).count();
     assert!(kills == 7 && soak.tally.contains_key("shut down unflushed"), "{:?}", soak.tally);
     assert!(soak.tally["clone"] >= 2 && soak.tally["copy is whole"] > soak.tally["snapshot"], "{:?}", soak.tally);
-    assert!(soak.tally["moved"] >= 3, "{:?}", soak.tally);
+    assert!(soak.tally["moved"] >= 3 && soak.tally["backup is whole"] >= 2, "{:?}", soak.tally);
 
     assert!(soak.ensure_no_warning().unwrap_err().to_string().contains("there are Warnings"));
     assert!(soak.ensure_no_leak().unwrap_err().to_string().contains(".img"));

@@ -6,7 +6,7 @@ use anyhow::ensure;
 use lab::{Cluster, Options, ledger::Mode, released, workspace};
 use serde_json::json;
 
-use crate::common::{Scene, bucket::Client, eventually, ledger::PAUSE, snapshots::from_snapshot};
+use crate::common::{Scene, backups::from_backup, bucket::Client, eventually, ledger::PAUSE, snapshots::from_snapshot};
 
 const AT_ONCE: usize = 8;
 
@@ -71,6 +71,16 @@ fn every_ledger_is_whole_after_an_upgrade_from_the_last_release_and_a_reboot() {
         local.sh(&copy, &ledger.copy_judge(&format!("/{copy}"), &steps));
         local.run(&format!("delete pod/{copy} pvc/{copy}"));
     }
+    let _store = local.store();
+    let (claim, ledger) = &filesystems[0];
+    let least = ledger.acknowledged().unwrap();
+    local.take_backup("b", claim);
+    let steps = least..=ledger.acknowledged().unwrap();
+    local.put(local.claim("back", "64Mi", from_backup("b")));
+    local.start_reader("back", &["back"], false);
+    local.sh("back", &ledger.copy_judge("/back", &steps));
+    local.run("delete pod/back pvc/back");
+    local.clear_backups();
     local.put(local.snapshot("raw", "raw"));
     local.await_snapshot_error("raw", &["a raw block volume in use", "stop "]);
     local.clear_snapshots();

@@ -1,14 +1,15 @@
-//! `cargo xtask demo`: a claim and a repair on a fresh cluster, in numbered steps.
+//! `cargo xtask demo`: a claim, a backup and a repair on a fresh cluster, in numbered steps.
 //! Each step checks its own result, so a demo that reaches its end has also passed a test.
 
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use lab::{Cluster, Options, tools, wait_for, wait_until, workspace};
+use lab::{Cluster, Options, minio::Minio, tools, wait_for, wait_until, workspace};
 
 use crate::kept;
 
 const EXAMPLE: &str = "examples/first-claim.yaml";
+const BACKUP_EXAMPLE: &str = "examples/backup.yaml";
 const REMOTE_EXAMPLE: &str = "examples/first-remote.yaml";
 
 /// The size of the example's claim.
@@ -21,12 +22,13 @@ const GREETING: &str = "Hello from Mountwright";
 
 type Step = (&'static str, fn(&Cluster) -> Result<()>);
 
-const WALK: [Step; 8] = [
+const WALK: [Step; 9] = [
     ("Claim a volume and start a pod on it", start_pod),
     ("Look at the pool and the volume", look),
     ("Write a file", write_file),
     ("Write past the volume's size", overfill),
     ("Recreate the pod and read the file back", recreate_pod),
+    ("Back the claim up to a bucket, delete it, and restore it", back_up_and_restore),
     ("Delete the claim", delete_claim),
     ("Start a pod on a remote filesystem", start_remote),
     ("Kill its FUSE client, and read on in the same container", kill_client),
@@ -41,7 +43,7 @@ pub fn run(keep: bool) -> Result<()> {
     }
     let began = Instant::now();
     let mut progress = Progress { done: 0, total: PREPARATIONS + WALK.len() + usize::from(!keep) };
-    progress.step("Install what the lab needs", tools::ensure)?;
+    progress.step("Install what the lab needs", || tools::ensure().and_then(|()| tools::ensure_minio()))?;
     let images = progress.step("Build the images", || Ok([lab::image::build()?, lab::image::clients()?]))?;
     let cluster = progress.step("Start a cluster of two nodes", || match keep {
         true => kept::start(2, Some(DISK)),
@@ -142,6 +144,29 @@ fn recreate_pod(cluster: &Cluster) -> Result<()> {
     read_file(cluster)
 }
 
+/// MinIO stands for a store far away. It ends with this step, so the repository goes too.
+fn back_up_and_restore(cluster: &Cluster) -> Result<()> {
+    let minio = Minio::start(cluster, "http", "backups")?;
+    let example = minio.example(BACKUP_EXAMPLE)?;
+    cluster.apply(&example)?;
+    print_command(&format!("kubectl apply -f {BACKUP_EXAMPLE}"), "");
+    cluster.kubectl(&["wait", "--for=condition=Ready", "backuprepository/offsite", "--timeout=3m"])?;
+    operate(cluster, "backup data")?;
+    delete_claim(cluster)?;
+    operate(cluster, "backups")?;
+    operate(cluster, "restore --repository offsite --all --yes")?;
+    // The example's claim has no data source, so only its pod is applied.
+    let pod = cluster.command("kubectl").args(["create", "--dry-run=client", "-o=json", "-f-"]);
+    let objects = pod.stdin(workspace::example(EXAMPLE)?).run()?;
+    for object in serde_json::Deserializer::from_str(&objects).into_iter::<serde_json::Value>() {
+        Some(object?).filter(|object| object["kind"] == "Pod").iter().try_for_each(|pod| cluster.api().apply(pod))?;
+    }
+    show(cluster, &["wait", "--for=condition=Ready", "pod/writer", "--timeout=2m"])?;
+    read_file(cluster)?;
+    cluster.kubectl(&["delete", "volumebackups", "--all"])?;
+    cluster.command("kubectl").args(["delete", "-f-"]).stdin(example).run().map(drop)
+}
+
 fn delete_claim(cluster: &Cluster) -> Result<()> {
     delete_pod(cluster)?;
     show(cluster, &["delete", "pvc", "data"])?;
@@ -181,8 +206,9 @@ fn kill_client(cluster: &Cluster) -> Result<()> {
 }
 
 fn operate(cluster: &Cluster, command: &str) -> Result<()> {
-    let page = cluster.command(lab::image::binary()?).arg(command).run()?;
-    print_command(&format!("kubectl mountwright {command}"), &page);
+    let output = cluster.command(lab::image::binary()?).args(command.split(' ')).output()?;
+    print_command(&format!("kubectl mountwright {command}"), &(output.stderr + &output.stdout));
+    ensure!(output.status.success(), "`{command}` failed");
     Ok(())
 }
 

@@ -26,7 +26,7 @@ fn formats() -> Vec<PathBuf> {
     formats
 }
 
-/// Format 2 has brought snapshots, and format 3 moves.
+/// Format 2 has brought snapshots, format 3 moves, and format 4 backups.
 fn number(format: &Path) -> usize {
     format.file_name().unwrap().to_str().unwrap().parse().unwrap()
 }
@@ -101,7 +101,7 @@ fn open_all(dir: &Path, location: Location) -> [Vec<String>; 3] {
 }
 
 /// What `open_all` must find, from the volumes that each format has added. Those of the first have snapshots.
-fn expected<'a>(format: &Path, added: [&[&'a str]; 3], parts: &[&'a str]) -> [Vec<&'a str>; 3] {
+fn expected<'a>(format: &Path, added: [&[&'a str]; 4], parts: &[&'a str]) -> [Vec<&'a str>; 3] {
     let mut volumes = added[..number(format)].concat();
     volumes.sort();
     let since = |first: usize, names: &[&'a str]| if number(format) >= first { names.into() } else { Vec::new() };
@@ -115,7 +115,8 @@ fn every_stored_file_pool_opens() {
             let dir = dir.join(format.file_name().unwrap());
             sh(&format!("mkdir {0}; tar -C {0} -xf {1}/files.tar.xz", dir.display(), format.display()));
             let found = open_all(&dir, Location::Directory(format!("{}/pool", dir.display())));
-            let added: [&[_]; 3] = [&["ext4", "raw", "xfs"], &["ext4.restored"], &["ext4.restored", "raw"]];
+            let added: [&[_]; 4] =
+                [&["ext4", "raw", "xfs"], &["ext4.restored"], &["ext4.restored", "raw"], &["ext4.backup"]];
             let parts = ["ext4.restored closed", "ext4.restored standby", "raw replaced"];
             assert_eq!(found, expected(&format, added, &parts));
         }
@@ -132,9 +133,9 @@ fn every_stored_volume_group_opens() {
                 format.display()
             ));
             let thick = open_all(dir, Location::VolumeGroup("thick".into()));
-            assert_eq!(thick, expected(&format, [&["thick", "thick-raw"], &[], &[]], &["thick replaced"]));
+            assert_eq!(thick, expected(&format, [&["thick", "thick-raw"], &[], &[], &[]], &["thick replaced"]));
             let thin = open_all(dir, Location::ThinPool("thin/pool".into()));
-            let added: [&[_]; 3] = [&["thin"], &["thin.clone"], &["thick", "thin.clone"]];
+            let added: [&[_]; 4] = [&["thin"], &["thin.clone"], &["thick", "thin.clone"], &[]];
             assert_eq!(thin, expected(&format, added, &["thin.clone closed", "thin.clone standby"]));
             // The guest has no loop devices but these.
             sh(&format!(
@@ -173,6 +174,10 @@ fn every_stored_object_is_read_whole() {
                 "VolumeMove" => reread::<api::VolumeMove>(old),
                 "VolumeRestore" => reread::<api::VolumeRestore>(old),
                 "VolumeReplacement" => reread::<api::VolumeReplacement>(old),
+                "BackupRepository" => reread::<api::BackupRepository>(old),
+                "VolumeBackup" => reread::<api::VolumeBackup>(old),
+                "StoredBackup" => reread::<api::StoredBackup>(old),
+                "BackupJob" => reread::<api::BackupJob>(old),
                 "VolumeSnapshotContent" => {
                     let handle = old["status"]["snapshotHandle"].as_str().unwrap();
                     assert_eq!(handle.parse::<api::local_snapshot::Handle>().unwrap().to_string(), handle);
@@ -193,6 +198,6 @@ fn every_stored_object_is_read_whole() {
             };
             assert!(keeps(&new, old), "{old:#}\nbecame {new:#}");
         }
-        assert_eq!(kinds.len(), [9, 12, 15][number(&format) - 1]);
+        assert_eq!(kinds.len(), [9, 12, 15, 19][number(&format) - 1]);
     }
 }

@@ -16,6 +16,14 @@ const SNAPSHOTS_KEPT: usize = 2;
 /// The one way in which a fault may spoil a snapshot, as it says so itself.
 const LOST_ITS_VIEW: &str = "were lost before they were copied";
 
+#[derive(Clone, PartialEq)]
+enum Kind {
+    Snapshot,
+    /// Of so many mebibytes. The others tell their own size.
+    Clone(u64),
+    Backup,
+}
+
 pub(super) struct Copy {
     name: String,
     /// It has the name of the app.
@@ -23,8 +31,7 @@ pub(super) struct Copy {
     class: &'static str,
     /// Where its claim goes.
     node: String,
-    /// A clone's size. A snapshot tells its own.
-    clone_mib: Option<u64>,
+    kind: Kind,
     /// The steps that were acknowledged before it was asked for.
     least: u64,
     /// Those that were when it was first seen to be whole. `None` until then.
@@ -39,37 +46,53 @@ impl Soak {
 
     /// A clone cannot be smaller than its source.
     pub(super) fn is_being_cloned(&self, app: &str) -> bool {
-        self.copies.iter().any(|copy| copy.ledger.name == app && copy.clone_mib.is_some())
+        self.copies.iter().any(|copy| copy.ledger.name == app && matches!(copy.kind, Kind::Clone(_)))
     }
 
-    /// Takes the local apps that have written in turn. Every third copy is a clone.
-    pub(super) fn ask_for_copy(&mut self) -> Result<()> {
+    /// Takes the local apps that have written in turn.
+    fn next_copy(&self, prefix: &str, number: usize, kind: impl Fn(u64) -> Kind) -> Option<Copy> {
         let local = self.apps.iter().filter(|app| !app.is_remote());
         let written = local.filter_map(|app| Some((app, app.ledger.acknowledged().ok().filter(|steps| *steps > 0)?)));
-        let Some((app, least)) = written.cycle().nth(self.copies_made) else { return Ok(()) };
-        if self.copies.iter().filter(|copy| copy.most.is_none()).count() == NEW_AT_MOST {
-            return Ok(());
-        }
-        let is_clone = self.copies_made % 3 == 2;
-        let copy = Copy {
-            name: format!("copy{}", self.copies_made),
+        let (app, least) = written.cycle().nth(number)?;
+        Some(Copy {
+            name: format!("{prefix}{number}"),
             ledger: app.ledger.clone(),
             class: app.class,
             node: match app.roaming {
-                Some(_) => format!("node{}", 1 + self.copies_made % 2),
+                Some(_) => format!("node{}", 1 + number % 2),
                 None => app.ledger.node.name().into(),
             },
-            clone_mib: is_clone.then_some(app.mib),
+            kind: kind(app.mib),
             least,
             most: None,
-        };
-        self.put(&match copy.clone_mib {
-            Some(mib) => copy.claim(json!({"kind": "PersistentVolumeClaim", "name": app.name}), json!(format!("{mib}Mi"))),
-            None => json!({"apiVersion": "snapshot.storage.k8s.io/v1", "kind": "VolumeSnapshot", "metadata": copy.metadata(),
-                "spec": {"source": {"persistentVolumeClaimName": app.name}}}),
+        })
+    }
+
+    /// Every third copy is a clone.
+    pub(super) fn ask_for_copy(&mut self) -> Result<()> {
+        let is_clone = self.copies_made % 3 == 2;
+        let kind = |mib| if is_clone { Kind::Clone(mib) } else { Kind::Snapshot };
+        let Some(copy) = self.next_copy("copy", self.copies_made, kind) else { return Ok(()) };
+        if self.copies.iter().filter(|copy| copy.most.is_none() && copy.kind != Kind::Backup).count() == NEW_AT_MOST {
+            return Ok(());
+        }
+        let claim = &copy.ledger.name;
+        self.put(&match copy.kind {
+            Kind::Clone(mib) => copy.claim(json!({"kind": "PersistentVolumeClaim", "name": claim}), json!(format!("{mib}Mi"))),
+            _ => json!({"apiVersion": "snapshot.storage.k8s.io/v1", "kind": "VolumeSnapshot", "metadata": copy.metadata(),
+                "spec": {"source": {"persistentVolumeClaimName": claim}}}),
         })?;
-        self.note(if is_clone { "clone" } else { "snapshot" }, &format!("{} of {}", copy.name, copy.ledger.name));
+        self.note(if is_clone { "clone" } else { "snapshot" }, &format!("{} of {claim}", copy.name));
         self.copies_made += 1;
+        self.copies.push(copy);
+        Ok(())
+    }
+
+    pub(super) fn ask_for_backup(&mut self) -> Result<()> {
+        let Some(copy) = self.next_copy("backup", self.backups_made, |_| Kind::Backup) else { return Ok(()) };
+        self.put_backup(&copy.name, &copy.ledger.name)?;
+        self.note("backup", &format!("{} of {}", copy.name, copy.ledger.name));
+        self.backups_made += 1;
         self.copies.push(copy);
         Ok(())
     }
@@ -80,32 +103,45 @@ impl Soak {
         let surplus = copies.iter().filter(|copy| copy.most.is_some()).count().saturating_sub(SNAPSHOTS_KEPT);
         let mut due = Vec::new();
         for (index, mut copy) in copies.drain(..).enumerate() {
-            let is_kept = index >= surplus && copy.clone_mib.is_none();
+            let is_kept = index >= surplus && copy.kind == Kind::Snapshot;
             if is_kept && copy.most.is_some() {
                 self.copies.push(copy);
             } else if self.start_reader(&mut copy).with_context(|| self.diagnosis())? {
                 due.push((copy, is_kept));
             } else {
-                self.note("snapshot given up", &copy.name);
-                self.remove(&format!("volumesnapshot/{}", copy.name))?;
+                self.note("copy given up", &copy.name);
+                self.remove_source(&copy)?;
             }
         }
         for (copy, is_kept) in due {
             self.judge_copy(&copy).with_context(|| self.diagnosis())?;
-            self.note("copy is whole", &copy.name);
+            self.note(if copy.kind == Kind::Backup { "backup is whole" } else { "copy is whole" }, &copy.name);
             self.remove(&format!("pod/{0} pvc/{0}", copy.name))?;
             if is_kept {
                 self.copies.push(copy);
-            } else if copy.clone_mib.is_none() {
-                self.remove(&format!("volumesnapshot/{}", copy.name))?;
+            } else {
+                self.remove_source(&copy)?;
             }
         }
         Ok(())
     }
 
-    /// Returns false for a snapshot that has been given up.
+    fn remove_source(&self, copy: &Copy) -> Result<()> {
+        match copy.kind {
+            Kind::Snapshot => self.remove(&format!("volumesnapshot/{}", copy.name)),
+            Kind::Backup => self.remove(&format!("volumebackup/{}", copy.name)),
+            Kind::Clone(_) => Ok(()),
+        }
+    }
+
+    /// Returns false for a snapshot or a backup that has been given up.
     fn start_reader(&self, copy: &mut Copy) -> Result<bool> {
-        if copy.clone_mib.is_none() {
+        if copy.kind == Kind::Backup {
+            let Some(size) = self.await_backup(&copy.name)? else { return Ok(false) };
+            self.put(
+                &copy.claim(json!({"apiGroup": "mountwright.dev", "kind": "VolumeBackup", "name": copy.name}), size),
+            )?;
+        } else if copy.kind == Kind::Snapshot {
             let status = wait_within(PATIENCE, &format!("snapshot {}", copy.name), || {
                 let status = self.get(&format!("volumesnapshot/{}", copy.name))?["status"].take();
                 let is_lost = !status["creationTime"].is_null() && status["error"].to_string().contains(LOST_ITS_VIEW);
@@ -159,7 +195,7 @@ impl Copy {
     fn claim(&self, source: Value, size: Value) -> Value {
         let mut metadata = self.metadata();
         metadata["annotations"] = json!({SELECTED_NODE: self.node});
-        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": {"dataSource": source,
+        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": {"dataSourceRef": source,
             "storageClassName": self.class, "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}}})
     }
 

@@ -12,15 +12,16 @@ impl Soak {
         let mut left = vec![
             self.kubectl("get pods,pvc,pv,localvolumes,nfsshares,volumemoves,volumereplacements -o name")?,
             self.kubectl("-n mountwright get secrets -l mountwright.dev/transfer-keys -o name")?,
-            self.kubectl("get volumesnapshots,volumesnapshotcontents,localsnapshots -o name")?,
+            self.kubectl("get volumesnapshots,volumesnapshotcontents,localsnapshots,volumebackups,backupjobs -o name")?,
             self.kubectl("-n mountwright get pods,services -l mountwright.dev/client -o name")?,
+            self.kubectl("-n mountwright get pods -l mountwright.dev/backup-job -o name")?,
             self.kubectl("get storagenodes -o jsonpath={..remotes[*]}{..exports[*]}{..orphans[*]}")?,
             self.minio.mc(&format!("ls --recursive lab/{BUCKET}"))?,
         ];
         left.extend(files::list(self.backend().as_ref()).iter().map(|path| path.display().to_string()));
         for node in self.cluster.nodes() {
             let notes = format!(
-                "cd {AGENT_HOME}; mkdir -p exports transfers; find copies frozen received trackers exports transfers -mindepth 1"
+                "cd {AGENT_HOME}; mkdir -p exports transfers backup-jobs; find copies frozen received trackers exports transfers backup-views backup-jobs -mindepth 1"
             );
             left.push(node.run(&["sh", "-ec", &format!("ls -A {POOL}; {notes}")])?);
             left.extend(node.loop_devices()?.iter().map(|device| format!("{device:?}")));

@@ -2,6 +2,7 @@
 //! while they are under way. Now and then it lets the cluster settle, and judges every ledger. The first rounds
 //! have no faults, and must cause no Warning.
 
+mod backups;
 mod copies;
 mod faults;
 mod leaks;
@@ -49,6 +50,7 @@ pub struct Soak {
     copies: Vec<copies::Copy>,
     copies_made: usize,
     moves_made: usize,
+    backups_made: usize,
     /// Those of the cluster's own start.
     first_warnings: Vec<Warning>,
     /// No fault has been caused yet.
@@ -88,6 +90,7 @@ impl Soak {
             copies: Vec::new(),
             copies_made: 0,
             moves_made: 0,
+            backups_made: 0,
             first_warnings: Vec::new(),
             is_calm: true,
             deck: Vec::new(),
@@ -101,6 +104,7 @@ impl Soak {
         for filesystem in ["remotefilesystem/soak", "remotefilesystem/bucket"] {
             wait_until(&format!("the status of {filesystem}"), || Ok(soak.get(filesystem)?["status"].is_object()))?;
         }
+        soak.open_repository()?;
         soak.first_warnings = Warning::list(&soak.cluster)?;
         Ok(soak)
     }
@@ -144,6 +148,8 @@ impl Soak {
             self.ask_for_copy()?;
             if round % 2 == 1 {
                 self.ask_for_move()?;
+            } else if round % 4 == 2 {
+                self.ask_for_backup()?;
             }
             self.cause_fault()?;
             let is_last = is_enough(round);
@@ -186,15 +192,16 @@ impl Soak {
     pub fn finish(&mut self) -> Result<()> {
         self.apps.clear();
         self.copies.clear();
-        self.kubectl("delete pods,pvc,nfsshares,volumesnapshots,volumemoves --all --wait=false")?;
+        self.kubectl("delete pods,pvc,nfsshares,volumesnapshots,volumemoves,volumebackups --all --wait=false")?;
         let clean = crate::wait_within(PATIENCE, "all to go", || self.ensure_no_leak().map(Some));
         clean.with_context(|| self.diagnosis())
     }
 
     fn diagnosis(&self) -> String {
         let doctor = image::binary().and_then(|program| self.cluster.command(program).arg("doctor").output());
-        let objects =
-            self.kubectl("get pods,pvc,pv,localvolumes,localsnapshots,volumemoves -A -o wide").unwrap_or_default();
+        let objects = self
+            .kubectl("get pods,pvc,pv,localvolumes,localsnapshots,volumemoves,backupjobs -A -o wide")
+            .unwrap_or_default();
         let warnings = warnings::describe(&Warning::list(&self.cluster).unwrap_or_default());
         doctor.map(|output| output.stdout).unwrap_or_default() + &objects + &warnings
     }

@@ -2,6 +2,7 @@
 //! and a constant `AT_ONCE` that says how many tests may share it.
 #![allow(dead_code, unused_imports, reason = "no program uses all of it")]
 
+pub mod backups;
 pub mod bucket;
 mod convert;
 pub mod ledger;
@@ -14,3 +15,4 @@ pub mod snapshots;
 mod turn;
 
 pub use scene::{Scene, eventually, merged, until};
+pub use turn::Turn;

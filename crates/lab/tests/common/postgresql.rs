@@ -11,7 +11,7 @@ const AS_POSTGRES: &str = "setpriv --reuid=postgres --regid=postgres --clear-gro
 
 impl Scene {
     /// A pod of the claim's name. It makes a database if `first` says so, and never by itself.
-    fn database(&self, claim: &str, first: &str) -> Value {
+    pub fn database(&self, claim: &str, first: &str) -> Value {
         let script =
             format!("{first}\nexec {AS_POSTGRES} postgres -c listen_addresses= -c max_wal_size=64MB -c jit=off");
         let environment = json!([{"name": "PATH", "value": "/usr/lib/postgresql/15/bin:/usr/bin:/bin"},
@@ -26,22 +26,39 @@ impl Scene {
         pod
     }
 
-    fn start_database(&self, pod: &Value) {
+    pub fn start_database(&self, pod: &Value) {
         self.start(pod);
         let name = pod["metadata"]["name"].as_str().unwrap();
         eventually("the database to start", || self.exec(self.name, name, "pg_isready").map(drop));
     }
 
-    fn sql(&self, pod: &str, query: &str) -> String {
+    pub fn sql(&self, pod: &str, query: &str) -> String {
         self.sh(pod, &format!("psql -Atc \"{query}\""))
     }
 
-    fn assert_database_is_sound(&self, pod: &str) {
+    pub fn assert_database_is_sound(&self, pod: &str) {
         self.sh(pod, "pg_amcheck --all --install-missing --heapallindexed --parent-check");
         let sums =
             ["abalance) from pgbench_accounts", "bbalance) from pgbench_branches", "delta) from pgbench_history"];
         let sums = sums.map(|sum| format!("select sum({sum}")).join(" union ");
         assert_eq!(self.sql(pod, &sums).lines().count(), 1, "a transaction is there in part");
+    }
+
+    /// Makes the claim and the pod `db`, in which pgbench runs.
+    pub fn start_busy_database(&self, node: &str, scale: u32) {
+        self.import_image(lab::image::postgresql().unwrap()).unwrap();
+        self.put(self.claim_on(node, "db", SIZE, json!({})));
+        let first =
+            format!("install -d -o postgres -m 700 $PGDATA; {AS_POSTGRES} initdb --data-checksums --auth=trust");
+        self.start_database(&self.database("db", &first));
+        self.sh("db", &format!("pgbench --initialize --scale={scale} --quiet"));
+        self.sh("db", "pgbench --client=4 --time=3600 --no-vacuum > /tmp/pgbench 2>&1 &");
+    }
+
+    /// Each transaction leaves one row. This counts and sums those that had been committed at one moment.
+    pub fn committed_by(&self, pod: &str, moment: &str) -> String {
+        let rows = format!("pgbench_history h where pg_visible_in_snapshot(xmin::text::xid8, '{moment}')");
+        self.sql(pod, &format!("select count(*), sum(hashtext(h::text)) from {rows}"))
     }
 
     /// Moves a StatefulSet's database to the other node and back, while pgbench runs in another pod.
@@ -100,25 +117,13 @@ impl Scene {
 
     /// Takes ten snapshots of a database on node2 while pgbench runs, and judges a restore of each.
     pub fn assert_postgresql_is_restored(&self, scale: u32) {
-        self.import_image(lab::image::postgresql().unwrap()).unwrap();
-        self.put(self.claim_on("node2", "db", SIZE, json!({})));
-        let first =
-            format!("install -d -o postgres -m 700 $PGDATA; {AS_POSTGRES} initdb --data-checksums --auth=trust");
-        self.start_database(&self.database("db", &first));
-        self.sh("db", &format!("pgbench --initialize --scale={scale} --quiet"));
-        self.sh("db", "pgbench --client=4 --time=3600 --no-vacuum > /tmp/pgbench 2>&1 &");
-
-        // Each transaction leaves one row. These are the rows of those that had been committed at one moment.
-        let committed_by = |pod: &str, moment: &str| {
-            let rows = format!("pgbench_history h where pg_visible_in_snapshot(xmin::text::xid8, '{moment}')");
-            self.sql(pod, &format!("select count(*), sum(hashtext(h::text)) from {rows}"))
-        };
+        self.start_busy_database("node2", scale);
         let mut promised: Vec<(String, String)> = Vec::new();
         for number in 0..SNAPSHOTS {
             let mut promise = None;
             eventually("more transactions", || {
                 let moment = self.sql("db", "select pg_current_snapshot()");
-                let rows = committed_by("db", &moment);
+                let rows = self.committed_by("db", &moment);
                 anyhow::ensure!(!rows.starts_with("0|") && promised.last().is_none_or(|(_, last)| *last != rows));
                 promise = Some((moment, rows));
                 Ok(())
@@ -135,7 +140,7 @@ impl Scene {
             self.start_database(&self.database(&name, ""));
             assert!(self.run(&format!("logs {name}")).contains("automatic recovery in progress"));
             self.assert_database_is_sound(&name);
-            assert_eq!(committed_by(&name, moment), *rows);
+            assert_eq!(self.committed_by(&name, moment), *rows);
             let taken = self.local_snapshot(&name)["status"].take();
             println!(
                 "{name}: {rows} by {}, pause {} ms, room {}",

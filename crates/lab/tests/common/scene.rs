@@ -453,7 +453,7 @@ impl Scene {
                 "pods",
                 "--no-headers",
                 "-l",
-                "app.kubernetes.io/component!=helper",
+                "app.kubernetes.io/component notin (helper,backup)",
             ])?;
             ensure!(
                 pods.lines().count() == 4 && pods.lines().all(|line| line.contains("1/1") && line.contains("Running")),

@@ -1,8 +1,10 @@
 //! Stories that need device-mapper or an NFS client, on a cluster whose node2 is an emulated guest with four blank
 //! disks. It has an LVM of its own, and no udev.
 
+mod backups;
 #[path = "../common/mod.rs"]
 mod common;
+mod disaster;
 mod healing;
 mod local_lvm;
 mod moves;

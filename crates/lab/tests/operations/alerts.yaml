@@ -37,6 +37,12 @@ tests:
       - {series: 'mountwright_snapshots{node="good",state="Ready"}', values: 1x70}
       - {series: 'mountwright_schedules{state="MissedRun"}', values: 1x70}
       - {series: 'mountwright_schedules{state="Suspended"}', values: 1x70}
+      - {series: 'mountwright_backup_failed{persistentvolume="bad"}', values: 1x70}
+      - {series: 'mountwright_backup_failed{persistentvolume="good"}', values: 1x3 0x66}
+      - {series: 'mountwright_schedules_backup_late', values: 1x70}
+      - {series: 'mountwright_backup_repository_state{repository="rotten",state="Damaged"}', values: 0x5 1x65}
+      - {series: 'mountwright_backup_repository_state{repository="away",state="NotReady"}', values: 1x70}
+      - {series: 'mountwright_backup_repository_state{repository="good",state="Ready"}', values: 1x70}
       - {series: 'mountwright_moves_held_up', values: 0x20 1x50}
       - {series: 'mountwright_credential_rotation_timestamp_seconds{name="bad"}', values: 0x70}
       - {series: 'mountwright_credential_rotation_timestamp_seconds{name="good"}', values: 0x70}
@@ -64,5 +70,9 @@ tests:
           - {labels: '{alertname="MountwrightHandoverWaiting", node="bad"}', value: 1}
           - {labels: '{alertname="MountwrightSnapshotFailed", node="bad"}', value: 1}
           - {labels: '{alertname="MountwrightScheduleFailing"}', value: 1}
+          - {labels: '{alertname="MountwrightBackupFailed"}', value: 1}
+          - {labels: '{alertname="MountwrightBackupLate"}', value: 1}
+          - {labels: '{alertname="MountwrightBackupDamaged"}', value: 1}
+          - {labels: '{alertname="MountwrightBackupRepositoryFailing"}', value: 1}
           - {labels: '{alertname="MountwrightMoveHeldUp"}', value: 1}
           - {labels: '{alertname="MountwrightCredentialNearExpiry", name="bad"}', value: 1}

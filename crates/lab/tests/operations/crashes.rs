@@ -9,7 +9,9 @@ use serde_json::json;
 
 use crate::{
     common::{
-        Scene, eventually,
+        Scene,
+        backups::from_backup,
+        eventually,
         moves::{linger_on_request, to_node},
         snapshots::{from_claim, from_snapshot},
         until,
@@ -220,6 +222,40 @@ fn every_kind_of_replacement_ends_well_though_both_processes_die_after_each_of_i
     scene.assert_goes_on_at(&ledger, "data", "node1");
     scene.clear_import(&scene.object("volumemove/import").unwrap()["status"]);
     scene.await_no_transfer();
+    mortals.end();
+    scene.await_health();
+}
+
+#[test]
+#[ignore = "wide"]
+fn a_backup_and_its_restores_end_well_though_both_processes_die_after_each_of_their_steps() {
+    let scene = Scene::alone("crashes-backups");
+    let mortals = Mortals::start(&scene);
+    let _minio = scene.store();
+    scene.put(scene.claim_on("node2", "data", "32Mi", json!({})));
+    let ledger = scene.start_roaming_ledger("data", "node2", |_| {});
+    ledger.set(Mode::Rest).unwrap();
+    let steps = ledger.acknowledged().unwrap();
+    mortals.die_during("back up", &["create BackupJob", "create Pod", "delete BackupJob"], &["rename"], &|| {
+        scene.take_backup("b", "data");
+        scene.await_no_view();
+    });
+    mortals.die_during("restore a backup", &["create BackupJob", "create PersistentVolume"], &["run mkfs"], &|| {
+        scene.put(scene.claim_on("node2", "restored", "32Mi", from_backup("b")));
+        scene.volume_of("restored");
+    });
+    scene.start_reader("reader", &["restored"], false);
+    scene.sh("reader", &ledger.copy_judge("/restored", &(steps..=steps)));
+    scene.sh("data-0", "rm /data/log");
+    mortals.die_during("roll back to a backup", OF_A_SWITCH, &["rename"], &|| {
+        let spec = json!({"claimName": "data", "from": {"backupName": "b"}, "pods": "Evict", "keepOriginal": "0s"});
+        scene.carry_out("volumerestore/back", spec);
+    });
+    ledger.set(Mode::Write).unwrap();
+    scene.assert_goes_on_at(&ledger, "data", "node2");
+    scene.clear_moves();
+    scene.clear_backups();
+    scene.await_no_view();
     mortals.end();
     scene.await_health();
 }

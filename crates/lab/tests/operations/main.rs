@@ -1,5 +1,6 @@
 //! An operator's work, with only the files of a release, outside the checkout. node3 is a spare name.
 
+mod backups;
 #[path = "../common/mod.rs"]
 mod common;
 mod crashes;
@@ -70,6 +71,15 @@ impl Scene {
     #[track_caller]
     fn operate_json(&self, line: &str) -> Value {
         serde_json::from_str(&self.operate(&format!("{line} -o json"))).unwrap()
+    }
+
+    /// Runs a command that must succeed at its first try, and returns all that it says.
+    #[track_caller]
+    fn command_says(&self, line: &str) -> String {
+        let output = self.plugin(line).deadline(lab::LONG_DEADLINE).output().unwrap();
+        println!("$ {line}\n{}{}", output.stdout, output.stderr);
+        assert!(output.status.success(), "{output:?}");
+        output.stdout + &output.stderr
     }
 
     /// Waits until the command ends with this status, and says all of these words.

@@ -31,15 +31,6 @@ impl Scene {
             Ok(())
         });
     }
-
-    /// Runs a command that must succeed at its first try, and returns all that it says.
-    #[track_caller]
-    fn command_says(&self, line: &str) -> String {
-        let output = self.plugin(line).deadline(lab::LONG_DEADLINE).output().unwrap();
-        println!("$ {line}\n{}{}", output.stdout, output.stderr);
-        assert!(output.status.success(), "{output:?}");
-        output.stdout + &output.stderr
-    }
 }
 
 #[test]

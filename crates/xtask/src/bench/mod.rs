@@ -1,5 +1,6 @@
 //! `cargo xtask bench`. Each part prints a table. docs/performance.md says what the figures mean.
 
+mod backups;
 mod claims;
 mod copies;
 mod disk;
@@ -10,6 +11,7 @@ mod moves;
 mod process;
 mod repair;
 mod watch;
+mod xfs;
 
 use std::time::Duration;
 
@@ -56,6 +58,8 @@ enum Part {
     Pause,
     /// How long a move stops a writer, and its first pass against rsync
     Move,
+    /// Backups and restores of 20,000 and 200,000 files, against stock restic
+    Backup,
     /// 1,000 volumes on one node, against 100
     Node,
     /// 10,000 claims on 200 simulated agents, against 1,000 on 20
@@ -92,6 +96,7 @@ pub fn run(args: &Args) -> Result<()> {
             Part::Copy => copies::speed(&bench),
             Part::Pause => copies::pauses(&bench),
             Part::Move => moves::measure(&bench),
+            Part::Backup => backups::measure(&bench),
             Part::Node => claims::fill_one_node(&bench),
             Part::Fleet => fleet::measure(&bench),
         }

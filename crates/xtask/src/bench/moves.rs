@@ -9,13 +9,11 @@ use anyhow::{Context, Result, ensure};
 use lab::{Node, wait_for, wait_until};
 use serde_json::{Value, json};
 
-use super::{NODE, OUR_CLASS, claims::Bench, median, milliseconds, process::Process};
+use super::{NODE, OUR_CLASS, claims::Bench, median, milliseconds, process::Process, xfs};
 
 const RUNS: usize = 5;
 const OURS: &str = "mountwright.dev/v1alpha1";
 const HELPER: &str = "/usr/local/bin/mountwright tunnel ";
-/// A pool on XFS, whose reflinks tell what has changed.
-const TRACKED: &str = "bench-xfs";
 const POLL: Duration = Duration::from_millis(25);
 const DEADLINE: Duration = Duration::from_secs(900);
 /// About 25 times a second, it overwrites 64 KiB somewhere in the data, and notes the time on the volume.
@@ -35,24 +33,16 @@ struct Sample {
 
 pub fn measure(bench: &Bench) -> Result<()> {
     let nodes = [NODE, "node2"].map(|name| bench.cluster.node(name));
-    let on_each = |script: &str| nodes.iter().try_for_each(|node| node.run(&["sh", "-ec", script]).map(drop));
-    on_each(
-        "cd /srv; truncate -s 12G xfs.img; mkfs.xfs -qf xfs.img; mount --mkdir $(losetup --find --show --direct-io=on xfs.img) xfs",
-    )?;
-    let storage = json!({"nodeNames": [NODE, "node2"], "file": {"path": "/srv/xfs/pool", "reserve": 0}});
-    bench.api.apply(&json!({"apiVersion": OURS, "kind": "StoragePool", "metadata": {"name": TRACKED}, "spec": {"nodes": [storage]}}))?;
-    bench
-        .api
-        .apply(&json!({"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": TRACKED},
-        "provisioner": "csi.mountwright.dev", "parameters": {"pool": TRACKED}}))?;
-    bench.cluster.kubectl(&["wait", "--for=condition=Ready", &format!("storagepool/{TRACKED}")])?;
+    xfs::with_pool(bench, || compare(bench, &nodes))
+}
 
+fn compare(bench: &Bench, nodes: &[Node; 2]) -> Result<()> {
     println!(
         "| Changes | Data | Its own restart | Stopped by a move | The move adds | First pass | `rsync --sparse` | Ratio of speeds | Helper's peak memory |"
     );
     println!("|---|---|---|---|---|---|---|---|---|");
-    for (class, mib) in [(TRACKED, 2048), (TRACKED, 205), (OUR_CLASS, 2048), (OUR_CLASS, 205)] {
-        let samples = take_samples(bench, &nodes, class, mib)?;
+    for (class, mib) in [(xfs::CLASS, 2048), (xfs::CLASS, 205), (OUR_CLASS, 2048), (OUR_CLASS, 205)] {
+        let samples = take_samples(bench, nodes, class, mib)?;
         let of = |figure: fn(&Sample) -> f64| median(samples.iter().map(figure).collect());
         let [restart, stop, ours, rsync] =
             [of(|one| one.restart), of(|one| one.stop), of(|one| one.first_pass), of(|one| one.rsync)];
@@ -64,10 +54,7 @@ pub fn measure(bench: &Bench) -> Result<()> {
             rsync / ours
         );
     }
-    bench.cluster.kubectl(&["delete", "storagepool,storageclass", TRACKED])?;
-    wait_for("the pool to be free", || {
-        on_each("! mountpoint -q /srv/xfs || umount -d /srv/xfs; rm -f /srv/xfs.img").map(Some)
-    })
+    Ok(())
 }
 
 fn take_samples(bench: &Bench, nodes: &[Node; 2], class: &str, mib: u64) -> Result<Vec<Sample>> {
