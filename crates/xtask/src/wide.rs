@@ -11,7 +11,7 @@ use crate::test::{self, Program};
 const ON_A_GUEST: &[(&str, &[&str])] = &[
     ("guest", &["its_kernel", "thin_volume"]),
     ("engine", &["lvm::", "growth::", "formats::", "copies::", "transfers::"]),
-    ("lvm", &["healing::", "platform::", "pools::", "shares::", "moves::", KILLED_AGENT]),
+    ("lvm", &["healing::", "platform::", "pools::", "shares::", "moves::", "backups::", KILLED_AGENT]),
 ];
 const KILLED_AGENT: &str = "snapshots::writers_go_on";
 /// The slow stories of plain nodes that also run with the other runtime and the older Kubernetes.
@@ -22,6 +22,7 @@ const SLOW_WITH_RUNC: &[&str] = &[
     "claims_go_on",
     "a_csi_volume_is_imported",
     "is_rolled_back",
+    "writes_go_on_while_the_agent",
 ];
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -81,7 +82,7 @@ impl Part {
             (Self::Linux6_1 | Self::LinuxNewest, Some(stories)) => vec![[&["--include-ignored"], stories].concat()],
             // Only with cgroups does the end of the agent's container kill all that it has started.
             (Self::CgroupsV2, Some(stories)) if name == "lvm" => {
-                vec![stories.into(), vec!["--ignored", KILLED_AGENT, "a_thick_volume_grows"]]
+                vec![stories.into(), vec!["--ignored", KILLED_AGENT, "a_thick_volume_grows", "a_ledger_stays_whole"]]
             }
             (Self::Runc, _) if name == "cluster" => vec![vec![], [&["--ignored"], SLOW_WITH_RUNC].concat()],
             (Self::Arm64, _) if name == "program" => vec![vec![]],

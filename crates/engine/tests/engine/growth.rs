@@ -102,6 +102,7 @@ fn volumes_grow_in_a_thick_pool_beside_udev() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn volumes_grow_in_a_thin_pool() {
     in_guest(|dir| {
         let rig = Rig::on_lvm(dir, "vg/thin", &["/dev/scratch0"]);

@@ -111,6 +111,7 @@ fn a_foreign_group_of_the_same_name_is_left_out_and_a_large_disk_gets_room_for_m
 }
 
 #[test]
+#[ignore = "wide"]
 fn a_volume_outlives_deactivation_and_needs_no_new_lvm_process() {
     in_guest(|dir| {
         for (name, disk) in [("thick", "/dev/scratch0"), ("vg/thin", "/dev/scratch1")] {
@@ -213,6 +214,7 @@ fn a_slow_wipe_delays_nobody_keeps_its_space_and_survives_a_crash() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn what_a_killed_command_left_is_put_right() {
     in_guest(|dir| {
         lvm("vgcreate --addtag mountwright/made vg /dev/scratch1; lvcreate -L 8m -n thin --addtag mountwright/made vg");

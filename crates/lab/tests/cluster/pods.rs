@@ -39,6 +39,7 @@ fn data_survives_a_new_pod_a_killed_agent_and_a_reboot() {
 }
 
 #[test]
+#[ignore = "wide"]
 fn writes_go_on_while_the_agent_and_the_controller_restart() {
     let scene = Scene::alone("restarts");
     scene.put(scene.claim("data", "16Mi", json!({})));

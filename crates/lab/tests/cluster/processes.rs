@@ -8,6 +8,7 @@ use serde_json::json;
 use crate::common::{Scene, eventually, until};
 
 #[test]
+#[ignore = "wide"]
 fn plain_processes_serve_claims_and_one_controller_leads() {
     let scene = Scene::alone("plain");
     let program = lab::image::binary().unwrap();

@@ -25,10 +25,12 @@ impl Scene {
             "metadata": {"namespace": "mountwright", "name": format!("{}-backups", self.name)}}));
     }
 
-    pub fn repository(&self, extra_spec: Value) {
-        let spec = json!({"secretName": format!("{}-backups", self.name),
-            "allowedNamespaces": {"matchLabels": {"kubernetes.io/metadata.name": self.name}}});
-        self.put(json!({"apiVersion": API, "kind": "BackupRepository", "metadata": {"name": self.name}, "spec": merged(spec, extra_spec)}));
+    pub fn repository(&self, mut spec: Value) {
+        spec["secretName"] = json!(format!("{}-backups", self.name));
+        if spec["allowedNamespaces"].is_null() {
+            spec["allowedNamespaces"] = json!({"matchLabels": {"kubernetes.io/metadata.name": self.name}});
+        }
+        self.put(json!({"apiVersion": API, "kind": "BackupRepository", "metadata": {"name": self.name}, "spec": spec}));
     }
 
     /// Applies the Secret and the repository, and waits until that works.
@@ -138,7 +140,7 @@ impl Scene {
     #[track_caller]
     pub fn await_no_view(&self) {
         eventually("the views to go", || {
-            for node in self.nodes() {
+            for node in self.nodes().into_iter().filter(lab::Node::is_running) {
                 let notes =
                     node.command("find").args(["backup-views", "backup-jobs"].map(|name| format!("{HOME}/{name}")));
                 let left = notes.args(["-mindepth", "1"]).output()?.stdout;

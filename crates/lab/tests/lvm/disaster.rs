@@ -122,7 +122,7 @@ fn come_back(kept: &Path) {
     schedule(&scene, json!({"matchLabels": {"kept": "yes"}}));
     let status = || Ok(scene.object("backuprepository/shop")?["status"].take());
     let pruned = lab::wait_within(Duration::from_secs(400), "a prune", || {
-        status().map(|status| status["lastPrune"].as_object().cloned())
+        status().map(|status| status.get("lastPrune").filter(|last| last.is_object()).cloned())
     });
     assert!(pruned.unwrap()["failure"].is_null());
     scene.run("delete protectionschedule regular");

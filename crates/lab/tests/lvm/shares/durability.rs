@@ -186,6 +186,7 @@ fn upgrade_under_other_writers(scene: &Scene) {
 }
 
 #[test]
+#[ignore = "wide"]
 fn a_ledger_stays_whole_and_a_writer_keeps_its_lock_through_an_upgrade_a_kill_and_a_power_cut() {
     let scene = Scene::alone("survivor");
     let began = Instant::now();

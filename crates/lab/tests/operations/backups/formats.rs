@@ -26,9 +26,7 @@ fn every_stored_repository_is_restored_without_a_write_to_it() {
         let srv = scene.node("node1").reach("/srv").unwrap();
         Cmd::new("tar").arg("-C").arg(&srv).arg("-xf").arg(archive).run().unwrap();
         let stored = lab::tree::describe(&srv.join("repository")).unwrap();
-        scene.repository(
-            json!({"claim": {"name": "stored"}, "readOnly": true, "allowedNamespaces": {"matchLabels": null}}),
-        );
+        scene.repository(json!({"claim": {"name": "stored"}, "readOnly": true, "allowedNamespaces": {}}));
         let said = scene.command_says("restore --repository=stored --all --yes --class=stored --node=node1");
         assert!(said.contains("Done: 2 of 2"));
         let reader = scene.pod_with_device("reader", &["ext4", "raw"], "/raw", json!({}));

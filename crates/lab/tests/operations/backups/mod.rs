@@ -72,7 +72,7 @@ fn a_deleted_namespace_comes_back_whole_with_one_command_and_with_stock_restic()
     let url = format!("s3:{}/backups", minio.url);
     let both =
         json!({"key": "kubernetes.io/metadata.name", "operator": "In", "values": [scene.name, "backed-up-other"]});
-    scene.repository(json!({"url": url, "allowedNamespaces": {"matchLabels": null, "matchExpressions": [both]}}));
+    scene.repository(json!({"url": url, "allowedNamespaces": {"matchExpressions": [both]}}));
     let other = scene.beside("backed-up-other");
     let first = scene.await_backup("first")["backupId"].take();
     other.put(other.backup("stolen", json!({"repository": scene.name, "backupId": first})));
@@ -170,22 +170,15 @@ fn a_tenant_rolls_back_and_an_operator_selects_erases_and_never_overwrites() {
 #[test]
 #[ignore = "wide"]
 fn the_ledger_is_whole_in_backups_of_a_file_pool_with_and_without_reflinks() {
-    let scene = Scene::alone("instants");
-    let _minio = scene.store();
-    let each_filesystem = |filesystems: &[&str]| {
-        for filesystem in filesystems {
-            scene.assert_backup_shows_one_instant(filesystem, "node2");
-            scene.run("delete volumebackups --all");
-        }
+    let scene = Scene::alone("plain-instants");
+    let pool = "/var/lib/mountwright/pools/reflinks";
+    scene.on_host(&format!(
+        "truncate -s 2G /srv/reflinks; mkfs.xfs -q /srv/reflinks; mount --mkdir -o loop /srv/reflinks {pool}"
+    ));
+    for (scene, filesystems) in [(&scene, &["ext4"][..]), (&scene.beside("reflinks"), &["ext4", "xfs", "raw"])] {
+        let _minio = scene.store();
+        filesystems.iter().for_each(|filesystem| scene.assert_backup_shows_one_instant(filesystem, "node2"));
         scene.await_no_view();
-    };
-    each_filesystem(&["ext4", "xfs"]);
-    let directory = scene.directory();
-    let xfs = format!(
-        "truncate -s 2G /srv/instants; mkfs.xfs -q /srv/instants; mount --mkdir -o loop /srv/instants {directory}-xfs"
-    );
-    scene.on_host(&xfs);
-    scene.pool(json!({"nodes": [{"file": {"path": format!("{directory}-xfs/pool"), "reserve": 0}}]}));
-    each_filesystem(&["ext4", "xfs", "raw"]);
-    scene.clear_backups();
+        scene.clear_backups();
+    }
 }
