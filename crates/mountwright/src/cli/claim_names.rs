@@ -8,7 +8,7 @@ use super::Target;
 const CLAIM_IN_NAME: usize = 41;
 
 #[derive(Debug, thiserror::Error)]
-#[error("write it like data or pvc/data")]
+#[error("write it like data or pvc/data, with only lower-case letters, digits, - and .")]
 pub struct NotAClaim;
 
 pub fn claim_name(text: &str) -> Result<String, NotAClaim> {

@@ -61,7 +61,7 @@ pub(super) async fn run(
                 );
             }
             Err(error) => {
-                eprintln!("error: {error:#}\nNote: this is what {repository} held at its last listing.");
+                eprintln!("error: {error:#}\nNote: {repository} may hold other backups than this cluster knows of.");
                 is_fresh = false;
             }
         }
@@ -77,7 +77,8 @@ pub(super) async fn run(
     let wanted = stored.into_iter().map(|stored| stored.spec).filter(is_wanted);
     let mut list = List { backups: wanted.map(|spec| entry(spec, own.as_ref())).collect() };
     list.backups.sort_by_key(|entry| (entry.claim.clone(), entry.taken_at));
-    format.print(&list, || list.render())?;
+    // Someone who has lost a cluster must not read that there are none.
+    format.print(&list, || if is_fresh || !list.backups.is_empty() { list.render() } else { String::new() })?;
     Ok(is_fresh)
 }
 

@@ -67,7 +67,14 @@ pub(super) fn plan(cluster: &Cluster, wish: &Wish) -> Result<Plan<Restoration>> 
     let mut plan = Plan::default();
     let candidates = selection.candidates(cluster);
     if candidates.is_empty() {
-        bail!("repository {} holds no such backup; `mountwright backups` lists what it has", selection.repository);
+        let claims =
+            if selection.claims.is_empty() { "".into() } else { format!(" of claim {}", selection.claims.join(", ")) };
+        let place =
+            selection.namespace.as_ref().map(|namespace| format!(" in namespace {namespace}")).unwrap_or_default();
+        bail!(
+            "repository {} holds no such backup{claims}{place}; `mountwright backups` lists what it has",
+            selection.repository
+        );
     }
     let namespace = selection.namespace.as_deref().unwrap_or_default();
     let unknown =
@@ -76,15 +83,15 @@ pub(super) fn plan(cluster: &Cluster, wish: &Wish) -> Result<Plan<Restoration>> 
 
     let mut missing = Vec::new();
     for (old_key, mut backups) in candidates {
-        let key = wish.name.as_ref().map_or(old_key, |name| format!("{}/{name}", backups[0].subject.namespace));
+        let key = wish.name.as_ref().map_or(old_key.clone(), |name| format!("{}/{name}", backups[0].subject.namespace));
         if let Some(existing) = cluster.claim(&key) {
             leave_alone(&mut plan, wish, existing, &backups);
             continue;
         }
         backups.retain(|backup| selection.is_in_time(backup));
         match backups.is_empty() {
-            true if selection.claims.is_empty() => plan.notes.push(format!("claim {key} has only later backups")),
-            true => plan.refused.push(format!("claim {key} has only later backups")),
+            true if selection.claims.is_empty() => plan.notes.push(format!("claim {old_key} has only later backups")),
+            true => plan.refused.push(format!("claim {old_key} has only later backups")),
             false => missing.push((key, backups)),
         }
     }
