@@ -147,6 +147,8 @@ fn a_restore_is_whole_before_a_pod_starts_after_a_kill_at_each_of_its_steps() {
     scene.sh("disk", "dd if=/dev/urandom of=/disk bs=1M seek=3 count=6 iflag=fullblock conv=fsync");
 
     for (claim, pod, script) in [("data", "app", "cat /data/* | sha256sum"), ("disk", "disk", "sha256sum < /disk")] {
+        let saved = scene.sh(pod, script);
+        scene.run(&format!("delete pod {pod}"));
         scene.take_backup(claim, claim);
         let begin = |round, arm: &dyn Fn()| {
             let name = format!("{claim}{round}");
@@ -165,7 +167,7 @@ fn a_restore_is_whole_before_a_pod_starts_after_a_kill_at_each_of_its_steps() {
         let kills = stage.kill_at_each(&["GET", "PUT", "DELETE"], begin, |round| {
             let name = format!("{claim}{round}");
             scene.run(&format!("wait --for=jsonpath={{.status.phase}}=Succeeded --timeout=3m pod/{name}"));
-            assert_eq!(scene.run(&format!("logs {name}")).trim(), scene.sh(pod, script));
+            assert_eq!(scene.run(&format!("logs {name}")).trim(), saved);
             scene.run(&format!("delete pod/{name} pvc/{name} --wait=false"));
         });
         assert!(kills >= 8, "{kills}");
