@@ -155,13 +155,7 @@ fn back_up_and_restore(cluster: &Cluster) -> Result<()> {
     delete_claim(cluster)?;
     operate(cluster, "backups")?;
     operate(cluster, "restore --repository offsite --all --yes")?;
-    // The example's claim has no data source, so only its pod is applied.
-    let pod = cluster.command("kubectl").args(["create", "--dry-run=client", "-o=json", "-f-"]);
-    let objects = pod.stdin(workspace::example(EXAMPLE)?).run()?;
-    for object in serde_json::Deserializer::from_str(&objects).into_iter::<serde_json::Value>() {
-        Some(object?).filter(|object| object["kind"] == "Pod").iter().try_for_each(|pod| cluster.api().apply(pod))?;
-    }
-    show(cluster, &["wait", "--for=condition=Ready", "pod/writer", "--timeout=2m"])?;
+    start_pod(cluster)?;
     read_file(cluster)?;
     cluster.kubectl(&["delete", "volumebackups", "--all"])?;
     cluster.command("kubectl").args(["delete", "-f-"]).stdin(example).run().map(drop)
@@ -206,8 +200,10 @@ fn kill_client(cluster: &Cluster) -> Result<()> {
 }
 
 fn operate(cluster: &Cluster, command: &str) -> Result<()> {
-    let output = cluster.command(lab::image::binary()?).args(command.split(' ')).output()?;
-    print_command(&format!("kubectl mountwright {command}"), &(output.stderr + &output.stdout));
+    // Its progress comes on stderr, between the lines of its stdout.
+    let program = cluster.command("sh").args(["-c", r#"exec "$@" 2>&1"#, "sh"]).arg(lab::image::binary()?);
+    let output = program.args(command.split(' ')).output()?;
+    print_command(&format!("kubectl mountwright {command}"), &output.stdout);
     ensure!(output.status.success(), "`{command}` failed");
     Ok(())
 }

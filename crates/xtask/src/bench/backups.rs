@@ -82,7 +82,7 @@ impl Trial<'_> {
             println!(
                 "| {} | {} | {task} | {stock:.1} s | {ours:.1} s | {:.2} | {:.1} s | {} | {:.0} MiB | {:.0} + {:.0} MiB |",
                 self.files,
-                if self.class == xfs::CLASS { "Reflink" } else { "The default pool's" },
+                if self.class == xfs::CLASS { "Reflink" } else { "A copy" },
                 ours / stock,
                 of(1, |one| one.start),
                 read.get(at).map_or("-".into(), u64::to_string),
@@ -112,6 +112,10 @@ impl Trial<'_> {
             }
             self.start_pod(claim)?;
             let stock = self.time_stock(&restic("backup --host=bench /data"))?;
+            // With no view, a volume in use would be frozen for longer than its class allows.
+            if self.class == OUR_CLASS {
+                self.stop_pod()?;
+            }
             let backup = json!({"apiVersion": OURS, "kind": "VolumeBackup", "metadata": {"namespace": "bench", "name": name},
                 "spec": {"claimName": claim, "repository": "bench"}});
             let (ours, status) = self.time_ours(&backup, &format!("volumebackup/{name}"), "Succeeded")?;
@@ -164,7 +168,7 @@ impl Trial<'_> {
 
     /// The volume's cache goes with its mount, so stock restic reads from the disk, as that of a view must.
     fn stop_pod(&self) -> Result<()> {
-        self.kubectl("delete pod stock")?;
+        self.kubectl("delete pod stock --ignore-not-found")?;
         let is_staged = |mount: &lab::Mount| mount.target.ends_with("globalmount");
         wait_until("the volume to be unmounted", || Ok(!self.bench.cluster.node(NODE).mounts()?.iter().any(is_staged)))
     }
