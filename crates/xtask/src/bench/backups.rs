@@ -17,9 +17,9 @@ use serde_json::{Value, json};
 
 use super::{NODE, OUR_CLASS, claims::Bench, median, process::Process, xfs};
 
-const RUNS: usize = 3;
 const OURS: &str = "mountwright.dev/v1alpha1";
-const SIZE: &str = "3Gi";
+/// For its inodes.
+const SIZE: &str = "4Gi";
 /// Of all files together, which do not compress.
 const BYTES: usize = 1 << 30;
 const HELPER: &str = "/usr/local/bin/mountwright backup-job ";
@@ -44,6 +44,7 @@ struct Trial<'a> {
     minio: &'a Minio,
     class: &'a str,
     files: usize,
+    runs: usize,
 }
 
 pub fn measure(bench: &Bench) -> Result<()> {
@@ -56,12 +57,9 @@ pub fn measure(bench: &Bench) -> Result<()> {
         "| Files | View | Task | Stock restic | Mountwright | Ratio | Before its pod runs | Files read | Stock restic's memory | Ours: restic and helper |"
     );
     println!("|---|---|---|---|---|---|---|---|---|---|");
-    xfs::with_pool(bench, || {
-        [(xfs::CLASS, 20_000), (xfs::CLASS, 200_000)]
-            .into_iter()
-            .try_for_each(|(class, files)| Trial { bench, minio: &minio, class, files }.compare())
-    })?;
-    Trial { bench, minio: &minio, class: OUR_CLASS, files: 20_000 }.compare()?;
+    let compare = |class, files, runs| Trial { bench, minio: &minio, class, files, runs }.compare();
+    xfs::with_pool(bench, || compare(xfs::CLASS, 20_000, 3).and_then(|()| compare(xfs::CLASS, 200_000, 1)))?;
+    compare(OUR_CLASS, 20_000, 1)?;
     bench.cluster.kubectl(&["-n", "mountwright", "delete", "secret", "bench"]).map(drop)
 }
 
@@ -71,7 +69,7 @@ impl Trial<'_> {
         self.write(&claims[0], 1)?;
         let mut samples = Vec::new();
         let mut read = [0; 2];
-        for _ in 0..RUNS {
+        for _ in 0..self.runs {
             samples.push(self.run(&claims[0], &mut read)?);
         }
         for (at, task) in TASKS.iter().enumerate() {
@@ -206,7 +204,8 @@ impl Trial<'_> {
                 self.note_memory(&mut sample)?;
                 sleep(POLL);
             }
-            Ok(Sample { work: running.join().expect("it does not panic")?.trim().parse()?, ..sample })
+            let said = running.join().expect("it does not panic")?;
+            Ok(Sample { work: said.lines().last().context("bash has given no time")?.parse()?, ..sample })
         })
     }
 
