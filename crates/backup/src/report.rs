@@ -6,7 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use api::{
@@ -26,6 +26,8 @@ use crate::Stop;
 const LAST_WORD_TRIES: u32 = 150;
 const RETRY: Duration = Duration::from_secs(2);
 const NAP: Duration = Duration::from_millis(100);
+/// Each report is a write to etcd, and causes another.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
 /// Of a message. A condition's reader wants no more, and restic can name thousands of files.
 const LONGEST_CAUSE: usize = 1000;
 
@@ -83,11 +85,20 @@ pub(crate) struct Reporter {
     uid: Option<String>,
     board: Arc<Board>,
     written: News,
+    written_at: Instant,
 }
 
 impl Reporter {
     pub(crate) fn new(client: Client, job: &str, attempt: u32, board: Arc<Board>) -> Self {
-        Self { client, job: job.into(), attempt, uid: None, board, written: News::default() }
+        Self {
+            client,
+            job: job.into(),
+            attempt,
+            uid: None,
+            board,
+            written: News::default(),
+            written_at: Instant::now(),
+        }
     }
 
     /// Ties the job to this node. Returns it and whether it was tied before, unless it is not this attempt's to do.
@@ -107,9 +118,11 @@ impl Reporter {
 
     pub(crate) async fn report(&mut self) {
         let news = self.board.news.lock().clone();
-        let Some(word) = news.word.clone().filter(|_| news != self.written) else { return };
+        let is_due =
+            news.word != self.written.word || (news != self.written && self.written_at.elapsed() >= PROGRESS_INTERVAL);
+        let Some(word) = news.word.clone().filter(|_| is_due) else { return };
         match self.write(for_others(word).into(), |status| status.progress = news.progress).await {
-            Ok(Some(_)) => self.written = news,
+            Ok(Some(_)) => (self.written, self.written_at) = (news, Instant::now()),
             Ok(None) => self.board.call_off(),
             Err(error) => tracing::warn!(%error, "the job goes on"),
         }

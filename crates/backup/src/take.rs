@@ -24,6 +24,8 @@ use crate::{
 
 /// A reflink must be given up soon when other programs fill its disk.
 const LOOK_INTERVAL: Duration = Duration::from_secs(5);
+/// A scan would walk the files twice, only for the progress. And a view has no cache, so restic's two readers mostly wait.
+const OF_FILES: [&str; 4] = ["--with-atime", "--no-scan", "--read-concurrency=4", record::FILES];
 /// How restic says that the repository has lost part of the claim's last backup. Every file is then read again.
 const LAST_IS_DAMAGED: [&str; 2] = ["not found in the repository index", "the repository could be damaged"];
 
@@ -101,9 +103,9 @@ impl Work {
             return self.read(Run { input: Some(view.into()), ..run }, contents);
         }
         let _mounted = Mounted::at(Path::new(record::FILES), view)?;
-        match self.read(run(&["--with-atime", record::FILES]), contents) {
+        match self.read(run(&OF_FILES), contents) {
             Err(Fault::Item(words)) if LAST_IS_DAMAGED.iter().any(|sign| words.contains(sign)) => {
-                self.read(run(&["--with-atime", "--force", record::FILES]), contents)
+                self.read(run(&[&OF_FILES[..], &["--force"]].concat()), contents)
             }
             saved => saved,
         }
@@ -113,8 +115,7 @@ impl Work {
         let mut looked = Instant::now();
         let summary = self.restic.follow(run, |status| {
             if let Some(status) = status {
-                self.board
-                    .progress(status.bytes_done, if contents.is_raw() { contents.size.0 } else { status.total_bytes });
+                self.board.progress(status.bytes_done, contents.used.0);
             }
             if looked.elapsed() > LOOK_INTERVAL {
                 looked = Instant::now();

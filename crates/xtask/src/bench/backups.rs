@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 
 use super::{NODE, OUR_CLASS, claims::Bench, median, process::Process, xfs};
 
+const RUNS: usize = 3;
 const OURS: &str = "mountwright.dev/v1alpha1";
 /// For its inodes.
 const SIZE: &str = "4Gi";
@@ -44,7 +45,6 @@ struct Trial<'a> {
     minio: &'a Minio,
     class: &'a str,
     files: usize,
-    runs: usize,
 }
 
 pub fn measure(bench: &Bench) -> Result<()> {
@@ -57,9 +57,9 @@ pub fn measure(bench: &Bench) -> Result<()> {
         "| Files | View | Task | Stock restic | Mountwright | Ratio | Before its pod runs | Files read | Stock restic's memory | Ours: restic and helper |"
     );
     println!("|---|---|---|---|---|---|---|---|---|---|");
-    let compare = |class, files, runs| Trial { bench, minio: &minio, class, files, runs }.compare();
-    xfs::with_pool(bench, || compare(xfs::CLASS, 20_000, 3).and_then(|()| compare(xfs::CLASS, 200_000, 1)))?;
-    compare(OUR_CLASS, 20_000, 1)?;
+    let compare = |class, files| Trial { bench, minio: &minio, class, files }.compare();
+    xfs::with_pool(bench, || compare(xfs::CLASS, 20_000).and_then(|()| compare(xfs::CLASS, 200_000)))?;
+    compare(OUR_CLASS, 20_000)?;
     bench.cluster.kubectl(&["-n", "mountwright", "delete", "secret", "bench"]).map(drop)
 }
 
@@ -69,7 +69,7 @@ impl Trial<'_> {
         self.write(&claims[0], 1)?;
         let mut samples = Vec::new();
         let mut read = [0; 2];
-        for _ in 0..self.runs {
+        for _ in 0..RUNS {
             samples.push(self.run(&claims[0], &mut read)?);
         }
         for (at, task) in TASKS.iter().enumerate() {
@@ -214,8 +214,12 @@ impl Trial<'_> {
         let (began, mut sample) = (Instant::now(), Sample::default());
         self.bench.api.apply(object)?;
         loop {
-            if self.note_memory(&mut sample)? && sample.start == 0.0 {
-                sample.start = began.elapsed().as_secs_f64();
+            // Asking the API server meanwhile would take processor time from this side alone.
+            while self.note_memory(&mut sample)? && began.elapsed() < DEADLINE {
+                if sample.start == 0.0 {
+                    sample.start = began.elapsed().as_secs_f64();
+                }
+                sleep(POLL);
             }
             let status = self.bench.api.get(&format!("-n bench {what}"))?["status"].take();
             if status["phase"] == phase {
