@@ -156,7 +156,7 @@ mod tests {
             runs in prop::collection::vec((prop::bool::ANY, 1..3 * BLOCK), 1..5),
             cut in 1000..2 * BLOCK,
         ) {
-            let bytes = Vec::from_iter(runs.iter().flat_map(|(is_data, length)| vec![u8::from(*is_data); *length]));
+            let bytes = Vec::from_iter(runs.iter().map(|(is_data, length)| vec![u8::from(*is_data); *length])).concat();
             let volume = tempfile::tempfile().unwrap();
             volume.set_len(bytes.len() as u64).unwrap();
             for (at, part) in bytes.chunks(cut).enumerate() {
