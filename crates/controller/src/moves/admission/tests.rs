@@ -350,7 +350,10 @@ fn a_claim_is_restored_from_a_backup_that_it_can_hold_and_elsewhere_only_if_its_
         (&[backup(raw()), block()], "c 100Mi in place>n1/p"),
         (&[json!({"nodes": {"n1": null}})], "c 100Mi in place>n2/p"),
         (&[json!({"free": {"n1": "99Mi"}})], "refuse: it is full"),
-        (&[json!({"locals": {"c": {"metadata": {"generation": 1}, "status": {"conditions": [dead]}}}})], "refuse: if its disk is dead"),
+        (
+            &[json!({"locals": {"c": {"metadata": {"generation": 1}, "status": {"conditions": [dead]}}}})],
+            "refuse: if its disk is dead",
+        ),
         (&[backup(json!({"contents": {"size": "400Mi", "used": "101Mi"}}))], "refuse: grow the claim first"),
         (&[backup(raw()), block(), spec("locals", "c", json!({"size": "99Mi"}))], "refuse: grow the claim first"),
         (&[backup(raw())], "refuse: another volumeMode"),
