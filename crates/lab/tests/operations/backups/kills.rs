@@ -142,7 +142,7 @@ fn a_restore_is_whole_before_a_pod_starts_after_a_kill_at_each_of_its_steps() {
     let scene = &stage.scene;
     scene.put(scene.claim_on("node2", "disk", "32Mi", json!({"volumeMode": "Block"})));
     scene.start(&scene.pod_with_device("disk", &["disk"], "/disk", json!({})));
-    // More than one pack, so that a kill finds the volume half filled.
+    // restic fetches this in more than one request, so a kill comes between two of them.
     scene.sh("app", "dd if=/dev/urandom of=/data/large bs=1M count=20 iflag=fullblock");
     scene.sh("disk", "dd if=/dev/urandom of=/disk bs=1M seek=3 count=6 iflag=fullblock conv=fsync");
 
