@@ -443,18 +443,15 @@ impl Scene {
         self.await_mountwright();
     }
 
+    /// What kubectl prints of the controllers and the agents. Other tests' helpers come and go beside them.
+    pub fn own_pods(&self, format: &str) -> anyhow::Result<String> {
+        self.kubectl(&["-n=mountwright", "get", "pods", "-l=app.kubernetes.io/component in (agent,controller)", format])
+    }
+
     /// Waits until both controllers and both agents answer.
     pub fn await_mountwright(&self) {
         eventually("Mountwright's pods", || {
-            let pods = self.kubectl(&[
-                "-n",
-                "mountwright",
-                "get",
-                "pods",
-                "--no-headers",
-                "-l",
-                "app.kubernetes.io/component notin (helper,backup)",
-            ])?;
+            let pods = self.own_pods("--no-headers")?;
             ensure!(
                 pods.lines().count() == 4 && pods.lines().all(|line| line.contains("1/1") && line.contains("Running")),
                 "{pods}"
@@ -469,9 +466,7 @@ impl Scene {
         self.install(&["--reuse-values", &format!("--set=image.tag={tag},controller.replicas=2")]).unwrap();
         let image = format!("mountwright:{tag}");
         eventually("the old pods to go", || {
-            let images = self.try_run(
-                "-n mountwright get pods -l app.kubernetes.io/component!=helper -o jsonpath={..spec..image}",
-            )?;
+            let images = self.own_pods("-o=jsonpath={..spec..image}")?;
             ensure!(images == [image.as_str(); 4].join(" "), "{images}");
             Ok(())
         });

@@ -33,8 +33,9 @@ fn one_value_gives_each_distribution_its_directory_and_its_rights() {
 
     let classes = scene
         .run("-n mountwright get resourcequota/mountwright-critical-pods -o jsonpath={.spec.scopeSelector..values}");
-    let pods = scene.list("-n mountwright pods -l app.kubernetes.io/component!=helper").unwrap();
-    assert!(pods.iter().all(|pod| classes.contains(&pod["spec"]["priorityClassName"].to_string())));
+    let used = scene.own_pods("-o=jsonpath={..priorityClassName}").unwrap();
+    let used = Vec::from_iter(used.split(' '));
+    assert!(used.len() == 4 && used.iter().all(|class| classes.contains(&format!("{class:?}"))), "{used:?} {classes}");
 }
 
 /// CRI-O does not guess a registry.
