@@ -15,7 +15,7 @@ impl Secrets {
         let lines = self.0.values().flat_map(|value| value.lines());
         let parts = lines.flat_map(|line| [line, line.split_once(['=', ':']).map_or("", |(_, value)| value)]);
         let mut hidden: Vec<&str> = parts
-            .map(|part| part.trim_matches([' ', '\t', '"', ',']))
+            .map(|part| part.trim_matches([' ', '\t', '"', ',', '\u{feff}']))
             .filter(|part| part.len() >= SHORTEST_HIDDEN)
             .collect();
         hidden.sort_by_key(|part| Reverse(part.len()));
@@ -41,7 +41,7 @@ mod tests {
     fn values_and_the_values_inside_files_are_hidden() {
         let pairs = [
             ("KEY", "hunter22\n"),
-            ("LONGER", "hunter22andmore"),
+            ("LONGER", "\u{feff}hunter22andmore"),
             ("TYPE", "s3"),
             ("CONF", "[r]\npass = \"swordfish\""),
         ];

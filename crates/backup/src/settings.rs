@@ -10,6 +10,7 @@ use api::{
     helper::{REPOSITORY_DIR, RESTIC_CACHE_DIR},
     text,
 };
+use keeper::credentials;
 
 pub(crate) const CA_FILE: &str = "/tmp/ca.pem";
 /// It has restic ask this program for its keys every few seconds, so a run outlives the keys that it began with.
@@ -19,10 +20,10 @@ pub(crate) const KEYS_FILE_TEXT: &str =
 
 pub(crate) type Secret = BTreeMap<String, String>;
 
-/// The Secret as it is now. A value that was made from a file loses the marks that an editor leaves.
+/// The Secret as it is now.
 pub(crate) fn read_secret() -> Secret {
-    let clean = |value: String| value.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned();
-    let values = keeper::credentials::read_secret().into_iter().map(|(key, value)| (key, clean(value)));
+    let values =
+        credentials::read_secret().into_iter().map(|(key, value)| (key, credentials::unmarked(&value).to_owned()));
     values.filter(|(_, value)| !value.is_empty()).collect()
 }
 

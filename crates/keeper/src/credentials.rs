@@ -55,6 +55,11 @@ pub fn read_secret() -> BTreeMap<String, String> {
     }
 }
 
+/// A value that was made from a file, without the marks that an editor leaves.
+pub fn unmarked(value: &str) -> &str {
+    value.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n'])
+}
+
 /// The variables that a client must not inherit: the keys that the Secret had when the helper started, and has no
 /// longer. Kubelet gives us each key a second time under a prefix, which is how we know them.
 pub(crate) fn withdrawn(environment: &BTreeMap<OsString, OsString>, secret: &BTreeMap<String, String>) -> Vec<String> {
@@ -90,7 +95,8 @@ pub fn document() -> Result<String, crate::Error> {
 }
 
 fn document_of(values: &BTreeMap<String, String>, margin: u32, now: SystemTime) -> Result<String, crate::Error> {
-    let value = |name: &'static str| values.get(name).map(|value| value.trim_end()).ok_or(crate::Error::NoKey(name));
+    let value =
+        |name: &'static str| values.get(name).map(|value| unmarked(value).trim_end()).ok_or(crate::Error::NoKey(name));
     let life = Duration::from_secs(margin.into()) + CACHED_LIFE;
     let expiry = jiff::Timestamp::try_from(now + life).unwrap_or_default();
     let mut document = json!({"Version": 1, "AccessKeyId": value(ACCESS_KEY_ID)?, "SecretAccessKey": value(SECRET_ACCESS_KEY)?,
@@ -114,6 +120,17 @@ mod tests {
         {
             let document = document_of(&keys, program.credential_margin(), SystemTime::UNIX_EPOCH).unwrap();
             assert!(document.contains(&format!(r#""Expiration":"1970-01-01T{time}Z""#)), "{document}");
+        }
+    }
+
+    #[test]
+    fn keys_that_were_saved_by_an_editor_read_like_clean_ones() {
+        let of = |key: &str| {
+            let keys = [ACCESS_KEY_ID, SECRET_ACCESS_KEY, SESSION_TOKEN].map(|name| (name.into(), key.into())).into();
+            document_of(&keys, 0, SystemTime::UNIX_EPOCH).unwrap()
+        };
+        for saved in ["k\n", "k\r\n", "k \n", "\u{feff}k\r\n"] {
+            assert_eq!(of(saved), of("k"), "{saved:?}");
         }
     }
 
