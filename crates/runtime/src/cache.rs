@@ -57,6 +57,15 @@ impl<K: Ord + Clone, T> Index<K, T> {
     }
 }
 
+impl<K: Ord + Clone, Rank: Ord, T> Index<(K, Option<Rank>), T> {
+    /// No more than `limit` of the values whose term begins with this, the lowest ranks first.
+    pub fn lowest(&self, term: &K, limit: usize) -> Vec<Arc<T>> {
+        let entries = self.0.lock();
+        let from_term = entries.range(((term.clone(), None), String::new())..);
+        from_term.take_while(|(((found, _), _), _)| found == term).take(limit).map(|(_, value)| value.clone()).collect()
+    }
+}
+
 impl<T: Cached> Cache<T> {
     /// A cache that leaves out what `admits` refuses.
     pub(crate) fn new(admits: impl Fn(&T) -> bool + Send + Sync + 'static) -> Self {

@@ -140,7 +140,7 @@ impl Backups {
     }
 
     fn wake_namespace(&self, namespace: String) {
-        for request in self.view.under_way.first(&namespace, requests::MOST_AT_ONCE) {
+        for request in self.view.next_requests(&namespace) {
             self.queue.add(Key::Request(request.key()));
         }
         self.queue.add(Key::Namespace(namespace));
@@ -180,8 +180,7 @@ impl Backups {
         let Some(request) = self.view.cluster.backups.requests.get(key) else { return Ok(()) };
         let namespace = request.namespace().unwrap_or_default();
         let requests::Plan { actions, mut status, verdict } = requests::plan(&self.view, &request, Timestamp::now());
-        let is_next =
-            self.view.under_way.first(&namespace, requests::MOST_AT_ONCE).iter().any(|next| next.key() == key);
+        let is_next = self.view.next_requests(&namespace).iter().any(|next| next.key() == key);
         if is_next {
             self.queue.add_within(Key::Request(key.into()), LOOK_AGAIN);
         }

@@ -9,6 +9,7 @@ use api::{
     condition::Verdict,
     local_snapshot::DEFAULT_MAX_PAUSE,
     local_volume::{Filesystem, Source},
+    names::DRIVER,
     parameters::Parameters,
     problem::LIMIT_EXCEEDED,
     stored_backup::{MOST_LABELS, StoredBackupSpec, Subject},
@@ -195,7 +196,13 @@ fn order(view: &View, request: &BackupRequest) -> Result<BackupOrder, Obstacle> 
     }
     let bound = cluster.volume_of(&claim);
     let bound = bound.ok_or_else(|| refuse(format!("claim {name} is not bound"), "try again when it is"))?;
-    let not_local = || refuse(format!("claim {name} is not on a local volume of Mountwright's"), "import it first");
+    let not_local = || {
+        // A remote volume, or one of local-lvm-provisioner, cannot be imported.
+        let is_ours = bound.driver.as_deref() == Some(DRIVER) || view.volumes.get(&bound.name).is_some();
+        let cure =
+            if is_ours { "copy its files to a new local claim, from a pod that has both" } else { "import it first" };
+        refuse(format!("claim {name} is not on a local volume of Mountwright's"), cure)
+    };
     let volume = view.volumes.get(&bound.local.as_ref().ok_or_else(not_local)?.id);
     let volume = volume.filter(|volume| volume.is_committed).ok_or_else(not_cached)?;
     if claim.labels.len() > MOST_LABELS {
@@ -233,8 +240,7 @@ fn order(view: &View, request: &BackupRequest) -> Result<BackupOrder, Obstacle> 
 
 fn admit(view: &View, request: &BackupRequest) -> Result<(), Obstacle> {
     let namespace = request.namespace().unwrap_or_default();
-    let is_among_the_first =
-        view.under_way.first(&namespace, MOST_AT_ONCE).iter().any(|other| other.uid() == request.uid());
+    let is_among_the_first = view.next_requests(&namespace).iter().any(|other| other.uid() == request.uid());
     let jobs = view.jobs_by_namespace.get(&namespace);
     if !is_among_the_first || jobs.iter().filter(|job| job.spec.task == Task::Backup).count() >= MOST_AT_ONCE {
         return Err(Obstacle::Wait(format!("{MOST_AT_ONCE} backups of the namespace are under way")));

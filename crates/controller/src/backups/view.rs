@@ -13,7 +13,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use runtime::{Cache, Cached, Index, Selection, Wiring, cache::Whole, client::Revision};
 
-use super::pod::JOB_LABEL;
+use super::{pod::JOB_LABEL, requests::MOST_AT_ONCE};
 use crate::{
     cluster::{BackupRequest, Cluster, StoredBackup},
     config::Config,
@@ -29,8 +29,8 @@ pub(super) struct View {
     /// The volumes that are still to be filled from a backup, by their claims' namespace.
     pub(super) unfilled: Index<String, Volume>,
     pub(super) pods: Arc<Cache<JobPod>>,
-    /// The VolumeBackups whose backups are still to be taken, by their namespace.
-    pub(super) under_way: Index<String, BackupRequest>,
+    /// The VolumeBackups whose backups are still to be taken, by their namespace and their creation.
+    under_way: Index<(String, Option<Timestamp>), BackupRequest>,
     pub(super) requests_by_repository: Index<String, BackupRequest>,
     pub(super) jobs_by_repository: Index<String, Job>,
     /// By the namespace of their volume.
@@ -49,7 +49,10 @@ impl View {
             unfilled: volumes.index(|volume| volume.awaited.as_ref().map(|_| volume.claim.namespace.clone())),
             volumes,
             pods: wiring.cache(Selection::within(&config.namespace).labels(JOB_LABEL)),
-            under_way: backups.requests.index(|request| request.namespace().filter(|_| request.is_under_way())),
+            under_way: backups.requests.index(|request| {
+                let created = request.creation_timestamp().map(|time| time.0);
+                request.namespace().filter(|_| request.is_under_way()).map(|namespace| (namespace, created))
+            }),
             requests_by_repository: backups.requests.index(|request| [request.spec.repository.clone()]),
             jobs_by_repository: backups.jobs.index(|job| [job.spec.repository.clone()]),
             jobs_by_namespace: backups.jobs.index(|job| job.spec.place().map(|(_, namespace)| namespace.clone())),
@@ -63,6 +66,11 @@ impl View {
             cluster,
             config,
         }
+    }
+
+    /// The namespace's VolumeBackups that may have a job. They are the oldest, so a later run starves no claim.
+    pub(super) fn next_requests(&self, namespace: &String) -> Vec<Arc<BackupRequest>> {
+        self.under_way.lowest(namespace, MOST_AT_ONCE)
     }
 
     /// The version of the repository's Secret, or why no helper can start.

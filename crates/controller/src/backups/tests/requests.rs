@@ -179,6 +179,39 @@ fn a_namespace_has_a_limited_number_of_backups_under_way() {
 }
 
 #[test]
+fn a_backup_goes_before_those_that_were_asked_for_later_whatever_their_names() {
+    let mut scene = asking(|_| {});
+    for name in (0..MOST_AT_ONCE).map(|number| format!("a{number}")) {
+        scene.put::<VolumeBackup>(merged(request(&name), json!({"metadata": {"creationTimestamp": at(1)}})));
+    }
+    assert_eq!(step(&mut scene, HOUR), "Pending Waiting, create");
+}
+
+#[test]
+fn an_import_is_advised_only_for_a_claim_that_can_be_imported() {
+    let cases: [(Change, &str); 3] = [
+        (|scene| scene.put::<PersistentVolume>(volume(json!({"csi": {"driver": "other"}}))), "import it"),
+        (
+            |scene| scene.put::<PersistentVolume>(volume(json!({"csi": {"volumeAttributes": {"filesystem": "f"}}}))),
+            "copy its files",
+        ),
+        (
+            |scene| {
+                scene.put::<PersistentVolume>(volume(json!({"csi": null, "hostPath": {"path": "/p"}})));
+                scene.put::<LocalVolume>(local("c", json!({})));
+            },
+            "copy its files",
+        ),
+    ];
+    for (change, cure) in cases {
+        let mut scene = asking(|scene| scene.remove::<LocalVolume>("pvc-c"));
+        change(&mut scene);
+        let message = plan_at(&scene, HOUR).verdict.message;
+        assert!(message.contains(cure), "{message}");
+    }
+}
+
+#[test]
 fn a_namespace_cannot_fill_the_repositorys_catalogue() {
     let mut scene = asking(|scene| scene.put::<StoredBackup>(stored("b", json!({"subject": {"namespace": "b"}}))));
     let mut one = stored("1", json!({}));
