@@ -1,5 +1,7 @@
 //! `VolumeBackup`: a tenant's request for one backup, and the only way by which a tenant reaches one.
 
+use std::collections::HashMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
@@ -146,6 +148,11 @@ impl VolumeBackup {
         format!("{}/{}", self.namespace().unwrap_or_default(), self.name_any())
     }
 
+    /// `namespace/name` of the claim that it is to back up.
+    pub fn claim_key(&self) -> Option<String> {
+        Some(format!("{}/{}", self.namespace()?, self.spec.claim_name.as_ref()?))
+    }
+
     /// The id that its backup has, or will have.
     pub fn backup_id(&self) -> String {
         self.spec.backup_id.clone().unwrap_or_else(|| digest(&self.uid().unwrap_or_default()))
@@ -204,4 +211,26 @@ impl VolumeBackup {
                 .map_or(Unusable::NotReady, |why| Unusable::Unlisted(repository.name_any(), why.into()))),
         }
     }
+}
+
+/// Those that have failed, and whose claim this cluster has not backed up since. A claim goes by its name here, so
+/// one that is made again does not revive an old failure. `cluster` is this one's id, if it is known.
+pub fn failed_last<'a, 'b>(
+    requests: impl IntoIterator<Item = &'a VolumeBackup>,
+    stored: impl IntoIterator<Item = &'b StoredBackup>,
+    cluster: Option<&str>,
+) -> Vec<&'a VolumeBackup> {
+    let mut newest = HashMap::new();
+    for StoredBackup { spec, .. } in stored {
+        if !spec.erase && cluster.is_none_or(|own| own == spec.subject.cluster) {
+            let time = newest.entry(spec.subject.claim_key()).or_default();
+            *time = spec.contents.time.0.max(*time);
+        }
+    }
+    let is_made_up_for = |request: &VolumeBackup| {
+        let good = request.claim_key().and_then(|claim| newest.get(&claim).copied());
+        good > request.creation_timestamp().map(|time| time.0)
+    };
+    let failed = requests.into_iter().filter(|request| request.phase() == Phase::Failed && !request.spec.erase);
+    failed.filter(|request| !is_made_up_for(request)).collect()
 }

@@ -1,11 +1,11 @@
 //! The metrics of backups.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
-use api::{backup_job::Phase, condition};
+use api::{VolumeBackup, condition, volume_backup::failed_last};
 use kube::ResourceExt;
 
-use super::{Backups, view::created};
+use super::Backups;
 use crate::metrics::{Metric, Samples};
 
 pub(super) const METRICS: &[Metric<Backups>] = &[
@@ -36,18 +36,12 @@ pub(super) const METRICS: &[Metric<Backups>] = &[
     Metric::new("mountwright_backup_repository_backups", &["repository"], "How many backups it holds", sizes),
 ];
 
-/// By the UID of the claim, in seconds since 1970.
-fn newest_backups(backups: &Backups) -> HashMap<String, i64> {
+fn last_successes(backups: &Backups) -> Samples {
     let mut newest = HashMap::new();
     for stored in backups.view.cluster.backups.stored.all().iter().filter(|stored| !stored.spec.erase) {
         let time = newest.entry(stored.spec.subject.claim_uid.clone()).or_default();
         *time = stored.spec.contents.time.0.as_second().max(*time);
     }
-    newest
-}
-
-fn last_successes(backups: &Backups) -> Samples {
-    let newest = newest_backups(backups);
     let claims = backups.view.cluster.claims.all().into_iter();
     claims
         .filter_map(|claim| Some((vec![claim.volume_name.clone()?], *newest.get(&claim.revision.uid)? as f64)))
@@ -56,21 +50,12 @@ fn last_successes(backups: &Backups) -> Samples {
 
 fn failures(backups: &Backups) -> Samples {
     let cluster = &backups.view.cluster;
-    let newest = newest_backups(backups);
-    let mut volumes = Vec::new();
-    for request in cluster.backups.requests.all().iter().filter(|request| request.phase() == Phase::Failed) {
-        let key = format!(
-            "{}/{}",
-            request.namespace().unwrap_or_default(),
-            request.spec.claim_name.as_deref().unwrap_or_default()
-        );
-        let Some(claim) = cluster.claims.get(&key).filter(|_| !request.spec.erase) else { continue };
-        if newest.get(&claim.revision.uid).is_none_or(|good| *good < created(&***request).as_second()) {
-            volumes.extend(claim.volume_name.clone());
-        }
-    }
-    volumes.sort();
-    volumes.dedup();
+    let requests = cluster.backups.requests.all();
+    let stored = cluster.backups.stored.all();
+    let failed =
+        failed_last(requests.iter().map(|one| &***one), stored.iter().map(|one| &***one), cluster.id().as_deref());
+    let volume_of = |request: &VolumeBackup| cluster.claims.get(&request.claim_key()?)?.volume_name.clone();
+    let volumes = BTreeSet::from_iter(failed.into_iter().filter_map(volume_of));
     volumes.into_iter().map(|volume| (vec![volume], 1.0)).collect()
 }
 

@@ -150,13 +150,8 @@ impl<'a> Own<'a> {
                 _ if series.good.contains_key(run) => false,
                 Phase::Succeeded => series.good.keys().next_back() > Some(run),
                 Phase::Failed => {
-                    let key = format!(
-                        "{}/{}",
-                        request.namespace().unwrap_or_default(),
-                        request.spec.claim_name.clone().unwrap_or_default()
-                    );
-                    let has_its_claim =
-                        self.view.cluster.claims.get(&key).is_some_and(|claim| claim.revision.uid == *claim_uid);
+                    let claim = request.claim_key().and_then(|key| self.view.cluster.claims.get(&key));
+                    let has_its_claim = claim.is_some_and(|claim| claim.revision.uid == *claim_uid);
                     // It is the schedule's verdict until a later one has an outcome.
                     !has_its_claim || series.requests.range(**run..).skip(1).any(|(_, later)| !later.is_under_way())
                 }

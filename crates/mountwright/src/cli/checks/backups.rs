@@ -1,6 +1,6 @@
 //! Repositories that do not work, and backups that have failed, are held up or are late.
 
-use api::{BackupRepository, VolumeBackup};
+use api::{BackupRepository, VolumeBackup, volume_backup::failed_last};
 use kube::ResourceExt;
 
 use crate::cli::{
@@ -11,7 +11,8 @@ use crate::cli::{
 pub(super) fn all(cluster: &Cluster, namespace: Option<&str>) -> Vec<Finding> {
     let mut findings = Vec::from_iter(cluster.repositories.iter().filter_map(repository));
     let backups = cluster.backups.iter().filter(|backup| is_within(namespace, Some(&backup.key())));
-    findings.extend(backups.filter_map(|backup| failure(cluster, backup)));
+    let failed = failed_last(backups, &cluster.stored_backups, cluster.id().map(String::as_str));
+    findings.extend(failed.into_iter().filter_map(|backup| failure(cluster, backup)));
     for job in cluster.backup_jobs.iter().filter(|job| !job.phase().has_ended()) {
         // A claim's own walk tells of its restore.
         let Some(problem) = job.problem().filter(|_| job.spec.restore.is_none()) else { continue };
@@ -38,16 +39,9 @@ fn repository(repository: &BackupRepository) -> Option<Finding> {
     fault.or(maintenance.map(|finding| Finding { severity: Severity::Warning, ..finding }))
 }
 
-/// A schedule tells of its own, and a later backup of the claim makes up for one.
+/// A schedule tells of its own.
 fn failure(cluster: &Cluster, backup: &VolumeBackup) -> Option<Finding> {
-    let problem = backup.failure().filter(|_| !backup.spec.erase)?;
-    let claim = format!("{}/{}", backup.namespace()?, backup.spec.claim_name.as_ref()?);
-    let created = backup.creation_timestamp().map(|time| time.0);
-    let is_made_up_for = cluster.stored_backups.iter().any(|stored| {
-        let subject = &stored.spec.subject;
-        let is_of_the_claim = subject.claim_key() == claim && cluster.id().is_none_or(|own| *own == subject.cluster);
-        is_of_the_claim && !stored.spec.erase && Some(stored.spec.contents.time.0) > created
-    });
+    let problem = backup.failure()?;
     let schedule = backup.labels().get(api::protection_schedule::SCHEDULE_LABEL);
     let is_told = cluster
         .schedules
@@ -61,5 +55,5 @@ fn failure(cluster: &Cluster, backup: &VolumeBackup) -> Option<Finding> {
     let cure = problem.cure.map_or(again.clone(), |cure| format!("{cure}. Then {again}"));
     let finding =
         Finding::warning(&format!("volumebackup/{}", backup.key()), format!("it has failed: {}", problem.cause), cure);
-    (!is_made_up_for && !is_told).then_some(finding)
+    (!is_told).then_some(finding)
 }
