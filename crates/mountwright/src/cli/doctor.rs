@@ -21,9 +21,11 @@ pub fn survey(cluster: &Cluster, namespace: Option<&str>) -> Findings {
 }
 
 pub async fn run(client: &Client, target: Option<Target>, namespace: Option<&str>) -> Result<Findings> {
-    let Some(target) = target else { return Ok(survey(&Cluster::read(client).await?, namespace)) };
+    let Some(target) = target else {
+        return Ok(survey(&Cluster::read(client).await?.with_stored_backups(client).await?, namespace));
+    };
     let namespace = namespace.unwrap_or(client.default_namespace());
-    let cluster = Cluster::read_as_allowed(client, namespace).await?;
+    let cluster = Cluster::read_as_allowed(client, namespace).await?.with_stored_backups(client).await?;
     let chain = Chain::new(&cluster);
     Ok(Findings::new(match target {
         Target::Claim(name) => chain.of_claim(

@@ -183,7 +183,7 @@ pub async fn run(command: Command, access: &Access) -> Result<ExitCode> {
     let read = || Cluster::read(&client);
     let is_well = match command {
         Command::Status { all, format } => {
-            let status = status::gather(&read().await?, namespace);
+            let status = status::gather(&read().await?.with_stored_backups(&client).await?, namespace);
             format.print(&status, || status.render(all))?;
             true
         }

@@ -34,7 +34,7 @@ pub(super) async fn read_when_measured(client: &Client) -> Result<Cluster, ApiEr
             |node: &api::StorageNode| node.status.is_some() && node.pool_reports().len() >= node.spec.pools.len();
         let mut living = cluster.storage_nodes.iter().filter(|node| cluster.is_up(&node.name_any()) == Some(true));
         if (cluster.pool_uses().next().is_some() && living.all(is_measured)) || began.elapsed() > UNTIL_MEASURED {
-            return Ok(cluster);
+            return cluster.with_stored_backups(client).await;
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
     }

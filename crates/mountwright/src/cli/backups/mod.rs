@@ -118,7 +118,8 @@ impl Backups {
                 let repository = session.repository(named).await?;
                 session.run(&repository, Task::List).await?;
                 let make = async || {
-                    erase::plan(&Cluster::read(client).await?, &repository, namespace, &ids, from_cluster.as_deref())
+                    let cluster = Cluster::read(client).await?.with_stored_backups(client).await?;
+                    erase::plan(&cluster, &repository, namespace, &ids, from_cluster.as_deref())
                 };
                 return erase::carry_out(&session, &repository, Plan::agree_on(&change, make).await?).await;
             }

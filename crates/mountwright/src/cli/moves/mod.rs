@@ -201,8 +201,13 @@ impl Switch {
 
     async fn run_one(&self, client: &Client, namespace: Option<&str>, claim: &str, wish: &Wish) -> Result<bool> {
         let namespace = namespace.unwrap_or(client.default_namespace());
-        let make =
-            async || plan::for_claim(&Cluster::read_as_allowed(client, namespace).await?, namespace, claim, wish);
+        let make = async || {
+            let mut cluster = Cluster::read_as_allowed(client, namespace).await?;
+            if matches!(&wish.aim, Aim::Restore(from) if from.backup_name.is_some()) {
+                cluster = cluster.with_stored_backups(client).await?;
+            }
+            plan::for_claim(&cluster, namespace, claim, wish)
+        };
         self.carry_out(client, make, 1).await
     }
 

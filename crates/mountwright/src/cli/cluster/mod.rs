@@ -1,5 +1,9 @@
 //! The cluster as it is now, read once, and the questions that several commands ask of it.
 
+mod read;
+#[cfg(test)]
+pub mod tests;
+
 use api::{
     BackupJob, BackupRepository, Bytes, CredentialRotation, LocalSnapshot, LocalVolume, NFSShare, NodeDirectory,
     ProtectionSchedule, RemoteFilesystem, StorageClassProfile, StorageNode, StoragePool, StoredBackup, VolumeBackup,
@@ -12,7 +16,7 @@ use api::{
     storage_node::{PoolReport, reason},
     volume_backup::Unusable,
     volume_move::Request,
-    volume_snapshot::{self, VolumeSnapshot, VolumeSnapshotClass, VolumeSnapshotContent},
+    volume_snapshot::{VolumeSnapshot, VolumeSnapshotClass, VolumeSnapshotContent},
 };
 use jiff::Timestamp;
 use k8s_openapi::api::{
@@ -21,9 +25,10 @@ use k8s_openapi::api::{
     core::v1::{Event, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, ResourceQuota},
     storage::v1::{CSIDriver, CSINode, StorageClass},
 };
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::{ResourceExt, api::ListParams};
-use runtime::{ApiError, Client, client::Object};
+use kube::ResourceExt;
+use runtime::client::Object;
+
+pub use self::read::{has_snapshot_kinds, if_allowed};
 
 #[derive(Default)]
 #[cfg_attr(test, derive(serde::Deserialize), serde(default))]
@@ -55,6 +60,7 @@ pub struct Cluster {
     pub replacements: Vec<VolumeReplacement>,
     pub repositories: Vec<BackupRepository>,
     pub backups: Vec<VolumeBackup>,
+    /// Empty until [`Self::with_stored_backups`].
     pub stored_backups: Vec<StoredBackup>,
     pub backup_jobs: Vec<BackupJob>,
     /// Those of the twelve kinds above that the user may not list. Their lists are empty.
@@ -84,155 +90,7 @@ pub struct PoolUse<'a> {
     pub used: Bytes,
 }
 
-async fn list<K: Object>(client: &Client, filter: ListParams) -> Result<Vec<K>, ApiError> {
-    client.all().list(filter).await
-}
-
-/// `None` if the user lacks the right.
-pub fn if_allowed<T>(answer: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
-    match answer {
-        Err(error) if error.is_forbidden() => Ok(None),
-        answer => answer.map(Some),
-    }
-}
-
-/// A list that the commands can do without. If it is forbidden, its kind is added to `hidden_kinds`.
-fn or_hidden<K: Object>(answer: Result<Vec<K>, ApiError>, hidden_kinds: &mut Vec<String>) -> Result<Vec<K>, ApiError> {
-    let objects = if_allowed(answer)?;
-    if objects.is_none() {
-        hidden_kinds.push(K::kind(&()).into());
-    }
-    Ok(objects.unwrap_or_default())
-}
-
-/// Whether Kubernetes' three snapshot CRDs exist. `None` if the user may not read CRDs.
-pub async fn has_snapshot_kinds(client: &Client) -> Result<Option<bool>, ApiError> {
-    let definitions = client.all::<CustomResourceDefinition>();
-    let read = async |plural: &str| definitions.get(&format!("{plural}.{}", volume_snapshot::GROUP)).await;
-    let found =
-        tokio::try_join!(read("volumesnapshots"), read("volumesnapshotcontents"), read("volumesnapshotclasses"));
-    Ok(if_allowed(found)?.map(|found| matches!(found, (Some(_), Some(_), Some(_)))))
-}
-
 impl Cluster {
-    pub async fn read(client: &Client) -> Result<Self, ApiError> {
-        let every = ListParams::default;
-        let named = |name: &str| every().fields(&format!("metadata.name={name}"));
-        // Before the objects that claim them, so that no volume looks like an orphan that is none.
-        let storage_nodes = list(client, every()).await?;
-        let (nodes, registrations, pools, locals, volumes, claims, classes) = tokio::try_join!(
-            list(client, every()),
-            list(client, every()),
-            list(client, every()),
-            list(client, every()),
-            list(client, every()),
-            list(client, every()),
-            list(client, every()),
-        )?;
-        let (filesystems, shares, rotations, directories, profiles) = tokio::try_join!(
-            list(client, every()),
-            list(client, every()),
-            list(client, every()),
-            list(client, every()),
-            list(client, every()),
-        )?;
-        let (pods, warnings, drivers, leases, daemon_sets) = tokio::try_join!(
-            list(client, every()),
-            list(client, every().fields("type=Warning")),
-            list(client, named(DRIVER)),
-            list(client, named(controller::LEASE)),
-            list::<DaemonSet>(client, named("mountwright-agent")),
-        )?;
-        let (snapshots, contents, local_snapshots, snapshot_classes, schedules, namespaces, has_kinds) = tokio::join!(
-            list(client, every()),
-            list(client, every()),
-            list(client, every()),
-            list(client, every()),
-            list(client, every()),
-            list(client, every()),
-            has_snapshot_kinds(client),
-        );
-        let (moves, restores, replacements, quotas, stateful_sets) = tokio::join!(
-            list(client, every()),
-            list(client, every()),
-            list(client, every()),
-            list(client, every()),
-            list(client, every())
-        );
-        let (repositories, backups, stored_backups, backup_jobs) =
-            tokio::join!(list(client, every()), list(client, every()), list(client, every()), list(client, every()));
-        let mut hidden_kinds = Vec::new();
-        let own_namespace = match daemon_sets.first().and_then(ResourceExt::namespace) {
-            Some(name) => client.all().get(&name).await?,
-            None => None,
-        };
-        Ok(Self {
-            now: Timestamp::now(),
-            is_partial: false,
-            nodes,
-            storage_nodes,
-            registrations,
-            pools,
-            locals,
-            volumes,
-            claims,
-            classes,
-            filesystems,
-            shares,
-            rotations,
-            directories,
-            profiles,
-            snapshots: or_hidden(snapshots, &mut hidden_kinds)?,
-            contents: or_hidden(contents, &mut hidden_kinds)?,
-            local_snapshots: or_hidden(local_snapshots, &mut hidden_kinds)?,
-            snapshot_classes: or_hidden(snapshot_classes, &mut hidden_kinds)?,
-            schedules: or_hidden(schedules, &mut hidden_kinds)?,
-            moves: or_hidden(moves, &mut hidden_kinds)?,
-            restores: or_hidden(restores, &mut hidden_kinds)?,
-            replacements: or_hidden(replacements, &mut hidden_kinds)?,
-            repositories: or_hidden(repositories, &mut hidden_kinds)?,
-            backups: or_hidden(backups, &mut hidden_kinds)?,
-            stored_backups: or_hidden(stored_backups, &mut hidden_kinds)?,
-            backup_jobs: or_hidden(backup_jobs, &mut hidden_kinds)?,
-            quotas: if_allowed(quotas)?.unwrap_or_default(),
-            stateful_sets: if_allowed(stateful_sets)?.unwrap_or_default(),
-            hidden_kinds,
-            lacks_snapshot_kinds: has_kinds? == Some(false),
-            namespaces: if_allowed(namespaces)?,
-            pods,
-            warnings,
-            drivers,
-            leases,
-            daemon_sets,
-            own_namespace,
-        })
-    }
-
-    pub async fn read_namespace(client: &Client, namespace: &str) -> Result<Self, ApiError> {
-        let mut hidden_kinds = Vec::new();
-        Ok(Self {
-            now: Timestamp::now(),
-            is_partial: true,
-            claims: client.within(namespace).list(ListParams::default()).await?,
-            pods: client.within(namespace).list(ListParams::default()).await?,
-            warnings: client.within(namespace).list(ListParams::default().fields("type=Warning")).await?,
-            snapshots: or_hidden(client.within(namespace).list(ListParams::default()).await, &mut hidden_kinds)?,
-            moves: or_hidden(client.within(namespace).list(ListParams::default()).await, &mut hidden_kinds)?,
-            restores: or_hidden(client.within(namespace).list(ListParams::default()).await, &mut hidden_kinds)?,
-            backups: or_hidden(client.within(namespace).list(ListParams::default()).await, &mut hidden_kinds)?,
-            hidden_kinds,
-            ..Self::default()
-        })
-    }
-
-    /// All of it, or only the namespace for a user who may read no more.
-    pub async fn read_as_allowed(client: &Client, namespace: &str) -> Result<Self, ApiError> {
-        match Self::read(client).await {
-            Err(error) if error.is_forbidden() => Self::read_namespace(client, namespace).await,
-            cluster => cluster,
-        }
-    }
-
     /// The moves and the restores, oldest first.
     pub fn requests(&self) -> Vec<Request> {
         let restores = self.restores.iter().cloned().map(Request::from);
@@ -445,85 +303,4 @@ pub fn volume_of(claim: &PersistentVolumeClaim) -> Option<&str> {
 
 pub fn node_of(pod: &Pod) -> Option<&str> {
     pod.spec.as_ref()?.node_name.as_deref()
-}
-
-#[cfg(test)]
-pub mod tests {
-    use serde_json::{Value, json};
-
-    use super::*;
-
-    /// One healthy node `n`, whose pool `p` holds 1Gi, with `edit` applied to the whole as JSON.
-    pub fn cluster(edit: impl FnOnce(&mut Value)) -> Cluster {
-        let entry = api::storage_node::NodePool::new("p", api::local_volume::Location::directory("/p"));
-        let pool = json!({"name": "p", "location": entry.location, "capacity": "1Gi", "unit": "1Mi", "digest": entry.digest()});
-        let ready = json!([{"type": "Ready", "status": "True", "reason": "Serving", "message": "", "lastTransitionTime": "2030-01-01T00:00:00Z"}]);
-        let mut all = json!({
-            "now": "2030-01-01T00:00:00Z",
-            "nodes": [{"metadata": {"name": "n"}, "status": {"conditions": ready}}],
-            "storage_nodes": [{"metadata": {"name": "n"}, "spec": {"pools": [pool]}, "status": {"conditions": ready, "pools": [pool],
-                "machine": {"version": env!("CARGO_PKG_VERSION"), "kernel": "6.12", "swapsBeneath": true, "callersWait": true}}}],
-            "registrations": [{"metadata": {"name": "n"}, "spec": {"drivers": [{"name": DRIVER, "nodeID": "n"}]}}],
-            "pools": [{"metadata": {"name": "p"}, "spec": {"nodes": []}, "status": {"conditions": ready, "nodes": 1}}],
-            "classes": [{"metadata": {"name": "c"}, "provisioner": DRIVER, "parameters": {"pool": "p"}, "mountOptions": ["noatime"]}],
-            "drivers": [{"metadata": {"name": DRIVER}, "spec": {}}],
-            "leases": [{"metadata": {}, "spec": {"holderIdentity": "a", "renewTime": "2030-01-01T00:00:00.000000Z"}}],
-        });
-        edit(&mut all);
-        serde_json::from_value(all).unwrap()
-    }
-
-    pub fn report(all: &mut Value) -> &mut Value {
-        &mut all["storage_nodes"][0]["status"]["pools"][0]
-    }
-
-    pub fn orphan(id: &str, claim: &str) -> Value {
-        json!({"id": id, "size": "32Mi", "claim": claim, "storageClassName": "c", "filesystem": "xfs", "accessModes": ["ReadWriteOncePod"]})
-    }
-
-    pub const SNAPSHOT_ID: &str = "snap-ba7816bf8f01cfea414140de5dae2223";
-
-    /// It was the VolumeSnapshot `team/monday`.
-    pub fn orphan_snapshot(id: &str, taken: i64) -> Value {
-        let origin = json!({"namespace": "team", "name": "monday", "className": "s", "claimName": "data"});
-        json!({"id": id, "size": "8Mi", "filesystem": "xfs", "snapshot": {"taken": taken, "origin": origin}})
-    }
-
-    pub fn ready_condition(status: &str, reason: &str, message: &str) -> Value {
-        json!([{"type": "Ready", "status": status, "reason": reason, "message": message, "lastTransitionTime": "2030-01-01T00:00:00Z"}])
-    }
-
-    /// The ready snapshot `team/monday` of the claim `data`, which is an hour old, and its class `s`.
-    pub fn take_snapshot(all: &mut Value, node: &str) {
-        let time = "2029-12-31T23:00:00Z";
-        all["snapshot_classes"] = json!([{"kind": "VolumeSnapshotClass", "driver": DRIVER, "deletionPolicy": "Delete",
-            "metadata": {"name": "s", "annotations": {volume_snapshot::IS_DEFAULT_CLASS: "true"}}}]);
-        all["snapshots"] = json!([{"metadata": {"namespace": "team", "name": "monday", "uid": "s", "creationTimestamp": time},
-            "spec": {"source": {"persistentVolumeClaimName": "data"}, "volumeSnapshotClassName": "s"},
-            "status": {"readyToUse": true, "creationTime": time, "restoreSize": "32Mi"}}]);
-        all["contents"] = json!([{"metadata": {"name": "snapcontent-s", "uid": "c", "creationTimestamp": time},
-            "spec": {"driver": DRIVER, "deletionPolicy": "Delete", "source": {"volumeHandle": "a"},
-                "volumeSnapshotRef": {"namespace": "team", "name": "monday", "uid": "s"}},
-            "status": {"readyToUse": true, "snapshotHandle": format!("{SNAPSHOT_ID}:{node}:directory:/p")}}]);
-        all["local_snapshots"] = json!([{"metadata": {"name": SNAPSHOT_ID, "creationTimestamp": time},
-            "spec": {"state": "Committed", "node": node, "location": {"directory": "/p"}},
-            "status": {"conditions": ready_condition("True", "Available", ""), "size": "32Mi", "room": "8Mi",
-                "method": "DeviceMapper", "pauseMilliseconds": 12}}]);
-    }
-
-    /// Sets that snapshot back to not ready, with this reason and message from its agent.
-    pub fn unready_snapshot(all: &mut Value, reason: &str, message: &str) {
-        all["snapshots"][0]["status"]["readyToUse"] = json!(false);
-        all["contents"][0]["status"]["readyToUse"] = json!(false);
-        all["local_snapshots"][0]["status"] = json!({"conditions": ready_condition("False", reason, message), "progress": {"done": "2Mi", "total": "8Mi"}});
-    }
-
-    /// A bound volume of the claim `team/data`, and that claim.
-    pub fn bind(all: &mut Value, id: &str, node: &str) {
-        all["volumes"] = json!([{"metadata": {"name": id, "uid": "v"}, "status": {"phase": "Bound"}, "spec": {
-            "accessModes": ["ReadWriteOnce"], "persistentVolumeReclaimPolicy": "Delete", "capacity": {"storage": "32Mi"},
-            "claimRef": {"namespace": "team", "name": "data", "uid": "1"},
-            "csi": {"driver": DRIVER, "volumeHandle": id, "volumeAttributes": {"node": node, "pool": "p", "directory": "/p"}}}}]);
-        all["claims"] = json!([{"metadata": {"namespace": "team", "name": "data", "uid": "1"}, "spec": {"volumeName": id}, "status": {"phase": "Bound"}}]);
-    }
 }
