@@ -2,6 +2,7 @@
 //! line shows the same verdict as the controller.
 
 mod backup;
+mod lookup;
 mod pods;
 mod rights;
 mod snapshot;
@@ -17,12 +18,11 @@ use api::{
     local_volume::{BackupSource, ClaimRef, Filesystem, Location, Source, State, Transfer},
     names::NODE_LABEL,
     parameters::Parameters,
-    persistent_volume::{Kind, Phase, Volume, is_shared},
     selector::Labels,
     stored_backup::StoredBackupSpec,
     volume_backup,
     volume_move::{Aim, Pods, Request, reason},
-    volume_replacement::{MOST_CLAIMS, Member, STAND_IN_PREFIX, Stage, Target},
+    volume_replacement::{MOST_CLAIMS, Member, STAND_IN_PREFIX, Target},
 };
 use k8s_openapi::api::{
     apps::v1::StatefulSet,
@@ -31,14 +31,12 @@ use k8s_openapi::api::{
 };
 use kube::ResourceExt;
 
+use self::lookup::Bound;
 pub(super) use self::{
     pods::{check_again, check_budgets, related_claims},
     stateful_sets::future_pods,
 };
 use crate::room::{NoRoom, Room};
-
-/// Of one claim. No quota counts them.
-const MOST_ORIGINALS: usize = 8;
 
 /// Where volumes of these pools and sizes would go on a node.
 type RoomOn<'a> = dyn Fn(&NodeName, &[(String, Bytes)]) -> Result<Room, NoRoom> + 'a;
@@ -101,16 +99,6 @@ impl Obstacle {
             Self::Refuse(problem) => Self::Refuse(problem.context(context)),
         }
     }
-}
-
-/// A bound claim.
-#[derive(Clone)]
-struct Bound<'a> {
-    claim: &'a PersistentVolumeClaim,
-    object: &'a PersistentVolume,
-    volume: Volume,
-    /// `None` for another driver's volume.
-    local: Option<&'a LocalVolume>,
 }
 
 /// A claim, and what its new volume is to be.
@@ -440,101 +428,6 @@ fn describe_foreign(volume: &PersistentVolume, node: &NodeName) -> String {
         (_, Some(nfs), _) => format!("{}:{}", nfs.server, nfs.path),
         (_, _, Some(csi)) => format!("volume {} of {}", csi.volume_handle, csi.driver),
         _ => "what its PersistentVolume names".into(),
-    }
-}
-
-impl<'a> Facts<'a> {
-    fn claim(&self, name: &str) -> Option<&'a PersistentVolumeClaim> {
-        self.claims.iter().find(|claim| claim.metadata.name.as_deref() == Some(name))
-    }
-
-    fn node(&self, name: &NodeName) -> Option<&'a Node> {
-        self.nodes.iter().find(|node| node.metadata.name.as_ref() == Some(&name.0))
-    }
-
-    fn local(&self, id: &str) -> Option<&'a LocalVolume> {
-        self.locals.iter().find(|local| local.metadata.name.as_deref() == Some(id))
-    }
-
-    fn volume_of(&self, claim: &PersistentVolumeClaim) -> Option<&'a PersistentVolume> {
-        let name = claim.spec.as_ref()?.volume_name.as_ref()?;
-        self.volumes.iter().find(|volume| volume.metadata.name.as_ref() == Some(name))
-    }
-
-    fn other_volume_with(&self, handle: &str, own: &PersistentVolume) -> Option<String> {
-        let mut others = self.volumes.iter().filter(|volume| volume.metadata.name != own.metadata.name);
-        others.find(|volume| Volume::parse(volume).local_handle() == Some(handle)).map(ResourceExt::name_any)
-    }
-
-    /// The claim's replacements, past and present.
-    fn replacements_of(&self, claim: &PersistentVolumeClaim) -> impl Iterator<Item = &'a VolumeReplacement> {
-        let has_it = |member: &Member| Some(&member.claim.uid) == claim.metadata.uid.as_ref();
-        self.replacements.iter().filter(move |replacement| replacement.spec.volumes.iter().any(has_it))
-    }
-
-    /// The claim, if it can be given another volume now.
-    fn bound(&self, claim: &'a PersistentVolumeClaim) -> Result<Bound<'a>, Obstacle> {
-        let name = claim.name_any();
-        let refuse = |what: &str, cure: &str| Err(Obstacle::refuse(format!("claim {name} {what}"), cure));
-        if let Some(other) = self.replacements_of(claim).find(|other| other.spec.stage.is_under_way()) {
-            let request = &other.spec.request;
-            return Err(Obstacle::wait(format!("claim {name} waits for {} {}", request.kind.name(), request.name)));
-        }
-        if claim.metadata.deletion_timestamp.is_some() {
-            return refuse("is being deleted", "make a snapshot of it if you need its data");
-        }
-        if claim.owner_references().iter().any(|owner| owner.kind == "Pod") {
-            return refuse("is an ephemeral volume, which goes with its pod", "delete the pod");
-        }
-        let found = self.volume_of(claim).map(|object| (object, Volume::parse(object)));
-        let is_its_own = |volume: &Volume| {
-            volume.phase == Phase::Bound && volume.claim.as_ref().is_some_and(|owner| owner.uid == claim.metadata.uid)
-        };
-        let Some((object, volume)) = found.filter(|(_, volume)| is_its_own(volume)) else {
-            return refuse("is not bound", "try again when it is");
-        };
-        if object.metadata.deletion_timestamp.is_some() {
-            return refuse("has a PersistentVolume that is being deleted", "copy its data to a new claim");
-        }
-        if self.replacements_of(claim).filter(|earlier| earlier.spec.stage == Stage::Done).count() >= MOST_ORIGINALS {
-            let cure = "wait for one to expire, or lower keepOriginal on an earlier move or restore";
-            return refuse(&format!("has {MOST_ORIGINALS} originals already"), cure);
-        }
-        let by_hand = "copy its files to a new claim, from a pod that has both";
-        let local = match &volume.kind {
-            Kind::Local { handle, .. } => {
-                if let Some(other) = self.other_volume_with(handle, object) {
-                    let what = format!("shares its volume with PersistentVolume {other}, which would lose it");
-                    return refuse(&what, "give that one the policy Retain, and delete it");
-                }
-                let local = self.local(handle).filter(|local| local.spec.state == State::Committed);
-                Some(local.ok_or_else(|| Obstacle::wait(format!("claim {name} has no LocalVolume yet")))?)
-            }
-            Kind::Remote { .. } => return refuse("is on a RemoteFilesystem", by_hand),
-            Kind::HostPath(_) if self.local(&volume.name).is_some() => {
-                return refuse("has a volume of local-lvm-provisioner", by_hand);
-            }
-            Kind::HostPath(_) | Kind::OtherDriver(_) | Kind::Other => None,
-        };
-        Ok(Bound { claim, object, volume, local })
-    }
-}
-
-impl<'a> Bound<'a> {
-    fn own_volume(&self) -> Result<&'a LocalVolume, Obstacle> {
-        self.local
-            .ok_or_else(|| Obstacle::refuse("the claim is not on a local volume of Mountwright's", "import it first"))
-    }
-
-    /// Those of its new volume. Another driver's PersistentVolume may offer more than the claim asks for.
-    fn access_modes(&self) -> Vec<String> {
-        let asked = self.claim.spec.as_ref().and_then(|spec| spec.access_modes.clone());
-        asked.filter(|_| self.local.is_none()).unwrap_or_else(|| self.volume.access_modes.clone())
-    }
-
-    /// Whether its new volume holds its pods to one node.
-    fn pins_its_pods(&self) -> bool {
-        !is_shared(&self.access_modes())
     }
 }
 

@@ -394,7 +394,8 @@ fn a_claim_is_restored_only_from_its_own_original() {
 fn only_a_bound_claim_that_stays_and_has_no_other_move_is_admitted() {
     let metadata = |kind: &str, metadata| json!({kind: {"c": {"metadata": metadata}}});
     let owner = json!([{"apiVersion": "v1", "kind": "Pod", "name": "x", "uid": "x"}]);
-    let earlier = Vec::from_iter((0..MOST_ORIGINALS).map(|number| other_move(&format!("m{number}"), "c", "Done")));
+    let earlier =
+        Vec::from_iter((0..lookup::MOST_ORIGINALS).map(|number| other_move(&format!("m{number}"), "c", "Done")));
     let cases: &[(&[Value], _)] = &[
         (&[json!({"claims": {"c": null}})], "refuse: claim c does not exist"),
         (&[spec("claims", "c", json!({"volumeName": null}))], "refuse: is not bound"),
