@@ -3,6 +3,7 @@
 use lab::{minio::Minio, relay::Relay};
 use serde_json::json;
 
+use super::SUMS;
 use crate::common::{
     Scene,
     backups::{API, from_backup},
@@ -10,7 +11,6 @@ use crate::common::{
 };
 
 const WRITES: &[&str] = &["PUT", "POST", "DELETE"];
-const SUMS: &str = "sha256sum *";
 
 struct Stage {
     scene: Scene,

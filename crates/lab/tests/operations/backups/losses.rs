@@ -1,8 +1,13 @@
-//! What a backup is for: a disk or a node that is gone for good.
+//! What a backup is for: a disk, a node or an etcd that is gone for good.
 
+use lab::{minio::Minio, relay::Relay};
 use serde_json::json;
 
-use crate::common::{Scene, eventually, until};
+use super::SUMS;
+use crate::{
+    common::{Scene, eventually, until},
+    install,
+};
 
 #[test]
 #[ignore = "wide"]
@@ -48,4 +53,47 @@ fn a_claim_is_restored_in_place_when_its_node_is_gone() {
     scene.clear_backups();
     scene.clear_moves();
     scene.await_health();
+}
+
+#[test]
+#[ignore = "wide"]
+fn a_backup_that_loses_its_cluster_leaves_no_view_and_its_volume_is_recovered_and_backed_up_again() {
+    let scene = Scene::alone("forgotten");
+    scene.app_with_data(json!({}));
+    let minio = Minio::start(&scene, "http", "backups").unwrap();
+    let relay = Relay::start(&scene, minio.port).unwrap();
+    let repository = json!({"url": format!("s3:{}/backups", relay.url)});
+    scene.open_repository(repository.clone());
+    let id = scene.take_backup("whole", "data")["backupId"].take();
+    let saved = scene.sh("app", &format!("cd /data; {SUMS}"));
+    scene.sh("app", "dd if=/dev/urandom of=/data/later bs=64k count=16 iflag=fullblock conv=fsync");
+    relay.hold_after(1, &["PUT"]);
+    scene.begin_backup("cut", "data");
+    until("its first data", || Ok(relay.held().is_some()));
+
+    scene.lose_etcd(["node1", "node2"]);
+    relay.release();
+    install(&scene, &[]);
+    scene.put(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": scene.name}}));
+    scene.set_up();
+    scene.await_no_view();
+    scene.await_orphans(1);
+    scene.operate("recover --yes");
+    scene.put(scene.claim("data", "32Mi", json!({})));
+    scene.recreate_and_read(&scene.pod("app", &["data"], json!({})));
+
+    // The lost run's lock is still there, and holds up neither a backup nor a restore.
+    assert_ne!(minio.mc("find lab/backups --path=*locks/*").unwrap(), "");
+    scene.open_repository(repository);
+    assert_eq!(Vec::from_iter(scene.stored_backups().iter().map(|stored| &stored["subject"]["id"])), [&id]);
+    scene.put(scene.backup("whole", json!({"backupId": id})));
+    assert_eq!(scene.read_restored("whole", "whole", SUMS), saved);
+    scene.assert_round_trip("again");
+    scene.clear_backups();
+    scene.run(&format!(
+        "patch pv {} -p {}",
+        scene.volume_of("data"),
+        json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}})
+    ));
+    scene.clear();
 }

@@ -21,6 +21,8 @@ fn files_of(status: &Value) -> [u64; 2] {
     ["files", "filesRead"].map(|key| status["statistics"][key].as_u64().unwrap())
 }
 
+const SUMS: &str = "sha256sum *";
+
 impl Scene {
     /// Restores the backup as a claim of this name, and returns what the script says in a pod that has it there.
     #[track_caller]

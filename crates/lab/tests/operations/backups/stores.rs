@@ -7,6 +7,7 @@ use lab::{
 };
 use serde_json::{Value, json};
 
+use super::SUMS;
 use crate::common::{
     Scene,
     backups::{API, from_backup},
@@ -14,7 +15,7 @@ use crate::common::{
 };
 
 impl Scene {
-    fn assert_round_trip(&self, name: &str) {
+    pub(super) fn assert_round_trip(&self, name: &str) {
         self.sh("app", &format!("echo {name} > /data/kept"));
         self.take_backup(name, "data");
         assert_eq!(self.read_restored(name, name, "cat kept"), name);
@@ -154,6 +155,29 @@ fn keys_come_from_a_rotation_and_may_change_during_a_backup() {
     scene.await_repository("Available", "");
     scene.assert_round_trip("temporary");
     scene.run("-n mountwright delete credentialrotation rekeyed");
+    scene.clear_backups();
+    scene.clear();
+}
+
+#[test]
+#[ignore = "wide"]
+fn a_backup_follows_a_url_that_is_edited_while_it_runs() {
+    let scene = Scene::shared("relocated");
+    scene.app_with_data(json!({}));
+    let minio = Minio::start(&scene, "http", "backups").unwrap();
+    let relay = Relay::start(&scene, minio.port).unwrap();
+    scene.open_repository(json!({"url": format!("s3:{}/backups/old", relay.url)}));
+    scene.take_backup("earlier", "data");
+    relay.hold_after(1, &["PUT"]);
+    scene.begin_backup("across", "data");
+    until("the first data", || Ok(relay.held().is_some()));
+    scene.open_repository(json!({"url": format!("s3:{}/backups/new", minio.url)}));
+    relay.release();
+
+    let id = scene.await_backup("across")["backupId"].take();
+    assert_eq!(Vec::from_iter(scene.stored_backups().iter().map(|stored| &stored["subject"]["id"])), [&id]);
+    minio.mc("rm --recursive --force lab/backups/old").unwrap();
+    assert_eq!(scene.read_restored("across", "across", SUMS), scene.sh("app", &format!("cd /data; {SUMS}")));
     scene.clear_backups();
     scene.clear();
 }
