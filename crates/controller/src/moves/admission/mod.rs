@@ -10,7 +10,7 @@ mod stateful_sets;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use api::{
     Bytes, LocalVolume, NodeName, Problem, StoragePool, VolumeId, VolumeReplacement, builtin,
@@ -227,7 +227,7 @@ fn kept_original(facts: &Facts<'_>, bound: &Bound<'_>, id: &str) -> Result<Store
     facts.local(id).filter(is_of_the_claim).map(Stored::of).ok_or_else(unknown)
 }
 
-/// The present node if that will do, or else the one with most room.
+/// The present node if that will do, or else the one to which fewest claims must follow, and then with most room.
 fn choose_node(
     request: &Request,
     facts: &Facts<'_>,
@@ -246,7 +246,7 @@ fn choose_node(
     let mut obstacles = Vec::new();
     for node in facts.nodes.iter().filter(|node| if is_present(node) { !must_leave } else { !is_closed(node) }) {
         match place_on(request, facts, wish, node, present) {
-            Ok((members, free)) => placed.push(((is_present(node), free), members)),
+            Ok((members, free)) => placed.push(((is_present(node), Reverse(members.len()), free), members)),
             Err(obstacle) => obstacles.push(obstacle),
         }
     }

@@ -6,12 +6,12 @@ use api::{
     LocalVolume, NodeName, Problem,
     builtin::{SELECTED_NODE, has_ended},
     node_fit,
-    persistent_volume::is_shared,
+    persistent_volume::{Volume, is_shared},
     volume_move::reason::HELD_UP,
     volume_replacement::{MOST_CLAIMS, Member},
 };
 use k8s_openapi::api::{
-    core::v1::{Node, PersistentVolumeClaim, Pod},
+    core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod},
     policy::v1::PodDisruptionBudget,
 };
 use kube::{
@@ -117,13 +117,18 @@ pub(super) fn followers<'a>(
     Ok(followers)
 }
 
-/// Whether a pod on the node can have the claim as it is, and as any move of its own will leave it.
+/// Whether a pod on the node can have the claim as it is, and as any move of its own will leave it. One whose Node has
+/// been deleted cannot follow, and must not keep the pod's other claims from being restored.
 fn can_stay(facts: &Facts<'_>, claim: &PersistentVolumeClaim, node: &Node) -> bool {
     let under_way = facts.replacements_of(claim).filter(|other| other.spec.stage.is_under_way());
     let mut members = under_way.flat_map(|other| &other.spec.volumes);
     let is_leaving =
         members.any(|member| !is_shared(&member.claim.access_modes) && member.target.node.0 != node.name_any());
-    !is_leaving && facts.volume_of(claim).is_none_or(|volume| node_fit::may_have(node, volume))
+    let is_lost = |volume: &PersistentVolume| {
+        let local = Volume::parse(volume).local_handle().and_then(|id| facts.local(id));
+        local.is_some_and(|local| facts.node(&local.spec.node).is_none())
+    };
+    !is_leaving && facts.volume_of(claim).is_none_or(|volume| node_fit::may_have(node, volume) || is_lost(volume))
 }
 
 fn check_fit(facts: &Facts<'_>, pod: &Pod, node: &Node) -> Result<(), Obstacle> {

@@ -343,12 +343,17 @@ fn a_claim_is_restored_from_a_backup_that_it_can_hold_and_elsewhere_only_if_its_
         "observedGeneration": 1, "lastTransitionTime": DELETED});
     let backup = |changes| json!({"stored": {"spec": changes}});
     let block = || spec("volumes", "c", json!({"volumeMode": "Block"}));
+    let gone = || json!({"nodes": {"n1": null}});
+    let d_on_n3 =
+        merged(spec("volumes", "d", json!({"nodeAffinity": only("n3")})), spec("locals", "d", json!({"node": "n3"})));
     let cases: &[(&[Value], _)] = &[
         (&[runs("x", &["c", "d"])], "c 100Mi in place>n1/p"),
         (&[backup(json!({"subject": {"claimName": "d", "cluster": "other", "node": "n2"}}))], "c 100Mi in place>n1/p"),
         (&[backup(json!({"contents": {"size": "400Mi"}}))], "c 100Mi in place>n1/p"),
         (&[backup(raw()), block()], "c 100Mi in place>n1/p"),
-        (&[json!({"nodes": {"n1": null}})], "c 100Mi in place>n2/p"),
+        (&[gone()], "c 100Mi in place>n2/p"),
+        (&[gone(), runs("x", &["c", "d"])], "c 100Mi in place>n2/p"),
+        (&[gone(), runs("x", &["c", "d"]), d_on_n3], "c 100Mi in place>n3/p"),
         (&[json!({"free": {"n1": "99Mi"}})], "refuse: it is full"),
         (
             &[json!({"locals": {"c": {"metadata": {"generation": 1}, "status": {"conditions": [dead]}}}})],

@@ -34,18 +34,27 @@ fn a_claim_comes_back_on_another_node_when_its_disk_is_dead() {
 
 #[test]
 #[ignore = "wide"]
-fn a_claim_is_restored_in_place_when_its_node_is_gone() {
+fn a_pods_claims_are_restored_in_place_when_their_node_is_gone() {
     let scene = Scene::alone("dead-node");
     let _minio = scene.store();
-    scene.app_with_data(json!({}));
-    scene.take_backup("b", "data");
-    let uid = scene.run("get pvc data -o jsonpath={.metadata.uid}");
+    let claims = ["data", "log"];
+    scene.put_all(claims.map(|claim| scene.claim_on("node2", claim, "32Mi", json!({}))));
+    scene.put(scene.stateful_set("app", scene.pod("app", &claims, json!({}))["spec"].take()));
+    scene.await_pod("app-0");
+    for claim in claims {
+        scene.sh("app-0", &format!("echo {claim} > /{claim}/kept"));
+        scene.take_backup(claim, claim);
+    }
+    let uids = scene.run("get pvc -o jsonpath={..metadata.uid}");
     scene.host().stop().unwrap();
     scene.run("delete node node2");
-    until("its pod to go", || Ok(scene.list("pods")?.is_empty()));
-    scene.command_says("rollback -n dead-node data --backup=b --yes");
-    scene.recreate_and_read(&scene.pod("app", &["data"], json!({})));
-    assert_eq!(scene.run("get pvc data -o jsonpath={.metadata.uid}"), uid);
+    until("its pod to be made again", || Ok(scene.object("pod/app-0")?["spec"]["nodeName"].is_null()));
+    for claim in claims {
+        scene.command_says(&format!("rollback -n dead-node {claim} --backup={claim} --yes"));
+    }
+    scene.await_pod("app-0");
+    assert_eq!(scene.sh("app-0", "cat /data/kept /log/kept"), "data\nlog");
+    assert_eq!(scene.run("get pvc -o jsonpath={..metadata.uid}"), uids);
 
     scene.host().start().unwrap();
     eventually("the node", || scene.object("node/node2").map(drop));
