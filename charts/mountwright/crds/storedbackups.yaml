@@ -51,6 +51,12 @@ spec:
                     - xfs
                     - none
                     type: string
+                  inodes:
+                    description: How many inodes its filesystem had in use.
+                    format: uint64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
                   sectorSize:
                     description: The size of its sectors.
                     format: uint32

@@ -178,6 +178,12 @@ spec:
                             id:
                               description: Its id.
                               type: string
+                            inodes:
+                              description: How many inodes its files take. A filesystem is made with at least as many.
+                              format: uint64
+                              minimum: 0.0
+                              nullable: true
+                              type: integer
                             repository:
                               description: The BackupRepository that holds it.
                               type: string

@@ -116,12 +116,20 @@ pub struct BackupSource {
     pub id: String,
     /// That of the volume that it was taken of. A raw volume keeps it.
     pub sector_size: u32,
+    /// How many inodes its files take. A filesystem is made with at least as many.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inodes: Option<u64>,
 }
 
 impl From<&StoredBackupSpec> for BackupSource {
     fn from(stored: &StoredBackupSpec) -> Self {
         let StoredBackupSpec { repository, subject, contents, .. } = stored;
-        Self { repository: repository.clone(), id: subject.id.clone(), sector_size: contents.sector_size }
+        Self {
+            repository: repository.clone(),
+            id: subject.id.clone(),
+            sector_size: contents.sector_size,
+            inodes: contents.inodes,
+        }
     }
 }
 

@@ -86,6 +86,9 @@ pub struct Contents {
     pub size: Bytes,
     /// What its filesystem had in use, or else its size.
     pub used: Bytes,
+    /// How many inodes its filesystem had in use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inodes: Option<u64>,
     /// Its filesystem; `none` for a raw block volume.
     pub filesystem: Filesystem,
     /// The size of its sectors.
@@ -150,7 +153,7 @@ mod tests {
         ] {
             let time = MicroTime(Default::default());
             let (size, used, requested) = (Bytes::mib(104), Bytes::mib(used), Bytes::mib(requested));
-            let contents = Contents { time, size, used, filesystem, sector_size: 512 };
+            let contents = Contents { time, size, used, inodes: None, filesystem, sector_size: 512 };
             let least = contents.fits(requested).then(|| contents.least_size(requested));
             assert_eq!(least, expected.map(Bytes::mib), "{filesystem:?} {requested}");
         }

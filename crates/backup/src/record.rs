@@ -67,6 +67,7 @@ pub(crate) fn record_tags(subject: &Subject, contents: &Contents, take: &str, tr
         tag("requested", subject.requested.0),
         tag("node", &subject.node),
     ]);
+    tags.extend(contents.inodes.map(|inodes| tag("inodes", inodes)));
     tags.extend(subject.access_modes.iter().map(|mode| tag("access", mode)));
     tags.extend(subject.schedule.iter().map(|schedule| tag("schedule", schedule)));
     tags.extend(subject.run.iter().map(|run| tag("run", run.0)));
@@ -102,7 +103,8 @@ impl Snapshot {
             return None;
         }
         let text = |key| self.value(key).map(String::from);
-        let bytes = |key| self.value(key)?.parse().ok().filter(|bytes| *bytes <= i64::MAX as u64).map(Bytes);
+        let number = |key| self.value(key)?.parse().ok().filter(|number| *number <= i64::MAX as u64);
+        let bytes = |key| number(key).map(Bytes);
         let labels = self.values("label").filter_map(|label| label.split_once('='));
         let subject = Subject {
             id: self.backup_id()?.into(),
@@ -123,6 +125,7 @@ impl Snapshot {
             time: MicroTime(self.value("time")?.parse().ok()?),
             size: bytes("size")?,
             used: bytes("used")?,
+            inodes: number("inodes"),
             filesystem: serde_json::from_value(text("filesystem")?.into()).ok()?,
             sector_size: self.value("sector")?.parse().ok().filter(|size| (512..=65536).contains(size))?,
         };
@@ -184,7 +187,7 @@ pub(crate) mod tests {
         "mountwright,data,format=4,id=0123456789abcdef,take=t1,cluster=c1,namespace=shop,claim=db";
     pub(crate) const RECORD_4: &str = "mountwright,record,format=4,id=0123456789abcdef,take=t1,cluster=c1,namespace=shop,claim=db,\
         tree=e1,time=2027-01-04T02:00:01.000007Z,size=67108864,used=1048576,filesystem=xfs,sector=512,name=nightly-db,uid=u1,\
-        class=fast,requested=67000000,node=n1,access=ReadWriteOnce,access=ReadOnlyMany,schedule=nightly,\
+        class=fast,requested=67000000,node=n1,inodes=70,access=ReadWriteOnce,access=ReadOnlyMany,schedule=nightly,\
         run=2027-01-04T02:00:00Z,label=app.kubernetes.io/name=pg,label=empty=";
 
     /// Each snapshot's id is its place in the list. Its tree is `e1`, unless it has the tag `shrunk`.

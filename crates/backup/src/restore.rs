@@ -108,7 +108,7 @@ fn explain(fault: Fault) -> Stop {
         // Only the volume is written to.
         Fault::Item(words) if words.ends_with("no space left on device") => {
             let problem = Problem::new(reason::DOES_NOT_FIT, format!("the files do not fit into the volume: {words}"));
-            Stop::Failed(problem.with_cure("restore them into a larger claim"))
+            Stop::Failed(problem.with_cure("restore them into a larger claim, as with `mountwright restore --size`"))
         }
         Fault::Item(words) => about_the_store(&words).map_or_else(|| damaged(&words), Stop::Failed),
         Fault::Store(problem) if problem.reason == reason::STORE_FAILED && is_damage(&problem.cause) => {

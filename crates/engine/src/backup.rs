@@ -72,6 +72,8 @@ pub struct BackupView {
     pub size: Bytes,
     /// What its filesystem has in use, or else its size.
     pub used: Bytes,
+    /// Those that its filesystem has in use.
+    pub inodes: Option<u64>,
     pub filesystem: Filesystem,
     pub sector_size: u32,
     /// A read-only mount that is in no directory tree, or a read-only device with a raw volume's bytes.
@@ -229,13 +231,13 @@ fn hand_on(storage: &File, Note { source, instant, .. }: &Note) -> Result<Backup
     let (instant, sector_size) = instant.zip(source.sector_size).ok_or(CopyFailure::ViewLost)?;
     let device = LoopDevice::attach_view(storage, sector_size)?;
     let size = Bytes(source.size);
-    let (contents, used) = match kind_of(source.filesystem) {
-        None => (block::open(device.number()?)?.into(), size),
+    let (contents, used, inodes) = match kind_of(source.filesystem) {
+        None => (block::open(device.number()?)?.into(), size, None),
         Some(kind) => {
             let mount = Detached::filesystem(&device.path(), kind, &MountOptions::parse(&ONLY_READING))?;
             let usage = filesystem::flush(&filesystem::open_root(&mount, device.number()?)?)?;
-            (mount.into(), size - Bytes(usage.bytes.total - usage.bytes.used))
+            (mount.into(), size - Bytes(usage.bytes.total - usage.bytes.used), Some(usage.inodes.used))
         }
     };
-    Ok(BackupView { instant, size, used, filesystem: source.filesystem, sector_size, contents })
+    Ok(BackupView { instant, size, used, inodes, filesystem: source.filesystem, sector_size, contents })
 }

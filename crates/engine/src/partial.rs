@@ -37,10 +37,15 @@ impl<'a> Partial<'a> {
         pool.allocate_copy(id, size, id, None, settings).map(Self)
     }
 
-    /// With a new filesystem, or with zeros for a raw volume.
-    pub(crate) fn fill(self, filesystem: Filesystem, root: &RootDirectory) -> Result<Filled<'a>, Error> {
+    /// With a new filesystem, or with zeros for a raw volume. `inodes` is how many its files are known to need.
+    pub(crate) fn fill(
+        self,
+        filesystem: Filesystem,
+        root: &RootDirectory,
+        inodes: Option<u64>,
+    ) -> Result<Filled<'a>, Error> {
         let outcome = match kind_of(filesystem) {
-            Some(kind) => self.format(kind, root),
+            Some(kind) => self.format(kind, root, inodes),
             None => self.0.ensure_zeros(),
         };
         match outcome {
@@ -52,11 +57,11 @@ impl<'a> Partial<'a> {
         }
     }
 
-    fn format(&self, kind: Kind, root: &RootDirectory) -> Result<(), Error> {
+    fn format(&self, kind: Kind, root: &RootDirectory, inodes: Option<u64>) -> Result<(), Error> {
         // No layer of the stack changes the bytes, so mkfs can write straight to the storage.
         let storage = self.0.open()?;
         #[expect(clippy::disallowed_methods, reason = "this volume is partial")]
-        filesystem::format(&storage, kind, self.0.reads_as_zeros())?;
+        filesystem::format(&storage, kind, self.0.reads_as_zeros(), inodes)?;
 
         // The mount also proves, before any data depends on it, that this kernel accepts what mkfs made.
         let stack = Stack::on(self.0.attach()?)?;

@@ -21,9 +21,10 @@ pub struct Restore {
     /// As for [`Engine::create`].
     pub creator: String,
     pub spec: VolumeSpec,
-    /// The backup's id, and the sectors of its volume.
+    /// The backup's id, the sectors of its volume, and the inodes that its files take.
     pub backup: String,
     pub sector_size: u32,
+    pub inodes: Option<u64>,
 }
 
 impl Engine {
@@ -59,7 +60,8 @@ impl Engine {
         // restic leaves no holes in a file that it finds, and a power cut may have torn anything.
         self.transfers.reset(id, &spec.location)?;
         let (target, _) = self.resume(id, &*pool, spec, || {
-            Partial::allocate_for_files(&*pool, id, spec.size, settings)?.fill(spec.filesystem, &spec.root).map(drop)
+            let partial = Partial::allocate_for_files(&*pool, id, spec.size, settings)?;
+            partial.fill(spec.filesystem, &spec.root, restore.inodes).map(drop)
         })?;
         let stack = Stack::on(target.attach()?)?;
         let options = MountOptions::parse(&["noatime", "nodev", "nosuid", "noexec"]);

@@ -73,9 +73,9 @@ impl Engine {
         let record = new_record(id, spec, spec.size, creator);
         match &spec.source {
             Some(source) => self.fill_from(id, &*pool, Request { source, settings, record })?,
-            None => {
-                Partial::allocate(&*pool, id, spec.size, settings)?.fill(spec.filesystem, &spec.root)?.commit(record)?
-            }
+            None => Partial::allocate(&*pool, id, spec.size, settings)?
+                .fill(spec.filesystem, &spec.root, None)?
+                .commit(record)?,
         }
         Ok(true)
     }

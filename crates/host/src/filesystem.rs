@@ -136,8 +136,16 @@ pub(crate) fn cannot_reserve(filesystem_type: u32) -> Option<&'static str> {
 }
 
 /// Makes a filesystem on `target`, over whatever is there. `zeroed` says that it reads as zeros
-/// throughout. Nothing is discarded, because that would punch holes in an image.
-pub fn format(target: &File, kind: Kind, zeroed: bool) -> Result<()> {
+/// throughout. Nothing is discarded, because that would punch holes in an image. It gets at least `inodes` inodes.
+pub fn format(target: &File, kind: Kind, zeroed: bool, inodes: Option<u64>) -> Result<()> {
+    let ratio = match inodes {
+        // XFS makes inodes as it needs them.
+        Some(inodes) if kind == Kind::Ext4 => {
+            let size = fs::seek(target, fs::SeekFrom::End(0)).context(|| "measure the volume")?;
+            ext4_inode_ratio(size, inodes).map(|ratio| format!("-i{ratio}"))
+        }
+        _ => None,
+    };
     let block = sectors::LARGE.to_string();
     let sector = format!("size={}", sectors::LARGE);
     // Unless told of the zeros, the kernel writes them after the first mount, and a loop device does
@@ -151,8 +159,28 @@ pub fn format(target: &File, kind: Kind, zeroed: bool) -> Result<()> {
             [vec!["-qfK", "-s", &sector], xfs_features(&version)].concat()
         }
     };
+    args.extend(ratio.as_deref());
     args.push(GIVEN_FILE);
     command::run(&format!("mkfs.{kind}"), &args, Some(target), MKFS_DEADLINE).map(drop)
+}
+
+/// The bytes for each inode, if mkfs.ext4 would otherwise make too few. It gives a small filesystem more of them, and
+/// growth keeps that ratio. Halving finds the same one again, so the tables take no more room than they did.
+fn ext4_inode_ratio(size: u64, inodes: u64) -> Option<u64> {
+    // By the size in MiB, as in e2fsprogs' mke2fs.conf.
+    let usual = match size >> 20 {
+        ..3 => 8192,
+        3..512 => 4096,
+        512..4_194_304 => 16384,
+        4_194_304..16_777_216 => 32768,
+        _ => 65536,
+    };
+    let mut ratio = usual;
+    // mkfs.ext4 takes no less than 1024.
+    while size / ratio < inodes && ratio > 1024 {
+        ratio /= 2;
+    }
+    (ratio != usual).then_some(ratio)
 }
 
 /// `version` is like "mkfs.xfs version 6.13.0". One that cannot be read counts as the newest.
@@ -271,6 +299,21 @@ pub fn fault(mount: &Mount) -> Option<Fault> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn ext4_gets_more_inodes_than_usual_only_if_it_needs_them() {
+        for (mib, inodes, ratio) in [
+            (256, 65_536, None),
+            (256, 65_537, Some(2048)),
+            (1024, 65_536, None),
+            (1024, 100_000, Some(8192)),
+            (1024, 262_144, Some(4096)),
+            (1024, u64::MAX, Some(1024)),
+            (4 << 20, 1 << 28, Some(16384)),
+        ] {
+            assert_eq!(ext4_inode_ratio(mib << 20, inodes), ratio, "{mib} {inodes}");
+        }
+    }
 
     #[test]
     fn mkfs_xfs_is_told_of_exactly_the_features_that_it_knows() {

@@ -151,9 +151,13 @@ impl Volumes {
                     queue.add(look);
                     view
                 };
-                let BackupView { instant, size, used, filesystem, sector_size, contents } = self.on_disk(open).await?;
+                let BackupView { instant, size, used, inodes, filesystem, sector_size, contents } =
+                    self.on_disk(open).await?;
                 let time = MicroTime(jiff::Timestamp::from_microsecond(instant).unwrap_or_default());
-                return Ok((Answer::View(Contents { time, size, used, filesystem, sector_size }), Some(contents)));
+                return Ok((
+                    Answer::View(Contents { time, size, used, inodes, filesystem, sector_size }),
+                    Some(contents),
+                ));
             }
             Question::Look(time) => {
                 if self.on_disk(move |engine| engine.backup_instant(&id)).await? != Some(time.0.as_microsecond()) {
@@ -222,6 +226,7 @@ fn restore_of(volume: &LocalVolume) -> Option<Restore> {
         spec: engine_spec(&volume.spec),
         backup: backup.id.clone(),
         sector_size: backup.sector_size,
+        inodes: backup.inodes,
     })
 }
 

@@ -44,7 +44,9 @@ impl Engine {
         }
         let kind = kind_of(spec.filesystem).ok_or(CopyFailure::OtherMode { is_raw: false })?;
         let (target, note) = self.resume(id, &*pool, spec, || {
-            Partial::allocate_for_files(&*pool, id, spec.size, settings)?.fill(spec.filesystem, &spec.root).map(drop)
+            Partial::allocate_for_files(&*pool, id, spec.size, settings)?
+                .fill(spec.filesystem, &spec.root, None)
+                .map(drop)
         })?;
         let rest = note.rest(SystemTime::now());
         if !is_last && !rest.is_zero() {

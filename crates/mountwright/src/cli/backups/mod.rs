@@ -91,6 +91,9 @@ pub struct Restore {
     /// Give the one claim this name, as to restore it beside the present one [default: its old name]
     #[arg(long, conflicts_with = "all", value_name = "NAME", value_parser = claim_name)]
     name: Option<String>,
+    /// Give the one claim this size, such as 20Gi [default: its old size]
+    #[arg(long, conflicts_with = "all", value_name = "SIZE")]
+    size: Option<api::Bytes>,
     /// The storage class of the new claims [default: the old one of each]
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     class: Option<String>,
@@ -136,6 +139,7 @@ impl Backups {
 impl Restore {
     pub async fn run(self, client: &Client, namespace: Option<&str>) -> Result<bool> {
         ensure!(self.name.is_none() || self.claims.len() <= 1, "--name is for one claim");
+        ensure!(self.size.is_none() || self.claims.len() <= 1, "--size is for one claim");
         let session = jobs::Session::new(client, self.repository.timeout);
         let repository = session.repository(self.repository.repository.as_deref()).await?;
         session.run(&repository, Task::List).await?;
@@ -150,6 +154,7 @@ impl Restore {
                 cluster: self.from_cluster,
             },
             name: self.name,
+            size: self.size,
             class: self.class,
             node: self.node,
             waits_for_pods: self.wait_for_pods,

@@ -33,6 +33,7 @@ use crate::cli::{
 pub(super) struct Wish {
     pub(super) selection: Selection,
     pub(super) name: Option<String>,
+    pub(super) size: Option<Bytes>,
     pub(super) class: Option<String>,
     pub(super) node: Option<String>,
     pub(super) waits_for_pods: bool,
@@ -60,6 +61,7 @@ struct Wanted<'a> {
     backup: &'a StoredBackupSpec,
     class: &'a StorageClass,
     pool: String,
+    requested: Bytes,
 }
 
 pub(super) fn plan(cluster: &Cluster, wish: &Wish) -> Result<Plan<Restoration>> {
@@ -183,7 +185,11 @@ fn check<'a>(
     if allowed.is_some_and(|allowed| !allowed.matches(&labels)) {
         return Err(format!("pool {pool} does not allow its namespace; {cure}"));
     }
-    Ok(Wanted { key, backup, class, pool })
+    let requested = wish.size.unwrap_or_else(|| backup.size_to_request());
+    if requested == Bytes::ZERO || !backup.contents.fits(requested) {
+        return Err(format!("its backup holds {}; give a larger --size", size(backup.contents.used)));
+    }
+    Ok(Wanted { key, backup, class, pool, requested })
 }
 
 fn group_by<'a, 'b>(all: &[&'a Wanted<'b>], key_of: impl Fn(&'a Wanted<'b>) -> &'a str) -> Vec<Vec<&'a Wanted<'b>>> {
@@ -225,7 +231,9 @@ impl Placer<'_> {
     fn reserve(&mut self, group: &[&Wanted]) -> Result<NodeName, String> {
         let old = &group[0].backup.subject.node;
         let demands = Vec::from_iter(
-            group.iter().map(|one| (one.pool.clone(), one.backup.size_to_request().max(one.backup.contents.size))),
+            group
+                .iter()
+                .map(|one| (one.pool.clone(), one.requested.max(one.backup.contents.least_size(one.requested)))),
         );
         let is_candidate = |node: &&Node| match &self.wish.node {
             Some(name) => node.name_any() == *name,
@@ -276,14 +284,13 @@ fn add(plan: &mut Plan<Restoration>, cluster: &Cluster, one: &Wanted, node: Opti
     let name = one.key.split_once('/').unwrap_or_default().1;
     // A schedule or an operator would take a claim of another name for the original.
     let labels = Some(&subject.labels).filter(|_| name == subject.claim_name);
-    let requested = one.backup.size_to_request();
     let claim = json!({
         "metadata": {"namespace": subject.namespace, "name": name, "labels": labels, "annotations": node.map(|node| json!({SELECTED_NODE: node}))},
         "spec": {
             "storageClassName": one.class.name_any(),
             "accessModes": subject.access_modes,
             "volumeMode": if contents.is_raw() { "Block" } else { "Filesystem" },
-            "resources": {"requests": {"storage": builtin::quantity(requested)}},
+            "resources": {"requests": {"storage": builtin::quantity(one.requested)}},
             "dataSourceRef": {"apiGroup": GROUP, "kind": KIND, "name": backup.name_any()},
         },
     });
@@ -296,7 +303,7 @@ fn add(plan: &mut Plan<Restoration>, cluster: &Cluster, one: &Wanted, node: Opti
     let summary = format!(
         "make claim {} ({}, class {}) {place}, from backup {} of {:.0}",
         one.key,
-        size(requested),
+        size(one.requested),
         one.class.name_any(),
         subject.id,
         contents.time.0

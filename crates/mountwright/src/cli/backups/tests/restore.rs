@@ -113,6 +113,19 @@ fn a_claim_is_made_again_as_its_record_says() {
     }
 }
 
+#[test]
+fn a_claim_gets_any_size_that_holds_its_backup() {
+    let cluster = scene(&[with(backup("1", "team/data", 1), "contents/used", "100Mi")], |_| {});
+    for (mib, made, words) in [
+        (100, "team/data=1@m", "(100Mi, class c)"),
+        (1500, "team/data=1@m", "(1.5Gi, class c)"),
+        (3000, "", "no node can take it"),
+        (90, "", "holds 100Mi; give a larger --size"),
+    ] {
+        check(&cluster, &wish(|wish| wish.size = Some(api::Bytes::mib(mib))), made, words);
+    }
+}
+
 /// The claim `team/data`. `from` is the id of the backup that an earlier run has made it from.
 fn existing(uid: &str, from: Option<&str>, volume: Option<&str>) -> Value {
     let source =
