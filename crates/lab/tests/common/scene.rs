@@ -246,6 +246,13 @@ impl Scene {
         assert_eq!(self.sh("app", "cat /data/kept"), "precious");
     }
 
+    /// For a claim on node2. Kubelet unstages a volume only after its last pod has gone.
+    #[track_caller]
+    pub fn await_unstaged(&self, claim: &str) {
+        let attached = format!("losetup -j {}/volumes/{}.img", self.directory(), self.volume_of(claim));
+        until("it to be unstaged", || Ok(self.on_host(&attached).is_empty()));
+    }
+
     /// The claim's PersistentVolume, once it is bound.
     pub fn volume_of(&self, claim: &str) -> String {
         let bound = || {

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::common::{Scene, until};
+use crate::common::Scene;
 
 #[test]
 fn a_damaged_filesystem_is_found_refused_while_mounted_and_repaired() {
@@ -15,7 +15,7 @@ fn a_damaged_filesystem_is_found_refused_while_mounted_and_repaired() {
     scene.run("delete pod app");
     let volume = scene.volume_of("data");
     let image = format!("{}/volumes/{volume}.img", scene.directory());
-    until("it to be unstaged", || Ok(scene.on_host(&format!("losetup -j {image}")).is_empty()));
+    scene.await_unstaged("data");
     scene.await_answer("-n damaged fsck pvc/data", 0, &["is clean"]);
 
     scene.on_host(&format!("dd if=/dev/zero of={image} bs=1K seek=1 count=1 conv=notrunc,fsync status=none"));

@@ -149,6 +149,7 @@ fn a_restore_is_whole_before_a_pod_starts_after_a_kill_at_each_of_its_steps() {
     for (claim, pod, script) in [("data", "app", "cat /data/* | sha256sum"), ("disk", "disk", "sha256sum < /disk")] {
         let saved = scene.sh(pod, script);
         scene.run(&format!("delete pod {pod}"));
+        scene.await_unstaged(claim);
         scene.take_backup(claim, claim);
         let begin = |round, arm: &dyn Fn()| {
             let name = format!("{claim}{round}");

@@ -49,6 +49,7 @@ fn a_deleted_namespace_comes_back_whole_with_one_command_and_with_stock_restic()
 
     // With neither device-mapper nor reflinks, a raw volume must be at rest.
     scene.run("delete pod app");
+    scene.await_unstaged("disk");
     scene.take_backup("disk", "disk");
     scene.start(&pod);
     scene.command_says("backup -n backed-up data --name=first --repository=backed-up");
@@ -167,6 +168,28 @@ fn a_tenant_rolls_back_and_an_operator_selects_erases_and_never_overwrites() {
     await_text("older");
     scene.clear_moves();
     scene.clear_backups();
+}
+
+#[test]
+#[ignore = "wide"]
+fn a_grown_volume_comes_back_with_more_files_than_a_new_one_of_its_size_could_have() {
+    let scene = Scene::shared("crowded");
+    let _minio = scene.store();
+    let pod = scene.app_with_data(json!({}));
+    scene.resize("data", "512Mi");
+    scene.await_size("data", "512Mi");
+    // A new ext4 of this size has 32,768 inodes.
+    scene.sh("app", "cd /data; seq 40000 | xargs touch");
+    scene.take_backup("b", "data");
+    for (flags, size) in [("", "512Mi"), (" --size=64Mi", "64Mi")] {
+        scene.run("delete pod/app pvc/data");
+        scene.command_says(&format!("restore -n crowded data --repository=crowded --node=node2 --yes{flags}"));
+        scene.recreate_and_read(&pod);
+        assert_eq!(scene.sh("app", "ls /data | wc -l"), "40001");
+        scene.await_size("data", size);
+    }
+    scene.clear_backups();
+    scene.clear();
 }
 
 #[test]

@@ -43,14 +43,18 @@ fn each_fault_of_a_repository_has_its_own_cause_and_only_an_empty_location_is_in
     scene.await_repository("WrongKey", "");
     scene.repository(json!({"url": "s3:http://10.77.0.1:1/backups"}));
     scene.await_repository("StoreUnreachable", "connection refused");
-    scene.repository(at("backups/taken"));
+    // A listing that the new Secret causes later could initialise the next location, with this password.
+    let listed_with = || scene.run("get backuprepository misplaced -o jsonpath={.status.lastList.secretVersion}");
+    let mistaken = listed_with();
     scene.repository_secret(json!({}));
+    until("a listing with the new Secret", || Ok(listed_with() != mistaken));
+    scene.repository(at("backups/taken"));
     scene.await_repository("NotEmpty", "");
     assert_eq!(objects().lines().count(), 1);
 
     // As `kubectl create secret --from-file` stores what an editor has saved.
     scene.repository_secret(
-        json!({"RESTIC_PASSWORD": "\u{feff}saved\r\n", "AWS_SECRET_ACCESS_KEY": format!("{}\n", ROOT[1])}),
+        json!({"RESTIC_PASSWORD": "\u{feff}saved\r\n", "AWS_SECRET_ACCESS_KEY": format!("\u{feff}{}\n", ROOT[1])}),
     );
     scene.repository(at("backups/ours"));
     scene.await_repository("Available", "");
