@@ -175,6 +175,7 @@ fn a_tenant_rolls_back_and_an_operator_selects_erases_and_never_overwrites() {
 fn a_grown_volume_comes_back_with_more_files_than_a_new_one_of_its_size_could_have() {
     let scene = Scene::shared("crowded");
     let _minio = scene.store();
+    scene.class(scene.name, json!({"allowVolumeExpansion": true}));
     let pod = scene.app_with_data(json!({}));
     scene.resize("data", "512Mi");
     scene.await_size("data", "512Mi");
