@@ -165,7 +165,7 @@ pub fn format(target: &File, kind: Kind, zeroed: bool, inodes: Option<u64>) -> R
 }
 
 /// The bytes for each inode, if mkfs.ext4 would otherwise make too few. It gives a small filesystem more of them, and
-/// growth keeps that ratio. Halving finds the same one again, so the tables take no more room than they did.
+/// growth keeps them as dense. Halving leaves the files some spare, and takes little room from a volume that was full.
 fn ext4_inode_ratio(size: u64, inodes: u64) -> Option<u64> {
     // By the size in MiB, as in e2fsprogs' mke2fs.conf.
     let usual = match size >> 20 {

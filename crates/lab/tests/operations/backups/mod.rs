@@ -176,11 +176,13 @@ fn a_grown_volume_comes_back_with_more_files_than_a_new_one_of_its_size_could_ha
     let scene = Scene::shared("crowded");
     let _minio = scene.store();
     scene.class(scene.name, json!({"allowVolumeExpansion": true}));
-    let pod = scene.app_with_data(json!({}));
+    let pod = scene.app_with_data(json!({"resources": {"requests": {"storage": "128Mi"}}}));
+    scene.run("delete pod app");
     scene.resize("data", "512Mi");
     scene.await_size("data", "512Mi");
+    scene.start(&pod);
     // A new ext4 of this size has 32,768 inodes.
-    scene.sh("app", "cd /data; seq 40000 | xargs touch");
+    scene.sh("app", "cd /data; seq 40000 | xargs touch 2> /dev/null");
     scene.take_backup("b", "data");
     for (flags, size) in [("", "512Mi"), (" --size=64Mi", "64Mi")] {
         scene.run("delete pod/app pvc/data");
