@@ -220,6 +220,12 @@ pub fn failed_last<'a, 'b>(
     stored: impl IntoIterator<Item = &'b StoredBackup>,
     cluster: Option<&str>,
 ) -> Vec<&'a VolumeBackup> {
+    let mut failed = Vec::from_iter(requests);
+    failed.retain(|request| request.phase() == Phase::Failed && !request.spec.erase);
+    // Each scrape of the metrics asks, and there can be tens of thousands of backups to go through.
+    if failed.is_empty() {
+        return failed;
+    }
     let mut newest = HashMap::new();
     for StoredBackup { spec, .. } in stored {
         if !spec.erase && cluster.is_none_or(|own| own == spec.subject.cluster) {
@@ -231,6 +237,6 @@ pub fn failed_last<'a, 'b>(
         let good = request.claim_key().and_then(|claim| newest.get(&claim).copied());
         good > request.creation_timestamp().map(|time| time.0)
     };
-    let failed = requests.into_iter().filter(|request| request.phase() == Phase::Failed && !request.spec.erase);
-    failed.filter(|request| !is_made_up_for(request)).collect()
+    failed.retain(|request| !is_made_up_for(request));
+    failed
 }

@@ -180,8 +180,7 @@ impl Backups {
         let Some(request) = self.view.cluster.backups.requests.get(key) else { return Ok(()) };
         let namespace = request.namespace().unwrap_or_default();
         let requests::Plan { actions, mut status, verdict } = requests::plan(&self.view, &request, Timestamp::now());
-        let is_next = self.view.next_requests(&namespace).iter().any(|next| next.key() == key);
-        if is_next {
+        if self.view.is_next(&request) {
             self.queue.add_within(Key::Request(key.into()), LOOK_AGAIN);
         }
         status.conditions = verdict.into_conditions(request.metadata.generation, request.conditions());

@@ -240,9 +240,8 @@ fn order(view: &View, request: &BackupRequest) -> Result<BackupOrder, Obstacle> 
 
 fn admit(view: &View, request: &BackupRequest) -> Result<(), Obstacle> {
     let namespace = request.namespace().unwrap_or_default();
-    let is_among_the_first = view.next_requests(&namespace).iter().any(|other| other.uid() == request.uid());
     let jobs = view.jobs_by_namespace.get(&namespace);
-    if !is_among_the_first || jobs.iter().filter(|job| job.spec.task == Task::Backup).count() >= MOST_AT_ONCE {
+    if !view.is_next(request) || jobs.iter().filter(|job| job.spec.task == Task::Backup).count() >= MOST_AT_ONCE {
         return Err(Obstacle::Wait(format!("{MOST_AT_ONCE} backups of the namespace are under way")));
     }
     let repository = &request.spec.repository;

@@ -73,6 +73,10 @@ impl View {
         self.under_way.lowest(namespace, MOST_AT_ONCE)
     }
 
+    pub(super) fn is_next(&self, request: &BackupRequest) -> bool {
+        self.next_requests(&request.namespace().unwrap_or_default()).iter().any(|next| next.uid() == request.uid())
+    }
+
     /// The version of the repository's Secret, or why no helper can start.
     pub(super) fn secret_version(&self, repository: &api::BackupRepository) -> Result<String, Problem> {
         let namespace = &self.config.namespace;
