@@ -183,7 +183,11 @@ fn a_move_that_cannot_be_done_says_why_and_stops_nothing() {
         ("volumemove/bad", json!({"claimName": "data", "keepOriginal": "30d"}), "such as 24h"),
         ("volumemove/bad", json!({"claimName": "data", "keepOriginal": "721h"}), "such as 24h"),
         ("volumemove/full", to_node("idle", "node2"), "nodeName is fixed"),
-        ("volumerestore/bad", json!({"claimName": "data", "from": {}}), "one of snapshotName, backupName"),
+        (
+            "volumerestore/bad",
+            json!({"claimName": "data", "from": {}}),
+            "one of snapshotName, backupName and originalId",
+        ),
     ] {
         let error = scene.api().apply(&scene.request(what, spec)).unwrap_err().to_string();
         assert!(error.contains(words), "{error}");

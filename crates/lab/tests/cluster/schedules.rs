@@ -34,7 +34,7 @@ fn a_schedule_makes_up_for_a_missed_run_and_removes_only_its_own_older_snapshot(
     scene.put(merged(scene.snapshot("mine", "data"), json!({"metadata": {"labels": {LABEL: "regular"}}})));
     let refused =
         scene.api().apply(&schedule(&scene, json!({"schedule": "@daily", "snapshots": {"keep": {"last": 0}}})));
-    assert!(refused.unwrap_err().to_string().contains("keep at least one"));
+    assert!(refused.unwrap_err().to_string().contains("keep at least one: set last"));
     for text in ["* * * *", "0 0 * * * *", "@every 1h", "TZ=Europe/Paris 0 1 * * *"] {
         let refused = scene.api().apply(&schedule(&scene, json!({"schedule": text})));
         assert!(refused.unwrap_err().to_string().contains("five cron fields in UTC"), "{text}");

@@ -201,7 +201,7 @@ fn the_manuals_steps_move_a_volume_and_a_copy_that_is_under_way_is_left_alone() 
     let volume = scene.volume_of("data");
     let stem = format!("{}/volumes/{volume}", scene.directory());
     scene.run("delete pod app");
-    until("it to be unstaged", || Ok(scene.on_host(&format!("losetup -j {stem}.img")).is_empty()));
+    scene.await_unstaged("data");
     let carrier = scene.dir().join("carried").display().to_string();
     scene.on_host(&format!("mkdir {carrier}; cp {stem}.* {carrier}"));
     let on_node1 = |script: String| scene.node("node1").run(&["sh", "-ec", &script]).unwrap();
