@@ -72,7 +72,7 @@ pub struct BackupView {
     pub size: Bytes,
     /// What its filesystem has in use, or else its size.
     pub used: Bytes,
-    /// Those that its filesystem has in use.
+    /// How many inodes its filesystem has in use.
     pub inodes: Option<u64>,
     pub filesystem: Filesystem,
     pub sector_size: u32,
