@@ -19,6 +19,7 @@ pub mod minio;
 mod mounts;
 mod network;
 mod node;
+pub mod open_files;
 mod pki;
 pub mod platform;
 mod process;

@@ -98,11 +98,17 @@ impl Minio {
 
     /// Judges the objects under `BUCKET/PREFIX`, as the server gives them.
     pub fn judge(&self, ledger: &Ledger, place: &str) -> Result<Verdict> {
-        let copy = self.dir.join(format!("copy-of-{}", ledger.name));
+        ledger.judge_directory(&self.cluster.node("node1"), &self.download(place, &ledger.name)?)
+    }
+
+    /// Copies the objects under `BUCKET/PREFIX` into a directory that plain nodes can read, and returns its path.
+    /// It replaces an earlier copy of this name.
+    pub fn download(&self, place: &str, name: &str) -> Result<String> {
+        let copy = self.dir.join(format!("copy-of-{name}"));
         files::remove_tree(&copy)?;
         std::fs::create_dir(&copy)?;
         let copy = copy.display().to_string();
         self.mc(&format!("mirror --quiet lab/{place} {copy}"))?;
-        ledger.judge_directory(&self.cluster.node("node1"), &copy)
+        Ok(copy)
     }
 }

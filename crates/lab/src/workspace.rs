@@ -7,6 +7,9 @@ use anyhow::{Context, Result};
 
 use crate::{Cmd, LONG_DEADLINE, released};
 
+/// As the examples have it.
+const KEEP: &str = "    openFiles: Keep\n";
+
 pub fn root() -> &'static Path {
     let this_crate = Path::new(env!("CARGO_MANIFEST_DIR"));
     let root = this_crate.ancestors().nth(2);
@@ -39,7 +42,8 @@ pub fn cargo() -> Cmd {
         .deadline(LONG_DEADLINE)
 }
 
-/// The text of an example, with the lab's image in place of those of FUSE clients.
+/// The text of an example, with the lab's image in place of those of FUSE clients. It has no `openFiles: Keep`:
+/// most tests are about repairs and handovers without a front, and the others add it with [`keeping_open_files`].
 pub fn example(path: &str) -> Result<String> {
     example_in(&product(), path)
 }
@@ -47,6 +51,12 @@ pub fn example(path: &str) -> Result<String> {
 /// The same from another tree.
 pub fn example_in(tree: &Path, path: &str) -> Result<String> {
     let text = std::fs::read_to_string(tree.join(path)).with_context(|| format!("cannot read {path}"))?;
+    let text = text.replace(KEEP, "");
     let images = ["docker.io/rclone/rclone:1.71", "rclone/rclone:1.71", "registry.example/s3fs"];
     Ok(images.into_iter().fold(text, |text, image| text.replace(image, crate::image::CLIENTS)))
+}
+
+/// Gives `openFiles: Keep` to the RemoteFilesystem in the text of an [`example`].
+pub fn keeping_open_files(example: &str) -> String {
+    example.replace("  fuse:\n", &format!("  fuse:\n{KEEP}"))
 }

@@ -10,7 +10,7 @@ fn nothing_is_lost_or_leaked_under_every_fault_and_the_checks_can_fail() {
     let testimony = soak.run(|round| round == Soak::ROUNDS_OF_ALL_FAULTS).unwrap();
     assert!(testimony.delays.len() >= 2, "the writers have not felt both hangs: {:?}", testimony.delays);
     let kills = soak.tally.keys().filter(|what| what.starts_with("kill ")).count();
-    assert!(kills == 7 && soak.tally.contains_key("shut down unflushed"), "{:?}", soak.tally);
+    assert!(kills == 9 && soak.tally.contains_key("shut down unflushed"), "{:?}", soak.tally);
     assert!(soak.tally["clone"] >= 2 && soak.tally["copy is whole"] > soak.tally["snapshot"], "{:?}", soak.tally);
     assert!(soak.tally["moved"] >= 3 && soak.tally["backup is whole"] >= 2, "{:?}", soak.tally);
 

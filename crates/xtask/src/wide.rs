@@ -11,8 +11,9 @@ use crate::test::{self, Program};
 const ON_A_GUEST: &[(&str, &[&str])] = &[
     ("guest", &["its_kernel", "thin_volume"]),
     ("engine", &["lvm::", "growth::", "formats::", "copies::", "transfers::"]),
-    ("lvm", &["healing::", "platform::", "pools::", "shares::", "moves::", "backups::", KILLED_AGENT]),
+    ("lvm", &["healing::", "platform::", "pools::", "shares::", "moves::", "backups::", OPEN_FILES, KILLED_AGENT]),
 ];
+const OPEN_FILES: &str = "open_files::";
 const KILLED_AGENT: &str = "snapshots::writers_go_on";
 /// The slow stories of plain nodes that also run with the other runtime and the older Kubernetes.
 const SLOW_WITH_RUNC: &[&str] = &[
@@ -77,7 +78,8 @@ impl Part {
         let guest_stories = ON_A_GUEST.iter().find(|(found, _)| *found == name).map(|(_, filters)| *filters);
         match (self, guest_stories) {
             (Self::Slow, _) => vec![vec!["--ignored"]],
-            // The slow ones have their turn on this kernel in their own part.
+            (Self::Linux6_12, Some(stories)) if name == "lvm" => vec![stories.into(), vec!["--ignored", OPEN_FILES]],
+            // The other slow ones have their turn on this kernel in their own part.
             (Self::Linux6_12, Some(stories)) => vec![stories.into()],
             (Self::Linux6_1 | Self::LinuxNewest, Some(stories)) => vec![[&["--include-ignored"], stories].concat()],
             // Only with cgroups does the end of the agent's container kill all that it has started.

@@ -9,8 +9,12 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use super::{PATIENCE, Soak, witness::is_unhealthy, workload::App};
-use crate::{Node, mounts::Mount, wait_within};
+use super::{
+    PATIENCE, REST_PATIENCE, Soak,
+    witness::is_unhealthy,
+    workload::{App, KEEP},
+};
+use crate::{Node, ledger::Mode, mounts::Mount, wait_within};
 
 #[derive(Clone, Copy)]
 pub(super) enum Fault {
@@ -18,6 +22,8 @@ pub(super) enum Fault {
     Kill(&'static str, &'static str, Option<&'static str>),
     /// Of the server behind the claims of this class: MinIO, or the processes whose command line matches.
     Hang(&'static str, Option<&'static str>, &'static str),
+    /// A kill of the clients that have `openFiles: Keep`, which no call may notice.
+    KillBehindFront,
     Kubelet,
     PowerCut,
     Outage,
@@ -26,12 +32,14 @@ pub(super) enum Fault {
 }
 
 const AGENT: &str = "^/usr/local/bin/mountwright agent";
-const FAULTS: [Fault; 14] = [
+const FAULTS: [Fault; 16] = [
     Fault::Kill("the controller", "^/usr/local/bin/mountwright controller", None),
     Fault::Kill("the agents", AGENT, None),
     Fault::Kill("the keepers", "^[^ ]*/mountwright ([^ ]+ )?keeper ", Some("bucket")),
     Fault::Kill("the NFS keepers", "^[^ ]*/mountwright ([^ ]+ )?nfs-keeper ", Some("ext4")),
     Fault::Kill("the FUSE clients", "^(bindfs|s3fs) ", Some("bucket")),
+    Fault::Kill("the fronts", "^[^ ]*/mountwright front ", Some(KEEP)),
+    Fault::KillBehindFront,
     Fault::Kill("the NFS servers", "^[^ ]*ganesha.nfsd ", Some("ext4")),
     Fault::Hang("the bucket's server", None, "bucket"),
     Fault::Hang("the FUSE clients", Some("^bindfs "), "remote"),
@@ -70,6 +78,7 @@ impl Soak {
                 self.kill(what, pattern)?;
             }
             Fault::Hang(what, pattern, class) => self.hang(what, pattern, class)?,
+            Fault::KillBehindFront => self.kill_behind_front()?,
             Fault::Kubelet => {
                 self.note("kill kubelet", node.name());
                 node.restart_kubelet()?;
@@ -141,6 +150,26 @@ impl Soak {
         send("CONT")?;
         shown.with_context(|| self.diagnosis())?;
         self.note(&format!("hang {what}"), &format!("shown after {length:.0?}"));
+        Ok(())
+    }
+
+    fn kill_behind_front(&mut self) -> Result<()> {
+        if self.apps.iter().all(|app| app.class != KEEP) {
+            self.create(KEEP)?;
+        }
+        let ledger = self.apps.iter().find(|app| app.class == KEEP).context("it has just been made")?.ledger.clone();
+        let holds = wait_within(PATIENCE, &format!("{} to hold its log open", ledger.name), || {
+            self.revive()?;
+            ledger.set_within(REST_PATIENCE, Mode::Hold).map(Some)
+        });
+        holds.with_context(|| self.diagnosis())?;
+        // A descriptor that an earlier fault has broken fails within a round.
+        ledger.await_round()?;
+        let before = ledger.errors()?;
+        self.kill("the clients behind a front", &format!("^bindfs -f /{KEEP} "))?;
+        ledger.await_round().with_context(|| self.diagnosis())?;
+        let errors = ledger.errors()?;
+        ensure!(errors == before, "{} has felt the kill: {}", ledger.name, errors.trim_start_matches(&before));
         Ok(())
     }
 

@@ -101,7 +101,7 @@ impl Soak {
         wait_for("the service account", || soak.get("serviceaccount/default").map(Some))?;
         wait_until("each class to offer room", || soak.offers_room())?;
         // The controller warns of a claim that it hears of before its filesystem.
-        for filesystem in ["remotefilesystem/soak", "remotefilesystem/bucket"] {
+        for filesystem in ["remotefilesystem/soak", "remotefilesystem/bucket", "remotefilesystem/keep"] {
             wait_until(&format!("the status of {filesystem}"), || Ok(soak.get(filesystem)?["status"].is_object()))?;
         }
         soak.open_repository()?;

@@ -18,6 +18,8 @@ const STEP_MIB: u64 = 32;
 const LARGEST_MIB: u64 = 512;
 /// The class of the ReadWriteMany claims, whose volumes are on node1 and whose pods are on the guest.
 const SHARED: &str = "shared";
+/// The class and the RemoteFilesystem with `openFiles: Keep`. Its client has the backend at a path of this name.
+pub(super) const KEEP: &str = "keep";
 
 pub(super) struct App {
     pub(super) name: String,
@@ -45,12 +47,17 @@ impl App {
     }
 
     pub(super) fn is_remote(&self) -> bool {
-        ["remote", "bucket"].contains(&self.class)
+        ["remote", "bucket", KEEP].contains(&self.class)
+    }
+
+    /// How its ledger writes, from its first check on.
+    fn mode(&self) -> Mode {
+        if self.class == KEEP { Mode::Hold } else { Mode::Write }
     }
 }
 
 impl Soak {
-    /// The directory behind the remote filesystem, which every node but a guest can reach.
+    /// The directory behind the filesystems of bindfs, which every node but a guest can reach.
     pub(super) fn backend(&self) -> String {
         format!("{}/backend", self.cluster.dir().display())
     }
@@ -63,9 +70,13 @@ impl Soak {
                 "volumeBindingMode": "WaitForFirstConsumer", "allowVolumeExpansion": true, "parameters": parameters})
         };
         let ours = |kind: &str, name: &str, spec: Value| json!({"apiVersion": "mountwright.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec});
-        let template = json!({"spec": {"containers": [{"name": "client", "volumeMounts": [{"name": "backend", "mountPath": "/backend"}]}],
-            "volumes": [{"name": "backend", "hostPath": {"path": backend}}]}});
-        let fuse = json!({"image": image::CLIENTS, "command": ["bindfs", "-f", "/backend", "$(MOUNT_POINT)"], "flushPeriodSeconds": 0, "podTemplate": template});
+        let bindfs = |path: &str, open_files: &str| {
+            let template = json!({"spec": {"containers": [{"name": "client", "volumeMounts": [{"name": "backend", "mountPath": path}]}],
+                "volumes": [{"name": "backend", "hostPath": {"path": backend}}]}});
+            let fuse = json!({"image": image::CLIENTS, "command": ["bindfs", "-f", path, "$(MOUNT_POINT)"], "openFiles": open_files,
+                "flushPeriodSeconds": 0, "podTemplate": template});
+            json!({"allowedNamespaces": {}, "fuse": fuse})
+        };
         let options = format!("-oallow_other,use_path_request_style,url={}", self.minio.url);
         let s3fs = json!({"image": image::CLIENTS, "command": ["s3fs", BUCKET, "$(MOUNT_POINT)", "-f", options], "secretName": "bucket", "flushPeriodSeconds": 0});
         let keys = json!({"AWS_ACCESS_KEY_ID": minio::ROOT[0], "AWS_SECRET_ACCESS_KEY": minio::ROOT[1]});
@@ -78,7 +89,9 @@ impl Soak {
             class("ext4", json!({})),
             class("xfs", json!({"csi.storage.k8s.io/fstype": "xfs"})),
             class("remote", json!({"filesystem": "soak", "directory": "PerClaim"})),
-            ours("RemoteFilesystem", "soak", json!({"allowedNamespaces": {}, "fuse": fuse})),
+            ours("RemoteFilesystem", "soak", bindfs("/backend", "Fail")),
+            class(KEEP, json!({"filesystem": KEEP, "directory": "PerClaim"})),
+            ours("RemoteFilesystem", KEEP, bindfs(&format!("/{KEEP}"), "Keep")),
         ];
         for (name, disk, thin) in
             [("thick", "/dev/scratch0", json!(null)), ("thin", "/dev/scratch1", json!({"pool": "pool"}))]
@@ -95,8 +108,8 @@ impl Soak {
 
     pub(super) fn classes(&self) -> &'static [&'static str] {
         match self.guest {
-            Some(_) => &["xfs", "ext4", "thick", "thin", SHARED, "bucket"],
-            None => &["xfs", "ext4", "remote", "bucket"],
+            Some(_) => &["xfs", "ext4", "thick", "thin", SHARED, "bucket", KEEP],
+            None => &["xfs", "ext4", "remote", "bucket", KEEP],
         }
     }
 
@@ -150,7 +163,7 @@ impl Soak {
         let node = match (&self.guest, class) {
             (Some(guest), "thick" | "thin" | SHARED) => guest.clone(),
             // A helper is too much for an emulated node. Only a guest's power cut loses a pool's own cache.
-            (Some(_), "ext4" | "bucket") => "node1".into(),
+            (Some(_), "ext4" | "bucket" | KEEP) => "node1".into(),
             _ => format!("node{}", self.rng.u8(1..=2)),
         };
         let name = format!("app{}", self.made);
@@ -267,7 +280,7 @@ impl Soak {
         let ledger = &app.ledger;
         let node1 = self.cluster.node("node1");
         let verdict = ledger.set_within(patience, Mode::Rest).and_then(|()| match app.class {
-            "remote" => ledger.judge_directory(&node1, &format!("{}/{volume}", self.backend())),
+            "remote" | KEEP => ledger.judge_directory(&node1, &format!("{}/{volume}", self.backend())),
             "bucket" => self.minio.judge(ledger, &format!("{BUCKET}/{volume}")),
             "thick" | "thin" => {
                 let find = format!("$(lvs --noheadings -o lv_dm_path -S 'lv_name=~{volume}' | xargs)");
@@ -278,7 +291,7 @@ impl Soak {
                 ledger.judge_disk(&node, &format!("{POOL}/{volume}.img"))
             }
         });
-        ledger.ask_for(Mode::Write)?;
+        ledger.ask_for(app.mode())?;
         verdict
     }
 

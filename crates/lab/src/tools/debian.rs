@@ -34,6 +34,7 @@ const INSTALLED: &[Need] = &[
     ("setfattr", "attr"),
     ("setpriv", "util-linux"),
     ("shellcheck", "shellcheck"),
+    ("sqlite3", "sqlite3"),
     ("strace", "strace"),
     ("xz", "xz-utils"),
     ("zstd", "zstd"),

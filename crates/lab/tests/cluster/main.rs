@@ -16,6 +16,7 @@ mod imports;
 mod interrupted;
 mod move_faults;
 mod moves;
+mod open_files;
 mod other_drivers;
 mod placement;
 mod pods;
@@ -49,6 +50,7 @@ fn start() -> Cluster {
     cluster.import_image(image).unwrap();
     cluster.import_image(lab::image::clients().unwrap()).unwrap();
     cluster.import_ledger().unwrap();
+    cluster.import_open_files().unwrap();
     cluster.install(&[VALUES]).unwrap();
     cluster
 }

@@ -4,7 +4,10 @@
 
 pub mod backups;
 pub mod bucket;
+mod calls;
 mod convert;
+pub mod front;
+pub mod jobs;
 pub mod ledger;
 pub mod moves;
 mod postgresql;

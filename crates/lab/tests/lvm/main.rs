@@ -8,6 +8,7 @@ mod disaster;
 mod healing;
 mod local_lvm;
 mod moves;
+mod open_files;
 mod platform;
 mod pools;
 mod shares;
@@ -24,6 +25,7 @@ fn start() -> Cluster {
     cluster.import_image(image).unwrap();
     cluster.import_image(lab::image::clients().unwrap()).unwrap();
     cluster.import_ledger().unwrap();
+    cluster.import_open_files().unwrap();
     cluster.add_guest().unwrap();
     let on_node1 = r#"--set-json=controller.nodeSelector={"kubernetes.io/hostname":"node1"}"#;
     let guest = cluster.kubectl(&["get", "node", "node2", "-o", "jsonpath={.status.addresses[0].address}"]).unwrap();

@@ -6,6 +6,7 @@ mod copies;
 mod disk;
 mod fleet;
 mod floor;
+mod front;
 mod idle;
 mod moves;
 mod process;
@@ -46,6 +47,8 @@ enum Part {
     Idle,
     /// From the kill of a FUSE client until its pods can read
     Repair,
+    /// `openFiles: Keep` against the bare client: speed, the pause after a kill, and memory
+    Front,
     /// fio on a file volume, against the pool's own disk
     Disk,
     /// The same for LVM, on a guest that it adds
@@ -90,6 +93,7 @@ pub fn run(args: &Args) -> Result<()> {
             Part::Claims => claims::compare(&bench, &classes, args.runs),
             Part::Idle => idle::measure(&bench),
             Part::Repair => repair::measure(&bench),
+            Part::Front => front::measure(&bench),
             Part::Disk => disk::of_files(&bench),
             Part::Lvm => disk::of_lvm(&bench),
             Part::Layer => disk::of_layer(&bench),
