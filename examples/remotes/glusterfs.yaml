@@ -8,6 +8,7 @@ spec:
   allowedNamespaces: {}
   fuse:
     image: registry.example/glusterfs-client
+    openFiles: Keep
     command:
       - glusterfs
       - --no-daemon

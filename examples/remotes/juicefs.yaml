@@ -16,6 +16,7 @@ spec:
   allowedNamespaces: {}
   fuse:
     image: docker.io/juicedata/mount:ce-v1.3.0
+    openFiles: Keep
     # When juicefs runs as root, it sets allow_other itself.
     command:
       - juicefs

@@ -16,6 +16,7 @@ spec:
   allowedNamespaces: {}
   fuse:
     image: docker.io/rclone/rclone:1.71
+    openFiles: Keep
     command:
       - rclone
       - mount

@@ -15,6 +15,7 @@ spec:
   allowedNamespaces: {}
   fuse:
     image: registry.example/s3fs
+    openFiles: Keep
     command:
       - s3fs
       - archive

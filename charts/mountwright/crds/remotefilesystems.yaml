@@ -146,10 +146,32 @@ spec:
                     - PerNode
                     - PerVolume
                     type: string
+                  openFiles:
+                    default: Fail
+                    description: |-
+                      What becomes of open files when the client is replaced. `Fail`: calls on them fail after a crash, and a
+                      planned change waits for them. `Keep`: calls wait, and go on with the new client. It applies to new helpers.
+                    enum:
+                    - Fail
+                    - Keep
+                    type: string
+                  pauseTimeoutSeconds:
+                    description: "For `Keep`: how long a call waits for a new client before it fails. Absent: 60."
+                    format: int32
+                    maximum: 3600.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
                   podTemplate:
                     description: Merged over the helper pod, whose container is named `client`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  rememberedWrites:
+                    description: "For `Keep`: how much memory may hold writes that the backend does not have yet, for each client. Absent: 256Mi."
+                    minimum: 0.0
+                    nullable: true
+                    pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
+                    x-kubernetes-int-or-string: true
                   secretName:
                     description: |-
                       A Secret in Mountwright's namespace. The client gets its keys as variables, and as files in

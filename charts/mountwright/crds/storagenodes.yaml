@@ -311,6 +311,12 @@ spec:
                     name:
                       description: The name of this mount of the filesystem.
                       type: string
+                    pauseTimeoutSeconds:
+                      description: As in the RemoteFilesystem.
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     problem:
                       description: Why it cannot be mounted now, such as a helper that does not run.
                       nullable: true
@@ -323,6 +329,12 @@ spec:
                       description: One word for programs that stands for `problem`.
                       nullable: true
                       type: string
+                    rememberedWrites:
+                      description: As in the RemoteFilesystem.
+                      minimum: 0.0
+                      nullable: true
+                      pattern: ^[0-9]{1,20}(\.[0-9]{1,9})?([KMGTPE]i|[kMGTPE])?$
+                      x-kubernetes-int-or-string: true
                     uploadTimeoutSeconds:
                       description: As in the RemoteFilesystem.
                       format: uint32
@@ -734,6 +746,51 @@ spec:
                       items:
                         type: string
                       type: array
+                    front:
+                      description: "With `openFiles: Keep`, what the front has seen since it started."
+                      nullable: true
+                      properties:
+                        lost:
+                          description: "Those of the last ten minutes: up to 5 in each claim's directory, and 50 in all."
+                          items:
+                            properties:
+                              cause:
+                                description: Why it could not be kept.
+                                enum:
+                                - Replaced
+                                - TooLarge
+                                - Refused
+                                - LockTaken
+                                - CutShort
+                                type: string
+                              path:
+                                description: From the root of the filesystem.
+                                type: string
+                            required:
+                            - cause
+                            - path
+                            type: object
+                          type: array
+                        lostCount:
+                          description: How many files have lost writes or locks.
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                        pauseMilliseconds:
+                          description: How long calls waited the last time.
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                        pauses:
+                          description: How often a new client has taken over behind it.
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - lostCount
+                      - pauseMilliseconds
+                      - pauses
+                      type: object
                     handover:
                       description: What a new client waits for, before it takes over.
                       nullable: true

@@ -27,6 +27,67 @@ pub enum Writes {
     Unknown,
 }
 
+/// What the front must know of a client, to open its files again behind a successor.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Traits {
+    pub storing: Storing,
+    pub inodes: Inodes,
+    /// It may pass locks on to its backend, where other nodes see them.
+    pub has_locks: bool,
+}
+
+/// From when on a write survives the client's death.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Storing {
+    AtOnce,
+    /// When `fsync` or `close` has returned.
+    AtClose,
+    /// When `fsync` has returned.
+    AtSync,
+    /// As [`Self::AtClose`], but the file cannot be written afterwards.
+    AtEnd,
+    /// When rclone's cache says that the file is uploaded.
+    Cached,
+    Unknown,
+}
+
+/// What a file's inode number says, after the client has been replaced.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Inodes {
+    /// Nothing. A bucket's client makes them up.
+    Invented,
+    /// It is the backend's, but a new file can get that of a deleted one.
+    Reused,
+    /// It names one file for good.
+    Unique,
+}
+
+impl Traits {
+    pub fn of(command: &[String]) -> Self {
+        let program = Program::of(command);
+        let storing = match (program, Writes::of(command)) {
+            (Program::Bindfs, _) => Storing::AtOnce,
+            // By default it answers a `close` before it has written.
+            (Program::GlusterFs, _) => Storing::AtSync,
+            (Program::Mountpoint, _) => Storing::AtEnd,
+            (_, Writes::AtClose) => Storing::AtClose,
+            (_, Writes::Cached) => Storing::Cached,
+            (_, Writes::Unknown) => Storing::Unknown,
+        };
+        let inodes = match program {
+            Program::Bindfs => Inodes::Reused,
+            Program::GlusterFs | Program::JuiceFs => Inodes::Unique,
+            _ => Inodes::Invented,
+        };
+        let has_locks = match program {
+            Program::Bindfs => command.iter().any(|word| word.contains("enable-lock-forwarding")),
+            Program::Mountpoint | Program::Rclone | Program::S3fs => false,
+            Program::GlusterFs | Program::JuiceFs | Program::Other => true,
+        };
+        Self { storing, inodes, has_locks }
+    }
+}
+
 impl Program {
     pub fn of(command: &[String]) -> Self {
         match command.first().and_then(|program| program.rsplit('/').next()) {

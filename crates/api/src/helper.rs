@@ -5,6 +5,10 @@
 pub const SHARED_DIR: &str = "/.mountwright/shared";
 /// The client's mounts, each in a directory `KEEPER.GENERATION`.
 pub const MOUNTS_DIR: &str = "/.mountwright/mounts";
+/// In [`MOUNTS_DIR`]: where the front listens for its client's keeper.
+pub const FRONT_SOCKET: &str = "front.sock";
+/// A variable that says: pods get the front's mount, and not this client's own.
+pub const BEHIND_FRONT: &str = "MOUNTWRIGHT_BEHIND_FRONT";
 /// The Secret's keys, as files.
 pub const SECRET_DIR: &str = "/.mountwright/secret";
 /// A directory of the node, for a client's cache unless its command names another that lasts.

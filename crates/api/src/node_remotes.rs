@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Problem, builtin,
+    Bytes, Problem, builtin,
     remote_filesystem::{KernelMount, NOT_UPLOADED},
 };
 
@@ -16,6 +16,12 @@ pub const REMOTES_DIR: &str = "remotes";
 pub const CACHES_DIR: &str = "caches";
 /// Beside it: what every helper gets.
 pub const HELPERS_DIR: &str = "shared";
+/// The name of a front is this, and then the name of its client.
+pub const FRONT_PREFIX: &str = "front-";
+
+pub fn front_of(client: &str) -> String {
+    format!("{FRONT_PREFIX}{client}")
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -39,6 +45,12 @@ pub struct RemoteClient {
     /// As in the RemoteFilesystem.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub upload_timeout_seconds: Option<u32>,
+    /// As in the RemoteFilesystem.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pause_timeout_seconds: Option<u32>,
+    /// As in the RemoteFilesystem.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remembered_writes: Option<Bytes>,
     /// As in the RemoteFilesystem.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub claims_trust_each_other: bool,
@@ -72,6 +84,8 @@ pub mod reason {
     pub const BACKEND_SLOW: &str = "BackendSlow";
     pub const BACKEND_FAILING: &str = "BackendFailing";
     pub const CRASH_LOOP: &str = "CrashLoop";
+    /// Calls have waited in the front for as long as they may, and fail now.
+    pub const PAUSE_TIMED_OUT: &str = "PauseTimedOut";
 }
 
 fn read_problem(why: &Option<String>, problem: &Option<String>, cure: &Option<String>) -> Option<Problem> {
@@ -213,6 +227,74 @@ pub struct ClientReport {
     /// Files that pods wrote, and that could not be uploaded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unsent: Option<UnsentFiles>,
+    /// With `openFiles: Keep`, what the front has seen since it started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub front: Option<FrontReport>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct FrontReport {
+    /// How often a new client has taken over behind it.
+    pub pauses: u32,
+    /// How long calls waited the last time.
+    pub pause_milliseconds: u32,
+    /// How many files have lost writes or locks.
+    pub lost_count: u32,
+    /// Those of the last ten minutes: up to 5 in each claim's directory, and 50 in all.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lost: Vec<LostFile>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct LostFile {
+    /// From the root of the filesystem.
+    pub path: String,
+    /// Why it could not be kept.
+    pub cause: Loss,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum Loss {
+    Replaced,
+    TooLarge,
+    Refused,
+    LockTaken,
+    CutShort,
+}
+
+impl LostFile {
+    /// Its path from this directory of the filesystem, if it is in there.
+    pub fn path_in(&self, directory: &str) -> Option<&std::path::Path> {
+        std::path::Path::new(&self.path).strip_prefix(directory).ok()
+    }
+
+    /// `shown` is its path as the reader knows it.
+    pub fn to_problem(&self, node: &str, shown: &std::path::Path) -> Problem {
+        let write_again = "check the file, and write it again";
+        let (why, cure) = match self.cause {
+            Loss::Replaced => ("it has been replaced or deleted on the backend", write_again),
+            Loss::TooLarge => (
+                "it had more writes than could be remembered",
+                "write it again, and raise fuse.rememberedWrites or close such files sooner",
+            ),
+            Loss::Refused => ("the client refused to store it", write_again),
+            Loss::CutShort => ("a truncation was under way, and no client came in time to finish it", write_again),
+            Loss::LockTaken => {
+                let cause = format!(
+                    "node {node}: calls on the open file {} fail, because another node took its lock while the \
+                     client was replaced",
+                    shown.display()
+                );
+                return Problem::new("LockLost", cause).with_cure("open the file again, or restart its pod");
+            }
+        };
+        let cause = format!(
+            "node {node}: writes to {} that the client had not stored are lost, because {why}",
+            shown.display()
+        );
+        Problem::new("WritesLost", cause).with_cure(cure)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -4,7 +4,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-use crate::{Condition, selector::Selector};
+use crate::{Bytes, Condition, selector::Selector};
 
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[kube(
@@ -69,6 +69,17 @@ pub struct Fuse {
     /// overlap share one.
     #[serde(default)]
     pub isolation: Isolation,
+    /// What becomes of open files when the client is replaced. `Fail`: calls on them fail after a crash, and a
+    /// planned change waits for them. `Keep`: calls wait, and go on with the new client. It applies to new helpers.
+    #[serde(default)]
+    pub open_files: OpenFiles,
+    /// For `Keep`: how long a call waits for a new client before it fails. Absent: 60.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>", range(min = 1, max = 3600))]
+    pub pause_timeout_seconds: Option<u32>,
+    /// For `Keep`: how much memory may hold writes that the backend does not have yet, for each client. Absent: 256Mi.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remembered_writes: Option<Bytes>,
     /// Merged over the helper pod, whose container is named `client`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "any_object")]
@@ -94,6 +105,9 @@ pub struct Fuse {
 pub const DEFAULT_FLUSH_PERIOD: u32 = 10;
 /// A drain waits this long at most for a node's uploads.
 pub const DEFAULT_UPLOAD_TIMEOUT: u32 = 1800;
+/// Kubelet starts a container that has died three times in a row after 40 s.
+pub const DEFAULT_PAUSE_TIMEOUT: u32 = 60;
+pub const DEFAULT_REMEMBERED_WRITES: Bytes = Bytes::mib(256);
 
 fn any_object(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
@@ -105,6 +119,13 @@ pub enum Credentials {
     AtStart,
     Process,
     Swap,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum OpenFiles {
+    #[default]
+    Fail,
+    Keep,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

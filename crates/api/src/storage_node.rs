@@ -172,6 +172,11 @@ impl StorageNode {
         self.status.iter().flat_map(|status| &status.remotes).filter_map(|report| report.unsent.as_ref())
     }
 
+    /// The files of this mount that its front has lately had to fail.
+    pub fn lost_files(&self, grant: &RemoteClient) -> &[node_remotes::LostFile] {
+        self.report_on_client(&grant.name).and_then(|report| report.front.as_ref()).map_or(&[], |front| &front.lost)
+    }
+
     pub fn report_on_client(&self, name: &str) -> Option<&ClientReport> {
         self.status.as_ref()?.remotes.iter().find(|report| report.name == name)
     }
@@ -200,8 +205,9 @@ impl StorageNode {
                     .with_cure("put that right, or delete the pod that has the Event MountRepairFailed"),
             )
         };
+        let felt = if report.front.is_some() { "calls wait" } else { "mounts are dead" };
         let dead = (report.in_use && !report.serving)
-            .then(|| Problem::new(node_remotes::reason::DEAD, "its pods' mounts are dead, and no client serves yet"));
+            .then(|| Problem::new(node_remotes::reason::DEAD, format!("its pods' {felt}, and no client serves yet")));
         grant.to_problem().filter(is_felt).or_else(|| report.to_problem()).or_else(failing_repair).or(dead)
     }
 

@@ -65,6 +65,11 @@ impl Connection {
         self.copy.is_some()
     }
 
+    /// Lets callers fail when the daemon dies.
+    pub fn without_parking(self) -> Self {
+        Self { copy: None, ..self }
+    }
+
     /// Calls `died` on another thread when the last daemon has ended.
     pub fn on_death(&self, died: impl FnOnce() + Send + 'static) {
         let daemons: Vec<OwnedFd> = self.daemons.iter().filter_map(|daemon| daemon.try_clone().ok()).collect();
@@ -116,12 +121,21 @@ fn answer_with_estale(device: &OwnedFd) {
 
 /// How many requests of a FUSE filesystem have not been answered, whether or not its daemon has read them.
 pub fn calls_under_way(device: DeviceNumber) -> Result<u32> {
-    let control = Detached::of_type("fusectl", Path::new("fusectl"), &[], &MountOptions::default())?;
-    let count = || {
-        let file = openat(&control, format!("{}/waiting", device.minor), OFlags::CLOEXEC, Mode::empty())?;
-        io::read_to_string(fs::File::from(file))?.trim().parse().map_err(io::Error::other)
-    };
+    let file = open_control(device, "waiting", OFlags::RDONLY)?;
+    let count = || io::read_to_string(file)?.trim().parse().map_err(io::Error::other);
     count().context(|| "count the filesystem's calls")
+}
+
+/// Ends a FUSE filesystem's connection, and with it every call. Hold a descriptor of the filesystem meanwhile,
+/// because its number is used again as soon as it has gone.
+pub fn abort(device: DeviceNumber) -> Result<()> {
+    write(open_control(device, "abort", OFlags::WRONLY)?, b"1").map(drop).context(|| "end the filesystem's connection")
+}
+
+fn open_control(device: DeviceNumber, name: &str, flags: OFlags) -> Result<fs::File> {
+    let control = Detached::of_type("fusectl", Path::new("fusectl"), &[], &MountOptions::default())?;
+    let path = format!("{}/{name}", device.minor);
+    openat(&control, &path, flags | OFlags::CLOEXEC, Mode::empty()).map(Into::into).context(|| format!("open {path}"))
 }
 
 /// Runs `call` on a thread of its own, for a call into a filesystem whose [`Connection`] this process holds.

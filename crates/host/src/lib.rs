@@ -23,6 +23,7 @@ pub mod fuse;
 pub mod hard_links;
 pub mod loop_device;
 pub mod lvm;
+pub mod memory;
 pub mod mount;
 pub mod mount_options;
 pub mod mountinfo;

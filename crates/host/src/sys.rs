@@ -238,3 +238,8 @@ pub(crate) fn pass_descriptor(command: &mut Command, fd: BorrowedFd<'_>) {
     // SAFETY: between fork and exec, the closure makes one system call and allocates nothing.
     unsafe { command.pre_exec(move || check(libc::fcntl(fd, libc::F_SETFD, 0).into()).map(drop)) };
 }
+
+pub(crate) fn trim_heap() {
+    // SAFETY: the call touches only memory that has been freed.
+    unsafe { libc::malloc_trim(0) };
+}

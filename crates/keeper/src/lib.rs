@@ -67,6 +67,15 @@ enum Event {
         measured: Instant,
         uploads: Uploads,
     },
+    /// `None` while no front passes calls to it.
+    Front {
+        generation: u64,
+        status: Option<front::protocol::Status>,
+    },
+    Flushed {
+        generation: u64,
+        uploads: Option<Uploads>,
+    },
     TakenOver {
         generation: u64,
         outcome: host::Result<()>,

@@ -6,7 +6,10 @@ use std::{
     path::PathBuf,
 };
 
-use api::{Problem, fuse_client::Writes};
+use api::{
+    Problem,
+    fuse_client::{Traits, Writes},
+};
 use serde::{Deserialize, Serialize};
 
 /// Since version 2, a FUSE client waits for its turn, and rclone has a cache to itself.
@@ -82,6 +85,15 @@ pub struct Report {
     /// The helper pod's UID.
     #[serde(default)]
     pub pod: Option<String>,
+    /// Pods get the front's mount, and not this client's own.
+    #[serde(default)]
+    pub behind_front: Option<Traits>,
+    /// What the front that passes calls to this keeper's clients has last said.
+    #[serde(default)]
+    pub front: Option<front::protocol::Status>,
+    /// Behind a front: how many clients in a row have died soon after their start.
+    #[serde(default)]
+    pub deaths: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -133,6 +145,14 @@ pub struct Uploads {
     pub stalled: bool,
 }
 
+impl Uploads {
+    /// Whether a new client can take these over without keeping its callers waiting. It uploads them again from the
+    /// start, after it has compared each with the backend.
+    pub fn are_few(self) -> bool {
+        self.files <= 100 && self.bytes <= 64 << 20
+    }
+}
+
 /// Where an rclone client's caches are.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CachePlace {
@@ -144,6 +164,11 @@ pub struct CachePlace {
 }
 
 impl Report {
+    /// Whether this keeper runs a front, and not a client.
+    pub fn is_of_front(&self) -> bool {
+        self.client.starts_with(api::node_remotes::FRONT_PREFIX)
+    }
+
     pub fn mount_name(&self) -> String {
         format!("{}.{}", self.keeper, self.generation)
     }
@@ -192,6 +217,16 @@ pub enum Order {
     End,
     /// The helper pod is being deleted. This means the same as kubelet's signal, which can be lost.
     Retire,
+    /// Settings for the front, in seconds and bytes.
+    ConfigureFront {
+        pause_timeout: u64,
+        most_remembered: u64,
+    },
+    /// Have the front hold all calls and the client store its files, and then report `paused`. `GiveWay` follows.
+    /// With `must_upload`, the successor cannot take over unsent files.
+    Flush {
+        must_upload: bool,
+    },
 }
 
 pub fn to_line(message: &impl Serialize) -> Vec<u8> {

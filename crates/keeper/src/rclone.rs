@@ -114,23 +114,44 @@ pub fn unsent_paths(cache: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(unsent(cache)?.iter().map(|file| path_in(cache, file)).collect())
 }
 
-/// For each record that is dirty below a directory of the mount, where its bytes belong. Those of a file that has been
-/// set aside are gone, and its record stays dirty until rclone's next attempt.
-pub fn dirty_in(cache: &Path, directory: &Path) -> io::Result<Vec<PathBuf>> {
+/// The directories of a cache's records that stand for the root of its mount, from `vfsMeta`. New keys can give the
+/// remote another name in a cache that is used again.
+fn tops(cache: &Path) -> io::Result<Vec<PathBuf>> {
     let Some(root) = if_present(fs::read_to_string(cache.join(ROOT)))? else { return Ok(Vec::new()) };
     let root = PathBuf::from(root);
     let below_remote = PathBuf::from_iter(root.iter().skip(1));
-    let mut dirty = Vec::new();
-    // New keys can give the remote another name in a cache that is used again.
+    let mut tops = Vec::new();
     for remote in if_present(fs::read_dir(cache.join(RECORDS)))?.into_iter().flatten() {
         let top = Path::new(&remote?.file_name()).join(&below_remote);
-        if path_within(&top, &root).is_none() {
-            continue;
+        if path_within(&top, &root).is_some() {
+            tops.push(top);
         }
+    }
+    Ok(tops)
+}
+
+/// A record that cannot be read is being written.
+fn is_dirty(record: &Path) -> io::Result<bool> {
+    let record = if_present(fs::read(record))?;
+    Ok(record.is_some_and(|record| serde_json::from_slice::<Record>(&record).map_or(true, |record| record.dirty)))
+}
+
+/// For each of these closed files, by its path from the root of the mount.
+pub(crate) fn are_uploaded(cache: &Path, paths: &[std::ffi::OsString]) -> io::Result<Vec<bool>> {
+    let tops = tops(cache)?;
+    let is_clean =
+        |top: &PathBuf, path| is_dirty(&cache.join(RECORDS).join(top).join(path)).is_ok_and(|is_dirty| !is_dirty);
+    Ok(paths.iter().map(|path| tops.iter().all(|top| is_clean(top, path))).collect())
+}
+
+/// For each record that is dirty below a directory of the mount, where its bytes belong. Those of a file that has been
+/// set aside are gone, and its record stays dirty until rclone's next attempt.
+pub fn dirty_in(cache: &Path, directory: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut dirty = Vec::new();
+    for top in tops(cache)? {
         let [records, data] = [RECORDS, DATA].map(|part| cache.join(part).join(&top).join(directory));
         for path in files_in(&records)? {
-            let Some(record) = if_present(fs::read(records.join(&path)))? else { continue };
-            if serde_json::from_slice::<Record>(&record).map_or(true, |record| record.dirty) {
+            if is_dirty(&records.join(&path))? {
                 dirty.push(data.join(path));
             }
         }

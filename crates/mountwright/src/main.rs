@@ -61,6 +61,9 @@ fn run(Cli { access, command, .. }: Cli) -> Result<ExitCode> {
         Command::Keeper { client, command, credential_process } => {
             keeper::fuse::run(client, command, credential_process)?
         }
+        Command::Front { client, point } => {
+            front::run(&point.with_file_name(api::helper::FRONT_SOCKET), &point).context(client)?
+        }
         Command::NfsKeeper { export, port } => keeper::server::run(export, port)?,
         Command::Tunnel(end) => block_on(tunnel(end))?,
         Command::BackupJob { job, attempt, node_name } => block_on(async {

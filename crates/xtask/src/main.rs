@@ -134,6 +134,9 @@ fn lint() -> Result<()> {
         "formats/make.sh",
         "crates/lab/src/guest/init.sh",
         "crates/lab/tests/upkeep/stand-in.sh",
+        "crates/lab/src/open_files/tree.sh",
+        "crates/lab/src/open_files/work.sh",
+        "crates/lab/src/open_files/judge.sh",
     ]
     .map(|script| workspace::root().join(script));
     Cmd::new("shellcheck").args(scripts).show()?;

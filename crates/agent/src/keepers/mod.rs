@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use api::node_exports::EXPORT_PREFIX;
+use api::{node_exports::EXPORT_PREFIX, node_remotes::FRONT_PREFIX};
 use keeper::protocol::{Order, Report, Role};
 use parking_lot::Mutex;
 use runtime::Listeners;
@@ -88,7 +88,7 @@ pub(crate) struct Keepers {
     connected: Mutex<HashMap<String, Connected>>,
     /// The UIDs of the helper pods whose keepers must be retiring by now.
     deleted_helpers: Mutex<Vec<String>>,
-    /// A keeper of this FUSE client has reported, or has gone.
+    /// A keeper of this FUSE client or of its front has reported, or has gone.
     pub(crate) client_changes: Listeners<String>,
     /// The same for an NFS server.
     pub(crate) server_changes: Listeners<String>,
@@ -104,7 +104,7 @@ impl Keepers {
 
     /// The keepers of all FUSE clients but this one.
     pub(crate) fn of_other_clients(&self, client: &str) -> Vec<Keeper> {
-        self.matching(|report| report.client != client && !is_server(&report.client))
+        self.matching(|report| report.client != client && !is_server(&report.client) && !report.is_of_front())
     }
 
     fn matching(&self, is_wanted: impl Fn(&Report) -> bool) -> Vec<Keeper> {
@@ -227,9 +227,9 @@ impl Keepers {
         connected.insert(keeper.id().into(), Connected { keeper, orders: orders.clone() });
     }
 
-    fn notify(&self, name: &String) {
+    fn notify(&self, name: &str) {
         let listeners = if is_server(name) { &self.server_changes } else { &self.client_changes };
-        listeners.notify(name);
+        listeners.notify(&name.trim_start_matches(FRONT_PREFIX).to_owned());
     }
 }
 

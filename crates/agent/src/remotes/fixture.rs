@@ -48,6 +48,13 @@ impl Keeper {
         self
     }
 
+    pub(super) fn behind(self, front: &str) -> Self {
+        self.with(|report| {
+            report.behind_front = Some(api::fuse_client::Traits::of(&["s3fs".into()]));
+            report.front = Some(front::protocol::Status { front: front.into(), ..Default::default() });
+        })
+    }
+
     pub(super) fn retiring(self) -> Self {
         self.with(|report| report.retiring = true)
     }
@@ -60,6 +67,7 @@ impl Keeper {
 pub(super) struct Scene {
     pub(super) grant: Option<RemoteClient>,
     pub(super) keepers: Vec<Keeper>,
+    pub(super) fronts: Vec<Keeper>,
     pub(super) pods: Vec<HealedPod>,
     pub(super) mounts: Vec<Mount>,
 }
@@ -68,13 +76,24 @@ impl Scene {
     /// A client that is granted to no pod. Each keeper has its present generation mounted.
     pub(super) fn new(keepers: Vec<Keeper>) -> Self {
         let names: Vec<String> = keepers.iter().map(|keeper| keeper.report.mount_name()).collect();
-        let scene = Self { grant: Some(RemoteClient::default()), keepers, pods: Vec::new(), mounts: Vec::new() };
+        let scene = Self {
+            grant: Some(RemoteClient::default()),
+            keepers,
+            fronts: Vec::new(),
+            pods: Vec::new(),
+            mounts: Vec::new(),
+        };
         names.iter().fold(scene, |scene, name| scene.with_generation(name))
     }
 
     pub(super) fn with_generation(mut self, name: &str) -> Self {
         self.add_mount(&format!("/client/{name}"), DeviceNumber { major: 0, minor: self.mounts.len() as u32 });
         self
+    }
+
+    pub(super) fn with_fronts(self, fronts: Vec<Keeper>) -> Self {
+        let scene = fronts.iter().fold(self, |scene, front| scene.with_generation(&front.report.mount_name()));
+        Self { fronts, ..scene }
     }
 
     pub(super) fn granted_to(mut self, pod: &str) -> Self {
@@ -113,6 +132,7 @@ impl Scene {
         View::new(Observed {
             grant: self.grant.as_ref(),
             keepers: &self.keepers,
+            fronts: &self.fronts,
             pods: Some(&self.pods),
             mounts: &self.mounts,
             directory: Path::new("/client"),

@@ -18,6 +18,7 @@ pub(super) const KERNEL: &str = "kernel";
 pub(super) struct Generations<'a> {
     pub(super) directory: &'a Path,
     keepers: &'a [Keeper],
+    fronts: &'a [Keeper],
     pub(super) mounts: Vec<&'a Mount>,
 }
 
@@ -39,14 +40,28 @@ fn owner_of(point: &Path) -> (&str, u64) {
 }
 
 impl<'a> Generations<'a> {
-    pub(super) fn new(directory: &'a Path, keepers: &'a [Keeper], table: &'a [Mount]) -> Self {
+    pub(super) fn new(directory: &'a Path, keepers: &'a [Keeper], fronts: &'a [Keeper], table: &'a [Mount]) -> Self {
         let mounts = table.iter().filter(|mount| mount.point.parent() == Some(directory)).collect();
-        Self { directory, keepers, mounts }
+        Self { directory, keepers, fronts, mounts }
     }
 
     /// The mount of the keeper's present client.
-    pub(super) fn of(&self, keeper: &Keeper) -> Option<&'a Mount> {
+    pub(super) fn own(&self, keeper: &Keeper) -> Option<&'a Mount> {
         self.at(&self.directory.join(keeper.report.mount_name()))
+    }
+
+    /// The mount through which pods reach that client: its front's, or else its own.
+    pub(super) fn of(&self, keeper: &Keeper) -> Option<&'a Mount> {
+        if keeper.report.behind_front.is_none() {
+            return self.own(keeper);
+        }
+        let name = &keeper.report.front.as_ref()?.front;
+        self.served_by(self.fronts.iter().find(|front| front.report.mount_name() == *name)?)
+    }
+
+    /// Whether it is the own mount of a client behind a front, which no pod ever gets.
+    pub(super) fn is_behind_front(&self, mount: &Mount) -> bool {
+        self.keeper_of(&mount.point).is_some_and(|keeper| keeper.report.behind_front.is_some())
     }
 
     /// The same, if that client serves.
@@ -60,7 +75,7 @@ impl<'a> Generations<'a> {
 
     fn keeper_of(&self, point: &Path) -> Option<&Keeper> {
         let (owner, _) = owner_of(point);
-        self.keepers.iter().find(|keeper| keeper.id() == owner)
+        self.keepers.iter().chain(self.fronts).find(|keeper| keeper.id() == owner)
     }
 
     /// The FUSE mounts whose keepers are not connected.
@@ -97,7 +112,8 @@ pub(super) fn has_unconnected_keeper(generations: &Generations) -> bool {
 /// The directory itself stays, because a helper that is starting has it mounted.
 pub(super) fn remove_obsolete(generations: &Generations, is_needed: impl Fn(&Mount) -> bool) -> bool {
     let mut any_left = false;
-    for entry in std::fs::read_dir(generations.directory).into_iter().flatten().flatten() {
+    let entries = std::fs::read_dir(generations.directory).into_iter().flatten().flatten();
+    for entry in entries.filter(|entry| entry.file_name() != api::helper::FRONT_SOCKET) {
         let point = entry.path();
         let is_obsolete = match generations.removal_of(&point, &is_needed) {
             Removal::Never => false,

@@ -1,6 +1,7 @@
 //! Plans the orders that a client's keepers get after each repair: settings, the release of callers that wait,
 //! and dismissal. Handovers and stalled uploads have plans of their own.
 
+use api::remote_filesystem::DEFAULT_REMEMBERED_WRITES;
 use host::mountinfo::Mount;
 use keeper::protocol::{Order, Role};
 
@@ -17,11 +18,16 @@ fn leader_with_mount<'a>(view: &View<'a>) -> Option<&'a Keeper> {
 pub(super) fn configure_and_release(view: &View, must_hold: bool) -> Vec<KeeperOrder> {
     let is_repaired = leader_with_mount(view).is_some() && !must_hold;
     let mut orders = Vec::new();
-    for keeper in view.keepers {
-        if let Some(grant) = view.grant {
+    for keeper in view.keepers.iter().chain(view.fronts) {
+        if let Some(grant) = view.grant.filter(|_| !keeper.report.is_of_front()) {
             let hang_timeout = grant.hang_timeout_seconds.map(Into::into);
             orders.push(keeper.order(Order::Configure { hang_timeout, flush_period: view.flush_period().as_secs() }));
             orders.push(keeper.order(Order::LimitUploads { seconds: view.upload_timeout().as_secs() }));
+            if keeper.report.behind_front.is_some() {
+                let most_remembered = grant.remembered_writes.unwrap_or(DEFAULT_REMEMBERED_WRITES).0;
+                let pause_timeout = view.pause_timeout().as_secs();
+                orders.push(keeper.order(Order::ConfigureFront { pause_timeout, most_remembered }));
+            }
         }
         // A caller that is released looks its path up again, and must find a live mount there.
         if is_repaired || !view.is_in_use() {

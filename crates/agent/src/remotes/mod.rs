@@ -6,6 +6,7 @@ mod deaths;
 mod erase;
 #[cfg(test)]
 mod fixture;
+mod front;
 mod generations;
 mod handover;
 mod keeper_orders;
@@ -113,6 +114,8 @@ struct ClientState {
     deaths: Deaths,
     schedule: Schedule,
     handover: Option<Handover>,
+    /// Since when pods' calls have waited in the front.
+    paused_since: Option<std::time::Instant>,
     /// As the client's last grant had it.
     filesystem: Option<String>,
 }

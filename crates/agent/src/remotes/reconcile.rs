@@ -10,7 +10,7 @@ use std::{
 use api::{
     Problem,
     node_exports::MOUNT_PREFIX,
-    node_remotes::{ClientReport, REMOTES_DIR, UnsentFiles},
+    node_remotes::{ClientReport, FrontReport, REMOTES_DIR, UnsentFiles, front_of},
 };
 use host::{
     DeviceNumber, mount,
@@ -21,7 +21,7 @@ use host::{
 use super::{
     ClientState, Job, Remotes, UNHEALTHY,
     deaths::Deaths,
-    generations,
+    front, generations,
     handover::Handover,
     keeper_orders,
     kernel::{self, KernelState},
@@ -33,6 +33,7 @@ use super::{
 use crate::{
     config::home_in,
     healing::{Outcome, Pass, Scope, Subject},
+    keepers::Keeper,
     mount_table::in_containers,
 };
 
@@ -54,6 +55,10 @@ struct Findings {
     problem: Option<Problem>,
     handover: Option<Handover>,
     unsent: Option<UnsentFiles>,
+    front: Option<FrontReport>,
+    /// What a new front waits for.
+    front_waits: Option<String>,
+    paused_since: Option<Instant>,
     run: Run,
 }
 
@@ -63,6 +68,7 @@ impl Remotes {
         let grant = self.grant(client);
         // Before the mount table, so that the table has the mount of each keeper that says it serves.
         let keepers = self.keepers.of(client);
+        let fronts = self.keepers.of(&front_of(client));
         let kubelet_dir = self.config.real_kubelet_dir()?;
         let directory = home_in(&kubelet_dir).join(REMOTES_DIR).join(client);
         let pods_dir = kubelet_dir.join("pods");
@@ -73,6 +79,7 @@ impl Remotes {
         let view = View::new(Observed {
             grant: grant.as_ref(),
             keepers: &keepers,
+            fronts: &fronts,
             pods: node.as_ref().map(|node| &node.spec.pods[..]),
             mounts: &mounts,
             directory: &directory,
@@ -92,13 +99,17 @@ impl Remotes {
         // Before pods are moved to the mount, so that none of them can write to it.
         let read_only_problem = enforce_read_only(view, last.handover.as_ref()).err();
         let obstacle = kernel.problem.clone().or_else(|| view.keeper_problem()).or(read_only_problem);
+        let obstacle = obstacle.or_else(|| front::obstacle(view));
+        let paused_since = front::is_paused(view).then(|| last.paused_since.unwrap_or(started));
         let (is_planned, deaths) = self.observe_deaths(client, view);
         let is_passing = kernel.problem.is_some()
             && !kernel.is_lasting
             && last.schedule.kernel_failing_for(started) < KERNEL_PATIENCE;
-        let problem = (obstacle.clone().filter(|_| !is_passing))
+        let problem = front::timed_out(view, paused_since, obstacle.as_ref(), started)
+            .or_else(|| obstacle.clone().filter(|_| !is_passing))
             .or_else(|| kernel.failure.clone())
             .or_else(|| deaths.crash_loop(started))
+            .or_else(|| front::crash_loop(view))
             .or_else(|| view.checked_fault());
 
         let repaired = self.repair(view)?;
@@ -106,6 +117,7 @@ impl Remotes {
 
         let has_unconnected_keeper = generations::has_unconnected_keeper(&view.generations);
         let handover = self.advance_handover(client, view, has_unconnected_keeper, last.handover)?;
+        let (has_new_front, front_waits) = self.advance_front(client, view, has_unconnected_keeper)?;
         let retry_waits = self.handle_stalled_uploads(view, handover.is_some(), last.report.unsent.as_ref())?;
         // The cache of a keeper that has not connected would look abandoned.
         let unsent = if has_unconnected_keeper {
@@ -117,9 +129,12 @@ impl Remotes {
 
         self.tell_of_repair(client, view, &repaired, is_planned, started);
         self.tell_of_problem(view, problem.as_ref(), last.report.problem.is_some());
+        let front = front::report(view, last.report.front.clone());
+        self.tell_of_pause(view, last.report.front.as_ref(), front.as_ref());
         let is_needed = |mount: &Mount| view.is_live(mount) || repaired.still_used.contains(&mount.device);
         let has_mounts = generations::remove_obsolete(&view.generations, is_needed);
-        if view.grant.is_none() && view.keepers.is_empty() && !has_mounts && unsent.is_none() {
+        if view.grant.is_none() && view.keepers.is_empty() && view.fronts.is_empty() && !has_mounts && unsent.is_none()
+        {
             return self.forget(client, view.generations.directory);
         }
 
@@ -133,10 +148,18 @@ impl Remotes {
             has_left_nested_mounts: repaired.outcome.has_left_nested_mounts,
             kernel_mount_fails: obstacle.is_some() && is_of_the_kernel,
             must_check: is_of_the_kernel || deaths.is_recent(started),
-            must_poll: handover.is_some() || has_unconnected_keeper || has_stalled_uploads,
+            must_poll: handover.is_some()
+                || has_new_front
+                || paused_since.is_some()
+                || has_unconnected_keeper
+                || has_stalled_uploads,
             took: started.elapsed(),
         };
-        self.remember(client, view, Findings { obstacle, problem, handover, unsent, run });
+        self.remember(
+            client,
+            view,
+            Findings { obstacle, problem, handover, unsent, front, front_waits, paused_since, run },
+        );
         Ok(())
     }
 
@@ -218,6 +241,9 @@ impl Remotes {
         for order in keeper_orders::dismiss_or_recall(view, &with_open_files) {
             self.keepers.send(order);
         }
+        for order in front::dismiss(view, may_have_open_files) {
+            self.keepers.send(order);
+        }
     }
 
     /// Returns what the next attempt at the uploads waits for.
@@ -251,7 +277,8 @@ impl Remotes {
 
     fn tell_of_repair(&self, client: &str, view: &View, repaired: &Repaired, is_planned: bool, started: Instant) {
         let title = view.title();
-        let outage = match view.leader() {
+        let is_front = |front: &&Keeper| view.generations.own(front).is_some_and(|mount| view.is_live(mount));
+        let outage = match view.fronts.iter().find(is_front).or(view.leader()) {
             Some(leader) => Duration::from_millis(leader.report.outage) + leader.serving_since.elapsed(),
             None => started.elapsed(),
         };
@@ -320,7 +347,8 @@ fn update(state: &mut ClientState, client: &str, view: &View, findings: Findings
         reason: findings.problem.map(|problem| problem.reason.into()),
         unchecked: view.leader().is_some_and(|leader| leader.report.unchecked),
         just_repaired: state.deaths.is_recent(now),
-        handover: findings.handover.as_ref().and_then(|handover| handover.obstacle(now)),
+        handover: findings.handover.as_ref().and_then(|handover| handover.obstacle(now)).or(findings.front_waits),
+        front: findings.front,
         unsent: findings.unsent,
         // These two belong to the job that erases.
         erased: std::mem::take(&mut state.report.erased),
@@ -328,6 +356,7 @@ fn update(state: &mut ClientState, client: &str, view: &View, findings: Findings
     };
     state.obstacle = findings.obstacle;
     state.handover = findings.handover;
+    state.paused_since = findings.paused_since;
     if let Some(live) = view.live {
         state.deaths.note_first(live.device);
     }

@@ -12,7 +12,6 @@ use keeper::protocol::{Order, Report};
 
 use super::{
     Remotes, caches,
-    handover::are_few,
     open_files::{self, OpenFile},
     view::{View, allowed_users},
 };
@@ -42,7 +41,7 @@ impl Remotes {
             report.retry_is_due || (report.set_aside && self.granted_directories(leader).iter().any(misses_files));
         let open_file = if is_due && can_spare_its_uploads(report) { open_files::find(view, live)? } else { None };
         let Retry { order, waits_for } = plan_retry(report, is_due, open_file);
-        if order == Some(Order::Retry) {
+        if order == Some(Order::Retry) && report.behind_front.is_none() {
             self.retire(&report.client, live);
         }
         if let Some(order) = order {
@@ -72,7 +71,7 @@ fn has_unreachable_file(unsent: &[PathBuf], in_use: &[String]) -> bool {
 
 /// A restart begins each upload again.
 fn can_spare_its_uploads(report: &Report) -> bool {
-    report.uploads.stalled || are_few(report.uploads)
+    report.uploads.stalled || report.uploads.are_few()
 }
 
 #[derive(Debug, PartialEq)]

@@ -10,7 +10,7 @@ use std::{
 use api::{
     Problem,
     node_remotes::{HealedPod, RemoteClient, RemoteUser},
-    remote_filesystem::{DEFAULT_FLUSH_PERIOD, DEFAULT_UPLOAD_TIMEOUT},
+    remote_filesystem::{DEFAULT_FLUSH_PERIOD, DEFAULT_PAUSE_TIMEOUT, DEFAULT_UPLOAD_TIMEOUT},
 };
 use host::{DeviceNumber, mountinfo::Mount};
 use keeper::protocol::Role;
@@ -25,6 +25,8 @@ use crate::{
 pub(super) struct View<'a> {
     pub(super) grant: Option<&'a RemoteClient>,
     pub(super) keepers: &'a [Keeper],
+    /// The keepers of its front.
+    pub(super) fronts: &'a [Keeper],
     /// The node's pods, unless the API server has not told us yet.
     pub(super) pods: Option<&'a [HealedPod]>,
     /// The node's mounts, and kubelet's directory of pods among them.
@@ -41,6 +43,7 @@ pub(super) struct View<'a> {
 pub(super) struct Observed<'a> {
     pub(super) grant: Option<&'a RemoteClient>,
     pub(super) keepers: &'a [Keeper],
+    pub(super) fronts: &'a [Keeper],
     pub(super) pods: Option<&'a [HealedPod]>,
     pub(super) mounts: &'a [Mount],
     /// The client's directory and kubelet's directory of pods, as `mounts` spells them.
@@ -52,9 +55,9 @@ pub(super) struct Observed<'a> {
 
 impl<'a> View<'a> {
     pub(super) fn new(observed: Observed<'a>) -> Self {
-        let Observed { grant, keepers, pods, mounts, directory, pods_dir, kernel_mount } = observed;
+        let Observed { grant, keepers, fronts, pods, mounts, directory, pods_dir, kernel_mount } = observed;
         let table = Table::new(mounts);
-        let generations = Generations::new(directory, keepers, mounts);
+        let generations = Generations::new(directory, keepers, fronts, mounts);
         let live = if grant.is_some_and(|grant| grant.kernel.is_some()) {
             kernel_mount
         } else {
@@ -67,7 +70,7 @@ impl<'a> View<'a> {
             .filter_map(|mount| Some((mount, kubelet_mount(pods_dir, &mount.point)?)))
             .filter(|(mount, _)| table.is_visible(mount))
             .collect();
-        Self { grant, keepers, pods, table, pods_dir, generations, live, pod_mounts }
+        Self { grant, keepers, fronts, pods, table, pods_dir, generations, live, pod_mounts }
     }
 
     pub(super) fn leader(&self) -> Option<&'a Keeper> {
@@ -98,6 +101,16 @@ impl<'a> View<'a> {
         Duration::from_secs(seconds.into())
     }
 
+    pub(super) fn pause_timeout(&self) -> Duration {
+        let seconds = self.grant.and_then(|grant| grant.pause_timeout_seconds).unwrap_or(DEFAULT_PAUSE_TIMEOUT);
+        Duration::from_secs(seconds.into())
+    }
+
+    /// The mount of the front that serves, whether or not it has a client.
+    pub(super) fn front_mount(&self) -> Option<&'a Mount> {
+        self.generations.own(keepers::leader(self.fronts)?)
+    }
+
     /// Whether no pod may write. Without a grant, a filesystem stays as it has been.
     pub(super) fn is_read_only(&self) -> bool {
         self.grant.map_or_else(|| self.generations.were_read_only(), |grant| grant.read_only)
@@ -121,12 +134,15 @@ impl<'a> View<'a> {
         self.leader()?.report.fault.clone().map(Into::into)
     }
 
-    /// The generations that pods must be moved off. No pod has a standby's mount yet.
+    /// The generations that pods must be moved off. No pod has a standby's mount yet, and a front outlives its clients.
     pub(super) fn dead_devices(&self) -> Vec<DeviceNumber> {
         let standbys = self.keepers.iter().filter(|keeper| keeper.role == Role::Standby);
-        let of_standbys: Vec<&Mount> = standbys.filter_map(|keeper| self.generations.of(keeper)).collect();
-        let dead = self.generations.mounts.iter().filter(|mount| !self.is_live(mount) && !of_standbys.contains(mount));
-        dead.map(|mount| mount.device).collect()
+        let mut spared: Vec<&Mount> = standbys.filter_map(|keeper| self.generations.own(keeper)).collect();
+        spared.extend(self.live.or(self.front_mount()));
+        let is_dead = |mount: &&&Mount| {
+            spared.iter().all(|spared| spared.device != mount.device) && !self.generations.is_behind_front(mount)
+        };
+        self.generations.mounts.iter().filter(is_dead).map(|mount| mount.device).collect()
     }
 
     pub(super) fn is_live(&self, mount: &Mount) -> bool {

@@ -18,12 +18,13 @@ use serde::Serialize;
 
 const KIB: usize = 1024;
 
-// These add up to 388 KiB. That leaves 124 KiB of 512 KiB, a third of etcd's limit, for what is never cut.
+// These add up to 412 KiB. That leaves 100 KiB of 512 KiB, a third of etcd's limit, for what is never cut.
 /// Enough for one pool to list `LISTED_ORPHANS` orphans with names of the usual length.
 const ORPHANS_BYTES: usize = 160 * KIB;
 const POOL_TEXTS_BYTES: usize = 16 * KIB;
 const CLIENT_TEXTS_BYTES: usize = 64 * KIB;
 const EXAMPLES_BYTES: usize = 48 * KIB;
+const LOST_FILES_BYTES: usize = 24 * KIB;
 const EXPORT_TEXTS_BYTES: usize = 32 * KIB;
 const DIRECTORY_PROBLEMS_BYTES: usize = 48 * KIB;
 const FAILING_REPAIRS_BYTES: usize = 16 * KIB;
@@ -44,6 +45,7 @@ pub(super) fn fit(status: &mut StorageNodeStatus) {
     fit_pools(&mut status.pools);
     fit_client_texts(&mut status.remotes);
     fit_examples(&mut status.remotes);
+    fit_lost_files(&mut status.remotes);
     fit_exports(&mut status.exports);
     fit_directories(&mut status.directories);
     fit_repairs(&mut status.repairs);
@@ -87,6 +89,19 @@ fn fit_examples(clients: &mut [ClientReport]) {
             *path = shorten_path(path, path_bytes);
         }
         files.examples.truncate(count_that_fits(&files.examples, bytes));
+    }
+}
+
+fn fit_lost_files(clients: &mut [ClientReport]) {
+    let fronts = clients.iter_mut().filter_map(|client| client.front.as_mut());
+    let lists = Vec::from_iter(fronts.map(|front| &mut front.lost).filter(|lost| !lost.is_empty()));
+    let bytes = share(LOST_FILES_BYTES, lists.len());
+    for lost in lists {
+        let path_bytes = share(bytes, lost.len()).clamp(LONGEST_EXAMPLE / 4, LONGEST_EXAMPLE);
+        for file in lost.iter_mut() {
+            file.path = shorten_path(&file.path, path_bytes);
+        }
+        lost.truncate(count_that_fits(&lost[..], bytes));
     }
 }
 

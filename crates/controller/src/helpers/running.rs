@@ -27,6 +27,8 @@ pub(crate) struct Helper {
     /// Its containers' ports that have a name.
     pub(crate) ports: BTreeMap<String, u16>,
     pub(crate) address: Option<IpAddr>,
+    /// Its client serves pods through a front.
+    pub(crate) is_behind_front: bool,
     pub(crate) terminating: bool,
     pub(super) deleted_at: Option<Timestamp>,
     /// Kubelet has given up on it, as after an eviction.
@@ -44,6 +46,7 @@ impl Cached for Helper {
         let containers = status.init_container_statuses.into_iter().chain(status.container_statuses).flatten();
         let mut waiting = containers.filter_map(|container| container.state?.waiting);
         let ports = spec.containers.iter().flat_map(|container| container.ports.iter().flatten());
+        let mut variables = spec.containers.iter().flat_map(|container| container.env.iter().flatten());
         Some(Self {
             revision: (&pod.metadata).into(),
             node: NodeName(spec.node_name.clone()?),
@@ -53,6 +56,7 @@ impl Cached for Helper {
             keys_expire: pod.annotations().get(KEYS_EXPIRE).and_then(|time| time.parse().ok()),
             ports: ports.filter_map(|port| Some((port.name.clone()?, port.container_port.try_into().ok()?))).collect(),
             address: status.pod_ip.and_then(|address| address.parse().ok()),
+            is_behind_front: variables.any(|variable| variable.name == api::helper::BEHIND_FRONT),
             terminating: pod.metadata.deletion_timestamp.is_some(),
             deleted_at: deleted_at(&pod),
             ended: has_ended(&pod),

@@ -7,16 +7,16 @@ use api::{
     RemoteFilesystem,
     fuse_client::{self, Program},
     helper::{
-        CACHE_DIR, CREDENTIAL_MARGIN, FROM_SECRET, MOUNTS_DIR, OWN_NETWORK, PROGRAM, SECRET_DIR, SHARED_DIR,
-        SHARES_CACHE,
+        BEHIND_FRONT, CACHE_DIR, CREDENTIAL_MARGIN, FROM_SECRET, MOUNTS_DIR, OWN_NETWORK, PROGRAM, SECRET_DIR,
+        SHARED_DIR, SHARES_CACHE,
     },
     names::digest,
-    node_remotes::{CACHES_DIR, REMOTES_DIR, RemoteClient},
-    remote_filesystem::{Credentials, Fuse},
+    node_remotes::{CACHES_DIR, REMOTES_DIR, RemoteClient, front_of},
+    remote_filesystem::{Credentials, Fuse, OpenFiles},
 };
 use serde_json::json;
 
-use super::view::View;
+use super::{fronts, view::View};
 use crate::{
     cluster::{Node, ScheduledPod, SecretVersion},
     helpers::{Helper, Wanted, pod},
@@ -24,15 +24,16 @@ use crate::{
 
 /// A year. A helper that is deleted stays for as long as a pod has a file open for writing, which kubelet's
 /// SIGKILL would cut short. Its keeper ends it as soon as that loses nothing.
-const GRACE_SECONDS: u32 = 365 * 24 * 3600;
+pub(super) const GRACE_SECONDS: u32 = 365 * 24 * 3600;
 
 pub(super) fn wanted(view: &View, node: &Node, grants: Vec<RemoteClient>) -> Vec<Wanted> {
     let pods = view.cluster.pods_by_node.get(&node.name);
     let of_filesystems = grants.into_iter().filter(|grant| !grant.is_shared_volume());
-    of_filesystems.map(|grant| wanted_for(view, node, &pods, grant)).collect()
+    of_filesystems.flat_map(|grant| wanted_for(view, node, &pods, grant)).collect()
 }
 
-fn wanted_for(view: &View, node: &Node, pods: &[Arc<ScheduledPod>], grant: RemoteClient) -> Wanted {
+/// The client's helper, and then its front's if it has one.
+fn wanted_for(view: &View, node: &Node, pods: &[Arc<ScheduledPod>], grant: RemoteClient) -> Vec<Wanted> {
     let helpers = view.helpers.of_client_on(&node.name, &grant.name);
     let reported = view.report_on(&node.name, &grant.name);
     let report = reported.clone().unwrap_or_default();
@@ -60,20 +61,23 @@ fn wanted_for(view: &View, node: &Node, pods: &[Arc<ScheduledPod>], grant: Remot
     // A pod that has been refused since it started still has its mount, which must be repaired.
     let mut users = grant.users.iter().filter(|user| user.refusal.is_none() || report.in_use).peekable();
     let has_users = users.peek().is_some();
+    let has_users_that_stay = users.any(|user| stays(&user.pod));
+    let has_work =
+        has_users || !grant.erase.is_empty() || report.unsent.as_ref().is_some_and(|files| files.waiting > 0);
     let needs_helper = if helpers.is_empty() {
-        has_users || !grant.erase.is_empty() || report.unsent.as_ref().is_some_and(|files| files.waiting > 0)
+        has_work
     } else {
         // Old keys will stop working, drain or no drain.
         let needs_new_keys = has_users && helpers.iter().all(has_old_keys);
         // An old helper that no pod uses is uploading its cache, and a new one would only wait for that.
-        report.in_use && (needs_new_keys || users.any(|user| stays(&user.pod)))
+        report.in_use && (needs_new_keys || has_users_that_stay)
     };
 
     // An outdated helper goes once its agent says that no pod has its mount, or that it cannot mount.
     let is_idle = reported.is_some() && (!report.in_use || (!report.serving && report.problem.is_some()));
     let may_be_updated =
         |helper: &Helper| is_idle && filesystem.as_ref().is_some_and(|found| is_outdated(helper, found));
-    Wanted {
+    let client = Wanted {
         recipe: fuse
             .filter(|_| needs_helper)
             .map(|fuse| recipe(&grant.name, fuse, secret.as_deref(), &view.config.kubelet_dir)),
@@ -81,7 +85,26 @@ fn wanted_for(view: &View, node: &Node, pods: &[Arc<ScheduledPod>], grant: Remot
         secret: secret.clone().filter(|_| credentials != Credentials::Swap),
         client: grant.name.clone(),
         stem: grant.filesystem.clone(),
+    };
+
+    let is_to_keep_files = fuse.is_some_and(|fuse| fuse.open_files == OpenFiles::Keep);
+    let gets_new_helper = needs_helper && helpers.iter().all(|helper| helper.terminating);
+    let has_front = helpers.iter().any(|helper| helper.is_behind_front) || (is_to_keep_files && gets_new_helper);
+    if !has_front {
+        return vec![client];
     }
+    let name = front_of(&grant.name);
+    let fronts = view.helpers.of_client_on(&node.name, &name);
+    let needs_front = if fronts.is_empty() { has_work } else { report.in_use && has_users_that_stay };
+    let is_unused = reported.is_some() && !report.in_use;
+    let front = Wanted {
+        recipe: needs_front.then(|| fronts::recipe(&grant.name, &view.config)),
+        replace: is_unused && fronts.iter().any(|front| !front.terminating && front.digest != fronts::DIGEST),
+        secret: None,
+        client: name,
+        stem: format!("front-{}", grant.filesystem),
+    };
+    vec![client, front]
 }
 
 pub(super) fn is_outdated(helper: &Helper, filesystem: &RemoteFilesystem) -> bool {
@@ -93,7 +116,8 @@ fn spec_digest(fuse: &Fuse) -> String {
     let Fuse { image, command, secret_name, credentials, pod_template, .. } = fuse;
     let version = env!("CARGO_PKG_VERSION");
     let margin = fuse.credential_margin_seconds;
-    digest(&json!([image, command, secret_name, credentials, margin, pod_template, version, GRACE_SECONDS]).to_string())
+    let parts = json!([image, command, secret_name, credentials, margin, pod_template, version, GRACE_SECONDS]);
+    digest(&format!("{parts}{}", if fuse.open_files == OpenFiles::Keep { "Keep" } else { "" }))
 }
 
 fn recipe(client: &str, fuse: &Fuse, secret: Option<&SecretVersion>, kubelet_dir: &str) -> pod::Recipe {
@@ -121,6 +145,9 @@ fn recipe(client: &str, fuse: &Fuse, secret: Option<&SecretVersion>, kubelet_dir
     let mut variables = Vec::new();
     if fuse_client::shares_cache(fuse) {
         variables.push(json!({"name": SHARES_CACHE, "value": "true"}));
+    }
+    if fuse.open_files == OpenFiles::Keep {
+        variables.push(json!({"name": BEHIND_FRONT, "value": "true"}));
     }
     if template["spec"]["hostNetwork"] != true {
         variables.push(json!({"name": OWN_NETWORK, "value": "true"}));

@@ -36,6 +36,18 @@ pub(super) const METRICS: &[Metric<Remotes>] = &[
         },
     ),
     Metric::new(
+        "mountwright_remote_pauses_total",
+        BY_NODE,
+        "New FUSE clients that have taken over behind the node's present fronts, with files kept open",
+        |remotes| sample_fronts(&remotes.view.cluster, |front| front.pauses),
+    ),
+    Metric::new(
+        "mountwright_remote_lost_files_total",
+        BY_NODE,
+        "Files that have lost writes or locks behind the node's present fronts",
+        |remotes| sample_fronts(&remotes.view.cluster, |front| front.lost_count),
+    ),
+    Metric::new(
         "mountwright_repairs_total",
         BY_NODE,
         "Repairs of pods' mounts since the node's agent started",
@@ -59,6 +71,13 @@ pub(super) const METRICS: &[Metric<Remotes>] = &[
         |remotes| remotes.view.cluster.sample_nodes(|node| Some(node.failing_repairs().len() as f64)),
     ),
 ];
+
+fn sample_fronts(cluster: &Cluster, count: fn(&api::node_remotes::FrontReport) -> u32) -> Samples {
+    cluster.sample_nodes(|node| {
+        let fronts = node.status.as_ref()?.remotes.iter().filter_map(|report| report.front.as_ref());
+        Some(f64::from(fronts.map(count).sum::<u32>()))
+    })
+}
 
 fn sample_mounts(cluster: &Cluster) -> Samples {
     let mut samples = Samples::new();

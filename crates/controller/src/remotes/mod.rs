@@ -3,6 +3,7 @@
 
 mod assignment;
 mod clients;
+mod fronts;
 mod grants;
 mod kept_specs;
 mod metrics;

@@ -17,8 +17,14 @@ use super::{Job, Remotes, clients, view::View};
 const HANDOVER_WAITING: &str = "HandoverWaiting";
 const MOUNTS_UNAVAILABLE: &str = "MountsUnavailable";
 /// The faults of a mount that serves. Each is the reason of `Ready` by itself.
-const OWN_REASONS: [&str; 5] =
-    [reason::KEY_REFUSED, reason::NO_ALLOW_OTHER, reason::BACKEND_SLOW, reason::BACKEND_FAILING, reason::CRASH_LOOP];
+const OWN_REASONS: [&str; 6] = [
+    reason::KEY_REFUSED,
+    reason::NO_ALLOW_OTHER,
+    reason::BACKEND_SLOW,
+    reason::BACKEND_FAILING,
+    reason::CRASH_LOOP,
+    reason::PAUSE_TIMED_OUT,
+];
 
 /// What the nodes say of one filesystem.
 #[derive(Default)]
@@ -73,6 +79,7 @@ impl Summary {
             {
                 summary.add_mount(view, filesystem, &node, grant);
                 summary.add_handover(view, filesystem, &node, grant, now);
+                summary.add_lost_files(view, filesystem, &node, grant);
             }
             for files in node.unsent_files().filter(|files| files.filesystem == name) {
                 summary.add_unsent_files(view, &node.name_any(), files);
@@ -166,6 +173,19 @@ impl Summary {
         self.waiting_handovers.push(problem);
     }
 
+    /// Each claim in whose directory a file lies is told, and the filesystem.
+    fn add_lost_files(&mut self, view: &View, filesystem: &RemoteFilesystem, node: &StorageNode, grant: &RemoteClient) {
+        for file in node.lost_files(grant) {
+            for volume in view.volumes_by_filesystem.get(&grant.filesystem).iter() {
+                let path = volume.path.as_ref().ok().and_then(|directory| file.path_in(directory));
+                if let Some((claim, path)) = volume.claim.as_ref().zip(path) {
+                    self.warnings.push((claim.reference(), file.to_problem(&node.name_any(), path)));
+                }
+            }
+            self.warnings.push((filesystem.object_ref(&()), file.to_problem(&node.name_any(), file.path.as_ref())));
+        }
+    }
+
     /// Each writable claim in whose directory the files lie is warned too.
     fn add_unsent_files(&mut self, view: &View, node: &str, files: &UnsentFiles) {
         for volume in view.volumes_by_filesystem.get(&files.filesystem).iter().filter(|volume| !volume.read_only) {
@@ -199,6 +219,8 @@ mod tests {
     #[test]
     fn a_filesystem_is_ready_only_while_every_mount_works_and_every_file_is_uploaded() {
         let unsent = json!({"filesystem": "f", "directory": "/d", "waiting": 1, "kept": 0, "examples": ["pvc-c/file"]});
+        let lost = json!([{"path": "pvc-c/file", "cause": "Replaced"}]);
+        let front = json!({"pauses": 1, "pauseMilliseconds": 1, "lostCount": 1, "lost": lost});
         assert_eq!(judge(&scene(), "2030-01-01T00:00Z").0, "Idle");
         for (report, reason, warned) in [
             (None, "Starting", &[][..]),
@@ -207,6 +229,7 @@ mod tests {
             (Some(json!({"serving": true, "handover": "a file is open"})), "Serving", &[]),
             (Some(json!({"serving": true, "problem": "slow"})), "MountsUnavailable", &[]),
             (Some(json!({"serving": true, "unsent": unsent})), "DataNotUploaded", &["c"]),
+            (Some(json!({"serving": true, "front": front})), "Serving", &["c", "f"]),
         ] {
             let mut scene = scene();
             scene.put::<PersistentVolume>(volume("b/bystander"));

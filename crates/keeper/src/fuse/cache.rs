@@ -18,7 +18,10 @@ use host::{
 use jiff::{SignedDuration, Timestamp};
 use rustix::fs::syncfs;
 
-use super::leftovers::{self, Leftovers};
+use super::{
+    held::{self, HELD},
+    leftovers::{self, Leftovers},
+};
 use crate::{
     protocol::CachePlace,
     rclone::{self, DATA, KEPT, RECORDS, ROOT, RUNNING, Unsent, if_present},
@@ -163,7 +166,7 @@ impl Caches {
             return Ok(Preparation::Restart);
         }
         let directory = self.directory.clone();
-        Ok(Preparation::TakeOver(Leftovers { directory, current, root, caches, shared, torn: None }))
+        Ok(Preparation::TakeOver(Leftovers { directory, current, root, caches, shared, torn: None, kept: Vec::new() }))
     }
 
     fn take_others(&self) -> io::Result<Vec<Cache>> {
@@ -171,7 +174,7 @@ impl Caches {
         let mut caches = Vec::new();
         for entry in fs::read_dir(&self.directory)? {
             let path = entry?.path();
-            if !path.ends_with(KEPT) && path.is_dir() {
+            if !path.ends_with(KEPT) && !path.ends_with(HELD) && path.is_dir() {
                 caches.extend(Cache::take(path)?);
             }
         }
@@ -214,8 +217,16 @@ impl Caches {
         self.current = None;
     }
 
+    /// Call it when no front is going to write the held files again.
+    pub(super) fn keep_held(&self) -> host::Result<()> {
+        held::settle(&self.directory, None, &[]).context(|| "keep the files that no front has written again")
+    }
+
     /// Removes the cache if nothing in it is of use. No client may run.
     pub(super) fn close(self) -> host::Result<()> {
+        if self.current.is_some() && self.is_checked {
+            self.keep_held()?;
+        }
         let is_of_use = self.holds_reads && self.is_checked;
         self.current.filter(|cache| !is_of_use && cache.is_clean()).map_or(Ok(()), Cache::remove)
     }

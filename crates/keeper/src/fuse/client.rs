@@ -18,6 +18,7 @@ use rustix::process::Signal;
 
 use super::{
     check::{self, Checker},
+    front_link::{self, FrontLink},
     leftovers::Leftovers,
     uploads::Monitor,
 };
@@ -38,6 +39,7 @@ pub(super) struct Launch {
 
 pub(super) struct Client {
     pub(super) daemon: Daemon,
+    pub(super) front: Option<FrontLink>,
     /// The Secret as it was when the client started.
     secret: Secrets,
     /// The mount point. The threads that watch the client hold it weakly, so they end when the client is dropped.
@@ -74,8 +76,15 @@ impl Launch {
             credentials::redirect(&mut variables)?;
         }
         let daemon = Daemon::start(&words, &variables)?;
-        let client =
-            Client { daemon, secret, point: Arc::new(point), generation, is_checked: false, events: events.clone() };
+        let client = Client {
+            daemon,
+            front: None,
+            secret,
+            point: Arc::new(point),
+            generation,
+            is_checked: false,
+            events: events.clone(),
+        };
 
         let events = events.clone();
         let wanted = Arc::downgrade(&client.point);
@@ -146,12 +155,13 @@ impl Client {
     }
 
     /// Sends [`Event::TakenOver`].
-    pub(super) fn take_over(&self, mut leftovers: Leftovers) {
+    pub(super) fn take_over(&self, mut leftovers: Leftovers, is_behind_front: bool) {
         let events = self.events.clone();
         let generation = self.generation;
         let point = self.point.clone();
         thread::spawn(move || {
-            let outcome = leftovers.take_over(&point);
+            let listing = if is_behind_front { front_link::list() } else { Default::default() };
+            let outcome = leftovers.take_over(&point, &listing);
             drop(events.send(Event::TakenOver { generation, outcome, leftovers }));
         });
     }

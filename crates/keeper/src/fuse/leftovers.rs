@@ -15,10 +15,11 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use front::protocol::Listing;
 use host::{Context, beneath, filesystem, mountinfo};
 use rustix::fs::{Mode, OFlags, openat, syncfs};
 
-use super::cache::Cache;
+use super::{cache::Cache, held};
 use crate::rclone::{self, DATA, KEPT, RECORDS, RUNNING, Unsent, Version};
 
 /// In a cache, while files are written into it again. Such a cache counts for nothing: the originals are still there.
@@ -43,6 +44,8 @@ pub(crate) struct Leftovers {
     pub(super) shared: Option<PathBuf>,
     /// A file that could not be written whole. Closing it would upload it, so end the client before you drop this.
     pub(super) torn: Option<File>,
+    /// The files that were kept aside, of those whose writes the front has forgotten.
+    pub(super) kept: Vec<PathBuf>,
 }
 
 struct Leftover {
@@ -59,9 +62,19 @@ pub(super) fn is_unfinished(cache: &Path) -> bool {
 
 impl Leftovers {
     /// Takes every unsent file over or keeps it aside, and removes the old caches. It waits for the backend.
-    pub(super) fn take_over(&mut self, point: &Path) -> host::Result<()> {
+    /// Those that the front remembers are left to it.
+    pub(super) fn take_over(&mut self, point: &Path, front: &Listing) -> host::Result<()> {
+        let time = format!("{:.3}", jiff::Timestamp::now());
+        let remembered = BTreeSet::from_iter(front.remembered.iter().map(Path::new));
+        let (mut candidates, mut unsafe_files) = self.find()?;
+        let place = held::place(&self.directory, &front.front, &time);
+        for leftover in candidates.extract_if(.., |leftover| remembered.contains(&*leftover.path)) {
+            let moved = held::put(&leftover.part(DATA), place.join(&leftover.path));
+            moved.context(|| format!("hold {}", leftover.path.display()))?;
+        }
         let mount = File::open(point).context(|| "reach the backend")?;
-        let (safe, mut unsafe_files) = self.compare(&mount)?;
+        let (safe, changed) = self.compare(&mount, candidates)?;
+        unsafe_files.extend(changed);
         let marker = self.current.join(UNFINISHED);
         let mut written = Vec::new();
         if !safe.is_empty() {
@@ -76,16 +89,20 @@ impl Leftovers {
             finish.and_then(|()| fs::remove_file(&marker)).context(|| "flush the cache")?;
         }
         written.iter().try_for_each(Leftover::discard)?;
-        let kept = self.directory.join(KEPT).join(format!("{:.3}", jiff::Timestamp::now()));
+        let kept = self.directory.join(KEPT).join(time);
+        let forgotten = BTreeSet::from_iter(front.forgotten.iter().map(Path::new));
         for leftover in unsafe_files {
+            if forgotten.contains(&*leftover.path) {
+                self.kept.push(leftover.path.clone());
+            }
             leftover.keep_in(&kept).context(|| format!("keep {}", leftover.path.display()))?;
         }
         self.caches.drain(..).try_for_each(Cache::remove)
     }
 
     /// The files that may be uploaded, and the others. Those that the backend has already are discarded.
-    fn compare(&self, mount: &File) -> host::Result<(Vec<Leftover>, Vec<Leftover>)> {
-        let (mut candidates, mut others) = self.find()?;
+    fn compare(&self, mount: &File, mut candidates: Vec<Leftover>) -> host::Result<(Vec<Leftover>, Vec<Leftover>)> {
+        let mut others = Vec::new();
         // Of two states of one file, neither is known to include the other. The later is uploaded, and the other kept.
         candidates.sort_by_key(|leftover| Reverse(leftover.file.recorded));
         let mut safe = Vec::new();
@@ -176,7 +193,7 @@ fn open_for_writing(mount: &File, path: &Path) -> host::Result<File> {
 }
 
 /// The kernel tells a client of a file's end only after `close` has returned, and rclone records the file then.
-fn await_closing(point: &Path) -> host::Result<()> {
+pub(super) fn await_closing(point: &Path) -> host::Result<()> {
     let Some(mount) = mountinfo::at(point)? else { return Ok(()) };
     while host::fuse::calls_under_way(mount.device)? > 0 {
         std::thread::sleep(Duration::from_millis(5));
@@ -225,15 +242,7 @@ impl Leftover {
     }
 
     fn keep_in(&self, kept: &Path) -> io::Result<()> {
-        let mut target = kept.join(&self.path);
-        if let Some(parent) = target.parent() {
-            fs::create_dir_all(parent)?;
-        }
-        while target.exists() {
-            target.as_mut_os_string().push("~");
-        }
-        fs::rename(self.part(DATA), &target)?;
-        tracing::warn!("a file that is not to be uploaded is kept as {}", target.display());
+        held::keep(&self.part(DATA), kept.join(&self.path))?;
         fs::remove_file(self.part(RECORDS))
     }
 }
@@ -263,8 +272,9 @@ mod tests {
     /// The caches whose file is uploaded, and those whose file is kept. `backend` stands for the mount.
     fn verdict(backend: &Path, caches: Vec<Cache>, shared: Option<PathBuf>) -> [Vec<String>; 2] {
         let root = Some("remote".into());
-        let leftovers = Leftovers { directory: "".into(), current: "".into(), root, caches, shared, torn: None };
-        let (safe, others) = leftovers.compare(&File::open(backend).unwrap()).unwrap();
+        let leftovers =
+            Leftovers { directory: "".into(), current: "".into(), root, caches, shared, torn: None, kept: vec![] };
+        let (safe, others) = leftovers.compare(&File::open(backend).unwrap(), leftovers.find().unwrap().0).unwrap();
         let name = |leftover: Leftover| leftover.cache.file_name().unwrap().to_str().unwrap().to_owned();
         [safe, others].map(|list| list.into_iter().map(name).collect())
     }

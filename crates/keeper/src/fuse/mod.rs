@@ -2,11 +2,15 @@
 //! the old connection, so that callers wait until the agent has moved their pod's mounts. It serves only once
 //! the agent has said that no other client writes to the same files.
 //!
+//! Behind a front, callers wait there instead. The front itself is a client to a keeper of its own.
+//!
 //! `state` makes every decision. This file passes it what happens, and does what it says.
 
 mod cache;
 mod check;
 mod client;
+mod front_link;
+mod held;
 pub(crate) mod leftovers;
 mod state;
 mod uploads;
@@ -20,8 +24,8 @@ use std::{
 };
 
 use api::{
-    fuse_client::{Program, Writes},
-    helper::{MOUNTS_DIR, SHARES_CACHE},
+    fuse_client::{Program, Traits, Writes},
+    helper::{BEHIND_FRONT, MOUNTS_DIR, SHARES_CACHE},
 };
 use host::{fuse::Connection, processes};
 use rustix::process::Signal;
@@ -29,6 +33,7 @@ use rustix::process::Signal;
 use self::{
     cache::{Caches, Preparation},
     client::{Client, Launch},
+    front_link::{FrontLink, Offer},
     state::{Action, Input, Search, State},
     uploads::Monitor,
 };
@@ -54,14 +59,22 @@ struct Keeper {
     releases: Vec<JoinHandle<()>>,
     /// Only for rclone.
     caches: Option<Caches>,
+    /// A takeover has the old caches locked, even if its client has died.
+    is_taking_over: bool,
+    /// What takeovers have kept aside, until the front has heard of it.
+    kept: Vec<std::ffi::OsString>,
 }
 
 /// Runs `command`, which is not empty, until the helper pod is deleted and no pod needs it.
 pub fn run(client: String, command: Vec<String>, credential_process: bool) -> Result<(), Error> {
     let (events, inbox) = mpsc::channel();
-    let identity = process::begin(client, &events)?;
-    let shares_cache = std::env::var_os(SHARES_CACHE).is_some();
-    let state = State::new(identity, Writes::of(&command), shares_cache, Instant::now());
+    let mut identity = process::begin(client, &events)?;
+    identity.behind_front = std::env::var_os(BEHIND_FRONT).map(|_| Traits::of(&command));
+    let is_front = identity.is_of_front();
+    // A front has nothing to upload. Only one may run, because it has the socket.
+    let writes = if is_front { Writes::AtClose } else { Writes::of(&command) };
+    let shares_cache = is_front || std::env::var_os(SHARES_CACHE).is_some();
+    let state = State::new(identity, writes, shares_cache, Instant::now());
     let link = Link::start(state.report().clone(), events.clone());
     let mut keeper = Keeper {
         state,
@@ -75,14 +88,19 @@ pub fn run(client: String, command: Vec<String>, credential_process: bool) -> Re
         parked: BTreeMap::new(),
         releases: Vec::new(),
         caches: None,
+        is_taking_over: false,
+        kept: Vec::new(),
     };
     while !keeper.state.is_done() {
         if let Ok(event) = inbox.recv_timeout(keeper.state.next_tick().saturating_duration_since(Instant::now())) {
             keeper.receive(event);
         }
         keeper.decide(Input::Tick);
-        if let Some(client) = keeper.client.as_mut().filter(|_| keeper.state.report().serving) {
+        if let Some(client) = keeper.client.as_mut().filter(|_| keeper.state.report().serving && !is_front) {
             client.keep_checking(Program::of(&keeper.command));
+        }
+        if let Some(front) = keeper.client.as_ref().and_then(|client| client.front.as_ref()) {
+            front.update(keeper.state.wanted_of_front());
         }
         link.report(keeper.state.report());
     }
@@ -109,6 +127,8 @@ impl Keeper {
                 self.decide(Input::Exited { process, exit, others_remain: !processes::all().is_empty() });
             }
             Event::Mounted { generation, connection: Ok(connection) } => {
+                let is_behind_front = self.state.report().behind_front.is_some();
+                let connection = if is_behind_front { connection.without_parking() } else { connection };
                 let can_park = connection.can_park();
                 self.offered = Some(connection);
                 self.decide(Input::Mounted { generation, can_park });
@@ -125,7 +145,16 @@ impl Keeper {
             Event::Uploads { generation, measured, uploads } => {
                 self.decide(Input::Uploads { generation, measured, uploads })
             }
+            Event::Front { generation, status } => {
+                if status.is_some() && generation == self.state.report().generation {
+                    self.kept.clear();
+                }
+                self.decide(Input::Front { generation, status });
+            }
+            Event::Flushed { generation, uploads } => self.decide(Input::Flushed { generation, uploads }),
             Event::TakenOver { generation, outcome, leftovers } => {
+                self.is_taking_over = false;
+                self.kept.extend(leftovers.kept.iter().map(Into::into));
                 self.decide(Input::TakenOver { generation, outcome });
                 // Only now, when a failure has killed the client: closing a half-written file would upload it.
                 drop(leftovers);
@@ -162,7 +191,10 @@ impl Keeper {
                 processes::signal_all(Signal::KILL);
             }
             Action::KillAndWait => self.client.take()?.daemon.kill(),
+            Action::OfferToFront => self.offer_to_front(),
             Action::Terminate => {
+                // The front's descriptors would keep the client from unmounting.
+                self.client.iter_mut().for_each(|client| client.front = None);
                 if !processes::signal_all(Signal::TERM) {
                     return Some(Input::NoProcessLeft);
                 }
@@ -232,13 +264,38 @@ impl Keeper {
         }
     }
 
+    fn offer_to_front(&mut self) {
+        let report = self.state.report();
+        let Some((client, traits)) = self.client.as_mut().zip(report.behind_front) else { return };
+        let offer = Offer {
+            generation: report.generation,
+            point: Path::new(MOUNTS_DIR).join(report.mount_name()),
+            traits,
+            kept: self.kept.clone(),
+            cache: self.caches.as_ref().and_then(|caches| Some(caches.current()?.into())),
+            events: self.events.clone(),
+        };
+        client.front = Some(FrontLink::start(offer, self.state.wanted_of_front()));
+    }
+
     fn search_leftovers(&mut self, is_alone: bool) -> host::Result<Search> {
         let (Some(caches), Some(client)) = (&mut self.caches, &self.client) else { return Ok(Search::NothingFound) };
+        if self.is_taking_over {
+            return Err(host::Error::new(
+                "look for unsent files",
+                std::io::Error::other("the last takeover has not ended"),
+            ));
+        }
+        let is_behind_front = self.state.report().behind_front.is_some();
+        if !is_behind_front {
+            caches.keep_held()?;
+        }
         Ok(match caches.search_leftovers(is_alone)? {
             Preparation::None => Search::NothingFound,
             Preparation::Restart => Search::CacheSwapped,
             Preparation::TakeOver(leftovers) => {
-                client.take_over(leftovers);
+                client.take_over(leftovers, is_behind_front);
+                self.is_taking_over = true;
                 Search::TakingOver
             }
         })

@@ -70,6 +70,13 @@ pub enum Command {
         #[arg(last = true, required = true)]
         command: Vec<String>,
     },
+    /// Serve the front of a FUSE client, under a keeper
+    #[command(hide = true)]
+    Front {
+        #[arg(long)]
+        client: String,
+        point: std::path::PathBuf,
+    },
     /// Print a helper's credential for an AWS SDK
     #[command(hide = true)]
     CredentialProcess,

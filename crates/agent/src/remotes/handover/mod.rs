@@ -3,6 +3,7 @@
 //!
 //! If no file is open, the old client is paused, checked and ended, and callers wait for the new one. If files
 //! are open for reading, the old client's filesystem is made read-only, and it goes on serving those readers.
+//! Behind a front no mount is replaced: calls wait there while the old client stores its files and ends.
 //! `step` has the rules and `plan` the state machine. This file observes, and applies the actions.
 
 mod plan;
@@ -14,8 +15,8 @@ use api::fuse_client::Writes;
 use host::mountinfo::Mount;
 use keeper::protocol::Order;
 
+pub(super) use self::plan::Handover;
 use self::plan::{Action, Phase, Replacement};
-pub(super) use self::{plan::Handover, step::are_few};
 use super::{Remotes, caches, open_files, read_only, view::View};
 use crate::keepers::Keeper;
 
@@ -68,7 +69,8 @@ impl Remotes {
                 Action::Send(order) => {
                     let makes_way =
                         matches!(order.order, Order::GiveWay | Order::Relieve | Order::End | Order::Dismiss);
-                    if let Some(mount) = seen.view.generations.served_by(seen.old).filter(|_| makes_way) {
+                    let ends_mount = makes_way && !seen.keeps_files_open();
+                    if let Some(mount) = seen.view.generations.served_by(seen.old).filter(|_| ends_mount) {
                         self.retire(&seen.old.report.client, mount);
                     }
                     self.keepers.send(order);

@@ -2,13 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use api::fuse_client::Writes;
+use api::fuse_client::{Storing, Writes};
+use front::Shape;
 use host::{DeviceNumber, mountinfo::Mount, open_files::Access};
 use keeper::protocol::{Order, Role};
 
 use super::{
     super::{open_files::OpenFile, view::View},
-    step::{self, Old, SEAL_AFTER, Step, are_few},
+    step::{self, Old, SEAL_AFTER, Step},
 };
 use crate::keepers::{Keeper, KeeperOrder};
 
@@ -82,6 +83,16 @@ impl<'a> Replacement<'a> {
         self.view.generations.served_by(self.old)
     }
 
+    /// Whether the new client can take over behind the old one's front.
+    pub(super) fn keeps_files_open(&self) -> bool {
+        let Some((old, new)) = self.old.report.behind_front.zip(self.new.report.behind_front) else { return false };
+        // A client that is not mounted now has most likely the options of the other.
+        let mounts = self.view.generations.own(self.old).zip(self.view.generations.own(self.new));
+        let has_same_shape = mounts.map_or(old == new, |(ours, theirs)| Shape::of(ours, old) == Shape::of(theirs, new));
+        let cannot_go_on_writing = old.storing == Storing::AtEnd && self.access() == Some(Access::Write);
+        has_same_shape && (!cannot_go_on_writing || self.old.report.paused)
+    }
+
     fn access(&self) -> Option<Access> {
         self.open_file.as_ref().map(|file| file.access)
     }
@@ -133,7 +144,8 @@ impl Handover {
     pub(super) fn plan<'a>(&mut self, seen: &Replacement<'a>, now: Instant) -> Vec<Action<'a>> {
         let old = seen.old;
         let send = |order| vec![Action::Send(old.order(order))];
-        match step::next(self.describe_old(seen, now)) {
+        let described = self.describe_old(seen, now);
+        match step::next(described) {
             Step::WaitForFiles => {
                 self.waits_for = seen.open_file.as_ref().map(|file| file.description.clone());
                 Vec::new()
@@ -144,6 +156,7 @@ impl Handover {
             }
             Step::Seal => seen.old_mount().map(Action::Seal).into_iter().collect(),
             Step::Pause => send(Order::Pause),
+            Step::Flush => send(Order::Flush { must_upload: described.has_other_cache }),
             Step::Resume => send(Order::Resume),
             Step::End => send(Order::End),
             // A client that fails to start has no callers to keep waiting.
@@ -176,7 +189,7 @@ impl Handover {
         self.last_look = now;
         if seen.access() != Some(Access::Write) {
             self.idle_for += passed;
-            if are_few(seen.old.report.uploads) {
+            if seen.old.report.uploads.are_few() {
                 self.ready_for += passed;
             }
         }
@@ -194,6 +207,7 @@ impl Handover {
         let cache_location = |keeper: &Keeper| keeper.report.cache.clone().map(|cache| (cache.device, cache.directory));
         let runs_on_the_cache_directory = old.version == 1 && new.writes == Writes::Cached;
         Old {
+            kept_open_after: seen.keeps_files_open().then(|| now - self.started),
             serving: old.serving,
             paused: old.paused,
             writes: old.writes,

@@ -7,9 +7,6 @@ use api::fuse_client::Writes;
 use host::open_files::Access;
 use keeper::protocol::Uploads;
 
-/// A successor uploads these again from the start, after it has compared each with the backend.
-const MOST_FILES_HANDED_OVER: u32 = 100;
-const MOST_BYTES_HANDED_OVER: u64 = 64 << 20;
 /// A client that always has a call under way cannot be paused, and one that is always written to has never
 /// uploaded everything. After this long it is sealed all the same.
 pub(super) const SEAL_AFTER: Duration = Duration::from_secs(10);
@@ -20,6 +17,8 @@ const LONGEST_SEAL: Duration = Duration::from_secs(15);
 const LAST_PAUSE: Duration = Duration::from_secs(17);
 /// An unknown client's reading looks like uploading. Writers wait for that this long beyond its flush period.
 const LONGEST_READING: Duration = Duration::from_secs(60);
+/// Behind a front, calls wait for a large backlog. So a client gets this long to work it off while calls still pass.
+const LONGEST_BACKLOG: Duration = Duration::from_secs(60);
 
 /// The old client, at one look.
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +42,8 @@ pub(super) struct Old {
     pub(super) idle_for: Duration,
     /// For how much of that time it also had little to upload.
     pub(super) ready_for: Duration,
+    /// If the front will keep its files open for the new client: how long the handover has waited.
+    pub(super) kept_open_after: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,6 +51,8 @@ pub(super) enum Step {
     WaitForFiles,
     WaitForUploads,
     Pause,
+    /// Have the front hold all calls, and the client store its files. It then counts as paused.
+    Flush,
     Resume,
     /// End it while it is paused. Callers wait for the new client.
     GiveWay,
@@ -62,12 +65,10 @@ pub(super) enum Step {
     End,
 }
 
-/// Whether a new client can take these over without keeping its callers waiting.
-pub(in super::super) fn are_few(uploads: Uploads) -> bool {
-    uploads.files <= MOST_FILES_HANDED_OVER && uploads.bytes <= MOST_BYTES_HANDED_OVER
-}
-
 pub(super) fn next(old: Old) -> Step {
+    if let Some(waited) = old.kept_open_after {
+        return next_behind_front(old, waited);
+    }
     if old.paused && old.sealed_for.is_none_or(|sealed_for| sealed_for < LAST_PAUSE) {
         // A file may have been opened between our last look and the pause.
         let cannot_write = old.open.is_none() || old.sealed_for.is_some();
@@ -91,13 +92,24 @@ pub(super) fn next(old: Old) -> Step {
         return if no_call_would_fail && may_still_pause { Step::Pause } else { Step::Seal };
     }
     let will_not_finish = old.uploads.stalled || old.idle_for >= old.upload_timeout;
-    let can_be_taken_over = will_not_finish || (are_few(old.uploads) && !old.has_other_cache);
+    let can_be_taken_over = will_not_finish || (old.uploads.are_few() && !old.has_other_cache);
     if old.open.is_none() && can_be_taken_over && may_still_pause {
         Step::Pause
-    } else if will_not_finish || (are_few(old.uploads) && !may_still_pause) {
+    } else if will_not_finish || (old.uploads.are_few() && !may_still_pause) {
         Step::Seal
     } else {
         Step::WaitForUploads
+    }
+}
+
+fn next_behind_front(old: Old, waited: Duration) -> Step {
+    let has_backlog = !old.uploads.are_few() && !old.uploads.stalled;
+    if old.paused || !old.serving {
+        Step::GiveWay
+    } else if has_backlog && waited < LONGEST_BACKLOG {
+        Step::WaitForUploads
+    } else {
+        Step::Flush
     }
 }
 
@@ -143,6 +155,7 @@ mod tests {
         has_other_cache: false,
         idle_for: Duration::ZERO,
         ready_for: Duration::ZERO,
+        kept_open_after: None,
     };
 
     #[test]
@@ -180,6 +193,11 @@ mod tests {
             (Old { open: reading, sealed_for: sealed(69), ..busy }, Step::WaitForUploads),
             (Old { open: reading, sealed_for: sealed(70), ..busy }, Step::Relieve),
             (Old { sealed_for: sealed(70), ..busy }, Step::WaitForUploads),
+            (Old { open: writing, kept_open_after: sealed(0), ..S3FS }, Step::Flush),
+            (Old { open: writing, kept_open_after: sealed(0), paused: true, ..S3FS }, Step::GiveWay),
+            (Old { kept_open_after: sealed(59), ..rclone(1 << 30, false) }, Step::WaitForUploads),
+            (Old { kept_open_after: sealed(60), ..rclone(1 << 30, false) }, Step::Flush),
+            (Old { kept_open_after: sealed(0), ..rclone(1 << 30, true) }, Step::Flush),
             (unknown, Step::Seal),
             (Old { sealed_for: sealed(9), ..unknown }, Step::WaitForUploads),
             (Old { sealed_for: sealed(10), ..unknown }, Step::Relieve),

@@ -177,7 +177,7 @@ impl Planner<'_> {
         for client in self.stored.iter().filter(|client| client.kernel.is_none() && !client.is_shared_volume()) {
             let mut served = client.users.iter().filter(|user| user.refusal.is_none());
             if let Some(namespace) = served.find_map(|user| namespaces.get(&*user.pod)) {
-                self.helpers.charge(namespace, 1);
+                self.helpers.charge(namespace, self.pods_for(client));
                 self.with_helper.insert(client.name.clone());
             }
         }
@@ -284,15 +284,23 @@ impl Planner<'_> {
         if self.clients[client].kernel.is_some() || self.with_helper.contains(client) {
             return Ok(());
         }
-        if !self.helpers.allows(namespace, 1) && !self.had_lost_grant(pod) {
+        let pods = self.pods_for(&self.clients[client]);
+        if !self.helpers.allows(namespace, pods) && !self.had_lost_grant(pod) {
             let cause =
                 format!("namespace {namespace} has all the FUSE clients that it may have on node {}", self.node.name);
             return Err(Problem::new(LIMIT_EXCEEDED, cause)
                 .with_cure("run the pod on another node, or raise that kubelet's maxPods"));
         }
-        self.helpers.charge(namespace, 1);
+        self.helpers.charge(namespace, pods);
         self.with_helper.insert(client.into());
         Ok(())
+    }
+
+    /// A front takes a pod of its own.
+    fn pods_for(&self, client: &RemoteClient) -> usize {
+        let filesystem = self.view.filesystems.get(&client.filesystem);
+        let open_files = filesystem.and_then(|found| Some(found.spec.fuse.as_ref()?.open_files));
+        if open_files == Some(api::remote_filesystem::OpenFiles::Keep) { 2 } else { 1 }
     }
 
     fn add_erasures(&mut self, names: &[&str]) {
@@ -344,7 +352,8 @@ impl Planner<'_> {
             return;
         }
         let mut client = RemoteClient { name: name.into(), filesystem: filesystem.into(), ..Default::default() };
-        client.set_problem(self.view.helpers.problem_of(&self.node.name, name).as_ref());
+        let problem_of = |helper: &str| self.view.helpers.problem_of(&self.node.name, helper);
+        client.set_problem(problem_of(name).or_else(|| problem_of(&api::node_remotes::front_of(name))).as_ref());
         if let Some(found) = self.view.filesystems.get(filesystem) {
             let is_for_readers = assignment::is_for_readers(name);
             client.read_only = found.spec.read_only || is_for_readers;
@@ -357,6 +366,8 @@ impl Planner<'_> {
                 client.hang_timeout_seconds = fuse.hang_timeout_seconds;
                 client.flush_period_seconds = fuse.flush_period_seconds;
                 client.upload_timeout_seconds = fuse.upload_timeout_seconds;
+                client.pause_timeout_seconds = fuse.pause_timeout_seconds;
+                client.remembered_writes = fuse.remembered_writes;
                 client.claims_trust_each_other = fuse.claims_trust_each_other;
             }
         } else if let Some(stored) = self.stored.iter().find(|stored| stored.name == name) {
@@ -366,6 +377,8 @@ impl Planner<'_> {
             client.hang_timeout_seconds = stored.hang_timeout_seconds;
             client.flush_period_seconds = stored.flush_period_seconds;
             client.upload_timeout_seconds = stored.upload_timeout_seconds;
+            client.pause_timeout_seconds = stored.pause_timeout_seconds;
+            client.remembered_writes = stored.remembered_writes;
             client.claims_trust_each_other = stored.claims_trust_each_other;
         }
         self.add_client(client, namespace);

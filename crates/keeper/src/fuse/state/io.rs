@@ -57,6 +57,16 @@ pub(in super::super) enum Input {
         generation: u64,
         outcome: host::Result<()>,
     },
+    /// `None` while no front passes calls to the client.
+    Front {
+        generation: u64,
+        status: Option<front::protocol::Status>,
+    },
+    /// The front holds all calls, and has closed the files that have unstored writes.
+    Flushed {
+        generation: u64,
+        uploads: Option<Uploads>,
+    },
 
     // The results of actions.
     CacheChosen(Option<CachePlace>),
@@ -85,6 +95,8 @@ pub(in super::super) enum Action {
     /// Hold the connection of the client that has just mounted, and send `Died` when its processes end.
     HoldConnection,
     DropConnection,
+    /// Have the front pass calls to the client, until that ends. Later, `Front`.
+    OfferToFront,
     /// Keep holding the connection although its client ends, so that its callers wait.
     Park {
         generation: u64,
@@ -156,6 +168,8 @@ impl Input {
             | Self::ProbeAnswered { generation, .. }
             | Self::Checked { generation, .. }
             | Self::Uploads { generation, .. }
+            | Self::Front { generation, .. }
+            | Self::Flushed { generation, .. }
             | Self::TakenOver { generation, .. } => Some(*generation),
             _ => None,
         }

@@ -4,6 +4,8 @@
 //! The caller performs the actions in order. Some have a result, which it passes to `step` before any other input
 //! and before it sends the report. So the agent never sees the middle of a decision.
 
+mod behind_front;
+mod ending;
 mod io;
 mod orders;
 #[cfg(test)]
@@ -11,7 +13,10 @@ mod tests;
 
 use std::time::{Duration, Instant};
 
-use api::{fuse_client::Writes, remote_filesystem::DEFAULT_UPLOAD_TIMEOUT};
+use api::{
+    fuse_client::Writes,
+    remote_filesystem::{DEFAULT_PAUSE_TIMEOUT, DEFAULT_REMEMBERED_WRITES, DEFAULT_UPLOAD_TIMEOUT},
+};
 
 pub(super) use self::io::{Action, AfterPause, Input, Search};
 use crate::{
@@ -30,12 +35,8 @@ const SHORTEST_HEALTHY_LIFE: Duration = Duration::from_secs(1);
 const SLOW: Duration = Duration::from_secs(5);
 /// How often an unanswered probe is held against the hang timeout.
 const HANG_CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// From SIGTERM to SIGKILL, for a client that is no longer needed.
-const STOP_DEADLINE: Duration = Duration::from_secs(30);
 /// How long files stay set aside before their next attempt. The delay doubles while they keep failing.
 const FIRST_RETRY: Duration = Duration::from_secs(5);
-/// How long a client that has been relieved goes on serving the files that are open in it.
-const RELIEVED_LIFE: Duration = Duration::from_secs(3600);
 
 /// Why a client did not come to serve. Its `Display` follows the words "the client".
 #[derive(Debug, thiserror::Error)]
@@ -73,6 +74,17 @@ enum Phase {
     },
     /// The client's processes are stopped, while the agent makes sure that no file is open.
     Paused,
+    /// For a successor, the front holds all calls and has the client store its files.
+    Holding {
+        must_upload: bool,
+    },
+    /// The client uploads those files.
+    Uploading {
+        since: Instant,
+        must_upload: bool,
+    },
+    /// It is ready to make way.
+    Flushed,
     Stopping,
     Done,
 }
@@ -124,6 +136,8 @@ pub(super) struct State {
     hang_timeout: Option<Duration>,
     flush_period: Duration,
     upload_timeout: Duration,
+    pause_timeout: Duration,
+    most_remembered: u64,
 }
 
 impl State {
@@ -152,6 +166,8 @@ impl State {
             hang_timeout: None,
             flush_period: Duration::ZERO,
             upload_timeout: Duration::from_secs(DEFAULT_UPLOAD_TIMEOUT.into()),
+            pause_timeout: Duration::from_secs(DEFAULT_PAUSE_TIMEOUT.into()),
+            most_remembered: DEFAULT_REMEMBERED_WRITES.0,
         }
     }
 
@@ -191,6 +207,14 @@ impl State {
             Input::Died { .. } if matches!(self.phase, Phase::Mounted | Phase::TakingOver) => {
                 self.fail(Failure::EarlyDeath)
             }
+            Input::Died { .. } if self.is_flushing() => self.start_again(),
+            Input::Front { status, .. } => {
+                self.report.front = status;
+                if self.report.front.is_none() {
+                    self.on_flushed(None);
+                }
+            }
+            Input::Flushed { uploads, .. } => self.on_flushed(uploads),
             Input::Died { .. } | Input::ProbeAnswered { is_mounted: false, .. } if self.is_running_or_paused() => {
                 self.restart()
             }
@@ -259,6 +283,8 @@ impl State {
         if now >= self.due {
             self.on_phase_due();
         }
+        self.advance_flush();
+        self.forget_old_deaths();
         if self.is_running() && self.is_no_longer_needed() {
             self.report.cut_short = self.may_lose_uploads();
             self.stop();
@@ -270,6 +296,8 @@ impl State {
         match self.phase {
             Phase::Waiting | Phase::Mounted => self.enter(self.phase, PROBE_INTERVAL),
             Phase::BackingOff => self.start(),
+            // A front mounts when it has a client.
+            Phase::Starting if self.report.is_of_front() => self.enter(Phase::Starting, SLOW),
             Phase::Starting if self.may_still_mount() => {
                 self.report.problem = Some("the client has not mounted $(MOUNT_POINT) yet".into());
                 self.act(Action::CollectOutput);
@@ -289,6 +317,9 @@ impl State {
             }
             Phase::Probing { since } => self.on_probe_unanswered(self.since(since)),
             Phase::Paused => self.resume(),
+            Phase::Holding { .. } | Phase::Uploading { .. } => self.await_successor(),
+            // The front has closed its files, and opens them again only for a new client.
+            Phase::Flushed => self.start_again(),
             Phase::Stopping | Phase::Done => self.phase = Phase::Done,
         }
     }
@@ -330,7 +361,7 @@ impl State {
     fn on_terminate(&mut self) {
         self.report.retiring = true;
         let is_failing = !self.report.serving && self.report.problem.is_some() && !self.is_running();
-        let has_waiting_callers = !self.parked.is_empty();
+        let has_waiting_callers = !self.parked.is_empty() || self.report.front.is_some();
         if self.report.role == Role::Standby || (is_failing && !has_waiting_callers) {
             self.phase = Phase::Done;
         }
@@ -407,6 +438,9 @@ impl State {
         self.report.set_aside = false;
         tracing::info!(generation = self.report.generation, "the client serves, after {outage:.0?}");
         self.enter(Phase::Running, PROBE_INTERVAL);
+        if self.is_behind_front() {
+            self.act(Action::OfferToFront);
+        }
     }
 
     fn drop_connection(&mut self) {
@@ -439,6 +473,13 @@ impl State {
         }
     }
 
+    /// Replaces the client on purpose, so its end counts as no death.
+    fn start_again(&mut self) {
+        self.end_client();
+        self.serving_changed = self.now;
+        self.start();
+    }
+
     /// Deals with the death or the hang of a client that had begun to serve.
     fn restart(&mut self) {
         if self.dismissed_at.is_some() {
@@ -449,7 +490,10 @@ impl State {
             return self.give_way();
         }
         self.park_and_kill();
-        if self.since(self.serving_changed) >= SHORTEST_HEALTHY_LIFE {
+        if self.is_behind_front() {
+            self.report.deaths += 1;
+        }
+        if self.is_behind_front() || self.since(self.serving_changed) >= SHORTEST_HEALTHY_LIFE {
             self.backoff = Duration::ZERO;
         }
         self.serving_changed = self.now;
@@ -477,48 +521,13 @@ impl State {
             }
             self.act(Action::ForgetClient);
         }
-        self.backoff = (self.backoff * 2).clamp(FIRST_BACKOFF, LAST_BACKOFF);
+        let has_waiting_pods = self.is_behind_front() && self.last_process.is_some();
+        let longest = if has_waiting_pods { behind_front::LONGEST_BACKOFF } else { LAST_BACKOFF };
+        self.backoff = (self.backoff * 2).clamp(FIRST_BACKOFF, longest);
         tracing::warn!("the client {failure}; trying again in {:?}", self.backoff);
         self.report.serving = false;
         self.report.problem = Some(format!("the client {failure}"));
         self.report.prepared = self.report.shares_cache;
         self.enter(Phase::BackingOff, self.backoff);
-    }
-
-    fn is_no_longer_needed(&self) -> bool {
-        let has_flushed = self.dismissed_at.is_some_and(|dismissed_at| self.has_flushed(dismissed_at));
-        let has_served_its_readers = self.relieved_at.is_some_and(|since| self.since(since) >= RELIEVED_LIFE);
-        has_flushed || has_served_its_readers
-    }
-
-    /// A dismissed client runs for its flush period, and then until its uploads end, stall or time out.
-    fn has_flushed(&self, dismissed_at: Instant) -> bool {
-        let waited = self.since(dismissed_at);
-        let uploads_are_over =
-            self.uploads_since(dismissed_at).is_some_and(|uploads| uploads.files == 0 || uploads.stalled);
-        let has_timed_out = waited >= self.flush_period + self.upload_timeout;
-        waited >= self.flush_period && (uploads_are_over || has_timed_out)
-    }
-
-    /// `None` if the last measurement began earlier, because that may have missed the last write.
-    fn uploads_since(&self, dismissed_at: Instant) -> Option<Uploads> {
-        // Such a client has uploaded a file when `close` returns, and is never measured.
-        let is_never_behind = self.report.writes == Writes::AtClose;
-        if is_never_behind || self.uploads_measured >= dismissed_at { Some(self.report.uploads) } else { None }
-    }
-
-    /// What rclone leaves unsent is kept. An unknown client's writes are safe only if it was seen to be quiet.
-    fn may_lose_uploads(&self) -> bool {
-        let Some(dismissed_at) = self.dismissed_at else { return false };
-        let was_seen_quiet = self.uploads_since(dismissed_at).is_some_and(|uploads| uploads.files == 0);
-        self.report.writes == Writes::Unknown && !was_seen_quiet
-    }
-
-    fn stop(&mut self) {
-        // Our hold on the connection would keep the client's unmount waiting.
-        self.drop_connection();
-        self.report.serving = false;
-        self.act(Action::Terminate);
-        self.enter(Phase::Stopping, STOP_DEADLINE);
     }
 }

@@ -24,6 +24,10 @@ impl State {
                 self.flush_period = Duration::from_secs(flush_period);
             }
             Order::LimitUploads { seconds } => self.upload_timeout = Duration::from_secs(seconds),
+            Order::ConfigureFront { pause_timeout, most_remembered } => {
+                self.pause_timeout = Duration::from_secs(pause_timeout);
+                self.most_remembered = most_remembered;
+            }
             Order::Release { below } => self.release(below),
             Order::Serve { alone } if self.report.role == Role::Standby => self.become_writer(alone),
             Order::Dismiss => self.dismiss(),
@@ -40,6 +44,8 @@ impl State {
                 self.report.asides += 1;
             }
 
+            Order::Flush { must_upload } if self.is_running() && self.is_behind_front() => self.flush(must_upload),
+            Order::GiveWay if self.phase == Phase::Flushed => self.give_way(),
             Order::Pause if self.phase == Phase::Running => self.act(Action::Pause),
             Order::Resume if is_paused => self.resume(),
             Order::GiveWay if is_paused => self.act(Action::CountCalls { then: AfterPause::GiveWay }),
@@ -74,9 +80,7 @@ impl State {
             AfterPause::Retry => {
                 tracing::warn!("starting the client again, for the files that it could not upload");
                 self.retry_delay = LAST_RETRY.min(self.retry_delay * 2);
-                self.end_client();
-                self.serving_changed = self.now;
-                self.start();
+                self.start_again();
             }
         }
     }
@@ -125,12 +129,18 @@ impl State {
         self.report.role = Role::Relieved;
         self.report.uploads = Uploads::default();
         self.report.cache = None;
+        self.report.front = None;
         self.enter(Phase::Waiting, PROBE_INTERVAL);
     }
 
     pub(super) fn dismiss(&mut self) {
         if self.phase == Phase::Paused {
             self.resume();
+        }
+        // No pod is left whose calls the front could hold.
+        if self.is_flushing() {
+            self.report.paused = false;
+            self.enter(Phase::Running, PROBE_INTERVAL);
         }
         if self.is_running() {
             // The agent repeats its request, which must not start the flush period again.

@@ -91,6 +91,13 @@ impl Walk<'_> {
                     self.aside(Link::Mount, [Finding::reported(&name_of_claim(claim), problem, "")]);
                 }
             }
+            let grants = node.spec.remotes.iter().filter(|grant| grant.filesystem == filesystem);
+            for file in grants.flat_map(|grant| node.lost_files(grant)) {
+                if let Some(path) = file.path_in(directory) {
+                    let problem = file.to_problem(&node.name_any(), path);
+                    self.aside(Link::Mount, [Finding::reported(&name_of_claim(claim), problem, "")]);
+                }
+            }
         }
         Ok(())
     }

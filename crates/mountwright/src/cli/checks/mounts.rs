@@ -33,6 +33,10 @@ pub(super) fn all(cluster: &Cluster, node: &StorageNode) -> Vec<Finding> {
         findings.push(Finding::reported(&object, files.to_problem(&node.name_any(), files.example_in("")), ""));
     }
     for grant in &node.spec.remotes {
+        for file in node.lost_files(grant) {
+            let problem = file.to_problem(&node.name_any(), file.path.as_ref()).context(grant.title());
+            findings.push(Finding::reported(&object, problem, ""));
+        }
         if let Some(obstacle) = node.report_on_client(&grant.name).and_then(|report| report.handover.as_ref()) {
             let message = format!("a new client of {} waits, because {obstacle}", grant.title());
             let cure = "it takes over by itself once nothing is written; to hurry that, restart the pods that write";

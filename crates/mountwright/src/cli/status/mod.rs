@@ -118,6 +118,9 @@ struct Remote {
     pods: usize,
     state: String,
     recent_repairs: Vec<PastRepair>,
+    /// With `openFiles: Keep`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    front: Option<api::node_remotes::FrontReport>,
 }
 
 #[derive(Serialize)]
@@ -232,9 +235,13 @@ fn remotes(cluster: &Cluster) -> Vec<Remote> {
         let repairs_of = |of: &str| repairs().filter(|repair| repair.of == of).cloned().collect();
         let failing = node.failing_repairs();
         for grant in &node.spec.remotes {
+            let front = node.report_on_client(&grant.name).and_then(|report| report.front.clone());
             let state = match node.report_on_client(&grant.name) {
+                Some(report) if report.reason.as_deref() == Some(reason::PAUSE_TIMED_OUT) => reason::PAUSE_TIMED_OUT,
+                Some(report) if front.is_some() && report.in_use && !report.serving => "Paused",
                 _ if failing.iter().any(|failing| failing.of == grant.title()) => "Dead",
                 Some(report) if report.serving => match report.reason.as_deref() {
+                    _ if report.problem.is_none() && !node.lost_files(grant).is_empty() => "FilesLost",
                     _ if report.problem.is_none() && (report.unchecked || !cluster.is_served(node)) => "Unchecked",
                     _ if report.problem.is_none() => READY,
                     Some(
@@ -254,6 +261,7 @@ fn remotes(cluster: &Cluster) -> Vec<Remote> {
                 pods: grant.users.len(),
                 state: state.into(),
                 recent_repairs: repairs_of(&of),
+                front,
                 of,
             });
         }
@@ -359,6 +367,11 @@ impl Status {
                 let ago = span(self.now.duration_since(last.at.0));
                 format!("{}, the last {ago} ago in {} ms", remote.recent_repairs.len(), last.milliseconds)
             });
+            let pauses = remote.front.as_ref().filter(|front| front.pauses > 0);
+            let repairs =
+                repairs
+                    .or(pauses
+                        .map(|front| format!("{} pauses, the last of {} ms", front.pauses, front.pause_milliseconds)));
             [remote.name.clone(), remote.node.clone(), remote.pods.to_string(), state(&remote.state), or_dash(repairs)]
         });
         let credentials = self.credentials.iter().map(|credential| {

@@ -1,0 +1,316 @@
+//! Bringing a file to a new client: take its locks again, make sure that it is still the same file, and repeat the
+//! writes that the backend may lack. A file for which any of that is impossible fails for good.
+//!
+//! Files with writes or locks are recovered at once, in the background. Any file is recovered before its next call.
+
+use std::{
+    collections::HashSet,
+    ffi::OsString,
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
+
+use api::{fuse_client::Storing, node_remotes::Loss};
+use rustix::{
+    fs::{self, OFlags},
+    io::{Errno, Result},
+};
+
+use crate::{
+    attributes,
+    client::{self, Client, User},
+    file::{File, FileState, Handle},
+    front::{Front, stale_if_missing},
+    gate::Call,
+    identity::{Sample, Version},
+    journal::Journal,
+    protocol::Listing,
+    tree::NodeId,
+};
+
+/// A file that has just been recognised is opened without another look.
+const JUST_RECOGNISED: Duration = Duration::from_secs(1);
+/// Between two attempts at the files that the backend could not be asked for.
+const RETRY: Duration = Duration::from_secs(1);
+const BLOCK: usize = 1 << 20;
+const COMPARED_BYTES: u64 = 4096;
+
+impl Front {
+    /// Call it while no client is attached. A file that is being renamed may be under either name.
+    pub(crate) fn listing(&self) -> Listing {
+        let renames = self.renames.lock().clone();
+        let mut listing = Listing::default();
+        for file in self.all_files() {
+            let is_forgotten = file.state.lock().journal.as_ref().map(|journal| journal.is_forgotten);
+            let Some((is_forgotten, path)) = is_forgotten.zip(self.tree.lock().path(file.node)) else { continue };
+            let list = if is_forgotten { &mut listing.forgotten } else { &mut listing.remembered };
+            let renamed = |(old, new): &(PathBuf, PathBuf)| {
+                Some(new.iter().chain(path.strip_prefix(old).ok()?).collect::<PathBuf>())
+            };
+            list.extend(renames.values().filter_map(renamed).map(OsString::from));
+            list.push(path.into());
+        }
+        listing
+    }
+
+    /// Fails the files that neither we nor the keeper can bring back.
+    pub(crate) fn fail_kept(&self, kept: Vec<OsString>) {
+        let kept = HashSet::<PathBuf>::from_iter(kept.into_iter().map(Into::into));
+        for file in if kept.is_empty() { Vec::new() } else { self.all_files() } {
+            let path = self.tree.lock().path(file.node);
+            if path.is_some_and(|path| kept.contains(&path)) {
+                self.fail(&file, &mut file.state.lock(), Loss::TooLarge);
+            }
+        }
+    }
+
+    /// Returns whether every file was recovered or failed before this client ended.
+    pub(crate) fn recover_all(&self, number: u32) -> bool {
+        let mut files = self.all_files();
+        files.retain(|file| {
+            let state = file.state.lock();
+            state.journal.is_some() || state.locks.are_held()
+        });
+        while self.gate.is_attached(number) {
+            files.retain(|file| {
+                let _claim = self.claim(file.node);
+                self.gate.run(Call::OWN, |client| self.recover_node(client, file.node)).is_err()
+            });
+            if files.is_empty() {
+                let handles = Vec::from_iter(self.handles.lock().values().cloned());
+                handles.iter().for_each(|handle| handle.drop_descriptor_before(number));
+                return true;
+            }
+            std::thread::sleep(RETRY);
+        }
+        false
+    }
+
+    /// The caller has a claim on the node. A file that fails loses its names.
+    pub(crate) fn recover_node(&self, client: &Client, node: NodeId) -> Result<()> {
+        match self.file(node).filter(|file| !file.is_on(client)) {
+            Some(file) => self.recover(client, &file, &mut file.state.lock()),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn recover(&self, client: &Client, file: &File, state: &mut FileState) -> Result<()> {
+        if file.is_on(client) {
+            return Ok(());
+        }
+        if !state.has_failed
+            && !state.is_idle()
+            && let Some(loss) = User::ROOT.does(|| self.restore(client, file, state))?
+        {
+            self.fail(file, state, loss);
+        }
+        file.client.store(client.number, Relaxed);
+        Ok(())
+    }
+
+    pub(crate) fn reopen(&self, client: &Client, handle: &Handle) -> Result<()> {
+        let mut state = handle.file.state.lock();
+        self.recover(client, &handle.file, &mut state)?;
+        state.check()?;
+        if handle.descriptor(client).is_some() {
+            return Ok(());
+        }
+        // The pod's user may no longer be allowed to open what it has open.
+        User::ROOT.does(|| {
+            let path = self.path(client, handle.file.node)?;
+            let may_have_changed = state.journal.is_none() && state.recognised.elapsed() > JUST_RECOGNISED;
+            if may_have_changed && !state.identity.includes(version_at(client, &path)?, samples_at(client, &path))? {
+                handle.is_outdated.store(true, Relaxed);
+            }
+            if handle.is_outdated.load(Relaxed) {
+                return Err(Errno::STALE);
+            }
+            let descriptor = client.open(&path, handle.flags).map_err(stale_if_missing)?;
+            self.confirm(handle.file.node, &client::stat(&descriptor)?)?;
+            handle.set_descriptor(client, descriptor);
+            Ok(())
+        })
+    }
+
+    /// Returns why the file cannot be kept. After an error, it is tried again.
+    fn restore(&self, client: &Client, file: &File, state: &mut FileState) -> Result<Option<Loss>> {
+        let path = match self.path(client, file.node) {
+            Err(Errno::STALE | Errno::NOENT | Errno::NOTDIR) => return Ok(Some(Loss::Replaced)),
+            path => path?,
+        };
+        let found = version_at(client, &path)?;
+        let loss = match &state.journal {
+            Some(journal) if journal.is_forgotten => self.check_forgotten(client, &path, found, state)?,
+            _ => (!self.recognises(client, &path, found, state)?).then_some(Loss::Replaced),
+        };
+        if loss.is_some() {
+            return Ok(loss);
+        }
+        state.recognised = Instant::now();
+        if !state.locks.take_again(client, &path)? {
+            return Ok(Some(Loss::LockTaken));
+        }
+        match (&state.journal, found) {
+            (Some(journal), _) if journal.is_forgotten => {}
+            (Some(_), _) => match self.write_again(client, &path, found, file, state) {
+                Err(errno) if is_refusal(errno) => return Ok(Some(Loss::Refused)),
+                outcome => outcome?,
+            },
+            (None, Some(found)) => state.identity.settle(found),
+            (None, None) => {}
+        }
+        Ok(None)
+    }
+
+    fn recognises(&self, client: &Client, path: &Path, found: Option<Version>, state: &FileState) -> Result<bool> {
+        if state.identity.includes(found, samples_at(client, path))? {
+            return Ok(true);
+        }
+        // On a backend with real files, an upload that is cut short leaves the start of the file.
+        let journal = state.journal.as_ref().filter(|journal| self.uploads_later() && journal.is_whole());
+        let Some((journal, found)) = journal.zip(found).filter(|(_, found)| found.size < state.identity.size) else {
+            return Ok(false);
+        };
+        let offset = found.size.saturating_sub(COMPARED_BYTES);
+        let length = (found.size - offset) as usize;
+        Ok(client::read(client.open(path, OFlags::RDONLY)?, offset, length)? == journal.read(offset, length))
+    }
+
+    /// The keeper takes over what rclone's cache has. That is all of a file which was closed, or made in that cache.
+    fn check_forgotten(
+        &self,
+        client: &Client,
+        path: &Path,
+        found: Option<Version>,
+        state: &mut FileState,
+    ) -> Result<Option<Loss>> {
+        let Some(journal) = &mut state.journal else { return Ok(None) };
+        let size = state.identity.size;
+        let is_all_in_cache = self.traits.storing == Storing::Cached && journal.is_whole();
+        // The write that was under way is made again.
+        let is_longer = journal.is_open && found.is_some_and(|found| found.size > size);
+        let found = found.map(|found| if is_longer { found.with_size(size) } else { found });
+        if (journal.is_open && !is_all_in_cache) || !state.identity.is_last(found, samples_at(client, path))? {
+            return Ok(Some(Loss::TooLarge));
+        }
+        if is_longer {
+            fs::ftruncate(client.open(path, OFlags::RDWR)?, size)?;
+        }
+        state.identity.expect_storing();
+        Ok(None)
+    }
+
+    fn write_again(
+        &self,
+        client: &Client,
+        path: &Path,
+        found: Option<Version>,
+        file: &File,
+        state: &mut FileState,
+    ) -> Result<()> {
+        state.identity.expect_storing();
+        let Some(journal) = &state.journal else { return Ok(()) };
+        if let Some(cut) = journal.cut.filter(|_| self.is_bucket()) {
+            state.identity.expect_length(cut);
+        }
+        let writer = state.writers().find(|handle| !handle.is_outdated.load(Relaxed));
+        let descriptor = if self.is_bucket() && journal.is_whole() {
+            // A client that only streams takes nothing but a new file, for writing alone.
+            let access = writer.map_or(OFlags::WRONLY, |handle| handle.flags & OFlags::RWMODE);
+            match journal.creation.filter(|_| found.is_none()) {
+                Some((user, mode)) => user.does(|| client.create(path, access | OFlags::CREATE, mode))?,
+                None => client.open(path, access | OFlags::TRUNC)?,
+            }
+        } else {
+            client.open(path, OFlags::RDWR)?
+        };
+        self.apply(&descriptor, journal, state.identity.size)?;
+        if self.is_bucket() {
+            attributes::apply_again(client, &descriptor, &journal.attributes, writer.is_some())?;
+        }
+        match writer {
+            Some(writer) => writer.set_descriptor(client, descriptor),
+            None if self.uploads_later() => state.closed = Instant::now(),
+            None => self.store(client, file, state, &descriptor)?,
+        }
+        Ok(())
+    }
+
+    /// A shared filesystem has truncated at once, and its length may be another node's doing.
+    fn apply(&self, descriptor: &OwnedFd, journal: &Journal, size: u64) -> Result<()> {
+        let length = || client::stat_afresh(descriptor).map(|found| found.stx_size);
+        if let Some(cut) = journal.cut.filter(|_| self.is_bucket())
+            && cut < length()?
+        {
+            if self.traits.storing == Storing::Cached {
+                fetch(descriptor)?;
+            }
+            fs::ftruncate(descriptor, cut)?;
+        }
+        for (offset, data) in journal.extents() {
+            client::write_all(descriptor, offset, data)?;
+        }
+        if self.is_bucket() && length()? != size {
+            fs::ftruncate(descriptor, size)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn fail(&self, file: &File, state: &mut FileState, loss: Loss) {
+        let has_lost_writes = state.journal.take().is_some();
+        state.has_failed = true;
+        state.locks = Default::default();
+        self.note_change(file, state);
+        for handle in &state.handles {
+            handle.close_descriptor();
+        }
+        let path = self.tree.lock().path(file.node);
+        self.tree.lock().detach(file.node);
+        // Nobody misses the writes to a file that has been removed and closed.
+        let is_removed = path.as_ref().and_then(|path| path.file_name()).is_none_or(|name| self.is_hidden(name));
+        if (has_lost_writes || loss == Loss::LockTaken) && !(is_removed && state.handles.is_empty()) {
+            let path = path.unwrap_or_default();
+            tracing::warn!(path = %path.display(), ?loss, "a file could not be kept");
+            self.losses.lock().add(&path, loss, Instant::now());
+            self.failed.lock().push(path.into());
+        }
+    }
+}
+
+/// `None` if no regular file is there.
+fn version_at(client: &Client, path: &Path) -> Result<Option<Version>> {
+    match client.find(path) {
+        Err(Errno::STALE) => Ok(None),
+        found => Ok(found?.filter(|found| client::kind_of(found).is_file()).map(|found| Version::from(&found))),
+    }
+}
+
+/// Says whether the file has a sample's bytes. It is opened only if that is asked.
+fn samples_at(client: &Client, path: &Path) -> impl FnMut(&Sample) -> Result<bool> {
+    let mut descriptor = None;
+    move |sample| {
+        let open = match &descriptor {
+            Some(open) => open,
+            None => descriptor.insert(client.open(path, OFlags::RDONLY)?),
+        };
+        Ok(sample.is_of(&client::read(open, sample.offset, sample.length)?))
+    }
+}
+
+/// rclone undoes the shortening of a file that it has not fetched.
+fn fetch(descriptor: &OwnedFd) -> Result<()> {
+    let mut offset = 0;
+    while let length @ 1.. = client::read(descriptor, offset, BLOCK)?.len() {
+        offset += length as u64;
+    }
+    Ok(())
+}
+
+/// Whether another attempt would fail too.
+fn is_refusal(errno: Errno) -> bool {
+    use Errno as E;
+    [E::PERM, E::ACCESS, E::ROFS, E::NOENT, E::NOTDIR, E::ISDIR, E::STALE, E::INVAL, E::OPNOTSUPP, E::SPIPE, E::FBIG]
+        .contains(&errno)
+}
