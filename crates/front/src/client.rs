@@ -86,6 +86,11 @@ impl Client {
         }
     }
 
+    /// The kernel answers for a dead client from its caches, so call this before an answer makes a file fail.
+    pub(crate) fn confirm_life(&self) -> Result<()> {
+        self.unless_dead(self.usage()).map(drop)
+    }
+
     pub(crate) fn set_failing(&self, is_failing: bool) {
         self.is_failing.store(is_failing, Relaxed);
     }

@@ -38,6 +38,8 @@ pub(crate) struct FileState {
     /// When the backend's file was last found to be this one.
     pub(crate) recognised: Instant,
     pub(crate) journal: Option<Journal>,
+    /// The last client that has been given any of the journal.
+    pub(crate) written_again_on: u32,
     /// When a handle was last closed.
     pub(crate) closed: Instant,
     pub(crate) locks: Locks,
@@ -65,6 +67,7 @@ impl File {
             identity,
             recognised: Instant::now(),
             journal: None,
+            written_again_on: 0,
             closed: Instant::now(),
             locks: Locks::default(),
             has_failed: false,

@@ -104,6 +104,7 @@ impl Front {
             && !state.is_idle()
             && let Some(loss) = User::ROOT.does(|| self.restore(client, file, state))?
         {
+            client.confirm_life()?;
             self.fail(file, state, loss);
         }
         file.client.store(client.number, Relaxed);
@@ -122,6 +123,7 @@ impl Front {
             let path = self.path(client, handle.file.node)?;
             let may_have_changed = state.journal.is_none() && state.recognised.elapsed() > JUST_RECOGNISED;
             if may_have_changed && !state.identity.includes(version_at(client, &path)?, samples_at(client, &path))? {
+                client.confirm_life()?;
                 handle.is_outdated.store(true, Relaxed);
             }
             if handle.is_outdated.load(Relaxed) {
@@ -143,6 +145,8 @@ impl Front {
         let found = version_at(client, &path)?;
         let loss = match &state.journal {
             Some(journal) if journal.is_forgotten => self.check_forgotten(client, &path, found, state)?,
+            // An earlier attempt has failed, and this client has a part of its writes.
+            _ if state.written_again_on == client.number => None,
             _ => (!self.recognises(client, &path, found, state)?).then_some(Loss::Replaced),
         };
         if loss.is_some() {
@@ -211,6 +215,7 @@ impl Front {
         state: &mut FileState,
     ) -> Result<()> {
         state.identity.expect_storing();
+        state.written_again_on = client.number;
         let Some(journal) = &state.journal else { return Ok(()) };
         if let Some(cut) = journal.cut.filter(|_| self.is_bucket()) {
             state.identity.expect_length(cut);
