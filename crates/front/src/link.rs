@@ -93,6 +93,10 @@ impl Link {
                 Arc::new(Keeper { front, client, stream }).follow(requests, status);
                 Ok(())
             }
+            Some(Request::PauseTimeout(seconds)) => {
+                self.mounted.get().inspect(|(front, _)| front.gate.set_timeout(Duration::from_secs(seconds)));
+                Ok(())
+            }
             _ => Ok(()),
         }
     }
@@ -169,7 +173,7 @@ impl Keeper {
                         keeper.tell(&Notice::Flushed);
                     }
                 }),
-                Request::List | Request::Attach { .. } => {}
+                Request::List | Request::Attach { .. } | Request::PauseTimeout(_) => {}
             }
         }
         self.front.gate.detach(Some(self.client));

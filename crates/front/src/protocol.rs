@@ -27,6 +27,8 @@ pub enum Request {
         kept: Vec<OsString>,
     },
     Configure(Settings),
+    /// From the front's own keeper, on a connection of its own, because this must reach a front that has no client.
+    PauseTimeout(u64),
     /// Whether the client runs, but has stopped answering.
     Hung(bool),
     /// The answer to [`Notice::Ask`]: for each file, whether the backend has it.

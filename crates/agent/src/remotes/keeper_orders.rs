@@ -23,11 +23,12 @@ pub(super) fn configure_and_release(view: &View, must_hold: bool) -> Vec<KeeperO
             let hang_timeout = grant.hang_timeout_seconds.map(Into::into);
             orders.push(keeper.order(Order::Configure { hang_timeout, flush_period: view.flush_period().as_secs() }));
             orders.push(keeper.order(Order::LimitUploads { seconds: view.upload_timeout().as_secs() }));
-            if keeper.report.behind_front.is_some() {
-                let most_remembered = grant.remembered_writes.unwrap_or(DEFAULT_REMEMBERED_WRITES).0;
-                let pause_timeout = view.pause_timeout().as_secs();
-                orders.push(keeper.order(Order::ConfigureFront { pause_timeout, most_remembered }));
-            }
+        }
+        let has_to_do_with_a_front = keeper.report.behind_front.is_some() || keeper.report.is_of_front();
+        if let Some(grant) = view.grant.filter(|_| has_to_do_with_a_front) {
+            let most_remembered = grant.remembered_writes.unwrap_or(DEFAULT_REMEMBERED_WRITES).0;
+            let pause_timeout = view.pause_timeout().as_secs();
+            orders.push(keeper.order(Order::ConfigureFront { pause_timeout, most_remembered }));
         }
         // A caller that is released looks its path up again, and must find a live mount there.
         if is_repaired || !view.is_in_use() {

@@ -101,9 +101,12 @@ impl<'a> View<'a> {
         Duration::from_secs(seconds.into())
     }
 
+    /// Kubelet's own calls wait too, so a long timeout does not apply once every pod is being deleted.
     pub(super) fn pause_timeout(&self) -> Duration {
         let seconds = self.grant.and_then(|grant| grant.pause_timeout_seconds).unwrap_or(DEFAULT_PAUSE_TIMEOUT);
-        Duration::from_secs(seconds.into())
+        let are_all_leaving =
+            self.is_in_use() && self.pods.is_some() && self.mounting_pods().iter().all(|pod| pod.terminating);
+        Duration::from_secs(if are_all_leaving { seconds.min(DEFAULT_PAUSE_TIMEOUT) } else { seconds }.into())
     }
 
     /// The mount of the front that serves, whether or not it has a client.

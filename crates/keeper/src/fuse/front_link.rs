@@ -78,6 +78,12 @@ pub(super) fn list() -> Listing {
     ask().unwrap_or_default()
 }
 
+/// For the front's own keeper.
+pub(super) fn set_pause_timeout(seconds: u64) {
+    // A front that does not listen yet gets the timeout with its first client.
+    let _ = connect().and_then(|stream| protocol::send(stream, &Request::PauseTimeout(seconds)));
+}
+
 impl FrontLink {
     /// Sends [`Event::Front`] at each change, and [`Event::Flushed`].
     pub(super) fn start(mut offer: Offer, wanted: Wanted) -> Self {

@@ -91,6 +91,7 @@ pub fn run(client: String, command: Vec<String>, credential_process: bool) -> Re
         is_taking_over: false,
         kept: Vec::new(),
     };
+    let mut told_timeout = None;
     while !keeper.state.is_done() {
         if let Ok(event) = inbox.recv_timeout(keeper.state.next_tick().saturating_duration_since(Instant::now())) {
             keeper.receive(event);
@@ -99,8 +100,13 @@ pub fn run(client: String, command: Vec<String>, credential_process: bool) -> Re
         if let Some(client) = keeper.client.as_mut().filter(|_| keeper.state.report().serving && !is_front) {
             client.keep_checking(Program::of(&keeper.command));
         }
+        let wanted = keeper.state.wanted_of_front();
         if let Some(front) = keeper.client.as_ref().and_then(|client| client.front.as_ref()) {
-            front.update(keeper.state.wanted_of_front());
+            front.update(wanted);
+        }
+        let timeout = wanted.settings.pause_timeout;
+        if is_front && told_timeout.replace(timeout) != Some(timeout) {
+            front_link::set_pause_timeout(timeout);
         }
         link.report(keeper.state.report());
     }

@@ -134,6 +134,10 @@ fn past_the_limit_a_large_file_that_is_changed_in_place_on_rclone_fails() {
     fronted.await_only_loss("patched", "WritesLost", "TooLarge");
     fronted.stop_pods();
     assert!(fronted.stored("patched").unwrap() == original, "the backend has a mix of old and new");
+    let caches = "/var/lib/kubelet/plugins/csi.mountwright.dev/caches";
+    let kept = scene.on_host(&format!("find {caches} -path '*/kept/*' -name patched"));
+    let (directory, _) = kept.split_once("/kept/").expect("rclone's copy is kept on the node");
+    scene.on_host(&format!("rm -r {directory}/kept"));
     fronted.clear();
 }
 

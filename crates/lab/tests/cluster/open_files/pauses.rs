@@ -24,7 +24,7 @@ fn a_call_that_waits_can_be_interrupted_and_fails_after_the_timeout() {
     scene.call("open log /data/log create");
 
     fronted.keep_client_away();
-    assert_eq!(scene.sh("app", "timeout 2 stat -f /data > /dev/null 2>&1; echo $?"), TERMINATED);
+    assert_eq!(scene.sh("app", "timeout 2 stat /data/f > /dev/null 2>&1; echo $?"), TERMINATED);
 
     scene.edit_fuse(json!({"pauseTimeoutSeconds": 3}));
     assert_eq!(scene.try_call("write log late"), Err(Errno::IO));
@@ -49,7 +49,7 @@ fn start_with_an_open_file(scene: &Scene) {
 
 /// Deletes the pod while one of its calls waits.
 fn delete_during_a_call(scene: &Scene) {
-    let waiter = scene.sh("app", "stat -f /data > /dev/null 2>&1 & echo $!");
+    let waiter = scene.sh("app", "stat /data/f > /dev/null 2>&1 & echo $!");
     eventually("the call to wait", || {
         let state = scene.exec(scene.name, "app", &format!("cat /proc/{waiter}/stat"))?;
         ensure!(state.contains("(stat) S") || state.contains("(stat) D"), "{state}");
@@ -62,7 +62,7 @@ fn delete_during_a_call(scene: &Scene) {
 #[ignore = "wide"]
 fn a_pod_can_be_deleted_while_its_client_is_gone() {
     let scene = Scene::shared("client-gone");
-    let fronted = scene.gated_bindfs(&[], json!({}));
+    let fronted = scene.gated_bindfs(&[], json!({"pauseTimeoutSeconds": NEVER}));
     start_with_an_open_file(&scene);
     fronted.keep_client_away();
     delete_during_a_call(&scene);
