@@ -226,10 +226,6 @@ pub(crate) fn write_all(file: impl AsFd, mut offset: u64, mut data: &[u8]) -> Re
     Ok(())
 }
 
-pub(crate) fn set_appending(file: impl AsFd, appends: bool) -> Result<()> {
-    fs::fcntl_setfl(file, if appends { OFlags::APPEND } else { OFlags::empty() })
-}
-
 /// Opens a file that is open already, as root.
 pub(crate) fn open_again(file: impl AsFd, flags: OFlags) -> Result<OwnedFd> {
     User::ROOT.does(|| fs::open(path_to(file), flags | OFlags::CLOEXEC, Mode::empty()))

@@ -26,6 +26,8 @@ use crate::{
 /// The flags of `open` that mean something to a client.
 pub(crate) const PASSED_FLAGS: OFlags =
     OFlags::RWMODE.union(OFlags::APPEND).union(OFlags::SYNC).union(OFlags::TRUNC).union(OFlags::EXCL);
+/// Such a write skips the page cache of rclone's mount, which saves a copy. Other clients may want it aligned then.
+const LARGE_WRITE: usize = 128 << 10;
 /// An append that was cut short is looked for in this much of what others have appended since.
 const LONGEST_TAIL: usize = 64 << 20;
 
@@ -138,7 +140,10 @@ impl Front {
             state.check()?;
             // Only a shared filesystem's backend knows where the file ends.
             let backend_appends = offset.is_none() && !self.is_bucket();
-            client::set_appending(descriptor, backend_appends)?;
+            let mut flags = OFlags::empty();
+            flags.set(OFlags::APPEND, backend_appends);
+            flags.set(OFlags::DIRECT, self.traits.storing == Storing::Cached && data.len() >= LARGE_WRITE);
+            fs::fcntl_setfl(descriptor, flags)?;
             handle.has_written.store(true, Relaxed);
             if let Some(end) = unanswered {
                 let (position, length) = find_appended(descriptor, end, &data[done..])?;
