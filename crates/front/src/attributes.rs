@@ -8,6 +8,7 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
+use api::fuse_client::Storing;
 use fuser::{SetAttr, TimeOrNow};
 use rustix::{
     buffer::spare_capacity,
@@ -153,6 +154,10 @@ impl Front {
 
     /// Without a name, the list of names.
     pub(crate) fn extended(&self, call: Call, node: NodeId, name: Option<&OsStr>) -> Result<Vec<u8>> {
+        // rclone has none, but some of its versions say so with EIO.
+        if self.traits.storing == Storing::Cached {
+            return Err(Errno::NOSYS);
+        }
         let read = |descriptor: &OwnedFd, name: Option<&OsStr>| {
             let mut value = Vec::with_capacity(LONGEST_EXTENDED);
             match name {

@@ -65,7 +65,7 @@ impl Client {
     pub(crate) fn new(number: u32, point: &Path, device: DeviceNumber) -> Result<Self> {
         let root = fs::open(point, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
         // Had the mount gone since the table was read, this would be the bare directory.
-        let found = fs::statx(&root, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
+        let found = stat_as_cached(&root)?;
         if (found.stx_dev_major, found.stx_dev_minor) != (device.major, device.minor) {
             return Err(Errno::NOTCONN);
         }
@@ -190,6 +190,11 @@ pub(crate) fn stat(file: impl AsFd) -> Result<Statx> {
 /// The same, from the client and not from the kernel's cache.
 pub(crate) fn stat_afresh(file: impl AsFd) -> Result<Statx> {
     fs::statx(file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, StatxFlags::BASIC_STATS)
+}
+
+/// The same, as the client last gave them.
+pub(crate) fn stat_as_cached(file: impl AsFd) -> Result<Statx> {
+    fs::statx(file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::BASIC_STATS)
 }
 
 pub(crate) fn kind_of(found: &Statx) -> FileType {

@@ -103,7 +103,7 @@ impl Front {
                 flags -= OFlags::EXCL;
             }
             let descriptor = doubt.note(client.create(&path, flags, mode))?;
-            let attributes = client::stat(&descriptor)?;
+            let attributes = client::stat_as_cached(&descriptor)?;
             if !kind_of(&attributes).is_file() {
                 return Err(Errno::EXIST);
             }

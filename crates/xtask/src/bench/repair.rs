@@ -41,7 +41,11 @@ pub fn measure(bench: &Bench) -> Result<()> {
         for count in [1, 50] {
             pods.extend(bench.start_pods(&claim[0], NODE, count - pods.len())?.0);
             let times = (0..KILLS).map(|_| kill_and_read(bench, name, count)).collect::<Result<_>>()?;
-            println!("| {name} | {count} | {:.0} ms | {:.0} ms |", start_up(bench, name, command)?, median(times));
+            println!(
+                "| {name} | {count} | {:.0} ms | {:.0} ms |",
+                start_up(bench, name, command, "file")?,
+                median(times)
+            );
         }
         bench.stop_pods(&pods)?;
         bench.release(&claim)?;
@@ -71,9 +75,10 @@ fn kill_and_read(bench: &Bench, client: &str, pods: usize) -> Result<f64> {
     Ok(milliseconds(began.elapsed()))
 }
 
-/// The client by itself, in its helper's container, from its being started until its mount shows the file.
-pub fn start_up(bench: &Bench, filesystem: &str, command: &[&str]) -> Result<f64> {
-    const SCRIPT: &str = r#"mkdir -p /tmp/alone; began=${EPOCHREALTIME/./}; "$@" & until [ -e /tmp/alone/file ]; do :; done
+/// The client by itself, in its helper's container, from its being started until the file can be read on its mount.
+pub fn start_up(bench: &Bench, filesystem: &str, command: &[&str], file: &str) -> Result<f64> {
+    const SCRIPT: &str = r#"mkdir -p /tmp/alone; began=${EPOCHREALTIME/./}; "$@" & until [ -e "/tmp/alone/$0" ]; do :; done
+        read -rn1 < "/tmp/alone/$0" || true
         echo $((${EPOCHREALTIME/./} - began)); umount /tmp/alone; wait"#;
     let helpers = bench.cluster.kubectl(&["-n", "mountwright", "get", "pods", "-o", "name"])?;
     let helper = helpers
@@ -81,7 +86,7 @@ pub fn start_up(bench: &Bench, filesystem: &str, command: &[&str]) -> Result<f64
         .find(|name| name.starts_with(&format!("pod/mountwright-{filesystem}-")))
         .context("no helper")?;
     let words = command.iter().map(|word| if *word == "$(MOUNT_POINT)" { "/tmp/alone" } else { word });
-    let exec = ["-n", "mountwright", "exec", helper, "--", "bash", "-ec", SCRIPT, "bash"];
+    let exec = ["-n", "mountwright", "exec", helper, "--", "bash", "-ec", SCRIPT, file];
     let exec = Vec::from_iter(exec.into_iter().chain(words));
     let once = |_| Ok(bench.cluster.kubectl(&exec)?.trim().parse::<f64>()? / 1000.0);
     Ok(median((0..KILLS).map(once).collect::<Result<_>>()?))

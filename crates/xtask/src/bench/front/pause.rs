@@ -67,7 +67,7 @@ fn start_up(bench: &Bench, client: Client, kept: &Mounted) -> Result<f64> {
         command.push(format!("--s3-secret-access-key={}", ROOT[1]));
         command.push("--cache-dir=/tmp/cache-alone".into());
     }
-    repair::start_up(bench, &kept.name, &Vec::from_iter(command.iter().map(String::as_str)))
+    repair::start_up(bench, &kept.name, &Vec::from_iter(command.iter().map(String::as_str)), &format!("{HELD}/0"))
 }
 
 pub(super) fn print(pauses: &[Pause]) {
