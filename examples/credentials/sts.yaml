@@ -29,6 +29,7 @@ spec:
   allowedNamespaces: {}
   fuse:
     image: docker.io/rclone/rclone:1.71
+    openFiles: Keep
     command:
       - rclone
       - mount
@@ -57,6 +58,7 @@ spec:
   allowedNamespaces: {}
   fuse:
     image: registry.example/s3fs
+    openFiles: Keep
     command:
       - s3fs
       - reports
@@ -69,6 +71,6 @@ spec:
       # s3fs keeps copies of open files in its container. It leaves this many megabytes of the disk free.
       - -oensure_diskfree=1024
     secretName: rotated-keys
-    # s3fs reads its keys only once. For new keys, a new s3fs takes over when no file is open for writing.
+    # s3fs reads its keys only once. For new keys, a new s3fs takes over, and open files go on with it.
     credentials: Swap
     flushPeriodSeconds: 0

@@ -16,6 +16,8 @@ pub const REMOTES_DIR: &str = "remotes";
 pub const CACHES_DIR: &str = "caches";
 /// Beside it: what every helper gets.
 pub const HELPERS_DIR: &str = "shared";
+/// A claim's directory is at most this deep, unless its PersistentVolume was written by hand.
+pub const CLAIM_DEPTH: usize = 2;
 /// The name of a front is this, and then the name of its client.
 pub const FRONT_PREFIX: &str = "front-";
 

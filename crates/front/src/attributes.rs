@@ -196,7 +196,7 @@ impl Front {
     }
 }
 
-/// A client that refuses one of these never had it.
+/// An error is ignored, because the bytes matter more, and the first client may have ignored the attribute too.
 pub(crate) fn apply_again(
     client: &Client,
     descriptor: &OwnedFd,

@@ -134,6 +134,10 @@ impl Client {
 
     /// `None` if nothing has that name.
     pub(crate) fn find(&self, path: &Path) -> Result<Option<Statx>> {
+        self.find_with(path, stat)
+    }
+
+    pub(crate) fn find_with(&self, path: &Path, stat: impl FnOnce(OwnedFd) -> Result<Statx>) -> Result<Option<Statx>> {
         match self.open(path, OFlags::PATH).and_then(stat) {
             Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
             found => found.map(Some),

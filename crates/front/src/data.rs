@@ -11,6 +11,7 @@ use api::{fuse_client::Storing, node_remotes::Loss};
 use rustix::{
     fs::{self, FallocateFlags, Mode, OFlags, SeekFrom, Statx},
     io::{Errno, Result},
+    process::{Resource, getrlimit},
 };
 
 use crate::{
@@ -34,6 +35,7 @@ const LONGEST_TAIL: usize = 64 << 20;
 impl Front {
     pub(crate) fn open(&self, call: Call, node: NodeId, flags: OFlags) -> Result<Arc<Handle>> {
         let _claim = self.claim(node);
+        self.check_descriptors()?;
         let flags = (flags & PASSED_FLAGS) - OFlags::EXCL;
         let mut doubt = Doubt::default();
         let outcome = self.gate.run(call, |client| {
@@ -44,10 +46,12 @@ impl Front {
                 self.confirm(node, &found)?;
                 let file = self.file_for(client, node, &found);
                 let mut state = file.state.lock();
-                self.note_version(&mut state, &found)?;
+                // Another handle may have stored the file while we waited for its lock.
+                let may_be_old = state.identity.differs_from((&found).into());
+                self.note_version(&mut state, &if may_be_old { client::stat_afresh(&descriptor)? } else { found })?;
                 return Ok(self.add_handle(client, &file, &mut state, flags, descriptor));
             }
-            // A bucket has the old bytes until the upload.
+            // The bucket keeps this version until the emptied file is uploaded, so it must be recognised.
             let (_, before) = self.locate(client, node)?;
             let file = self.file_for(client, node, &before);
             let mut state = file.state.lock();
@@ -80,11 +84,23 @@ impl Front {
         Ok(self.add_handle(client, &file, &mut state, flags, descriptor))
     }
 
+    /// Leaves the descriptors that lookups, locks and a new client need.
+    pub(crate) fn check_descriptors(&self) -> Result<()> {
+        let most = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4 * 3;
+        if self.handles.lock().len() as u64 >= most { Err(Errno::NFILE) } else { Ok(()) }
+    }
+
     fn file_for(&self, client: &Client, node: NodeId, found: &Statx) -> Arc<File> {
         let mut files = self.files.lock();
         let file = files.entry(node).or_insert_with(|| {
-            self.tree.lock().retain(node);
-            Arc::new(File::new(node, client, Identity::new(self.traits, found.into())))
+            let mut tree = self.tree.lock();
+            tree.retain(node);
+            Arc::new(File::new(
+                node,
+                tree.path(node).unwrap_or_default(),
+                client,
+                Identity::new(self.traits, found.into()),
+            ))
         });
         file.clone()
     }
@@ -98,8 +114,10 @@ impl Front {
             state.handles.iter().for_each(|handle| handle.is_outdated.store(true, Relaxed));
             state.identity = Identity::new(self.traits, version);
         }
-        // An append of another handle may have come since.
-        state.identity.size = state.identity.size.max(if self.is_bucket() { 0 } else { version.size });
+        if !self.is_bucket() {
+            // Other nodes append too.
+            state.identity.size = state.identity.size.max(version.size);
+        }
         Ok(())
     }
 
@@ -132,6 +150,9 @@ impl Front {
     /// Without an offset it appends. Returns how many bytes were written.
     pub(crate) fn write(&'static self, call: Call, handle: &Handle, offset: Option<u64>, data: &[u8]) -> Result<usize> {
         let file = &handle.file;
+        if offset.is_none() {
+            self.gate.do_once(call);
+        }
         let mut done = 0;
         // Where the file ended when an append was sent that has had no answer.
         let mut unanswered = None;
@@ -363,6 +384,11 @@ impl Front {
         self.drop_locks_of_handle(&mut state, id);
         state.handles.retain(|other| other.id != id);
         self.close(&mut state, &handle);
+        // The `close` has stored it, if the `fsync` above could not be made.
+        if self.traits.storing == Storing::AtClose && state.journal.take_if(|journal| !journal.is_open).is_some() {
+            state.identity.note_stored(None);
+            self.note_change(&file, &state);
+        }
         drop(state);
         file.released.notify_all();
         drop(handle);

@@ -1,7 +1,7 @@
 //! Directory streams. A stream holds the whole listing from its first read on, because a position in one client's
 //! listing means nothing to the next.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rustix::{
@@ -15,6 +15,11 @@ use crate::{
     gate::Call,
     tree::NodeId,
 };
+
+/// All streams together hold so many entries, in about 300 MiB. Past that, only small directories can be read, so that
+/// one tenant's streams stop few of another's.
+const MOST_LISTED: u64 = 4_000_000;
+const SMALL_LISTING: usize = 1000;
 
 /// `None` before the first read. Each entry's `inode` is the one that pods see.
 pub(crate) type Stream = Mutex<Option<Arc<Vec<Entry>>>>;
@@ -51,8 +56,24 @@ impl Front {
         }
         let _claim = self.claim(node);
         let entries = Arc::new(self.gate.run(call, |client| self.list(client, node))?);
-        *stream.lock() = Some(entries.clone());
+        let is_too_much = self.listed.load(Relaxed) > MOST_LISTED && entries.len() > SMALL_LISTING;
+        if is_too_much {
+            return Err(Errno::NOMEM);
+        }
+        self.set_listing(&stream, Some(entries.clone()));
         Ok(entries)
+    }
+
+    pub(crate) fn close_directory(&self, id: u64) {
+        if let Some(stream) = self.streams.lock().remove(&id) {
+            self.set_listing(&stream, None);
+        }
+    }
+
+    fn set_listing(&self, stream: &Stream, entries: Option<Arc<Vec<Entry>>>) {
+        let count = |entries: &Option<Arc<Vec<Entry>>>| entries.as_ref().map_or(0, |entries| entries.len() as u64);
+        self.listed.fetch_add(count(&entries), Relaxed);
+        self.listed.fetch_sub(count(&std::mem::replace(&mut stream.lock(), entries)), Relaxed);
     }
 
     fn list(&self, client: &Client, node: NodeId) -> Result<Vec<Entry>> {

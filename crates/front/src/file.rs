@@ -2,6 +2,7 @@
 
 use std::{
     os::fd::OwnedFd,
+    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
@@ -19,6 +20,8 @@ use crate::{client::Client, identity::Identity, journal::Journal, locks::Locks, 
 
 pub(crate) struct File {
     pub(crate) node: NodeId,
+    /// To name it in a report, if it has no name any more.
+    pub(crate) first_path: PathBuf,
     /// The client that has the file as pods last saw it.
     pub(crate) client: AtomicU32,
     /// Rises at the end of each change. What was read from the client while it rose may be out of date.
@@ -40,6 +43,8 @@ pub(crate) struct FileState {
     pub(crate) journal: Option<Journal>,
     /// The last client that has been given any of the journal.
     pub(crate) written_again_on: u32,
+    /// Since when clients have refused to take it.
+    pub(crate) refused_since: Option<Instant>,
     /// When a handle was last closed.
     pub(crate) closed: Instant,
     pub(crate) locks: Locks,
@@ -61,19 +66,21 @@ pub(crate) struct Handle {
 }
 
 impl File {
-    pub(crate) fn new(node: NodeId, client: &Client, identity: Identity) -> Self {
+    pub(crate) fn new(node: NodeId, first_path: PathBuf, client: &Client, identity: Identity) -> Self {
         let state = FileState {
             handles: Vec::new(),
             identity,
             recognised: Instant::now(),
             journal: None,
             written_again_on: 0,
+            refused_since: None,
             closed: Instant::now(),
             locks: Locks::default(),
             has_failed: false,
         };
         Self {
             node,
+            first_path,
             client: client.number.into(),
             changes: 0.into(),
             remembered: 0.into(),

@@ -8,7 +8,7 @@ use std::{
     ffi::{OsStr, OsString},
     hash::{BuildHasher, RandomState},
     os::fd::OwnedFd,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -18,19 +18,19 @@ use std::{
 use api::fuse_client::{Inodes, Storing, Traits};
 use parking_lot::Mutex;
 use rustix::{
-    fs::{FileType, Mode, OFlags, StatFs, Statx},
+    fs::{FileType, OFlags, StatFs, Statx},
     io::{Errno, Result},
 };
 
 use crate::{
     claims::{Claim, Claims, Nodes},
-    client::{Client, User, kind_of, stat},
+    client::{Client, kind_of, stat, stat_afresh},
     directories::Stream,
     file::{File, FileState, Handle},
     gate::{Call, Gate},
     losses::Losses,
     protocol::Settings,
-    tree::{Name, NodeId, ROOT, Tree},
+    tree::{Name, Node, NodeId, ROOT, Tree},
 };
 
 pub(crate) struct Front {
@@ -45,6 +45,8 @@ pub(crate) struct Front {
     last_handle: AtomicU64,
     /// The size of all journals.
     pub(crate) remembered: AtomicU64,
+    /// How many entries all streams hold.
+    pub(crate) listed: AtomicU64,
     /// The old and the new path of each node that is being renamed.
     pub(crate) renames: Mutex<HashMap<NodeId, (PathBuf, PathBuf)>>,
     pub(crate) losses: Mutex<Losses>,
@@ -69,6 +71,7 @@ impl Front {
             streams: Mutex::default(),
             last_handle: 0.into(),
             remembered: 0.into(),
+            listed: 0.into(),
             renames: Mutex::default(),
             losses: Mutex::default(),
             failed: Mutex::default(),
@@ -117,7 +120,11 @@ impl Front {
     }
 
     pub(crate) fn is_removed_directory(&self, node: NodeId) -> bool {
-        self.tree.lock().get(node).is_some_and(|node| node.is_removed)
+        self.tree.lock().get(node).is_some_and(|node| node.is_removed && node.kind.is_dir())
+    }
+
+    pub(crate) fn is_removed_by_a_pod(&self, node: NodeId) -> bool {
+        self.tree.lock().get(node).is_some_and(|node| node.is_removed) || self.hidden_name_of(node).is_some()
     }
 
     pub(crate) fn hidden_name(&self, directory: NodeId) -> Name {
@@ -153,14 +160,17 @@ impl Front {
     pub(crate) fn path(&self, client: &Client, node: NodeId) -> Result<PathBuf> {
         let tree = self.tree.lock();
         let path = tree.path(node).ok_or(Errno::STALE)?;
-        let may_be_gone = |id: &NodeId| {
-            let is_unseen = |found: &crate::tree::Node| found.kind.is_dir() && found.seen_by != client.number;
-            self.uploads_later() && *id != ROOT && tree.get(*id).is_some_and(is_unseen)
+        // An unknown client's directories may be real ones, which another node has removed on purpose.
+        let may_be_gone = |node: &&Node| {
+            let is_ours_to_make = node.is_pinned || self.traits.storing == Storing::Cached;
+            node.kind.is_dir() && node.seen_by != client.number && is_ours_to_make
         };
-        let directories = Vec::from_iter(tree.ancestry(node).zip(path.ancestors()).filter(|(id, _)| may_be_gone(id)));
+        let below_root = tree.ancestry(node).take_while(|id| *id != ROOT).zip(path.ancestors());
+        let to_make = |(id, directory)| Some((id, directory, tree.get(id).filter(may_be_gone)?.ownership));
+        let directories = Vec::from_iter(below_root.filter_map(to_make));
         drop(tree);
-        for (id, directory) in directories.into_iter().rev() {
-            match User::ROOT.does(|| client.make_directory(directory, Mode::from_raw_mode(0o777))) {
+        for (id, directory, (owner, mode)) in directories.into_iter().rev() {
+            match owner.does(|| client.make_directory(directory, mode)) {
                 Ok(()) | Err(Errno::EXIST | Errno::ROFS | Errno::ACCESS | Errno::PERM) => {}
                 Err(errno) => return Err(errno),
             }
@@ -182,9 +192,24 @@ impl Front {
     /// Opens the node with `O_PATH`. ESTALE has the kernel look the name up again.
     pub(crate) fn locate(&self, client: &Client, node: NodeId) -> Result<(OwnedFd, Statx)> {
         let descriptor = client.open(&self.recovered_path(client, node)?, OFlags::PATH).map_err(stale_if_missing)?;
-        let found = stat(&descriptor).map_err(stale_if_missing)?;
+        let found = self.stat(Some(node), &descriptor).map_err(stale_if_missing)?;
         self.confirm(node, &found)?;
         Ok((descriptor, found))
+    }
+
+    pub(crate) fn find(&self, client: &Client, node: Option<NodeId>, path: &Path) -> Result<Option<Statx>> {
+        client.find_with(path, |descriptor| self.stat(node, &descriptor))
+    }
+
+    /// For some clients, the kernel caches attributes for each name of a file, and a change through one leaves the others'.
+    fn stat(&self, node: Option<NodeId>, descriptor: &OwnedFd) -> Result<Statx> {
+        let found = stat(descriptor)?;
+        let is_linked = node.is_some_and(|node| self.tree.lock().get(node).is_some_and(|node| node.is_linked));
+        if is_linked || (found.stx_nlink > 1 && !kind_of(&found).is_dir()) {
+            stat_afresh(descriptor)
+        } else {
+            Ok(found)
+        }
     }
 
     /// Fails if the name of the node has led to something else.

@@ -13,10 +13,10 @@ use std::{
 use parking_lot::{Condvar, Mutex};
 use rustix::io::{Errno, Result};
 
-use crate::client::{Client, User};
+use crate::client::{Client, Doubt, User};
 
-/// The error of a call that no client came for. The caller gets EIO.
-pub(crate) const NO_CLIENT: Errno = Errno::HOSTDOWN;
+/// The error of a call that no client came for. No filesystem gives it, and the caller gets EIO.
+pub(crate) const NO_CLIENT: Errno = Errno::RESTART;
 /// Programs get signals all the time, and few expect EINTR from a file. So a short pause ignores them.
 const UNINTERRUPTED: Duration = Duration::from_secs(1);
 /// A keeper tells of its client's death well within this. Without that, the error was the backend's own.
@@ -48,6 +48,8 @@ struct Pending {
     is_interrupted: bool,
     is_in_client: bool,
     deaths: u32,
+    /// To make it twice would not be the same as to make it once.
+    happens_once: bool,
 }
 
 /// Whether calls pass, and since when they have not.
@@ -90,7 +92,9 @@ impl Flow {
             Self::Held(_) if call.is_in_client => return None,
             Self::Held(since) | Self::Hung(since) | Self::Closed(since) => since,
         };
-        if call.is_interrupted && now - since.max(call.began) >= UNINTERRUPTED {
+        // Programs repeat a call after EINTR.
+        let may_have_happened = call.happens_once && (call.is_in_client || call.deaths > 0);
+        if call.is_interrupted && !may_have_happened && now - since.max(call.began) >= UNINTERRUPTED {
             return Some(Errno::INTR);
         }
         self.has_timed_out(timeout, now).then_some(NO_CLIENT)
@@ -118,6 +122,7 @@ impl Gate {
             is_interrupted: false,
             is_in_client: false,
             deaths: 0,
+            happens_once: false,
         };
         self.state.lock().calls.insert(id, call);
     }
@@ -131,6 +136,15 @@ impl Gate {
     /// Returns whether the call is known.
     pub(crate) fn interrupt(&self, id: u64) -> bool {
         self.state.lock().calls.get_mut(&id).map(|call| call.is_interrupted = true).is_some()
+    }
+
+    /// Call it first for a change that must not be made twice.
+    pub(crate) fn do_once(&self, call: Call) -> Doubt {
+        let mut state = self.state.lock();
+        if let Some(pending) = call.id.and_then(|id| state.calls.get_mut(&id)) {
+            pending.happens_once = true;
+        }
+        Doubt::default()
     }
 
     /// Whether its caller has had a signal, or an answer.
@@ -325,9 +339,26 @@ mod tests {
             (hung, true, true, 1000, Some(Errno::INTR)),
             (hung, false, true, 60_000, Some(NO_CLIENT)),
         ] {
-            let call = Pending { reply: Box::new(()), began: start, is_interrupted, is_in_client, deaths: 0 };
+            let call = Pending {
+                reply: Box::new(()),
+                began: start,
+                is_interrupted,
+                is_in_client,
+                deaths: 0,
+                happens_once: false,
+            };
             let now = start + Duration::from_millis(milliseconds);
             assert_eq!(flow.verdict(&call, Duration::from_secs(60), now), expected, "{flow:?} {milliseconds}");
+        }
+    }
+
+    #[test]
+    fn a_change_that_may_have_been_made_is_never_interrupted() {
+        let began = Instant::now();
+        for (is_in_client, deaths, expected) in [(false, 0, Some(Errno::INTR)), (true, 0, None), (false, 1, None)] {
+            let call =
+                Pending { reply: Box::new(()), began, is_interrupted: true, is_in_client, deaths, happens_once: true };
+            assert_eq!(Flow::Hung(began).verdict(&call, Duration::MAX, began + UNINTERRUPTED), expected);
         }
     }
 }

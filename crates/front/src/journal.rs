@@ -1,7 +1,12 @@
 //! The changes to one file that its backend may lack. It holds their sum and not their order, so it can be applied to
 //! any state that the file has had since, and a page that is written again and again is held once.
 
-use std::{collections::BTreeMap, ffi::OsString, ops::Range, time::SystemTime};
+use std::{
+    collections::BTreeMap,
+    ffi::OsString,
+    ops::Range,
+    time::{Instant, SystemTime},
+};
 
 use rustix::fs::Mode;
 
@@ -22,6 +27,8 @@ pub(crate) struct Journal {
     /// Who made the file, and with which mode.
     pub(crate) creation: Option<(User, Mode)>,
     pub(crate) attributes: Attributes,
+    /// When the first of the changes was made.
+    pub(crate) began: Option<Instant>,
     /// The extents have been dropped, to stay within the limit.
     pub(crate) is_forgotten: bool,
     /// There has been a change since the client last had the file closed.
@@ -126,6 +133,7 @@ impl Journal {
 
     fn touch(&mut self) {
         self.is_open = true;
+        self.began.get_or_insert_with(Instant::now);
         self.attributes.modified = Some(SystemTime::now());
         self.attributes.is_time_set = false;
     }

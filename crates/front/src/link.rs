@@ -25,6 +25,8 @@ use crate::{
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(250);
 /// Going through very many files takes long, so the pause after that is this many times as long.
 const PAUSE_FACTOR: u32 = 20;
+/// How long a shared filesystem may have a write unstored. It is what JuiceFS allows itself.
+const LONGEST_UNSTORED: Duration = Duration::from_secs(5);
 
 pub(crate) struct Link {
     point: PathBuf,
@@ -51,14 +53,20 @@ impl Link {
         Self { point: point.into(), mounted: OnceLock::new(), progress: Mutex::default() }
     }
 
-    pub(crate) fn serve(&'static self, listener: &UnixListener) -> host::Result<()> {
+    pub(crate) fn serve(&'static self, listener: &UnixListener) -> ! {
         loop {
-            let (stream, _) = listener.accept().context(|| "accept a keeper")?;
-            thread::spawn(move || {
-                if let Err(error) = self.converse(&stream) {
-                    tracing::warn!(%error, "cannot take a client");
-                }
+            let accepted = listener.accept().and_then(|(stream, _)| {
+                thread::Builder::new().spawn(move || {
+                    if let Err(error) = self.converse(&stream) {
+                        tracing::warn!(%error, "cannot take a client");
+                    }
+                })
             });
+            // Descriptors or threads have run out. The keeper connects again.
+            if let Err(error) = accepted {
+                tracing::warn!(%error, "cannot take a keeper");
+                thread::sleep(UPKEEP_INTERVAL);
+            }
         }
     }
 
@@ -77,13 +85,17 @@ impl Link {
     fn converse(&'static self, stream: &UnixStream) -> host::Result<()> {
         let mut requests = protocol::messages(BufReader::new(stream));
         match requests.next() {
-            Some(Request::List) => {
+            Some(Request::List { mount, traits }) => {
                 let _no_new_client = self.progress.lock();
-                let listing = self.mounted.get().map(|(front, _)| {
-                    front.gate.detach(None);
-                    front.gate.await_last_calls();
-                    front.listing()
-                });
+                // A client of another shape ends this front, which then writes nothing again.
+                let shape = mountinfo::at(&mount)?.map(|mount| Shape::of(&mount, traits));
+                let listing = self.mounted.get().filter(|(_, ours)| shape.is_none_or(|shape| shape == *ours)).map(
+                    |(front, _)| {
+                        front.gate.detach(None);
+                        front.gate.await_last_calls();
+                        front.listing()
+                    },
+                );
                 let listing = Listing { front: self.name(), ..listing.unwrap_or_default() };
                 protocol::send(stream, &Notice::Listed(listing)).context(|| "list the files")
             }
@@ -94,7 +106,9 @@ impl Link {
                 Ok(())
             }
             Some(Request::PauseTimeout(seconds)) => {
-                self.mounted.get().inspect(|(front, _)| front.gate.set_timeout(Duration::from_secs(seconds)));
+                if let Some((front, _)) = self.mounted.get() {
+                    front.gate.set_timeout(Duration::from_secs(seconds));
+                }
                 Ok(())
             }
             _ => Ok(()),
@@ -173,7 +187,7 @@ impl Keeper {
                         keeper.tell(&Notice::Flushed);
                     }
                 }),
-                Request::List | Request::Attach { .. } | Request::PauseTimeout(_) => {}
+                Request::List { .. } | Request::Attach { .. } | Request::PauseTimeout(_) => {}
             }
         }
         self.front.gate.detach(Some(self.client));
@@ -182,7 +196,10 @@ impl Keeper {
     /// Whatever calls the client gets a thread, so that this one always hears of the client's end.
     fn spawn(self: &Arc<Self>, work: impl FnOnce(&Self) + Send + 'static) {
         let keeper = self.clone();
-        thread::spawn(move || work(&keeper));
+        if thread::Builder::new().spawn(move || work(&keeper)).is_err() {
+            // The keeper connects again.
+            let _ = self.stream.lock().shutdown(std::net::Shutdown::Both);
+        }
     }
 
     /// If this fails, the connection has ended, which `follow` sees.
@@ -206,13 +223,14 @@ impl Keeper {
 
     fn keep_up(&self, name: String, answers: &mpsc::Receiver<Vec<bool>>) {
         let front = self.front;
-        if !front.recover_all(self.client) {
-            return;
-        }
-        self.tell(&Notice::Recovered { front: name, failed: std::mem::take(&mut front.failed.lock()) });
+        let mut is_recovered = false;
         let mut most_held = 0;
         while front.gate.is_attached(self.client) {
             let began = Instant::now();
+            if !is_recovered && front.recover_all(self.client) {
+                is_recovered = true;
+                self.tell(&Notice::Recovered { front: name.clone(), failed: std::mem::take(&mut front.failed.lock()) });
+            }
             let questions = front.questions(self.client);
             if !questions.is_empty() {
                 self.tell(&Notice::Ask(questions.iter().map(|question| question.path.clone().into()).collect()));
@@ -222,7 +240,10 @@ impl Keeper {
                     .zip(stored)
                     .for_each(|(question, is_stored)| front.note_answer(question, is_stored));
             }
-            front.all_files().into_iter().for_each(|file| front.tidy(file));
+            for file in front.all_files() {
+                front.store_shared(&file, LONGEST_UNSTORED);
+                front.tidy(file);
+            }
             let held = front.memory_held();
             most_held = held.max(most_held);
             if held < most_held / 2 {

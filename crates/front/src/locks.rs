@@ -19,6 +19,8 @@ use crate::{
 
 /// Nothing tells us when another node lets go of a lock, or that a waiting caller has had a signal.
 const POLL: Duration = Duration::from_millis(20);
+/// On one file. Each new lock is compared with them all.
+const MOST_LOCKS: usize = 10_000;
 
 /// Locks of the two kinds never conflict.
 #[derive(Clone, Copy)]
@@ -92,6 +94,9 @@ impl Front {
         }
         loop {
             let is_taken = self.on_locks(call, handle, |locks, client, file| {
+                if locks.tables[kind as usize].all().len() >= MOST_LOCKS {
+                    return Err(Errno::NOLCK);
+                }
                 let is_free = locks.tables[kind as usize].in_the_way_of(&lock).is_none();
                 let is_taken = is_free && try_lock(locks.open(client, file)?, kind, &lock)?;
                 if is_taken {
@@ -103,8 +108,9 @@ impl Front {
                 (true, _) => return Ok(()),
                 (false, false) => return Err(Errno::AGAIN),
                 (false, true) if self.gate.is_unwanted(call) => return Err(Errno::INTR),
-                (false, true) => drop(handle.file.released.wait_for(&mut handle.file.state.lock(), POLL)),
+                (false, true) => {}
             }
+            handle.file.released.wait_for(&mut handle.file.state.lock(), POLL);
         }
     }
 
@@ -138,6 +144,9 @@ impl Front {
 
     /// Needs no client: one that has died holds no lock.
     pub(crate) fn unlock(&self, handle: &Handle, kind: Kind, owner: u64, span: Span) {
+        if handle.file.state.lock().locks.are_held() {
+            self.store_shared(&handle.file, Duration::ZERO);
+        }
         handle.file.state.lock().locks.remove(kind, span, |held| held.owner == owner);
         handle.file.released.notify_all();
     }

@@ -6,15 +6,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use api::node_remotes::{Loss, LostFile};
+use api::node_remotes::{CLAIM_DEPTH, Loss, LostFile};
 
 /// Long enough for an agent or a controller that restarts.
 const LISTED_FOR: Duration = Duration::from_secs(600);
 const MOST_LISTED: usize = 50;
 /// So that one tenant's losses do not hide another's.
 const MOST_IN_A_CLAIM: usize = 5;
-/// A claim's directory is at most this deep, unless its PersistentVolume was written by hand.
-const CLAIM_DEPTH: usize = 2;
 
 #[derive(Default)]
 pub(crate) struct Losses {
@@ -31,8 +29,10 @@ impl Losses {
         self.count += 1;
         self.latest.push_back((now, LostFile { path: path.to_string_lossy().into_owned(), cause }));
         let is_neighbour = |(_, file): &(Instant, LostFile)| claim_of(file.path.as_ref()) == claim_of(path);
-        if self.latest.iter().filter(|entry| is_neighbour(entry)).count() > MOST_IN_A_CLAIM {
-            self.latest.iter().position(is_neighbour).and_then(|oldest| self.latest.remove(oldest));
+        if self.latest.iter().filter(|entry| is_neighbour(entry)).count() > MOST_IN_A_CLAIM
+            && let Some(oldest) = self.latest.iter().position(is_neighbour)
+        {
+            self.latest.remove(oldest);
         }
         if self.latest.len() > MOST_LISTED {
             self.latest.pop_front();

@@ -9,7 +9,7 @@ use rustix::{
 };
 
 use crate::{
-    client::{self, Client, Doubt, User, kind_of},
+    client::{self, Client, User, kind_of},
     data::PASSED_FLAGS,
     file::Handle,
     front::Front,
@@ -37,7 +37,7 @@ impl Front {
             if let Some(known) = self.child(name) {
                 self.bring_back(client, known)?;
             }
-            let Some(found) = client.find(&self.path_of_name(client, name)?)? else {
+            let Some(found) = self.find(client, self.child(name), &self.path_of_name(client, name)?)? else {
                 self.tree.lock().unlink(name);
                 return Err(Errno::NOENT);
             };
@@ -63,14 +63,12 @@ impl Front {
             return Ok(());
         };
         // Two filesystems under one client can have the same inode number.
-        let other = client.unless_dead(User::ROOT.does(|| client.find(&other_path)))?.flatten();
+        let other =
+            client.unless_dead(User::ROOT.does(|| client.find_with(&other_path, client::stat_afresh)))?.flatten();
         let changed = |found: &Statx| (found.stx_ctime.tv_sec, found.stx_ctime.tv_nsec);
         if other.is_some_and(|other| Version::from(&other) == Version::from(found) && changed(&other) == changed(found))
         {
-            let mut tree = self.tree.lock();
-            if tree.get(inode).is_some() {
-                tree.link(inode, name.clone());
-            }
+            self.tree.lock().add_link(inode, name.clone());
         }
         Ok(())
     }
@@ -79,6 +77,8 @@ impl Front {
         let mut tree = self.tree.lock();
         let node = tree.enter(name.clone(), kind_of(&attributes), self.inode_of(&attributes));
         tree.set_seen_by(node, client.number);
+        let owner = User { uid: attributes.stx_uid, gid: attributes.stx_gid };
+        tree.set_ownership(node, (owner, Mode::from_raw_mode(attributes.stx_mode.into())));
         Found { node, attributes }
     }
 
@@ -91,7 +91,7 @@ impl Front {
 
     pub(crate) fn create(&self, call: Call, name: &Name, flags: OFlags, mode: Mode) -> Result<(Found, Arc<Handle>)> {
         let _claim = self.claim_name(name);
-        let mut doubt = Doubt::default();
+        let mut doubt = self.gate.do_once(call);
         self.gate.run(call, |client| {
             let path = self.path_of_name(client, name)?;
             let mut flags = (flags & PASSED_FLAGS) | OFlags::CREATE;
@@ -102,7 +102,16 @@ impl Front {
             if doubt.is_raised && has_made(client, call.user, &path, FileType::RegularFile)? {
                 flags -= OFlags::EXCL;
             }
-            let descriptor = doubt.note(client.create(&path, flags, mode))?;
+            self.check_descriptors()?;
+            // The kernel can ask the client for more after the file is made, so even ENOTCONN leaves doubt.
+            doubt.is_raised = true;
+            let descriptor = match client.create(&path, flags, mode) {
+                Err(Errno::NOENT) if self.uploads_later() => {
+                    self.tree.lock().doubt_path(name.0);
+                    client.create(&self.path_of_name(client, name)?, flags, mode)?
+                }
+                outcome => outcome?,
+            };
             let attributes = client::stat_as_cached(&descriptor)?;
             if !kind_of(&attributes).is_file() {
                 return Err(Errno::EXIST);
@@ -150,7 +159,7 @@ impl Front {
         make: impl Fn(&Client, &Path) -> Result<()>,
     ) -> Result<Found> {
         let _claim = self.claim_name(name);
-        let mut doubt = Doubt::default();
+        let mut doubt = self.gate.do_once(call);
         self.gate.run(call, |client| {
             let path = self.path_of_name(client, name)?;
             if !(doubt.is_raised && has_made(client, call.user, &path, kind)?) {
@@ -169,7 +178,7 @@ impl Front {
     }
 
     fn link_claimed(&self, call: Call, node: NodeId, name: &Name) -> Result<Found> {
-        let mut doubt = Doubt::default();
+        let mut doubt = self.gate.do_once(call);
         self.gate.run(call, |client| {
             let from = self.recovered_path(client, node)?;
             let to = self.path_of_name(client, name)?;
@@ -179,7 +188,7 @@ impl Front {
             }
             let found = client.find(&to)?.ok_or(Errno::NOENT)?;
             if self.confirm(node, &found).is_ok() {
-                self.tree.lock().link(node, name.clone());
+                self.tree.lock().add_link(node, name.clone());
             }
             Ok(self.enter(client, name, found))
         })
@@ -200,7 +209,7 @@ impl Front {
     }
 
     pub(crate) fn remove(&self, call: Call, name: &Name, flags: AtFlags) -> Result<()> {
-        let mut doubt = Doubt::default();
+        let mut doubt = self.gate.do_once(call);
         self.gate.run(call, |client| {
             let path = self.path_of_name(client, name)?;
             let node = self.child(name);

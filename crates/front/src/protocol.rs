@@ -16,8 +16,11 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 /// From the keeper. Paths of files are from the root of the mount.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
-    /// The last client has ended. Answer: [`Notice::Listed`].
-    List,
+    /// The last client has ended, and the one at `mount` is next. Answer: [`Notice::Listed`].
+    List {
+        mount: PathBuf,
+        traits: Traits,
+    },
     /// Pass calls to the client at `mount`. Of the files that were [`Listing::forgotten`], those in `kept` could not
     /// be taken over. Answers: [`Notice::Status`] once calls pass, and later [`Notice::Recovered`].
     Attach {

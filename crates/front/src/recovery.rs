@@ -32,9 +32,12 @@ use crate::{
 
 /// A file that has just been recognised is opened without another look.
 const JUST_RECOGNISED: Duration = Duration::from_secs(1);
-/// Between two attempts at the files that the backend could not be asked for.
-const RETRY: Duration = Duration::from_secs(1);
+/// A caller may be waiting, so a first refusal is tried again at once.
+const QUICK_RETRIES: u32 = 3;
+const QUICK_RETRY: Duration = Duration::from_millis(20);
+/// The largest request that the kernel makes.
 const BLOCK: usize = 1 << 20;
+/// One page, as in a sample.
 const COMPARED_BYTES: u64 = 4096;
 
 impl Front {
@@ -66,26 +69,20 @@ impl Front {
         }
     }
 
-    /// Returns whether every file was recovered or failed before this client ended.
-    pub(crate) fn recover_all(&self, number: u32) -> bool {
+    /// Recovers each file that has writes or locks. Returns whether none is left for another attempt.
+    pub(crate) fn recover_all(&self, client: u32) -> bool {
         let mut files = self.all_files();
         files.retain(|file| {
-            let state = file.state.lock();
-            state.journal.is_some() || state.locks.are_held()
+            let is_urgent = |state: &FileState| state.journal.is_some() || state.locks.are_held();
+            file.client.load(Relaxed) != client && is_urgent(&file.state.lock())
         });
-        while self.gate.is_attached(number) {
-            files.retain(|file| {
-                let _claim = self.claim(file.node);
-                self.gate.run(Call::OWN, |client| self.recover_node(client, file.node)).is_err()
-            });
-            if files.is_empty() {
-                let handles = Vec::from_iter(self.handles.lock().values().cloned());
-                handles.iter().for_each(|handle| handle.drop_descriptor_before(number));
-                return true;
-            }
-            std::thread::sleep(RETRY);
-        }
-        false
+        files.retain(|file| {
+            let _claim = self.claim(file.node);
+            self.gate.run(Call::OWN, |client| self.recover_node(client, file.node)).is_err()
+        });
+        let handles = Vec::from_iter(self.handles.lock().values().cloned());
+        handles.iter().for_each(|handle| handle.drop_descriptor_before(client));
+        files.is_empty()
     }
 
     /// The caller has a claim on the node. A file that fails loses its names.
@@ -102,11 +99,12 @@ impl Front {
         }
         if !state.has_failed
             && !state.is_idle()
-            && let Some(loss) = User::ROOT.does(|| self.restore(client, file, state))?
+            && let Some(loss) = User::ROOT.does(|| self.restore_patiently(client, file, state))?
         {
             client.confirm_life()?;
             self.fail(file, state, loss);
         }
+        state.refused_since = None;
         file.client.store(client.number, Relaxed);
         Ok(())
     }
@@ -136,10 +134,31 @@ impl Front {
         })
     }
 
+    /// A refusal may pass, as when new keys do not work yet. So it fails the file only once it has lasted.
+    fn restore_patiently(&self, client: &Client, file: &File, state: &mut FileState) -> Result<Option<Loss>> {
+        let mut outcome = self.restore(client, file, state);
+        for _ in 0..QUICK_RETRIES {
+            let Err(errno) = outcome else { return outcome };
+            if !is_refusal(errno) || state.refused_since.is_some() {
+                break;
+            }
+            tracing::warn!(path = %file.first_path.display(), %errno, "the new client refuses a file");
+            std::thread::sleep(QUICK_RETRY);
+            self.tree.lock().doubt_path(file.node);
+            outcome = self.restore(client, file, state);
+        }
+        let is_refused = outcome.is_err_and(is_refusal);
+        let patience = Duration::from_secs(self.settings.lock().pause_timeout);
+        if is_refused && state.refused_since.get_or_insert_with(Instant::now).elapsed() >= patience {
+            return Ok(Some(Loss::Refused));
+        }
+        outcome
+    }
+
     /// Returns why the file cannot be kept. After an error, it is tried again.
     fn restore(&self, client: &Client, file: &File, state: &mut FileState) -> Result<Option<Loss>> {
         let path = match self.path(client, file.node) {
-            Err(Errno::STALE | Errno::NOENT | Errno::NOTDIR) => return Ok(Some(Loss::Replaced)),
+            Err(Errno::STALE | Errno::NOTDIR) => return Ok(Some(Loss::Replaced)),
             path => path?,
         };
         let found = version_at(client, &path)?;
@@ -158,10 +177,7 @@ impl Front {
         }
         match (&state.journal, found) {
             (Some(journal), _) if journal.is_forgotten => {}
-            (Some(_), _) => match self.write_again(client, &path, found, file, state) {
-                Err(errno) if is_refusal(errno) => return Ok(Some(Loss::Refused)),
-                outcome => outcome?,
-            },
+            (Some(_), _) => self.write_again(client, &path, found, file, state)?,
             (None, Some(found)) => state.identity.settle(found),
             (None, None) => {}
         }
@@ -271,12 +287,12 @@ impl Front {
         for handle in &state.handles {
             handle.close_descriptor();
         }
-        let path = self.tree.lock().path(file.node);
+        let is_removed = self.is_removed_by_a_pod(file.node);
+        let path = self.tree.lock().path(file.node).filter(|_| !is_removed).unwrap_or_else(|| file.first_path.clone());
         self.tree.lock().detach(file.node);
         // Nobody misses the writes to a file that has been removed and closed.
-        let is_removed = path.as_ref().and_then(|path| path.file_name()).is_none_or(|name| self.is_hidden(name));
-        if (has_lost_writes || loss == Loss::LockTaken) && !(is_removed && state.handles.is_empty()) {
-            let path = path.unwrap_or_default();
+        let is_missed = !is_removed || !state.handles.is_empty();
+        if is_missed && (has_lost_writes || loss == Loss::LockTaken) {
             tracing::warn!(path = %path.display(), ?loss, "a file could not be kept");
             self.losses.lock().add(&path, loss, Instant::now());
             self.failed.lock().push(path.into());
@@ -313,9 +329,22 @@ fn fetch(descriptor: &OwnedFd) -> Result<()> {
     Ok(())
 }
 
-/// Whether another attempt would fail too.
+/// Whether the error is about this file, and not about a backend that is down.
 fn is_refusal(errno: Errno) -> bool {
     use Errno as E;
-    [E::PERM, E::ACCESS, E::ROFS, E::NOENT, E::NOTDIR, E::ISDIR, E::STALE, E::INVAL, E::OPNOTSUPP, E::SPIPE, E::FBIG]
-        .contains(&errno)
+    [
+        E::PERM,
+        E::ACCESS,
+        E::ROFS,
+        E::NOENT,
+        E::NOTDIR,
+        E::ISDIR,
+        E::STALE,
+        E::INVAL,
+        E::OPNOTSUPP,
+        E::SPIPE,
+        E::FBIG,
+        E::DQUOT,
+    ]
+    .contains(&errno)
 }

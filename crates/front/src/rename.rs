@@ -9,7 +9,7 @@ use rustix::{
 };
 
 use crate::{
-    client::{Client, Doubt, kind_of},
+    client::{Client, kind_of},
     file::File,
     front::Front,
     gate::Call,
@@ -45,7 +45,7 @@ impl Front {
     /// The caller has claimed both names.
     pub(crate) fn move_name(&self, call: Call, from: &Name, to: &Name, flags: RenameFlags) -> Result<()> {
         let node = self.child(from).ok_or(Errno::STALE)?;
-        let mut doubt = Doubt::default();
+        let mut doubt = self.gate.do_once(call);
         let outcome = self.gate.run(call, |client| {
             let old = self.path_of_name(client, from)?;
             let new = self.path_of_name(client, to)?;

@@ -73,9 +73,10 @@ fn blank(node: NodeId, kind: FileType) -> FileAttr {
 }
 
 impl Front {
-    /// A shared filesystem's client decides how long its attributes hold, so the front adds nothing to that.
-    pub(crate) fn attribute_life(&self) -> Duration {
-        if self.is_bucket() { NAME_LIFE } else { Duration::ZERO }
+    /// A shared filesystem's client decides how long a file's length holds, so the front adds nothing to that.
+    /// A directory's attributes are needed for each path that leads through it.
+    pub(crate) fn attribute_life(&self, found: &Statx) -> Duration {
+        if self.is_bucket() || kind_of(found).is_dir() { NAME_LIFE } else { Duration::ZERO }
     }
 
     pub(crate) fn to_attributes(&self, node: NodeId, found: &Statx) -> FileAttr {
@@ -96,7 +97,12 @@ impl Front {
     }
 
     pub(crate) fn reply_entry(&self, reply: ReplyEntry, Found { node, attributes }: Found) {
-        reply.entry_with_ttls(&self.attribute_life(), &NAME_LIFE, &self.to_attributes(node, &attributes), GENERATION);
+        reply.entry_with_ttls(
+            &self.attribute_life(&attributes),
+            &NAME_LIFE,
+            &self.to_attributes(node, &attributes),
+            GENERATION,
+        );
     }
 }
 

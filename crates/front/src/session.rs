@@ -39,6 +39,7 @@ use crate::{
 const THREADS: usize = 4;
 /// The kernel's limit, unless `fs.fuse.max_pages_limit` is raised.
 const LARGEST_REQUEST: u32 = 1 << 20;
+/// The deepest call merges directories, with a small frame for each level.
 const STACK_BYTES: usize = 256 << 10;
 /// Read-ahead and releases that may be under way. With the default of 16, one slow file would hold up all others.
 const MOST_IN_BACKGROUND: u16 = 256;
@@ -92,7 +93,7 @@ struct OpenDirectory(u64);
 
 impl Outcome for OpenDirectory {
     fn undo(self, front: &Front) {
-        front.streams.lock().remove(&self.0);
+        front.close_directory(self.0);
     }
 }
 
@@ -121,7 +122,12 @@ impl Requests {
     /// Runs `work` unless this is the last free thread, and otherwise gives it back.
     fn try_here<W: FnOnce()>(&self, work: W) -> Option<W> {
         let is_last = self.busy.fetch_add(1, Relaxed) + 1 >= THREADS;
-        let unrun = if is_last { Some(work) } else { Some(work).map(|work| work()).and(None) };
+        let unrun = if is_last {
+            Some(work)
+        } else {
+            work();
+            None
+        };
         self.busy.fetch_sub(1, Relaxed);
         unrun
     }
@@ -245,7 +251,7 @@ impl Filesystem for Requests {
             reply,
             move |front, call| front.attributes(call, node.0),
             move |front, reply, found| {
-                reply.attr(&front.attribute_life(), &front.to_attributes(node.0, &found));
+                reply.attr(&front.attribute_life(&found), &front.to_attributes(node.0, &found));
             },
         );
     }
@@ -262,7 +268,7 @@ impl Filesystem for Requests {
         let work =
             move |front: &Front, call| front.set_attributes(call, node.0, handle.map(|handle| handle.0), changes);
         self.serve(request, reply, work, move |front, reply, found| {
-            reply.attr(&front.attribute_life(), &front.to_attributes(node.0, &found));
+            reply.attr(&front.attribute_life(&found), &front.to_attributes(node.0, &found));
         });
     }
 
@@ -402,7 +408,7 @@ impl Filesystem for Requests {
             let attributes = front.to_attributes(found.node, &found.attributes);
             let flags = open_flags(front, &handle);
             reply.created_with_ttls(
-                &front.attribute_life(),
+                &front.attribute_life(&found.attributes),
                 &NAME_LIFE,
                 &attributes,
                 GENERATION,

@@ -9,7 +9,9 @@ use std::{
     sync::Arc,
 };
 
-use rustix::fs::FileType;
+use rustix::fs::{FileType, Mode};
+
+use crate::client::User;
 
 pub(crate) type NodeId = u64;
 pub(crate) const ROOT: NodeId = 1;
@@ -31,8 +33,12 @@ pub(crate) struct Node {
     pub(crate) seen_by: u32,
     /// A directory that pods have made or changed. A bucket does not have it while it is empty.
     pub(crate) is_pinned: bool,
-    /// A directory that a pod has removed. It stays empty for those who have it open.
+    /// A pod has removed its last name. A directory stays empty for those who have it open.
     pub(crate) is_removed: bool,
+    /// With which a directory is made again.
+    pub(crate) ownership: (User, Mode),
+    /// It has had several names at once.
+    pub(crate) is_linked: bool,
 }
 
 pub(crate) struct Tree {
@@ -45,7 +51,17 @@ pub(crate) struct Tree {
 
 impl Node {
     fn new(kind: FileType, inode: Option<u64>) -> Self {
-        Self { names: Vec::new(), references: 0, kind, inode, seen_by: 0, is_pinned: false, is_removed: false }
+        Self {
+            names: Vec::new(),
+            references: 0,
+            kind,
+            inode,
+            seen_by: 0,
+            is_pinned: false,
+            is_removed: false,
+            is_linked: false,
+            ownership: (User::ROOT, Mode::RWXU),
+        }
     }
 }
 
@@ -110,8 +126,16 @@ impl Tree {
         id
     }
 
+    /// Gives the node one more name.
+    pub(crate) fn add_link(&mut self, id: NodeId, name: Name) {
+        if let Some(node) = self.nodes.get_mut(&id) {
+            node.is_linked = true;
+            self.link(id, name);
+        }
+    }
+
     /// Gives the node this name, which any other node loses.
-    pub(crate) fn link(&mut self, id: NodeId, name: Name) {
+    fn link(&mut self, id: NodeId, name: Name) {
         if self.child(&name) != Some(id) {
             self.retain(name.0);
             self.unlink(&name);
@@ -138,7 +162,7 @@ impl Tree {
     /// The same, for a name that a pod has removed.
     pub(crate) fn remove(&mut self, name: &Name) {
         if let Some(node) = self.child(name).and_then(|id| self.nodes.get_mut(&id)) {
-            node.is_removed = node.kind.is_dir();
+            node.is_removed = node.names.len() == 1;
         }
         self.unlink(name);
     }
@@ -174,7 +198,27 @@ impl Tree {
         }
     }
 
+    pub(crate) fn set_ownership(&mut self, id: NodeId, ownership: (User, Mode)) {
+        if let Some(node) = self.nodes.get_mut(&id) {
+            node.ownership = ownership;
+        }
+    }
+
+    /// The client may have dropped a directory on the way to this node since it was seen.
+    pub(crate) fn doubt_path(&mut self, id: NodeId) {
+        for above in Vec::from_iter(self.ancestry(id)) {
+            self.set_seen_by(above, 0);
+        }
+    }
+
+    /// Pins the directories above it too, because a bucket has those only for what is in them.
     pub(crate) fn pin(&mut self, id: NodeId) {
+        for above in Vec::from_iter(self.ancestry(id).take_while(|id| *id != ROOT)) {
+            self.pin_one(above);
+        }
+    }
+
+    fn pin_one(&mut self, id: NodeId) {
         let Some(node) = self.nodes.get_mut(&id).filter(|node| !node.is_pinned) else { return };
         node.is_pinned = true;
         node.references += 1;
@@ -258,6 +302,15 @@ mod tests {
         }
         assert_eq!(tree.len(), MOST_PINNED + 1);
         assert!(tree.child(&name(ROOT, "9")).is_none() && tree.child(&name(ROOT, "10")).is_some());
+    }
+
+    #[test]
+    fn the_directories_above_a_pinned_one_are_pinned_too() {
+        let mut tree = Tree::new();
+        let outer = tree.enter(name(ROOT, "a"), FileType::Directory, None);
+        let inner = tree.enter(name(outer, "b"), FileType::Directory, None);
+        tree.pin(inner);
+        assert!(tree.get(outer).unwrap().is_pinned);
     }
 
     proptest! {

@@ -22,6 +22,7 @@ use crate::{
 const LONGEST_UNKNOWN_UPLOAD: Duration = Duration::from_secs(1800);
 /// The kernel tells a client of a `close` a moment after it has returned.
 const CLOSING: Duration = Duration::from_millis(100);
+/// As measured with a million files.
 const NODE_BYTES: u64 = 256;
 
 /// A closed file, as it was when the keeper was asked whether it is uploaded.
@@ -57,7 +58,10 @@ impl Front {
                 self.store_or_forget(&file);
             } else if self.can_store() && !uploads_lag {
                 file.is_being_stored.store(true, Relaxed);
-                thread::spawn(move || self.store_or_forget(&file));
+                let stored = file.clone();
+                if thread::Builder::new().spawn(move || self.store_or_forget(&stored)).is_err() {
+                    self.store_or_forget(&file);
+                }
             } else if let Some(mut state) = file.state.try_lock() {
                 state.journal.iter_mut().for_each(|journal| journal.forget());
                 self.note_change(&file, &state);
@@ -74,6 +78,24 @@ impl Front {
             self.note_change(file, &state);
         }
         file.is_being_stored.store(false, Relaxed);
+    }
+
+    /// A shared filesystem's client stores writes by itself, unseen. To repeat them much later would undo what other
+    /// nodes have written since. So call this now and then, and with no `patience` before a lock is freed.
+    pub(crate) fn store_shared(&self, file: &File, patience: Duration) {
+        if self.is_bucket() || file.remembered.load(Relaxed) == 0 {
+            return;
+        }
+        // After an error, the journal stays for the next time.
+        let _ = self.gate.run(Call::OWN, |client| {
+            let mut state = file.state.lock();
+            let is_due = state
+                .journal
+                .as_ref()
+                .and_then(|journal| journal.began)
+                .is_some_and(|began| began.elapsed() >= patience);
+            if is_due { self.store_if_open(client, file, &mut state) } else { Ok(()) }
+        });
     }
 
     /// The files that the client with this number may have uploaded by now.
@@ -137,7 +159,9 @@ impl Front {
             }
         }
         let Some(mut state) = file.state.try_lock().filter(|state| state.handles.is_empty()) else { return };
-        if self.tree.lock().path(file.node).is_none() && state.journal.take().is_some() {
+        // One that has lost its name in a pause must be reported, which its recovery does.
+        let is_settled = self.is_removed_by_a_pod(file.node) || self.gate.is_attached(file.client.load(Relaxed));
+        if is_settled && self.tree.lock().path(file.node).is_none() && state.journal.take().is_some() {
             self.note_change(&file, &state);
         }
         let mut files = self.files.lock();

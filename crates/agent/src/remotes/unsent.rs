@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use api::node_remotes::{CACHES_DIR, UnsentFiles};
+use api::node_remotes::{CACHES_DIR, CLAIM_DEPTH, UnsentFiles};
 use host::{Context, dir::Dir};
 use keeper::{
     protocol::{Report, Role},
@@ -20,8 +20,6 @@ use crate::keepers::Keeper;
 
 /// The status writer limits their length.
 const MOST_EXAMPLES: usize = 50;
-/// A claim's directory is at most this deep, unless its PersistentVolume was written by hand.
-const CLAIM_DEPTH: usize = 2;
 
 #[derive(Serialize, Deserialize)]
 struct Note {
@@ -80,6 +78,11 @@ pub(super) fn find(
     }
     let Some(note) = note else { return Ok(None) };
 
+    if view.keepers.is_empty() && view.fronts.is_empty() {
+        // No front is left to write them again, as after a reboot.
+        keeper::fuse::held::settle(&note.directory, None, &[])
+            .context(|| "keep the files that were held for a front")?;
+    }
     let Search::AllCachesBut(skipped) = plan_search(view, last_report) else { return Ok(last_report.cloned()) };
     let found = note.search(&skipped).context(|| format!("look through {}", note.directory.display()))?;
     if found.is_none() && view.keepers.is_empty() && view.grant.is_none() {

@@ -203,6 +203,7 @@ fn shorten_path(path: &str, bytes: usize) -> String {
 
 #[cfg(test)]
 mod tests {
+    use api::node_remotes::{FrontReport, Loss, LostFile};
     use api::{node_remotes::UnsentFiles, node_repairs::FailingRepair, orphan::Orphan};
     use serde_json::{from_value, json};
 
@@ -235,6 +236,10 @@ mod tests {
         let unsent =
             UnsentFiles { waiting: 7, kept: 3, examples, retry_waits: Some(long_text()), ..Default::default() };
         ClientReport {
+            front: Some(FrontReport {
+                lost: vec![LostFile { path: "x/".repeat(2000), cause: Loss::Replaced }; 50],
+                ..Default::default()
+            }),
             reason: Some("BackendFailing".into()),
             unchecked: true,
             just_repaired: true,

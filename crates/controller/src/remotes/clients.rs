@@ -227,6 +227,30 @@ mod tests {
     }
 
     #[test]
+    fn a_front_is_wanted_for_a_helper_that_is_behind_one_or_is_about_to_be() {
+        for (open_files, helper_is_behind_one, expected) in [
+            ("Fail", None, false),
+            ("Keep", None, true),
+            ("Keep", Some(false), false),
+            ("Keep", Some(true), true),
+            ("Fail", Some(true), true),
+        ] {
+            let mut scene = scene();
+            scene.put::<RemoteFilesystem>(filesystem(json!({"fuse": {"openFiles": open_files}})));
+            scene.put::<Pod>(testing::pod("a/pod", Some("n1"), &["c"]));
+            if let Some(is_behind) = helper_is_behind_one {
+                let variables = Vec::from_iter(is_behind.then(|| json!({"name": BEHIND_FRONT})));
+                let spec = json!({"spec": {"containers": [{"name": "client", "env": variables}]}});
+                scene.put::<Pod>(merged(helper("h", "n1", json!({})), spec));
+            }
+            let grants = grant(&mut scene, &[], Some(json!({"serving": true, "inUse": true}))).clients;
+            let wanted = wanted(&scene.view, &scene.view.cluster.nodes.get("n1").unwrap(), grants);
+            let starts_front = wanted.get(1).is_some_and(|front| front.recipe.is_some());
+            assert_eq!(starts_front, expected, "{open_files} {helper_is_behind_one:?}");
+        }
+    }
+
+    #[test]
     fn a_helper_starts_for_pods_that_stay_and_is_replaced_only_when_that_is_needed_or_harmless() {
         for (credentials, facts, expected) in [
             ("AtStart", "", "keep"),

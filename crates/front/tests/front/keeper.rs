@@ -54,7 +54,7 @@ impl Client {
     /// Does not wait for the front's answer, because the client may crash first.
     pub fn attach(self: &Arc<Self>, socket: &Path, traits: Traits, settings: Settings) {
         let mut first = Line::new(UnixStream::connect(socket).expect("the front listens"));
-        first.send(&Request::List).unwrap();
+        first.send(&Request::List { mount: self.mount.clone(), traits }).unwrap();
         let Some(Notice::Listed(listing)) = first.receive() else { panic!("the front did not answer List") };
         drop(first);
         self.journal.note(format_args!("    {listing:?}"));

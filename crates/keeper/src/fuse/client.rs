@@ -10,7 +10,7 @@ use std::{
 };
 
 use api::{
-    fuse_client::Program,
+    fuse_client::{Program, Traits},
     secrets::{self, Secrets},
 };
 use host::{Context, fuse::Connection, mountinfo};
@@ -155,12 +155,12 @@ impl Client {
     }
 
     /// Sends [`Event::TakenOver`].
-    pub(super) fn take_over(&self, mut leftovers: Leftovers, is_behind_front: bool) {
+    pub(super) fn take_over(&self, mut leftovers: Leftovers, behind_front: Option<Traits>) {
         let events = self.events.clone();
         let generation = self.generation;
         let point = self.point.clone();
         thread::spawn(move || {
-            let listing = if is_behind_front { front_link::list() } else { Default::default() };
+            let listing = behind_front.map(|traits| front_link::list(&point, traits)).unwrap_or_default();
             let outcome = leftovers.take_over(&point, &listing);
             drop(events.send(Event::TakenOver { generation, outcome, leftovers }));
         });

@@ -65,11 +65,11 @@ fn connect() -> io::Result<UnixStream> {
 }
 
 /// The files whose writes the front has. Without a front, there are none.
-pub(super) fn list() -> Listing {
+pub(super) fn list(mount: &Path, traits: Traits) -> Listing {
     let ask = || {
         let stream = connect().ok()?;
         stream.set_read_timeout(Some(DEADLINE)).ok()?;
-        protocol::send(&stream, &Request::List).ok()?;
+        protocol::send(&stream, &Request::List { mount: mount.into(), traits }).ok()?;
         match protocol::messages(BufReader::new(stream)).next()? {
             Notice::Listed(listing) => Some(listing),
             _ => None,

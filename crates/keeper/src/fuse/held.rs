@@ -22,7 +22,7 @@ pub(super) fn place(directory: &Path, front: &str, time: &str) -> PathBuf {
 }
 
 /// Drops what was held for this front, except the files that have `failed`. What was held for any other is kept.
-pub(super) fn settle(directory: &Path, front: Option<&str>, failed: &[OsString]) -> io::Result<()> {
+pub fn settle(directory: &Path, front: Option<&str>, failed: &[OsString]) -> io::Result<()> {
     let Some(fronts) = if_present(fs::read_dir(directory.join(HELD)))? else { return Ok(()) };
     for owner in fronts {
         let owner = owner?;

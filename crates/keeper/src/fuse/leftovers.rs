@@ -67,12 +67,16 @@ impl Leftovers {
         let time = format!("{:.3}", jiff::Timestamp::now());
         let remembered = BTreeSet::from_iter(front.remembered.iter().map(Path::new));
         let (mut candidates, mut unsafe_files) = self.find()?;
+        let mount = File::open(point).context(|| "reach the backend")?;
+        // While the backend is down they stay unsent files, which outlast the front and are uploaded by themselves.
+        if let Some(first) = candidates.first() {
+            version_at(&mount, &first.path)?;
+        }
         let place = held::place(&self.directory, &front.front, &time);
         for leftover in candidates.extract_if(.., |leftover| remembered.contains(&*leftover.path)) {
             let moved = held::put(&leftover.part(DATA), place.join(&leftover.path));
             moved.context(|| format!("hold {}", leftover.path.display()))?;
         }
-        let mount = File::open(point).context(|| "reach the backend")?;
         let (safe, changed) = self.compare(&mount, candidates)?;
         unsafe_files.extend(changed);
         let marker = self.current.join(UNFINISHED);

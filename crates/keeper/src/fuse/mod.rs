@@ -10,7 +10,7 @@ mod cache;
 mod check;
 mod client;
 mod front_link;
-mod held;
+pub mod held;
 pub(crate) mod leftovers;
 mod state;
 mod uploads;
@@ -292,15 +292,15 @@ impl Keeper {
                 std::io::Error::other("the last takeover has not ended"),
             ));
         }
-        let is_behind_front = self.state.report().behind_front.is_some();
-        if !is_behind_front {
+        let behind_front = self.state.report().behind_front;
+        if behind_front.is_none() {
             caches.keep_held()?;
         }
         Ok(match caches.search_leftovers(is_alone)? {
             Preparation::None => Search::NothingFound,
             Preparation::Restart => Search::CacheSwapped,
             Preparation::TakeOver(leftovers) => {
-                client.take_over(leftovers, is_behind_front);
+                client.take_over(leftovers, behind_front);
                 self.is_taking_over = true;
                 Search::TakingOver
             }

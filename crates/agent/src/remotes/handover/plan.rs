@@ -53,6 +53,9 @@ pub(super) fn phase<'a>(view: &View<'a>, siblings: &[Keeper], has_unconnected_ke
         // The deleted helper may be the standby's, with its signal still to come. The writer must not make way
         // then, because a keeper that has made way never serves again.
         Some(old) if !old.report.retiring && now - new.connected_since < STANDBY_PROBATION => Phase::None,
+        Some(_) if new.report.behind_front.is_some() && view.fronts.is_empty() => {
+            Phase::Wait(Some("its front has not started"))
+        }
         Some(old) if new.report.prepared => Phase::Replace { old, new },
         // The new client may never start, and the old one is better than none.
         Some(_) => Phase::None,

@@ -57,7 +57,11 @@ impl State {
             // It would never answer. To the front this is a crash.
             return self.give_way();
         }
-        self.enter(Phase::Holding { must_upload }, self.upload_timeout);
+        // After that the client is ended as it is, and the front repeats the writes. But rclone may have to fetch all of
+        // a large file as it closes it, and the front may have forgotten that file's writes.
+        let has_large_files = self.report.writes == Writes::Cached && !self.report.uploads.are_few();
+        let patience = if has_large_files { self.upload_timeout } else { self.pause_timeout };
+        self.enter(Phase::Holding { must_upload }, patience);
         if self.report.front.is_none() {
             self.on_flushed(None);
         }

@@ -8,9 +8,9 @@ use super::{Action, Phase, State};
 use crate::protocol::Uploads;
 
 /// From SIGTERM to SIGKILL, for a client that is no longer needed.
-const STOP_DEADLINE: Duration = Duration::from_secs(30);
+pub(super) const STOP_DEADLINE: Duration = Duration::from_secs(30);
 /// How long a client that has been relieved goes on serving the files that are open in it.
-const RELIEVED_LIFE: Duration = Duration::from_secs(3600);
+pub(super) const RELIEVED_LIFE: Duration = Duration::from_secs(3600);
 
 impl State {
     pub(super) fn is_no_longer_needed(&self) -> bool {

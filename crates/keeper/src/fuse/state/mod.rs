@@ -1,5 +1,5 @@
 //! Every decision of a FUSE client's keeper. [`State::step`] takes what was observed and the time, and returns
-//! what to do. It does no I/O and reads no clock, so each rule is a test in `tests.rs`.
+//! what to do. It does no I/O and reads no clock, so each rule is a test in `tests/`.
 //!
 //! The caller performs the actions in order. Some have a result, which it passes to `step` before any other input
 //! and before it sends the report. So the agent never sees the middle of a decision.
