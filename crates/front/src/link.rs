@@ -4,7 +4,11 @@ use std::{
     io::BufReader,
     os::unix::net::{UnixListener, UnixStream},
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock, mpsc},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc,
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -46,6 +50,7 @@ struct Keeper {
     front: &'static Front,
     client: u32,
     stream: Mutex<UnixStream>,
+    is_recovering: AtomicBool,
 }
 
 impl Link {
@@ -102,7 +107,7 @@ impl Link {
             Some(Request::Attach { mount, traits, settings, kept }) => {
                 let stream = Mutex::new(stream.try_clone().context(|| "answer the keeper")?);
                 let (front, client, status) = self.attach(&mount, traits, settings, kept)?;
-                Arc::new(Keeper { front, client, stream }).follow(requests, status);
+                Arc::new(Keeper { front, client, stream, is_recovering: true.into() }).follow(requests, status);
                 Ok(())
             }
             Some(Request::PauseTimeout(seconds)) => {
@@ -210,6 +215,7 @@ impl Keeper {
     fn keep_reporting(&self, mut status: Status) {
         let mut told = None;
         while self.front.gate.is_attached(self.client) {
+            status.is_recovering = self.is_recovering.load(Relaxed);
             let losses = self.front.losses.lock();
             status.lost_count = losses.count;
             status.lost = losses.listed(Instant::now());
@@ -223,13 +229,12 @@ impl Keeper {
 
     fn keep_up(&self, name: String, answers: &mpsc::Receiver<Vec<bool>>) {
         let front = self.front;
-        let mut is_recovered = false;
         let mut most_held = 0;
         while front.gate.is_attached(self.client) {
             let began = Instant::now();
-            if !is_recovered && front.recover_all(self.client) {
-                is_recovered = true;
+            if self.is_recovering.load(Relaxed) && front.recover_all(self.client) {
                 self.tell(&Notice::Recovered { front: name.clone(), failed: std::mem::take(&mut front.failed.lock()) });
+                self.is_recovering.store(false, Relaxed);
             }
             let questions = front.questions(self.client);
             if !questions.is_empty() {

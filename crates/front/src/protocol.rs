@@ -84,6 +84,8 @@ pub struct Status {
     pub pauses: u32,
     /// How long the last of those pauses was.
     pub pause_milliseconds: u64,
+    /// It has yet to write files to this client again. Neither may be stopped before that.
+    pub is_recovering: bool,
     /// How many files it has failed.
     pub lost_count: u32,
     /// The latest of them.

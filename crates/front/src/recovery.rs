@@ -76,6 +76,8 @@ impl Front {
             let is_urgent = |state: &FileState| state.journal.is_some() || state.locks.are_held();
             file.client.load(Relaxed) != client && is_urgent(&file.state.lock())
         });
+        // A client lists a directory once for all of its files.
+        files.sort_by(|one, other| one.first_path.cmp(&other.first_path));
         files.retain(|file| {
             let _claim = self.claim(file.node);
             self.gate.run(Call::OWN, |client| self.recover_node(client, file.node)).is_err()
@@ -185,8 +187,11 @@ impl Front {
     }
 
     fn recognises(&self, client: &Client, path: &Path, found: Option<Version>, state: &FileState) -> Result<bool> {
-        if state.identity.includes(found, samples_at(client, path))? {
-            return Ok(true);
+        match state.identity.includes(found, samples_at(client, path)) {
+            Ok(false) => {}
+            // A client can list a new file from a cache of its own, and then miss its bytes on the backend.
+            Err(Errno::NOENT) if state.identity.may_be_missing() => return Ok(true),
+            outcome => return outcome,
         }
         // On a backend with real files, an upload that is cut short leaves the start of the file.
         let journal = state.journal.as_ref().filter(|journal| self.uploads_later() && journal.is_whole());

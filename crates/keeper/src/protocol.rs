@@ -164,6 +164,11 @@ pub struct CachePlace {
 }
 
 impl Report {
+    /// Whether the front has files that it has yet to write to this client again.
+    pub fn is_recovering(&self) -> bool {
+        self.front.as_ref().is_some_and(|front| front.is_recovering)
+    }
+
     /// Whether this keeper runs a front, and not a client.
     pub fn is_of_front(&self) -> bool {
         self.client.starts_with(api::node_remotes::FRONT_PREFIX)

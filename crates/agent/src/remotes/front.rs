@@ -40,14 +40,23 @@ fn plan_handover(view: &View, has_unconnected_keeper: bool, open_file: Option<&O
     let order = match (open_file, old.report.paused) {
         (Some(_), true) => Order::Resume,
         (Some(_), false) => return None,
+        (None, false) if is_recovering(view) => return None,
         (None, false) if old.report.serving => Order::Pause,
         (None, _) => Order::GiveWay,
     };
     Some(old.order(order))
 }
 
+/// Closed files can be only in the front's memory then, although no pod has anything open.
+fn is_recovering(view: &View) -> bool {
+    view.keepers.iter().any(|keeper| keeper.role == Role::Writer && keeper.report.is_recovering())
+}
+
 /// Dismisses the retiring fronts that no pod needs.
 pub(super) fn dismiss(view: &View, may_have_open_files: impl Fn(&Mount) -> bool) -> Vec<KeeperOrder> {
+    if is_recovering(view) {
+        return Vec::new();
+    }
     let is_left = |front: &Keeper| {
         let is_needed = |mount: &Mount| view.is_live(mount) || may_have_open_files(mount);
         view.live.is_some() && !view.generations.served_by(front).is_some_and(is_needed)
@@ -193,6 +202,12 @@ mod tests {
         let fronted = || writer("a").behind("f.1");
         for (case, scene, has_open_files, is_dismissed) in [
             ("no pod", scene(fronted()), false, true),
+            (
+                "no pod, but files to write again",
+                scene(fronted().with(|report| report.front.as_mut().unwrap().is_recovering = true)),
+                false,
+                false,
+            ),
             ("in use", scene(fronted()).mounted_by("pod", "f.1"), false, false),
             (
                 "in a pause",

@@ -25,7 +25,7 @@ impl State {
         let uploads_are_over =
             self.uploads_since(dismissed_at).is_some_and(|uploads| uploads.files == 0 || uploads.stalled);
         let has_timed_out = waited >= self.flush_period + self.upload_timeout;
-        waited >= self.flush_period && (uploads_are_over || has_timed_out)
+        waited >= self.flush_period && ((uploads_are_over && !self.report.is_recovering()) || has_timed_out)
     }
 
     /// `None` if the last measurement began earlier, because that may have missed the last write.

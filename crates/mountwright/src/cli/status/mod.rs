@@ -368,10 +368,9 @@ impl Status {
                 format!("{}, the last {ago} ago in {} ms", remote.recent_repairs.len(), last.milliseconds)
             });
             let pauses = remote.front.as_ref().filter(|front| front.pauses > 0);
-            let repairs =
-                repairs
-                    .or(pauses
-                        .map(|front| format!("{} pauses, the last of {} ms", front.pauses, front.pause_milliseconds)));
+            let pauses =
+                pauses.map(|front| format!("{} pauses, the last of {} ms", front.pauses, front.pause_milliseconds));
+            let repairs = repairs.into_iter().chain(pauses).reduce(|repairs, pauses| format!("{repairs}; {pauses}"));
             [remote.name.clone(), remote.node.clone(), remote.pods.to_string(), state(&remote.state), or_dash(repairs)]
         });
         let credentials = self.credentials.iter().map(|credential| {

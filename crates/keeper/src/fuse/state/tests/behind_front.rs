@@ -89,3 +89,13 @@ fn a_client_that_does_not_finish_its_flush_holds_calls_only_for_the_pause_timeou
     rig.wait(seconds(2));
     assert!(rig.report().paused);
 }
+
+#[test]
+fn a_dismissed_client_runs_until_the_front_has_written_its_files_again() {
+    let mut rig = fronted(Writes::AtClose);
+    let status = front::protocol::Status { is_recovering: true, ..Default::default() };
+    rig.send(Input::Front { generation: 1, status: Some(status) });
+    rig.order(Order::Dismiss);
+    assert!(!rig.wait(seconds(30)).contains(&Terminate));
+    assert!(rig.send(Input::Front { generation: 1, status: Some(Default::default()) }).contains(&Terminate));
+}
