@@ -7,6 +7,7 @@ mod claims;
 mod client;
 mod data;
 mod directories;
+mod dispatch;
 mod file;
 mod front;
 mod gate;

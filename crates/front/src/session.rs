@@ -1,15 +1,6 @@
 //! The kernel's requests, each passed to its function of the [`Front`].
-//!
-//! A call runs on the thread that read it, which is fastest. But one thread always stays free to read interrupts, so
-//! when the others are busy or wait for a client, each further call gets a thread of its own.
 
-use std::{
-    ffi::OsStr,
-    io,
-    path::Path,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
-    thread,
-};
+use std::{ffi::OsStr, io, path::Path};
 
 use fuser::{
     AccessFlags, FallocateFlags, FileHandle, FileType, Filesystem, FopenFlags, INodeNo, InitFlags, KernelConfig,
@@ -17,159 +8,31 @@ use fuser::{
     ReplyEmpty, ReplyEntry, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId,
     SecurityContext, Session, SetAttr, Whence, WriteFlags, XattrFlags,
 };
-use rustix::{
-    fs::{self, OFlags, SeekFrom},
-    io::{Errno, Result},
-};
+use rustix::fs::{self, OFlags, SeekFrom};
 
 use crate::{
-    client::User,
+    dispatch::{OpenDirectory, Outcome, Requests, THREADS, complete},
     file::Handle,
     front::Front,
-    gate::{Call, Reply},
     lock_table::{Lock, Span, WHOLE_FILE},
     locks::Kind,
-    names::Found,
     replies::{GENERATION, LookupReply, NAME_LIFE, from_kind, to_kind},
     shape::Shape,
     tree::Name,
 };
 
-/// Each keeps a buffer of the largest request that it has read.
-const THREADS: usize = 4;
 /// The kernel's limit, unless `fs.fuse.max_pages_limit` is raised.
 const LARGEST_REQUEST: u32 = 1 << 20;
-/// The deepest call merges directories, with a small frame for each level.
-const STACK_BYTES: usize = 256 << 10;
 /// Read-ahead and releases that may be under way. With the default of 16, one slow file would hold up all others.
 const MOST_IN_BACKGROUND: u16 = 256;
-
-pub(crate) struct Requests {
-    front: &'static Front,
-    /// How many of the session's threads are in a call.
-    busy: AtomicUsize,
-}
 
 pub(crate) fn mount(front: &'static Front, point: &Path, shape: &Shape, source: &str) -> io::Result<Session<Requests>> {
     let mut config = shape.config(source);
     config.n_threads = Some(THREADS);
-    Session::new(Requests { front, busy: 0.into() }, point, &config)
-}
-
-/// What a call has made, if its caller has had an error by then.
-trait Outcome: Sized {
-    fn undo(self, _: &Front) {}
-}
-
-impl Outcome for () {}
-impl Outcome for usize {}
-impl Outcome for u64 {}
-impl Outcome for Vec<u8> {}
-impl Outcome for fs::Statx {}
-impl Outcome for fs::StatFs {}
-impl Outcome for Option<Lock> {}
-impl Outcome for std::sync::Arc<Vec<crate::client::Entry>> {}
-
-impl Outcome for Found {
-    fn undo(self, front: &Front) {
-        front.tree.lock().release(self.node, 1);
-    }
-}
-
-impl Outcome for std::sync::Arc<Handle> {
-    fn undo(self, front: &Front) {
-        front.release(self.id);
-    }
-}
-
-impl Outcome for (Found, std::sync::Arc<Handle>) {
-    fn undo(self, front: &Front) {
-        self.1.undo(front);
-        self.0.undo(front);
-    }
-}
-
-struct OpenDirectory(u64);
-
-impl Outcome for OpenDirectory {
-    fn undo(self, front: &Front) {
-        front.close_directory(self.0);
-    }
-}
-
-fn complete<R: Reply, T: Outcome>(
-    front: &'static Front,
-    id: u64,
-    outcome: Result<T>,
-    answer: impl FnOnce(&Front, R, T),
-) {
-    match (front.gate.finish::<R>(id), outcome) {
-        (Some(reply), Ok(value)) => answer(front, *reply, value),
-        (Some(reply), Err(errno)) => reply.fail(errno),
-        (None, Ok(value)) => value.undo(front),
-        (None, Err(_)) => {}
-    }
+    Session::new(Requests::new(front), point, &config)
 }
 
 impl Requests {
-    fn begin(&self, request: &Request, reply: impl Reply) -> (u64, Call) {
-        let id = request.request_id().0;
-        self.front.gate.begin(id, reply);
-        let user = User { uid: request.uid().unwrap_or(0), gid: request.gid().unwrap_or(0) };
-        (id, Call { id: Some(id), user })
-    }
-
-    /// Runs `work` unless this is the last free thread, and otherwise gives it back.
-    fn try_here<W: FnOnce()>(&self, work: W) -> Option<W> {
-        let is_last = self.busy.fetch_add(1, Relaxed) + 1 >= THREADS;
-        let unrun = if is_last {
-            Some(work)
-        } else {
-            work();
-            None
-        };
-        self.busy.fetch_sub(1, Relaxed);
-        unrun
-    }
-
-    fn spawn<R: Reply>(&self, id: u64, work: impl FnOnce() + Send + 'static) {
-        if thread::Builder::new().stack_size(STACK_BYTES).spawn(work).is_err() {
-            complete(self.front, id, Err::<(), _>(Errno::NOMEM), |_, _: R, ()| {});
-        }
-    }
-
-    fn serve<R: Reply, T: Outcome>(
-        &self,
-        request: &Request,
-        reply: R,
-        work: impl FnOnce(&'static Front, Call) -> Result<T> + Send + 'static,
-        answer: impl FnOnce(&Front, R, T) + Send + 'static,
-    ) {
-        let (id, call) = self.begin(request, reply);
-        let front = self.front;
-        if let Some(work) = self.try_here(move || complete(front, id, work(front, call), answer)) {
-            self.spawn::<R>(id, work);
-        }
-    }
-
-    fn serve_empty(
-        &self,
-        request: &Request,
-        reply: ReplyEmpty,
-        work: impl FnOnce(&'static Front, Call) -> Result<()> + Send + 'static,
-    ) {
-        self.serve(request, reply, work, |_, reply, ()| reply.ok());
-    }
-
-    fn serve_entry(
-        &self,
-        request: &Request,
-        reply: ReplyEntry,
-        work: impl FnOnce(&'static Front, Call) -> Result<Found> + Send + 'static,
-    ) {
-        self.serve(request, reply, work, Front::reply_entry);
-    }
-
     fn serve_extended(&self, request: &Request, node: INodeNo, name: Option<&OsStr>, room: u32, reply: ReplyXattr) {
         let name = name.map(OsStr::to_owned);
         let answer = move |_: &Front, reply: ReplyXattr, value: Vec<u8>| match room {
@@ -230,7 +93,7 @@ impl Filesystem for Requests {
         Ok(())
     }
 
-    fn interrupt(&self, _: &Request, id: RequestId) -> std::result::Result<(), fuser::Errno> {
+    fn interrupt(&self, _: &Request, id: RequestId) -> Result<(), fuser::Errno> {
         if self.front.gate.interrupt(id.0) { Ok(()) } else { Err(fuser::Errno::EAGAIN) }
     }
 

@@ -47,8 +47,10 @@ enum Part {
     Idle,
     /// From the kill of a FUSE client until its pods can read
     Repair,
-    /// `openFiles: Keep` against the bare client: speed, the pause after a kill, and memory
+    /// `openFiles: Keep` against the bare client, and the front's memory
     Front,
+    /// From the kill of a client behind a front until an open file can be read
+    FrontPause,
     /// fio on a file volume, against the pool's own disk
     Disk,
     /// The same for LVM, on a guest that it adds
@@ -94,6 +96,7 @@ pub fn run(args: &Args) -> Result<()> {
             Part::Idle => idle::measure(&bench),
             Part::Repair => repair::measure(&bench),
             Part::Front => front::measure(&bench),
+            Part::FrontPause => front::measure_pause(&bench),
             Part::Disk => disk::of_files(&bench),
             Part::Lvm => disk::of_lvm(&bench),
             Part::Layer => disk::of_layer(&bench),

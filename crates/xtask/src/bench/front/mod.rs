@@ -45,29 +45,46 @@ struct Mounted {
 }
 
 pub fn measure(bench: &Bench) -> Result<()> {
-    bench.cluster.import_image(lab::image::clients()?)?;
-    let data = bench.cluster.dir().join(format!("minio-of-{}", std::process::id()));
-    let minio = Minio::start_with(bench.cluster, "http", BUCKET, Some(&data))?;
-    let objects = data.join(BUCKET);
-    let mut pauses = Vec::new();
     speed::print_head();
-    for client in [Client::Rclone(&minio, &objects), Client::Bindfs] {
+    with_each_client(bench, |client| {
         let bare = Mounted::start(bench, client, "Fail")?;
         let kept = Mounted::start(bench, client, "Keep")?;
         speed::compare(client, &bare, &kept)?;
-        pause::prepare(client, &bare)?;
         bare.stop(bench)?;
-        pauses.push(pause::measure(bench, client, &kept)?);
-        kept.stop(bench)?;
-    }
-    println!();
-    pause::print(&pauses);
+        kept.stop(bench)
+    })?;
     println!();
     // A new front, whose memory owes nothing to earlier work.
     let kept = Mounted::start(bench, Client::Bindfs, "Keep")?;
     memory::measure(bench, &kept)?;
     kept.stop(bench)?;
-    bench.cluster.kubectl(&["-n", "mountwright", "delete", "secret", "fail-rclone-keys", "keep-rclone-keys"])?;
+    remove_backend(bench)
+}
+
+/// The client's cache is empty, as it is for its start-up alone.
+pub fn measure_pause(bench: &Bench) -> Result<()> {
+    let mut pauses = Vec::new();
+    with_each_client(bench, |client| {
+        let bare = Mounted::start(bench, client, "Fail")?;
+        pause::prepare(client, &bare)?;
+        bare.stop(bench)?;
+        let kept = Mounted::start(bench, client, "Keep")?;
+        pauses.push(pause::measure(bench, client, &kept)?);
+        kept.stop(bench)
+    })?;
+    pause::print(&pauses);
+    remove_backend(bench)
+}
+
+fn with_each_client(bench: &Bench, measure: impl FnMut(Client) -> Result<()>) -> Result<()> {
+    bench.cluster.import_image(lab::image::clients()?)?;
+    let data = bench.cluster.dir().join(format!("minio-of-{}", std::process::id()));
+    let minio = Minio::start_with(bench.cluster, "http", BUCKET, Some(&data))?;
+    [Client::Rclone(&minio, &data.join(BUCKET)), Client::Bindfs].into_iter().try_for_each(measure)?;
+    bench.cluster.kubectl(&["-n", "mountwright", "delete", "secret", "fail-rclone-keys", "keep-rclone-keys"]).map(drop)
+}
+
+fn remove_backend(bench: &Bench) -> Result<()> {
     bench.cluster.node(NODE).run(&["rm", "-rf", "--one-file-system", DIRECTORY]).map(drop)
 }
 
