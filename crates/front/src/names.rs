@@ -261,7 +261,14 @@ impl Front {
             tree.children(directory).map(|(name, _)| name.clone()).filter(|name| self.is_hidden(&name.1)),
         );
         drop(tree);
-        hidden.iter().try_for_each(|file| self.move_name(call, file, &self.hidden_name(name.0), RenameFlags::empty()))
+        for file in hidden {
+            match self.move_name(call, &file, &self.hidden_name(name.0), RenameFlags::empty()) {
+                // It has been closed, and a client removed it but died before it said so.
+                Err(Errno::NOENT) => self.tree.lock().remove(&file),
+                outcome => outcome?,
+            }
+        }
+        Ok(())
     }
 }
 
