@@ -35,14 +35,8 @@ const LONGEST_UNSTORED: Duration = Duration::from_secs(5);
 pub(crate) struct Link {
     point: PathBuf,
     mounted: OnceLock<(&'static Front, Shape)>,
-    /// Held while a client is attached, so that two never are.
-    progress: Mutex<Progress>,
-}
-
-#[derive(Default)]
-struct Progress {
-    clients: u32,
-    last_pause: Duration,
+    /// How many have been attached. It is locked during each change of client, so that two changes never overlap.
+    clients: Mutex<u32>,
 }
 
 /// One client's keeper.
@@ -55,7 +49,7 @@ struct Keeper {
 
 impl Link {
     pub(crate) fn new(point: &Path) -> Self {
-        Self { point: point.into(), mounted: OnceLock::new(), progress: Mutex::default() }
+        Self { point: point.into(), mounted: OnceLock::new(), clients: Mutex::default() }
     }
 
     pub(crate) fn serve(&'static self, listener: &UnixListener) -> ! {
@@ -91,7 +85,7 @@ impl Link {
         let mut requests = protocol::messages(BufReader::new(stream));
         match requests.next() {
             Some(Request::List { mount, traits }) => {
-                let _no_new_client = self.progress.lock();
+                let _no_new_client = self.clients.lock();
                 // A client of another shape ends this front, which then writes nothing again.
                 let shape = mountinfo::at(&mount)?.map(|mount| Shape::of(&mount, traits));
                 let listing = self.mounted.get().filter(|(_, ours)| shape.is_none_or(|shape| shape == *ours)).map(
@@ -127,10 +121,10 @@ impl Link {
         settings: Settings,
         kept: Vec<std::ffi::OsString>,
     ) -> host::Result<(&'static Front, u32, Status)> {
-        let mut progress = self.progress.lock();
+        let mut clients = self.clients.lock();
         let step = || format!("open {}", point.display());
         let mount = mountinfo::at(point)?.ok_or(std::io::Error::other("nothing is mounted there")).context(step)?;
-        let client = Client::new(progress.clients + 1, point, mount.device).context(step)?;
+        let client = Client::new(*clients + 1, point, mount.device).context(step)?;
         let shape = Shape::of(&mount, traits);
         let front = match self.mounted.get() {
             Some((front, ours)) if *ours == shape => *front,
@@ -146,8 +140,8 @@ impl Link {
         front.gate.await_last_calls();
         front.fail_kept(kept);
         configure(front, settings);
-        progress.clients += 1;
-        progress.last_pause = front.gate.attach(client).unwrap_or_default();
+        *clients += 1;
+        let pause = front.gate.attach(client).unwrap_or_default();
         if self.mounted.get().is_none() {
             // For the time without a client. If this one has died already, the next `statfs` gets the figures.
             let _ = front.usage();
@@ -162,10 +156,9 @@ impl Link {
                 self.exit()
             });
         }
-        let pause_milliseconds = progress.last_pause.as_millis() as u64;
-        let status =
-            Status { front: self.name(), pauses: progress.clients - 1, pause_milliseconds, ..Status::default() };
-        Ok((front, progress.clients, status))
+        let pause_milliseconds = pause.as_millis() as u64;
+        let status = Status { front: self.name(), pauses: *clients - 1, pause_milliseconds, ..Status::default() };
+        Ok((front, *clients, status))
     }
 }
 

@@ -8,18 +8,18 @@ use std::{
     time::Duration,
 };
 
-use api::fuse_client::Storing;
+use api::{fuse_client::Storing, remote_filesystem::DEFAULT_UPLOAD_TIMEOUT};
 use rustix::fs::{AtFlags, OFlags};
 
 use crate::{
     client::Client,
-    file::File,
+    file::{File, FileState},
     front::Front,
     gate::{Call, NO_CLIENT},
 };
 
-/// A client that is never idle cannot show that it has uploaded a file. This is the default of `uploadTimeoutSeconds`.
-const LONGEST_UNKNOWN_UPLOAD: Duration = Duration::from_secs(1800);
+/// A client that is never idle cannot show that it has uploaded a file.
+const LONGEST_UNKNOWN_UPLOAD: Duration = Duration::from_secs(DEFAULT_UPLOAD_TIMEOUT as u64);
 /// The kernel tells a client of a `close` a moment after it has returned.
 const CLOSING: Duration = Duration::from_millis(100);
 /// As measured with a million files.
@@ -63,19 +63,23 @@ impl Front {
                     self.store_or_forget(&file);
                 }
             } else if let Some(mut state) = file.state.try_lock() {
-                state.journal.iter_mut().for_each(|journal| journal.forget());
-                self.note_change(&file, &state);
+                self.forget_writes(&file, &mut state);
             }
         }
+    }
+
+    fn forget_writes(&self, file: &File, state: &mut FileState) {
+        if let Some(journal) = &mut state.journal {
+            journal.forget();
+        }
+        self.note_change(file, state);
     }
 
     fn store_or_forget(&self, file: &File) {
         file.is_being_stored.store(true, Relaxed);
         let outcome = self.gate.run(Call::OWN, |client| self.store_if_open(client, file, &mut file.state.lock()));
         if outcome.is_err_and(|errno| errno != NO_CLIENT) {
-            let mut state = file.state.lock();
-            state.journal.iter_mut().for_each(|journal| journal.forget());
-            self.note_change(file, &state);
+            self.forget_writes(file, &mut file.state.lock());
         }
         file.is_being_stored.store(false, Relaxed);
     }

@@ -55,10 +55,15 @@ impl Deaths {
     }
 
     pub(super) fn crash_loop(&self, now: Instant) -> Option<Problem> {
-        let cause = format!("the client keeps dying within {RECOVERY:?} of its start, and each time open files fail");
-        let cure = "read its helper's log for the cause, and raise its memory limit if it is killed";
-        (self.in_a_row(now) >= LOOP).then(|| Problem::new(reason::CRASH_LOOP, cause).with_cure(cure))
+        crash_loop(self.in_a_row(now), "open files fail")
     }
+}
+
+/// `effect` is what pods feel of each death.
+pub(super) fn crash_loop(in_a_row: u32, effect: &str) -> Option<Problem> {
+    let cause = format!("the client keeps dying within {RECOVERY:?} of its start, and each time {effect}");
+    let cure = "read its helper's log for the cause, and raise its memory limit if it is killed";
+    (in_a_row >= LOOP).then(|| Problem::new(reason::CRASH_LOOP, cause).with_cure(cure))
 }
 
 #[cfg(test)]

@@ -12,14 +12,11 @@ use keeper::protocol::{Order, Role};
 use runtime::events::Notice;
 
 use super::{
-    Remotes, UNHEALTHY,
+    Remotes, UNHEALTHY, deaths,
     open_files::{self, OpenFile},
     view::View,
 };
 use crate::keepers::{Keeper, KeeperOrder};
-
-/// This many deaths with no recovery between them are a loop.
-const LOOP: u32 = 3;
 
 /// The front whose helper is being deleted, if its successor waits.
 fn outgoing<'a>(view: &View<'a>) -> Option<&'a Keeper> {
@@ -99,9 +96,7 @@ pub(super) fn timed_out(
 
 pub(super) fn crash_loop(view: &View) -> Option<Problem> {
     let writer = view.keeper_with_role(Role::Writer)?;
-    let cause = "the client keeps dying within 30s of its start, and each time calls wait for the next";
-    let cure = "read its helper's log for the cause, and raise its memory limit if it is killed";
-    (writer.report.deaths >= LOOP).then(|| Problem::new(reason::CRASH_LOOP, cause).with_cure(cure))
+    deaths::crash_loop(writer.report.deaths, "calls wait for the next")
 }
 
 /// The front reports through its client's keeper, so the last report stands while there is none.
